@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/dev.stamp
+	$(BIN)/python -m drypoint._demo
+
+test: lint
+	$(BIN)/pytest -q
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# For example: make bench ARGS="--workloads vit,resnet50 --fast"
+bench: .venv/bench.stamp
+	$(BIN)/python -m benchmarks.run $(ARGS)
+
+.venv/dev.stamp: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+.venv/bench.stamp: .venv/dev.stamp
+	$(BIN)/pip install --quiet --editable ".[bench]"
+	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
+	touch $@

@@ -1,0 +1,1 @@
+"""Side-by-side timing of Drypoint and its peers. Run `make bench`."""

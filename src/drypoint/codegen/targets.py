@@ -1,0 +1,36 @@
+"""The CPUs that code is generated for, and their tile sizes."""
+
+import functools
+import os
+
+import llvmlite.binding as llvm
+
+from drypoint.ir.kernels import Target
+
+_AVX2 = ("avx2", "fma", "bmi2")
+
+# A tile needs rows * vectors accumulators, `vectors` registers for operands, and one for the broadcast. Best first.
+TARGETS = {
+    "avx512": Target("avx512", (*_AVX2, "avx512f", "avx512dq", "avx512bw", "avx512vl"), 64, rows=6, vectors=4),
+    "avx2": Target("avx2", _AVX2, 32, rows=6, vectors=2),
+    "portable": Target("portable", (), 16, rows=4, vectors=2),
+}
+
+
+@functools.cache
+def runs_here(target: Target) -> bool:
+    try:
+        present = llvm.get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot tell on some systems
+        present = {}
+    return all(present.get(feature) for feature in target.features)
+
+
+def host_target() -> Target:
+    """The one that `DRYPOINT_CPU` names, else the best that this CPU runs."""
+    usable = {name: target for name, target in TARGETS.items() if runs_here(target)}
+    name = os.environ.get("DRYPOINT_CPU") or next(iter(usable))
+    if name not in usable:
+        problem = "needs instructions that this CPU lacks" if name in TARGETS else "is not a known CPU"
+        raise ValueError(f"DRYPOINT_CPU={name} {problem}; choose from {', '.join(usable)}")
+    return usable[name]

@@ -1,0 +1,186 @@
+"""The tensor ops that are not pointwise, each declared by its type rule."""
+
+from drypoint.ir.dtypes import COMPUTED, FLOATS, NUMBERS, DType, Number
+from drypoint.ir.graph import TensorType as Type
+from drypoint.ir.graph import broadcast, op, require
+from drypoint.ir.sizes import Shape, Size, at_most, product
+from drypoint.ir.strides import dot, pick, replaced, span
+
+Ints = tuple[int, ...]
+REDUCTIONS = ("add", "mul", "maximum", "minimum")
+
+
+def _made(dtype: DType, shape: Shape) -> Type:
+    require(isinstance(dtype, DType), f"{dtype!r} is not a dtype")
+    require(not any(at_most(size, -1) for size in shape), "a size is negative")
+    return Type(dtype, tuple(shape))
+
+
+def _axis(x: Type, axis: int) -> Size:
+    require(0 <= axis < len(x.shape), f"there is no axis {axis}")
+    return x.shape[axis]
+
+
+def _within(first: Size, last: Size, size: Size) -> None:
+    require(not (at_most(first, -1) or at_most(last, -1) or at_most(size, first) or at_most(size, last)), "out of range")
+
+
+# Sources
+
+
+@op
+def full(*, value: Number | Size, shape: Shape, dtype: DType) -> Type:
+    require(dtype in COMPUTED, f"no literals of {dtype}")
+    return _made(dtype, shape)
+
+
+@op
+def iota(*, size: Size) -> Type:
+    return _made(DType.i64, (size,))
+
+
+@op
+def constant(*, data: bytes, shape: Shape, dtype: DType) -> Type:
+    """`data` is row-major and little-endian."""
+    require(len(data) == product(shape) * dtype.itemsize, "the data does not fill the shape")
+    return _made(dtype, shape)
+
+
+# Rearrangements
+
+
+@op
+def reshape(x: Type, *, shape: Shape) -> Type:
+    require(product(shape) == product(x.shape), f"cannot become {shape}")
+    return _made(x.dtype, shape)
+
+
+@op
+def permute(x: Type, *, axes: Ints) -> Type:
+    require(sorted(axes) == list(range(len(x.shape))), f"{axes} is not a permutation")
+    return Type(x.dtype, pick(x.shape, axes))
+
+
+@op
+def expand(x: Type, *, shape: Shape) -> Type:
+    require(broadcast(x.shape, shape) == shape, f"cannot become {shape}")
+    return _made(x.dtype, shape)
+
+
+@op
+def slice_(x: Type, *, axis: int, start: Size, size: Size, step: int) -> Type:
+    """`size` elements from `start`. `step` may be negative."""
+    if at_most(1, size):
+        _within(start, start + (size - 1) * step, _axis(x, axis))
+    return _made(x.dtype, replaced(x.shape, axis, size))
+
+
+@op
+def windows(x: Type, *, size: Ints, stride: Ints, dilation: Ints) -> Type:
+    """Sliding windows over the last `len(size)` axes: `[..., *positions, *size]`."""
+    split = len(x.shape) - len(size)
+    require(split >= 0 and min(size + stride + dilation) > 0, "bad window")
+    spare = [n - d * (k - 1) - 1 for n, k, d in zip(x.shape[split:], size, dilation, strict=True)]
+    require(not any(at_most(n, -1) for n in spare), "the window does not fit")
+    return Type(x.dtype, (*x.shape[:split], *(n // s + 1 for n, s in zip(spare, stride, strict=True)), *size))
+
+
+@op
+def strided(x: Type, *, shape: Shape, strides: Shape, offset: Size) -> Type:
+    """Any view of `x`, with strides and offset counted in its row-major order."""
+    require(len(shape) == len(strides) and not any(at_most(stride, -1) for stride in strides), "bad strides")
+    if 0 not in shape:
+        _within(offset, offset + span(shape, strides) - 1, product(x.shape))
+    return _made(x.dtype, shape)
+
+
+@op
+def update(x: Type, part: Type, *, strides: Shape, offset: Size) -> Type:
+    """`x`, but with `part` in the elements that `strided` would select."""
+    require(strided.rule(x, shape=part.shape, strides=strides, offset=offset) == part, "dtypes differ")
+    return x
+
+
+@op
+def pad(x: Type, *, low: Shape, high: Shape, value: Number) -> Type:
+    require(x.dtype in COMPUTED and not any(at_most(n, -1) for n in low + high), "bad padding")
+    return Type(x.dtype, tuple(dot(sizes, (1, 1, 1)) for sizes in zip(x.shape, low, high, strict=True)))
+
+
+@op
+def concat(*parts: Type, axis: int) -> Type:
+    size = dot([_axis(part, axis) for part in parts], [1] * len(parts))
+    types = {Type(part.dtype, replaced(part.shape, axis, size)) for part in parts}
+    require(len(types) == 1, "the parts differ")
+    return types.pop()
+
+
+# Indexing. An index out of range is clamped, so these are pure and safe; a `check` beside them reports it.
+
+
+@op
+def gather(x: Type, *indices: Type) -> Type:
+    """`x[indices]`, with one index tensor for each leading axis."""
+    require(0 < len(indices) <= len(x.shape) and all(i.dtype is DType.i64 for i in indices), "bad indices")
+    shape = broadcast(*(index.shape for index in indices))
+    require(0 in shape or 0 not in x.shape[: len(indices)], "an indexed axis is empty")
+    return Type(x.dtype, shape + x.shape[len(indices) :])
+
+
+@op
+def scatter(x: Type, values: Type, *indices: Type, combine: str | None) -> Type:
+    """`x` after `x[indices] = values`, element by element in row-major order, each combined with what is there."""
+    require(gather.rule(x, *indices) == values, "the values do not match the indices")
+    require(combine is None or (combine in REDUCTIONS and x.dtype in COMPUTED), f"cannot combine by {combine}")
+    return x
+
+
+# Arithmetic
+
+
+@op
+def cast(x: Type, *, dtype: DType) -> Type:
+    require({x.dtype, dtype} <= COMPUTED, f"cannot cast to {dtype}")
+    return Type(dtype, x.shape)
+
+
+@op
+def reduce(x: Type, *, combine: str, axes: Ints) -> Type:
+    """The reduced axes stay, with size 1. With nothing to reduce, the result is `combine`'s identity."""
+    require(combine in REDUCTIONS and x.dtype in COMPUTED, f"cannot reduce by {combine}")
+    require(sorted(set(axes) & set(range(len(x.shape)))) == list(axes), f"bad axes {axes}")
+    return Type(x.dtype, tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)))
+
+
+@op
+def scan(x: Type, *, combine: str, axis: int) -> Type:
+    """The running reduction along `axis`."""
+    reduce.rule(x, combine=combine, axes=(axis,))
+    return x
+
+
+@op
+def matmul(a: Type, b: Type) -> Type:
+    """`[..., m, k]` by `[..., k, n]`."""
+    require(a.dtype is b.dtype and a.dtype in NUMBERS, "bad dtypes")
+    require(a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2] and len(a.shape) > 1, "shapes do not match")
+    return Type(a.dtype, a.shape[:-1] + b.shape[-1:])
+
+
+@op
+def conv(x: Type, weight: Type, *, stride: Ints, dilation: Ints, groups: int) -> Type:
+    """`[n, c, *spatial]` correlated with `[o, c / groups, *kernel]`, without padding."""
+    require(x.dtype is weight.dtype and x.dtype in FLOATS and len(x.shape) == len(weight.shape), "bad operands")
+    require(x.shape[1] == weight.shape[1] * groups and weight.shape[0] % groups == 0, "channels do not match")
+    positions = windows.rule(x, size=weight.shape[2:], stride=stride, dilation=dilation).shape[2 : len(x.shape)]
+    return Type(x.dtype, (x.shape[0], weight.shape[0], *positions))
+
+
+@op
+def attention(q: Type, k: Type, v: Type, bias: Type | None = None, *, scale: float, causal: bool) -> Type:
+    """`softmax(q @ k.T * scale + bias) @ v` over the last two axes. A query with every key at -inf gives zeros."""
+    require(q.dtype is k.dtype is v.dtype and q.dtype in FLOATS and len(q.shape) > 2, "bad operands")
+    require(q.shape[:-2] == k.shape[:-2] and q.shape[-1] == k.shape[-1] and k.shape[:-1] == v.shape[:-1], "bad shapes")
+    require(isinstance(q.shape[-1], int) and isinstance(v.shape[-1], int), "the head sizes must be fixed")
+    require(bias in (None, Type(q.dtype, q.shape[:-1] + k.shape[-2:-1])), "bad bias")
+    return Type(q.dtype, q.shape[:-1] + v.shape[-1:])

@@ -1,0 +1,94 @@
+"""A plan: the steps that run a graph, and the frame through which they find their memory.
+
+A frame is an array of 64-bit words, one for each call in flight: a header, then one address for each input, each
+output, each result of a host call, and each region of memory.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from drypoint.ir.graph import Location, TensorType
+from drypoint.ir.kernels import Kernel
+from drypoint.ir.sizes import Shape, Size, Symbol
+
+# The header: the status word and its own address, the parallel-region function, each thread's scratch space,
+# a word that is always 0, and the number of threads, which is set at each call along with the addresses after it.
+STATUS, STATUS_ADDRESS, PARALLEL, SCRATCH, SCRATCH_STRIDE, ZERO, THREADS, HEADER = range(8)
+
+# The driver's table holds, for each step, these words, then a (word of the frame, byte offset) pair per argument.
+FUNCTION, ITEMS, GRAIN, LENGTH, ARGUMENTS = range(5)
+DRIVER = "run"
+ALIGNMENT = 64
+
+
+class Address(NamedTuple):
+    word: int
+    offset: Size
+
+
+class Argument(NamedTuple):
+    """What stands for a buffer in a plan's kernels, so that steps which differ only in their memory share code."""
+
+    role: str  # "memory": the step's `number`th address; "local" or "register", as for buffers
+    number: int
+
+
+class Step(NamedTuple):
+    kernel: int
+    addresses: tuple[Address, ...]
+
+
+class HostStep(NamedTuple):
+    """`attrs` are those of the `call` node. The address of each result goes to its word in `results`."""
+
+    attrs: dict[str, Any]
+    operands: tuple[tuple[TensorType, Address], ...]
+    results: tuple[int, ...]
+
+
+class Region(NamedTuple):
+    """Memory for buffers that are never alive together: as large as the largest of `sizes`, in bytes."""
+
+    sizes: tuple[Size, ...]
+    data: bytes = b""
+
+
+class Check(NamedTuple):
+    error: bool
+    message: str
+    location: Location | None
+
+
+@dataclass
+class Plan:
+    """`setup` runs once, over `setup_arena`, and fills `constants`; `steps` run at each call, over `arena`."""
+
+    kernels: list[Kernel]
+    setup: list[Step]
+    steps: list[Step | HostStep]
+    words: int
+    constants: dict[int, Region]
+    setup_arena: dict[int, Region]
+    arena: dict[int, Region]
+    outputs: list[tuple[TensorType, Shape]]
+    checks: list[Check]
+
+
+class Launch(NamedTuple):
+    """How to call a kernel: `items` units of work, `grain` to a task, the values of `symbols` after its addresses."""
+
+    items: Size
+    grain: int
+    scratch: Size
+    symbols: tuple[Symbol, ...]
+
+
+class Image(NamedTuple):
+    """Object code for a plan. It defines `DRIVER`, and `kernel_name(i)` for each launch."""
+
+    code: bytes
+    launches: list[Launch]
+
+
+def kernel_name(number: int) -> str:
+    return f"kernel{number}"

@@ -1,0 +1,160 @@
+"""Tensors that are not in memory yet, and the program that puts them there.
+
+A rearrangement of a lazy tensor rearranges each of its loads, so views and pointwise ops cost nothing until some
+kernel needs the result. That kernel's needs then choose the layout.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from drypoint.ir import sizes
+from drypoint.ir import strides as layout
+from drypoint.ir.dtypes import DType
+from drypoint.ir.kernels import (
+    Buffer,
+    Expr,
+    HostCall,
+    Kernel,
+    Loop,
+    Store,
+    Target,
+    leaves,
+    load,
+    map_leaves,
+    permuted,
+    restride,
+    written,
+)
+from drypoint.ir.plan import Check
+from drypoint.ir.sizes import Shape, Size, hint
+
+
+class Lazy(NamedTuple):
+    """`expr` at each point of `shape`. `terms` counts its operations, as a tree."""
+
+    shape: Shape
+    expr: Expr
+    terms: int = 0
+
+    @property
+    def constant(self) -> bool:
+        return all(leaf.buffer is None or leaf.buffer.constant for leaf in leaves(self.expr)) and self.static
+
+    @property
+    def static(self) -> bool:
+        return not any(sizes.symbols((self.shape, *((leaf.strides, leaf.offset) for leaf in leaves(self.expr)))))
+
+    @property
+    def free(self) -> bool:
+        """Whether computing it again costs no more than loading it."""
+        return not self.expr.args
+
+    def view(self, shape: Shape, strides: Callable[[Shape], Shape], start: Sequence[Size] = ()) -> Lazy:
+        """The tensor of `shape` that begins at the point `start`, each load's strides changed by `strides`."""
+
+        def move(leaf: Expr) -> Expr:
+            steps = tuple([0 if size == 1 else step for size, step in zip(shape, strides(leaf.strides))])
+            return Expr(*leaf[:4], steps, leaf.offset + layout.dot(start, leaf.strides))
+
+        return Lazy(shape, map_leaves(self.expr, move), self.terms)
+
+    def permute(self, axes: Sequence[int]) -> Lazy:
+        return self.view(layout.pick(self.shape, axes), lambda strides: layout.pick(strides, axes))
+
+    def expand(self, shape: Shape) -> Lazy:
+        lead = (0,) * (len(shape) - len(self.shape))
+        return self if shape == self.shape else self.view(shape, lambda strides: lead + strides)
+
+    def windows(self, size: Shape, stride: Shape, dilation: Shape) -> Lazy:
+        split = len(self.shape) - len(size)
+        positions = [(n - d * (k - 1) - 1) // s + 1 for n, k, s, d in zip(self.shape[split:], size, stride, dilation)]
+        return self.view(
+            (*self.shape[:split], *positions, *size),
+            lambda old: (*old[:split], *(step * by for step, by in zip(old[split:] * 2, stride + dilation))),
+        )
+
+    def order(self) -> tuple[int, ...]:
+        """The axes, outermost first, as its largest load lays them out."""
+
+        def extent(leaf: Expr) -> int:
+            return hint(sizes.product(size for size, step in zip(self.shape, leaf.strides) if step != 0))
+
+        order = list(range(len(self.shape)))
+        if loads := [leaf for leaf in leaves(self.expr) if leaf.op == "load"]:
+            strides = max(loads, key=extent).strides
+            moving = [axis for axis in layout.memory_order(strides) if strides[axis] != 0]
+            for position, axis in zip(sorted(moving), moving):
+                order[position] = axis
+        return tuple(order)
+
+
+def in_memory(buffer: Buffer, shape: Shape, strides: Shape) -> Lazy:
+    return Lazy(shape, load(buffer, tuple([0 if size == 1 else step for size, step in zip(shape, strides)])))
+
+
+def index(shape: Shape, axis: int) -> Expr:
+    return Expr("index", DType.i64, strides=layout.replaced((0,) * len(shape), axis, int(shape[axis] != 1)))
+
+
+def size_of(shape: Shape, size: Size) -> Expr:
+    return Expr("index", DType.i64, strides=(0,) * len(shape), offset=size)
+
+
+@dataclass
+class Program:
+    """Kernels in the order they run. Those that fill constant buffers are in `setup`: that is constant folding."""
+
+    target: Target
+    inputs: list[Buffer] = field(default_factory=list)
+    outputs: list[tuple[Buffer, Shape, Shape]] = field(default_factory=list)
+    setup: list[Kernel | HostCall] = field(default_factory=list)
+    steps: list[Kernel | HostCall] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    made: dict[object, Lazy] = field(default_factory=dict)  # copies and packings, so that none is made twice
+
+    def emit(self, step: Kernel | HostCall) -> None:
+        (self.setup if any(buffer.constant for buffer in written(step)) else self.steps).append(step)
+
+    def allocate(self, dtype: DType, shape: Shape, strides: Shape, sources: Sequence[Lazy]) -> Lazy:
+        """New memory, for a result computed from `sources`."""
+        size = layout.span(shape, strides)
+        constant = isinstance(size, int) and all(source.constant for source in sources)
+        return in_memory(Buffer("temp", dtype, size, constant), shape, strides)
+
+    def assign(self, target: Lazy, value: Lazy) -> None:
+        """Write `value` to `target`, in the order of the target's memory."""
+        strides = target.expr.strides
+        axes = [axis for axis in layout.memory_order(strides) if strides[axis] != 0]
+        if 0 not in target.shape:
+            self.emit(Loop(layout.pick(target.shape, axes), permuted((Store(target.expr, value.expr),), axes)))
+
+    def place(self, x: Lazy, strides: Shape) -> Lazy:
+        """`x` in memory with these strides."""
+        if x.expr.plain and layout.same(x.shape, x.expr.strides, strides):
+            return x
+        if (x, strides) not in self.made:
+            self.made[x, strides] = self.allocate(x.expr.dtype, x.shape, strides, [x])
+            self.assign(self.made[x, strides], x)
+        return self.made[x, strides]
+
+    def realise(self, x: Lazy, order: Sequence[int] | None = None) -> Lazy:
+        """`x` in memory: anywhere if it is there already, else (or given an `order`) dense along what varies."""
+        if x.expr.plain and order is None:
+            return x
+        axes = [axis for axis in (x.order() if order is None else order) if x.expr.varies(axis)]
+        return self.place(x, layout.dense(x.shape, axes))
+
+    def unit_stride(self, x: Lazy, axis: int) -> Lazy:
+        """`x` in memory, with `axis` contiguous unless it does not vary."""
+        if x.expr.plain and x.expr.strides[axis] in (0, 1):
+            return x
+        return self.realise(x, [*(other for other in x.order() if other != axis), axis])
+
+    def reshape(self, x: Lazy, shape: Shape) -> Lazy:
+        found = {leaf.strides: layout.reshape(x.shape, leaf.strides, shape) for leaf in leaves(x.expr)}
+        if None in found.values():
+            return self.reshape(self.place(x, layout.dense(x.shape)), shape)
+        return Lazy(shape, restride(x.expr, lambda strides: found[strides] or ()), x.terms)

@@ -1,0 +1,316 @@
+"""Turn a graph into kernels: decide what is written to memory, and in which layout."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from drypoint.ir import control, ops, sizes
+from drypoint.ir import strides as layout
+from drypoint.ir.dtypes import DType, Number
+from drypoint.ir.graph import Graph, Node, Op, Value
+from drypoint.ir.kernels import (
+    NO_GUARD,
+    NO_SHIFT,
+    Attention,
+    Buffer,
+    Expr,
+    HostCall,
+    Loop,
+    Store,
+    Target,
+    literal,
+    load,
+    permuted,
+    restride,
+    touched,
+)
+from drypoint.ir.plan import Check
+from drypoint.ir.pointwise import Pointwise
+from drypoint.ir.sizes import Shape, Size, hint
+from drypoint.passes import contract
+from drypoint.passes.lazy import Lazy, Program, in_memory, index, size_of
+
+_MAX_TERMS = 48  # bounds the depth of expressions, and the size of one kernel
+_SPLIT_WORK, _SPLIT_PARTS = 1 << 16, 16  # a long reduction to few results is done in parts, to use every thread
+
+
+def schedule(graph: Graph, target: Target) -> Program:
+    return _Scheduler(graph, target).run()
+
+
+_RULES: dict[Op, Callable[..., Any]] = {}
+
+
+def _rule(op: Op) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A rule takes the scheduler, then the node's inputs as lazy tensors, and its attributes."""
+    return lambda rule: _RULES.setdefault(op, rule)
+
+
+class _Scheduler(Program):
+    node: Node
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        super().__init__(target)
+        self.graph = graph
+        self.status = Buffer("status", DType.i64, 1)
+        self.uses = Counter(graph.results())
+        for node in graph.nodes:
+            self.uses.update(set(node.inputs))
+
+    @property
+    def shape(self) -> Shape:
+        """Of the current node's result."""
+        return self.node.outputs[0].shape
+
+    def run(self) -> Program:
+        values: dict[Value, Lazy] = {}
+        for value, strides, frozen in self.graph.inputs:
+            strides = layout.dense(value.shape) if strides is None else strides
+            self.inputs.append(Buffer("input", value.dtype, layout.span(value.shape, strides), frozen))
+            values[value] = in_memory(self.inputs[-1], value.shape, strides)
+        for self.node in self.graph.nodes:
+            rule = _pointwise if isinstance(self.node.op, Pointwise) else _RULES.get(self.node.op)
+            if rule is None:
+                raise NotImplementedError(f"`{self.node.op.name}` cannot be compiled to native code")
+            results = rule(self, *[values[value] for value in self.node.inputs], **self.node.attrs)
+            for value, x in zip(self.node.outputs, results if isinstance(results, list) else [results]):
+                shared = self.uses[value] > 1 and not x.free
+                values[value] = self.realise(x) if shared or x.terms > _MAX_TERMS else x
+        for value, strides in self.graph.outputs:
+            strides = layout.dense(value.shape) if strides is None else strides
+            buffer = Buffer("output", value.dtype, layout.span(value.shape, strides))
+            self.outputs.append((buffer, value.shape, strides))
+            self.assign(in_memory(buffer, value.shape, strides), values[value])
+        self._write_back([(values[old], values[new]) for old, new in self.graph.mutations.items()])
+        return self
+
+    def _write_back(self, mutations: Sequence[tuple[Lazy, Lazy]]) -> None:
+        """Inputs are overwritten last, after every check, and only once all new values have read the old ones."""
+        targets = {old.expr.buffer for old, _ in mutations}
+        ready = [new if targets.isdisjoint(touched(new.expr)) else self.copy(new, []) for _, new in mutations]
+        for (old, _), new in zip(mutations, ready):
+            self.assign(old, new)
+
+    def copy(self, x: Lazy, sources: Sequence[Lazy], order: Sequence[int] | None = None) -> Lazy:
+        """`x` in memory of its own, about to be changed using `sources`."""
+        strides = layout.dense(x.shape, x.order() if order is None else order)
+        result = self.allocate(x.expr.dtype, x.shape, strides, [x, *sources])
+        self.assign(result, x)
+        return result
+
+    def broadcast(self, x: Lazy, shape: Shape) -> Lazy:
+        """`x` expanded to `shape`, computed first if expanding would repeat the work."""
+        repeats = sizes.product(shape) != sizes.product(x.shape)
+        return (self.realise(x) if repeats and not x.free else x).expand(shape)
+
+
+def _apply(op: str, dtype: DType, *args: Expr) -> Expr:
+    return Expr(op, dtype, args)
+
+
+def _pointwise(s: _Scheduler, *operands: Lazy, **attrs: Any) -> Lazy:
+    parts = [s.broadcast(x, s.shape) for x in operands]
+    foldable = [not x.free and x.constant for x in parts]
+    if any(foldable) and not all(x.constant for x in parts):
+        parts = [s.realise(x) if fold else x for x, fold in zip(parts, foldable)]
+    expr = _apply(s.node.op.name, s.node.outputs[0].dtype, *[x.expr for x in parts])
+    return Lazy(s.shape, expr, 1 + sum(x.terms for x in parts))
+
+
+_rule(ops.cast)(_pointwise)
+
+
+@_rule(ops.full)
+def _full(s: _Scheduler, *, value: Number | Size, shape: Shape, dtype: DType) -> Lazy:
+    if isinstance(value, sizes.Sym):
+        return Lazy(shape, _apply("cast", dtype, size_of(shape, value)))
+    return Lazy(shape, literal(dtype.convert(value), dtype))
+
+
+@_rule(ops.iota)
+def _iota(s: _Scheduler, *, size: Size) -> Lazy:
+    return Lazy((size,), index((size,), 0))
+
+
+@_rule(ops.constant)
+def _constant(s: _Scheduler, *, data: bytes, shape: Shape, dtype: DType) -> Lazy:
+    return in_memory(Buffer("data", dtype, sizes.product(shape), True, data), shape, layout.dense(shape))
+
+
+@_rule(ops.reshape)
+def _reshape(s: _Scheduler, x: Lazy, *, shape: Shape) -> Lazy:
+    return s.reshape(x, shape)
+
+
+@_rule(ops.permute)
+def _permute(s: _Scheduler, x: Lazy, *, axes: tuple[int, ...]) -> Lazy:
+    return x.permute(axes)
+
+
+@_rule(ops.expand)
+def _expand(s: _Scheduler, x: Lazy, *, shape: Shape) -> Lazy:
+    return s.broadcast(x, shape)
+
+
+@_rule(ops.slice_)
+def _slice(s: _Scheduler, x: Lazy, *, axis: int, start: Size, size: Size, step: int) -> Lazy:
+    return x.view(s.shape, lambda old: layout.replaced(old, axis, old[axis] * step), (*[0] * axis, start))
+
+
+@_rule(ops.windows)
+def _windows(s: _Scheduler, x: Lazy, *, size: Shape, stride: Shape, dilation: Shape) -> Lazy:
+    overlap = any(hint(step) < hint(length) for step, length in zip(stride, size))
+    return (s.realise(x) if overlap and x.terms > 1 else x).windows(size, stride, dilation)
+
+
+@_rule(ops.strided)
+def _strided(s: _Scheduler, x: Lazy, *, shape: Shape, strides: Shape, offset: Size) -> Lazy:
+    flat = s.realise(s.reshape(x, (sizes.product(x.shape),)))
+    return flat.view(shape, lambda old: tuple(old[0] * step for step in strides), (offset,))
+
+
+@_rule(ops.update)
+def _update(s: _Scheduler, x: Lazy, part: Lazy, *, strides: Shape, offset: Size) -> Lazy:
+    # Read the old contents before they are copied. If nothing reads them afterwards, the copy is elided.
+    if not touched(part.expr).keys().isdisjoint(touched(x.expr)):
+        part = s.copy(part, [])
+    result = s.copy(x, [part], range(len(x.shape)))
+    s.assign(s.reshape(result, (sizes.product(x.shape),)).view(part.shape, lambda _: strides, (offset,)), part)
+    return result
+
+
+@_rule(ops.pad)
+def _pad(s: _Scheduler, x: Lazy, *, low: Shape, high: Shape, value: Number) -> Lazy:
+    fill = literal(x.expr.dtype.convert(value), x.expr.dtype)
+    if 0 in x.shape:
+        return Lazy(s.shape, fill)
+    tests = []
+    for axis, size in enumerate(x.shape):
+        if low[axis] != 0:
+            tests.append(_apply("le", DType.bool, size_of(s.shape, low[axis]), index(s.shape, axis)))
+        if high[axis] != 0:
+            tests.append(_apply("lt", DType.bool, index(s.shape, axis), size_of(s.shape, low[axis] + size)))
+    inside = tests.pop()
+    for test in tests:
+        inside = _apply("bit_and", DType.bool, inside, test)
+    moved = s.realise(x).view(s.shape, lambda old: old, [-amount for amount in low]).expr
+    guarded = moved._replace(args=(NO_SHIFT, inside))
+    zero = fill == literal(0, fill.dtype)
+    return Lazy(s.shape, guarded if zero else _apply("where", fill.dtype, inside, guarded, fill), 1)
+
+
+@_rule(ops.concat)
+def _concat(s: _Scheduler, *parts: Lazy, axis: int) -> Lazy:
+    order = max(parts, key=lambda part: hint(part.shape[axis])).order()
+    result = s.allocate(parts[0].expr.dtype, s.shape, layout.dense(s.shape, order), parts)
+    start: Size = 0
+    for part in parts:
+        s.assign(result.view(part.shape, lambda old: old, (*[0] * axis, start)), part)
+        start = start + part.shape[axis]
+    return result
+
+
+def _indexed(s: _Scheduler, x: Lazy, indices: Sequence[Lazy], shape: Shape) -> Lazy:
+    """The elements `x[indices]` of a tensor in memory, as a load over `shape`."""
+    trailing = x.expr.strides[len(indices) :]
+    lead = shape[: len(shape) - len(trailing)]
+    strides, offset, shift, terms = (0,) * len(lead) + trailing, x.expr.offset, NO_SHIFT, 1
+    for position, size, step in zip(indices, x.shape, x.expr.strides):
+        position = s.broadcast(position, lead).view(shape, lambda old: old + (0,) * len(trailing))
+        at = position.expr
+        last = at.offset + layout.dot([n - 1 for n in shape], at.strides)
+        forward = all(sizes.at_most(0, n) for n in (at.offset, *at.strides))
+        if at.op == "index" and forward and sizes.at_most(last, size - 1):  # an axis that only counts up: a stride
+            strides, offset = tuple(a + b * step for a, b in zip(strides, at.strides)), offset + at.offset * step
+            continue
+        at = _apply("maximum", DType.i64, _apply("minimum", DType.i64, at, size_of(shape, size - 1)), NO_SHIFT)
+        at = _apply("mul", DType.i64, at, size_of(shape, step))
+        shift, terms = at if shift == NO_SHIFT else _apply("add", DType.i64, shift, at), terms + position.terms + 3
+    args = () if shift == NO_SHIFT else (shift, NO_GUARD)
+    return Lazy(shape, Expr("load", x.expr.dtype, args, x.expr.buffer, strides, offset), terms)
+
+
+@_rule(ops.gather)
+def _gather(s: _Scheduler, x: Lazy, *indices: Lazy) -> Lazy:
+    return _indexed(s, s.realise(x), indices, s.shape)
+
+
+@_rule(ops.scatter)
+def _scatter(s: _Scheduler, x: Lazy, values: Lazy, *indices: Lazy, combine: str | None) -> Lazy:
+    result = s.copy(x, [values, *indices])
+    store = Store(_indexed(s, result, indices, values.shape).expr, values.expr, combine)
+    if 0 not in values.shape:
+        indexed = len(values.shape) - (len(x.shape) - len(indices))
+        stores = restride((store,), lambda strides: (0, *strides))  # an axis that is serial even if none is indexed
+        s.emit(Loop((1, *values.shape), stores, serial=1 + indexed))
+    return result
+
+
+@_rule(ops.reduce)
+def _reduce(s: _Scheduler, x: Lazy, *, combine: str, axes: tuple[int, ...]) -> Lazy:
+    shape = s.shape
+    work, results = (hint(sizes.product(shape)) for shape in (x.shape, s.shape))
+    outer = next((axis for axis in x.order() if x.shape[axis] != 1), None)
+    if work >= _SPLIT_WORK and results < _SPLIT_PARTS and outer in axes and isinstance(size := x.shape[outer], int):
+        parts = max(n for n in range(1, _SPLIT_PARTS + 1) if size % n == 0)
+        split = s.reshape(x, layout.replaced(x.shape, outer, parts, size // parts))
+        partial = contract.reduce(s, split, combine, [axis + (axis >= outer) for axis in axes])
+        x = s.reshape(partial, layout.replaced(shape, outer, parts))
+    return contract.reduce(s, x, combine, axes)
+
+
+@_rule(ops.scan)
+def _scan(s: _Scheduler, x: Lazy, *, combine: str, axis: int) -> Lazy:
+    dtype = DType.f64 if x.expr.dtype.kind == "f" else x.expr.dtype  # as torch accumulates
+    order = x.order()
+    result = s.copy(Lazy(x.shape, _apply("cast", dtype, x.expr)), [], order)
+    rest = layout.replaced(x.shape, axis, sizes.maximum(x.shape[axis] - 1, 0))
+    before, after = (result.view(rest, lambda old: old, (*[0] * axis, start)).expr for start in (0, 1))
+    if 0 not in rest:
+        stores = permuted((Store(after, before, combine),), order)
+        s.emit(Loop(layout.pick(rest, order), stores, serial=order.index(axis) + 1))
+    return Lazy(x.shape, _apply("cast", x.expr.dtype, result.expr), 1)
+
+
+@_rule(ops.matmul)
+def _matmul(s: _Scheduler, a: Lazy, b: Lazy) -> Lazy:
+    return contract.matmul(s, a, b, s.uses[s.node.inputs[1]])
+
+
+@_rule(ops.conv)
+def _conv(s: _Scheduler, x: Lazy, weight: Lazy, *, stride: Shape, dilation: Shape, groups: int) -> Lazy:
+    return contract.conv(s, x, weight, stride, dilation, groups)
+
+
+@_rule(ops.attention)
+def _attention(s: _Scheduler, q: Lazy, k: Lazy, v: Lazy, bias: Lazy | None = None, *, scale: float, causal: bool) -> Lazy:
+    *batch, queries, head = q.shape
+    last = len(q.shape) - 1
+    # Queries outside the innermost batch axis (the heads), so that the usual transpose and reshape after it are free.
+    strides = layout.dense(s.shape, (*range(last - 2), last - 1, last - 2, last))
+    result = s.allocate(q.expr.dtype, s.shape, strides, [q, k, v, bias or q])
+    operands = [s.realise(x).expr for x in (q, k, v)] + [bias and s.unit_stride(bias, last - 1).expr]
+    store = Store(result.expr, Expr("result", q.expr.dtype))
+    counts: Any = (tuple(batch), queries, k.shape[-2], head, v.shape[-1], *operands, scale, causal, (store,))
+    s.emit(Attention(*counts))
+    return result
+
+
+@_rule(control.check)
+def _check(s: _Scheduler, condition: Lazy, *, error: bool, message: str) -> list[Lazy]:
+    s.checks.append(Check(error, message, s.node.location))
+    number = _apply("where", DType.i64, condition.expr, literal(0, DType.i64), literal(len(s.checks), DType.i64))
+    s.emit(Loop((), (Store(load(s.status, ()), number),)))
+    return []
+
+
+@_rule(control.call)
+def _call(s: _Scheduler, *operands: Lazy, **attrs: Any) -> list[Lazy]:
+    placed = tuple(s.place(x, strides).expr for x, strides in zip(operands, attrs["strides"]))
+    results = [
+        in_memory(Buffer("host", dtype, layout.span(shape, strides)), shape, strides)
+        for (dtype, shape), strides in zip(attrs["results"], attrs["strides"][len(operands) :])
+    ]
+    stores = tuple(Store(x.expr, Expr("result", x.expr.dtype)) for x in results)
+    s.emit(HostCall(attrs, tuple(x.shape for x in operands), placed, stores))
+    return results

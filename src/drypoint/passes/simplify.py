@@ -1,0 +1,158 @@
+"""Rewrites that keep every result, NaN and the sign of zero included, up to the order of sums."""
+
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from drypoint.ir import control, ops
+from drypoint.ir import pointwise as pw
+from drypoint.ir.dtypes import COMPUTED, Number
+from drypoint.ir.graph import OPS, Graph, Node, Op, Value, add_node
+from drypoint.ir.strides import dense, pick, same
+from drypoint.passes.rewrite import Rule, rewrite, source
+
+_RULES: dict[Op, list[Rule]] = defaultdict(list)
+_ARITHMETIC: dict[Op, Callable[..., Number]] = {
+    pw.add: operator.add,
+    pw.sub: operator.sub,
+    pw.mul: operator.mul,
+    pw.neg: operator.neg,
+    pw.eq: operator.eq,
+    pw.ne: operator.ne,
+    pw.lt: operator.lt,
+    pw.le: operator.le,
+    pw.gt: operator.gt,
+    pw.ge: operator.ge,
+}
+
+
+def simplify(graph: Graph) -> Graph:
+    return rewrite(graph, _RULES)
+
+
+def _rule(*targets: Op) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        for target in targets:
+            _RULES[target].append(rule)
+        return rule
+
+    return register
+
+
+def _uniform(value: Value) -> Any:
+    """The number in every element of `value`, if it is known."""
+    node = source(value, ops.full)
+    return node.attrs["value"] if node and isinstance(node.attrs["value"], int | float) else None
+
+
+def _filled(node: Node, number: Number) -> Value:
+    dtype, shape = node.outputs[0].type
+    return ops.full(value=dtype.convert(number), shape=shape, dtype=dtype)
+
+
+@_rule(*(op for op in OPS.values() if op.rule.__module__ != control.__name__ and op is not ops.full))
+def _empty_result(node: Node) -> Value | None:
+    return _filled(node, 0) if 0 in node.outputs[0].shape and node.outputs[0].dtype in COMPUTED else None
+
+
+@_rule(ops.matmul, ops.conv, ops.attention)
+def _empty_sum(node: Node) -> Value | None:
+    summed = node.inputs[2] if node.op is ops.attention else node.inputs[1]
+    return _filled(node, 0) if 0 in summed.shape else None
+
+
+@_rule(ops.reshape, ops.expand, ops.cast, ops.pad, ops.reduce)
+def _changes_nothing(node: Node) -> Value | None:
+    return node.inputs[0] if node.inputs[0].type == node.outputs[0].type else None
+
+
+@_rule(ops.slice_)
+def _whole_slice(node: Node) -> Value | None:
+    return _changes_nothing(node) if node.attrs["step"] == 1 else None
+
+
+@_rule(ops.reshape, ops.expand, ops.permute, ops.slice_, ops.strided, ops.windows)
+def _rearranged_fill(node: Node) -> Value | None:
+    number = _uniform(node.inputs[0])
+    return None if number is None else _filled(node, number)
+
+
+@_rule(ops.cast)
+def _cast_fill(node: Node) -> Value | None:
+    number, (low, high) = _uniform(node.inputs[0]), node.attrs["dtype"].limits
+    return _filled(node, number) if number is not None and low <= number <= high and abs(number) <= 2**53 else None
+
+
+@_rule(*_ARITHMETIC)
+def _arithmetic_on_fills(node: Node) -> Value | None:
+    numbers = [_uniform(value) for value in node.inputs]
+    return None if None in numbers else _filled(node, _ARITHMETIC[node.op](*numbers))
+
+
+@_rule(ops.reshape, ops.expand)
+def _repeated(node: Node) -> Value | None:
+    inner = source(node.inputs[0], node.op)
+    return inner and node.op(inner.inputs[0], **node.attrs)
+
+
+@_rule(ops.permute)
+def _merge_permutes(node: Node) -> Value | None:
+    x, axes = node.inputs[0], node.attrs["axes"]
+    if inner := source(x, ops.permute):
+        return ops.permute(inner.inputs[0], axes=pick(inner.attrs["axes"], axes))
+    return x if axes == tuple(range(x.rank)) else None
+
+
+@_rule(ops.strided)
+def _read_back_an_update(node: Node) -> Value | None:
+    inner = source(node.inputs[0], ops.update)
+    return inner.inputs[1] if inner and node.attrs == {**inner.attrs, "shape": inner.inputs[1].shape} else None
+
+
+@_rule(ops.update)
+def _update_everything(node: Node) -> Value | None:
+    x, part = node.inputs
+    return part if part.shape == x.shape and same(x.shape, node.attrs["strides"], dense(x.shape)) else None
+
+
+@_rule(ops.concat)
+def _drop_empty_parts(node: Node) -> Value | None:
+    parts = [part for part in node.inputs if 0 not in part.shape]
+    if len(parts) == 1:
+        return parts[0]
+    return ops.concat(*parts, **node.attrs) if 0 < len(parts) < len(node.inputs) else None
+
+
+@_rule(pw.mul, pw.div, pw.add, pw.sub)
+def _neutral_operand(node: Node) -> Value | None:
+    for x, other in (node.inputs, node.inputs[::-1]) if node.op in (pw.mul, pw.add) else (node.inputs,):
+        number = _uniform(other)
+        if node.op in (pw.mul, pw.div):
+            neutral = number == 1
+        else:  # -0.0 + 0.0 is 0.0
+            neutral = number == 0 and (x.dtype.kind != "f" or (math.copysign(1, number) < 0) == (node.op is pw.add))
+        if neutral:
+            return ops.expand(x, shape=node.outputs[0].shape)
+    return None
+
+
+@_rule(pw.where)
+def _known_condition(node: Node) -> Value | None:
+    condition = _uniform(node.inputs[0])
+    return None if condition is None else ops.expand(node.inputs[1 if condition else 2], shape=node.outputs[0].shape)
+
+
+@_rule(control.check)
+def _passing_check(node: Node) -> list[Value] | None:
+    return [] if _uniform(node.inputs[0]) else None
+
+
+@_rule(control.custom_backward)
+def _inline_forward(node: Node) -> list[Value]:
+    forward: Graph = node.attrs["forward"]
+    new = dict(zip((port.value for port in forward.inputs), node.inputs))
+    for inner in forward.nodes:
+        new.update(zip(inner.outputs, add_node(inner.op, [new[value] for value in inner.inputs], inner.attrs).outputs))
+    return [new[port.value] for port in forward.outputs]

@@ -1,0 +1,139 @@
+"""Load a relocatable ELF object for x86-64 or AArch64 Linux: map it, relocate it, make it executable."""
+
+import ctypes
+import functools
+import mmap
+import platform
+import struct
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+_HEADER, _SECTION, _SYMBOL, _RELOCATION = map(struct.Struct, ("<18xH20xQ12xH", "<IIQQQQIIQQ", "<IBBHQQ", "<QIIq"))
+_SYMBOL_TABLE, _RELOCATIONS, _NO_BITS, _ALLOCATED = 2, 4, 8, 2
+_STUB = 16  # bytes in the jump to a function of the C library, which may be too far for a call to reach
+
+
+class LoadError(Exception):
+    """Native code cannot be loaded in this process."""
+
+
+class _Section(NamedTuple):
+    name: int
+    type: int
+    flags: int
+    address: int
+    offset: int
+    size: int
+    link: int
+    info: int
+    alignment: int
+    entry_size: int
+
+
+def _field(word: int, value: int, shift: int, bits: int) -> int:
+    mask = (1 << bits) - 1
+    return word & ~(mask << shift) | (value & mask) << shift
+
+
+def _page_distance(word: int, target: int, place: int) -> int:
+    pages = (target >> 12) - (place >> 12)
+    return _field(_field(word, pages, 29, 2), pages >> 2, 5, 19)
+
+
+def _page_offset(scale: int) -> Callable[[int, int, int], int]:
+    return lambda word, target, place: _field(word, (target & 0xFFF) >> scale, 10, 12)
+
+
+class _Machine(NamedTuple):
+    number: int
+    stub: bytes  # jumps to the address in the 8 bytes after it
+    patches: dict[int, Callable[[int, int, int], int]]  # relocation type: (32-bit word, target, place) to the new word
+
+
+_MACHINES = {
+    "x86_64": _Machine(
+        62,
+        b"\xff\x25\x02\x00\x00\x00\xcc\xcc",
+        dict.fromkeys((2, 4), lambda word, target, place: target - place),  # PC32, PLT32
+    ),
+    "aarch64": _Machine(
+        183,
+        struct.pack("<II", 0x58000050, 0xD61F0200),  # ldr x16, .+8; br x16
+        {
+            261: lambda word, target, place: target - place,  # PREL32
+            275: _page_distance,  # ADR_PREL_PG_HI21
+            **{type: _page_offset(scale) for type, scale in {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4}.items()},
+            **dict.fromkeys((282, 283), lambda word, target, place: _field(word, (target - place) >> 2, 0, 26)),
+        },
+    ),
+}
+
+
+@functools.cache
+def _c_library() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)  # the interpreter is linked with libc and libm
+
+
+def require_support() -> None:
+    if sys.platform != "linux" or platform.machine() not in _MACHINES or sys.maxsize < 2**32:
+        raise LoadError(f"native code loads on 64-bit x86 and Arm Linux, not on {sys.platform} {platform.machine()}")
+
+
+def _external(name: str) -> int:
+    try:
+        return ctypes.cast(_c_library()[name], ctypes.c_void_p).value or 0
+    except AttributeError:
+        raise LoadError(f"the code calls {name}, which the C library does not have") from None
+
+
+class Library:
+    """Loaded code, which is unmapped when this object goes. `symbols` gives each function's address."""
+
+    def __init__(self, code: bytes) -> None:
+        require_support()
+        machine = _MACHINES[platform.machine()]
+        number, table, count = _HEADER.unpack_from(code)
+        if not code.startswith(b"\x7fELF\x02\x01") or number != machine.number:
+            raise LoadError(f"the code is not for {platform.machine()} Linux")
+        sections = [_Section(*_SECTION.unpack_from(code, table + i * _SECTION.size)) for i in range(count)]
+
+        def contents(section: _Section) -> bytes:
+            return code[section.offset : section.offset + section.size]
+
+        image, starts = bytearray(), {}
+        for index, section in enumerate(sections):
+            if section.flags & _ALLOCATED:
+                image += bytes(-len(image) % max(section.alignment, 1))
+                starts[index] = len(image)
+                image += bytes(section.size) if section.type == _NO_BITS else contents(section)
+        image += bytes(-len(image) % _STUB)
+        symbol_table = next(section for section in sections if section.type == _SYMBOL_TABLE)
+        names, places, defined = contents(sections[symbol_table.link]), [], {}
+        for start, _, _, home, value, _ in _SYMBOL.iter_unpack(contents(symbol_table)):
+            name = names[start : names.index(0, start)].decode()
+            if name and home == 0:
+                places.append(len(image))
+                image += machine.stub + struct.pack("<Q", _external(name))
+            else:
+                places.append(starts.get(home, 0) + value)
+                defined[name] = places[-1]
+        # Every patch is relative, or within a page, so the image does not depend on where it is mapped.
+        for section in sections:
+            if section.type == _RELOCATIONS and section.info in starts:
+                for offset, type, symbol, addend in _RELOCATION.iter_unpack(contents(section)):
+                    if type not in machine.patches:
+                        raise LoadError(f"the code has a relocation of type {type}, which is not supported")
+                    place = starts[section.info] + offset
+                    word = machine.patches[type](*struct.unpack_from("<I", image, place), places[symbol] + addend, place)
+                    struct.pack_into("<I", image, place, word & 0xFFFFFFFF)
+        base = self._map(image)
+        self.symbols = {name: base + place for name, place in defined.items()}
+
+    def _map(self, image: bytearray) -> int:
+        self._memory = mmap.mmap(-1, len(image), flags=mmap.MAP_PRIVATE)
+        self._memory.write(image)
+        base = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        if _c_library().mprotect(ctypes.c_void_p(base), ctypes.c_size_t(len(image)), mmap.PROT_READ | mmap.PROT_EXEC):
+            raise LoadError(f"this process may not make memory executable (errno {ctypes.get_errno()})")
+        return base
