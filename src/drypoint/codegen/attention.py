@@ -62,7 +62,9 @@ def emit_attention(k: KernelFunction, kernel: Attention) -> Launch:
         for block in k.loop(0, 1 if single else keys, _KEYS, state):
             size, columns = k.min(keys - block, _KEYS), (count, kernel.queries)
             rows = (size, symbol("visible") if kernel.causal else kernel.keys)
-            multiply_block(k, key, rows, kernel.k.strides[-1], panel, 0, columns, scores, width, head, k.test(0, "ne", 0))
+            multiply_block(
+                k, key, rows, kernel.k.strides[-1], panel, 0, columns, scores, width, head, k.test(0, "ne", 0)
+            )
             maxima = state[: len(starts)]
             for row in k.loop(0, size, 1, maxima):
                 for i, start in enumerate(starts):

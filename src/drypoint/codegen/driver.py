@@ -11,7 +11,10 @@ _FRAME, _STEP, _JOINED, _CLAIMED, _WORDS = 0, 1, 8, 9, 24
 def emit_driver(module: Module) -> None:
     """`i64 (frame, first step, end of the steps)`: 0, or the number of the check that failed."""
     k = Function(module, plan.DRIVER, "ptr %frame, ptr %first, ptr %last", "i64")
-    frame, shared = Pointer(k, "%frame", DType.i64), Pointer(k, k.emit(f"alloca i64, i32 {_WORDS}, align 64"), DType.i64)
+    frame, shared = (
+        Pointer(k, "%frame", DType.i64),
+        Pointer(k, k.emit(f"alloca i64, i32 {_WORDS}, align 64"), DType.i64),
+    )
     (frame + plan.STATUS).store(k.scalar(0))
     threads = (frame + plan.THREADS).load_index()
     k.do("br label %test\ntest:\n%step = phi ptr [%first, %entry], [%next, %done]")

@@ -41,7 +41,9 @@ def _machine(target: Target, triple: str) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = ",".join(f"+{feature}" for feature in target.features)
-    return llvm.Target.from_triple(triple).create_target_machine(features=features, opt=2, reloc="pic", codemodel="small")
+    return llvm.Target.from_triple(triple).create_target_machine(
+        features=features, opt=2, reloc="pic", codemodel="small"
+    )
 
 
 def build_image(kernels: Sequence[Kernel], target: Target, triple: str = "") -> Image:

@@ -93,7 +93,9 @@ def _map(k: KernelFunction, stores: Sequence[Store], outer: list[Index], shape: 
         map_row(k, stores, outer + point, 0, k.size(shape[-1]), shape[-1])
 
 
-def map_row(k: KernelFunction, stores: Sequence[Store], outer: list[Index], start: Index, stop: Index, total: Size) -> None:
+def map_row(
+    k: KernelFunction, stores: Sequence[Store], outer: list[Index], start: Index, stop: Index, total: Size
+) -> None:
     width = _width(k, stores)
     known = Point(k, outer).hoist(stores, -1)
     for index, mask in k.vectors(start, stop, width, total):

@@ -35,7 +35,14 @@ class Axes(NamedTuple):
 
 
 def pack_block(
-    source: Pointer, lanes: Axes, first: Index, count: Index, depth: Axes, start: Index, stop: Index, target: Pointer,
+    source: Pointer,
+    lanes: Axes,
+    first: Index,
+    count: Index,
+    depth: Axes,
+    start: Index,
+    stop: Index,
+    target: Pointer,
     panel_step: Index,
 ) -> None:
     """Pack `count` lanes from `first`, at depths `start` to `stop`; `target` is where depth 0 of the first panel goes.

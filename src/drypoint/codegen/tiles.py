@@ -126,7 +126,8 @@ def transpose(rows: Sequence[Reg]) -> list[Reg]:
     low = [lane // 4 * 4 + lane % 4 // 2 + n * (lane % 2) for lane in range(n)]
     for i in range(0, n, 4):
         (p, q), (r, s) = (
-            (a.shuffle(b, low), a.shuffle(b, [lane + 2 for lane in low])) for a, b in (rows[i : i + 2], rows[i + 2 : i + 4])
+            (a.shuffle(b, low), a.shuffle(b, [lane + 2 for lane in low]))
+            for a, b in (rows[i : i + 2], rows[i + 2 : i + 4])
         )
         rows[i : i + 4] = *_exchange(p, r, 2), *_exchange(q, s, 2)
     return _stages(rows, 4)

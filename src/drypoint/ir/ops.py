@@ -22,7 +22,9 @@ def _axis(x: Type, axis: int) -> Size:
 
 
 def _within(first: Size, last: Size, size: Size) -> None:
-    require(not (at_most(first, -1) or at_most(last, -1) or at_most(size, first) or at_most(size, last)), "out of range")
+    require(
+        not (at_most(first, -1) or at_most(last, -1) or at_most(size, first) or at_most(size, last)), "out of range"
+    )
 
 
 # Sources

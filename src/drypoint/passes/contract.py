@@ -135,7 +135,9 @@ def _even(total: int, limit: int, multiple: int) -> int:
     return hint(round_up(ceil_div(total, ceil_div(total, round_up(limit, multiple))), multiple))
 
 
-def _tiling(target: Target, form: Literal["direct", "swapped", "dot"], a: Lazy, b: Lazy, axes: _Axes, uses: int) -> Tiling:
+def _tiling(
+    target: Target, form: Literal["direct", "swapped", "dot"], a: Lazy, b: Lazy, axes: _Axes, uses: int
+) -> Tiling:
     dtype = a.expr.dtype
     lanes, panel = target.lanes(dtype), target.panel(dtype)
     batch, m, n, k = (_count(a, group) for group in axes)

@@ -43,7 +43,9 @@ def _join(rows: Rows, step: Kernel | HostCall, at: int) -> Rows | None:
     outer = next((n for n in range(len(step.shape) + 1) if product(step.shape[:n]) == rows.length), None)
     if outer is None or (step.reduced and outer != len(step.shape) - step.reduced):
         return None
-    joined = Rows(rows.length, (*rows.stages[:at], step, *rows.stages[at:]), (*rows.outer[:at], outer, *rows.outer[at:]))
+    joined = Rows(
+        rows.length, (*rows.stages[:at], step, *rows.stages[at:]), (*rows.outer[:at], outer, *rows.outer[at:])
+    )
     shared = touched(step).keys() & touched(rows).keys() & set(written(joined))
     stays = all(
         _stays_in_row(leaf, stage, outer, rows.length)

@@ -283,7 +283,9 @@ def _conv(s: _Scheduler, x: Lazy, weight: Lazy, *, stride: Shape, dilation: Shap
 
 
 @_rule(ops.attention)
-def _attention(s: _Scheduler, q: Lazy, k: Lazy, v: Lazy, bias: Lazy | None = None, *, scale: float, causal: bool) -> Lazy:
+def _attention(
+    s: _Scheduler, q: Lazy, k: Lazy, v: Lazy, bias: Lazy | None = None, *, scale: float, causal: bool
+) -> Lazy:
     *batch, queries, head = q.shape
     last = len(q.shape) - 1
     # Queries outside the innermost batch axis (the heads), so that the usual transpose and reshape after it are free.

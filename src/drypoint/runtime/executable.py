@@ -80,7 +80,9 @@ class _Frame:
         for step in steps:
             launch = owner.launches[step.kernel]
             arguments = [number for word, offset in step.addresses for number in (word, self.size(offset))]
-            arguments += [number for symbol in launch.symbols for number in (layout.ZERO, (self.sizes or {})[symbol.name])]
+            arguments += [
+                number for symbol in launch.symbols for number in (layout.ZERO, (self.sizes or {})[symbol.name])
+            ]
             function = owner.library.symbols[layout.kernel_name(step.kernel)]
             table += [function, self.size(launch.items), launch.grain, layout.ARGUMENTS + len(arguments), *arguments]
         self.tables.append(np.array(table, np.int64))

@@ -1,0 +1,8 @@
+"""torch's dtypes and the IR's."""
+
+import torch
+
+from drypoint.ir.dtypes import DType
+
+TO_TORCH: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.long_name) for dtype in DType}
+FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}

@@ -1,0 +1,1 @@
+"""The Python half of capture. Nothing here imports torch."""

@@ -1,0 +1,148 @@
+"""Python's rules for attributes, followed step by step, so that each step is guarded and each callback is seen."""
+
+import threading
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+from drypoint.capture.python import kinds
+from drypoint.capture.python.hooks import Hooks
+from drypoint.capture.python.kinds import C_CALLABLES
+from drypoint.capture.python.sources import MISSING
+from drypoint.capture.python.state import State
+
+_SLOTS = frozenset((GetSetDescriptorType, MemberDescriptorType, kinds.TupleField))
+_local: Any = threading.local
+
+
+class Attributes(State, Hooks):
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.callee(function)(*args, **kwargs)
+
+    def special(self, owner: Any, name: str) -> Any:
+        """A special method, bound, or MISSING."""
+        found = self.lookup(type(owner), name)
+        return found if found is MISSING or found is None else self.bind(found, owner, type(owner), name)
+
+    def overrides(self, owner: Any, name: str) -> bool:
+        """Whether that special method exists and is not C's."""
+        found = self.lookup(type(owner), name)
+        return found is not MISSING and found is not None and type(found) not in C_CALLABLES
+
+    def bind(self, found: Any, instance: Any, cls: type, name: str) -> Any:
+        """Apply the descriptor protocol to a class's attribute. `instance` is MISSING for access through the class."""
+        kind = type(found)
+        if kind is FunctionType:
+            return found if instance is MISSING else MethodType(found, instance)
+        getter = self.lookup(kind, "__get__")
+        if getter is MISSING:
+            return found
+        if type(getter) not in C_CALLABLES:
+            return self.call(getter, found, None if instance is MISSING else instance, cls)
+        owner = getter.__objclass__
+        if owner is staticmethod:
+            return self.field(found, "__func__")
+        if owner is classmethod:
+            return MethodType(self.field(found, "__func__"), cls)
+        if instance is MISSING:
+            return getter(found, None, cls)
+        if owner is property and self.field(found, "fget") is not None:
+            return self.call(found.fget, instance)
+        return self.read_slot(instance, found, name) if kind in _SLOTS else getter(found, instance, cls)
+
+    def read_slot(self, instance: Any, descriptor: Any, name: str) -> Any:
+        if name == "__class__":
+            return type(instance)
+        if name == "__dict__" and issubclass(type(instance), type):
+            self.class_namespace(instance, kinds.class_dict(instance))
+        elif name == "__dict__":
+            return self.namespace(instance)
+        elif name in ("__globals__", "__builtins__"):
+            return self.scope(descriptor.__get__(instance))
+        else:
+            self.slot(instance, descriptor, name)
+        return descriptor.__get__(instance)
+
+    def _is_data(self, found: Any) -> bool:
+        kind = type(found)
+        if found is MISSING or kind is FunctionType or self.lookup(kind, "__get__") is MISSING:
+            return False
+        return self.lookup(kind, "__set__") is not MISSING or self.lookup(kind, "__delete__") is not MISSING
+
+    def get_attribute(self, owner: Any, name: str) -> Any:
+        getter = self.lookup(type(owner), "__getattribute__")
+        try:
+            return self.find(getter, owner, name) if type(getter) in C_CALLABLES else self.call(getter, owner, name)
+        except AttributeError:
+            if (fallback := self.special(owner, "__getattr__")) is MISSING:
+                raise
+        return self.call(fallback, name)
+
+    def find(self, getter: Any, owner: Any, name: str) -> Any:
+        """What the C function `getter`, some class's `__getattribute__`, does."""
+        base, cls = getter.__objclass__, type(owner)
+        if base is super and name != "__class__":
+            instance, start = owner.__self__, owner.__self_class__
+            if start and (found := self.lookup(start, name, after=owner.__thisclass__)) is not MISSING:
+                return self.bind(found, MISSING if instance is start else instance, start, name)
+        elif base not in (type, ModuleType, MethodType, _local, super) and not kinds.has_generic_attributes(base):
+            if not kinds.is_pinned(owner):
+                self.refuse(f"an attribute of a {cls.__name__}")
+            return getter(owner, name)
+        found = self.lookup(cls, name)
+        if self._is_data(found):
+            return self.bind(found, owner, cls, name)
+        if base is type:
+            self.pin(owner)
+            if (own := self.lookup(owner, name)) is not MISSING:
+                return self.bind(own, MISSING, owner, name)
+        elif (names := self._own(owner, base)) is not MISSING and (own := self.item(names, name)) is not MISSING:
+            return own
+        if found is not MISSING:
+            return self.bind(found, owner, cls, name)
+        if base is MethodType:
+            return self.get_attribute(owner.__func__, name)
+        if base is ModuleType and (fallback := self.item(names, "__getattr__")) is not MISSING:
+            return self.call(fallback, name)
+        return getter(owner, name)  # raises Python's own error
+
+    def _own(self, owner: Any, base: type) -> Any:
+        if base is _local:
+            return self.namespace(owner, _local.__getattribute__)
+        return self.namespace(owner) if type(owner).__dictoffset__ else MISSING
+
+    def set_attribute(self, value: Any, owner: Any, name: str) -> None:
+        self.call(self.special(owner, "__setattr__"), name, value)
+
+    def delete_attribute(self, owner: Any, name: str) -> None:
+        self.call(self.special(owner, "__delattr__"), name)
+
+    def change(self, setter: Any, owner: Any, name: str, *value: Any) -> None:
+        """What the C function `setter`, some class's `__setattr__` or (with no `value`) `__delattr__`, does."""
+        base, found = setter.__objclass__, self.lookup(type(owner), name)
+        if base is type:
+            self.pin(owner)
+        method = self.lookup(type(found), "__set__" if value else "__delete__") if found is not MISSING else MISSING
+        if method is MISSING:
+            names = self.class_namespace(owner, kinds.class_dict(owner)) if base is type else self._own(owner, base)
+            if names is not MISSING and id(names) in self.known:
+                (self.overwrite if value else self.item)(names, name)
+                self.remember(names)
+            self.effect(setter, owner, name, *value)
+        elif type(method) not in C_CALLABLES:
+            return self.call(method, found, owner, *value)
+        elif method.__objclass__ is property:
+            if (function := self.field(found, "fset" if value else "fdel")) is not None:
+                return self.call(function, owner, *value)
+        elif type(found) is MemberDescriptorType:
+            if not value:
+                self.slot(owner, found, name)
+            self.first(owner, name)  # what it held before no longer matters
+            self.effect(setter, owner, name, *value)
+        else:
+            self.write_slot(owner, name)
+        return setter(owner, name, *value)
+
+    def write_slot(self, owner: Any, name: str) -> None:
+        """A C setter is about to run."""
+        if id(owner) in self.known or name in ("__class__", "__dict__"):
+            self.refuse(f"setting {type(owner).__name__}.{name}")

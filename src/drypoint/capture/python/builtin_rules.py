@@ -1,0 +1,340 @@
+"""Rules for Python's C functions and classes, other than its containers."""
+
+import abc
+import collections
+import contextvars
+import enum
+import functools
+import importlib
+import itertools
+import logging
+import math
+import operator
+import re
+import sys
+import threading
+import types
+import warnings
+import weakref
+from typing import Any
+
+import numpy as np
+
+from drypoint.capture.python import kinds
+from drypoint.capture.python.hooks import ARITHMETIC, COMPARISONS, UNARY, Operator
+from drypoint.capture.python.instrument import is_instrumented
+from drypoint.capture.python.kinds import is_constant
+from drypoint.capture.python.sources import MISSING
+from drypoint.capture.python.tracer import FAMILIES, PURE_CODE, RULES, Rule, Tracer, rule
+
+PURE_CODE.update(id(vars(enum.Enum)[name].__code__) for name in ("__hash__", "__str__", "__repr__", "__format__"))
+
+
+def prepared(t: Tracer, roles: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Arguments for C code. Each has a role, the last of `roles` serving for any more:
+
+    `-` only stored, `r` read to any depth, `i` iterated over, `e` iterated over and its elements read,
+    `m` merged as a mapping or as pairs, `f` called. A keyword argument is read, or called if it is `key`.
+    """
+
+    def prepare(role: str, value: Any) -> Any:
+        if role == "f" and value is not None:
+            function = t.callee(value)
+            return lambda *args: t.inspected(function(*args))
+        if role == "m":
+            merged = t.mapping(value)
+            return merged if type(merged) is dict else t.keyed(dict([[*t.iterable(p)] for p in t.iterable(value)]))
+        return {"r": t.inspected, "i": t.iterable, "e": t.elements}.get(role, lambda same: same)(value)
+
+    stored = "m" in roles or roles == "-"
+    return [prepare(roles[min(i, len(roles) - 1)], value) for i, value in enumerate(args)], {
+        name: value if stored else prepare({"key": "f", "iterable": "e"}.get(name, "r"), value)
+        for name, value in kwargs.items()
+    }
+
+
+def pure(roles: str) -> Rule:
+    """The rule for a function whose result follows from its arguments, and that changes nothing."""
+
+    def call(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        positional, named = prepared(t, roles, args, kwargs)
+        return function(*positional, **named)
+
+    return call
+
+
+def asks(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The rule for a function that only reports on the world."""
+    t.pin(function)
+    return t.query(function, *args, **kwargs)
+
+
+reads, stores = pure("r"), pure("-")
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+for _roles, _functions in {
+    "-": (object, slice, types.MethodType, types.SimpleNamespace, functools.partial, itertools.repeat, sys.exc_info),
+    "r": (
+        range,
+        complex,
+        divmod,
+        pow,
+        ord,
+        chr,
+        bin,
+        hex,
+        oct,
+        ascii,
+        itertools.count,
+        operator.itemgetter,
+        sys.intern,
+    ),
+    "i": (
+        list,
+        tuple,
+        zip,
+        itertools.chain,
+        itertools.product,
+        itertools.zip_longest,
+        itertools.cycle,
+        itertools.pairwise,
+    ),
+    "ir": (
+        enumerate,
+        collections.deque,
+        itertools.islice,
+        itertools.combinations,
+        itertools.permutations,
+        itertools.tee,
+    ),
+    "er": (set, frozenset, sorted, sum, math.prod, math.fsum),
+    "ef": (itertools.accumulate, itertools.groupby),
+    "fe": (filter, itertools.starmap, itertools.takewhile, itertools.dropwhile, itertools.filterfalse),
+    "re": (str.join,),
+    "m": (dict, collections.OrderedDict),
+    "-m": (collections.defaultdict,),
+}.items():
+    rule(*_functions)(pure(_roles))
+rule(operator.attrgetter, property, staticmethod, classmethod, object.__init__, object.__init_subclass__)(stores)
+rule(*(vars(lock)[name] for lock in _LOCKS for name in ("acquire", "release", "__enter__", "__exit__")))(stores)
+rule(importlib.import_module, re.compile, vars(re)["_compile"], threading.get_ident, sys.getrecursionlimit)(asks)
+rule(type(functools.cache(len)).__call__, weakref.ref.__call__)(lambda t, _, f, /, *args, **kw: t.query(f, *args, **kw))
+
+
+def _immutable(function: Any) -> Rule | None:
+    """Functions of `math`, and the methods and constructors of immutable values and of exceptions."""
+    owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None) or function
+    name = getattr(function, "__name__", "")
+    if name == "__getattribute__":
+        return lambda t, function, owner, name: t.find(function, owner, name)
+    if name in ("__setattr__", "__delattr__"):
+        return lambda t, function, owner, name, *value: t.change(function, owner, name, *value)
+    if owner is math or owner is re.Pattern or owner is re.Match or owner is slice or owner is object:
+        return stores if name == "__new__" else reads
+    if not isinstance(owner, type):
+        return None
+    return reads if owner in kinds.SCALARS else stores if issubclass(owner, BaseException) else None
+
+
+def _numpy_on_numbers(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    numbers = all([is_constant(tuple(x) if type(x) is list else x) for x in t.inspected((*args, *kwargs.values()))])
+    if not numbers or not is_constant(result := t.unwatched(function, *args, **kwargs)):
+        t.refuse(f"a NumPy array in {function.__name__}")
+    return result if numbers else function(*args, **kwargs)
+
+
+kinds.PINNED.add(type(np.prod))
+rule(np.prod, np.sum, np.max, np.min, np.round, np.mean, np.clip, np.isscalar)(_numpy_on_numbers)
+FAMILIES.extend([lambda function: _numpy_on_numbers if type(function) is np.ufunc else _immutable(function)])
+
+
+@rule(type.__call__)
+def _construct(t: Tracer, call: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if kinds.native_base(cls) is cls or not kinds.is_mutable_class(cls):
+        return (RULES[id(cls)][1](t, cls, *args, **kwargs)) if id(cls) in RULES else t.native(cls)(*args, **kwargs)
+    if t.lookup(cls, "__del__") is not MISSING:
+        t.refuse(f"making a {cls.__name__}, which has __del__,")
+    instance = t.call(t.bind(t.lookup(cls, "__new__"), MISSING, cls, "__new__"), cls, *args, **kwargs)
+    if cls in kinds.mro(type(instance)):
+        t.call(t.special(instance, "__init__"), *args, **kwargs)
+    return instance
+
+
+@rule(functools.partial.__call__)
+def _partial(t: Tracer, call: Any, partial: Any, /, *args: Any, **kwargs: Any) -> Any:
+    function, first, named = [t.field(partial, name) for name in ("func", "args", "keywords")]
+    return t.call(function, *first, *args, **(t.mapping(named) | kwargs))
+
+
+@rule(operator.itemgetter.__call__, operator.attrgetter.__call__)
+def _getter(t: Tracer, call: Any, getter: Any, owner: Any) -> Any:
+    keys = t.query(type(getter).__reduce__, getter)[1] if id(getter) in t.known else getter.__reduce__()[1]
+    if type(getter) is operator.itemgetter:
+        found = [t.get_item(owner, key) for key in keys]
+    else:
+        found = [functools.reduce(t.get_attribute, key.split("."), owner) for key in keys]
+    return found[0] if len(found) == 1 else tuple(found)
+
+
+def _operator(op: Operator, unary: bool) -> None:
+    rule(op.function)(lambda t, _, *operands: (t.unary if unary else t.binary)(*operands, op))
+
+
+for _op in (*ARITHMETIC, *COMPARISONS, *UNARY.values()):
+    _operator(_op, _op in UNARY.values())
+rule(abs)(lambda t, _, x: t.unary(x, UNARY["abs"]))
+rule(bool, operator.truth)(lambda t, _, x=False: t.truth(x))
+rule(operator.not_)(lambda t, _, x: not t.truth(x))
+rule(operator.getitem)(lambda t, _, owner, key: t.get_item(owner, key))
+rule(operator.setitem)(lambda t, _, owner, key, value: t.set_item(value, owner, key))
+rule(operator.contains)(lambda t, _, container, item: t.contains(item, container))
+rule(setattr)(lambda t, _, owner, name, value: t.set_attribute(value, owner, name))
+rule(delattr)(lambda t, _, owner, name: t.delete_attribute(owner, name))
+rule(callable)(lambda t, _, value: t.lookup(type(value), "__call__") is not MISSING)
+rule(id)(lambda t, _, value: t.compare(value) or id(value))
+rule(vars)(lambda t, _, owner: t.get_attribute(owner, "__dict__"))
+rule(type)(lambda t, _, *args, **kwargs: (type if len(args) == 1 else t.native(type))(*args, **kwargs))
+rule(map)(lambda t, _, function, *args, **kw: map(t.callee(function), *map(t.iterable, args), **kw))
+rule(any, all)(lambda t, function, values: function(map(t.truth, t.iterable(values))))
+rule(min, max)(lambda t, function, *args, **kw: pure("e" if len(args) == 1 else "r")(t, function, *args, **kw))
+rule(functools.reduce)(lambda t, f, function, values, *first: f(t.callee(function), t.iterable(values), *first))
+rule(staticmethod.__call__)(lambda t, _, method, /, *args, **kw: t.call(t.field(method, "__func__"), *args, **kw))
+rule(property.__get__)(lambda t, _, found, owner, cls=None: found if owner is None else t.bind(found, owner, cls, ""))
+rule(types.FunctionType.__get__)(stores)
+
+
+@rule(getattr)
+def _getattr(t: Tracer, _: Any, owner: Any, name: str, default: Any = MISSING) -> Any:
+    try:
+        return t.get_attribute(owner, name) if isinstance(name, str) else getattr(owner, name)
+    except AttributeError:
+        if default is MISSING:
+            raise
+        return default
+
+
+@rule(hasattr)
+def _hasattr(t: Tracer, _: Any, owner: Any, name: str) -> bool:
+    return _getattr(t, getattr, owner, name, _hasattr) is not _hasattr
+
+
+@rule(len, int, float, str, repr, hash, round, format, reversed)
+def _by_special_method(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    name = f"__{function.__name__}__"
+    if args and type(args[0]) not in kinds.SCALARS:
+        if t.overrides(args[0], name) or (function is len and t.lookup(type(args[0]), name) is not MISSING):
+            return t.call(t.special(args[0], name), *(args[1:] or ("",) * (function is format)), **kwargs)
+        if function is reversed and t.overrides(args[0], "__getitem__"):
+            size = _by_special_method(t, len, args[0])
+            return map(functools.partial(t.get_item, args[0]), range(size - 1, -1, -1))
+        if function is reversed:
+            return reversed(t.iterable(args[0]))
+    return reads(t, function, *args, **kwargs)
+
+
+@rule(iter)
+def _iter(t: Tracer, _: Any, value: Any, *sentinel: Any) -> Any:
+    return iter(t.callee(value), t.inspected(*sentinel)) if sentinel else iter(t.iterable(value))
+
+
+@rule(next, types.GeneratorType.send, types.GeneratorType.throw, types.GeneratorType.close)
+def _advance(t: Tracer, function: Any, iterator: Any, /, *args: Any) -> Any:
+    return function(t.iterator(iterator), *args)
+
+
+def _iterator_methods(function: Any) -> Rule | None:
+    advances = getattr(function, "__name__", "") in ("__next__", "__iter__")
+    return _advance if advances and hasattr(getattr(function, "__objclass__", None), "__next__") else None
+
+
+def _flatten(t: Tracer, function: Any, values: Any) -> Any:
+    return function(map(t.iterable, t.iterable(values)))
+
+
+FAMILIES.extend([_iterator_methods, lambda f: _flatten if getattr(f, "__self__", None) is itertools.chain else None])
+
+
+@rule(isinstance, issubclass)
+def _is_kind_of(t: Tracer, function: Any, value: Any, classes: Any) -> bool:
+    if type(classes) is tuple or type(classes) is types.UnionType:
+        return any(_is_kind_of(t, function, value, cls) for cls in getattr(classes, "__args__", classes))
+    if function is isinstance and type(value) is classes:
+        return True
+    check = t.special(classes, "__instancecheck__" if function is isinstance else "__subclasscheck__")
+    return function(value, classes) if check is MISSING else t.truth(t.call(check, value))
+
+
+@rule(type.__instancecheck__)
+def _is_instance(t: Tracer, _: Any, cls: type, value: Any) -> bool:
+    if cls in kinds.mro(type(value)):
+        return True
+    claims = t.overrides(value, "__getattribute__") or type(t.lookup(type(value), "__class__")) is property
+    return claims and cls in kinds.mro(t.get_attribute(value, "__class__"))
+
+
+rule(type.__subclasscheck__, type.mro)(stores)
+
+
+@rule(abc.ABCMeta.__instancecheck__, abc.ABCMeta.__subclasscheck__)
+def _abstract_check(t: Tracer, function: Any, cls: type, value: Any) -> bool:
+    t.query(abc.get_cache_token)  # it changes whenever a virtual subclass is registered
+    return t.unwatched(function, cls, value)
+
+
+@rule(contextvars.ContextVar.get)
+def _get_variable(t: Tracer, get: Any, variable: Any, *default: Any) -> Any:
+    if not t.pending.get(variable) and t.query(get, variable, None) is None:
+        if t.query(get, variable, ...) is ... and not default:
+            return t.query(get, variable)
+    return get(variable, *default)
+
+
+@rule(contextvars.ContextVar.set)
+def _set_variable(t: Tracer, function: Any, variable: Any, value: Any) -> Any:
+    _get_variable(t, contextvars.ContextVar.get, variable, None)  # the token shows the old value
+    token = function(variable, value)
+    t.pending.setdefault(variable, []).append(token)
+    return token
+
+
+@rule(contextvars.ContextVar.reset)
+def _reset_variable(t: Tracer, function: Any, variable: Any, token: Any) -> None:
+    if not t.pending.get(variable) or t.pending[variable].pop() is not token:
+        t.refuse("resetting a context variable out of order")
+    function(variable, token)
+
+
+@rule(print, *(getattr(logging.Logger, name) for name in ("debug", "info", "warning", "error", "critical", "log")))
+def _output(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Replayed by making the same call again."""
+    text = args[function is not print :] + tuple([value for name, value in kwargs.items() if name != "file"])
+    if not is_constant(text) or (function is not print and id(args[0]) not in t.known):
+        t.refuse(f"{function.__name__} of anything but plain values")
+    t.effects.append((function, args, kwargs))
+    t.unwatched(function, *args, **kwargs)
+
+
+@rule(warnings.warn)
+def _warn(t: Tracer, _: Any, message: Any, category: Any = None, stacklevel: int = 1, *rest: Any, **more: Any) -> None:
+    if isinstance(message, Warning):
+        message, category = str(t.inspected(message)), type(message)
+    frames = [frame for frame in _callers() if is_instrumented(frame.f_code)] or [sys._getframe(1)]
+    frame = frames[min(max(stacklevel, 1), len(frames)) - 1]
+    names = t.scope(frame.f_globals)
+    args = (t.inspected(message), category or UserWarning, frame.f_code.co_filename, frame.f_lineno, names)
+    t.effects.append((_warn_at, args, {}))
+    try:
+        t.unwatched(_warn_at, *args)
+    except Warning:
+        t.refuse("a warning that is an error")
+        raise
+
+
+def _callers() -> Any:
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        yield frame
+
+
+def _warn_at(message: str, category: type[Warning], file: str, line: int, names: dict[str, Any]) -> None:
+    registry = names.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, category, file, line, names.get("__name__"), registry)

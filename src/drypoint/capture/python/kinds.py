@@ -1,0 +1,118 @@
+"""How each kind of Python object is guarded, and what C code can see of it."""
+
+import collections
+import contextvars
+import ctypes
+import enum
+import gc
+import re
+import types
+from typing import Any
+
+import numpy as np
+
+# Immutable, and guarded by value. The torch half of capture adds its own.
+SCALARS: set[type] = {type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented)}
+SCALARS |= {np.dtype(code).type for code in "?bhilBHILefd"}
+TUPLES: set[type] = {tuple}
+
+TupleField = type(vars(collections.namedtuple("_", "a"))["a"])
+
+# Guarded by identity, with a lasting reference: they belong to the program, not to its data.
+PINNED: set[type] = {
+    *(type, types.ModuleType, types.CodeType, enum.Enum, re.Pattern, contextvars.ContextVar, np.ufunc),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType, TupleField),
+    *(types.GenericAlias, types.UnionType),
+}
+CONTAINERS: tuple[type, ...] = (collections.OrderedDict, dict, list, tuple, set, frozenset, collections.deque)
+VIEWS = frozenset(type(view) for d in ({}, collections.OrderedDict()) for view in (d.keys(), d.values(), d.items()))  # type: ignore[var-annotated]
+C_CALLABLES = frozenset(
+    (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, types.MethodWrapperType)
+) | {types.ClassMethodDescriptorType}
+
+_IMMUTABLE_TYPE = 1 << 8
+_DEALLOCATE, _GET_ATTRIBUTE = 52, 58  # slot numbers of the stable ABI
+_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
+_PYTHON_DEALLOCATE, _GENERIC_GET = _slot(type("_", (), {}), _DEALLOCATE), _slot(object, _GET_ATTRIBUTE)
+
+mro = type.__dict__["__mro__"].__get__
+_flags, _class_dict = type.__dict__["__flags__"].__get__, type.__dict__["__dict__"].__get__
+
+
+def is_constant(value: Any) -> bool:
+    kind = type(value)
+    if kind in SCALARS:
+        return True
+    if kind is slice:
+        return is_constant((value.start, value.stop, value.step))
+    return kind in TUPLES and all(map(is_constant, value))
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether `a` is the constant `b`, telling 1 from 1.0 and 0.0 from -0.0, and taking NaN to equal itself."""
+    kind = type(b)
+    if type(a) is not kind:
+        return False
+    if kind in TUPLES:
+        return len(a) == len(b) and all(map(same, a, b))
+    return a == b if kind is int or kind is str or (kind is float and b and b == b) else repr(a) == repr(b)
+
+
+def is_pinned(value: Any) -> bool:
+    if type(value) is types.BuiltinFunctionType:
+        return not is_bound(value)
+    return type(value) is object or not PINNED.isdisjoint(mro(type(value)))
+
+
+def is_bound(function: Any) -> bool:
+    """Whether a C callable is a method of an instance, so that the instance's class has its descriptor."""
+    owner = getattr(function, "__self__", None)
+    if owner is None or issubclass(type(owner), types.ModuleType):
+        return False
+    return type(function) is types.MethodWrapperType or descriptor_of(function) is not None
+
+
+def descriptor_of(method: Any) -> Any:
+    """The unbound form of a bound C method."""
+    owner = method.__self__
+    for cls in mro(type(owner)):
+        found = _class_dict(cls).get(method.__name__)
+        if type(found) in (types.MethodDescriptorType, types.WrapperDescriptorType) and found.__get__(owner) == method:
+            return found
+    return None
+
+
+def is_mutable_class(cls: type) -> bool:
+    return not _flags(cls) & _IMMUTABLE_TYPE
+
+
+def native_base(cls: type) -> type:
+    """The class written in C that gives instances of `cls` their state, other than attributes."""
+    for base in mro(cls):
+        if not is_mutable_class(base) or _slot(base, _DEALLOCATE) != _PYTHON_DEALLOCATE:
+            if base is not object and base.__basicsize__ > object.__basicsize__:
+                return base
+    return object
+
+
+def container_base(value: Any) -> Any:
+    """The built-in container class whose methods read `value` without running its overrides, or None."""
+    kind = type(value)
+    for base in CONTAINERS:
+        if issubclass(kind, base):
+            return base
+    return None
+
+
+def has_generic_attributes(cls: type) -> bool:
+    return _slot(cls, _GET_ATTRIBUTE) == _GENERIC_GET
+
+
+def behind(proxy: types.MappingProxyType[Any, Any]) -> Any:
+    """The mapping that a read-only proxy stands for."""
+    return gc.get_referents(proxy)[0]
+
+
+def class_dict(cls: type) -> dict[str, Any]:
+    return behind(_class_dict(cls))

@@ -1,0 +1,108 @@
+"""Generate the function that repeats a call's effects and builds its result.
+
+Objects that the call made are built as they were when it ended, which is all that anyone else can have seen of them.
+"""
+
+import collections
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+from drypoint.capture.python import kinds
+from drypoint.capture.python.sources import MISSING, Script, Source, items
+from drypoint.capture.python.state import State, cell_contents, slot_contents
+
+
+class CannotRebuild(Exception):
+    """The call lets out an object that cannot be made again."""
+
+
+class Replay:
+    """`wanted` are the sources of the objects from outside that it needs; it finds them in its argument `values`."""
+
+    def __init__(self, state: State, wanted: list[Source], special: Callable[["Replay", Any], Source | None]) -> None:
+        self.state, self.wanted, self.special = state, wanted, special
+        self.script = Script()
+        self._built: dict[int, tuple[Any, Any]] = {}
+
+    def compile(self, result: Any) -> Callable[[tuple[Any, ...], list[Any]], Any]:
+        for function, args, kwargs in self.state.effects:
+            self._do("{0}(*{1}, **{2})", function, items([*map(self.build, args)]), self.build(kwargs))
+        last = self.script.name(self.build(result))
+        return self.script.define("values, outputs", [*self.script.lines, f"return {last}"])
+
+    def _do(self, template: str, *operands: Any) -> None:
+        self.script.lines.append(self.script.expression(Source(template, *operands)))
+
+    def build(self, value: Any) -> Any:
+        """An operand that stands for `value`."""
+        if kinds.is_constant(value) or kinds.is_pinned(value):
+            return value
+        if id(value) not in self._built:
+            if id(value) in self.state.known:
+                self.wanted.append(self.state.known[id(value)])
+                self._built[id(value)] = (value, Source("values[{0}]", len(self.wanted) - 1))
+            else:
+                made = self.special(self, value) or self._make(value)
+                if self._built.setdefault(id(value), (value, made))[1] is made:  # else a cycle has built it already
+                    self._fill(value, made)
+        return self._built[id(value)][1]
+
+    def _all(self, values: Any) -> Source:
+        return items([self.build(value) for value in values])
+
+    def _make(self, value: Any) -> Source:
+        """The object with its immutable parts. The others come later, so that they can refer to it."""
+        cls = type(value)
+        base = kinds.native_base(cls)
+        if cls is tuple:
+            return self._all(value)
+        if issubclass(cls, tuple | frozenset):
+            new = next(b for b in kinds.mro(cls) if type(vars(b).get("__new__")) is types.BuiltinFunctionType).__new__
+            return Source("{0}({1}, {2})", new, cls, self._all(kinds.container_base(value).__iter__(value)))
+        if cls in _PARTS:
+            return Source("{0}(*{1})", cls, self._all([getattr(value, name) for name in _PARTS[cls]]))
+        if cls is functools.partial:
+            return Source("{0}(*{1}, **{2})", cls, self._all([value.func, *value.args]), self.build(value.keywords))
+        if cls is types.CellType:
+            return Source("{0}()", cls)
+        if base is collections.deque and cls is base:
+            return Source("{0}((), {1})", cls, value.maxlen)
+        if base in _EMPTY:
+            return Source("{0}({1})", base.__new__, cls)
+        raise CannotRebuild(f"a {cls.__name__} that outlives the call")
+
+    def _fill(self, value: Any, made: Source) -> None:
+        cls, base = type(value), kinds.container_base(value)
+        if base in (dict, collections.OrderedDict):
+            for key in base.__iter__(value):
+                self._do(
+                    "{0}({1}, {2}, {3})", base.__setitem__, made, self.build(key), self.build(dict.get(value, key))
+                )
+        elif base in (list, set, collections.deque):
+            self._do(
+                "{0}({1}, {2})", base.update if base is set else base.extend, made, self._all(base.__iter__(value))
+            )
+        elif cls is types.CellType and (contents := cell_contents(value)) is not MISSING:
+            self._do("{0}.cell_contents = {1}", made, self.build(contents))
+        for name in _SETTINGS.get(kinds.native_base(cls), ()):
+            self._do("setattr({0}, {1}, {2})", made, name, self.build(getattr(value, name)))
+        for owner in filter(kinds.is_mutable_class, kinds.mro(cls)):
+            for slot in vars(owner).values() if "__slots__" in vars(owner) else ():
+                if type(slot) is types.MemberDescriptorType and (held := slot_contents(slot, value)) is not MISSING:
+                    self._do("{0}({1}, {2})", slot.__set__, made, self.build(held))
+        if cls.__dictoffset__ and (names := object.__getattribute__(value, "__dict__")):
+            self._do("{0}({1}, '__dict__').update({2})", object.__getattribute__, made, self.build(names))
+
+
+_EMPTY = (object, list, dict, set, collections.OrderedDict, collections.defaultdict, types.SimpleNamespace)
+_PARTS: dict[type, tuple[str, ...]] = {
+    slice: ("start", "stop", "step"),
+    types.MethodType: ("__func__", "__self__"),
+    types.FunctionType: ("__code__", "__globals__", "__name__", "__defaults__", "__closure__"),
+}
+_SETTINGS: dict[type, tuple[str, ...]] = {
+    collections.defaultdict: ("default_factory",),
+    types.FunctionType: ("__kwdefaults__", "__qualname__", "__doc__", "__module__"),
+}

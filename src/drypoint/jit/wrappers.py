@@ -1,0 +1,125 @@
+"""What `compile` returns: stand-ins for a function and for a module."""
+
+import copy
+import functools
+import operator
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from drypoint.capture.recording import is_recording
+from drypoint.jit.dispatcher import Dispatcher
+
+
+def _name(function: Any) -> str:
+    return getattr(function, "__qualname__", type(function).__qualname__)
+
+
+class CompiledFunction:
+    __slots__ = ("__dict__", "__weakref__", "_dispatcher", "_function", "_options")
+
+    def __init__(self, function: Callable[..., Any], options: dict[str, bool], name: str = "") -> None:
+        if not isinstance(function, nn.Module):
+            functools.update_wrapper(self, function, updated=())
+        self._function, self._options = function, options
+        self._dispatcher = Dispatcher(name or _name(function), **options)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_recording():  # an outer compiled call takes this one in
+            return self._function(*args, **kwargs)
+        return self._dispatcher(self._function, args, kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        binds = instance is not None and isinstance(self._function, types.FunctionType | CompiledFunction)
+        return types.MethodType(self, instance) if binds else self
+
+    def __reduce__(self) -> Any:
+        """A copy compiles again when it is called."""
+        name = getattr(self, "__qualname__", "")
+        module = sys.modules.get(getattr(self._function, "__module__", ""))
+        if functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module) is self:
+            return name  # as a decorator, it has taken the function's place
+        return CompiledFunction, (self._function, self._options)
+
+    def __repr__(self) -> str:
+        return f"drypoint.compile({self._function!r})"
+
+
+class CompiledModule(nn.Module):
+    """Calls are compiled. All else is the original module's, so state and `state_dict` keys are shared with it."""
+
+    def __init__(self, module: nn.Module, options: dict[str, bool]) -> None:
+        # `forward` skips the module's own hooks, so it is a callable of its own.
+        forward = CompiledFunction(functools.partial(_forward, module), options, _name(module) + ".forward")
+        _own(self).update(module=module, options=options, call=CompiledFunction(module, options), forward=forward)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _own(self)["call"](*args, **kwargs)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("__call__", "__reduce_ex__", "__deepcopy__"):
+            return object.__getattribute__(self, name)
+        module = _own(self)["module"]
+        if name == "forward":
+            return _own(self)["forward"]
+        found = getattr(module, name)
+        if name not in _CHAINED:
+            return found
+        return lambda *args, **kwargs: self if (result := found(*args, **kwargs)) is module else result
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_own(self)["module"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(_own(self)["module"], name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(_own(self)["module"], name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return CompiledModule, (_own(self)["module"], _own(self)["options"])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModule":
+        return CompiledModule(copy.deepcopy(_own(self)["module"], memo), _own(self)["options"])
+
+
+# Methods that return the module, for chaining.
+_CHAINED = frozenset(
+    "train eval to to_empty type cpu cuda float double half bfloat16 apply requires_grad_ share_memory".split()
+)
+
+
+def _own(wrapper: CompiledModule) -> dict[str, Any]:
+    return object.__getattribute__(wrapper, "__dict__")
+
+
+def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module.forward(*args, **kwargs)
+
+
+def _delegate(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *args: function(_own(self)["module"], *args)
+
+
+for _function in (len, iter, bool, repr, dir, operator.getitem, operator.setitem, operator.delitem, operator.contains):
+    setattr(CompiledModule, f"__{_function.__name__}__", _delegate(_function))
+
+
+def wrap(function: Any, options: dict[str, bool]) -> Any:
+    if not callable(function):
+        raise TypeError(f"drypoint.compile takes a module, a function or a method, not a {type(function).__name__}")
+    if type(function) is CompiledModule:
+        function = _own(function)["module"]
+    return (CompiledModule if isinstance(function, nn.Module) else CompiledFunction)(function, options)
+
+
+def dispatchers(compiled: Any) -> list[Dispatcher]:
+    compiled = compiled.__func__ if isinstance(compiled, types.MethodType) else compiled
+    if type(compiled) is CompiledModule:
+        return [_own(compiled)[name]._dispatcher for name in ("call", "forward")]
+    if type(compiled) is not CompiledFunction:
+        raise TypeError(f"expected what drypoint.compile returns, not a {type(compiled).__name__}")
+    return [compiled._dispatcher]
