@@ -92,13 +92,18 @@ def _tiles(k: KernelFunction, broadcast: _Side, vectors: _Side, limit: int, pack
         done, base = k.offset([*point, start], dense(shape)), broadcast.base + k.offset([*point, start], strides)
         if packed:
             panels, panel_step = vectors.base + (vectors.first * total + done * width), total * width
+            coming = (panels + count * width, width, panel_step)
         else:
             panels, panel_step = k.allocate(dtype, round_up(vectors.block, width) * chunk), chunk * width
             lanes = (vectors.free, vectors.first, vectors.count)
             pack_block(vectors.base, *lanes, vectors.depth, start, start + count, panels + start * -width, panel_step)
+            down, across = (k.size(axes.collapsed().strides[-1]) for axes in (vectors.depth, vectors.free))
+            coming = (vectors.base + (vectors.first * across + (start + count) * down), down, across * width)
         rows, columns = (broadcast.count, broadcast.free.size), (vectors.count, vectors.free.size)
         later = k.test(done, "ne", 0)
-        multiply_block(k, row, rows, strides[-1], panels, panel_step, columns, result, step, count, later, ahead)
+        multiply_block(
+            k, row, rows, strides[-1], panels, panel_step, columns, result, step, count, later, ahead, coming
+        )
     return result, step
 
 

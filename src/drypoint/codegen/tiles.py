@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from drypoint.codegen.builder import Function, Index, Int, Module, Pointer, Reg
 from drypoint.ir.dtypes import DType
+from drypoint.ir.plan import ALIGNMENT
 from drypoint.ir.pointwise import fma
 from drypoint.ir.sizes import Size, hint
 
@@ -13,13 +14,20 @@ _UNROLL = 8
 def _tile(module: Module, name: str, dtype: DType, rows: int, vectors: int, unit: bool) -> None:
     """`c (+)= a @ b` for `rows` rows of `a`, each at its own address, and `panels` packed panels of `b`.
 
-    Only the first `vectors` vectors of a panel are used. Each row is prefetched `ahead` elements on.
+    Only the first `vectors` vectors of a panel are used. Meanwhile each row is prefetched `ahead` elements on, as is
+    every `_UNROLL`th row of `coming`, which is the next `b` or what that will be packed from.
     """
-    names = ("step", "panel_step", "c_step", "depth", "panels", "ahead")
-    parameters = [*(f"ptr %a{row}" for row in range(rows)), "ptr %b", "ptr %c", *(f"i64 %{n}" for n in names)]
+    names = ("step", "panel_step", "c_step", "depth", "panels", "ahead", "coming_step", "coming_panel_step")
+    parameters = [
+        *(f"ptr %a{row}" for row in range(rows)),
+        "ptr %b",
+        "ptr %c",
+        "ptr %coming",
+        *(f"i64 %{n}" for n in names),
+    ]
     k = Function(module, name, ", ".join([*parameters, "i1 %accumulate"]), "internal void")
     a, b, c = [Pointer(k, f"%a{row}", dtype) for row in range(rows)], Pointer(k, "%b", dtype), Pointer(k, "%c", dtype)
-    step, panel_step, c_step, depth, panels, ahead = (Int(k, f"%{n}") for n in names)
+    step, panel_step, c_step, depth, panels, ahead, coming_step, coming_panel_step = (Int(k, f"%{n}") for n in names)
     lanes, width = k.target.lanes(dtype), k.target.panel(dtype)
 
     def multiply(index: Index) -> None:
@@ -33,13 +41,19 @@ def _tile(module: Module, name: str, dtype: DType, rows: int, vectors: int, unit
     unroll = _UNROLL if unit else _UNROLL // 4
     unrolled = depth // unroll * unroll
     for number in k.loop(0, panels):
-        panel = b + number * panel_step
+        panel, coming = b + number * panel_step, Pointer(k, "%coming", dtype) + number * coming_panel_step
+        # Half of the rows with each panel: pointers to all of them would not fit in registers.
+        odd = k.test(number % 2, "ne", 0)
+        halves = zip(a[: (rows + 1) // 2], a[::-1])
+        fetched = [Pointer(k, k.emit(f"select {odd}, {low}, {high}"), dtype) + ahead for low, high in halves]
         sums = [k.literal(0, dtype).widen(lanes)] * (rows * vectors)
         for index in k.loop(0, unrolled, unroll, sums):
             for u in range(unroll):
                 multiply(index + u)
-                if unit and u < rows:
-                    (a[u] + (index + ahead)).prefetch()
+            for row in fetched if unit else ():
+                (row + index).prefetch()
+            for line in range(0, width, ALIGNMENT // dtype.itemsize):
+                (coming + index * coming_step + line).prefetch()
         for index in k.loop(unrolled, depth, 1, sums):
             multiply(index)
         places = [c + (number * width + c_step * row) + v * lanes for row in range(rows) for v in range(vectors)]
@@ -63,11 +77,13 @@ def multiply_block(
     depth: Index,
     accumulate: Reg,
     ahead: Callable[[Index], Index] = lambda first: 0,
+    coming: tuple[Pointer, Index, Index] | None = None,
 ) -> None:
     """`c (+)= a @ b`, where row `i` of `a` begins at `row(i)` and its elements are `step` apart.
 
     `rows` and `columns` are each (this block's count, the count of all blocks together); every block but the last
     is whole tiles. `c` has room for whole tiles. `ahead(i)` is the distance from the tile at row `i` to the next.
+    `coming` is where the next `b` lies now: its start, and the distances between its rows and between its panels.
     """
     dtype, height = b.dtype, k.target.rows
     lanes, width = k.target.lanes(dtype), k.target.panel(dtype)
@@ -78,8 +94,10 @@ def multiply_block(
         def call(vectors: int, start: Index, panels: Index) -> None:
             name = k.module.helper(_tile, dtype, count, vectors, step == 1)
             place = c + (first * c_step + start * width)
-            settings = (k.size(step), panel_step, c_step, depth, panels, ahead(first), accumulate)
-            k.call("void", name, *a, b + start * panel_step, place, *settings)
+            later, *steps = coming or (b, 0, 0)
+            later = later + (first // height % _UNROLL * steps[0] + start * steps[1])
+            settings = (k.size(step), panel_step, c_step, depth, panels, ahead(first), *steps, accumulate)
+            k.call("void", name, *a, b + start * panel_step, place, later, *settings)
 
         spare = -(-(hint(columns[1]) % width) // lanes) % k.target.vectors if isinstance(columns[1], int) else 0
         whole = columns[0] // width if spare else (columns[0] + (width - 1)) // width

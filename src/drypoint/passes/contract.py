@@ -1,5 +1,6 @@
 """Schedule sums over axes: reductions, and the matmuls and convolutions that become tiled contractions."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -143,27 +144,29 @@ def _tiling(
     batch, m, n, k = (_count(a, group) for group in axes)
     if form == "dot":
         return Tiling(form, m, _even(n, min(256, max(lanes, _TASK_WORK // 4 // (m * k))), lanes), 0, False)
-    broadcasts, vectors, source = (n, m, a) if form == "swapped" else (m, n, b)
-    # Packing inside a task pays only if no other task needs the same block.
-    inside = broadcasts <= 3 * _BROADCASTS and _is_run(a, axes.depth, None) and _is_run(b, axes.depth, None)
-    inside = inside and form == "direct" and uses == 1 and not source.constant and batch * n * k > _CACHED
-    rows = _even(broadcasts, broadcasts if inside else _BROADCASTS, target.rows)
+    broadcasts, vectors = (n, m) if form == "swapped" else (m, n)
+    # A large `b` is streamed once, by tasks that take all the rows. Such a task can also pack its own share.
+    streamed = form == "direct" and m <= 3 * _BROADCASTS and batch * n * k > _CACHED and batch * n >= 2 * _VECTORS
+    inside = streamed and uses == 1 and not b.constant and _is_run(a, axes.depth, None) and _is_run(b, axes.depth, None)
+    rows = _even(broadcasts, broadcasts if streamed else _BROADCASTS, target.rows)
     columns = _even(vectors, _VECTORS * 4 // dtype.itemsize, panel)
-    tile = lanes * target.rows // 2  # blocks are multiples of this where they are transposed, so no lane is wasted
+    # A swapped block is transposed in whole vectors, so its rows are a multiple of those as well as of the tile's.
+    multiple = math.lcm(lanes, target.rows) if form == "swapped" else target.rows
+    narrowest = max(panel, _VECTORS // (2 if inside else 4)) if streamed else panel
 
     def tasks() -> int:
         return batch * hint(ceil_div(broadcasts, rows) * ceil_div(vectors, columns))
 
     while tasks() < _TASKS and rows * columns * k > 2 * _TASK_WORK:
-        if not inside and rows > tile and (rows * 2 >= columns or form == "swapped" or columns == panel):
+        if not streamed and rows > max(multiple, 2 * target.rows) and (form == "swapped" or 2 * rows >= columns):
             rows = _even(broadcasts, rows // 2, target.rows)
-        elif columns > panel:
-            columns = _even(vectors, columns // 2, panel)
+        elif columns > narrowest:
+            columns = _even(vectors, max(narrowest, columns // 2), panel)
         else:
             break
     if form == "swapped":
-        rows = hint(round_up(rows, tile if tile % lanes == 0 and tile % target.rows == 0 else 2 * tile))
-    return Tiling(form, *((columns, rows) if form == "swapped" else (rows, columns)), _DEPTH, not inside)  # type: ignore[call-arg]
+        return Tiling(form, columns, hint(round_up(rows, multiple)), _DEPTH, True)
+    return Tiling(form, rows, columns, _DEPTH, not inside)
 
 
 def _pack(program: Program, x: Lazy, batch: list[int], lanes: list[int], depth: list[int]) -> Lazy:

@@ -1,7 +1,15 @@
 """Python's rules for attributes, followed step by step, so that each step is guarded and each callback is seen."""
 
 import threading
-from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 from drypoint.capture.python import kinds
@@ -11,6 +19,7 @@ from drypoint.capture.python.sources import MISSING
 from drypoint.capture.python.state import State
 
 _SLOTS = frozenset((GetSetDescriptorType, MemberDescriptorType, kinds.TupleField))
+_METHODS = frozenset((FunctionType, MethodDescriptorType, WrapperDescriptorType))
 _local: Any = threading.local
 
 
@@ -21,6 +30,8 @@ class Attributes(State, Hooks):
     def special(self, owner: Any, name: str) -> Any:
         """A special method, bound, or MISSING."""
         found = self.lookup(type(owner), name)
+        if type(found) in _METHODS:
+            return MethodType(found, owner)
         return found if found is MISSING or found is None else self.bind(found, owner, type(owner), name)
 
     def overrides(self, owner: Any, name: str) -> bool:
@@ -119,9 +130,10 @@ class Attributes(State, Hooks):
     def change(self, setter: Any, owner: Any, name: str, *value: Any) -> None:
         """What the C function `setter`, some class's `__setattr__` or (with no `value`) `__delattr__`, does."""
         base, found = setter.__objclass__, self.lookup(type(owner), name)
-        if base is type:
-            self.pin(owner)
         method = self.lookup(type(found), "__set__" if value else "__delete__") if found is not MISSING else MISSING
+        if base is type:
+            self.lookup(owner, name)
+            self.lookups.clear()
         if method is MISSING:
             names = self.class_namespace(owner, kinds.class_dict(owner)) if base is type else self._own(owner, base)
             if names is not MISSING and id(names) in self.known:

@@ -4,6 +4,7 @@ import collections
 import contextvars
 import ctypes
 import enum
+import functools
 import gc
 import re
 import types
@@ -90,8 +91,8 @@ def is_mutable_class(cls: type) -> bool:
 def native_base(cls: type) -> type:
     """The class written in C that gives instances of `cls` their state, other than attributes."""
     for base in mro(cls):
-        if not is_mutable_class(base) or _slot(base, _DEALLOCATE) != _PYTHON_DEALLOCATE:
-            if base is not object and base.__basicsize__ > object.__basicsize__:
+        if base.__basicsize__ > object.__basicsize__:
+            if not is_mutable_class(base) or _slot(base, _DEALLOCATE) != _PYTHON_DEALLOCATE:
                 return base
     return object
 
@@ -99,13 +100,14 @@ def native_base(cls: type) -> type:
 def container_base(value: Any) -> Any:
     """The built-in container class whose methods read `value` without running its overrides, or None."""
     kind = type(value)
-    for base in CONTAINERS:
-        if issubclass(kind, base):
-            return base
-    return None
+    if not issubclass(kind, CONTAINERS):
+        return None
+    return kind if kind in CONTAINERS else next(base for base in CONTAINERS if issubclass(kind, base))
 
 
+@functools.cache
 def has_generic_attributes(cls: type) -> bool:
+    """`cls` is written in C."""
     return _slot(cls, _GET_ATTRIBUTE) == _GENERIC_GET
 
 

@@ -81,6 +81,9 @@ class Protocols(Attributes):
     def truth(self, value: Any) -> bool:
         if type(value) in SCALARS:
             return bool(value)
+        if type(value) in kinds.CONTAINERS:
+            self.length(value)
+            return bool(value)
         for name in ("__bool__", "__len__"):
             if (method := self.special(value, name)) is not MISSING:
                 return bool(self.call(method))
@@ -120,6 +123,9 @@ class Protocols(Attributes):
         raise TypeError(f"unsupported operand types for {op.method}: {type(a).__name__!r} and {type(b).__name__!r}")
 
     def get_item(self, owner: Any, key: Any) -> Any:
+        if type(owner) is dict and type(key) is str:
+            self.item(owner, key)
+            return owner[key]
         method = self.special(owner, "__getitem__")
         if method is MISSING and issubclass(type(owner), type):
             return self.query(operator.getitem, owner, key)
@@ -134,6 +140,8 @@ class Protocols(Attributes):
         return operator.delitem(owner, key) if method is MISSING else self.call(method, key)
 
     def contains(self, item: Any, container: Any) -> bool:
+        if type(container) is dict and type(item) is str:  # a short cut: Module.__getattr__ does little else
+            return self.item(container, item) is not MISSING
         method = self.special(container, "__contains__")
         if method is not MISSING and not (type(container) in (list, tuple) and self.overrides(item, "__eq__")):
             return self.truth(self.call(method, item))

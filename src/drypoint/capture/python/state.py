@@ -11,10 +11,11 @@ from types import BuiltinFunctionType, CellType, FrameType, MappingProxyType, Me
 from typing import Any
 
 from drypoint.capture.python import kinds
-from drypoint.capture.python.instrument import is_instrumented
+from drypoint.capture.python.instrument import MARK
 from drypoint.capture.python.kinds import container_base, is_constant, mro
 from drypoint.capture.python.sources import MISSING, Guard, Source, items
 
+_MARKED = (MARK,)
 _CONTENTS, _LENGTH = object(), object()  # parts of an object, beside its attributes and its `(key,)`s
 
 
@@ -23,7 +24,7 @@ def user_frame(skip: str = "\0") -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
     innermost = None
     while frame is not None:
-        if is_instrumented(frame.f_code):
+        if frame.f_code.co_consts[-1:] == _MARKED:
             if not frame.f_code.co_filename.startswith(skip):
                 return frame
             innermost = innermost or frame
@@ -50,6 +51,7 @@ class State:
         self.guards: list[Guard] = []
         self.effects: list[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]] = []
         self.known: dict[int, Source] = {}
+        self.lookups: dict[tuple[int, str, int], Any] = {}  # cleared when a class changes
         self._objects: dict[int, Any] = {}  # keeps the known objects alive, so that their ids stay theirs
         self._namespaces: dict[int, str] = {}  # for a dict that holds attributes or globals, the label of an item
         self._seen: set[tuple[int, Any]] = set()
@@ -161,8 +163,17 @@ class State:
 
     def lookup(self, cls: type, name: str, after: type | None = None) -> Any:
         """The attribute of `cls` or of a base (past `after`), with no descriptor applied, or MISSING."""
+        try:
+            return self.lookups[id(cls), name, id(after)]
+        except KeyError:
+            pass
+        self.pin(cls)
+        self.lookups[id(cls), name, id(after)] = value = self._search(cls, name, after)
+        return value
+
+    def _search(self, cls: type, name: str, after: type | None) -> Any:
         bases = mro(cls)
-        if kinds.is_mutable_class(cls) and self.pin(cls) and self.first(cls, mro):
+        if kinds.is_mutable_class(cls) and self.first(cls, mro):
             self.guard("{2}({0}) is {1}", cls, bases, mro, label="the bases of {0} are unchanged")
         for base in bases[bases.index(after) + 1 :] if after else bases:
             names = kinds.class_dict(base)
@@ -191,7 +202,7 @@ class State:
         """The entry of a dict, or MISSING. It runs no override and no `__missing__`."""
         value = dict.get(mapping, key, MISSING)
         if id(mapping) in self.known and (id(mapping), _CONTENTS) not in self._seen:
-            if (operand := self._operand(key)) is MISSING:
+            if (operand := key if type(key) is str else self._operand(key)) is MISSING:
                 self.open(mapping)
             else:
                 self._entry(mapping, key, operand)

@@ -100,8 +100,9 @@ class Tracer(Protocols):
             self.resume()
 
     def _watch(self, frame: FrameType, event: str, arg: Any) -> None:
-        code = frame.f_code
-        if not (code.co_filename.startswith(self.trusted) or is_instrumented(code) or id(code) in PURE_CODE):
+        if frame.f_code.co_filename.startswith(self.trusted):
+            return
+        if not (is_instrumented(code := frame.f_code) or id(code) in PURE_CODE):
             self.refuse(f"{code.co_qualname}, called from C code,")
 
     def refuse(self, cause: str) -> None:
