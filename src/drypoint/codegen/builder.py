@@ -32,7 +32,7 @@ def suffix_of(dtype: DType, width: int) -> str:
 
 
 class Int:
-    """A 64-bit integer known at run time. It mixes with Python ints; `//` and `%` take operands that are not negative."""
+    """A 64-bit integer known at run time. It mixes with Python ints; `//` and `%` take no negative operand."""
 
     def __init__(self, k: Function, text: str) -> None:
         self.k, self.text = k, text

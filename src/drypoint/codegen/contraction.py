@@ -1,4 +1,4 @@
-"""Matmul and convolution. A task computes one block of the result in scratch space, then runs the fused stores on it."""
+"""Matmul and convolution. A task computes a block of the result in scratch space, then runs the fused stores."""
 
 from typing import NamedTuple
 
@@ -14,13 +14,13 @@ from drypoint.ir.strides import dense
 
 
 class _Side(NamedTuple):
-    """One operand's share of a task: `count` of its free indices from `first`, and at most `block`."""
+    """One operand's share of a task: `extent` of its free indices from `first`, and at most `block`."""
 
     base: Pointer
     free: Axes
     depth: Axes
     first: Index
-    count: Index
+    extent: Index
     block: int
 
 
@@ -48,12 +48,12 @@ def emit_contraction(k: KernelFunction, kernel: Contraction) -> Launch:
         else:
             turned, turned_step = _tiles(k, b, a, tiling.depth, tiling.packed)
             result, step = _block(k, a, b)
-            transpose_block(turned, turned_step, result, step, b.count, a.count)
+            transpose_block(turned, turned_step, result, step, b.extent, a.extent)
         width = k.target.lanes(result.dtype)
-        for row in k.loop(0, a.count):
+        for row in k.loop(0, a.extent):
             point = batch + k.coordinates(a.first + row, shape[rows])
             known, sums = Point(k, point).hoist(kernel.stores, -1), result + row * step
-            for column, mask in k.vectors(0, b.count, width, shape[-1]):
+            for column, mask in k.vectors(0, b.extent, width, shape[-1]):
                 known[kernel.stores[0].value] = (sums + column).load(width)
                 Point(k, [*point, b.first + column], known, -1, width, mask).run(kernel.stores)
     work = min(tiling.rows, hint(product(shape[rows]))) * tiling.columns * (hint(product(kernel.depth)) + 8)
@@ -84,7 +84,7 @@ def _tiles(k: KernelFunction, broadcast: _Side, vectors: _Side, limit: int, pack
         """To the next tile: below this one, else the top one of the next chunk, else that of the next block."""
         down = row_step * k.target.rows
         wrap = k.choose(k.test(start + chunk, "slt", length), chunk - first * row_step, down - start)
-        return k.choose(k.test(first + k.target.rows, "slt", broadcast.count), down, wrap)
+        return k.choose(k.test(first + k.target.rows, "slt", broadcast.extent), down, wrap)
 
     for *point, part in k.nest([*shape[:-1], maximum(ceil_div(run, chunk), 1)]):  # an empty sum still writes its zeros
         start = part * chunk
@@ -92,14 +92,14 @@ def _tiles(k: KernelFunction, broadcast: _Side, vectors: _Side, limit: int, pack
         done, base = k.offset([*point, start], dense(shape)), broadcast.base + k.offset([*point, start], strides)
         if packed:
             panels, panel_step = vectors.base + (vectors.first * total + done * width), total * width
-            coming = (panels + count * width, width, panel_step)
+            coming: tuple[Pointer, Index, Index] = (panels + count * width, width, panel_step)
         else:
             panels, panel_step = k.allocate(dtype, round_up(vectors.block, width) * chunk), chunk * width
-            lanes = (vectors.free, vectors.first, vectors.count)
+            lanes = (vectors.free, vectors.first, vectors.extent)
             pack_block(vectors.base, *lanes, vectors.depth, start, start + count, panels + start * -width, panel_step)
             down, across = (k.size(axes.collapsed().strides[-1]) for axes in (vectors.depth, vectors.free))
             coming = (vectors.base + (vectors.first * across + (start + count) * down), down, across * width)
-        rows, columns = (broadcast.count, broadcast.free.size), (vectors.count, vectors.free.size)
+        rows, columns = (broadcast.extent, broadcast.free.size), (vectors.extent, vectors.free.size)
         later = k.test(done, "ne", 0)
         multiply_block(
             k, row, rows, strides[-1], panels, panel_step, columns, result, step, count, later, ahead, coming
@@ -111,10 +111,10 @@ def _dots(k: KernelFunction, a: _Side, b: _Side) -> tuple[Pointer, int]:
     """For few rows: both operands are read in place, along the depth."""
     result, step = _block(k, a, b)
     lanes, depth = k.target.lanes(result.dtype), a.depth.size
-    for column in k.loop(0, b.count, lanes):
-        numbers = [column + i if b.free.size % lanes == 0 else k.min(column + i, b.count - 1) for i in range(lanes)]
+    for column in k.loop(0, b.extent, lanes):
+        numbers = [column + i if b.free.size % lanes == 0 else k.min(column + i, b.extent - 1) for i in range(lanes)]
         columns = [b.base + b.free.offset(k, b.first + number) for number in numbers]
-        for row in k.loop(0, a.count):
+        for row in k.loop(0, a.extent):
             source = a.base + a.free.offset(k, a.first + row)
             sums = [k.literal(0, result.dtype).widen(lanes)] * lanes
             for index, mask in k.vectors(0, k.size(depth), lanes, depth, sums):

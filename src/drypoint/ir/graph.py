@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from drypoint.ir.dtypes import DType, Number
-from drypoint.ir.sizes import Shape
+from drypoint.ir.sizes import Shape, Size
 
 
 class IRError(Exception):
@@ -209,7 +209,7 @@ def require(condition: object, message: str) -> None:
 
 def broadcast(*shapes: Shape) -> Shape:
     """Only a literal 1 broadcasts: a symbolic size must equal its partner."""
-    result = list(max(shapes, key=len))
+    result: list[Size] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
             if result[axis] == 1:

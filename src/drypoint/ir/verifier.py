@@ -39,7 +39,7 @@ def _verify(graph: Graph, bound: frozenset[sizes.Symbol]) -> None:
         for value in node.outputs:
             define(value)
     use(graph.results())
-    for value, strides, *_ in (*graph.inputs, *graph.outputs):
+    for value, strides in [port[:2] for port in graph.inputs] + [port[:2] for port in graph.outputs]:
         require(strides is None or len(strides) == value.rank, "strides do not match a rank")
     writable = {port.value for port in graph.inputs if not port.frozen}
     for target, value in graph.mutations.items():

@@ -38,7 +38,8 @@ def rewrite(graph: Graph, rules: Mapping[Op, Sequence[Rule]]) -> Graph:
             if found is not None:
                 result.nodes.pop()
                 visit(made)
-                return [new.get(value, value) for value in (found if isinstance(found, list) else [found])]
+                values: list[Value] = found if isinstance(found, list) else [found]
+                return [new.get(value, value) for value in values]
         return node.outputs
 
     with building(result):

@@ -68,7 +68,8 @@ class _Scheduler(Program):
             strides = layout.dense(value.shape) if strides is None else strides
             self.inputs.append(Buffer("input", value.dtype, layout.span(value.shape, strides), frozen))
             values[value] = in_memory(self.inputs[-1], value.shape, strides)
-        for self.node in self.graph.nodes:
+        for node in self.graph.nodes:
+            self.node = node
             rule = _pointwise if isinstance(self.node.op, Pointwise) else _RULES.get(self.node.op)
             if rule is None:
                 raise NotImplementedError(f"`{self.node.op.name}` cannot be compiled to native code")

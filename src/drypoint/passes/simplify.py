@@ -94,7 +94,7 @@ def _arithmetic_on_fills(node: Node) -> Value | None:
 @_rule(ops.reshape, ops.expand)
 def _repeated(node: Node) -> Value | None:
     inner = source(node.inputs[0], node.op)
-    return inner and node.op(inner.inputs[0], **node.attrs)
+    return node.op(inner.inputs[0], **node.attrs) if inner else None
 
 
 @_rule(ops.permute)

@@ -125,9 +125,8 @@ class Library:
                     if type not in machine.patches:
                         raise LoadError(f"the code has a relocation of type {type}, which is not supported")
                     place = starts[section.info] + offset
-                    word = machine.patches[type](
-                        *struct.unpack_from("<I", image, place), places[symbol] + addend, place
-                    )
+                    (word,) = struct.unpack_from("<I", image, place)
+                    word = machine.patches[type](word, places[symbol] + addend, place)
                     struct.pack_into("<I", image, place, word & 0xFFFFFFFF)
         base = self._map(image)
         self.symbols = {name: base + place for name, place in defined.items()}

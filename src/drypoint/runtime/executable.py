@@ -67,7 +67,8 @@ class _Frame:
         self.tables: list[np.ndarray] = []
         self.stretches: list[Any] = []  # host steps, and the (start, end) addresses of tables of native steps
         for native, group in groupby(steps, lambda step: isinstance(step, Step)):
-            self.stretches += [self._table(owner, group)] if native else group
+            run = list(group)
+            self.stretches += [self._table(owner, run)] if native else run
 
     def size(self, size: Size) -> int:
         return evaluate(size, lambda symbol: (self.sizes or {})[symbol.name])

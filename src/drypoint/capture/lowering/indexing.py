@@ -1,4 +1,4 @@
-"""Reads and writes at indices held in tensors. Each checks its indices, so that a bad one reruns in eager and raises."""
+"""Reads and writes at indices held in tensors. Each checks its indices: a bad one reruns in eager and raises."""
 
 from collections.abc import Sequence
 from typing import Any

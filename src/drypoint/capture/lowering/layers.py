@@ -6,8 +6,8 @@ from typing import Any
 
 from drypoint.capture.lowering.indexing import take
 from drypoint.capture.lowering.reductions import mean, reduced
-from drypoint.capture.lowering.shapes import flip, pad, permute, transpose, unsqueeze
-from drypoint.capture.lowering.table import along, count, expand, full, lowers, narrow, only_if, positions, reshape, to
+from drypoint.capture.lowering.shapes import flip, pad, transpose, unsqueeze
+from drypoint.capture.lowering.table import along, expand, full, lowers, only_if, positions, reshape, to
 from drypoint.ir import ops
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import DType, Number

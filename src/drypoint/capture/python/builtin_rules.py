@@ -136,7 +136,7 @@ def _immutable(function: Any) -> Rule | None:
 
 
 def _numpy_on_numbers(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    numbers = all([is_constant(tuple(x) if type(x) is list else x) for x in t.inspected((*args, *kwargs.values()))])
+    numbers = all(is_constant(tuple(x) if type(x) is list else x) for x in t.inspected((*args, *kwargs.values())))
     if not numbers or not is_constant(result := t.unwatched(function, *args, **kwargs)):
         t.refuse(f"a NumPy array in {function.__name__}")
     return result if numbers else function(*args, **kwargs)

@@ -197,7 +197,8 @@ def _callee_depths(instructions: Sequence[Instruction], null_first: bool) -> dic
     calls = ("PRECALL",) if "PRECALL" in _REAL else ("CALL", "CALL_KW")
     if not null_first:
         return {call: call.arg + 2 + (call.name == "CALL_KW") for call in instructions if call.name in calls}
-    depths, states = {}, {}
+    depths = {}
+    states: dict[Instruction, tuple[int, frozenset[int]]] = {}
     depth, empty, previous = 0, frozenset[int](), instructions[0]
     for instruction in instructions:
         name, arg, number = instruction.name, instruction.arg, dis.opmap[instruction.name]

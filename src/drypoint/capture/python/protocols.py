@@ -112,7 +112,7 @@ class Protocols(Attributes):
                 return self.call(self.special(a, op.in_place), b)
         if op.method == "__ne__" and not self.overrides(a, "__ne__") and self.overrides(a, "__eq__"):
             return not self.truth(self.binary(a, b, _EQUALS))
-        if not any([self.overrides(owner, name) for owner, name, _ in attempts]):
+        if not any(self.overrides(owner, name) for owner, name, _ in attempts):
             return op.function(self.inspected(a, compares), self.inspected(b, compares))
         for owner, name, other in attempts:
             if (method := self.special(owner, name)) is not MISSING:
@@ -131,11 +131,11 @@ class Protocols(Attributes):
             return self.query(operator.getitem, owner, key)
         return owner[key] if method is MISSING else self.call(method, key)
 
-    def set_item(self, value: Any, owner: Any, key: Any) -> None:
+    def set_item(self, value: Any, owner: Any, key: Any) -> Any:
         method = self.special(owner, "__setitem__")
         return operator.setitem(owner, key, value) if method is MISSING else self.call(method, key, value)
 
-    def delete_item(self, owner: Any, key: Any) -> None:
+    def delete_item(self, owner: Any, key: Any) -> Any:
         method = self.special(owner, "__delitem__")
         return operator.delitem(owner, key) if method is MISSING else self.call(method, key)
 

@@ -96,7 +96,8 @@ class Script:
 
 def compile_guards(guards: Sequence[Guard], wanted: Source) -> Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]:
     """A function of a call's roots that gives the tuple `wanted`, or else the number of the first guard that fails."""
-    script, owners = Script(), []
+    script = Script()
+    owners: list[int] = []
     for number, guard in enumerate(guards):
         script.lines.append(f"if not ({script.expression(guard.test)}): return {number}")
         owners += [number] * (len(script.lines) - len(owners))

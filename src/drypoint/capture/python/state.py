@@ -262,7 +262,7 @@ class State:
             else Source("[*{1}({0})]", source, base.__iter__, label="list({0})")
         )
         keys = list(contents)
-        if type(contents) is dict and all([type(key) is str for key in keys]):
+        if type(contents) is dict and all(type(key) is str for key in keys):
             self.guard("{0} == {1}", listed, keys)
             for key in keys:
                 self._entry(container, key, key)

@@ -115,7 +115,7 @@ class Tracer(Protocols):
     def query(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call a function that only reports on the world, and guard its answer by asking again."""
         operands = [self.operand(function), *[self.operand(self.inspected(x)) for x in (*args, *kwargs.values())]]
-        if any([operand is MISSING for operand in operands]):
+        if any(operand is MISSING for operand in operands):
             self.refuse(f"{show(function)} on an object made in the call")
         result = self.unwatched(function, *args, **kwargs)
         if self.first(function, tuple([id(x) if type(x) is Source else repr(x) for x in (*operands, *kwargs)])):
@@ -131,7 +131,7 @@ class Tracer(Protocols):
             return value
         if type(value) is tuple:
             parts = [self.operand(part) for part in value]
-            return MISSING if any([part is MISSING for part in parts]) else items(parts)
+            return MISSING if any(part is MISSING for part in parts) else items(parts)
         return self.pin(value) if kinds.is_pinned(value) else self.known.get(id(value), MISSING)
 
     def read_global(self, names: dict[str, Any], name: str) -> None:
