@@ -95,8 +95,12 @@ class Host:
 
     def __init__(self) -> None:
         self._random_state: torch.Tensor | None = None
+        self._kept: list[torch.Tensor] = []
 
-    def __call__(self, step: HostStep, addresses: list[int]) -> list[tuple[object, int]] | None:
+    def allocate(self, output: int, sizes: dict[str, int]) -> int:
+        raise NotImplementedError
+
+    def call(self, step: HostStep, addresses: list[int], sizes: dict[str, int]) -> list[int] | None:
         op, strides = operator(step.attrs["target"]), step.attrs["strides"]
         args, kwargs, written, expected = step.attrs["arguments"]
         operands = [_view(at, type, steps) for at, (type, _), steps in zip(addresses, step.operands, strides)]
@@ -114,7 +118,8 @@ class Host:
         if [(tensor.dtype, tensor.shape) for tensor in results] != wanted or scalars(result) != expected:
             return None
         placed = [t if t.stride() == s else _copy(t, s) for t, s in zip(results, strides[len(operands) :])]
-        return [(tensor, tensor.data_ptr()) for tensor in placed]
+        self._kept += placed
+        return [tensor.data_ptr() for tensor in placed]
 
     def undo(self) -> None:
         if self._random_state is not None:

@@ -61,7 +61,7 @@ def storage_key(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def hold_storage_key(tensor: torch.Tensor) -> int:
+def hold_storage_key(tensor: torch.Tensor) -> Any:
     """Keep `storage_key(tensor)` from being reused, without keeping the data. Give the result to `free_storage_key`."""
     return tensor.untyped_storage()._weak_ref()
 

@@ -78,7 +78,7 @@ class TorchTracer(Tracer):
         plain = cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         if cls is not torch.Tensor and not (plain and cls.__torch_function__ is torch_internals.NO_TORCH_FUNCTION):
             raise Unsupported(f"the tensor subclass {cls.__name__}")
-        if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+        if torch.nn.parameter.is_lazy(tensor):
             raise Unsupported("a lazy module's uninitialised parameter")
         self.guard("{0}.is_cpu is {1}", source, tensor.is_cpu)
         self.guard("{0}.dtype is {1}", source, tensor.dtype)

@@ -55,10 +55,6 @@ def _clamp(x: Reg, low: float, high: float) -> Reg:
     return where(x > high, high, x)
 
 
-def _shifted(bits: Reg, instruction: str, count: int) -> Reg:
-    return bits.derive(f"{instruction} {bits}, {bits.literal(count).widen(bits.width).text}")
-
-
 def _split_exp(x: Reg) -> tuple[Reg, Reg]:
     """`exp(x)` as a mantissa near 1, and an integer whose low bits are the exponent."""
     rounded = fma(x, 1 / math.log(2), _ROUNDER)
@@ -68,12 +64,12 @@ def _split_exp(x: Reg) -> tuple[Reg, Reg]:
 
 
 def _two_to(exponent: Reg) -> Reg:
-    return _shifted(exponent + 127, "shl", 23).convert("bitcast", DType.f32)
+    return (exponent + 127).shifted("shl", 23).convert("bitcast", DType.f32)
 
 
 def _exp(x: Reg) -> Reg:
     mantissa, exponent = _split_exp(_clamp(x, -104, 89))
-    half = _shifted(exponent, "ashr", 1)  # two factors reach subnormals and infinity; one cannot
+    half = exponent.shifted("ashr", 1)  # two factors reach subnormals and infinity; one cannot
     return mantissa * _two_to(half) * _two_to(exponent - half)
 
 
@@ -88,8 +84,8 @@ def exp_of_nonpositive(x: Reg) -> Reg:
 def _log(x: Reg) -> Reg:
     subnormal = x < 2.0**-126
     bits = where(subnormal, x * 2.0**23, x).convert("bitcast", DType.i32)
-    exponent = _shifted(bits - 0x3F3504F3, "ashr", 23)  # the bits of sqrt(1/2)
-    m = (bits - _shifted(exponent, "shl", 23)).convert("bitcast", DType.f32) - 1
+    exponent = (bits - 0x3F3504F3).shifted("ashr", 23)  # the bits of sqrt(1/2)
+    m = (bits - exponent.shifted("shl", 23)).convert("bitcast", DType.f32) - 1
     n = exponent.convert("sitofp", DType.f32) - where(subnormal, 23, x.literal(0))
     result = fma(n, _LN2_HIGH, m + fma(n, _LN2_LOW, m * m * _polynomial(m, _LOG)))
     special = where(pw.eq(x, 0), -math.inf, where(x < 0, math.nan, x))

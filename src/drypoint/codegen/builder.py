@@ -111,6 +111,9 @@ class Reg(Operand):
         mask = ", ".join(f"i32 {lane}" for lane in lanes)
         return self.derive(f"shufflevector {self}, {other}, <{len(lanes)} x i32> <{mask}>", width=len(lanes))
 
+    def shifted(self, instruction: str, count: int) -> Reg:
+        return self.derive(f"{instruction} {self}, {self.literal(count).widen(self.width).text}")
+
     def convert(self, instruction: str, dtype: DType) -> Reg:
         return self.derive(f"{instruction} {self} to {type_of(dtype, self.width)}", dtype)
 

@@ -3,18 +3,17 @@
 from drypoint.codegen.builder import Function, Index, Int, Module, Pointer, Reg
 from drypoint.ir import plan
 from drypoint.ir.dtypes import DType
+from drypoint.ir.pointwise import where
 
 # What the threads of one step share, in words. The counters have a cache line of their own.
 _FRAME, _STEP, _JOINED, _CLAIMED, _WORDS = 0, 1, 8, 9, 24
 
 
 def emit_driver(module: Module) -> None:
-    """`i64 (frame, first step, end of the steps)`: 0, or the number of the check that failed."""
+    """`i64 (frame, first step, end of the steps)`: 0, the number of the check that failed, or what a pause returns."""
     k = Function(module, plan.DRIVER, "ptr %frame, ptr %first, ptr %last", "i64")
-    frame, shared = (
-        Pointer(k, "%frame", DType.i64),
-        Pointer(k, k.emit(f"alloca i64, i32 {_WORDS}, align 64"), DType.i64),
-    )
+    frame = Pointer(k, "%frame", DType.i64)
+    shared = Pointer(k, k.emit(f"alloca i64, i32 {_WORDS}, align 64"), DType.i64)
     (frame + plan.STATUS).store(k.scalar(0))
     threads = (frame + plan.THREADS).load_index()
     k.do("br label %test\ntest:\n%step = phi ptr [%first, %entry], [%next, %done]")
@@ -22,6 +21,13 @@ def emit_driver(module: Module) -> None:
     more = Reg(k, k.emit("icmp ne ptr %step, %last"), DType.bool) & k.test(status, "eq", 0)
     k.do(f"br {more}, label %body, label %exit\nbody:")
     items, grain = (step + plan.ITEMS).load_index(), (step + plan.GRAIN).load_index()
+    kind, distance = (step + plan.FUNCTION).load_index(), [(step + plan.LENGTH).load()]
+    with k.when(k.test(kind, "eq", plan.PAUSE)):
+        (frame + plan.STATUS).store(k.scalar(0 - items))
+    with k.when(k.test(kind, "eq", plan.JUMP), distance):
+        word, offset = ((step + (plan.ARGUMENTS + i)).load_index() for i in range(2))
+        distance[0] = where(((frame + word).load_pointer(DType.bool) + offset).load(), distance[0], k.scalar(items))
+    items = k.choose(k.test(kind, "ugt", plan.JUMP), items, 0)
     shares = k.test(threads, "sgt", 1) & k.test(items, "sge", grain * 2)
     with k.when(shares):
         k.do(f"store ptr %frame, {shared + _FRAME}\nstore ptr %step, {shared + _STEP}")
@@ -32,7 +38,7 @@ def emit_driver(module: Module) -> None:
     with k.when(~shares & k.test(items, "sgt", 0)):
         _run(frame, step, 0, 0, items)
     k.do("br label %done\ndone:")
-    k.do(f"%next = getelementptr i64, ptr %step, i64 {(step + plan.LENGTH).load_index()}")
+    k.do(f"%next = getelementptr i64, ptr %step, {distance[0]}")
     k.do(f"br label %test\nexit:\nret i64 {status}")
 
 

@@ -14,7 +14,8 @@ from drypoint.codegen.kernel import KernelFunction
 from drypoint.codegen.loops import emit_loop, emit_rows
 from drypoint.codegen.pack import emit_pack
 from drypoint.codegen.scalar import emit_pointwise
-from drypoint.ir.kernels import Attention, Contraction, Kernel, Loop, Pack, Rows, Target
+from drypoint.codegen.sort import emit_sort
+from drypoint.ir.kernels import Attention, Contraction, Kernel, Loop, Pack, Rows, Sort, Target
 from drypoint.ir.plan import Image, Launch, kernel_name
 
 _EMITTERS: dict[type, Callable[[KernelFunction, Any], Launch]] = {
@@ -23,6 +24,7 @@ _EMITTERS: dict[type, Callable[[KernelFunction, Any], Launch]] = {
     Contraction: emit_contraction,
     Pack: emit_pack,
     Attention: emit_attention,
+    Sort: emit_sort,
 }
 
 

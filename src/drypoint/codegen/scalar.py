@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from drypoint.codegen import approximations
+from drypoint.codegen import approximations, halves
 from drypoint.codegen.builder import Function, Module, Reg, suffix_of, type_of
 from drypoint.ir import pointwise as pw
-from drypoint.ir.dtypes import DType
+from drypoint.ir.dtypes import HALVES, DType
 from drypoint.ir.pointwise import Pointwise
 
 # The instruction for a float, a signed integer, an unsigned one and a bool.
@@ -108,6 +108,10 @@ def emit_cast(x: Reg, dtype: DType) -> Reg:
     wider = dtype.itemsize > x.dtype.itemsize
     if x.dtype is dtype:
         return x
+    if x.dtype in HALVES:
+        return halves.widen(x)
+    if dtype in HALVES:
+        return halves.narrow(x, dtype)
     if dtype is DType.bool:
         return pw.ne(x, 0)
     if dtype.kind == "f":

@@ -7,7 +7,7 @@ import llvmlite.binding as llvm
 
 from drypoint.ir.kernels import Target
 
-_AVX2 = ("avx2", "fma", "bmi2")
+_AVX2 = ("avx2", "fma", "f16c", "bmi2")
 
 # A tile needs rows * vectors accumulators, `vectors` registers for operands, and one for the broadcast. Best first.
 TARGETS = {

@@ -1,17 +1,31 @@
-"""Ops that do more than compute: checks, calls out of the graph, and subgraphs.
+"""Ops that do more than compute: checks, calls of the host's operators, and subgraphs.
 
-A subgraph is closed: all that it uses comes through its inputs.
+A subgraph is closed: all the values that it uses come through its inputs. It shares the symbols of the graph around it.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from drypoint.ir.dtypes import DType
-from drypoint.ir.graph import Graph, ordered_op, require
+from drypoint.ir.graph import Graph, op, ordered_op, require
 from drypoint.ir.graph import TensorType as Type
-from drypoint.ir.sizes import Shape
+from drypoint.ir.sizes import Shape, Sym, Symbol, linear
 
 _PREDICATE = Type(DType.bool, ())
+
+
+class Arguments(NamedTuple):
+    """How a `call` passes its operands. It is kept in the node as a plain tuple.
+
+    An argument is a literal, a size, or a tagged tuple: `("tensor", i)` and `("number", i)` are operand `i`, and
+    `("list", ...)` holds more arguments. The operands at `written` are changed: their new contents lead the results.
+    `scalars` is the `repr` of what the operator gave besides tensors, which must come out the same at each run.
+    """
+
+    positional: tuple[Any, ...]
+    named: tuple[tuple[str, Any], ...] = ()
+    written: tuple[int, ...] = ()
+    scalars: str = ""
 
 
 def _results(graph: Graph, operands: Sequence[Type]) -> list[Type]:
@@ -21,7 +35,7 @@ def _results(graph: Graph, operands: Sequence[Type]) -> list[Type]:
 
 
 def _has_ordered_node(attrs: dict[str, Any]) -> bool:
-    return any(node.ordered for graph in attrs.values() for node in graph.nodes)
+    return any(node.ordered for graph in attrs.values() if isinstance(graph, Graph) for node in graph.nodes)
 
 
 @ordered_op(lambda attrs: True)
@@ -32,15 +46,31 @@ def check(condition: Type, *, error: bool, message: str) -> list[Type]:
 
 
 @ordered_op(lambda attrs: True)
-def call(
-    *operands: Type, target: str, arguments: tuple[Any, ...], strides: tuple[Shape, ...], results: tuple[Type, ...]
-) -> list[Type]:
-    """Run the host's operator `target`, which may raise or draw random numbers.
+def bind(value: Type, *, size: Sym) -> list[Type]:
+    """From here on, the symbol `size` stands for `value`."""
+    atom, *line = linear(size) or (None,)
+    require(value == Type(DType.i64, ()) and isinstance(atom, Symbol) and line == [1, 0], "binds one i64 to a symbol")
+    return []
 
-    `arguments` is the host's own description of how to pass the operands. `strides` gives the layout of each
-    operand, and then of each result.
+
+@ordered_op(lambda attrs: "body" not in attrs or _has_ordered_node(attrs))
+def call(
+    *operands: Type,
+    target: str,
+    arguments: tuple[Any, ...],
+    strides: tuple[Shape, ...],
+    results: tuple[Type, ...],
+    body: Graph | None = None,
+    no_grad: bool = False,
+) -> list[Type]:
+    """The host's operator `target`. `body` is the same in other ops; without one, the host runs it.
+
+    `strides` gives the layout of each operand, and then of each result. A new symbol among the results' sizes is bound
+    by the call. With `no_grad`, no gradient flows through it.
     """
     require([len(s) for s in strides] == [len(t.shape) for t in operands + results], "strides do not match")
+    require(isinstance(target, str) and len(arguments) == len(Arguments._fields), "bad target or arguments")
+    require(body is None or _results(body, operands) == list(results), "the body gives other results")
     return list(results)
 
 
@@ -60,9 +90,13 @@ def while_loop(*operands: Type, test: Graph, body: Graph) -> list[Type]:
     return carried
 
 
-@ordered_op(_has_ordered_node)
-def custom_backward(*operands: Type, forward: Graph, backward: Graph) -> list[Type]:
-    """`forward`, differentiated by `backward`: (operands, results, results' gradients) to operands' gradients."""
-    results = _results(forward, operands)
-    require(_results(backward, [*operands, *results, *results]) == list(operands), "gradients do not match operands")
-    return results
+@op
+def custom_backward(*operands: Type, count: int, backward: Graph) -> list[Type]:
+    """The first `count` operands as they are, but differentiated by `backward`.
+
+    That takes the operands and then the results' gradients, and gives the gradients of the operands that follow the
+    first `count`, as many as it has outputs. The rest are only what it needs to work them out.
+    """
+    gradients = _results(backward, [*operands, *operands[:count]])
+    require(gradients == list(operands[count : count + len(gradients)]), "gradients do not match operands")
+    return list(operands[:count])

@@ -10,7 +10,10 @@ Number = bool | int | float
 
 
 class DType(Enum):
-    """`kind` is b(ool), i(nt), u(nsigned), f(loat), or x for a type that is moved but not computed with."""
+    """`kind` is b(ool), i(nt), u(nsigned) or f(loat) for a type that is computed with.
+
+    A h(alf) float is moved, and cast to and from f32. An x is only moved. `obj` is a Python object, for the host's use.
+    """
 
     bool = ("b", 1, "bool")
     u8 = ("u", 1, "uint8")
@@ -20,9 +23,14 @@ class DType(Enum):
     i64 = ("i", 8, "int64")
     f32 = ("f", 4, "float32")
     f64 = ("f", 8, "float64")
-    f16 = ("x", 2, "float16")
-    bf16 = ("x", 2, "bfloat16")
+    f16 = ("h", 2, "float16")
+    bf16 = ("h", 2, "bfloat16")
+    u16 = ("x", 2, "uint16")
+    u32 = ("x", 4, "uint32")
+    u64 = ("x", 8, "uint64")
     c64 = ("x", 8, "complex64")
+    c128 = ("x", 16, "complex128")
+    obj = ("x", 8, "object")
 
     def __init__(self, kind: str, itemsize: int, long_name: str) -> None:
         self.kind, self.itemsize, self.long_name = kind, itemsize, long_name
@@ -60,6 +68,7 @@ class DType(Enum):
 
 BOOLS = frozenset({DType.bool})
 FLOATS = frozenset({DType.f32, DType.f64})
+HALVES = frozenset({DType.f16, DType.bf16})
 INTEGERS = frozenset(dtype for dtype in DType if dtype.kind in "iu")
 NUMBERS = FLOATS | INTEGERS
 BITS = BOOLS | INTEGERS

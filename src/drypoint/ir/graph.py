@@ -9,11 +9,18 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from drypoint.ir.dtypes import DType, Number
-from drypoint.ir.sizes import Shape, Size
+from drypoint.ir.sizes import Shape, Size, Sym, Symbol
 
 
 class IRError(Exception):
     """A graph, or its text, breaks a rule of the IR."""
+
+
+class SizeMismatch(IRError):
+    """Its arguments are two sizes that had to be equal, and were not shown to be."""
+
+    def __str__(self) -> str:
+        return "sizes {} and {} differ".format(*self.args)
 
 
 class TensorType(NamedTuple):
@@ -27,6 +34,7 @@ class TensorType(NamedTuple):
 class Location(NamedTuple):
     file: str
     line: int
+    module: str = ""  # the path of the innermost module that was running
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
@@ -76,11 +84,29 @@ class Value(Operand):
     def apply(self, op: Op, operands: Sequence[Value]) -> Value:
         return add_node(op, operands, {}).outputs[0]
 
-    def literal(self, number: Number) -> Value:
-        return OPS["full"](value=self.dtype.convert(number), shape=(), dtype=self.dtype)
+    def literal(self, number: Number | Sym | RuntimeNumber) -> Value:
+        return scalar(number, self.dtype)
 
     def __repr__(self) -> str:
         return f"<{self.name or (self.node and self.node.op.name)}: {self.type}>"
+
+
+class RuntimeNumber:
+    """A Python number whose value is in the graph. Like any Python number, it takes the dtype of what it meets."""
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        raise TypeError("the number is known only at run time")
+
+    __bool__: Any = __eq__
+
+
+def scalar(number: Number | Sym | RuntimeNumber, dtype: DType) -> Value:
+    if isinstance(number, RuntimeNumber):
+        return number.value if number.value.dtype is dtype else OPS["cast"](number.value, dtype=dtype)
+    return OPS["full"](value=number if isinstance(number, Sym) else dtype.convert(number), shape=(), dtype=dtype)
 
 
 class Node:
@@ -105,17 +131,19 @@ class Input(NamedTuple):
 
 
 class Output(NamedTuple):
-    """`strides` is how the caller wants it laid out (None: row-major)."""
+    """`strides` is how the caller wants it laid out (None: row-major). The kernels choose for a `free` one."""
 
     value: Value
     strides: Shape | None = None
+    free: bool = False
 
 
 @dataclass(eq=False)
 class Graph:
     """Nodes in the order they run. `mutations` gives the final contents of the inputs that the call overwrites.
 
-    A run is a transaction: no input is overwritten unless every `check` passed.
+    A run is a transaction: no input is overwritten unless every `check` passed. The caller gives the values of the
+    symbols in the inputs' sizes and strides, and of `symbols`.
     """
 
     name: str
@@ -123,6 +151,7 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)
     mutations: dict[Value, Value] = field(default_factory=dict)
+    symbols: list[Symbol] = field(default_factory=list)
 
     def add_input(self, name: str, type: TensorType, strides: Shape | None = None, frozen: bool = False) -> Value:
         self.inputs.append(Input(Value(type, None, name), strides, frozen))
@@ -148,7 +177,7 @@ cursor = _Cursor()  # where this thread's new nodes go, and the source line that
 @contextmanager
 def building(graph: Graph) -> Iterator[Graph]:
     outer = dict(vars(cursor))
-    cursor.graph, cursor.location = graph, None
+    cursor.graph = graph
     try:
         yield graph
     finally:
@@ -172,6 +201,8 @@ class Op:
     def infer(self, inputs: Sequence[Value], attrs: dict[str, Any]) -> Sequence[TensorType]:
         try:
             types = self.rule(*[value.type for value in inputs], **attrs)
+        except SizeMismatch:
+            raise
         except (IRError, TypeError, ValueError, LookupError, AttributeError, ZeroDivisionError) as error:
             raise IRError(f"{self.name} of {[value.type for value in inputs]}: {error}") from None
         return (types,) if isinstance(types, TensorType) else types
@@ -207,6 +238,13 @@ def require(condition: object, message: str) -> None:
         raise IRError(message)
 
 
+def require_equal(a: Shape, b: Shape) -> None:
+    require(len(a) == len(b), "ranks differ")
+    for x, y in zip(a, b):
+        if x != y:
+            raise SizeMismatch(x, y)
+
+
 def broadcast(*shapes: Shape) -> Shape:
     """Only a literal 1 broadcasts: a symbolic size must equal its partner."""
     result: list[Size] = [1] * max(map(len, shapes))
@@ -215,5 +253,5 @@ def broadcast(*shapes: Shape) -> Shape:
             if result[axis] == 1:
                 result[axis] = size
             elif size != 1 and size != result[axis]:
-                raise IRError(f"sizes {size} and {result[axis]} do not broadcast")
+                raise SizeMismatch(result[axis], size)
     return tuple(result)

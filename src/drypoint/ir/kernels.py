@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from drypoint.ir import strides as layout
 from drypoint.ir.dtypes import DType, Number
-from drypoint.ir.sizes import Shape, Size
+from drypoint.ir.sizes import Shape, Size, Symbol
 
 
 class Target(NamedTuple):
@@ -21,7 +21,7 @@ class Target(NamedTuple):
     vectors: int
 
     def lanes(self, dtype: DType) -> int:
-        return self.vector_bytes // max(dtype.itemsize, 4)
+        return max(1, self.vector_bytes // max(dtype.itemsize, 4))
 
     def panel(self, dtype: DType) -> int:
         return self.lanes(dtype) * self.vectors
@@ -33,6 +33,7 @@ class Buffer:
 
     `temp` lives in the arena, `local` in a thread's scratch space, `register` nowhere. `host` is allocated by a
     `HostCall`, `data` holds given bytes, and `status` is the word in which a failed check leaves its number.
+    A `pinned` one passes into or out of a branch or a loop, so it stays a buffer of its own.
     """
 
     role: Literal["input", "output", "temp", "local", "register", "host", "data", "status"]
@@ -40,6 +41,7 @@ class Buffer:
     size: Size
     constant: bool = False
     data: bytes = b""
+    pinned: bool = False
 
 
 class Expr(NamedTuple):
@@ -167,6 +169,14 @@ class Attention(NamedTuple):
     stores: tuple[Store]
 
 
+class Sort(NamedTuple):
+    """The positions that put the last axis of the load in order."""
+
+    shape: Shape
+    descending: bool
+    stores: tuple[Store]
+
+
 class HostCall(NamedTuple):
     """A `call` node, run by the host between two native stretches."""
 
@@ -176,7 +186,29 @@ class HostCall(NamedTuple):
     stores: tuple[Store, ...]
 
 
-Kernel = Loop | Rows | Contraction | Pack | Attention
+class Bind(NamedTuple):
+    """A symbol takes the value of a load. Later steps can use it."""
+
+    symbol: Symbol
+    value: Expr
+
+
+class Branch(NamedTuple):
+    condition: Expr
+    then: tuple[Any, ...]
+    otherwise: tuple[Any, ...]
+
+
+class While(NamedTuple):
+    """The steps of `test` set `condition`. Those of `body` run while it holds."""
+
+    condition: Expr
+    test: tuple[Any, ...]
+    body: tuple[Any, ...]
+
+
+Kernel = Loop | Rows | Contraction | Pack | Attention | Sort
+Task = Kernel | HostCall | Bind | Branch | While
 
 
 def leaves(item: Any) -> Iterator[Expr]:
@@ -196,8 +228,7 @@ def map_leaves(item: Any, change: Callable[[Expr], Expr]) -> Any:
         if item.args:
             item = Expr(item.op, item.dtype, tuple([map_leaves(arg, change) for arg in item.args]), *item[3:])
         return change(item) if item.op == "load" or item.op == "index" else item
-    parts = [map_leaves(part, change) if isinstance(part, tuple) else part for part in item]
-    return tuple.__new__(type(item), parts)
+    return tuple.__new__(type(item), [map_leaves(part, change) if isinstance(part, tuple) else part for part in item])
 
 
 def restride(item: Any, change: Callable[[Shape], Shape]) -> Any:
@@ -215,12 +246,14 @@ def reshaped(item: Any, shape: Shape, new: Shape) -> Any:
     return None if None in found.values() else restride(item, lambda strides: found[strides] or ())
 
 
-def stores(step: Kernel | HostCall) -> tuple[Store, ...]:
-    return sum((stage.stores for stage in step.stages), ()) if isinstance(step, Rows) else step.stores
+def parts(task: Task) -> tuple[Task, ...]:
+    """The tasks directly inside this one."""
+    return task.stages if isinstance(task, Rows) else task[1] + task[2] if isinstance(task, Branch | While) else ()
 
 
-def written(step: Kernel | HostCall) -> list[Buffer]:
-    return [store.target.buffer for store in stores(step)]
+def written(task: Task) -> list[Buffer]:
+    own = [store.target.buffer for store in getattr(task, "stores", ())]
+    return own + [buffer for part in parts(task) for buffer in written(part)]
 
 
 def touched(item: Any) -> dict[Buffer, None]:

@@ -1,9 +1,9 @@
 """The tensor ops that are not pointwise, each declared by its type rule."""
 
-from drypoint.ir.dtypes import COMPUTED, FLOATS, NUMBERS, DType, Number
+from drypoint.ir.dtypes import COMPUTED, FLOATS, HALVES, NUMBERS, DType, Number
 from drypoint.ir.graph import TensorType as Type
-from drypoint.ir.graph import broadcast, op, require
-from drypoint.ir.sizes import Shape, Size, at_most, product
+from drypoint.ir.graph import broadcast, op, require, require_equal
+from drypoint.ir.sizes import Shape, Size, Sym, at_most, product
 from drypoint.ir.strides import dot, pick, replaced, span
 
 Ints = tuple[int, ...]
@@ -12,7 +12,7 @@ REDUCTIONS = ("add", "mul", "maximum", "minimum")
 
 def _made(dtype: DType, shape: Shape) -> Type:
     require(isinstance(dtype, DType), f"{dtype!r} is not a dtype")
-    require(not any(at_most(size, -1) for size in shape), "a size is negative")
+    require(all(size >= 0 if type(size) is int else type(size) is Sym for size in shape), "bad sizes")
     return Type(dtype, tuple(shape))
 
 
@@ -65,7 +65,7 @@ def permute(x: Type, *, axes: Ints) -> Type:
 
 @op
 def expand(x: Type, *, shape: Shape) -> Type:
-    require(broadcast(x.shape, shape) == shape, f"cannot become {shape}")
+    require_equal(shape, broadcast(shape, x.shape))
     return _made(x.dtype, shape)
 
 
@@ -78,10 +78,10 @@ def slice_(x: Type, *, axis: int, start: Size, size: Size, step: int) -> Type:
 
 
 @op
-def windows(x: Type, *, size: Ints, stride: Ints, dilation: Ints) -> Type:
+def windows(x: Type, *, size: Shape, stride: Ints, dilation: Ints) -> Type:
     """Sliding windows over the last `len(size)` axes: `[..., *positions, *size]`."""
     split = len(x.shape) - len(size)
-    require(split >= 0 and min(size + stride + dilation) > 0, "bad window")
+    require(split >= 0 and min(stride + dilation) > 0 and all(at_most(1, n) for n in size), "bad window")
     spare = [n - d * (k - 1) - 1 for n, k, d in zip(x.shape[split:], size, dilation, strict=True)]
     require(not any(at_most(n, -1) for n in spare), "the window does not fit")
     return Type(x.dtype, (*x.shape[:split], *(n // s + 1 for n, s in zip(spare, stride, strict=True)), *size))
@@ -112,9 +112,10 @@ def pad(x: Type, *, low: Shape, high: Shape, value: Number) -> Type:
 @op
 def concat(*parts: Type, axis: int) -> Type:
     size = dot([_axis(part, axis) for part in parts], [1] * len(parts))
-    types = {Type(part.dtype, replaced(part.shape, axis, size)) for part in parts}
-    require(len(types) == 1, "the parts differ")
-    return types.pop()
+    for part in parts:
+        require(part.dtype is parts[0].dtype, "dtypes differ")
+        require_equal(replaced(parts[0].shape, axis), replaced(part.shape, axis))
+    return Type(parts[0].dtype, replaced(parts[0].shape, axis, size))
 
 
 # Indexing. An index out of range is clamped, so these are pure and safe; a `check` beside them reports it.
@@ -132,7 +133,8 @@ def gather(x: Type, *indices: Type) -> Type:
 @op
 def scatter(x: Type, values: Type, *indices: Type, combine: str | None) -> Type:
     """`x` after `x[indices] = values`, element by element in row-major order, each combined with what is there."""
-    require(gather.rule(x, *indices) == values, "the values do not match the indices")
+    require(x.dtype is values.dtype, "dtypes differ")
+    require_equal(gather.rule(x, *indices).shape, values.shape)
     require(combine is None or (combine in REDUCTIONS and x.dtype in COMPUTED), f"cannot combine by {combine}")
     return x
 
@@ -142,7 +144,8 @@ def scatter(x: Type, values: Type, *indices: Type, combine: str | None) -> Type:
 
 @op
 def cast(x: Type, *, dtype: DType) -> Type:
-    require({x.dtype, dtype} <= COMPUTED, f"cannot cast to {dtype}")
+    pair = {x.dtype, dtype}
+    require(pair <= COMPUTED or (DType.f32 in pair and pair & HALVES), f"cannot cast to {dtype}")
     return Type(dtype, x.shape)
 
 
@@ -162,10 +165,18 @@ def scan(x: Type, *, combine: str, axis: int) -> Type:
 
 
 @op
+def argsort(x: Type, *, descending: bool) -> Type:
+    """The positions that put the last axis in order. Equal elements keep theirs, and NaN is the largest."""
+    require(x.dtype in COMPUTED and x.shape, "bad operand")
+    return Type(DType.i64, x.shape)
+
+
+@op
 def matmul(a: Type, b: Type) -> Type:
     """`[..., m, k]` by `[..., k, n]`."""
     require(a.dtype is b.dtype and a.dtype in NUMBERS, "bad dtypes")
-    require(a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2] and len(a.shape) > 1, "shapes do not match")
+    require(len(a.shape) == len(b.shape) > 1, "bad ranks")
+    require_equal(a.shape[:-2] + a.shape[-1:], b.shape[:-1])
     return Type(a.dtype, a.shape[:-1] + b.shape[-1:])
 
 
@@ -173,7 +184,7 @@ def matmul(a: Type, b: Type) -> Type:
 def conv(x: Type, weight: Type, *, stride: Ints, dilation: Ints, groups: int) -> Type:
     """`[n, c, *spatial]` correlated with `[o, c / groups, *kernel]`, without padding."""
     require(x.dtype is weight.dtype and x.dtype in FLOATS and len(x.shape) == len(weight.shape), "bad operands")
-    require(x.shape[1] == weight.shape[1] * groups and weight.shape[0] % groups == 0, "channels do not match")
+    require_equal((weight.shape[1] * groups, 0), (x.shape[1], weight.shape[0] % groups))
     positions = windows.rule(x, size=weight.shape[2:], stride=stride, dilation=dilation).shape[2 : len(x.shape)]
     return Type(x.dtype, (x.shape[0], weight.shape[0], *positions))
 
@@ -182,7 +193,7 @@ def conv(x: Type, weight: Type, *, stride: Ints, dilation: Ints, groups: int) ->
 def attention(q: Type, k: Type, v: Type, bias: Type | None = None, *, scale: float, causal: bool) -> Type:
     """`softmax(q @ k.T * scale + bias) @ v` over the last two axes. A query with every key at -inf gives zeros."""
     require(q.dtype is k.dtype is v.dtype and q.dtype in FLOATS and len(q.shape) > 2, "bad operands")
-    require(q.shape[:-2] == k.shape[:-2] and q.shape[-1] == k.shape[-1] and k.shape[:-1] == v.shape[:-1], "bad shapes")
+    require_equal(q.shape[:-2] + q.shape[-1:] + k.shape[:-1], k.shape[:-2] + k.shape[-1:] + v.shape[:-1])
     require(isinstance(q.shape[-1], int) and isinstance(v.shape[-1], int), "the head sizes must be fixed")
     require(bias in (None, Type(q.dtype, q.shape[:-1] + k.shape[-2:-1])), "bad bias")
     return Type(q.dtype, q.shape[:-1] + v.shape[-1:])

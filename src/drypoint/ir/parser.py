@@ -12,9 +12,9 @@ from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import OPS, Graph, IRError, Location, Node, Output, TensorType, Value, require
 from drypoint.ir.verifier import verify
 
-_HEADER = re.compile(r"graph (\w+)\((.*)\)(?: where (.*))?:")
-_RANGE = re.compile(r"(\d+) <= (\w+)(?: <= (\d+))?")
-_NODE = re.compile(r"(?:([\w, ]+) = )?(\w+)([^:#]*)(?::([^#]*))?(?:# (.*):(\d+))?")
+_HEADER = re.compile(r"graph (\w+)\((.*)\)(?: where ([^()]*))?:")
+_RANGE = re.compile(r"(-?\d+) <= ([A-Za-z_]\w*)(?: <= (-?\d+))?(?: near (-?\d+))?")
+_NODE = re.compile(r"(?:([\w, ]+) = )?(\w+)([^:#]*)(?::([^#]*))?(?:# ([^:]*):(\d+)(?: in (.*))?)?")
 _MUTATION = re.compile(r"(\w+) <- (\w+)")
 _ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -59,12 +59,14 @@ class _Parser:
     def line(self, line: str) -> None:
         if not line or line.startswith("#"):
             return
-        if self.graph is None:
+        if self.graph is None and line.startswith("symbols "):
+            self._declare(line.removeprefix("symbols "))
+        elif self.graph is None:
             self._header(line)
         elif line == "return" or line.startswith("return "):
             for item in _arguments(line.removeprefix("return")).args:
-                name, strides = self._strided(item)
-                self.graph.outputs.append(Output(self._value(name), strides))
+                name, strides, free = self._marked(item, "free")
+                self.graph.outputs.append(Output(self._value(name), strides, free))
             self.graphs[self.graph.name], self.graph = self.graph, None
         elif match := _MUTATION.fullmatch(line):
             self.graph.mutations[self.values[match[1]]] = self.values[match[2]]
@@ -78,27 +80,31 @@ class _Parser:
             raise IRError("expected `graph name(inputs):`")
         require(header[1] not in self.graphs, f"graph {header[1]} is defined twice")
         self.graph, self.values = Graph(header[1]), {}
-        for item in header[3].split(", ") if header[3] else ():
-            if not (limits := _RANGE.fullmatch(item)):
-                raise IRError(f"{item!r} is not a range")
-            self.symbols[limits[2]] = sizes.symbol(limits[2], int(limits[1]), int(limits[3]) if limits[3] else None)
+        self.graph.symbols = self._declare(header[3]) if header[3] else []
         inputs = _arguments(header[2].replace(":", "="))
         require(not inputs.args, "an input has no type")
         for item in inputs.keywords:
-            match item.value:
-                case ast.Call(func=ast.Name(id="frozen"), args=[marked]):
-                    frozen = True
-                case marked:
-                    frozen = False
-            expression, strides = self._strided(marked)
+            expression, strides, frozen = self._marked(item.value, "frozen")
             type = self._literal(expression)
             require(isinstance(type, TensorType), f"{item.arg} has no type")
             self._define(str(item.arg), self.graph.add_input("", type, strides, frozen))
 
-    def _node(self, names: str | None, op: str, arguments: str, types: str | None, file: str, line: str) -> Node:
+    def _declare(self, text: str) -> list[sizes.Symbol]:
+        declared: list[sizes.Symbol] = []
+        for item in text.split(", "):
+            if not (limits := _RANGE.fullmatch(item)):
+                raise IRError(f"{item!r} is not a range")
+            low, name, high, hint = limits.groups()
+            size = sizes.symbol(name, int(low), int(high) if high else None, *([int(hint)] if hint else []))
+            require(self.symbols.setdefault(name, size) == size, f"{name} has two ranges")
+            declared += sizes.symbols(size)
+        return declared
+
+    def _node(self, names: str | None, op: str, arguments: str, types: str | None, *place: str) -> Node:
         call = _arguments(arguments)
         attrs = {str(item.arg): self._literal(item.value) for item in call.keywords}
-        location = Location(file.encode().decode("unicode_escape"), int(line)) if line else None
+        file, line, module = ((text or "").encode().decode("unicode_escape") for text in place)
+        location = Location(file, int(line), module) if line else None
         node = Node(OPS[op], [self._value(item) for item in call.args], attrs, location)
         found = [value.type for value in node.outputs]
         require(types is None or found == [self._literal(t) for t in _arguments(types).args], f"{op} gives {found}")
@@ -113,12 +119,15 @@ class _Parser:
         value.name, self.values[name] = name, value
 
     def _value(self, expression: ast.expr) -> Value:
-        return self.values[ast.unparse(expression)]
+        return self.values[expression.id if isinstance(expression, ast.Name) else ast.unparse(expression)]
 
-    def _strided(self, expression: ast.expr) -> tuple[ast.expr, sizes.Shape | None]:
-        if isinstance(expression, ast.BinOp) and isinstance(expression.op, ast.MatMult):
-            return expression.left, self._shape(expression.right)
-        return expression, None
+    def _marked(self, expression: ast.expr, mark: str) -> tuple[ast.expr, sizes.Shape | None, bool]:
+        match expression:
+            case ast.Call(func=ast.Name(id=name), args=[inner]) if name == mark:
+                return *self._marked(inner, "")[:2], True
+            case ast.BinOp(left=left, op=ast.MatMult(), right=right):
+                return left, self._shape(right), False
+        return expression, None, False
 
     def _shape(self, expression: ast.expr) -> sizes.Shape:
         return tuple(map(self._size, expression.elts if isinstance(expression, ast.Tuple) else [expression]))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from drypoint.ir.graph import Location, TensorType
 from drypoint.ir.kernels import Kernel
-from drypoint.ir.sizes import Shape, Size, Symbol
+from drypoint.ir.sizes import Shape, Size, Symbol, symbols
 
 # The header: the status word and its own address, the parallel-region function, each thread's scratch space,
 # a word that is always 0, and the number of threads, which is set at each call along with the addresses after it.
@@ -17,6 +17,8 @@ STATUS, STATUS_ADDRESS, PARALLEL, SCRATCH, SCRATCH_STRIDE, ZERO, THREADS, HEADER
 
 # The driver's table holds, for each step, these words, then a (word of the frame, byte offset) pair per argument.
 FUNCTION, ITEMS, GRAIN, LENGTH, ARGUMENTS = range(5)
+# In place of a function. A pause returns `-ITEMS` to the caller. A jump moves `ITEMS` words if its argument is 0.
+PAUSE, JUMP = range(2)
 DRIVER = "run"
 ALIGNMENT = 64
 
@@ -46,6 +48,18 @@ class HostStep(NamedTuple):
     results: tuple[int, ...]
 
 
+class BindStep(NamedTuple):
+    symbol: Symbol
+    address: Address
+
+
+class Jump(NamedTuple):
+    """Unless the bool at `condition` is true, go on at step number `to`."""
+
+    condition: Address
+    to: int
+
+
 class Region(NamedTuple):
     """Memory for buffers that are never alive together: as large as the largest of `sizes`, in bytes."""
 
@@ -61,17 +75,26 @@ class Check(NamedTuple):
 
 @dataclass
 class Plan:
-    """`setup` runs once, over `setup_arena`, and fills `constants`; `steps` run at each call, over `arena`."""
+    """`setup` runs once, over `setup_arena`, and fills `constants`; `steps` run at each call, over `arena`.
+
+    `late` gives, for each symbol that is bound during the run, the number of the step that binds it.
+    """
 
     kernels: list[Kernel]
     setup: list[Step]
-    steps: list[Step | HostStep]
+    steps: list[Step | HostStep | BindStep | Jump]
     words: int
     constants: dict[int, Region]
     setup_arena: dict[int, Region]
     arena: dict[int, Region]
     outputs: list[tuple[TensorType, Shape]]
     checks: list[Check]
+    late: dict[str, int]
+
+
+def stage_of(item: object, late: dict[str, int]) -> int:
+    """The number of the step after which every size in `item` is known, or -1."""
+    return max((late.get(symbol.name, -1) for symbol in symbols(item)), default=-1) if late else -1
 
 
 class Launch(NamedTuple):

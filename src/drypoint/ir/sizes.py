@@ -5,23 +5,26 @@ Canonical means that `==` compares two sizes for every value of their symbols. F
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 FUNCTIONS: dict[str, Callable[[int, int], int]] = {"//": operator.floordiv, "%": operator.mod, "min": min, "max": max}
 
+_remembered = functools.lru_cache(maxsize=1 << 14)  # a model repeats a few sizes very many times
+
 
 @dataclass(frozen=True)
 class Symbol:
-    """A size known only at run time. `hint` is a likely value: it steers tiling, never results."""
+    """An integer known only at run time. `hint` is a likely value: it steers tiling, never results."""
 
     name: str
-    low: int = field(default=0, compare=False)
-    high: int | None = field(default=None, compare=False)
-    hint: int = field(default=64, compare=False)
+    low: int = 0
+    high: int | None = None
+    hint: int = 64
 
     def __repr__(self) -> str:
         return self.name
@@ -36,23 +39,36 @@ class Function:
     def __repr__(self) -> str:
         if self.name.isalpha():
             return f"{self.name}({self.left}, {self.right})"
-        return f"(({self.left}) {self.name} ({self.right}))"
+        left, right = (text if text.isalnum() else f"({text})" for text in map(repr, (self.left, self.right)))
+        return f"({left} {self.name} {right})"
 
 
-Monomial = tuple[Symbol | Function, ...]
+Atom = Symbol | Function
+Monomial = tuple[Atom, ...]
 
 
-@dataclass(frozen=True)
 class Sym:
-    """A sum of `coefficient * product of atoms`, never a plain constant."""
+    """A sum of `coefficient * product of atoms`, never a plain constant. The leading term comes first."""
 
-    terms: tuple[tuple[Monomial, int], ...]
+    __slots__ = ("_hash", "terms")
+
+    def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
+        self.terms, self._hash = terms, hash(terms)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (type(other) is Sym and self._hash == other._hash and self.terms == other.terms)
+
+    def __reduce__(self) -> Any:
+        return Sym, (self.terms,)
 
     def __add__(self, other: Size) -> Size:
-        return _polynomial(self.terms + _terms(other))
+        return _add(self, other) if isinstance(other, int | Sym) else NotImplemented
 
     def __mul__(self, other: Size) -> Size:
-        return _polynomial((a + b, c * d) for a, c in self.terms for b, d in _terms(other))
+        return _multiply(self, other) if isinstance(other, int | Sym) else NotImplemented
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -66,13 +82,15 @@ class Sym:
         return -self + other
 
     def __floordiv__(self, other: Size) -> Size:
-        exact = divide(self, other)
-        return _function("//", self, other) if exact is None else exact
+        return _floor_divide(self, other)
 
     def __rfloordiv__(self, other: int) -> Size:
         return _function("//", other, self) if other else 0
 
     def __mod__(self, other: Size) -> Size:
+        if isinstance(other, int) and other > 0:
+            rest = _split(self, other)[1]
+            return rest if isinstance(rest, int) else _function("%", rest, other)
         return _function("%", self, other) if divide(self, other) is None else 0
 
     def __rmod__(self, other: int) -> Size:
@@ -82,19 +100,32 @@ class Sym:
         def term(atoms: Monomial, coefficient: int) -> str:
             return " * ".join(map(repr, atoms if atoms and coefficient == 1 else (coefficient, *atoms)))
 
-        return " + ".join(term(*pair) for pair in self.terms).replace("+ -", "- ")
+        return " + ".join(term(*pair) for pair in self.terms).replace("+ -", "- ").replace("- 1 * ", "- ")
 
 
 Size = int | Sym
 Shape = tuple[Size, ...]
+Range = tuple[float, float]  # ints, or infinities
 
 
 def symbol(name: str, low: int = 0, high: int | None = None, hint: int = 64) -> Sym:
-    return Sym((((Symbol(name, low, high, max(low, hint if high is None else min(hint, high))),), 1),))
+    return of(Symbol(name, low, high, max(low, hint if high is None else min(hint, high))))
+
+
+def of(atom: Atom) -> Sym:
+    return Sym((((atom,), 1),))
+
+
+def linear(size: Size) -> tuple[Any, int, int] | None:
+    """`(atom, scale, shift)`, if `size` is `scale * atom + shift`."""
+    (atoms, scale), *rest = _terms(size)
+    if len(atoms) != 1 or (rest and rest[0][0]):
+        return None
+    return atoms[0], scale, rest[0][1] if rest else 0
 
 
 def _terms(size: Size) -> tuple[tuple[Monomial, int], ...]:
-    return size.terms if isinstance(size, Sym) else (((), size),)
+    return size.terms if isinstance(size, Sym) else (((), int(size)),)
 
 
 def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
@@ -102,42 +133,113 @@ def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
     for atoms, coefficient in terms:
         key = tuple(sorted(atoms, key=repr))
         sums[key] = sums.get(key, 0) + coefficient
-    kept = sorted((pair for pair in sums.items() if pair[1]), key=lambda pair: (-len(pair[0]), repr(pair[0])))
+    kept = sorted((pair for pair in sums.items() if pair[1]), key=lambda pair: (-len(pair[0]), [*map(repr, pair[0])]))
     return Sym(tuple(kept)) if kept and kept[0][0] else sums.get((), 0)
 
 
+@_remembered
+def _add(a: Sym, b: Size) -> Size:
+    return _polynomial(a.terms + _terms(b))
+
+
+@_remembered
+def _multiply(a: Sym, b: Size) -> Size:
+    return _polynomial((x + y, c * d) for x, c in a.terms for y, d in _terms(b))
+
+
 def _function(name: str, left: Size, right: Size) -> Sym:
-    return Sym((((Function(name, left, right),), 1),))
+    return of(Function(name, left, right))
+
+
+def _split(a: Sym, b: int) -> tuple[Size, Size]:
+    """`(q, r)` with `a == q * b + r`."""
+    whole = [(atoms, c // b) for atoms, c in a.terms if c % b == 0 or not atoms]
+    return _polynomial(whole), _polynomial((atoms, c if atoms else c % b) for atoms, c in a.terms if c % b)
+
+
+@_remembered
+def _floor_divide(a: Sym, b: Size) -> Size:
+    if not isinstance(b, int) or b <= 0:
+        return _function("//", a, b) if (exact := divide(a, b)) is None else exact
+    whole, rest = _split(a, b)
+    if isinstance(rest, int):
+        return whole
+    atom, scale, shift = linear(rest) or (None, 0, 0)
+    if isinstance(atom, Function) and atom.name == "//" and scale == 1 and isinstance(atom.right, int):
+        if atom.right > 0:
+            return whole + (atom.left + shift * atom.right) // (atom.right * b)
+    common = math.gcd(b, *(c for atoms, c in rest.terms if atoms))
+    return whole + _function("//", rest if common == 1 else _split(rest, common)[0], b // common)
 
 
 def divide(a: Size, b: Size) -> Size | None:
     """`a / b` where that can be shown to be exact."""
     if isinstance(a, int) and isinstance(b, int):
         return a // b if b and a % b == 0 else None
-    if a == b:
-        return 1
-    (divisor, scale), *rest = _terms(b)
-    if rest or not scale:
-        return None
-    quotient = []
-    for atoms, coefficient in _terms(a):
+    return _long_division(a, b) if b != 0 else None
+
+
+@_remembered
+def _long_division(a: Size, b: Size) -> Size | None:
+    divisor, scale = _terms(b)[0]
+    quotient: Size = 0
+    while a != 0:
+        atoms, coefficient = _terms(a)[0]
         if coefficient % scale or any(atoms.count(atom) < divisor.count(atom) for atom in divisor):
             return None
         left = list(atoms)
         for atom in divisor:
             left.remove(atom)
-        quotient.append((tuple(left), coefficient // scale))
-    return _polynomial(quotient)
+        term = _polynomial([(tuple(left), coefficient // scale)])
+        quotient, a = quotient + term, a - term * b
+    return quotient
+
+
+def _declared(symbol: Symbol) -> Range:
+    return symbol.low, math.inf if symbol.high is None else symbol.high
+
+
+def bounds(size: Size, ranges: Callable[[Symbol], Range] = _declared) -> Range:
+    """An interval that holds every value of `size`."""
+
+    def of_atom(atom: Atom) -> Range:
+        if isinstance(atom, Symbol):
+            return ranges(atom)
+        (a, b), (c, d) = bounds(atom.left, ranges), bounds(atom.right, ranges)
+        if atom.name in ("min", "max"):
+            return (min(a, c), min(b, d)) if atom.name == "min" else (max(a, c), max(b, d))
+        if c < 0:
+            return -math.inf, math.inf
+        if atom.name == "%":
+            return 0, max(d - 1, 0)
+        return (a // c if c == d > 0 and a > -math.inf else min(a, 0)), (b // c if c and 0 <= b < math.inf else abs(b))
+
+    low: float = 0
+    high: float = 0
+    for atoms, coefficient in _terms(size):
+        ends: list[float] = [coefficient]
+        for atom in atoms:
+            ends = [x and y and x * y for x in (min(ends), max(ends)) for y in of_atom(atom)]
+        low, high = low + min(ends), high + max(ends)
+    return low, high
 
 
 def at_most(a: Size, b: Size) -> bool:
-    """Whether `a <= b` can be shown from the symbols' lower bounds."""
-    total = 0
-    for atoms, coefficient in _terms(b - a):
-        if atoms and (coefficient < 0 or not all(isinstance(atom, Symbol) for atom in atoms)):
-            return False
-        total += coefficient * math.prod(atom.low for atom in atoms if isinstance(atom, Symbol))
-    return total >= 0
+    """Whether `a <= b` can be shown from the symbols' declared ranges."""
+    gap = b - a
+    return gap >= 0 if isinstance(gap, int) else _never_negative(gap)
+
+
+@_remembered
+def _never_negative(size: Sym) -> bool:
+    if bounds(size)[0] >= 0:
+        return True
+    for atoms, scale in size.terms:
+        if len(atoms) == 1 and isinstance(atom := atoms[0], Function) and atom.name in ("min", "max"):
+            cases = (at_most(0, size + (side - of(atom)) * scale) for side in (atom.left, atom.right))
+            return all(cases) if (scale > 0) == (atom.name == "min") else any(cases)
+    # Counted from its lowest value, each symbol starts at 0, and terms that grow together cancel.
+    return bounds(substitute(size, lambda s: of(Symbol(s.name)) + s.low))[0] >= 0
 
 
 def minimum(a: Size, b: Size) -> Size:
@@ -168,7 +270,7 @@ def evaluate(size: Size, value: Callable[[Symbol], Any], functions: Mapping[str,
     if isinstance(size, int):
         return size
 
-    def atom(a: Symbol | Function) -> Any:
+    def atom(a: Atom) -> Any:
         if isinstance(a, Symbol):
             return value(a)
         return functions[a.name](evaluate(a.left, value, functions), evaluate(a.right, value, functions))
@@ -176,8 +278,37 @@ def evaluate(size: Size, value: Callable[[Symbol], Any], functions: Mapping[str,
     return sum(math.prod(map(atom, atoms), start=coefficient) for atoms, coefficient in size.terms)
 
 
+def substitute(size: Size, value: Callable[[Symbol], Size]) -> Size:
+    return evaluate(size, value, {**FUNCTIONS, "min": minimum, "max": maximum})
+
+
+def as_python(size: Size, name: Callable[[Symbol], str]) -> str:
+    """An expression for `size`. The caller gives the text for each symbol, so no name of a user's becomes code."""
+
+    def atom(a: Atom) -> str:
+        if isinstance(a, Symbol):
+            return name(a)
+        left, right = as_python(a.left, name), as_python(a.right, name)
+        return f"{a.name}({left}, {right})" if a.name.isalpha() else f"({left} {a.name} {right})"
+
+    terms = (" * ".join([str(c)] * (c != 1 or not atoms) + [*map(atom, atoms)]) for atoms, c in _terms(size))
+    return f"({' + '.join(terms)})"
+
+
+def evaluator(shape: Shape) -> Callable[[Mapping[str, int]], tuple[int, ...]]:
+    """A fast function from the symbols' values, by name, to the values of `shape`."""
+    names = {s.name: f"name{i}" for i, s in enumerate(dict.fromkeys(symbols(shape)))}
+    text = "".join(f"{as_python(size, lambda s: f'values[{names[s.name]}]')}, " for size in shape)
+    return eval(f"lambda values: ({text})", {alias: name for name, alias in names.items()})
+
+
 def hint(size: Size) -> int:
-    return size if isinstance(size, int) else evaluate(size, operator.attrgetter("hint"))
+    return size if isinstance(size, int) else _hint(size)
+
+
+@_remembered
+def _hint(size: Sym) -> int:
+    return evaluate(size, operator.attrgetter("hint"), {**FUNCTIONS, "//": lambda a, b: a // (b or 1)})
 
 
 def symbols(item: object) -> Iterator[Symbol]:

@@ -73,6 +73,8 @@ def reshape(shape: Shape, strides: Shape, new: Shape) -> Shape | None:
     """Strides that address the same elements, in row-major order, under the shape `new`, if there are any."""
     if 0 in shape:
         return (0,) * len(new)
+    if same(shape, strides, dense(shape)):
+        return tuple([0 if size == 1 else stride for size, stride in zip(new, dense(new))])
     runs: list[tuple[Size, Size]] = []  # (length, step) of each evenly spaced run, innermost first
     for size, stride in zip(reversed(shape), reversed(strides)):
         if size == 1:

@@ -1,18 +1,25 @@
 """Check that a graph keeps the rules of the IR."""
 
-from drypoint.ir import sizes
+from drypoint.ir import control, sizes
+from drypoint.ir.edit import subgraphs
 from drypoint.ir.graph import Graph, IRError, Value, require
 
 
 def verify(graph: Graph) -> None:
     """Raise `IRError` at the first broken rule."""
     try:
-        _verify(graph, frozenset(sizes.symbols(tuple(port.value.shape for port in graph.inputs))))
+        _verify(graph, {*given_symbols(graph)}, set())
     except IRError as error:
         raise IRError(f"in graph {graph.name}: {error}") from None
 
 
-def _verify(graph: Graph, bound: frozenset[sizes.Symbol]) -> None:
+def given_symbols(graph: Graph) -> list[sizes.Symbol]:
+    """Those whose values the caller gives."""
+    found = sizes.symbols(tuple((port.value.shape, port.strides) for port in graph.inputs))
+    return list(dict.fromkeys([*found, *graph.symbols]))
+
+
+def _verify(graph: Graph, bound: set[sizes.Symbol], verified: set[Graph]) -> None:
     defined: set[Value] = set()
 
     def define(value: Value) -> None:
@@ -31,14 +38,21 @@ def _verify(graph: Graph, bound: frozenset[sizes.Symbol]) -> None:
         use(node.inputs)
         types = list(node.op.infer(node.inputs, node.attrs))
         require(types == [value.type for value in node.outputs], f"{node.op.name} has results of the wrong type")
+        for inner in subgraphs(node):
+            if inner not in verified:
+                verified.add(inner)
+                _verify(inner, bound if node.op is control.call else set(bound), verified)
+        if node.op is control.bind:
+            require(bound.isdisjoint(sizes.symbols(node.attrs["size"])), f"{node.attrs['size']} is bound twice")
+            bound.update(sizes.symbols(node.attrs["size"]))
+        elif node.op is control.call and "body" not in node.attrs:
+            bound.update(s for value in node.outputs for n in value.shape for s in sizes.symbols(n) if sizes.of(s) == n)
         free = set(sizes.symbols(tuple(node.attrs.values()))) - bound
-        require(not free, f"{node.op.name} uses sizes that no input defines: {sorted(map(repr, free))}")
-        for attr in node.attrs.values():
-            if isinstance(attr, Graph):
-                _verify(attr, bound)
+        require(not free, f"{node.op.name} uses sizes that nothing defines: {sorted(map(repr, free))}")
         for value in node.outputs:
             define(value)
     use(graph.results())
+    require(bound >= {*sizes.symbols(tuple(port.strides for port in graph.outputs))}, "an output's strides are unknown")
     for value, strides in [port[:2] for port in graph.inputs] + [port[:2] for port in graph.outputs]:
         require(strides is None or len(strides) == value.rank, "strides do not match a rank")
     writable = {port.value for port in graph.inputs if not port.frozen}

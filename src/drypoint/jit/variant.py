@@ -63,8 +63,8 @@ class Variant:
         """As `Executable.run`. Unless it gives 0, nothing has changed."""
         addresses = (*addresses, *map(torch.Tensor.data_ptr, outputs))
         if not self.torch_nodes:
-            return executable.run(addresses, _threads())
+            return executable.run(addresses, _threads(), {})
         host = Host()
-        if status := executable.run(addresses, _threads(), host):
+        if status := executable.run(addresses, _threads(), {}, host):
             host.undo()
         return status

@@ -1,10 +1,14 @@
 """Private. From a graph to a plan: simplify, schedule as kernels, fuse, and place in memory."""
 
+from collections.abc import Sequence
+
 from drypoint.ir.graph import Graph
-from drypoint.ir.kernels import Target
+from drypoint.ir.kernels import Branch, Target, Task, While
 from drypoint.ir.plan import Plan
+from drypoint.ir.verifier import given_symbols
 from drypoint.passes.copies import elide_copies
 from drypoint.passes.fuse import fuse_pointwise
+from drypoint.passes.hoist import hoist_checks
 from drypoint.passes.memory import plan_memory
 from drypoint.passes.rows import fuse_rows
 from drypoint.passes.schedule import schedule
@@ -14,6 +18,15 @@ __all__ = ["make_plan"]
 
 
 def make_plan(graph: Graph, target: Target) -> Plan:
-    program = schedule(simplify(graph), target)
-    program.steps = fuse_rows(fuse_pointwise(elide_copies(program.steps)))
-    return plan_memory(program)
+    program = schedule(hoist_checks(simplify(graph)), target)
+    program.steps = _fuse(program.steps)
+    return plan_memory(program, given_symbols(graph))
+
+
+def _fuse(steps: Sequence[Task]) -> list[Task]:
+    def inside(step: Task) -> Task:
+        if isinstance(step, Branch | While):
+            return type(step)(step.condition, tuple(_fuse(step[1])), tuple(_fuse(step[2])))
+        return step
+
+    return [inside(step) for step in fuse_rows(fuse_pointwise(elide_copies(steps)))]

@@ -7,12 +7,14 @@ from itertools import count
 
 from drypoint.ir import strides as layout
 from drypoint.ir.kernels import (
+    Bind,
     Buffer,
     Contraction,
     Expr,
     HostCall,
     Kernel,
     Loop,
+    Task,
     leaves,
     permuted,
     reshaped,
@@ -27,21 +29,22 @@ _MAX_STORES = 12  # more would run out of registers, and make kernels too partic
 
 @dataclass(eq=False)
 class _Group:
-    step: Kernel | HostCall
+    step: Task
     position: int
     awaited: bool = False  # a later group depends on it, so it cannot move down
 
 
-def _is_pointwise(step: Kernel | HostCall) -> bool:
+def _is_pointwise(step: Task) -> bool:
     return isinstance(step, Loop) and not step.reduced and not step.serial and not can_fail(step)
 
 
-def fuse_pointwise(steps: Sequence[Kernel | HostCall]) -> list[Kernel | HostCall]:
+def fuse_pointwise(steps: Sequence[Task]) -> list[Task]:
     groups: list[_Group] = []
     writers: dict[Buffer, list[_Group]] = {}
     users: dict[Buffer, list[_Group]] = {}
     fallible: list[_Group] = []
     clock = count()
+    barrier = -1  # nothing moves up past a step that may bind a symbol
     for step in steps:
         buffers, targets = touched(step), written(step)
         producers = {group: None for buffer in buffers for group in writers.get(buffer, ())}
@@ -50,6 +53,8 @@ def fuse_pointwise(steps: Sequence[Kernel | HostCall]) -> list[Kernel | HostCall
             needs |= dict.fromkeys(fallible[-1:])
         latest = max((group.position for group in needs), default=-1)
         for home in sorted(producers, key=lambda group: -group.position) if _is_pointwise(step) else ():
+            if home.position < barrier:
+                continue
             if (home.position == latest or not home.awaited) and (merged := _merge(home.step, step)):
                 home.step, home.position = merged, home.position if home.position == latest else next(clock)
                 break
@@ -63,12 +68,14 @@ def fuse_pointwise(steps: Sequence[Kernel | HostCall]) -> list[Kernel | HostCall
             writers.setdefault(buffer, []).append(home)
         if can_fail(step):
             fallible.append(home)
+        if isinstance(step, Bind | HostCall):
+            barrier = home.position
     result = [group.step for group in sorted(groups, key=lambda group: group.position)]
     _keep_in_registers(result)
     return result
 
 
-def _merge(producer: Kernel | HostCall, consumer: Kernel | HostCall) -> Kernel | None:
+def _merge(producer: Task, consumer: Task) -> Kernel | None:
     assert isinstance(consumer, Loop)
     if not (isinstance(producer, Contraction) or (isinstance(producer, Loop) and _is_pointwise(producer))):
         return None
@@ -106,11 +113,11 @@ def _is_vectorisable(kernel: Loop | Contraction) -> bool:
     return not kernel.shape or kernel.shape[-1] == 1 or kernel.stores[-1].target.strides[-1] == 1
 
 
-def _keep_in_registers(steps: Sequence[Kernel | HostCall]) -> None:
+def _keep_in_registers(steps: Sequence[Task]) -> None:
     """A temporary that only one kernel touches needs no memory."""
     users = Counter(buffer for step in steps for buffer in touched(step))
     for step in steps:
         if isinstance(step, Contraction) or _is_pointwise(step):
             for buffer in written(step):
-                if buffer.role == "temp" and users[buffer] == 1:
+                if buffer.role == "temp" and users[buffer] == 1 and not buffer.pinned:
                     buffer.role = "register"

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from drypoint.ir import sizes
 from drypoint.ir import strides as layout
@@ -16,11 +16,10 @@ from drypoint.ir.dtypes import DType
 from drypoint.ir.kernels import (
     Buffer,
     Expr,
-    HostCall,
-    Kernel,
     Loop,
     Store,
     Target,
+    Task,
     leaves,
     load,
     map_leaves,
@@ -110,18 +109,18 @@ class Program:
     target: Target
     inputs: list[Buffer] = field(default_factory=list)
     outputs: list[tuple[Buffer, Shape, Shape]] = field(default_factory=list)
-    setup: list[Kernel | HostCall] = field(default_factory=list)
-    steps: list[Kernel | HostCall] = field(default_factory=list)
+    setup: list[Any] = field(default_factory=list)
+    steps: list[Task] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     made: dict[object, Lazy] = field(default_factory=dict)  # copies and packings, so that none is made twice
 
-    def emit(self, step: Kernel | HostCall) -> None:
+    def emit(self, step: Task) -> None:
         (self.setup if any(buffer.constant for buffer in written(step)) else self.steps).append(step)
 
     def allocate(self, dtype: DType, shape: Shape, strides: Shape, sources: Sequence[Lazy]) -> Lazy:
-        """New memory, for a result computed from `sources`."""
+        """New memory, for a result computed from `sources`. With none, it is filled at each call."""
         size = layout.span(shape, strides)
-        constant = isinstance(size, int) and all(source.constant for source in sources)
+        constant = isinstance(size, int) and bool(sources) and all(source.constant for source in sources)
         return in_memory(Buffer("temp", dtype, size, constant), shape, strides)
 
     def assign(self, target: Lazy, value: Lazy) -> None:

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from drypoint.ir.graph import Graph, Input, Node, Op, Output, Value, add_node, building, cursor
+from drypoint.ir import control
+from drypoint.ir.edit import needed_for
+from drypoint.ir.graph import Graph, Input, Location, Node, Op, Value, add_node, building, cursor
 
 # A rule takes a node whose inputs are rewritten already. It returns the value that replaces its result, or None.
 Rule = Callable[[Node], Any]
+_CONTROL_FLOW = (control.cond, control.while_loop)
 
 
 def source(value: Value, op: Op) -> Node | None:
@@ -14,21 +17,30 @@ def source(value: Value, op: Op) -> Node | None:
     return value.node if value.node is not None and value.node.op is op else None
 
 
-def rewrite(graph: Graph, rules: Mapping[Op, Sequence[Rule]]) -> Graph:
-    result = Graph(graph.name)
+def rewrite(graph: Graph, rules: Mapping[Op, Sequence[Rule]], keep: Callable[[Node], bool] = lambda _: False) -> Graph:
+    """A call is replaced by its body, unless `keep(call)`."""
+    result = Graph(graph.name, symbols=graph.symbols)
     new: dict[Value, Value] = {}
     seen: dict[Hashable, Sequence[Value]] = {}
 
-    def visit(nodes: Sequence[Node]) -> None:
+    def visit(nodes: Sequence[Node], location: Location | None = None) -> None:
         for node in nodes:
-            cursor.location = node.location
+            cursor.location = location or node.location
             inputs = tuple([new.get(value, value) for value in node.inputs])
             # repr tells 0.0 from -0.0, and lets NaN equal itself.
             key = (node.op, inputs, *[repr(v) if type(v) is float else v for _, v in sorted(node.attrs.items())])
-            if key not in seen or (node.ordered and node.outputs):
-                seen[key] = replace(add_node(node.op, inputs, node.attrs))
+            if node.op is control.call and "body" in node.attrs and not keep(node):
+                body = node.attrs["body"]
+                new.update(zip([port.value for port in body.inputs], inputs))
+                visit(body.nodes, node.location)
+                seen[key] = [new[port.value] for port in body.outputs]
+            elif key not in seen or node.op is control.call or (node.ordered and node.outputs):
+                seen[key] = replace(add_node(node.op, inputs, {k: inner(node, v) for k, v in node.attrs.items()}))
             for old, value in zip(node.outputs, seen[key]):
                 new[old], value.name = value, value.name or old.name
+
+    def inner(node: Node, attr: Any) -> Any:
+        return rewrite(attr, rules, keep) if isinstance(attr, Graph) and node.op in _CONTROL_FLOW else attr
 
     def replace(node: Node) -> Sequence[Value]:
         mark = len(result.nodes)
@@ -47,16 +59,7 @@ def rewrite(graph: Graph, rules: Mapping[Op, Sequence[Rule]]) -> Graph:
             new[value] = Value(value.type, None, value.name)
             result.inputs.append(Input(new[value], strides, frozen))
         visit(graph.nodes)
-    result.outputs = [Output(new[value], strides) for value, strides in graph.outputs]
+    result.outputs = [port._replace(value=new[port.value]) for port in graph.outputs]
     result.mutations = {new[old]: new[value] for old, value in graph.mutations.items() if new[old] is not new[value]}
-    result.nodes = _live_nodes(result)
+    result.nodes = needed_for(result.nodes, result.results(), lambda node: node.ordered)
     return result
-
-
-def _live_nodes(graph: Graph) -> list[Node]:
-    needed, live = set(graph.results()), []
-    for node in reversed(graph.nodes):
-        if node.ordered or not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs)
-            live.append(node)
-    return live[::-1]

@@ -8,7 +8,17 @@ from collections.abc import Sequence
 
 from drypoint.ir import sizes
 from drypoint.ir import strides as layout
-from drypoint.ir.kernels import Buffer, Expr, HostCall, Kernel, Loop, Rows, leaves, map_leaves, touched, written
+from drypoint.ir.kernels import (
+    Buffer,
+    Expr,
+    Loop,
+    Rows,
+    Task,
+    leaves,
+    map_leaves,
+    touched,
+    written,
+)
 from drypoint.ir.plan import ALIGNMENT
 from drypoint.ir.sizes import Size, hint, product
 from drypoint.passes.copies import can_fail
@@ -17,8 +27,8 @@ _MAX_STAGES = 12
 _FEW_ROWS, _LONG_ROW = 4, 1 << 14  # rows that are both few and long would leave threads idle
 
 
-def fuse_rows(steps: Sequence[Kernel | HostCall]) -> list[Kernel | HostCall]:
-    result: list[Kernel | HostCall] = []
+def fuse_rows(steps: Sequence[Task]) -> list[Task]:
+    result: list[Task] = []
     position = 0
     while position < len(steps):
         step, position = steps[position], position + 1
@@ -37,7 +47,7 @@ def fuse_rows(steps: Sequence[Kernel | HostCall]) -> list[Kernel | HostCall]:
     return [_localise(step, users) if isinstance(step, Rows) else step for step in result]
 
 
-def _join(rows: Rows, step: Kernel | HostCall, at: int) -> Rows | None:
+def _join(rows: Rows, step: Task, at: int) -> Rows | None:
     if not isinstance(step, Loop) or step.serial or step.across or can_fail(step) or len(rows.stages) >= _MAX_STAGES:
         return None
     outer = next((n for n in range(len(step.shape) + 1) if product(step.shape[:n]) == rows.length), None)
@@ -68,7 +78,7 @@ def _stays_in_row(leaf: Expr, stage: Loop, outer: int, length: Size) -> bool:
 
 def _localise(rows: Rows, users: Counter[Buffer]) -> Rows:
     """Shrink the temporaries that only this kernel touches to one row each, in the thread's scratch space."""
-    local = [buffer for buffer in dict.fromkeys(written(rows)) if buffer.role == "temp" and users[buffer] == 1]
+    local = [b for b in dict.fromkeys(written(rows)) if b.role == "temp" and users[b] == 1 and not b.pinned]
     stages = list(zip(rows.stages, rows.outer))
     starts: dict[Buffer, Size] = {}
     used: Size = 0

@@ -12,12 +12,17 @@ from drypoint.ir.kernels import (
     NO_GUARD,
     NO_SHIFT,
     Attention,
+    Bind,
+    Branch,
     Buffer,
     Expr,
     HostCall,
     Loop,
+    Sort,
     Store,
     Target,
+    Task,
+    While,
     literal,
     load,
     permuted,
@@ -53,9 +58,7 @@ class _Scheduler(Program):
         super().__init__(target)
         self.graph = graph
         self.status = Buffer("status", DType.i64, 1)
-        self.uses = Counter(graph.results())
-        for node in graph.nodes:
-            self.uses.update(set(node.inputs))
+        self.uses: Counter[Value] = Counter()
 
     @property
     def shape(self) -> Shape:
@@ -63,30 +66,55 @@ class _Scheduler(Program):
         return self.node.outputs[0].shape
 
     def run(self) -> Program:
-        values: dict[Value, Lazy] = {}
+        operands = []
         for value, strides, frozen in self.graph.inputs:
             strides = layout.dense(value.shape) if strides is None else strides
             self.inputs.append(Buffer("input", value.dtype, layout.span(value.shape, strides), frozen))
-            values[value] = in_memory(self.inputs[-1], value.shape, strides)
-        for node in self.graph.nodes:
-            self.node = node
-            rule = _pointwise if isinstance(self.node.op, Pointwise) else _RULES.get(self.node.op)
-            if rule is None:
-                raise NotImplementedError(f"`{self.node.op.name}` cannot be compiled to native code")
-            results = rule(self, *[values[value] for value in self.node.inputs], **self.node.attrs)
-            for value, x in zip(self.node.outputs, results if isinstance(results, list) else [results]):
-                shared = self.uses[value] > 1 and not x.free
-                values[value] = self.realise(x) if shared or x.terms > _MAX_TERMS else x
-        for value, strides in self.graph.outputs:
-            strides = layout.dense(value.shape) if strides is None else strides
+            operands.append(in_memory(self.inputs[-1], value.shape, strides))
+        values = self.compute(self.graph, operands)
+        for value, strides, free in self.graph.outputs:
+            strides = layout.dense(value.shape, values[value].order() if free else None) if strides is None else strides
             buffer = Buffer("output", value.dtype, layout.span(value.shape, strides))
             self.outputs.append((buffer, value.shape, strides))
             self.assign(in_memory(buffer, value.shape, strides), values[value])
-        self._write_back([(values[old], values[new]) for old, new in self.graph.mutations.items()])
+        self.write_back([(values[old], values[new]) for old, new in self.graph.mutations.items()])
         return self
 
-    def _write_back(self, mutations: Sequence[tuple[Lazy, Lazy]]) -> None:
+    def compute(self, graph: Graph, operands: Sequence[Lazy]) -> dict[Value, Lazy]:
+        values = dict(zip([port.value for port in graph.inputs], operands))
+        self.uses = Counter(graph.results())
+        for node in graph.nodes:
+            self.uses.update(set(node.inputs))
+        for node in graph.nodes:
+            self.node = node
+            rule = _pointwise if isinstance(node.op, Pointwise) else _RULES[node.op]
+            results = rule(self, *[values[value] for value in node.inputs], **node.attrs)
+            for value, x in zip(node.outputs, results if isinstance(results, list) else [results]):
+                shared = self.uses[value] > 1 and not x.free
+                values[value] = self.realise(x) if shared or x.terms > _MAX_TERMS else x
+        return values
+
+    def block(self, graph: Graph, operands: Sequence[Lazy], targets: Sequence[Lazy]) -> tuple[Task, ...]:
+        """The steps that run a subgraph and leave its results in `targets`."""
+        outer = self.steps, self.made, self.uses
+        self.steps, self.made = [], {}
+        values = self.compute(graph, operands)
+        self.write_back([(target, values[port.value]) for target, port in zip(targets, graph.outputs)])
+        steps = tuple(self.steps)
+        self.steps, self.made, self.uses = outer
+        return steps
+
+    def pinned(self, x: Lazy) -> Lazy:
+        x = self.realise(x)
+        x.expr.buffer.pinned = True
+        return x
+
+    def variable(self, dtype: DType, shape: Shape) -> Lazy:
+        return self.pinned(self.allocate(dtype, shape, layout.dense(shape), []))
+
+    def write_back(self, mutations: Sequence[tuple[Lazy, Lazy]]) -> None:
         """Inputs are overwritten last, after every check, and only once all new values have read the old ones."""
+        mutations = [(old, new) for old, new in mutations if old != new]
         targets = {old.expr.buffer for old, _ in mutations}
         ready = [new if targets.isdisjoint(touched(new.expr)) else self.copy(new, []) for _, new in mutations]
         for (old, _), new in zip(mutations, ready):
@@ -273,6 +301,13 @@ def _scan(s: _Scheduler, x: Lazy, *, combine: str, axis: int) -> Lazy:
     return Lazy(x.shape, _apply("cast", x.expr.dtype, result.expr), 1)
 
 
+@_rule(ops.argsort)
+def _argsort(s: _Scheduler, x: Lazy, *, descending: bool) -> Lazy:
+    result = s.allocate(DType.i64, x.shape, layout.dense(x.shape), [x])
+    s.emit(Sort(x.shape, descending, (Store(result.expr, s.realise(x).expr),)))
+    return result
+
+
 @_rule(ops.matmul)
 def _matmul(s: _Scheduler, a: Lazy, b: Lazy) -> Lazy:
     return contract.matmul(s, a, b, s.uses[s.node.inputs[1]])
@@ -305,6 +340,30 @@ def _check(s: _Scheduler, condition: Lazy, *, error: bool, message: str) -> list
     number = _apply("where", DType.i64, condition.expr, literal(0, DType.i64), literal(len(s.checks), DType.i64))
     s.emit(Loop((), (Store(load(s.status, ()), number),)))
     return []
+
+
+@_rule(control.bind)
+def _bind(s: _Scheduler, value: Lazy, *, size: sizes.Sym) -> list[Lazy]:
+    s.emit(Bind(next(sizes.symbols(size)), s.pinned(value).expr))
+    return []
+
+
+@_rule(control.cond)
+def _cond(s: _Scheduler, predicate: Lazy, *operands: Lazy, then: Graph, otherwise: Graph) -> list[Lazy]:
+    results = [s.variable(*value.type) for value in s.node.outputs]
+    condition, *given = map(s.pinned, (predicate, *operands))
+    s.emit(Branch(condition.expr, s.block(then, given, results), s.block(otherwise, given, results)))
+    return results
+
+
+@_rule(control.while_loop)
+def _while_loop(s: _Scheduler, *operands: Lazy, test: Graph, body: Graph) -> list[Lazy]:
+    condition, carried = s.variable(DType.bool, ()), [s.variable(*value.type) for value in s.node.outputs]
+    for variable, first in zip(carried, operands):
+        s.assign(variable, first)
+    given = carried + [s.pinned(x) for x in operands[len(carried) :]]
+    s.emit(While(condition.expr, s.block(test, given, [condition]), s.block(body, given, carried)))
+    return carried
 
 
 @_rule(control.call)

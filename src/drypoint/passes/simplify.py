@@ -8,8 +8,10 @@ from typing import Any
 
 from drypoint.ir import control, ops
 from drypoint.ir import pointwise as pw
-from drypoint.ir.dtypes import COMPUTED, Number
-from drypoint.ir.graph import OPS, Graph, Node, Op, Value, add_node
+from drypoint.ir.dtypes import COMPUTED, HALVES, Number
+from drypoint.ir.edit import inline, prune
+from drypoint.ir.graph import OPS, Graph, Node, Op, Value
+from drypoint.ir.sizes import at_most
 from drypoint.ir.strides import dense, pick, same
 from drypoint.passes.rewrite import Rule, rewrite, source
 
@@ -29,7 +31,7 @@ _ARITHMETIC: dict[Op, Callable[..., Number]] = {
 
 
 def simplify(graph: Graph) -> Graph:
-    return rewrite(graph, _RULES)
+    return prune(rewrite(graph, _RULES))
 
 
 def _rule(*targets: Op) -> Callable[[Rule], Rule]:
@@ -82,7 +84,9 @@ def _rearranged_fill(node: Node) -> Value | None:
 @_rule(ops.cast)
 def _cast_fill(node: Node) -> Value | None:
     number, (low, high) = _uniform(node.inputs[0]), node.attrs["dtype"].limits
-    return _filled(node, number) if number is not None and low <= number <= high and abs(number) <= 2**53 else None
+    if number is None or node.attrs["dtype"] in HALVES:
+        return None
+    return _filled(node, number) if low <= number <= high and abs(number) <= 2**53 else None
 
 
 @_rule(*_ARITHMETIC)
@@ -150,9 +154,24 @@ def _passing_check(node: Node) -> list[Value] | None:
 
 
 @_rule(control.custom_backward)
-def _inline_forward(node: Node) -> list[Value]:
-    forward: Graph = node.attrs["forward"]
-    new = dict(zip((port.value for port in forward.inputs), node.inputs))
-    for inner in forward.nodes:
-        new.update(zip(inner.outputs, add_node(inner.op, [new[value] for value in inner.inputs], inner.attrs).outputs))
-    return [new[port.value] for port in forward.outputs]
+def _forward_only(node: Node) -> list[Value]:
+    return list(node.inputs[: node.attrs["count"]])
+
+
+@_rule(control.cond)
+def _known_branch(node: Node) -> list[Value] | None:
+    taken = _uniform(node.inputs[0])
+    return None if taken is None else inline(node.attrs["then" if taken else "otherwise"], node.inputs[1:])
+
+
+@_rule(ops.cast)
+def _there_and_back(node: Node) -> Value | None:
+    """A half float that was widened, and is narrowed again."""
+    inner = source(node.inputs[0], ops.cast)
+    return inner.inputs[0] if inner and inner.inputs[0].dtype is node.attrs["dtype"] in HALVES else None
+
+
+@_rule(ops.reduce)
+def _extreme_of_fill(node: Node) -> Value | None:
+    number, full = _uniform(node.inputs[0]), all(at_most(1, size) for size in node.inputs[0].shape)
+    return _filled(node, number) if number is not None and full and node.attrs["combine"].endswith("imum") else None

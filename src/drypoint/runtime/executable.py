@@ -2,92 +2,29 @@
 
 import ctypes
 import struct
-from collections.abc import Callable, Mapping, Sequence
-from itertools import groupby
-from typing import Any
+from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
-from drypoint.ir import plan as layout
-from drypoint.ir.plan import ALIGNMENT, Address, HostStep, Image, Plan, Region, Step
-from drypoint.ir.sizes import Size, evaluate
+from drypoint.ir import plan as words
+from drypoint.ir.plan import Address, BindStep, HostStep, Image, Plan
+from drypoint.ir.sizes import evaluate, hint
 from drypoint.runtime.elf import Library
+from drypoint.runtime.frames import Block, Frame, Layout
 
 _Driver = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 HOST_FAILED = -1
 
-# Runs a host step on its operands' addresses. It gives an (owner, address) pair for each result, or None on failure.
-Host = Callable[[HostStep, list[int]], Sequence[tuple[object, int]] | None]
 
+class Host(Protocol):
+    """What a run needs done in Python. `sizes` holds the value of each symbol so far."""
 
-def _aligned(size: int) -> np.ndarray:
-    """Zeroed, because tiles compute on their padding, and subnormal junk there would be slow."""
-    memory = np.zeros(size + ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % ALIGNMENT :][:size]
+    def call(self, step: HostStep, addresses: list[int], sizes: dict[str, int]) -> Sequence[int] | None:
+        """Run an operator and bind its new symbols. The addresses of its results, which the host keeps, or None."""
 
-
-def _place(regions: Mapping[int, Region], size: Callable[[Size], int]) -> tuple[np.ndarray, dict[int, int]]:
-    """One block of memory for all of `regions`, and the address of each."""
-    starts, used = {}, 0
-    for word, region in regions.items():
-        starts[word] = used
-        used += -(-max(map(size, region.sizes)) // ALIGNMENT) * ALIGNMENT
-    memory = _aligned(used)
-    for word, region in regions.items():
-        memory[starts[word] : starts[word] + len(region.data)] = np.frombuffer(region.data, np.uint8)
-    return memory, {word: memory.ctypes.data + start for word, start in starts.items()}
-
-
-class _Frame:
-    """All that one call in flight writes, for one set of sizes and up to `threads` threads."""
-
-    def __init__(
-        self,
-        owner: "Executable",
-        steps: Sequence[Step | HostStep],
-        regions: Mapping[int, Region],
-        threads: int,
-        sizes: Mapping[str, int] | None,
-    ) -> None:
-        self.threads, self.sizes = threads, sizes
-        self.words = (ctypes.c_int64 * owner.plan.words)()
-        self.address = ctypes.addressof(self.words)
-        launches = [owner.launches[step.kernel] for step in steps if isinstance(step, Step)]
-        stride = -(-max((self.size(launch.scratch) for launch in launches), default=0) // 4096) * 4096
-        self.scratch = _aligned(stride * threads)
-        self.arena, addresses = _place(regions, self.size)
-        header = {
-            layout.STATUS_ADDRESS: self.address + 8 * layout.STATUS,
-            layout.PARALLEL: owner.parallel,
-            layout.SCRATCH: self.scratch.ctypes.data,
-            layout.SCRATCH_STRIDE: stride,
-        }
-        for word, value in (header | owner.constants | addresses).items():
-            self.words[word] = value
-        self.tables: list[np.ndarray] = []
-        self.stretches: list[Any] = []  # host steps, and the (start, end) addresses of tables of native steps
-        for native, group in groupby(steps, lambda step: isinstance(step, Step)):
-            run = list(group)
-            self.stretches += [self._table(owner, run)] if native else run
-
-    def size(self, size: Size) -> int:
-        return evaluate(size, lambda symbol: (self.sizes or {})[symbol.name])
-
-    def locate(self, address: Address) -> int:
-        return self.words[address.word] + self.size(address.offset)
-
-    def _table(self, owner: "Executable", steps: Any) -> tuple[int, int]:
-        table: list[int] = []
-        for step in steps:
-            launch = owner.launches[step.kernel]
-            arguments = [number for word, offset in step.addresses for number in (word, self.size(offset))]
-            arguments += [
-                number for symbol in launch.symbols for number in (layout.ZERO, (self.sizes or {})[symbol.name])
-            ]
-            function = owner.library.symbols[layout.kernel_name(step.kernel)]
-            table += [function, self.size(launch.items), launch.grain, layout.ARGUMENTS + len(arguments), *arguments]
-        self.tables.append(np.array(table, np.int64))
-        return self.tables[-1].ctypes.data, self.tables[-1].ctypes.data + 8 * len(table)
+    def allocate(self, output: int, sizes: dict[str, int]) -> int:
+        """The address for an output whose size has only now become known."""
 
 
 class Executable:
@@ -98,40 +35,66 @@ class Executable:
     """
 
     def __init__(self, plan: Plan, image: Image, inputs: Sequence[int], parallel: int = 0, threads: int = 1) -> None:
-        self.plan, self.launches, self.parallel = plan, image.launches, parallel
-        self.library = Library(image.code)
-        self._driver = _Driver(self.library.symbols[layout.DRIVER])
+        self.plan, self.library = plan, Library(image.code)
+        self.driver = _Driver(self.library.symbols[words.DRIVER])
+        self._first_output = words.HEADER + len(inputs)
         self._bind = struct.Struct(f"{1 + len(inputs) + len(plan.outputs)}q").pack_into
-        self._idle: list[_Frame] = []
-        self._constant_memory, self.constants = _place(plan.constants, int)  # type: ignore[arg-type]
+        self._idle: list[Frame] = []
+        self._constants = {word: Block(hint(region.sizes[0])) for word, region in plan.constants.items()}
+        for word, block in self._constants.items():
+            block.bytes[: len(plan.constants[word].data)] = np.frombuffer(plan.constants[word].data, np.uint8)
+        self._fixed = {words.PARALLEL: parallel} | {word: block.address for word, block in self._constants.items()}
+        launches = [(self.library.symbols[words.kernel_name(i)], launch) for i, launch in enumerate(image.launches)]
+        self.layout = Layout(plan.steps, plan.arena, launches, plan.late)
+        for number, output in enumerate(plan.outputs):
+            self.layout.stage(output).outputs.append(number)
         if plan.setup:
-            frame = _Frame(self, plan.setup, plan.setup_arena, threads, None)
-            self._bind(frame.words, 8 * layout.THREADS, threads, *inputs, *[0] * len(plan.outputs))
-            self._driver(frame.address, *frame.stretches[0])
+            frame = Frame(Layout(plan.setup, plan.setup_arena, launches, {}), plan.words, self._fixed, threads)
+            frame.prepare(-1, {})
+            self._bind(frame.words, 8 * words.THREADS, threads, *inputs, *[0] * len(plan.outputs))
+            self.driver(frame.address, frame.first, frame.last)
 
-    def run(
-        self, addresses: Sequence[int], threads: int, host: Host | None = None, sizes: Mapping[str, int] | None = None
-    ) -> int:
-        """0, the number (from 1) of the check that failed, or `HOST_FAILED`. `addresses`: inputs, then outputs."""
+    def new_frame(self, threads: int, sizes: dict[str, int]) -> Frame:
+        frame = Frame(self.layout, self.plan.words, self._fixed, threads)
+        frame.prepare(-1, sizes)
+        return frame
+
+    def run(self, addresses: Sequence[int], threads: int, sizes: dict[str, int], host: Host | None = None) -> int:
+        """0, the number (from 1) of the check that failed, or `HOST_FAILED`. `addresses`: inputs, then outputs.
+
+        The symbols that the run binds are added to `sizes`. A plan with such symbols, or with calls, needs a `host`.
+        """
         try:
             frame = self._idle.pop()
         except IndexError:
-            frame = None
-        if frame is None or frame.threads < threads or frame.sizes != sizes:
-            frame = _Frame(self, self.plan.steps, self.plan.arena, threads, sizes)
-        self._bind(frame.words, 8 * layout.THREADS, threads, *addresses)
-        status = 0
-        owners = []
-        for stretch in frame.stretches:
-            if type(stretch) is tuple:
-                status = self._driver(frame.address, *stretch)
-            elif host and (results := host(stretch, [frame.locate(at) for _, at in stretch.operands])) is not None:
-                for word, (owner, address) in zip(stretch.results, results):
-                    frame.words[word] = address
-                    owners.append(owner)
-            else:
-                status = HOST_FAILED
-            if status:
-                break
+            frame = self.new_frame(threads, sizes)
+        if frame.threads < threads:
+            frame = self.new_frame(threads, sizes)
+        elif sizes:
+            frame.prepare(-1, sizes)
+        self._bind(frame.words, 8 * words.THREADS, threads, *addresses)
+        status = self.driver(frame.address, frame.first, frame.last)
+        while status < 0 and host and self._pause(frame, -status - 1, sizes, host):
+            status = self.driver(frame.address, frame.first + 8 * self.layout.starts[-status], frame.last)
         self._idle.append(frame)
-        return status
+        return max(status, HOST_FAILED)
+
+    def _pause(self, frame: Frame, number: int, sizes: dict[str, int], host: Host) -> bool:
+        def locate(address: Address) -> int:
+            return frame.words[address.word] + evaluate(address.offset, lambda symbol: sizes[symbol.name])
+
+        step = self.plan.steps[number]
+        if isinstance(step, BindStep):
+            value = sizes[step.symbol.name] = ctypes.c_int64.from_address(locate(step.address)).value
+            if value < step.symbol.low or (step.symbol.high is not None and value > step.symbol.high):
+                return False
+        elif isinstance(step, HostStep):
+            if (results := host.call(step, [locate(address) for _, address in step.operands], sizes)) is None:
+                return False
+            for word, address in zip(step.results, results):
+                frame.words[word] = address
+        if number in self.layout.stages:
+            frame.prepare(number, sizes)
+            for output in self.layout.stages[number].outputs:
+                frame.words[self._first_output + output] = host.allocate(output, sizes)
+        return True

@@ -99,7 +99,7 @@ def promote(*operands: Operand) -> list[Value]:
 
 
 def full(shape: Sequence[Size], number: Number, dtype: DType) -> Value:
-    only_if(dtype.kind != "x")
+    only_if(dtype.kind not in "xh")
     return ops.full(value=dtype.convert(number), shape=tuple(shape), dtype=dtype)
 
 

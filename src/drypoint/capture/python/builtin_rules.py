@@ -256,7 +256,8 @@ FAMILIES.extend([_iterator_methods, lambda f: _flatten if getattr(f, "__self__",
 @rule(isinstance, issubclass)
 def _is_kind_of(t: Tracer, function: Any, value: Any, classes: Any) -> bool:
     if type(classes) is tuple or type(classes) is types.UnionType:
-        return any(_is_kind_of(t, function, value, cls) for cls in getattr(classes, "__args__", classes))
+        options: Any = getattr(classes, "__args__", classes)
+        return any(_is_kind_of(t, function, value, cls) for cls in options)
     if function is isinstance and type(value) is classes:
         return True
     check = t.special(classes, "__instancecheck__" if function is isinstance else "__subclasscheck__")

@@ -56,7 +56,7 @@ def _method(access: str, changes: bool, roles: str) -> Rule:
         elif access == "element" and type(positional[0]) is int:
             t.element(owner, positional[0])
         elif access:
-            {"length": t.length, "deep": t.inspected}.get(access, t.open)(owner)
+            getattr(t, {"deep": "inspected", "element": "open"}.get(access, access))(owner)
         if not changes or id(owner) not in t.known:
             return method(owner, *positional, **named)
         # The effect keeps a copy of what is consumed: the original may be used up, or may change later in the call.

@@ -1,0 +1,126 @@
+"""The memory of one call in flight: its words, its table of steps, its arenas and its threads' scratch space."""
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from drypoint.ir import plan as words
+from drypoint.ir.plan import ALIGNMENT, Address, Jump, Launch, Region, Step, stage_of
+from drypoint.ir.sizes import Size, evaluator, of
+
+_PAGE = 4096
+
+
+class Block:
+    """Aligned memory. Zeroed, because tiles compute on their padding, and subnormal junk there would be slow."""
+
+    def __init__(self, size: int = 0) -> None:
+        memory = np.zeros(size + ALIGNMENT, np.uint8)
+        self.bytes = memory[-memory.ctypes.data % ALIGNMENT :][:size]
+        self.size, self.address = size, memory.ctypes.data + -memory.ctypes.data % ALIGNMENT
+
+    def at_least(self, size: int) -> "Block":
+        return self if size <= self.size else Block(max(size, self.size + self.size // 2))
+
+
+class Stage:
+    """The sizes that become known at one moment of a run, and where they go."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[Size, int] = {}
+        self.cells: list[int] = []  # of the table
+        self.cell_sizes: list[int] = []
+        self.regions: dict[int, list[int]] = {}
+        self.scratch: list[int] = []
+        self.outputs: list[int] = []
+        self.evaluate: Any = None
+
+    def number(self, size: Size) -> int:
+        return self.sizes.setdefault(size, len(self.sizes))
+
+
+class Layout:
+    """What all the frames of a sequence of steps share. A step that is not native pauses the driver."""
+
+    def __init__(
+        self,
+        steps: Sequence[Any],
+        regions: Mapping[int, Region],
+        launches: Sequence[tuple[int, Launch]],
+        late: dict[str, int],
+    ) -> None:
+        self.late, self.stages = late, {stage: Stage() for stage in (-1, *late.values())}
+        rows = [self._row(number, step, launches) for number, step in enumerate(steps)]
+        self.starts = np.cumsum([0, *map(len, rows)]).tolist()
+        for number, step in enumerate(steps):
+            if type(step) is Jump:
+                rows[number][words.ITEMS] = self.starts[step.to] - self.starts[number]
+        table = [size for row in rows for size in row]
+        for cell, size in enumerate(table):
+            if not isinstance(size, int):
+                stage = self.stage(size)
+                stage.cells.append(cell)
+                stage.cell_sizes.append(stage.number(size))
+        self.table = np.array([size if isinstance(size, int) else 0 for size in table], np.int64)
+        for word, region in regions.items():
+            self.stage(region.sizes).regions[word] = [*map(self.stage(region.sizes).number, region.sizes)]
+        for size in {launches[step.kernel][1].scratch for step in steps if type(step) is Step}:
+            self.stage(size).scratch.append(self.stage(size).number(size))
+        for stage in self.stages.values():
+            stage.evaluate = evaluator(tuple(stage.sizes))
+
+    def stage(self, sizes: object) -> Stage:
+        return self.stages[stage_of(sizes, self.late)]
+
+    @staticmethod
+    def _row(number: int, step: Any, launches: Sequence[tuple[int, Launch]]) -> list[Size]:
+        addresses: Sequence[Address] = ()
+        if type(step) is Step:
+            function, launch = launches[step.kernel]
+            head = [function, launch.items, launch.grain]
+            addresses = (*step.addresses, *(Address(words.ZERO, of(symbol)) for symbol in launch.symbols))
+        elif type(step) is Jump:
+            head, addresses = [words.JUMP, 0, 1], [step.condition]
+        else:
+            head = [words.PAUSE, number + 1, 1]
+        return [*head, words.ARGUMENTS + 2 * len(addresses), *(part for address in addresses for part in address)]
+
+
+class Frame:
+    """For up to `threads` threads. It grows with the sizes that it meets."""
+
+    def __init__(self, layout: Layout, size: int, fixed: Mapping[int, int], threads: int) -> None:
+        self.layout, self.threads = layout, threads
+        self.words = (ctypes.c_int64 * size)()
+        self.address = ctypes.addressof(self.words)
+        for word, value in {**fixed, words.STATUS_ADDRESS: self.address + 8 * words.STATUS}.items():
+            self.words[word] = value
+        self.table = layout.table.copy()
+        self.first = self.table.ctypes.data
+        self.last = self.first + self.table.nbytes
+        self._scratch = Block()
+        self._arenas = {stage: Block() for stage in layout.stages}
+        self._prepared: dict[int, tuple[int, ...]] = {}
+
+    def prepare(self, number: int, sizes: Mapping[str, int]) -> None:
+        stage = self.layout.stages[number]
+        values = stage.evaluate(sizes)
+        if values == self._prepared.get(number):
+            return
+        self._prepared.pop(number, None)  # in case memory runs out half way
+        if stage.cells:
+            self.table[stage.cells] = np.array(values, np.int64)[stage.cell_sizes]
+        starts, used = {}, 0
+        for word, numbers in stage.regions.items():
+            starts[word] = used
+            used += -(-max(0, *[values[i] for i in numbers]) // ALIGNMENT) * ALIGNMENT
+        arena = self._arenas[number] = self._arenas[number].at_least(used)
+        for word, start in starts.items():
+            self.words[word] = arena.address + start
+        stride = -(-max([values[i] for i in stage.scratch], default=0) // _PAGE) * _PAGE
+        if stride > self.words[words.SCRATCH_STRIDE]:
+            self._scratch = self._scratch.at_least(stride * self.threads)
+            self.words[words.SCRATCH], self.words[words.SCRATCH_STRIDE] = self._scratch.address, stride
+        self._prepared[number] = values
