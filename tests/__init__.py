@@ -1,0 +1,1 @@
+"""Tests mirror the source tree, and take eager PyTorch as the oracle."""
