@@ -1,0 +1,35 @@
+"""The LLVM text for a plan's kernels, and for the driver that runs them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from drypoint.codegen.attention import emit_attention
+from drypoint.codegen.builder import Module
+from drypoint.codegen.contraction import emit_contraction
+from drypoint.codegen.driver import emit_driver
+from drypoint.codegen.kernel import KernelFunction
+from drypoint.codegen.loops import emit_loop, emit_rows
+from drypoint.codegen.pack import emit_pack
+from drypoint.codegen.scalar import emit_pointwise
+from drypoint.codegen.sort import emit_sort
+from drypoint.ir.kernels import Attention, Contraction, Kernel, Loop, Pack, Rows, Sort, Target
+from drypoint.ir.plan import Launch, kernel_name
+
+_EMITTERS: dict[type, Callable[[KernelFunction, Any], Launch]] = {
+    Loop: emit_loop,
+    Rows: emit_rows,
+    Contraction: emit_contraction,
+    Pack: emit_pack,
+    Attention: emit_attention,
+    Sort: emit_sort,
+}
+
+
+def write_module(kernels: Sequence[Kernel], target: Target) -> tuple[str, list[Launch]]:
+    module = Module(target, emit_pointwise)
+    launches = [
+        _EMITTERS[type(kernel)](KernelFunction(module, kernel_name(number), kernel), kernel)
+        for number, kernel in enumerate(kernels)
+    ]
+    emit_driver(module)
+    return module.text(), launches
