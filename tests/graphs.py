@@ -1,0 +1,51 @@
+"""Run a graph's text on native code, with no recorder in between."""
+
+import textwrap
+
+import torch
+
+from drypoint.capture.torch_internals import openmp_parallel
+from drypoint.codegen import build_image, host_target
+from drypoint.ir import sizes
+from drypoint.ir.parser import parse_graph
+from drypoint.passes import make_plan
+from drypoint.runtime.executable import Executable
+
+
+class CheckFailed(Exception):
+    pass
+
+
+def parse(text):
+    return parse_graph(textwrap.dedent(text))
+
+
+class NativeGraph:
+    """Takes one tensor for each input, laid out as the graph declares, and the value of each symbol by keyword."""
+
+    def __init__(self, text):
+        target = host_target()
+        self.plan = make_plan(parse(text), target)
+        self.image = build_image(self.plan.kernels, target)
+        self.executable = None
+
+    def __call__(self, *inputs, **symbols):
+        addresses = [tensor.data_ptr() for tensor in inputs]
+        self.executable = self.executable or Executable(self.plan, self.image, addresses, openmp_parallel(), 2)
+        self.outputs = {}
+        for number, output in enumerate(self.plan.outputs):
+            known = all(symbol.name in symbols for symbol in sizes.symbols(output))
+            addresses.append(self.allocate(number, symbols) if known else 0)
+        if status := self.executable.run(addresses, 2, symbols, self):
+            raise CheckFailed(self.plan.checks[status - 1].message if status > 0 else "a size is out of range")
+        return [self.outputs[number] for number in range(len(self.outputs))]
+
+    def allocate(self, number, symbols):
+        (dtype, shape), strides = self.plan.outputs[number]
+        shape, strides = (sizes.evaluator(part)(symbols) for part in (shape, strides))
+        self.outputs[number] = torch.empty_strided(shape, strides, dtype=getattr(torch, dtype.long_name))
+        return self.outputs[number].data_ptr()
+
+
+def run_graph(text, *inputs, **symbols):
+    return NativeGraph(text)(*inputs, **symbols)
