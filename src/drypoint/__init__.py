@@ -1,57 +1,34 @@
 """Drypoint compiles PyTorch programs to native code for CPUs.
 
-The names in `__all__` are the whole public interface. Every submodule is private.
+The names in `__all__` are the whole public interface. Every submodule but `runtime` is private. Each name is imported
+at its first use, so that `import drypoint` needs neither torch nor llvmlite.
 """
 
-import functools as _functools
-import os as _os
+import importlib as _importlib
 import typing as _t
 
-from drypoint._errors import CaptureError
+from drypoint._errors import ArchiveError, CaptureError, ConstraintError, InputError, VerificationError
 
 if _t.TYPE_CHECKING:
-    from drypoint.jit.report import Report as _Report
+    from drypoint.jit.api import compile, explain
 
-__all__ = ["CaptureError", "compile", "explain"]
+_MODULES = {
+    "jit.api": "compile explain",
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
-_F = _t.TypeVar("_F", bound=_t.Callable[..., _t.Any])
+__all__ = ["ArchiveError", "CaptureError", "ConstraintError", "InputError", "VerificationError", "compile", "explain"]
 
+if not _t.TYPE_CHECKING:  # or type checkers would take any misspelt name for a member
 
-@_t.overload
-def compile(f: _F, *, fullgraph: bool = False, dynamic: bool | None = None, freeze: bool = False) -> _F: ...
-@_t.overload
-def compile(*, fullgraph: bool = False, dynamic: bool | None = None, freeze: bool = False) -> _t.Callable[[_F], _F]: ...
-def compile(f: _t.Any = None, *, fullgraph: bool = False, dynamic: bool | None = None, freeze: bool = False) -> _t.Any:
-    """A stand-in for the module, function or method `f` that gives the same results, from native code.
-
-    The first call is recorded as it runs. A later one runs the recording if all that it read is still the same, and
-    is recorded in turn if not. A call that cannot be recorded runs eagerly; `explain` says why.
-
-    Args:
-        f: What to compile. Left out, the result is a decorator.
-        fullgraph: Raise `CaptureError` for a call that cannot be recorded.
-        dynamic: Accepted as in `torch.compile`. Whatever its value, each new set of sizes is recorded.
-        freeze: Your promise that parameters and buffers stay as they are, so that they may be packed and folded.
-    """
-    for name, value in {
-        "fullgraph": fullgraph,
-        "dynamic": False if dynamic is None else dynamic,
-        "freeze": freeze,
-    }.items():
-        if not isinstance(value, bool):
-            raise TypeError(f"drypoint.compile: {name} must be True or False, not {value!r}")
-    if f is None:
-        return _functools.partial(compile, fullgraph=fullgraph, dynamic=dynamic, freeze=freeze)
-    if _os.environ.get("DRYPOINT_DISABLE", "0") not in ("", "0") and callable(f):
-        return f
-    from drypoint.jit.wrappers import wrap
-
-    return wrap(f, {"fullgraph": fullgraph, "freeze": freeze})
+    def __getattr__(name: str) -> _t.Any:
+        if name == "runtime":
+            return _importlib.import_module("drypoint.runtime")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'drypoint' has no attribute {name!r}")
+        found = globals()[name] = getattr(_importlib.import_module(f"drypoint.{_HOMES[name]}"), name)
+        return found
 
 
-def explain(compiled: _t.Callable[..., _t.Any]) -> "_Report":
-    """A report on the calls so far of what `compile` returned."""
-    from drypoint.jit.report import report
-    from drypoint.jit.wrappers import dispatchers
-
-    return report(dispatchers(compiled))
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

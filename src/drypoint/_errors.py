@@ -4,7 +4,7 @@ import linecache
 
 
 class CaptureError(RuntimeError):
-    """A call under `fullgraph=True` could not be compiled whole."""
+    """A call could not be recorded whole, for `export` or under `fullgraph=True`."""
 
     __module__ = "drypoint"
 
@@ -15,3 +15,27 @@ class CaptureError(RuntimeError):
         category, problem, file, line, hint = self.args
         place = f"\n  {file}:{line}    {linecache.getline(file, line).strip()}" if file else ""
         return f"[{category}] {problem}{place}\n  Fix: {hint}"
+
+
+class ConstraintError(CaptureError, ValueError):
+    """The sizes declared in `dynamic_shapes` do not fit the example, or the code."""
+
+    __module__ = "drypoint"
+
+
+class InputError(ValueError, RuntimeError):
+    """An exported program was called with arguments that it was not exported for."""
+
+    __module__ = "drypoint"
+
+
+class VerificationError(RuntimeError):
+    """A program breaks a rule of the IR, or its signature does not describe its graph."""
+
+    __module__ = "drypoint"
+
+
+class ArchiveError(ValueError):
+    """A file is not a sound archive, or not one that this version can open."""
+
+    __module__ = "drypoint"
