@@ -10,7 +10,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 _HEADER, _SECTION, _SYMBOL, _RELOCATION = map(struct.Struct, ("<18xH20xQ12xH", "<IIQQQQIIQQ", "<IBBHQQ", "<QIIq"))
-_SYMBOL_TABLE, _RELOCATIONS, _NO_BITS, _ALLOCATED = 2, 4, 8, 2
+_SYMBOL_TABLE, _RELOCATIONS, _NO_BITS = 2, 4, 8
+_WRITABLE, _ALLOCATED = 1, 2
 _STUB = 16  # bytes in the jump to a function of the C library, which may be too far for a call to reach
 
 
@@ -71,7 +72,7 @@ _MACHINES = {
 
 
 @functools.cache
-def _c_library() -> ctypes.CDLL:
+def c_library() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)  # the interpreter is linked with libc and libm
 
 
@@ -82,9 +83,21 @@ def require_support() -> None:
 
 def _external(name: str) -> int:
     try:
-        return ctypes.cast(_c_library()[name], ctypes.c_void_p).value or 0
+        return ctypes.cast(c_library()[name], ctypes.c_void_p).value or 0
     except AttributeError:
         raise LoadError(f"the code calls {name}, which the C library does not have") from None
+
+
+class Memory:
+    """A mapping of `image`, which goes with this object. Its first `code_size` bytes (all, by default) are code."""
+
+    def __init__(self, image: bytes | bytearray, code_size: int | None = None) -> None:
+        self._mapping = mmap.mmap(-1, len(image), flags=mmap.MAP_PRIVATE)
+        self._mapping.write(image)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
+        size = ctypes.c_size_t(code_size or len(image))
+        if c_library().mprotect(ctypes.c_void_p(self.address), size, mmap.PROT_READ | mmap.PROT_EXEC):
+            raise LoadError(f"this process may not make memory executable (errno {ctypes.get_errno()})")
 
 
 class Library:
@@ -101,23 +114,32 @@ class Library:
         def contents(section: _Section) -> bytes:
             return code[section.offset : section.offset + section.size]
 
-        image, starts = bytearray(), {}
-        for index, section in enumerate(sections):
-            if section.flags & _ALLOCATED:
-                image += bytes(-len(image) % max(section.alignment, 1))
-                starts[index] = len(image)
-                image += bytes(section.size) if section.type == _NO_BITS else contents(section)
-        image += bytes(-len(image) % _STUB)
+        image = bytearray()
+        starts: dict[int, int] = {}
+
+        def lay_out(flags: int, padding: int) -> None:
+            for index, section in enumerate(sections):
+                if section.flags & (_ALLOCATED | _WRITABLE) == flags:
+                    image.extend(bytes(-len(image) % max(section.alignment, 1)))
+                    starts[index] = len(image)
+                    image.extend(bytes(section.size) if section.type == _NO_BITS else contents(section))
+            image.extend(bytes(-len(image) % padding))
+
         symbol_table = next(section for section in sections if section.type == _SYMBOL_TABLE)
-        names, places, defined = contents(sections[symbol_table.link]), [], {}
-        for start, _, _, home, value, _ in _SYMBOL.iter_unpack(contents(symbol_table)):
-            name = names[start : names.index(0, start)].decode()
-            if name and home == 0:
-                places.append(len(image))
-                image += machine.stub + struct.pack("<Q", _external(name))
-            else:
-                places.append(starts.get(home, 0) + value)
-                defined[name] = places[-1]
+        names = contents(sections[symbol_table.link])
+        symbols = [
+            (names[start : names.index(0, start)].decode(), home, value)
+            for start, _, _, home, value, _ in _SYMBOL.iter_unpack(contents(symbol_table))
+        ]
+        stubs = {}
+        for name in [name for name, home, _ in symbols if name and home == 0]:
+            stubs[name] = len(image)
+            image += machine.stub + struct.pack("<Q", _external(name))
+        lay_out(_ALLOCATED, mmap.PAGESIZE)
+        code_size = len(image)
+        lay_out(_ALLOCATED | _WRITABLE, 1)
+        places = [starts.get(home, 0) + value if home else stubs.get(name, 0) for name, home, value in symbols]
+        defined = {name: place for (name, home, _), place in zip(symbols, places) if home}
         # Every patch is relative, or within a page, so the image does not depend on where it is mapped.
         for section in sections:
             if section.type == _RELOCATIONS and section.info in starts:
@@ -128,13 +150,5 @@ class Library:
                     (word,) = struct.unpack_from("<I", image, place)
                     word = machine.patches[type](word, places[symbol] + addend, place)
                     struct.pack_into("<I", image, place, word & 0xFFFFFFFF)
-        base = self._map(image)
-        self.symbols = {name: base + place for name, place in defined.items()}
-
-    def _map(self, image: bytearray) -> int:
-        self._memory = mmap.mmap(-1, len(image), flags=mmap.MAP_PRIVATE)
-        self._memory.write(image)
-        base = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        if _c_library().mprotect(ctypes.c_void_p(base), ctypes.c_size_t(len(image)), mmap.PROT_READ | mmap.PROT_EXEC):
-            raise LoadError(f"this process may not make memory executable (errno {ctypes.get_errno()})")
-        return base
+        self._memory = Memory(image, code_size)
+        self.symbols = {name: self._memory.address + place for name, place in defined.items()}

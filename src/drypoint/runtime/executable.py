@@ -35,7 +35,7 @@ class Executable:
     """
 
     def __init__(self, plan: Plan, image: Image, inputs: Sequence[int], parallel: int = 0, threads: int = 1) -> None:
-        self.plan, self.library = plan, Library(image.code)
+        self.plan, self.launches, self.library = plan, image.launches, Library(image.code)
         self.driver = _Driver(self.library.symbols[words.DRIVER])
         self._first_output = words.HEADER + len(inputs)
         self._bind = struct.Struct(f"{1 + len(inputs) + len(plan.outputs)}q").pack_into
@@ -58,6 +58,10 @@ class Executable:
         frame = Frame(self.layout, self.plan.words, self._fixed, threads)
         frame.prepare(-1, sizes)
         return frame
+
+    def last_frame(self) -> Frame | None:
+        """That of the latest call to finish."""
+        return self._idle[-1] if self._idle else None
 
     def run(self, addresses: Sequence[int], threads: int, sizes: dict[str, int], host: Host | None = None) -> int:
         """0, the number (from 1) of the check that failed, or `HOST_FAILED`. `addresses`: inputs, then outputs.

@@ -1,6 +1,8 @@
 """The memory of one call in flight: its words, its table of steps, its arenas and its threads' scratch space."""
 
+import contextlib
 import ctypes
+import mmap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,16 +12,27 @@ from drypoint.ir import plan as words
 from drypoint.ir.plan import ALIGNMENT, Address, Jump, Launch, Region, Step, stage_of
 from drypoint.ir.sizes import Size, evaluator, of
 
-_PAGE = 4096
+_PAGE, _HUGE_PAGE = 4096, 2 << 20
+
+
+def _huge_pages(size: int) -> np.ndarray:
+    try:
+        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise MemoryError(f"cannot allocate {size} bytes") from None
+    with contextlib.suppress(OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, np.uint8)
 
 
 class Block:
     """Aligned memory. Zeroed, because tiles compute on their padding, and subnormal junk there would be slow."""
 
     def __init__(self, size: int = 0) -> None:
-        memory = np.zeros(size + ALIGNMENT, np.uint8)
-        self.bytes = memory[-memory.ctypes.data % ALIGNMENT :][:size]
-        self.size, self.address = size, memory.ctypes.data + -memory.ctypes.data % ALIGNMENT
+        alignment = ALIGNMENT if size < _HUGE_PAGE else _HUGE_PAGE
+        memory = np.zeros(size + alignment, np.uint8) if size < _HUGE_PAGE else _huge_pages(size + alignment)
+        self.bytes = memory[-memory.ctypes.data % alignment :][:size]
+        self.size, self.address = size, memory.ctypes.data + -memory.ctypes.data % alignment
 
     def at_least(self, size: int) -> "Block":
         return self if size <= self.size else Block(max(size, self.size + self.size // 2))
@@ -85,7 +98,8 @@ class Layout:
             head, addresses = [words.JUMP, 0, 1], [step.condition]
         else:
             head = [words.PAUSE, number + 1, 1]
-        return [*head, words.ARGUMENTS + 2 * len(addresses), *(part for address in addresses for part in address)]
+        head += [words.ARGUMENTS + 2 * len(addresses), *[0] * (words.ARGUMENTS - words.LENGTH - 1)]
+        return [*head, *(part for address in addresses for part in address)]
 
 
 class Frame:

@@ -1,0 +1,82 @@
+"""The one thread pool of a process: the OpenMP that it has already (torch's), or else a generated one."""
+
+import contextlib
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+
+from drypoint.runtime.elf import Library, c_library
+
+_FORKED_WITHOUT_EXEC = 0x40  # among the flags that the kernel keeps for a process
+
+
+def default_threads() -> int:
+    """`OMP_NUM_THREADS`, else one for each physical core that this process may use, within its container's quota."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if asked.isdecimal() and int(asked) > 0:
+        return int(asked)
+    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = len({_contents(topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+    match _contents("/sys/fs/cgroup/cpu.max").split():
+        case quota, period if quota.isdecimal():
+            return min(cores, -(-int(quota) // int(period)))
+    return cores
+
+
+def _contents(path: str) -> str:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.read().decode("ascii", "replace")
+    return ""
+
+
+def _openmp() -> int:
+    """OpenMP's threads do not survive a fork, and a child that asks for them hangs."""
+    flags = _contents("/proc/self/stat").rpartition(")")[2].split()[6:7]
+    if not flags or int(flags[0]) & _FORKED_WITHOUT_EXEC or not hasattr(c_library(), "GOMP_parallel"):
+        return 0
+    return ctypes.cast(c_library().GOMP_parallel, ctypes.c_void_p).value or 0
+
+
+class Pool:
+    """`parallel` is the address to give to an `Executable`. Workers start when they are first needed, and never end."""
+
+    def __init__(self, code: Callable[[], bytes], openmp: int) -> None:
+        self._lock, self._worker, self.threads = threading.Lock(), 0, 1
+        self.parallel = openmp
+        if not openmp:
+            library = Library(code())
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # workers are in this code as the interpreter ends
+            self.parallel, self._worker = library.symbols["parallel"], library.symbols["worker"]
+
+    def reserve(self, threads: int) -> None:
+        """If the system has no more threads to give, those that there are do the work."""
+        if self._worker and self.threads < threads:
+            with self._lock:
+                for _ in range(self.threads, threads):
+                    c_library().pthread_create(
+                        ctypes.byref(ctypes.c_ulong()), None, ctypes.c_void_p(self._worker), None
+                    )
+                    self.threads += 1
+
+
+class _Process:
+    pool: Pool | None = None
+    forked = False
+    lock = threading.Lock()
+
+    @classmethod
+    def after_fork(cls) -> None:
+        cls.pool, cls.forked, cls.lock = None, True, threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_Process.after_fork)
+
+
+def pool(code: Callable[[], bytes]) -> Pool:
+    """`code` gives the object code of `codegen.pool`, if it is needed. A forked child has a pool of its own."""
+    if _Process.pool is None:
+        with _Process.lock:
+            _Process.pool = _Process.pool or Pool(code, 0 if _Process.forked else _openmp())
+    return _Process.pool
