@@ -16,7 +16,9 @@ def emit_driver(module: Module) -> None:
     shared = Pointer(k, k.emit(f"alloca i64, i32 {_WORDS}, align 64"), DType.i64)
     (frame + plan.STATUS).store(k.scalar(0))
     threads = (frame + plan.THREADS).load_index()
+    began = k.call("i64", "llvm.readcyclecounter")
     k.do("br label %test\ntest:\n%step = phi ptr [%first, %entry], [%next, %done]")
+    k.do(f"%before = phi i64 [{began}, %entry], [%after, %done]")
     step, status = Pointer(k, "%step", DType.i64), (frame + plan.STATUS).load_index()
     more = Reg(k, k.emit("icmp ne ptr %step, %last"), DType.bool) & k.test(status, "eq", 0)
     k.do(f"br {more}, label %body, label %exit\nbody:")
@@ -37,7 +39,8 @@ def emit_driver(module: Module) -> None:
         k.do(f"call void {parallel.text}(ptr @{module.helper(_worker)}, {shared}, {count}, i32 0)")
     with k.when(~shares & k.test(items, "sgt", 0)):
         _run(frame, step, 0, 0, items)
-    k.do("br label %done\ndone:")
+    k.do("br label %done\ndone:\n%after = call i64 @llvm.readcyclecounter()")
+    (step + plan.TICKS).store(k.scalar(k.max(Int(k, "%after") - Int(k, "%before"), 1)))
     k.do(f"%next = getelementptr i64, ptr %step, {distance[0]}")
     k.do(f"br label %test\nexit:\nret i64 {status}")
 

@@ -7,7 +7,7 @@ from drypoint.codegen.scalar import emit_cast
 from drypoint.ir import sizes
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import OPS
-from drypoint.ir.kernels import NO_GUARD, NO_SHIFT, Expr, Kernel, Store, leaves
+from drypoint.ir.kernels import NO_GUARD, NO_SHIFT, Expr, Store, leaves
 from drypoint.ir.plan import ALIGNMENT, Launch
 from drypoint.ir.sizes import Size, hint
 
@@ -18,7 +18,7 @@ _TASKS = 64  # the most that a kernel of small items is cut into
 class KernelFunction(Function):
     """`void (frame, arguments, scratch, begin, end)`, which does the items from `begin` up to `end`."""
 
-    def __init__(self, module: Module, name: str, kernel: Kernel) -> None:
+    def __init__(self, module: Module, name: str, kernel: tuple[object, ...]) -> None:
         super().__init__(module, name, "ptr %frame, ptr %arguments, ptr %scratch, i64 %begin, i64 %end")
         frame, words = Pointer(self, "%frame", DType.i64), Pointer(self, "%arguments", DType.i64)
         self.begin, self.end = Int(self, "%begin"), Int(self, "%end")

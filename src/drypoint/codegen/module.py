@@ -8,10 +8,12 @@ from drypoint.codegen.builder import Module
 from drypoint.codegen.contraction import emit_contraction
 from drypoint.codegen.driver import emit_driver
 from drypoint.codegen.kernel import KernelFunction
+from drypoint.codegen.limits import emit_limits
 from drypoint.codegen.loops import emit_loop, emit_rows
 from drypoint.codegen.pack import emit_pack
 from drypoint.codegen.scalar import emit_pointwise
 from drypoint.codegen.sort import emit_sort
+from drypoint.codegen.summary import summarise
 from drypoint.ir.kernels import Attention, Contraction, Kernel, Loop, Pack, Rows, Sort, Target
 from drypoint.ir.plan import Launch, kernel_name
 
@@ -27,9 +29,11 @@ _EMITTERS: dict[type, Callable[[KernelFunction, Any], Launch]] = {
 
 def write_module(kernels: Sequence[Kernel], target: Target) -> tuple[str, list[Launch]]:
     module = Module(target, emit_pointwise)
-    launches = [
-        _EMITTERS[type(kernel)](KernelFunction(module, kernel_name(number), kernel), kernel)
-        for number, kernel in enumerate(kernels)
-    ]
+    launches = []
+    for number, kernel in enumerate(kernels):
+        launch = _EMITTERS[type(kernel)](KernelFunction(module, kernel_name(number), kernel), kernel)
+        summary, flops, traffic = summarise(kernel)
+        launches.append(launch._replace(summary=summary, flops=flops, traffic=traffic))
     emit_driver(module)
+    emit_limits(module)
     return module.text(), launches

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from drypoint.ir import strides as layout
 from drypoint.ir.dtypes import DType, Number
+from drypoint.ir.graph import Location
 from drypoint.ir.sizes import Shape, Size, Symbol
 
 
@@ -42,6 +43,7 @@ class Buffer:
     constant: bool = False
     data: bytes = b""
     pinned: bool = False
+    locations: tuple[Location, ...] = ()  # of the nodes whose arithmetic fills it
 
 
 class Expr(NamedTuple):

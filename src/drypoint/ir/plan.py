@@ -16,10 +16,13 @@ from drypoint.ir.sizes import Shape, Size, Symbol, symbols
 STATUS, STATUS_ADDRESS, PARALLEL, SCRATCH, SCRATCH_STRIDE, ZERO, THREADS, HEADER = range(8)
 
 # The driver's table holds, for each step, these words, then a (word of the frame, byte offset) pair per argument.
-FUNCTION, ITEMS, GRAIN, LENGTH, ARGUMENTS = range(5)
+# The driver leaves in TICKS how long the step last took, by the processor's clock.
+FUNCTION, ITEMS, GRAIN, LENGTH, TICKS, ARGUMENTS = range(6)
 # In place of a function. A pause returns `-ITEMS` to the caller. A jump moves `ITEMS` words if its argument is 0.
 PAUSE, JUMP = range(2)
 DRIVER = "run"
+# Kernels that measure the machine. An item is `PROBE` operations of the first, or bytes of the second.
+MULTIPLIER, READER, PROBE = "multiplier", "reader", 1 << 20
 ALIGNMENT = 64
 
 
@@ -38,6 +41,7 @@ class Argument(NamedTuple):
 class Step(NamedTuple):
     kernel: int
     addresses: tuple[Address, ...]
+    locations: tuple[Location, ...] = ()
 
 
 class HostStep(NamedTuple):
@@ -98,12 +102,18 @@ def stage_of(item: object, late: dict[str, int]) -> int:
 
 
 class Launch(NamedTuple):
-    """How to call a kernel: `items` units of work, `grain` to a task, the values of `symbols` after its addresses."""
+    """How to call a kernel: `items` units of work, `grain` to a task, the values of `symbols` after its addresses.
+
+    The rest is for profiles: what it does, its floating-point operations, and the bytes that it reads and writes.
+    """
 
     items: Size
     grain: int
     scratch: Size
     symbols: tuple[Symbol, ...]
+    summary: str = ""
+    flops: Size = 0
+    traffic: Size = 0
 
 
 class Image(NamedTuple):

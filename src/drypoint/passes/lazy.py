@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from drypoint.ir import sizes
 from drypoint.ir import strides as layout
 from drypoint.ir.dtypes import DType
+from drypoint.ir.graph import Location
 from drypoint.ir.kernels import (
     Buffer,
     Expr,
@@ -113,8 +114,11 @@ class Program:
     steps: list[Task] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     made: dict[object, Lazy] = field(default_factory=dict)  # copies and packings, so that none is made twice
+    locations: tuple[Location, ...] = ()  # of the nodes that the next step computes
 
     def emit(self, step: Task) -> None:
+        for store in getattr(step, "stores", ()):
+            store.target.buffer.locations = self.locations
         (self.setup if any(buffer.constant for buffer in written(step)) else self.steps).append(step)
 
     def allocate(self, dtype: DType, shape: Shape, strides: Shape, sources: Sequence[Lazy]) -> Lazy:

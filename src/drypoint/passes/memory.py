@@ -17,6 +17,7 @@ from drypoint.ir.kernels import (
     leaves,
     map_leaves,
     touched,
+    written,
 )
 from drypoint.ir.plan import (
     HEADER,
@@ -93,7 +94,8 @@ class _Frame:
             return leaf._replace(buffer=Argument("memory", number), offset=0)
 
         shared = map_leaves(kernel, abstract)
-        return Step(self.kernels.setdefault((type(shared), shared), len(self.kernels)), tuple(addresses))
+        locations = tuple({location: None for buffer in written(kernel) for location in buffer.locations})
+        return Step(self.kernels.setdefault((type(shared), shared), len(self.kernels)), tuple(addresses), locations)
 
     def any_step(self, task: Any) -> Step | HostStep | BindStep | Jump:
         if isinstance(task, _Jump):

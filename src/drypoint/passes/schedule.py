@@ -7,7 +7,7 @@ from typing import Any
 from drypoint.ir import control, ops, sizes
 from drypoint.ir import strides as layout
 from drypoint.ir.dtypes import DType, Number
-from drypoint.ir.graph import Graph, Node, Op, Value
+from drypoint.ir.graph import Graph, Location, Node, Op, Value
 from drypoint.ir.kernels import (
     NO_GUARD,
     NO_SHIFT,
@@ -36,6 +36,7 @@ from drypoint.passes import contract
 from drypoint.passes.lazy import Lazy, Program, in_memory, index, size_of
 
 _MAX_TERMS = 48  # bounds the depth of expressions, and the size of one kernel
+_MAX_LOCATIONS = 8
 _SPLIT_WORK, _SPLIT_PARTS = 1 << 16, 16  # a long reduction to few results is done in parts, to use every thread
 
 
@@ -59,6 +60,7 @@ class _Scheduler(Program):
         self.graph = graph
         self.status = Buffer("status", DType.i64, 1)
         self.uses: Counter[Value] = Counter()
+        self.pending: dict[Value, tuple[Location, ...]] = {}  # where the arithmetic that is still lazy came from
 
     @property
     def shape(self) -> Shape:
@@ -76,6 +78,7 @@ class _Scheduler(Program):
             strides = layout.dense(value.shape, values[value].order() if free else None) if strides is None else strides
             buffer = Buffer("output", value.dtype, layout.span(value.shape, strides))
             self.outputs.append((buffer, value.shape, strides))
+            self.locations = self.pending.get(value, ())
             self.assign(in_memory(buffer, value.shape, strides), values[value])
         self.write_back([(values[old], values[new]) for old, new in self.graph.mutations.items()])
         return self
@@ -87,11 +90,14 @@ class _Scheduler(Program):
             self.uses.update(set(node.inputs))
         for node in graph.nodes:
             self.node = node
+            pending = [location for value in node.inputs for location in self.pending.get(value, ())]
+            self.locations = tuple(dict.fromkeys(filter(None, [node.location, *pending])))[:_MAX_LOCATIONS]
             rule = _pointwise if isinstance(node.op, Pointwise) else _RULES[node.op]
             results = rule(self, *[values[value] for value in node.inputs], **node.attrs)
             for value, x in zip(node.outputs, results if isinstance(results, list) else [results]):
                 shared = self.uses[value] > 1 and not x.free
                 values[value] = self.realise(x) if shared or x.terms > _MAX_TERMS else x
+                self.pending[value] = () if values[value].free else self.locations
         return values
 
     def block(self, graph: Graph, operands: Sequence[Lazy], targets: Sequence[Lazy]) -> tuple[Task, ...]:

@@ -1,0 +1,27 @@
+"""Two kernels that measure the machine: one does nothing but multiply, the other nothing but read."""
+
+from drypoint.codegen.builder import Module
+from drypoint.codegen.kernel import KernelFunction
+from drypoint.ir import plan
+from drypoint.ir.dtypes import DType
+from drypoint.ir.kernels import Expr
+from drypoint.ir.plan import Argument
+from drypoint.ir.pointwise import fma
+
+_CHAINS = 12  # independent sums: enough for two units of any latency, few enough for 16 registers
+
+
+def emit_limits(module: Module) -> None:
+    lanes, memory = module.target.lanes(DType.f32), Expr("load", DType.f32, (), Argument("memory", 0))
+    for name in (plan.MULTIPLIER, plan.READER):
+        k = KernelFunction(module, name, (memory,))
+        start = k.base(memory)
+        sums = [(start + chain * lanes).load(lanes) for chain in range(_CHAINS if name == plan.MULTIPLIER else 4)]
+        if name == plan.MULTIPLIER:
+            factor = sums[0]
+            for _ in k.loop(k.begin * plan.PROBE, k.end * plan.PROBE, 2 * lanes * _CHAINS, sums):
+                sums[:] = [fma(total, factor, factor) for total in sums]
+        else:
+            for index in k.loop(k.begin * (plan.PROBE // 4), k.end * (plan.PROBE // 4), 4 * lanes, sums):
+                sums[:] = [total + (start + index + i * lanes).load(lanes) for i, total in enumerate(sums)]
+        k.do(f"store volatile {sum(sums[1:], sums[0])}, {start}, align 4\nret void")

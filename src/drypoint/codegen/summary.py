@@ -1,0 +1,66 @@
+"""What a kernel does, for a profile: in words, in floating-point operations and in bytes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from drypoint.ir.kernels import Attention, Contraction, Expr, Kernel, Loop, Pack, Rows, Sort, Store, leaves
+from drypoint.ir.sizes import Shape, Size, product
+
+_SILENT = ("load", "literal", "index", "result")
+_NAMED_OPS = 8
+
+
+def summarise(kernel: Kernel) -> tuple[str, Size, Size]:
+    match kernel:
+        case Contraction(shape=shape, depth=depth):
+            sizes = (*shape[: kernel.batch], product(shape[kernel.batch : -1]), shape[-1], product(depth))
+            text = f"matmul {_sizes(sizes)} ({kernel.tiling.form}){_formula(kernel.stores)}"
+            traffic = _bytes(shape + depth, (kernel.a, kernel.b)) + _bytes(shape, kernel.stores)
+            return text, 2 * product(sizes), traffic
+        case Attention(batch=batch, queries=queries, keys=keys):
+            heads = kernel.head + kernel.value_head
+            text = f"{'causal ' * kernel.causal}attention {_sizes((*batch, queries, keys, kernel.head))}"
+            traffic = product(batch) * (queries + keys) * heads * kernel.k.dtype.itemsize
+            return text, 2 * product((*batch, queries, keys, heads)), traffic
+        case Rows(stages=stages):
+            stores = [store for stage in stages for store in stage.stores]
+            longest = max(stages, key=lambda stage: len(stage.shape))
+            traffic = sum(_bytes(stage.shape, stage.stores) for stage in stages)
+            return f"rows {_sizes(longest.shape)}{_formula(stores)}", sum(map(_operations, stages)), traffic
+        case Loop(shape=shape):
+            kind = "reduce" if kernel.reduced else "serial loop" if kernel.serial else "loop"
+            return f"{kind} {_sizes(shape)}{_formula(kernel.stores)}", _operations(kernel), _bytes(shape, kernel.stores)
+        case Pack(batch=batch, lanes=lanes, depth=depth):
+            sizes = (*batch, product(lanes), product(depth))
+            return f"pack {_sizes(sizes)}", 0, 2 * product(sizes) * kernel.stores[0].target.dtype.itemsize
+        case Sort(shape=shape):
+            return f"sort {_sizes(shape)}", 0, _bytes(shape, kernel.stores)
+
+
+def _sizes(shape: Shape) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def _ops(expr: Expr) -> Iterator[str]:
+    if expr.op == "load":
+        yield from ("gather",) if expr.args else ()
+    elif expr.op not in _SILENT:
+        for arg in expr.args:
+            yield from _ops(arg)
+        yield expr.op
+
+
+def _formula(stores: Iterable[Store]) -> str:
+    names: dict[str, None] = {}
+    for store in stores:
+        names |= dict.fromkeys([*_ops(store.value), *([f"{store.combine}-reduce"] if store.combine else [])])
+    return f": {' '.join([*names][:_NAMED_OPS])}{' ...' * (len(names) > _NAMED_OPS)}" if names else ""
+
+
+def _operations(loop: Loop) -> Size:
+    return product(loop.shape) * sum(len([*_ops(store.value)]) + bool(store.combine) for store in loop.stores)
+
+
+def _bytes(shape: Shape, item: Sequence[object]) -> Size:
+    """Each element of memory counts once, but for those that overlapping windows share."""
+    accesses = {leaf for leaf in leaves(item) if leaf.buffer and leaf.buffer.role == "memory"}
+    return sum(x.dtype.itemsize * product(n for n, step in zip(shape, x.strides) if step != 0) for x in accesses)
