@@ -1,1 +1,64 @@
-"""Private. Load object code and run a plan on raw memory. It needs neither torch nor LLVM."""
+"""Run a `.dry` archive on NumPy arrays, with neither PyTorch nor LLVM.
+
+The names in `__all__` are public. Every submodule is private.
+"""
+
+import operator as _operator
+import typing as _t
+
+from drypoint._errors import ArchiveError, InputError
+from drypoint.runtime import archive as _archive
+from drypoint.runtime import code as _code
+from drypoint.runtime import elf as _elf
+from drypoint.runtime import threads as _threads
+from drypoint.runtime.model import Model
+
+__all__ = ["ArchiveError", "InputError", "Model", "load"]
+
+_MAX_THREADS = 1024
+
+
+def load(
+    file: _archive.File,
+    *,
+    threads: int | None = None,
+    pack: bool = False,
+    verify: bool = False,
+    rebuild: bool = False,
+    ops: _t.Mapping[str, _t.Callable[..., _t.Any]] | None = None,
+    objects: _t.Mapping[str, _t.Any] | None = None,
+) -> Model:
+    """Open an archive. Its machine code runs in this process, so trust it as you would a shared library.
+
+    Args:
+        file: A path, whose weights are mapped and shared between processes, or a binary file, which is read.
+        threads: For each call. By default `OMP_NUM_THREADS`, else one for each core.
+        pack: Copy the weights into the layout that the kernels like best: faster calls, but private memory.
+        verify: Check the weights' bytes against their checksum too. All else is checked at each load.
+        rebuild: Ignore the file's code, and compile its verified graph. This needs llvmlite.
+        ops: A function on arrays for each custom operator, by name, as in `{"mylib::scale": scale}`.
+        objects: The opaque objects that the program held, by their names in it, and its value types, by class name.
+
+    Raises:
+        ArchiveError: The file is damaged, foreign or too new, or needs something that is not here.
+    """
+    if threads is not None and (isinstance(threads, bool) or not 1 <= _operator.index(threads) <= _MAX_THREADS):
+        raise ValueError(f"threads must be from 1 to {_MAX_THREADS}, not {threads!r}")
+    with _archive.naming(file):
+        opened = _archive.Archive(file, verify)
+        interface = opened.interface()
+        try:
+            _elf.require_support()
+            if not rebuild and (entry := _code.best_entry(opened)):
+                found, pool = _code.read_code(opened, entry, pack), opened.read(entry.member(_code.POOL))
+            else:
+                from drypoint.runtime.rebuild import rebuilt
+
+                found, pool = rebuilt(opened, interface, pack, asked=rebuild)
+            count = _operator.index(threads or _threads.default_threads())
+            model = Model(opened, interface, found, pool, count, ops or {}, objects or {})
+        except (_elf.LoadError, MemoryError) as error:
+            raise ArchiveError(f"the program cannot run here: {error}") from None
+    if pack or verify:
+        opened.release_pages()
+    return model

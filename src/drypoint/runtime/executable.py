@@ -59,6 +59,11 @@ class Executable:
         frame.prepare(-1, sizes)
         return frame
 
+    def use_pool(self, parallel: int) -> None:
+        """No call may be in flight."""
+        self._fixed[words.PARALLEL] = parallel
+        self._idle.clear()
+
     def last_frame(self) -> Frame | None:
         """That of the latest call to finish."""
         return self._idle[-1] if self._idle else None

@@ -49,6 +49,11 @@ class Pool:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # workers are in this code as the interpreter ends
             self.parallel, self._worker = library.symbols["parallel"], library.symbols["worker"]
 
+    @property
+    def is_current(self) -> bool:
+        """False in a forked child, for its parent's pool."""
+        return self is _Process.pool
+
     def reserve(self, threads: int) -> None:
         """If the system has no more threads to give, those that there are do the work."""
         if self._worker and self.threads < threads:
@@ -63,15 +68,20 @@ class Pool:
 class _Process:
     pool: Pool | None = None
     forked = False
-    lock = threading.Lock()
+    lock = threading.RLock()
 
     @classmethod
     def after_fork(cls) -> None:
-        cls.pool, cls.forked, cls.lock = None, True, threading.Lock()
+        cls.pool, cls.forked, cls.lock = None, True, threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_Process.after_fork)
+
+
+def lock() -> "threading.RLock":
+    """One that no thread of a parent process can be holding."""
+    return _Process.lock
 
 
 def pool(code: Callable[[], bytes]) -> Pool:

@@ -1,0 +1,42 @@
+"""Compile an archive's graph for this CPU. Only this imports the compiler, and only when it is called."""
+
+import importlib.util
+import os
+import platform
+
+from drypoint._errors import ArchiveError
+from drypoint.ir.signature import Interface
+from drypoint.runtime.archive import Archive
+from drypoint.runtime.code import ABI, Code
+
+
+def rebuilt(archive: Archive, interface: Interface, pack: bool, asked: bool) -> tuple[Code, bytes]:
+    """The code, and the thread pool's."""
+    if not _has_llvmlite():
+        problem = "rebuild=True compiles the graph, which needs llvmlite" if asked else _no_code(archive)
+        raise ArchiveError(f"{problem}. With `pip install llvmlite`, the code is rebuilt as the file is loaded.")
+    from drypoint.backend.archives import code_for, pool_for, this_platform
+
+    graph, where = archive.graph(interface), this_platform()
+    archive.weights(graph, interface)  # before the slow part
+    try:
+        return code_for(graph, interface, where, pack), pool_for(where)
+    except Exception as error:
+        raise ArchiveError(f"the graph cannot be compiled: {type(error).__name__}: {str(error)[:400]}") from error
+
+
+def _has_llvmlite() -> bool:
+    try:
+        return importlib.util.find_spec("llvmlite") is not None
+    except (ImportError, ValueError):
+        return False
+
+
+def _no_code(archive: Archive) -> str:
+    held = ", ".join(f"{entry}" + " from another release" * (entry.abi != ABI) for entry in archive.code) or "none"
+    forced = os.environ.get("DRYPOINT_CPU")
+    here = platform.machine() + (f" with DRYPOINT_CPU={forced}" if forced else "")
+    return (
+        f"the archive has no code for this CPU ({here}); it has {held}. "
+        f'Save it again with targets=["default", "{forced or platform.machine()}"], or let it be compiled here'
+    )
