@@ -26,7 +26,13 @@ if not _t.TYPE_CHECKING:  # or type checkers would take any misspelt name for a 
             return _importlib.import_module("drypoint.runtime")
         if name not in _HOMES:
             raise AttributeError(f"module 'drypoint' has no attribute {name!r}")
-        found = globals()[name] = getattr(_importlib.import_module(f"drypoint.{_HOMES[name]}"), name)
+        try:
+            found = globals()[name] = getattr(_importlib.import_module(f"drypoint.{_HOMES[name]}"), name)
+        except ModuleNotFoundError as error:
+            if (error.name or "").partition(".")[0] not in ("drypoint", "torch", "llvmlite"):
+                raise
+            needs = f"drypoint.{name} needs the full drypoint package, with PyTorch ({error})"
+            raise ImportError(f"{needs}. The drypoint-runtime package has drypoint.runtime only.") from None
         return found
 
 

@@ -7,14 +7,14 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from drypoint.ir import sizes
+from drypoint.ir import limits, sizes
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import OPS, Graph, IRError, Location, Node, Output, TensorType, Value, require
 from drypoint.ir.verifier import verify
 
 _HEADER = re.compile(r"graph (\w+)\((.*)\)(?: where ([^()]*))?:")
 _RANGE = re.compile(r"(-?\d+) <= ([A-Za-z_]\w*)(?: <= (-?\d+))?(?: near (-?\d+))?")
-_NODE = re.compile(r"(?:([\w, ]+) = )?(\w+)([^:#]*)(?::([^#]*))?(?:# ([^:]*):(\d+)(?: in (.*))?)?")
+_NODE = re.compile(r"(?:([\w, ]+) = )?(\w++)([^:#]*+)(?::([^#]*+))?(?:# ([^:]*+):(\d++)(?: in (.*))?)?")
 _MUTATION = re.compile(r"(\w+) <- (\w+)")
 _ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -24,6 +24,7 @@ _ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.Mod: operator.mod,
 }
 _NAMES: dict[str, Any] = {**DType.__members__, "inf": math.inf, "nan": math.nan}
+_MALFORMED = (IRError, SyntaxError, ValueError, TypeError, LookupError, ArithmeticError, RecursionError, MemoryError)
 
 
 def parse_graph(text: str) -> Graph:
@@ -34,11 +35,14 @@ def parse_graph(text: str) -> Graph:
             parser.line(line.strip())
         except KeyError as error:
             raise IRError(f"line {number}: {error} is not defined") from None
-        except (IRError, SyntaxError, ValueError, TypeError, ZeroDivisionError, RecursionError, MemoryError) as error:
+        except _MALFORMED as error:
             raise IRError(f"line {number}: {error}") from None
     require(parser.graphs and parser.graph is None, "the text does not end with a whole graph")
     graph = next(reversed(parser.graphs.values()))
-    verify(graph)
+    try:
+        verify(graph)
+    except _MALFORMED as error:
+        raise IRError(str(error)) from None
     return graph
 
 
@@ -55,6 +59,7 @@ class _Parser:
         self.graph: Graph | None = None
         self.values: dict[str, Value] = {}
         self.symbols: dict[str, sizes.Sym] = {}
+        self.extents: dict[Graph, limits.Extent] = {}
 
     def line(self, line: str) -> None:
         if not line or line.startswith("#"):
@@ -67,6 +72,7 @@ class _Parser:
             for item in _arguments(line.removeprefix("return")).args:
                 name, strides, free = self._marked(item, "free")
                 self.graph.outputs.append(Output(self._value(name), strides, free))
+            self.extents[self.graph] = limits.extent(self.graph, self.extents)
             self.graphs[self.graph.name], self.graph = self.graph, None
         elif match := _MUTATION.fullmatch(line):
             self.graph.mutations[self.values[match[1]]] = self.values[match[2]]
@@ -92,10 +98,11 @@ class _Parser:
     def _declare(self, text: str) -> list[sizes.Symbol]:
         declared: list[sizes.Symbol] = []
         for item in text.split(", "):
-            if not (limits := _RANGE.fullmatch(item)):
+            if not (found := _RANGE.fullmatch(item)):
                 raise IRError(f"{item!r} is not a range")
-            low, name, high, hint = limits.groups()
+            low, name, high, hint = found.groups()
             size = sizes.symbol(name, int(low), int(high) if high else None, *([int(hint)] if hint else []))
+            require(all(len(text or "") < 20 for text in (low, high, hint)), f"the range of {name} is too wide")
             require(self.symbols.setdefault(name, size) == size, f"{name} has two ranges")
             declared += sizes.symbols(size)
         return declared
@@ -105,8 +112,9 @@ class _Parser:
         attrs = {str(item.arg): self._literal(item.value) for item in call.keywords}
         file, line, module = ((text or "").encode().decode("unicode_escape") for text in place)
         location = Location(file, int(line), module) if line else None
+        limits.check_attributes(OPS[op], attrs)
         node = Node(OPS[op], [self._value(item) for item in call.args], attrs, location)
-        found = [value.type for value in node.outputs]
+        found = [TensorType(value.dtype, limits.shape(value.shape)) for value in node.outputs]
         require(types is None or found == [self._literal(t) for t in _arguments(types).args], f"{op} gives {found}")
         given = names.split(",") if names else []
         require(len(given) == len(found), f"{op} has {len(found)} results")
@@ -130,12 +138,13 @@ class _Parser:
         return expression, None, False
 
     def _shape(self, expression: ast.expr) -> sizes.Shape:
-        return tuple(map(self._size, expression.elts if isinstance(expression, ast.Tuple) else [expression]))
+        items = expression.elts if isinstance(expression, ast.Tuple) else [expression]
+        return limits.shape(tuple(map(self._size, items)))
 
     def _size(self, expression: ast.expr) -> sizes.Size:
         size = self._literal(expression)
         require(type(size) in (int, sizes.Sym), f"{size!r} is not a size")
-        return size
+        return limits.size(size)
 
     def _literal(self, expression: ast.expr) -> Any:
         match expression:
@@ -152,7 +161,8 @@ class _Parser:
             case ast.UnaryOp(op=ast.USub(), operand=operand):
                 return -self._literal(operand)
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _ARITHMETIC:
-                return _ARITHMETIC[type(op)](self._size(left), self._size(right))
+                pair = (self._size(left), self._size(right))
+                return limits.size(_ARITHMETIC[type(op)](*(limits.shape(pair) if type(op) is ast.Mult else pair)))
             case ast.Call(func=ast.Name(id="min" | "max" as name), args=[left, right]):
                 return (sizes.minimum if name == "min" else sizes.maximum)(self._size(left), self._size(right))
         raise IRError(f"cannot read {ast.unparse(expression)!r}")

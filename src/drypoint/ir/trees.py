@@ -100,10 +100,10 @@ class Tree:
         if self.kind == "leaf":
             leaves.append(value)
             return
-        for child, part, step in zip(self.children, self._parts(value, path), self.steps):
+        for child, part, step in zip(self.children, self.parts(value, path), self.steps):
             child.match(part, path + step, leaves)
 
-    def _parts(self, value: Any, path: str) -> list[Any]:
+    def parts(self, value: Any, path: str) -> list[Any]:
         found, parts = _split(value) or (LEAF, [])
         if self.name and self.kind != "tuple" and type(value) in (dict, Record):
             wanted, fits = (*self.keys, *self.attributes), True
