@@ -1,6 +1,28 @@
-"""Lowerings: each says what one of torch's operators means in the IR's ops."""
+"""Lowerings: each says what one of torch's operators means in the IR's ops. Importing a module fills the tables."""
 
-from drypoint.capture.lowering import elementwise, indexing, layers, pooling, reductions, shapes
-from drypoint.capture.lowering.table import LOWERINGS, NotNative, Updates
+from drypoint.capture.lowering import (  # noqa: F401
+    activations,
+    bags,
+    creation,
+    elementwise,
+    indexing,
+    layers,
+    losses,
+    norms,
+    optimizers,
+    pooling,
+    products,
+    recurrent,
+    reductions,
+    sampling,
+    shapes,
+    sorting,
+    transformer,
+)
+from drypoint.capture.lowering.composites import COMPOSITES
+from drypoint.capture.lowering.distributions import RANDOM
+from drypoint.capture.lowering.mersenne import random_is_native
+from drypoint.capture.lowering.sorting import TIES
+from drypoint.capture.lowering.table import LOWERINGS, SIZED_BY_DATA, NotNative, Updates
 
-__all__ = ["LOWERINGS", "NotNative", "Updates", "elementwise", "indexing", "layers", "pooling", "reductions", "shapes"]
+__all__ = ["COMPOSITES", "LOWERINGS", "RANDOM", "SIZED_BY_DATA", "TIES", "NotNative", "Updates", "random_is_native"]

@@ -1,54 +1,84 @@
-"""Reductions, scans, softmax and the norms. They are spelled out in full; fusion makes each one kernel again."""
+"""Reductions, scans and softmax. They are spelled out in full; fusion makes each one kernel again."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from drypoint.capture.lowering.elementwise import apply
+from drypoint.capture.assumptions import is_at_most
+from drypoint.capture.lowering.elementwise import apply, log_add_exp, power
+from drypoint.capture.lowering.indexing import take
+from drypoint.capture.lowering.loops import repeat
+from drypoint.capture.lowering.shapes import diagonal
 from drypoint.capture.lowering.table import (
-    Updates,
-    along,
+    Scalar,
+    assume_filled,
     axis_of,
     count,
+    flattened,
     full,
+    insist,
+    known,
     lowers,
+    move_axis,
     only_if,
     positions,
+    promote,
+    promote_to_float,
     reshape,
     to,
+    widened,
 )
 from drypoint.ir import ops
 from drypoint.ir import pointwise as pw
-from drypoint.ir.dtypes import BITS, DType, Number
+from drypoint.ir.dtypes import BITS, DType
 from drypoint.ir.graph import Value
-from drypoint.ir.sizes import product
+from drypoint.ir.sizes import Size, Sym, product
 from drypoint.ir.strides import pick
 
-Dims = int | Sequence[int] | None
+Dims = Size | Sequence[int] | None
 Axes = tuple[int, ...]
 
 
-def _axes(x: Value, dims: Dims) -> Axes:
-    dims = [dims] if isinstance(dims, int) else dims or range(x.rank)
-    return tuple(sorted(axis_of(x, dim) for dim in dims)) if x.rank else ()
+def axes_of(x: Value, dims: Dims) -> Axes:
+    listed = [dims] if isinstance(dims, int | Sym) else dims or range(x.rank)
+    return tuple(sorted(axis_of(x, dim) for dim in listed)) if x.rank else ()
 
 
-def _dropped(x: Value, axes: Axes, keepdim: bool) -> Value:
+def dropped(x: Value, axes: Axes, keepdim: bool) -> Value:
     return x if keepdim else reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
 def reduced(x: Value, combine: str, dims: Dims = None, keepdim: bool = False) -> Value:
-    return _dropped(ops.reduce(x, combine=combine, axes=_axes(x, dims)), _axes(x, dims), keepdim)
+    axes = axes_of(x, dims)
+    return dropped(to(ops.reduce(widened(x), combine=combine, axes=axes), x.dtype), axes, keepdim)
 
 
-def _widened(x: Value, dtype: DType | None) -> Value:
+def _accumulated(x: Value, dtype: DType | None) -> Value:
     return to(x, dtype or (DType.i64 if x.dtype in BITS else x.dtype))
 
 
-lowers("sum")(lambda x, dim=None, keepdim=False, dtype=None: reduced(_widened(x, dtype), "add", dim, keepdim))
-lowers("prod")(lambda x, dim=None, keepdim=False, dtype=None: reduced(_widened(x, dtype), "mul", dim, keepdim))
-lowers("amax")(lambda x, dim=None, keepdim=False: reduced(x, "maximum", dim, keepdim))
-lowers("amin")(lambda x, dim=None, keepdim=False: reduced(x, "minimum", dim, keepdim))
+lowers("sum")(lambda x, dim=None, keepdim=False, dtype=None: reduced(_accumulated(x, dtype), "add", dim, keepdim))
+lowers("prod")(lambda x, dim=None, keepdim=False, dtype=None: reduced(_accumulated(x, dtype), "mul", dim, keepdim))
+lowers("count_nonzero")(lambda x, dim=None: reduced(to(to(x, DType.bool), DType.i64), "add", dim))
+lowers("trace")(lambda x: reduced(_accumulated(diagonal(x), None), "add"))
+
+
+@lowers("nansum")
+def _nansum(x: Value, dim: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> Value:
+    return reduced(_accumulated(pw.where(pw.isnan(x), 0, x), dtype), "add", dim, keepdim)
+
+
+def _bound(x: Value, combine: str, dim: Dims = None, keepdim: bool = False) -> Value:
+    """The largest or the smallest, of which there is none among no elements."""
+    assume_filled(pick(x.shape, axes_of(x, dim)))
+    return reduced(x, combine, dim, keepdim)
+
+
+lowers("amax")(lambda x, dim=None, keepdim=False: _bound(x, "maximum", dim, keepdim))
+lowers("amin")(lambda x, dim=None, keepdim=False: _bound(x, "minimum", dim, keepdim))
+lowers("aminmax _aminmax")(
+    lambda x, dim=None, keepdim=False: [_bound(x, combine, dim, keepdim) for combine in ("minimum", "maximum")]
+)
 
 
 def _logical(x: Value, combine: str, dim: Dims, keepdim: bool) -> Value:
@@ -56,22 +86,23 @@ def _logical(x: Value, combine: str, dim: Dims, keepdim: bool) -> Value:
     return to(result, DType.u8) if x.dtype is DType.u8 else result
 
 
-lowers("any")(lambda x, dim=None, keepdim=False: _logical(x, "maximum", dim, keepdim))
-lowers("all")(lambda x, dim=None, keepdim=False: _logical(x, "minimum", dim, keepdim))
+lowers("any _is_any_true")(lambda x, dim=None, keepdim=False: _logical(x, "maximum", dim, keepdim))
+lowers("all _is_all_true")(lambda x, dim=None, keepdim=False: _logical(x, "minimum", dim, keepdim))
 
 
 @lowers("mean")
 def mean(x: Value, dim: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> Value:
-    x = to(x, dtype or x.dtype)
-    return reduced(x, "add", dim, keepdim) / count(product(pick(x.shape, _axes(x, dim))), x.dtype)
+    dtype = dtype or x.dtype
+    x = widened(to(x, dtype))
+    return to(reduced(x, "add", dim, keepdim) / count(product(pick(x.shape, axes_of(x, dim))), x.dtype), dtype)
 
 
-def _extreme(x: Value, combine: str, dim: int, keepdim: bool) -> tuple[Value, Value]:
+def extreme(x: Value, combine: str, dim: int, keepdim: bool) -> tuple[Value, Value]:
     """The extreme value, and the first position that has it."""
-    best = reduced(x, combine, dim, keepdim=True)
+    best = _bound(x, combine, dim, keepdim=True)
     index = positions(x.shape, axis_of(x, dim)) if x.rank else full((), 0, DType.i64)
     found = pw.where(pw.eq(x, best) | pw.isnan(x), index, DType.i64.limits[1])
-    return _dropped(best, _axes(x, dim), keepdim), reduced(found, "minimum", dim, keepdim)
+    return dropped(best, axes_of(x, dim), keepdim), reduced(found, "minimum", dim, keepdim)
 
 
 def _extremes(name: str, op: pw.Pointwise) -> None:
@@ -79,13 +110,21 @@ def _extremes(name: str, op: pw.Pointwise) -> None:
     def value(x: Value, dim: Any = None, keepdim: bool = False) -> Any:
         if isinstance(dim, Value):
             return apply(op, x, dim)
-        return reduced(x, op.name) if dim is None else _extreme(x, op.name, dim, keepdim)
+        return _bound(x, op.name) if dim is None else extreme(x, op.name, dim, keepdim)
 
     @lowers(f"arg{name}")
     def position(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
         if dim is not None:
-            return _extreme(x, op.name, dim, keepdim)[1]
-        return reshape(_extreme(reshape(x, [product(x.shape)]), op.name, 0, False)[1], [1] * x.rank * keepdim)
+            return extreme(x, op.name, dim, keepdim)[1]
+        return reshape(extreme(flattened(x), op.name, 0, False)[1], [1] * x.rank * keepdim)
+
+    @lowers(f"cum{name}")
+    def running(x: Value, dim: int) -> list[Value]:
+        if not x.rank:
+            return [x, full((), 0, DType.i64)]
+        best = _scan(x, op.name, dim)
+        renewed = pw.where(pw.eq(x, best) | pw.isnan(x), positions(x.shape, axis_of(x, dim)), 0)
+        return [best, _scan(renewed, "maximum", dim)]
 
 
 _extremes("max", pw.maximum)
@@ -93,43 +132,87 @@ _extremes("min", pw.minimum)
 
 
 def _scan(x: Value, combine: str, dim: int) -> Value:
-    return ops.scan(x, combine=combine, axis=axis_of(x, dim)) if x.rank else x
+    return to(ops.scan(widened(x), combine=combine, axis=axis_of(x, dim)), x.dtype) if x.rank else x
 
 
-lowers("cumsum")(lambda x, dim, dtype=None: _scan(_widened(x, dtype), "add", dim))
-lowers("cumprod")(lambda x, dim, dtype=None: _scan(_widened(x, dtype), "mul", dim))
+lowers("cumsum")(lambda x, dim, dtype=None: _scan(_accumulated(x, dtype), "add", dim))
+lowers("cumprod")(lambda x, dim, dtype=None: _scan(_accumulated(x, dtype), "mul", dim))
 
 
-@lowers("var_mean")
-def _var_mean(x: Value, dim: Dims = None, *, correction: Number | None = None, keepdim: bool = False) -> list[Value]:
-    axes, centre = _axes(x, dim), mean(x, dim, keepdim=True)
-    freedom = pw.relu(count(product(pick(x.shape, axes)), x.dtype) - (1 if correction is None else correction))
-    return [reduced((x - centre) * (x - centre), "add", dim, keepdim) / freedom, _dropped(centre, axes, keepdim)]
+@lowers("logcumsumexp _logcumsumexp")
+def _log_cumsum_exp(x: Value, dim: int) -> Value:
+    def step(i: Value, total: Value, rows: Value) -> list[Value]:
+        total = log_add_exp(total, take(rows, 0, i))
+        return [total, ops.scatter(rows, total, i, combine=None)]
+
+    if not x.rank or 0 in x.shape:
+        return x
+    rows = to(move_axis(x, axis_of(x, dim), 0), DType.f64)
+    _, rows = repeat(rows.shape[0], step, [full(rows.shape[1:], -math.inf, DType.f64), rows])
+    return to(move_axis(rows, 0, axis_of(x, dim)), x.dtype)
 
 
-lowers("var")(
-    lambda x, dim=None, *, correction=None, keepdim=False: _var_mean(x, dim, correction=correction, keepdim=keepdim)[0]
-)
-lowers("std")(
-    lambda x, dim=None, *, correction=None, keepdim=False: pw.sqrt(
-        _var_mean(x, dim, correction=correction, keepdim=keepdim)[0]
-    )
-)
+def moments(x: Value, dim: Dims, correction: Scalar = 0) -> tuple[Value, Value]:
+    """The variance and the mean, with the reduced axes kept."""
+    centre = mean(x, dim, keepdim=True)
+    freedom = pw.relu(count(product(pick(x.shape, axes_of(x, dim))), x.dtype) - correction)
+    return reduced((x - centre) * (x - centre), "add", dim, keepdim=True) / freedom, centre
+
+
+def _spreads(name: str, root: bool) -> None:
+    @lowers(f"{name}_mean")
+    def both(x: Value, dim: Dims = None, *, correction: Scalar | None = None, keepdim: bool = False) -> list[Value]:
+        only_if(not isinstance(dim, bool))  # the overload that takes `unbiased`
+        variance, centre = moments(x, dim, 1 if correction is None else correction)
+        return [dropped(y, axes_of(x, dim), keepdim) for y in (pw.sqrt(variance) if root else variance, centre)]
+
+    lowers(name)(lambda x, dim=None, **options: both(x, dim, **options)[0])
+
+
+_spreads("var", root=False)
+_spreads("std", root=True)
 
 
 @lowers("linalg_vector_norm")
-def _norm(x: Value, order: Number = 2, dim: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> Value:
-    size = pw.absolute(to(x, dtype or x.dtype))
-    only_if(0 not in x.shape)
-    if all(x.shape[axis] == 1 for axis in _axes(x, dim)) and order != 0:
-        return _dropped(size, _axes(x, dim), keepdim)
+def norm(x: Value, order: Any = 2, dim: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> Value:
+    size, order = pw.absolute(to(x, dtype or x.dtype)), known(order)
+    if all(x.shape[axis] == 1 for axis in axes_of(x, dim)) and order != 0:
+        return dropped(size, axes_of(x, dim), keepdim)
+    if order < 0 or order == math.inf:
+        only_if(all(is_at_most(1, x.shape[axis]) for axis in axes_of(x, dim)))
     if math.isinf(order):
         return reduced(size, "maximum" if order > 0 else "minimum", dim, keepdim)
     if order in (0, 1):
         return reduced(size if order else to(pw.ne(size, 0), size.dtype), "add", dim, keepdim)
-    if order == 2:
-        return pw.sqrt(reduced(size * size, "add", dim, keepdim))
-    return pw.power(reduced(pw.power(size, order), "add", dim, keepdim), 1 / order)
+    return power(reduced(power(size, order), "add", dim, keepdim), 1 / order)
+
+
+@lowers("norm")
+def _legacy_norm(x: Value, order: Any = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    return norm(x, 2 if order is None else order, dim, keepdim, dtype)
+
+
+lowers("dist")(lambda a, b, order=2: norm(pw.sub(*promote(a, b)), order))
+lowers("linalg__powsum")(
+    lambda x, order=2, dim=None, keepdim=False, dtype=None: reduced(
+        power(pw.absolute(to(x, dtype or x.dtype)), known(order)), "add", dim, keepdim
+    )
+)
+
+
+@lowers("renorm")
+def _renorm(x: Value, order: Scalar, dim: int, limit: Scalar) -> Value:
+    insist(x.literal(limit) >= 0, "renorm takes no negative maxnorm")
+    sizes = norm(x, order, [axis for axis in range(x.rank) if axis != axis_of(x, dim)], keepdim=True)
+    return x * pw.where(sizes > limit, x.literal(limit) / (sizes + 1e-7), 1)
+
+
+@lowers("logsumexp")
+def _log_sum_exp(x: Value, dim: Dims, keepdim: bool = False) -> Value:
+    (x,) = promote_to_float(x)
+    top = reduced(x, "maximum", dim, keepdim=True)
+    top = pw.where(pw.isinf(top), 0, top)
+    return dropped(pw.log(reduced(pw.exp(x - top), "add", dim, keepdim=True)) + top, axes_of(x, dim), keepdim)
 
 
 @lowers("_softmax")
@@ -150,48 +233,11 @@ def _log_softmax(x: Value, dim: int, half_to_float: bool = False) -> Value:
     return shifted - pw.log(reduced(pw.exp(shifted), "add", dim, keepdim=True))
 
 
-def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
-    only_if(0 not in x.shape)
-    variance, centre = _var_mean(x, axes, correction=0, keepdim=True)
-    return centre, variance
+@lowers("_softmax_backward_data")
+def _softmax_backward(grad: Value, y: Value, dim: int, dtype: DType) -> Value:
+    return (grad - reduced(grad * y, "add", dim, keepdim=True)) * y
 
 
-def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
-    x = x if weight is None else x * weight
-    return x if bias is None else x + bias
-
-
-@lowers("native_layer_norm")
-def _layer_norm(x: Value, shape: Sequence[int], weight: Value | None, bias: Value | None, eps: float) -> list[Value]:
-    centre, variance = _moments(x, range(x.rank - len(shape), x.rank))
-    scale = pw.rsqrt(variance + eps)
-    return [_affine((x - centre) * scale, weight, bias), centre, scale]
-
-
-def _per_channel(x: Value, *vectors: Value | None) -> list[Any]:
-    return [vector and along(vector, 1, x.rank) for vector in vectors]
-
-
-@lowers("native_group_norm")
-def _group_norm(x: Value, weight: Any, bias: Any, batch: int, channels: int, area: int, groups: int, eps: float) -> Any:
-    grouped = reshape(x, (batch, groups, channels // groups, area))
-    centre, variance = _moments(grouped, (2, 3))
-    scale = pw.rsqrt(variance + eps)
-    result = _affine(reshape((grouped - centre) * scale, x.shape), *_per_channel(x, weight, bias))
-    return result, reshape(centre, (batch, groups)), reshape(scale, (batch, groups))
-
-
-@lowers("native_batch_norm")
-def _batch_norm(
-    x: Value, weight: Any, bias: Any, old_mean: Any, old_variance: Any, training: bool, momentum: float, eps: float
-) -> Any:
-    if not training:
-        scale = _affine(pw.rsqrt(old_variance + eps), weight, None)
-        nothing = full((0,), 0, x.dtype)
-        return _affine(x, *_per_channel(x, scale, _affine(-old_mean * scale, None, bias))), nothing, nothing
-    centre, variance = (reshape(moment, x.shape[1:2]) for moment in _moments(x, (0, *range(2, x.rank))))
-    inverse, size = pw.rsqrt(variance + eps), count(product(x.shape) // x.shape[1], x.dtype)
-    shift, scale, offset = _per_channel(x, centre, _affine(inverse, weight, None), bias)
-    running = [(old_mean, centre), (old_variance, variance * (size / (size - 1)))]
-    updates = [new * momentum + old * (1 - momentum) for old, new in running if old is not None]
-    return Updates([_affine(x - shift, scale, offset), centre, inverse], updates)
+@lowers("_log_softmax_backward_data")
+def _log_softmax_backward(grad: Value, y: Value, dim: int, dtype: DType) -> Value:
+    return grad - pw.exp(y) * reduced(grad, "add", dim, keepdim=True)

@@ -1,0 +1,124 @@
+"""Operators rewritten in plain torch calls, which the recorder runs in their place.
+
+The table is keyed by an operator's own name, so an in-place one has its underscore. A function may change its
+arguments, or give `NotImplemented` before it has changed any. A number among them may be symbolic.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+COMPOSITES: dict[str, Callable[..., Any]] = {}
+
+
+def composes(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        COMPOSITES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+# Operators on lists of tensors
+
+
+def _for_each(function: Callable[..., Tensor], in_place: bool, *args: Any, **kwargs: Any) -> list[Tensor] | None:
+    lengths = {len(arg) for arg in args if isinstance(arg, list | tuple)}
+    if len(lengths) != 1 or 0 in lengths:
+        return NotImplemented
+    rows = zip(*(arg if isinstance(arg, list | tuple) else [arg] * min(lengths) for arg in args))
+    results = [function(*row, **kwargs) for row in rows]
+    return None if in_place else results
+
+
+def _method(name: str, x: Any, *args: Any, **kwargs: Any) -> Tensor:
+    if name.startswith("addc") and len(args) == 3:
+        args, kwargs = args[:2], {"value": args[2]}
+    return getattr(x, name)(*args, **kwargs) if isinstance(x, Tensor) else getattr(torch, name)(x, *args, **kwargs)
+
+
+def _for_each_method(name: str, *args: Any, **kwargs: Any) -> list[Tensor] | None:
+    if name.startswith("addc") and len(args) == 4 and isinstance(args[3], Tensor):  # it holds a number for each
+        args = (*args[:3], [number.item() for number in args[3]])
+    return _for_each(functools.partial(_method, name), name.endswith("_"), *args, **kwargs)
+
+
+_METHODS = (
+    "abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min cos cosh div erf erfc exp expm1 floor frac lerp"
+    " lgamma log log10 log1p log2 mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt sub tan tanh trunc"
+)
+for _name, _each in {
+    **{name: name for name in _METHODS.split()},
+    "maximum": "clamp_min",
+    "minimum": "clamp_max",
+}.items():
+    for _suffix in ("", "_"):
+        COMPOSITES[f"_foreach_{_name}{_suffix}"] = functools.partial(_for_each_method, _each + _suffix)
+for _name in ("zero_", "copy_", "clone", "max", "mm"):
+    COMPOSITES[f"_foreach_{_name}"] = functools.partial(_for_each_method, _name)
+
+
+@composes("_foreach_norm")
+def _norms(tensors: Sequence[Tensor], order: Any = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
+    return [torch.linalg.vector_norm(x, order, dtype=dtype) for x in tensors]
+
+
+@composes("_foreach_powsum")
+def _power_sums(tensors: Sequence[Tensor], order: Any = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
+    return [x.to(dtype or x.dtype).abs().pow(order).sum() for x in tensors]
+
+
+# Masks, as the positions at which they hold
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype is torch.bool
+
+
+def _without_masks(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None] | None:
+    """The same indices as integers, or None if there is nothing to change or eager would raise."""
+    axis = 0
+    for index in indices:
+        rank = index.dim() if index is not None and _is_mask(index) else 1
+        if index is not None and _is_mask(index) and (not rank or index.shape != x.shape[axis : axis + rank]):
+            return None
+        axis += rank
+    if not any(map(_is_mask, indices)):
+        return None
+    return [part for i in indices for part in (i.nonzero().unbind(1) if i is not None and _is_mask(i) else [i])]
+
+
+@composes("index")
+def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    plain = _without_masks(x, indices)
+    return NotImplemented if plain is None else torch.ops.aten.index.Tensor(x, plain)
+
+
+def _index_put(name: str, x: Tensor, indices: Sequence[Any], values: Tensor, *options: bool) -> Tensor:
+    if values.dim() == 0 and all(index is None for index in indices[:-1]):
+        return NotImplemented  # one value under one mask is lowered as `where`
+    plain = _without_masks(x, indices)
+    return NotImplemented if plain is None else getattr(torch.ops.aten, name).default(x, plain, values, *options)
+
+
+for _name in ("index_put", "index_put_", "_index_put_impl_"):
+    COMPOSITES[_name] = functools.partial(_index_put, _name)
+
+
+@composes("masked_select")
+def _masked_select(x: Tensor, mask: Tensor, **out: Tensor) -> Tensor:
+    if out or not _is_mask(mask):
+        return NotImplemented
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x.reshape(-1).index_select(0, mask.reshape(-1).nonzero().squeeze(1))
+
+
+@composes("masked_scatter_backward")
+def _masked_scatter_backward(grad: Tensor, mask: Tensor, shape: Sequence[int]) -> Tensor:
+    chosen = _masked_select(grad, mask)
+    return functional.pad(chosen, (0, math.prod(shape) - chosen.shape[0])).view(shape)

@@ -1,0 +1,126 @@
+"""Operators that make a tensor from numbers alone."""
+
+import math
+from typing import Any
+
+from drypoint.capture.assumptions import assume_at_most
+from drypoint.capture.lowering.table import (
+    Operand,
+    Scalar,
+    Sizes,
+    count,
+    default_float,
+    dtype_of,
+    expand,
+    filling,
+    full,
+    known,
+    lowers,
+    only_if,
+    positions,
+    result_type,
+    to,
+)
+from drypoint.ir import ops
+from drypoint.ir import pointwise as pw
+from drypoint.ir.dtypes import DType
+from drypoint.ir.graph import Value
+from drypoint.ir.sizes import Size, Sym, ceil_div
+
+
+def _filled(shape: Sizes, value: Operand, dtype: DType) -> Value:
+    if isinstance(value, int | float):
+        return full(shape, value, dtype)
+    for size in shape:
+        assume_at_most(0, size)
+    return expand(filling(value, dtype), shape)
+
+
+lowers("zero")(lambda x: full(x.shape, 0, x.dtype))
+lowers("fill")(lambda x, value: _filled(x.shape, value, x.dtype))
+lowers("full")(lambda shape, value, dtype=None, **_: _filled(shape, value, dtype or dtype_of(value)))
+lowers("full_like")(lambda x, value, dtype=None, **_: _filled(x.shape, value, dtype or x.dtype))
+lowers("new_full")(lambda x, shape, value, dtype=None, **_: _filled(shape, value, dtype or x.dtype))
+lowers("scalar_tensor")(lambda value, dtype=None, **_: _filled((), value, dtype or default_float()))
+
+
+def _factories(names: str, value: int) -> None:
+    for name in names.split():
+        lowers(name)(lambda shape, *order, dtype=None, **_: full(shape, value, dtype or default_float()))
+        lowers(f"{name}_like")(lambda x, dtype=None, **_: full(x.shape, value, dtype or x.dtype))
+        lowers(f"new_{name}")(lambda x, shape, *order, dtype=None, **_: full(shape, value, dtype or x.dtype))
+
+
+_factories("zeros empty empty_strided empty_permuted", 0)
+_factories("ones", 1)
+
+
+def _whole(number: Scalar) -> Any:
+    """`number` as a size if it is one, else as a float."""
+    if isinstance(number, Sym):
+        return number
+    value = known(number)
+    return int(value) if value == int(value) else value
+
+
+@lowers("arange")
+def _arange(*bounds: Scalar, dtype: DType | None = None, **_: Any) -> Value:
+    dtype = dtype or result_type(0, *bounds)
+    start, end, step = map(_whole, (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3])
+    step = known(step)
+    if any(isinstance(bound, float) for bound in (start, end, step)):
+        only_if(dtype.kind in "fh")
+        steps = ops.iota(size=math.ceil((known(end) - known(start)) / step))
+        return to(to(steps, DType.f64) * step + start, dtype)
+    distance = end - start if step > 0 else start - end
+    assume_at_most(0, distance)
+    steps = ops.iota(size=ceil_div(distance, abs(step)))
+    return to(steps if (start, step) == (0, 1) else steps * step + start, dtype)
+
+
+def evenly_spaced(start: Operand, end: Operand, steps: Size) -> Value:
+    """In float64. As in eager, the first half counts up from `start` and the second down from `end`."""
+    assume_at_most(0, steps)
+    first, last, index = to(start, DType.f64), to(end, DType.f64), ops.iota(size=steps)
+    gaps = pw.maximum(count(steps - 1, DType.f64), 1)
+    step, at = (last - first) / gaps, to(index, DType.f64)
+    return pw.where((index < steps // 2) | pw.eq(index, 0), first + step * at, last - step * (gaps - at))
+
+
+@lowers("linspace")
+def _linspace(start: Operand, end: Operand, steps: Size, dtype: DType | None = None, **_: Any) -> Value:
+    dtype = dtype or default_float()
+    only_if(dtype.kind in "fh")  # integers would be cut from values that depend on the last bit
+    return to(evenly_spaced(start, end, steps), dtype)
+
+
+@lowers("logspace")
+def _logspace(start: Operand, end: Operand, steps: Size, base: Scalar = 10, dtype: Any = None, **_: Any) -> Value:
+    dtype = dtype or default_float()
+    only_if(dtype.kind in "fh")
+    return to(pw.power(base, evenly_spaced(start, end, steps)), dtype)
+
+
+@lowers("eye")
+def _eye(rows: Size, columns: Size | None = None, dtype: DType | None = None, **_: Any) -> Value:
+    shape = (rows, rows if columns is None else columns)
+    for size in shape:
+        assume_at_most(0, size)
+    return to(pw.eq(positions(shape, 0), positions(shape, 1)), dtype or default_float())
+
+
+def _cosine_window(size: Size, periodic: bool, weights: tuple[Scalar, ...], dtype: DType | None) -> Value:
+    """The sum of `weights[k] * (-1) ** k * cos(k * angle)`, as the angle goes once round."""
+    assume_at_most(0, size)
+    angle = to(ops.iota(size=size), DType.f64) * (2 * math.pi) / (size if periodic else size - 1)
+    total = sum(pw.cos(angle * k) * weight * (-1) ** k for k, weight in enumerate(weights))
+    return to(pw.where(pw.eq(count(size, DType.i64), 1), 1, total), dtype or default_float())
+
+
+lowers("hann_window")(lambda size, periodic=True, dtype=None, **_: _cosine_window(size, periodic, (0.5, 0.5), dtype))
+lowers("hamming_window")(
+    lambda size, periodic=True, a=0.54, b=0.46, dtype=None, **_: _cosine_window(size, periodic, (a, b), dtype)
+)
+lowers("blackman_window")(
+    lambda size, periodic=True, dtype=None, **_: _cosine_window(size, periodic, (0.42, 0.5, 0.08), dtype)
+)

@@ -1,0 +1,111 @@
+"""Products that are a matmul and a little more, and distances."""
+
+from typing import Any
+
+from drypoint.capture.assumptions import is_at_most
+from drypoint.capture.lowering.indexing import take
+from drypoint.capture.lowering.reductions import norm, reduced
+from drypoint.capture.lowering.shapes import transpose, unsqueeze
+from drypoint.capture.lowering.table import (
+    Scalar,
+    axis_of,
+    conform,
+    expand,
+    known,
+    lowers,
+    merge_axes,
+    only_if,
+    promote,
+    reshape,
+    scaled,
+    to,
+)
+from drypoint.ir import ops
+from drypoint.ir import pointwise as pw
+from drypoint.ir.dtypes import DType
+from drypoint.ir.graph import Value, broadcast
+from drypoint.ir.strides import replaced
+
+_FEW_POINTS = 25  # with more, eager works out Euclidean distances by a matmul
+
+
+def _added_to(bias: Value, result: Value, beta: Scalar, alpha: Scalar) -> Value:
+    """With a `beta` of zero, `bias` is not read."""
+    result, bias = scaled(result, alpha), expand(to(bias, result.dtype), result.shape)
+    return result if known(beta) == 0 else result + scaled(bias, beta)
+
+
+@lowers("addmv")
+def _addmv(bias: Value, a: Value, x: Value, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
+    only_if(known(alpha) != 0)
+    return _added_to(bias, reshape(ops.matmul(a, unsqueeze(x, 1)), a.shape[:1]), beta, alpha)
+
+
+@lowers("addbmm")
+def _addbmm(bias: Value, a: Value, b: Value, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
+    only_if(known(alpha) != 0)
+    b = conform(b, (a.shape[0], a.shape[2], b.shape[2]))
+    return _added_to(bias, ops.matmul(merge_axes(transpose(a, 0, 1), 1), merge_axes(b, 0)), beta, alpha)
+
+
+@lowers("addr")
+def _addr(bias: Value, a: Value, b: Value, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
+    bias, a, b = promote(reshape(bias, bias.shape or (1,)), a, b)
+    return _added_to(bias, unsqueeze(a, 1) * b, beta, alpha)
+
+
+@lowers("_addmm_activation")
+def _activated(bias: Value, a: Value, b: Value, beta: Scalar = 1, alpha: Scalar = 1, use_gelu: bool = False) -> Value:
+    only_if(known(alpha) != 0)
+    return (pw.gelu if use_gelu else pw.relu)(_added_to(bias, ops.matmul(a, b), beta, alpha))
+
+
+lowers("_int_mm")(lambda a, b: ops.matmul(to(a, DType.i32), to(b, DType.i32)))
+
+
+@lowers("_trilinear")
+def _trilinear(*args: Any) -> Value:
+    """The product of three tensors, each given new axes, summed over some axes."""
+    factors, summed = [], args[6]
+    for x, axes in zip(args[:3], args[3:6]):
+        for axis in sorted(axis % (x.rank + len(axes)) for axis in axes):
+            x = unsqueeze(x, axis)
+        factors.append(x)
+    only_if(summed)
+    return reduced(factors[0] * factors[1] * factors[2], "add", summed)
+
+
+@lowers("linalg_cross")
+def _cross(a: Value, b: Value, dim: int = -1) -> Value:
+    axis = axis_of(a, dim)
+    a, b = (conform(x, replaced(x.shape, axis, 3)) for x in (a, b))
+    after, before = (pw.fmod(ops.iota(size=3) + shift, 3) for shift in (1, 2))
+    return take(a, axis, after) * take(b, axis, before) - take(a, axis, before) * take(b, axis, after)
+
+
+@lowers("_euclidean_dist")
+def _euclidean(a: Value, b: Value) -> Value:
+    batch = broadcast(a.shape[:-2], b.shape[:-2])
+    a, b = (expand(x, batch + x.shape[-2:]) for x in (a, transpose(b, -1, -2)))
+    squares = reduced(a * a, "add", -1, keepdim=True) + reduced(b * b, "add", -2, keepdim=True)
+    return pw.sqrt(pw.relu(squares - 2 * ops.matmul(a, b)))
+
+
+@lowers("_cdist_forward")
+def _distances(a: Value, b: Value, order: Scalar, mode: int | None) -> Value:
+    b = conform(b, (*b.shape[:-1], a.shape[-1]))
+    if known(order) == 2 and mode != 2:
+        if mode == 1 or not all(is_at_most(x.shape[-2], _FEW_POINTS) for x in (a, b)):
+            return _euclidean(a, b)
+    return norm(unsqueeze(a, -2) - unsqueeze(b, -3), order, -1)
+
+
+@lowers("_pdist_forward")
+def _pair_distances(x: Value, order: Scalar = 2) -> Value:
+    rows = x.shape[0]
+    only_if(is_at_most(2, rows))
+    # Counted from the end, the pairs fill a triangle whose rows are 1, 2, 3... long.
+    back = -ops.iota(size=rows * (rows - 1) // 2) + (rows * (rows - 1) // 2 - 1)
+    row = to((pw.sqrt(to(8 * back + 1, DType.f64)) - 1) / 2, DType.i64)
+    first, second = -row + (rows - 2), ((row * (row + 1)) >> 1) - back + (rows - 1)
+    return norm(take(x, 0, first) - take(x, 0, second), order, 1)

@@ -1,0 +1,227 @@
+"""Resizing and resampling of images, one axis at a time.
+
+Along an axis, each element of the result is a weighted sum of a few *taps*: elements of the source.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any
+
+from drypoint.capture.assumptions import fixed, is_equal
+from drypoint.capture.lowering.creation import evenly_spaced
+from drypoint.capture.lowering.indexing import take, untake
+from drypoint.capture.lowering.reductions import reduced
+from drypoint.capture.lowering.shapes import select, unsqueeze
+from drypoint.capture.lowering.table import (
+    Sizes,
+    along,
+    assume_filled,
+    conform,
+    count,
+    expand,
+    expect,
+    known,
+    lowers,
+    move_axis,
+    only_if,
+    positions,
+    reshape,
+    to,
+)
+from drypoint.ir import ops
+from drypoint.ir import pointwise as pw
+from drypoint.ir.dtypes import FLOATS, DType
+from drypoint.ir.graph import Value
+from drypoint.ir.pointwise import where
+from drypoint.ir.sizes import Size, divide
+
+Tap = tuple[Value, Any]  # positions in the source, which `gather` clamps, and their weights (None: 1)
+_MAX_EXACT_DENOMINATOR = 1 << 10  # a size times such a fraction is exact in a double
+_SHARPNESS, _SMOOTHING_SHARPNESS = -0.75, -0.5  # of the cubic kernel
+
+
+def _sum(terms: Any) -> Value:
+    return functools.reduce(operator.add, terms)
+
+
+def _ratio(source: Size, target: Size, scale: float | None, corners: bool, dtype: DType) -> Value:
+    """The distance in the source between neighbours in the result."""
+    if corners:
+        return where(count(target, DType.i64) > 1, count(source - 1, dtype) / (target - 1), 0)
+    return to(1 / scale, dtype) if scale else count(source, dtype) / target
+
+
+def _centres(target: Size, ratio: Value, corners: bool) -> Value:
+    index = to(ops.iota(size=target), ratio.dtype)
+    return index * ratio if corners else pw.fma(index + 0.5, ratio, -0.5)
+
+
+def _nearest(shift: float, source: Size, target: Size, scale: Any, corners: bool, dtype: DType) -> list[Tap]:
+    # Eager has several kernels, which round apart in float64 and differ over a scale that the sizes do not bear out.
+    only_if(dtype is not DType.f64)
+    only_if(not scale or not any(scale != k and is_equal(target, k * source) for k in (1, 2)))
+    ratio = _ratio(source, target, scale, False, DType.f32)
+    return [(to((to(ops.iota(size=target), DType.f32) + shift) * ratio, DType.i64), None)]
+
+
+def _linear(source: Size, target: Size, scale: Any, corners: bool, dtype: DType) -> list[Tap]:
+    unchanged = pw.eq(count(source, DType.i64), target)
+    centre = pw.relu(_centres(target, where(unchanged, 1, _ratio(source, target, scale, corners, dtype)), corners))
+    below = pw.minimum(pw.floor(centre), source - 1)
+    weight, index = pw.minimum(centre - below, 1), to(below, DType.i64)
+    return [(index, 1 - weight), (index + to(~unchanged, DType.i64), weight)]
+
+
+def _cubic_kernel(distance: Value, a: float) -> Value:
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+    return where(distance < 1, near, where(distance < 2, far, 0))
+
+
+def _cubic_taps(centre: Value) -> list[Tap]:
+    below = pw.floor(centre)
+    return [(below + k, _cubic_kernel(pw.absolute(centre - below - k), _SHARPNESS)) for k in range(-1, 3)]
+
+
+def _cubic(source: Size, target: Size, scale: Any, corners: bool, dtype: DType) -> list[Tap]:
+    centre = _centres(target, _ratio(source, target, scale, corners, dtype), corners)
+    return [(to(index, DType.i64), weight) for index, weight in _cubic_taps(centre)]
+
+
+def _smoothed(radius: int, source: Size, target: Size, scale: Any, corners: bool, dtype: DType) -> list[Tap]:
+    """With antialiasing: a kernel of `radius` widens to cover what a smaller result would skip."""
+    only_if(not corners and not is_equal(source, target))
+    ratio = 1 / scale if scale else fixed(source) / fixed(target)
+    stretch = max(ratio, 1)
+    centre = along((to(ops.iota(size=target), dtype) + 0.5) * ratio, 0, 2)
+    index = pw.relu(to(centre - radius * stretch + 0.5, DType.i64)) + ops.iota(size=2 * math.ceil(radius * stretch) + 1)
+    distance = pw.absolute((to(index, dtype) - centre + 0.5) / stretch)
+    weights = pw.relu(1 - distance) if radius == 1 else _cubic_kernel(distance, _SMOOTHING_SHARPNESS)
+    weights = where(index < source, weights, 0)
+    weights = weights / reduced(weights, "add", 1, keepdim=True)
+    # A tap of no weight reads the centre, so that an infinity further off does not reach the result.
+    return [(where(pw.eq(weights, 0), to(centre, DType.i64), index), weights)]
+
+
+def _scaled_size(size: Size, scale: float) -> Size:
+    exact = Fraction(scale)
+    if exact.denominator <= _MAX_EXACT_DENOMINATOR:
+        return size * exact.numerator // exact.denominator
+    return int(fixed(size) * scale)
+
+
+def _repeats(sources: Sizes, targets: Sizes, scales: Sequence[Any]) -> list[int] | None:
+    """How often nearest-neighbour resizing repeats each element along each axis, if that is all that it does."""
+    factors: list[Any] = [divide(target, source) for source, target in zip(sources, targets)]
+    for factor, scale in zip(factors, scales):
+        # Positions are multiplied by the reciprocal. One that was rounded down would fall short of whole numbers.
+        if not isinstance(factor, int) or scale not in (None, factor) or DType.f32.convert(1 / factor) < 1 / factor:
+            return None
+    return factors
+
+
+def _resizing(names: str, taps: Callable[..., list[Tap]], nearest: bool = False) -> None:
+    def options_of(rank: int, options: Sequence[Any]) -> tuple[bool, list[Any]]:
+        corners, scales = (False, options) if nearest else (options[0], options[1:])
+        scales = scales[0] if scales and isinstance(scales[0], list | tuple) else scales
+        scales = [None if scale is None or known(scale) <= 0 else known(scale) for scale in scales]
+        return corners, scales + [None] * (rank - len(scales))
+
+    @lowers(names)
+    def forward(x: Value, sizes: Sizes | None, *options: Any) -> Value:
+        corners, scales = options_of(x.rank - 2, options)
+        sizes = sizes or [_scaled_size(size, scale) for size, scale in zip(x.shape[2:], scales)]
+        assume_filled([*x.shape[1:], *sizes])
+        only_if(nearest or x.dtype in FLOATS)
+        if nearest and (factors := _repeats(x.shape[2:], sizes, scales)):
+            spaced = reshape(x, (*x.shape[:2], *(n for size in x.shape[2:] for n in (size, 1))))
+            tiled = expand(spaced, (*x.shape[:2], *(n for pair in zip(x.shape[2:], factors) for n in pair)))
+            return reshape(tiled, (*x.shape[:2], *sizes))
+        for axis in reversed(range(2, x.rank)):
+            terms = []
+            for index, weight in taps(x.shape[axis], sizes[axis - 2], scales[axis - 2], corners, x.dtype):
+                term = take(x, axis, index) if weight is None else take(x, axis, index) * along(weight, axis, x.rank)
+                terms.append(term if index.rank == 1 else reduced(term, "add", axis + 1))
+            x = _sum(terms)
+        return x
+
+    @lowers(" ".join(f"{name}_backward" for name in names.split()))
+    def backward(grad: Value, sizes: Sizes, shape: Sizes, *options: Any) -> Value:
+        corners, scales = options_of(len(sizes), options)
+        grad = conform(grad, (*shape[:2], *sizes))
+        if nearest and (factors := _repeats(shape[2:], sizes, scales)):
+            tiled = reshape(grad, (*shape[:2], *(n for pair in zip(shape[2:], factors) for n in pair)))
+            return reduced(tiled, "add", range(3, tiled.rank, 2))
+        for axis in range(2, grad.rank):
+            terms = []
+            for index, weight in taps(shape[axis], sizes[axis - 2], scales[axis - 2], corners, grad.dtype):
+                term = grad if index.rank == 1 else unsqueeze(grad, axis + 1)
+                term = term if weight is None else term * along(weight, axis, grad.rank)
+                terms.append(untake(term, axis, index, shape[axis]))
+            grad = _sum(terms)
+        return grad
+
+
+_resizing("upsample_nearest1d upsample_nearest2d upsample_nearest3d", functools.partial(_nearest, 0), nearest=True)
+_resizing(" ".join(f"_upsample_nearest_exact{n}d" for n in (1, 2, 3)), functools.partial(_nearest, 0.5), nearest=True)
+_resizing("upsample_linear1d upsample_bilinear2d upsample_trilinear3d", _linear)
+_resizing("upsample_bicubic2d", _cubic)
+_resizing("_upsample_bilinear2d_aa", functools.partial(_smoothed, 1))
+_resizing("_upsample_bicubic2d_aa", functools.partial(_smoothed, 2))
+
+_BILINEAR, _NEAREST, _BICUBIC = range(3)  # torch's numbers for `mode`
+_ZEROS, _BORDER, _REFLECTION = range(3)  # and for `padding_mode`
+
+
+def _folded(at: Value, size: Size, padding: int, corners: bool) -> Value:
+    """A coordinate brought inside an axis of `size`, as `padding` says."""
+    if padding == _REFLECTION:
+        low, span = (0, at.literal(size - 1)) if corners else (-0.5, at.literal(size))
+        rest = pw.fmod(pw.absolute(at - low), 2 * span)
+        at = where(span > 0, pw.minimum(rest, 2 * span - rest) + low, 0)
+    return at if padding == _ZEROS else pw.minimum(pw.relu(at), size - 1)
+
+
+def _grid_taps(unit: Value, size: Size, mode: int, padding: int, corners: bool) -> list[Tap]:
+    at = (unit + 1) * (unit.literal(size - 1) / 2) if corners else (unit + 1) * (unit.literal(size) / 2) - 0.5
+    if mode == _BICUBIC:
+        return [(_folded(index, size, padding, corners), weight) for index, weight in _cubic_taps(at)]
+    at = _folded(at, size, padding, corners)
+    below = pw.floor(at)
+    return [(pw.round_even(at), None)] if mode == _NEAREST else [(below, 1 - (at - below)), (below + 1, at - below)]
+
+
+@lowers("grid_sampler_2d grid_sampler_3d")
+def _grid_sample(x: Value, grid: Value, mode: int, padding: int, corners: bool) -> Value:
+    area = x.shape[2:]
+    assume_filled(area)
+    grid = conform(grid, (x.shape[0], *grid.shape[1:-1], len(area)))
+    expect(pw.absolute(grid) < math.inf, "a sampling grid is not finite")  # eager's kernels differ over those
+    taps = [_grid_taps(select(grid, -1, -1 - axis), size, mode, padding, corners) for axis, size in enumerate(area)]
+    pixels, terms = move_axis(x, 1, -1), []
+    for corner in itertools.product(*taps):
+        inside = functools.reduce(operator.and_, [(at >= 0) & (at < size) for (at, _), size in zip(corner, area)])
+        values = ops.gather(pixels, positions(grid.shape[:-1], 0), *(to(at, DType.i64) for at, _ in corner))
+        values = where(unsqueeze(inside, -1), values, 0)
+        weights = [weight for _, weight in corner if weight is not None]
+        terms.append(values * unsqueeze(functools.reduce(operator.mul, weights), -1) if weights else values)
+    return move_axis(_sum(terms), -1, 1)
+
+
+@lowers("affine_grid_generator")
+def _affine_grid(theta: Value, shape: Sizes, corners: bool) -> Value:
+    area = shape[2:]
+    assume_filled(area)
+    theta = reshape(
+        conform(theta, (shape[0], len(area), len(area) + 1)), (shape[0], *[1] * len(area), len(area), len(area) + 1)
+    )
+    terms = [select(theta, -1, -1)]
+    for axis, size in enumerate(area):
+        units = where(count(size, DType.i64) > 1, evenly_spaced(-1, 1, size), 0)
+        units = units if corners else units * (size - 1) / size
+        terms.append(select(theta, -1, -2 - axis) * along(to(units, theta.dtype), axis + 1, len(shape)))
+    return expand(_sum(terms), (shape[0], *area, len(area)))
