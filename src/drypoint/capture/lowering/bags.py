@@ -78,7 +78,7 @@ lowers("_embedding_bag_forward_only")(lambda *args: _bags(False, *args))
 
 @lowers("_embedding_bag_backward")
 def _bags_backward(grad: Value, indices: Value, offsets: Value, _: Value, sizes: Value, *rest: Any) -> Value:
-    chosen, rows, by_frequency, mode, sparse, weights, padding = (*rest, -1)[:7]
+    (chosen, rows, by_frequency, mode, sparse, weights), padding = rest[:6], rest[6] if rest[6:] else -1
     only_if(not sparse and not by_frequency and indices.rank == 1)
     if mode == _MAX:
         grad = pw.where(along(conform(sizes, grad.shape[:1]) > 0, 0, 2), grad, 0)

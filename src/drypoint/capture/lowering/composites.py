@@ -37,8 +37,8 @@ def _for_each(function: Callable[..., Tensor], in_place: bool, *args: Any, **kwa
 
 
 def _method(name: str, x: Any, *args: Any, **kwargs: Any) -> Tensor:
-    if name.startswith("addc") and len(args) == 3:
-        args, kwargs = args[:2], {"value": args[2]}
+    if name.startswith("addc") and args[2:]:
+        args, kwargs = args[:-1], {"value": args[-1]}
     return getattr(x, name)(*args, **kwargs) if isinstance(x, Tensor) else getattr(torch, name)(x, *args, **kwargs)
 
 

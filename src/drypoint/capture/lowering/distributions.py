@@ -1,7 +1,7 @@
 """Random operators. Each takes the draws that eager takes, in the same order, and leaves the same state.
 
-`RANDOM` is keyed by an operator's own name, so an in-place one has its underscore. An entry takes the generator's state,
-the operator's arguments and the `strides` of its result. It gives the operator's results and the new state.
+`RANDOM` is keyed by an operator's own name, so an in-place one has its underscore. An entry takes the generator's
+state, the operator's arguments and the `strides` of its result. It gives the operator's results and the new state.
 """
 
 import math

@@ -99,7 +99,7 @@ class _Pool:
         """The position in the flattened area of each element of each window."""
         return self.windows(reshape(ops.iota(size=product(self.area)), self.area), _NOWHERE)
 
-    def divisors(self, dtype: DType, count_padding: bool, divisor: Size | None) -> Any:
+    def divisors(self, dtype: DType, count_padding: bool = True, divisor: Size | None = None) -> Any:
         if divisor is not None or (not any(self.beyond) and (count_padding or not any(self.padding))):
             return count(math.prod(self.size) if divisor is None else divisor, dtype)
         ones = full([n + 2 * p * count_padding for n, p in zip(self.area, self.padding)], 1, dtype)
@@ -173,7 +173,7 @@ def _poolings(rank: int) -> None:
         pool = pool_of(x, size, stride, padding, 1, ceil)
         for k, n in zip(pool.size, pool.area) if rank == 3 else ():
             assume_at_most(k, n)
-        divisors = pool.divisors(x.dtype, *(*counting, *(True, None)[len(counting) :]))
+        divisors = pool.divisors(x.dtype, *counting)
         totals = reduced(pool.windows(x, 0), "add", pool.axes)
         return totals / divisors if x.dtype in FLOATS else pw.quotient(totals, divisors)
 

@@ -161,9 +161,9 @@ def _nonzero(x: Value, *, found: Sym) -> Value:
 
 
 @lowers("repeat_interleave", sized_by_data=True)
-def _repeat_interleave(x: Value, *given: Any, output_size: Size | None = None, found: Sym | None = None) -> Value:
+def _repeat_interleave(x: Value, *given: Any, output_size: Any = None, found: Any = None) -> Value:
     if given:  # the overloads that repeat `x`, of which only the one with a fixed number is taken whole
-        times, dim = (*given, None)[:2]
+        times, dim = given[0], given[1] if given[1:] else None
         only_if(not isinstance(times, Value) and output_size is None)
         x, axis = (flattened(x), 0) if dim is None or not x.rank else (x, axis_of(x, dim))
         assume_at_most(0, times)
