@@ -10,14 +10,26 @@ import typing as _t
 from drypoint._errors import ArchiveError, CaptureError, ConstraintError, InputError, VerificationError
 
 if _t.TYPE_CHECKING:
+    from drypoint.exporting.saving import load, save
     from drypoint.jit.api import compile, explain
 
 _MODULES = {
+    "exporting.saving": "load save",
     "jit.api": "compile explain",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
-__all__ = ["ArchiveError", "CaptureError", "ConstraintError", "InputError", "VerificationError", "compile", "explain"]
+__all__ = [
+    "ArchiveError",
+    "CaptureError",
+    "ConstraintError",
+    "InputError",
+    "VerificationError",
+    "compile",
+    "explain",
+    "load",
+    "save",
+]
 
 if not _t.TYPE_CHECKING:  # or type checkers would take any misspelt name for a member
 

@@ -15,7 +15,15 @@ from drypoint._errors import ArchiveError
 from drypoint.ir.graph import Graph, IRError
 from drypoint.ir.inputs import InputChecker
 from drypoint.ir.interface_data import from_data
-from drypoint.ir.signature import CustomObjArgument, Foreign, InputKind, InputSpec, Interface
+from drypoint.ir.signature import (
+    ConstantArgument,
+    CustomObjArgument,
+    Foreign,
+    InputKind,
+    InputSpec,
+    Interface,
+    TensorArgument,
+)
 from drypoint.runtime import documents
 from drypoint.runtime.container import MAGIC, Member, read_zip, write_zip
 from drypoint.runtime.documents import field
@@ -197,9 +205,20 @@ class Archive:
                 weights[name] = found[name].as_type(port.value.dtype)
         return weights
 
-    def examples(self) -> dict[str, Stored] | None:
-        """By the name of the graph's input."""
-        return read_tensors(self.members[EXAMPLES].stored, EXAMPLES) if EXAMPLES in self.members else None
+    def examples(self, interface: Interface) -> list[Any] | None:
+        """For each of the user's inputs, its constant value or a `Stored` tensor."""
+        if EXAMPLES not in self.members:
+            return None
+        found, leaves = read_tensors(self.members[EXAMPLES].stored, EXAMPLES), []
+        for number, arg in enumerate(spec.arg for spec in interface.user_inputs):
+            stored = found.get(str(number))
+            if isinstance(arg, ConstantArgument):
+                leaves.append(arg.value)
+            elif stored is None or (stored.shape and not isinstance(arg, TensorArgument)):
+                raise ArchiveError(f"{EXAMPLES} does not have input {number}")
+            else:
+                leaves.append(stored)
+        return leaves
 
     def release_pages(self) -> None:
         """What has been read so far no longer counts as this process's memory, until it is read again."""

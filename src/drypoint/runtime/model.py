@@ -92,7 +92,13 @@ class Model:
         return self._lock
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        given, sizes = self._checker.check(args, kwargs, adopt)
+        return self._interface.result(self._run(*self._checker.check(args, kwargs, adopt)), classes=False)
+
+    def _flat(self, leaves: list[Any]) -> list[Any]:
+        """From the leaves of the arguments to the outputs of the graph."""
+        return self._run(*self._checker.check_leaves(leaves, adopt))
+
+    def _run(self, given: list[Any], sizes: dict[str, int]) -> list[Any]:
         addresses, objects, inputs = self._addresses.copy(), self._objects.copy(), []
         for number, value in zip(self._given, given):
             if self._dtypes[number] is DType.obj:
@@ -120,11 +126,10 @@ class Model:
         for number, value, raw in zip(self._given, given, inputs):
             if number in self._mutated and raw is not value and self._dtypes[number] is not DType.obj:
                 value[...] = from_raw(raw, self._dtypes[number])
-        results = [
+        return [
             objects[raw.item()] if dtype is DType.obj else from_raw(raw, dtype)
             for raw, dtype in zip(outputs, self._output_dtypes)
         ]
-        return self._interface.result(results, classes=False)
 
     def _require_writable(self, number: int, array: np.ndarray, given: list[Any]) -> None:
         name = self._specs[number].arg.name

@@ -23,6 +23,11 @@ def operator_name(target: str) -> str:
     return target.replace("::", ".").removesuffix(".default").replace(".", "::", 1)
 
 
+def needs_torch(target: str) -> bool:
+    """Whether it is one of torch's own operators, not a user's."""
+    return target.startswith(("aten.", "prims."))
+
+
 def bind_operators(plan: Plan, given: Operators) -> Operators:
     """The callable for each target that `plan` leaves to the host."""
     for name, function in given.items():
@@ -31,9 +36,7 @@ def bind_operators(plan: Plan, given: Operators) -> Operators:
     known = {operator_name(name): function for name, function in given.items()}
     needed = {step.attrs["target"] for step in plan.steps if isinstance(step, HostStep)}
     if missing := sorted({operator_name(target) for target in needed} - known.keys()):
-        on_torch = " Those of aten need torch: `drypoint.load` runs them." * any(
-            n.startswith("aten::") for n in missing
-        )
+        on_torch = " Torch's own operators run after `drypoint.load`." * any(map(needs_torch, needed))
         raise ArchiveError(
             f"the program calls {', '.join(missing)}. Give each as a function on arrays: "
             f"runtime.load(path, ops={{{missing[0]!r}: function}}).{on_torch}"

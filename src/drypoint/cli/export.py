@@ -1,0 +1,135 @@
+"""`drypoint export`."""
+
+import argparse
+import math
+import os
+import tempfile
+import warnings
+from typing import Any
+
+import torch
+
+import drypoint
+from drypoint.capture.dtypes import TO_TORCH
+from drypoint.cli.agreement import check
+from drypoint.cli.arrays import read_inputs
+from drypoint.cli.models import arguments, find_model, parameters
+from drypoint.cli.specs import Range, TensorSpec, parse_inputs, parse_ranges
+from drypoint.cli.terminal import Failure, Progress, size_text
+from drypoint.exporting import saving
+from drypoint.exporting.program import ExportedProgram
+from drypoint.ir import sizes
+from drypoint.ir.signature import GeneratorArgument
+
+_Inputs = dict[str, Any]
+
+
+def main(options: argparse.Namespace) -> None:
+    specs, progress = parse_inputs(options.inputs + options.input), Progress()
+    ranges, output = parse_ranges(options.dim, specs), os.path.realpath(os.path.expanduser(options.output))
+    if os.path.isdir(output) or not os.path.isdir(os.path.dirname(output)):
+        raise Failure(f"{options.output} is a folder, or is in one that does not exist")
+    progress(f"loading {options.model}")
+    model, given = find_model(options.model, options.hf_class, options.hf_dtype)
+    if not specs and given is None:
+        raise Failure("give the model's inputs, such as input_ids=i64[batch,seq]")
+    if given is not None and not isinstance(given, dict):
+        given = dict(zip([*(specs or parameters(model)), *(f"arg{n}" for n in range(len(given)))], given))
+    given = (given or {}) | {k: torch.tensor(v) for k, v in read_inputs(options.example, list(specs)).items()}
+    example = _inputs(specs, _example_sizes(specs, ranges, given), given) if specs else given
+
+    progress("exporting")
+    program = _export(model, example, specs, ranges)
+    if getattr(model, "training", False) and _has_state(program):
+        warnings.warn("the model is in training mode; for inference, return model.eval()", stacklevel=1)
+    with tempfile.TemporaryDirectory(prefix=".drypoint-", dir=os.path.dirname(output)) as folder:
+        unchecked = os.path.join(folder, "model.dry")
+        saving.write(program, unchecked, options.target and ",".join(options.target).split(","), progress)
+        progress("checking against eager PyTorch")
+        cases = [example, *(_inputs(specs, other, {}) for other in _other_sizes(program, specs))]
+        errors = check(model, program, unchecked, cases, options.tolerance)
+        os.replace(unchecked, output)
+    agreement = f"checked against eager at {len(errors)} size(s), the largest error is {max(errors):.1e}"
+    print(f"wrote {options.output}, {size_text(os.path.getsize(output))}; {agreement}")
+
+
+def _has_state(program: ExportedProgram) -> bool:
+    return bool(program.graph.mutations) or any(
+        isinstance(spec.arg, GeneratorArgument) for spec in program.interface.signature.input_specs
+    )
+
+
+def _example_sizes(specs: _Inputs, ranges: dict[str, Range], given: _Inputs) -> dict[str, int]:
+    """Those of the given examples; else a small batch, and lengths that convolutions and pools fit in."""
+    found = {}
+    for name, spec in specs.items():
+        if isinstance(spec, TensorSpec):
+            for axis, size in enumerate(spec.shape):
+                if isinstance(size, str) and name in given and given[name].ndim == len(spec.shape):
+                    found[size] = given[name].shape[axis]
+                elif isinstance(size, str):
+                    low, high = ranges[size]
+                    usual = max(low or 0, 2 if axis == 0 else 32 if len(spec.shape) > 3 else 8)
+                    found.setdefault(size, usual if high is None else min(usual, high))
+    return found
+
+
+def _inputs(specs: _Inputs, values: dict[str, int], given: _Inputs) -> _Inputs:
+    """Integers and bools are 0 or 1, with each row starting on 1: that suits indices, labels and masks alike."""
+    generator, inputs = torch.Generator().manual_seed(0), dict(specs)
+    for name, spec in specs.items():
+        if isinstance(spec, TensorSpec):
+            dtype, shape = TO_TORCH[spec.dtype], [values[n] if isinstance(n, str) else n for n in spec.shape]
+            tensor = torch.randn(shape, generator=generator)
+            if not (dtype.is_floating_point or dtype.is_complex):
+                tensor = tensor > -0.7
+                torch.atleast_1d(tensor)[..., :1] = True
+            inputs[name] = given.get(name, tensor).to(dtype)
+            if list(inputs[name].shape) != shape:
+                raise Failure(f"the example for {name} has the shape {list(inputs[name].shape)}, not {shape}")
+    return inputs
+
+
+def _export(model: Any, example: _Inputs, specs: _Inputs, ranges: dict[str, Range]) -> ExportedProgram:
+    args, kwargs = arguments(model, example)
+
+    def attempt(dims: dict[str, Any]) -> ExportedProgram:
+        shapes = [
+            {axis: dims[n] for axis, n in enumerate(spec.shape) if isinstance(n, str)}
+            if isinstance(spec, TensorSpec)
+            else None
+            for spec in map(specs.get, example)
+        ]
+        declared = (tuple(shapes) if args else dict(zip(example, shapes))) if dims else None
+        return drypoint.export(model, args, kwargs, dynamic_shapes=declared)
+
+    def named(limits: dict[str, Range]) -> dict[str, Any]:
+        return {name: drypoint.Dim(name, min=low, max=high) for name, (low, high) in limits.items()}
+
+    try:
+        program = attempt(named(ranges))
+    except drypoint.ConstraintError:  # the limits that the user left open are those that the code allows
+        narrowed = dict(ranges)
+        for name, size in _dims(attempt({name: drypoint.Dim.DYNAMIC(*r) for name, r in ranges.items()}), specs):
+            (low, high), (least, most) = narrowed[name], sizes.bounds(size)
+            low = max(low or 1, int(least)) if ranges[name][0] is None else low
+            narrowed[name] = low, int(min(most, high or most)) if ranges[name][1] is None and most < math.inf else high
+        program = attempt(named(narrowed))
+    program.interface.positional = tuple(example)
+    return program
+
+
+def _dims(program: ExportedProgram, specs: _Inputs) -> list[tuple[str, sizes.Size]]:
+    """What each named size has become in the graph."""
+    tensors = [spec for spec in specs.values() if isinstance(spec, TensorSpec)]
+    ports = program.graph.inputs[len(program.graph.inputs) - len(tensors) :]
+    pairs = [pair for spec, port in zip(tensors, ports) for pair in zip(spec.shape, port.value.shape)]
+    return [(name, size) for name, size in pairs if isinstance(name, str)]
+
+
+def _other_sizes(program: ExportedProgram, specs: _Inputs) -> list[dict[str, int]]:
+    """The smallest, and some that are just past the example's."""
+    symbols = {name: symbol for name, size in _dims(program, specs) for symbol in sizes.symbols(size)}
+    smallest = {name: max(symbol.low, 1) for name, symbol in symbols.items()}
+    larger = {name: min(symbol.hint + 3, symbol.high or symbol.hint + 3) for name, symbol in symbols.items()}
+    return [smallest, larger] if symbols else []

@@ -1,0 +1,139 @@
+"""`drypoint inspect`. It needs neither torch nor LLVM, and runs nothing from the file."""
+
+import argparse
+import html
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from drypoint._files import replacing
+from drypoint.cli.arrays import output_names
+from drypoint.cli.terminal import printable, size_text, table
+from drypoint.ir.edit import host_calls
+from drypoint.ir.graph import Graph
+from drypoint.ir.printer import print_graph, short_name
+from drypoint.ir.signature import ConstantArgument, CustomObjArgument, InputKind, Interface, SymIntArgument
+from drypoint.ir.verifier import given_symbols
+from drypoint.runtime.archive import Archive, is_weight, naming
+from drypoint.runtime.code import ABI
+from drypoint.runtime.operators import needs_torch, operator_name
+
+_STYLE = """
+:root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }
+body { max-width: 64rem; margin: 2rem auto; padding: 0 1rem }
+summary { font-size: 1.15rem; font-weight: 600; margin-top: 1rem; cursor: pointer }
+td, pre { font: 13px/1.5 ui-monospace, monospace }
+td { padding: 2px 2em 2px 0; border-bottom: 1px solid #8883 }
+table { border-collapse: collapse } pre { overflow-x: auto }
+"""
+
+
+def main(options: argparse.Namespace) -> None:
+    with naming(options.archive):
+        archive = Archive(options.archive, options.verify)
+        interface = archive.interface()
+        graph = archive.graph(interface)
+        facts = _facts(archive, graph, interface)
+    text = print_graph(graph, brief=True) if options.graph or options.html else ""
+    if options.html == "-":
+        print(_page(options.archive, facts, text))
+        return
+    if options.html:
+        with replacing(options.html) as file:
+            file.write(_page(options.archive, facts, text).encode())
+    if options.json:
+        print(json.dumps(facts | ({"graph": text} if options.graph else {}), indent=2))
+        return
+    for title, rows in _sections(facts):
+        print(f"{title}\n{table(rows)}")
+    if options.graph:
+        print(f"\n{printable(text)}")
+
+
+def _facts(archive: Archive, graph: Graph, interface: Interface) -> dict[str, Any]:
+    types = {port.value.name: port.value.type for port in graph.inputs}
+    changed = {value.name for value in graph.mutations}
+    outputs = iter(graph.outputs)
+
+    def described(name: str, arg: Any, type: Any) -> dict[str, Any]:
+        if isinstance(arg, ConstantArgument | SymIntArgument | CustomObjArgument):
+            value = getattr(arg, "value", None)
+            what = f"int {arg.size}" if isinstance(arg, SymIntArgument) else f"= {getattr(value, 'text', repr(value))}"
+            return {"name": name, "type": getattr(arg, "class_fqn", what)}
+        shape = [size if isinstance(size, int) else str(size) for size in type.shape]
+        return {"name": name, "type": str(type), "dtype": type.dtype.long_name, "shape": shape}
+
+    paths = [path for name, tree in interface.arguments.items() for path in tree.paths(name)]
+    weights = archive.weights(graph, interface)
+    state: list[dict[str, Any]] = [
+        described(str(spec.target), spec.arg, types[spec.arg.name])
+        | {"kind": spec.kind.name.lower(), "aliases": spec.aliases, "mutated": spec.arg.name in changed}
+        | {"bytes": len(weights[str(spec.target)].data) if is_weight(spec) else 0}
+        for spec in interface.signature.ports
+        if spec.kind not in (InputKind.USER_INPUT, InputKind.TOKEN)
+    ]
+    hosted = sorted({node.attrs["target"] for node in host_calls(graph)})
+    return {
+        "version": archive.version,
+        "inputs": [
+            described(path, spec.arg, types.get(spec.arg.name)) | {"mutated": spec.arg.name in changed}
+            for path, spec in zip(paths, interface.user_inputs)
+        ],
+        "outputs": [
+            described(name, spec.arg, next(outputs).value.type if spec.arg.in_graph else None)
+            for name, spec in zip(output_names(interface.call_spec.out_spec), interface.user_outputs)
+        ],
+        "ranges": {symbol.name: {"min": symbol.low, "max": symbol.high} for symbol in given_symbols(graph)},
+        "constraints": [str(rule) for rule in interface.constraints],
+        "state": state,
+        "parameters": sum(math.prod(item.get("shape", [0])) for item in state if item["kind"] == "parameter"),
+        "operators": dict(Counter(map(short_name, graph.nodes)).most_common()),
+        "custom_operators": [operator_name(target) for target in hosted if not needs_torch(target)],
+        "torch_operators": [operator_name(target) for target in hosted if needs_torch(target)],
+        "module_calls": [entry.fqn for entry in interface.module_calls if entry.signature and entry.fqn],
+        "targets": [{"name": str(entry), "current": entry.abi == ABI} for entry in archive.code],
+    }
+
+
+def _sections(facts: dict[str, Any]) -> Iterator[tuple[str, list[tuple[object, ...]]]]:
+    for side in ("inputs", "outputs"):
+        yield side.title(), [(x["name"], x["type"], "changed in place" * x.get("mutated", False)) for x in facts[side]]
+    ranges = [
+        f"{r['min']} <= {name}" + f" <= {r['max']}" * (r["max"] is not None) for name, r in facts["ranges"].items()
+    ]
+    yield "Ranges", [(text,) for text in ranges + facts["constraints"] or ["every size is fixed"]]
+    state, operators = facts["state"], facts["operators"]
+    commonest = ", ".join(f"{count} {name}" for name, count in list(operators.items())[:6])
+    targets = [target["name"] + " (to be rebuilt)" * (not target["current"]) for target in facts["targets"]]
+    summary = {
+        "format": f"version {facts['version']}",
+        "parameters": f"{facts['parameters']:,}",
+        "weights": f"{size_text(sum(item['bytes'] for item in state))} in {len(state)} tensors",
+        "changed by calls": sum(item["mutated"] for item in state) or "",
+        "nodes": f"{sum(operators.values())}: {commonest}" + ", ..." * (len(operators) > 6),
+        "custom operators": ", ".join(facts["custom_operators"]),
+        "need torch": ", ".join(facts["torch_operators"]),
+        "module calls": ", ".join(facts["module_calls"]),
+        "code for": ", ".join(targets) or "no CPU: it is built at load",
+    }
+    yield "Summary", [row for row in summary.items() if row[1]]
+
+
+def _page(name: str, facts: dict[str, Any], graph: str) -> str:
+    def text(value: object) -> str:
+        return html.escape(printable(str(value)))
+
+    def rows(cells: list[tuple[object, ...]]) -> str:
+        lines = ("<tr>" + "".join(f"<td>{text(cell)}</td>" for cell in row) + "</tr>" for row in cells)
+        return f"<table>{''.join(lines)}</table>"
+
+    state = [(x["name"], x["type"], x["kind"], size_text(x["bytes"]), " ".join(x["aliases"])) for x in facts["state"]]
+    parts = [(title, rows(cells), " open") for title, cells in _sections(facts)]
+    parts += [("State", rows([*state]), ""), ("Graph", f"<pre>{text(graph)}</pre>", "")]
+    body = "\n".join(f"<details{shown}><summary>{title}</summary>{inside}</details>" for title, inside, shown in parts)
+    return (
+        '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        f"<title>{text(name)}</title><style>{_STYLE}</style><body><h1>{text(name)}</h1>\n{body}</body></html>"
+    )

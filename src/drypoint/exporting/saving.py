@@ -1,0 +1,175 @@
+"""An `ExportedProgram` to and from a `.dry` archive."""
+
+import contextlib
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from drypoint._errors import ArchiveError, InputError
+from drypoint._files import replacing
+from drypoint.backend.archives import entry_for, platforms
+from drypoint.capture.dtypes import FROM_TORCH, TO_TORCH
+from drypoint.exporting import constants
+from drypoint.exporting.program import ExportedProgram
+from drypoint.ir.edit import host_calls
+from drypoint.ir.graph import Graph, Input, IRError
+from drypoint.ir.inputs import leaves_of_call
+from drypoint.ir.interface_data import to_data
+from drypoint.ir.parser import parse_graph
+from drypoint.ir.printer import print_graph
+from drypoint.ir.signature import (
+    ConstantArgument,
+    CustomObjArgument,
+    InputKind,
+    Interface,
+    TensorArgument,
+)
+from drypoint.runtime.archive import EXAMPLES, WEIGHTS, Archive, File, is_weight, naming, write_archive
+from drypoint.runtime.operators import needs_torch, operator_name
+from drypoint.runtime.tensors import Stored
+
+
+def save(program: ExportedProgram, file: File, *, targets: str | Iterable[str] | None = None) -> None:
+    """Write `program` as one archive, which `drypoint.runtime` runs with only NumPy.
+
+    A path is replaced at once or not at all, and the same program always gives the same bytes. If some operators have
+    no native code, a warning names them: such a file runs only after `drypoint.load`.
+
+    Args:
+        program: What `export` or `trace` gave, with real weights.
+        file: A path, or a file open for writing bytes.
+        targets: The CPUs to carry code for: any of "avx512", "avx2", "x86_64" and "aarch64". "default" is the first
+            two on x86-64 and the last on Arm. With none, the code is built when the file is loaded.
+    """
+    write(program, file, targets, lambda stage: None)
+
+
+def write(program: ExportedProgram, file: File, targets: Any, progress: Callable[[str], None]) -> None:
+    if not isinstance(program, ExportedProgram):
+        raise TypeError(f"drypoint.save takes what drypoint.export returns, not a {type(program).__name__}")
+    if not isinstance(file, str | os.PathLike) and (not hasattr(file, "write") or hasattr(file, "encoding")):
+        raise TypeError(f"expected a path, or a file opened in binary mode, not a {type(file).__name__}")
+    program.validate()
+    interface, wanted = program.interface, platforms(targets, program.graph)
+    if on_torch := sorted(filter(needs_torch, {node.attrs["target"] for node in host_calls(program.graph)})):
+        names = ", ".join(map(operator_name, on_torch))
+        advice = "`drypoint.load` runs this archive; `drypoint.runtime` does only if it is given them in `ops`"
+        warnings.warn(f"drypoint.save: these operators need torch: {names}. {advice}.", stacklevel=3)
+    described = to_data(interface, constants.describe)
+    specs = filter(is_weight, interface.signature.input_specs)
+    tensors = {WEIGHTS: {str(spec.target): _stored(str(spec.target), program.state(spec)) for spec in specs}}
+    if (examples := _stored_examples(program)) is not None:
+        tensors[EXAMPLES] = examples
+    text = print_graph(dataclasses.replace(program.graph, inputs=[Input(port.value) for port in program.graph.inputs]))
+    try:
+        graph = parse_graph(text)  # the code is then that of the graph which the file holds
+        interface.verify(graph)
+    except IRError as error:
+        raise ArchiveError(f"the graph holds something that a file cannot: {error}") from None
+    with _opened(file) as out:
+        code = []
+        for where in wanted:
+            progress(f"compiling for {where.machine} {where.target.name}")
+            code.append(entry_for(graph, interface, where))
+        progress("writing")
+        write_archive(out, described, text, tensors, code)
+
+
+def _opened(file: File) -> contextlib.AbstractContextManager[Any]:
+    """A link is followed. A pipe or a device is written to, since it cannot be replaced."""
+    if not isinstance(file, str | os.PathLike):
+        return contextlib.nullcontext(file)
+    if os.path.exists(file) and not os.path.isfile(file):
+        return open(file, "wb")
+    return replacing(os.path.realpath(file))
+
+
+def _stored(name: str, tensor: torch.Tensor) -> Stored:
+    if tensor.is_meta:
+        raise ValueError(f"{name} is on the meta device: load weights into the program before saving it")
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
+    data = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy() if flat.numel() else np.empty(0, np.uint8)
+    return Stored(FROM_TORCH[tensor.dtype], tuple(tensor.shape), data)
+
+
+def _stored_examples(program: ExportedProgram) -> dict[str, Stored] | None:
+    """None unless the program has them, and they are all data."""
+    interface, examples = program.interface, {}
+    try:
+        leaves = leaves_of_call(interface.arguments, interface.positional, *(program.example_inputs or ((), {})))
+    except InputError:
+        return None
+    for number, (spec, leaf) in enumerate(zip(interface.user_inputs, leaves)):
+        if isinstance(spec.arg, ConstantArgument):
+            continue
+        tensor = torch.from_numpy(np.array(leaf)) if type(leaf) in (bool, int, float) else leaf
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta or tensor.dtype is torch.complex128:
+            return None
+        examples[str(number)] = _stored(spec.arg.name, tensor)
+    return examples
+
+
+def load(file: File, *, verify: bool = False, objects: Mapping[str, Any] | None = None) -> ExportedProgram:
+    """The program in an archive, with its own copy of the weights. None of the file's code is run, then or later.
+
+    Args:
+        file: A path, or a file open for reading bytes.
+        verify: Check the weights' bytes against their checksum too. All else is checked at each load.
+        objects: The opaque reference objects that the program held, by name. They can also be put in
+            `program.constants` later.
+
+    Raises:
+        ArchiveError: The file is damaged, foreign or too new.
+    """
+    with naming(file):
+        archive = Archive(file, verify)
+        interface = archive.interface(constants.revive)
+        graph = archive.graph(interface)
+        state_dict, others = _state(archive, graph, interface, objects or {})
+        return ExportedProgram(graph, interface, state_dict, others, _examples(archive, interface))
+
+
+def _tensor(stored: Stored) -> torch.Tensor:
+    try:
+        tensor = torch.empty(stored.shape, dtype=TO_TORCH[stored.dtype], device="cpu")
+    except RuntimeError as error:
+        raise ArchiveError(f"a tensor of shape {list(stored.shape)} cannot be made: {error}") from None
+    if tensor.numel():
+        tensor.view(-1).view(torch.uint8).numpy()[:] = stored.data
+    return tensor
+
+
+def _state(
+    archive: Archive, graph: Graph, interface: Interface, objects: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    weights = archive.weights(graph, interface)
+    state_dict: dict[str, Any] = {}
+    others: dict[str, Any] = {}
+    for spec in interface.signature.input_specs:
+        if is_weight(spec):
+            tensor = _tensor(weights[str(spec.target)])
+            archive.release_pages()
+            if spec.kind is InputKind.PARAMETER:
+                differentiable = tensor.is_floating_point() or tensor.is_complex()
+                tensor = torch.nn.Parameter(tensor, spec.requires_grad and differentiable)
+            persistent = spec.kind is InputKind.PARAMETER or (spec.kind is InputKind.BUFFER and spec.persistent)
+            for name in (str(spec.target), *spec.aliases):
+                (state_dict if persistent else others)[name] = tensor
+        elif isinstance(spec.arg, CustomObjArgument) and spec.target in objects:
+            others[str(spec.target)] = objects[str(spec.target)]
+    return state_dict, others
+
+
+def _examples(archive: Archive, interface: Interface) -> Any:
+    if (examples := archive.examples(interface)) is None:
+        return None
+    for number, spec in enumerate(interface.user_inputs):
+        if isinstance(examples[number], Stored):
+            tensor = _tensor(examples[number])
+            examples[number] = tensor if isinstance(spec.arg, TensorArgument) else tensor.item()
+    return interface.call_spec.in_spec.unflatten(examples)
