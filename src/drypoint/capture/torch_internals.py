@@ -74,6 +74,11 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
 
+def operator_names() -> list[str]:
+    """Those of all registered overloads, such as `aten::add.Tensor`."""
+    return _C._dispatch_get_all_op_names()
+
+
 def schema(op: Any) -> Any:
     return op._schema
 

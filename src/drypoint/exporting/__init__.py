@@ -1,0 +1,1 @@
+"""Private. Record a call as a self-contained program, and inspect, transform, run and save that program."""
