@@ -85,6 +85,11 @@ class Reg(Operand):
     def type(self) -> str:
         return type_of(self.dtype, self.width)
 
+    @property
+    def index(self) -> Int:
+        """An i64 scalar, as an index."""
+        return Int(self.k, self.text)
+
     def __str__(self) -> str:
         return f"{self.type} {self.text}"
 
@@ -156,6 +161,13 @@ class Pointer:
             text = self.k.call(type, name, address, on, f"{type} zeroinitializer")
         value = Reg(self.k, text, self.stored, width)
         return value.derive(f"icmp ne {value}, zeroinitializer", DType.bool) if self.dtype is DType.bool else value
+
+    def load_spaced(self, width: int, step: Index) -> Reg:
+        """Elements `step` apart, one by one: that is faster than the gather instruction of most CPUs."""
+        result = Reg(self.k, "poison", self.dtype, width)
+        for lane in range(width):
+            result = result.derive(f"insertelement {result}, {(self + step * lane).load()}, i32 {lane}")
+        return result
 
     def store(self, value: Reg, mask: Reg | None = None, offsets: Reg | None = None) -> None:
         value = value.convert("zext", DType.u8) if self.dtype is DType.bool else value
@@ -276,14 +288,46 @@ class Function:
         self._start(f"{label}.end")
         self._phis(carried, (initial, before), (list(carried), last))
 
-    def loop(self, start: Index, stop: Index, step: int = 1, carried: list[Reg] | None = None) -> Iterator[Index]:
+    @contextmanager
+    def repeat(self, carried: list[Reg] | None = None) -> Iterator[Callable[[Reg], None]]:
+        """Run the body again and again. It gets a function that leaves the loop if its condition holds.
+
+        Registers that the body replaces in `carried` pass to the next turn. After the loop, they are the last turn's.
+        """
+        label, before, carried = f"repeat{len(self.lines)}", self.block, [] if carried is None else carried
+
+        def leave(condition: Reg) -> None:
+            rest = f"stay{len(self.lines)}"
+            self.do(f"br {condition}, label %{label}.end, label %{rest}")
+            self._start(rest)
+
+        self.do(f"br label %{label}")
+        self._start(label)
+        first, initial = len(self.lines), list(carried)
+        carried[:] = current = [value.derive("") for value in initial]
+        yield leave
+        self._close_phis(first, initial, before, carried)
+        self.do(f"br label %{label}")
+        self._start(f"{label}.end")
+        carried[:] = current
+
+    def _close_phis(self, first: int, initial: Sequence[Reg], before: str, following: Sequence[Reg]) -> None:
+        for line, (old, new) in enumerate(zip(initial, following), first):
+            self.lines[line] += f"phi {old.type} [{old.text}, %{before}], [{new.text}, %{self.block}]"
+
+    def loop(
+        self, start: Index, stop: Index, step: int = 1, carried: list[Reg] | None = None, entered: bool = False
+    ) -> Iterator[Index]:
         """Use as `for i in k.loop(...)`: the body is written once, or not at all if it cannot run.
 
-        Registers that the body replaces in `carried` pass to the next turn, and out of the loop.
+        Registers that the body replaces in `carried` pass to the next turn, and out of the loop. A loop that is
+        known to be `entered` needs no test before it.
         """
         if isinstance(start, int) and isinstance(stop, int):
             if stop > start:
                 yield from (start,) if stop <= start + step else self._repeat(start, stop, step, carried or [])
+        elif entered:
+            yield from self._repeat(start, stop, step, carried or [])
         else:
             with self.when(self.test(start, "slt", stop), carried):
                 yield from self._repeat(start, stop, step, carried or [])
@@ -297,17 +341,18 @@ class Function:
         index = Int(self, counter.text)
         yield index
         following = index + step
-        for line, (old, new) in enumerate(zip(initial, [self.scalar(following), *carried]), first):
-            self.lines[line] += f"phi {old.type} [{old.text}, %{before}], [{new.text}, %{self.block}]"
+        self._close_phis(first, initial, before, [self.scalar(following), *carried])
         self.do(f"br {self.test(following, 'slt', stop)}, label %{label}, label %{label}.end")
         self._start(f"{label}.end")
 
-    def nest(self, shape: Sequence[Size], carried: list[Reg] | None = None) -> Iterator[list[Index]]:
-        """A loop over each axis of `shape`."""
+    def nest(
+        self, shape: Sequence[Size], carried: list[Reg] | None = None, part: tuple[Index, Index] | None = None
+    ) -> Iterator[list[Index]]:
+        """A loop over each axis of `shape`, or only over a `part` of the first."""
         if not shape:
             yield []
             return
-        for index in self.loop(0, self.size(shape[0]), 1, carried):
+        for index in self.loop(*(part or (0, self.size(shape[0]))), 1, carried):
             for rest in self.nest(shape[1:], carried):
                 yield [index, *rest]
 

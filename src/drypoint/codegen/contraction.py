@@ -3,14 +3,24 @@
 from typing import NamedTuple
 
 from drypoint.codegen.builder import Index, Pointer
-from drypoint.codegen.kernel import KernelFunction, Point
+from drypoint.codegen.dots import dot_products
+from drypoint.codegen.kernel import KernelFunction
+from drypoint.codegen.loops import collapsed, map_results
 from drypoint.codegen.pack import Axes, pack_block
-from drypoint.codegen.tiles import multiply_block, sum_each, transpose_block
-from drypoint.ir.kernels import Contraction, Expr
+from drypoint.codegen.shuffles import transpose_block
+from drypoint.codegen.tiles import Broadcasts, Coming, Vectors, multiply_block, row_table, table_end
+from drypoint.codegen.winograd import emit_winograd
+from drypoint.ir.dtypes import DType
+from drypoint.ir.kernels import FEW_ROWS, Contraction, Expr, Tiling, restride, summed_in, widened
 from drypoint.ir.plan import Launch
-from drypoint.ir.pointwise import fma
 from drypoint.ir.sizes import at_most, ceil_div, hint, maximum, product, round_up
 from drypoint.ir.strides import dense
+
+_RESIDENT = 1 << 19  # bytes of an operand that stay in a core's cache while the other one passes
+_DOT_ROWS, _DOT_SUMS = 4, 8
+_DOT_AHEAD = 8192  # bytes
+
+_Block = tuple[Pointer, int]  # of results: where it begins, and the distance between its rows
 
 
 class _Side(NamedTuple):
@@ -23,102 +33,136 @@ class _Side(NamedTuple):
     extent: Index
     block: int
 
+    @property
+    def resident(self) -> bool:
+        return hint(self.free.size * self.depth.size) * self.base.dtype.itemsize <= _RESIDENT
+
 
 def emit_contraction(k: KernelFunction, kernel: Contraction) -> Launch:
     shape, tiling, rank = kernel.shape, kernel.tiling, len(kernel.shape)
+    if tiling.form == "winograd":
+        return emit_winograd(k, kernel)
     rows, columns = slice(kernel.batch, rank - 1), slice(rank - 1, rank)
 
     def side(operand: Expr, axes: slice, number: Index, block: int) -> _Side:
         free = Axes(shape[axes], operand.strides[axes])
         first, total = (0 if at_most(free.size, block) else number * block), k.size(free.size)
-        count = block if free.size % block == 0 else k.min(total - first, block)
+        count = total if at_most(free.size, block) else block if free.size % block == 0 else k.min(total - first, block)
         return _Side(k.address(operand, batch), free, Axes(kernel.depth, operand.strides[rank:]), first, count, block)
 
-    # Consecutive tasks share the packed block, which then stays in cache.
+    # A thread keeps to its own rows if `b` fits its cache. Else its consecutive tasks share a block of the larger one.
     blocks = [ceil_div(product(shape[rows]), tiling.rows), ceil_div(shape[-1], tiling.columns)]
-    flip = 1 if tiling.form == "swapped" else -1
+    small = hint(shape[-1] * product(kernel.depth)) * kernel.b.dtype.itemsize <= _RESIDENT
+    flip = 1 if (small and tiling.packing != "inside") or hint(product(shape[rows])) > 8 * hint(shape[-1]) else -1
     items = (*shape[: kernel.batch], *blocks[::flip])
+    stores, (batch_shape, row_shape, _) = collapsed(kernel.stores, shape, kernel.batch, rank - 1)
+    stores = stores if shape[-1] != 1 else restride(stores, lambda strides: (*strides, 0))
     for *batch, outer, inner in k.items(items):
         row_block, column_block = (outer, inner)[::flip]
         a, b = side(kernel.a, rows, row_block, tiling.rows), side(kernel.b, columns, column_block, tiling.columns)
-        if tiling.form == "dot":
-            result, step = _dots(k, a, b)
-        elif tiling.form == "direct":
-            result, step = _tiles(k, a, b, tiling.depth, tiling.packed)
+        result, step = block = _block(k, a, b)
+        if kernel.in_place:
+            with k.when(few := k.test(a.extent, "sle", FEW_ROWS)):
+                plain_a, plain_b = kernel.in_place
+                _dots(k, side(plain_a, rows, row_block, a.block), side(plain_b, columns, column_block, b.block), block)
+            with k.when(~few):
+                _multiply(k, a, b, tiling, block)
         else:
-            turned, turned_step = _tiles(k, b, a, tiling.depth, tiling.packed)
-            result, step = _block(k, a, b)
-            transpose_block(turned, turned_step, result, step, b.extent, a.extent)
-        width = k.target.lanes(result.dtype)
+            _multiply(k, a, b, tiling, block)
+        start = k.coordinates(k.offset(batch, dense(shape[: kernel.batch])), batch_shape)
         for row in k.loop(0, a.extent):
-            point = batch + k.coordinates(a.first + row, shape[rows])
-            known, sums = Point(k, point).hoist(kernel.stores, -1), result + row * step
-            for column, mask in k.vectors(0, b.extent, width, shape[-1]):
-                known[kernel.stores[0].value] = (sums + column).load(width)
-                Point(k, [*point, b.first + column], known, -1, width, mask).run(kernel.stores)
-    work = min(tiling.rows, hint(product(shape[rows]))) * tiling.columns * (hint(product(kernel.depth)) + 8)
-    return k.finish(product(items), work / k.target.lanes(kernel.a.dtype))
+            point = start + k.coordinates(a.first + row, row_shape)
+            map_results(k, stores, point, result + row * step, b.first, b.extent, shape[-1])
+    work = min(tiling.rows, hint(product(shape[rows]))) * min(tiling.columns, hint(shape[-1]))
+    cycles = work * (hint(product(kernel.depth)) + 8) / k.target.lanes(kernel.a.dtype)
+    return k.finish(product(items), cycles * (2 if tiling.form == "dot" else 0.5))
 
 
-def _block(k: KernelFunction, rows: _Side, columns: _Side) -> tuple[Pointer, int]:
-    """Scratch space for a block, with room for whole tiles and vectors, and the distance between its rows."""
-    dtype = rows.base.dtype
+def _multiply(k: KernelFunction, a: _Side, b: _Side, tiling: Tiling, block: _Block) -> None:
+    if tiling.form == "dot":
+        _dots(k, a, b, block)
+    elif tiling.form == "direct":
+        _tiles(k, a, b, tiling, block)
+    else:
+        _tiles(k, b, a, tiling, turned := _block(k, b, a))
+        transpose_block(*turned, *block, b.extent, a.extent)
+
+
+def _block(k: KernelFunction, rows: _Side, columns: _Side) -> _Block:
+    """Scratch space, with room for whole tiles and vectors."""
+    dtype = summed_in(rows.base.dtype)
     lanes = k.target.lanes(dtype)
     step = hint(round_up(columns.block, k.target.panel(dtype))) + lanes  # not a power of two, for the cache's sets
     return k.allocate(dtype, round_up(round_up(rows.block, k.target.rows), lanes) * step), step
 
 
-def _tiles(k: KernelFunction, broadcast: _Side, vectors: _Side, limit: int, packed: bool) -> tuple[Pointer, int]:
-    dtype, width = vectors.base.dtype, k.target.panel(vectors.base.dtype)
-    result, step = _block(k, broadcast, vectors)
-    shape, strides = broadcast.depth.collapsed()
-    run = shape[-1]  # the innermost axis of the depth is cut into even chunks; the others are looped over
-    chunk = hint(round_up(ceil_div(run, ceil_div(run, limit)), 16)) if isinstance(run, int) else limit
-    total, length = k.size(broadcast.depth.size), k.size(run)
-    row_step = k.size(broadcast.free.collapsed().strides[-1])
-
-    def row(number: Index) -> Pointer:
-        return base + broadcast.free.offset(k, broadcast.first + number)
-
-    def ahead(first: Index) -> Index:
-        """To the next tile: below this one, else the top one of the next chunk, else that of the next block."""
-        down = row_step * k.target.rows
-        wrap = k.choose(k.test(start + chunk, "slt", length), chunk - first * row_step, down - start)
-        return k.choose(k.test(first + k.target.rows, "slt", broadcast.extent), down, wrap)
-
-    for *point, part in k.nest([*shape[:-1], maximum(ceil_div(run, chunk), 1)]):  # an empty sum still writes its zeros
-        start = part * chunk
-        count = chunk if isinstance(run, int) and run % chunk == 0 else k.min(length - start, chunk)
-        done, base = k.offset([*point, start], dense(shape)), broadcast.base + k.offset([*point, start], strides)
-        if packed:
-            panels, panel_step = vectors.base + (vectors.first * total + done * width), total * width
-            coming: tuple[Pointer, Index, Index] = (panels + count * width, width, panel_step)
-        else:
-            panels, panel_step = k.allocate(dtype, round_up(vectors.block, width) * chunk), chunk * width
-            lanes = (vectors.free, vectors.first, vectors.extent)
-            pack_block(vectors.base, *lanes, vectors.depth, start, start + count, panels + start * -width, panel_step)
-            down, across = (k.size(axes.collapsed().strides[-1]) for axes in (vectors.depth, vectors.free))
-            coming = (vectors.base + (vectors.first * across + (start + count) * down), down, across * width)
-        rows, columns = (broadcast.extent, broadcast.free.size), (vectors.extent, vectors.free.size)
-        later = k.test(done, "ne", 0)
-        multiply_block(
-            k, row, rows, strides[-1], panels, panel_step, columns, result, step, count, later, ahead, coming
-        )
-    return result, step
+def _tiles(k: KernelFunction, broadcast: _Side, vectors: _Side, tiling: Tiling, block: _Block) -> None:
+    """The depth goes in even chunks: each is several whole runs along its innermost axis, or a part of one."""
+    (*outer, run), strides = broadcast.depth.collapsed()
+    runs, length, unit = Axes(tuple(outer), strides[:-1]), k.size(run), k.size(strides[-1])
+    chunk = hint(round_up(ceil_div(run, ceil_div(run, tiling.depth)), 16)) if isinstance(run, int) else tiling.depth
+    together = max(1, 3 * tiling.depth // 2 // run) if isinstance(run, int) and outer else 1
+    if isinstance(runs.size, int):
+        together = hint(ceil_div(runs.size, ceil_div(runs.size, together)))
+    table = row_table(k, broadcast.extent, broadcast.block, lambda i: broadcast.free.offset(k, broadcast.first + i))
+    following = k.size(broadcast.free.collapsed().strides[-1]) * broadcast.extent
+    for first_run in k.loop(0, k.size(maximum(runs.size, 1)), together):  # an empty sum still writes its zeros
+        run_count, run_table = k.min(k.size(runs.size) - first_run, together), None
+        if outer:
+            run_table = k.allocate(DType.i64, together)
+            for number in k.loop(0, run_count):
+                (run_table + number).store(k.scalar(runs.offset(k, first_run + number)))
+        for start in k.loop(0, k.size(maximum(run, 1)), chunk):
+            count = chunk if isinstance(run, int) and run % chunk == 0 else k.min(length - start, chunk)
+            # What the last tile prefetches: the top one of the next chunk, else that of the next block.
+            wrap = k.choose(k.test(start + chunk, "slt", length), unit * chunk, following - start * unit)
+            (table + table_end(k, broadcast.extent)).store(k.scalar(table.load_index() + wrap))
+            base, done = broadcast.base + start * unit, first_run * length + start
+            a = Broadcasts(base, table, broadcast.extent, broadcast.free.size, unit, run_table, run_count)
+            b, coming = _vectors(k, vectors, tiling, done, count * run_count, chunk * together)
+            multiply_block(k, a, b, *block, count, done, coming)
 
 
-def _dots(k: KernelFunction, a: _Side, b: _Side) -> tuple[Pointer, int]:
+def _vectors(
+    k: KernelFunction, side: _Side, tiling: Tiling, start: Index, count: Index, capacity: int
+) -> tuple[Vectors, Coming | None]:
+    """`count` of the depth from `start`, and what will be wanted after that."""
+    dtype, width, total = side.base.dtype, k.target.panel(side.base.dtype), k.size(side.depth.size)
+    more = k.test(start + count, "slt", total)
+    if tiling.packing == "ahead":
+        base = side.base + (side.first * total + start * width)
+        panels = Vectors(base, side.extent, side.free.size, width, total * width)
+        distance = k.choose(more, count * width, total * side.block - start * width)
+        coming = Coming(base + distance, width, width * width, total * width)
+        return panels, None if side.resident and tiling.form == "swapped" else coming
+    down, across = (k.size(axes.collapsed().strides[-1]) for axes in (side.depth, side.free))
+    base = side.base + (side.first * across + start * down)
+    following = base + k.choose(more, count * down, across * side.block - start * down)
+    coming = Coming(following, across if down == 1 else down, down * width, across * width)
+    if tiling.packing == "never":
+        return Vectors(base, side.extent, side.free.size, down, width), None if side.resident else coming
+    space = k.allocate(widened(dtype), round_up(side.block, width) * capacity)
+    lanes = (side.free, side.first, side.extent)
+    pack_block(side.base, *lanes, side.depth, start, start + count, space + start * -width, capacity * width)
+    return Vectors(space, side.extent, side.free.size, width, capacity * width), coming
+
+
+def _dots(k: KernelFunction, a: _Side, b: _Side, block: _Block) -> None:
     """For few rows: both operands are read in place, along the depth."""
-    result, step = _block(k, a, b)
-    lanes, depth = k.target.lanes(result.dtype), a.depth.size
-    for column in k.loop(0, b.extent, lanes):
-        numbers = [column + i if b.free.size % lanes == 0 else k.min(column + i, b.extent - 1) for i in range(lanes)]
-        columns = [b.base + b.free.offset(k, b.first + number) for number in numbers]
-        for row in k.loop(0, a.extent):
-            source = a.base + a.free.offset(k, a.first + row)
-            sums = [k.literal(0, result.dtype).widen(lanes)] * lanes
-            for index, mask in k.vectors(0, k.size(depth), lanes, depth, sums):
-                x = (source + index).load(lanes, mask)
-                sums[:] = [fma(x, (other + index).load(lanes, mask), total) for other, total in zip(columns, sums)]
-            (result + (row * step + column)).store(sum_each(sums))
-    return result, step
+    result, step = block
+    lanes, across = k.target.lanes(result.dtype), b.free.strides[-1]
+    height = min(hint(a.free.size), _DOT_ROWS * k.target.vectors // 4) if isinstance(a.free.size, int) else 1
+    group = min(lanes, _DOT_SUMS if height == 1 else _DOT_SUMS // 2)
+    groups_ahead = hint(ceil_div(_DOT_AHEAD, max(1, group * hint(b.depth.size) * b.base.dtype.itemsize)))
+    ahead = None if b.resident else k.size(across * (group * groups_ahead))
+
+    def starts(side: _Side, first: Index, count: int) -> list[Pointer]:
+        even = side.free.size % count == 0 and side.block % count == 0
+        numbers = [first + i if even else k.min(first + i, side.extent - 1) for i in range(count)]
+        return [side.base + side.free.offset(k, side.first + number) for number in numbers]
+
+    for column in k.loop(0, b.extent, group):
+        columns = starts(b, column, group)
+        for row in k.loop(0, a.extent, height):
+            for i, sums in enumerate(dot_products(starts(a, row, height), columns, a.depth.size, ahead)):
+                (result + ((row + i) * step + column)).store(sums)

@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Sequence
 
 from drypoint.codegen.builder import Function, Index, Int, Module, Pointer, Reg
+from drypoint.codegen.halves import pair
 from drypoint.codegen.scalar import emit_cast
 from drypoint.ir import sizes
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import OPS
 from drypoint.ir.kernels import NO_GUARD, NO_SHIFT, Expr, Store, leaves
 from drypoint.ir.plan import ALIGNMENT, Launch
-from drypoint.ir.sizes import Size, hint
+from drypoint.ir.sizes import Size
 
-_TASK_CYCLES = 10_000  # less work than this is not worth handing to another thread
-_TASKS = 64  # the most that a kernel of small items is cut into
+_TASK_CYCLES = 4000  # less work than this is not worth handing to another thread
 
 
 class KernelFunction(Function):
@@ -52,7 +52,7 @@ class KernelFunction(Function):
     def finish(self, items: Size, cycles: float) -> Launch:
         """`cycles` is a rough cost of one item."""
         self.do("ret void")
-        grain = max(1, round(_TASK_CYCLES / max(cycles, 1)), hint(items) // _TASKS if cycles < _TASK_CYCLES else 1)
+        grain = max(1, round(_TASK_CYCLES / max(cycles, 1)))
         return Launch(items, grain, self.scratch_bytes, tuple(self.symbols))
 
 
@@ -95,6 +95,8 @@ class Point:
         if expr.op == "load":
             return self._load(expr)
         operands = [self.value(arg) for arg in expr.args]
+        if expr.op == "pair":
+            return pair(*operands)
         return emit_cast(operands[0], expr.dtype) if expr.op == "cast" else OPS[expr.op](*operands)
 
     def _locate(self, leaf: Expr) -> tuple[Pointer, Reg | None]:
@@ -108,6 +110,9 @@ class Point:
         return address, None if step in (0, 1) else self._spread(step)
 
     def _load(self, leaf: Expr) -> Reg:
+        step = self._step(leaf)
+        if not leaf.args and self.mask is None and step not in (0, 1):
+            return self.k.address(leaf, self.point).load_spaced(self.width, self.k.size(step))
         address, offsets = self._locate(leaf)
         guard = self.value(leaf.args[1]) if leaf.args and leaf.args[1] != NO_GUARD else None
         uniform = offsets is None and self._step(leaf) == 0
@@ -123,6 +128,8 @@ class Point:
         return value[0]
 
     def write(self, target: Expr, value: Reg) -> None:
+        if target in self.known:  # what was worked out from the old contents no longer holds
+            self.known = {expr: reg for expr, reg in self.known.items() if target not in leaves(expr)}
         self.known[target] = value
         if target.buffer.role != "register":
             address, offsets = self._locate(target)
@@ -133,12 +140,16 @@ class Point:
             value = self.value(expr)
             self.write(target, OPS[combine](self.value(target), value) if combine else value)
 
-    def hoist(self, stores: Sequence[Store], axis: int) -> dict[Expr, Reg]:
-        """Compute, ahead of a loop along `axis`, whatever stays the same in it."""
+    def hoist(self, stores: Sequence[Store], *axes: int) -> dict[Expr, Reg]:
+        """Compute, ahead of loops along `axes`, whatever stays the same in them."""
 
         def visit(expr: Expr) -> bool:
             steady = [visit(arg) for arg in expr.args]
-            if all(steady) and expr.op != "result" and not (expr.strides and expr.strides[axis] != 0):
+            if (
+                all(steady)
+                and expr.op != "result"
+                and not (expr.strides and any(expr.strides[axis] != 0 for axis in axes))
+            ):
                 if expr.buffer not in stored:
                     self.value(expr)
                     return True

@@ -1,10 +1,12 @@
 """Pointwise loops, reductions, and rows that pass through several of them."""
 
+import functools
 from collections.abc import Sequence
 
-from drypoint.codegen.builder import Index, Reg
+from drypoint.codegen.builder import Index, Pointer, Reg
 from drypoint.codegen.kernel import KernelFunction, Point
 from drypoint.codegen.scalar import emit_cast
+from drypoint.codegen.shuffles import fold
 from drypoint.ir import sizes
 from drypoint.ir import strides as layout
 from drypoint.ir.dtypes import DType
@@ -17,7 +19,10 @@ from drypoint.ir.sizes import Shape, Size, ceil_div, hint, product
 _CHUNK = 2048  # a longer innermost axis is cut into items of this many elements
 _LONG_SUM = 2048  # a float32 accumulator that would take more terms than this is a float64
 _ACCUMULATORS = 4  # independent ones hide the latency of a reduction
-_CHEAP = frozenset(("load", "literal", "index", "cast", "add", "sub", "mul", "where", "maximum", "minimum", "relu"))
+_CHEAP = frozenset("load literal index cast add sub mul fma neg where maximum minimum relu eq ne lt le gt ge".split())
+
+# Of the outermost reduced axis: the part to do, or None for all of it.
+_Part = tuple[Index, Index] | None
 
 
 def _cost(expr: Expr) -> int:
@@ -25,47 +30,58 @@ def _cost(expr: Expr) -> int:
 
 
 def _cycles(k: KernelFunction, loop: Loop, elements: Size) -> float:
-    return 4 + hint(elements) * sum(2 + _cost(store.value) for store in loop.stores) / _width(k, loop.stores) / 2
+    stores = _sums_and_rest(loop.stores)[0] or loop.stores
+    return 4 + hint(elements) * sum(2 + _cost(store.value) for store in stores) / _width(k, stores) / 2
 
 
 def _width(k: KernelFunction, stores: Sequence[Store]) -> int:
-    return max(k.target.lanes(store.target.dtype) for store in stores)
+    return max(k.target.lanes(store.target.dtype) for store in _sums_and_rest(stores)[0] or stores)
 
 
-def _collapsed(loop: Loop, *cuts: int) -> tuple[tuple[Store, ...], list[Shape]]:
+def collapsed(stores: tuple[Store, ...], shape: Shape, *cuts: int) -> tuple[tuple[Store, ...], list[Shape]]:
     """The stores over as few axes as possible, and the shape of each group of axes between `cuts`."""
-    layouts = {leaf.strides for leaf in leaves(loop.stores)}
-    groups = [slice(*bounds) for bounds in zip((0, *cuts), (*cuts, len(loop.shape)))]
-    shapes = [layout.collapse(loop.shape[group], *(strides[group] for strides in layouts)) for group in groups]
-    return reshaped(loop.stores, loop.shape, sum(shapes, ())), shapes
+    layouts = {leaf.strides for leaf in leaves(stores)}
+    groups = [slice(*bounds) for bounds in zip((0, *cuts), (*cuts, len(shape)))]
+    shapes = [layout.collapse(shape[group], *(strides[group] for strides in layouts)) for group in groups]
+    return reshaped(stores, shape, sum(shapes, ())), shapes
 
 
 def emit_loop(k: KernelFunction, loop: Loop) -> Launch:
     if loop.serial:
-        stores, (ordered, free) = _collapsed(loop, loop.serial)
+        stores, (ordered, free) = collapsed(loop.stores, loop.shape, loop.serial)
         for point in k.nest(ordered):
             _map(k, stores, point, free)
         return k.finish(sizes.minimum(product(loop.shape), 1), 1)
-    stores, (kept, reduced) = _collapsed(loop, len(loop.shape) - loop.reduced)
+    stores, (parts, kept, reduced) = collapsed(loop.stores, loop.shape, int(loop.split), len(loop.shape) - loop.reduced)
+    terms = ceil_div(product(reduced), product(parts))
+
+    def part(point: Sequence[Index]) -> _Part:
+        if not parts:
+            return None
+        unit = _ACCUMULATORS * _width(k, stores) if len(reduced) == 1 and not loop.across else 1
+        units, count = k.size(ceil_div(reduced[0], unit)), k.size(parts[0])
+        start, stop = ((point[0] + i) * units // count * unit for i in range(2))
+        return start, k.min(stop, k.size(reduced[0]))
+
     if loop.reduced and not loop.across:
-        for point in k.items(kept):
-            _reduce_along(k, stores[0], point, reduced)
-        return k.finish(product(kept), _cycles(k, loop, product(reduced)))
+        for point in k.items(parts + kept):
+            _reduce_along(k, stores, point, reduced, terms, part(point))
+        return k.finish(product(parts + kept), _cycles(k, loop, terms))
     if not kept:
         Point(k, []).run(stores)
         return k.finish(1, 1)
-    *outer, length = kept
-    chunk = sizes.round_up(max(1, _CHUNK // max(1, hint(product(reduced)))), 4 * _width(k, stores))
+    *outer, length = parts + kept
+    chunk = sizes.round_up(max(1, _CHUNK // max(1, hint(terms))), _ACCUMULATORS * _width(k, stores))
     whole = sizes.at_most(length, chunk)
     items = (*outer, 1 if whole else ceil_div(length, chunk))
-    for *point, part in k.items(items):
-        start = 0 if whole else part * hint(chunk)
+    for *point, number in k.items(items):
+        start = 0 if whole else number * hint(chunk)
         stop = k.size(length) if whole else k.min(start + hint(chunk), k.size(length))
         if loop.reduced:
-            _reduce_across(k, stores[0], point, (start, stop, length), reduced)
+            _reduce_across(k, stores, point, (start, stop, length), reduced, terms, part(point))
         else:
-            map_row(k, stores, point, start, stop, length)
-    return k.finish(product(items), _cycles(k, loop, min(hint(length), hint(chunk)) * product(reduced)))
+            _map_row(k, stores, point, start, stop, length)
+    return k.finish(product(items), _cycles(k, loop, min(hint(length), hint(chunk)) * terms))
 
 
 def emit_rows(k: KernelFunction, rows: Rows) -> Launch:
@@ -76,9 +92,9 @@ def emit_rows(k: KernelFunction, rows: Rows) -> Launch:
                 k.scratch_bytes = sizes.maximum(k.scratch_bytes, end + ALIGNMENT)
     for (row,) in k.items([rows.length]):
         for stage, outer in zip(rows.stages, rows.outer):
-            stores, (shape, inner) = _collapsed(stage, outer)
+            stores, (shape, inner) = collapsed(stage.stores, stage.shape, outer)
             if stage.reduced:
-                _reduce_along(k, stores[0], k.coordinates(row, shape), inner)
+                _reduce_along(k, stores, k.coordinates(row, shape), inner, product(inner))
             else:
                 _map(k, stores, k.coordinates(row, shape), inner)
     cycles = sum(_cycles(k, stage, product(stage.shape[outer:])) for stage, outer in zip(rows.stages, rows.outer))
@@ -90,16 +106,32 @@ def _map(k: KernelFunction, stores: Sequence[Store], outer: list[Index], shape: 
         Point(k, outer).run(stores)
         return
     for point in k.nest(shape[:-1]):
-        map_row(k, stores, outer + point, 0, k.size(shape[-1]), shape[-1])
+        _map_row(k, stores, outer + point, 0, k.size(shape[-1]), shape[-1])
 
 
-def map_row(
+def _map_row(
     k: KernelFunction, stores: Sequence[Store], outer: list[Index], start: Index, stop: Index, total: Size
 ) -> None:
     width = _width(k, stores)
     known = Point(k, outer).hoist(stores, -1)
     for index, mask in k.vectors(start, stop, width, total):
         Point(k, [*outer, index], known, -1, width, mask).run(stores)
+
+
+def map_results(
+    k: KernelFunction,
+    stores: Sequence[Store],
+    outer: list[Index],
+    results: Pointer,
+    first: Index,
+    count: Index,
+    total: Size,
+) -> None:
+    """Run a contraction's stores along one row, on the `count` sums in `results` for the columns from `first`."""
+    width, known = k.target.lanes(results.dtype), Point(k, outer).hoist(stores, -1)
+    for column, mask in k.vectors(0, count, width, total):
+        known[Expr("result", results.dtype)] = (results + column).load(width)
+        Point(k, [*outer, first + column], known, -1, width, mask).run(stores)
 
 
 def _identity(k: KernelFunction, store: Store, terms: Size, width: int) -> Reg:
@@ -111,44 +143,84 @@ def _identity(k: KernelFunction, store: Store, terms: Size, width: int) -> Reg:
     return k.literal({"add": 0, "mul": 1, "maximum": low, "minimum": high}[str(store.combine)], dtype).widen(width)
 
 
-def _reduce_along(k: KernelFunction, store: Store, outer: list[Index], shape: Shape) -> None:
-    """One result, from vectors along the innermost reduced axis."""
-    width, combine, length = _width(k, [store]), OPS[str(store.combine)], shape[-1]
-    count = _ACCUMULATORS if hint(length) >= 2 * _ACCUMULATORS * width and _cost(store.value) < 16 else 1
-    identity = _identity(k, store, ceil_div(product(shape), width * count), width)
-    totals = [identity] * count
+def _accumulate(stores: Sequence[Store], point: Point, totals: list[Reg], first: int, identities: list[Reg]) -> None:
+    """Add each store's term at `point` to its total, counted from `first`."""
+    for number, (store, identity) in enumerate(zip(stores, identities), first):
+        value = emit_cast(point.value(store.value), identity.dtype)
+        value = value if point.mask is None else where(point.mask, value, identity)
+        totals[number] = OPS[str(store.combine)](totals[number], value)
 
-    def add(which: int, index: Index, mask: Reg | None) -> None:
-        value = emit_cast(Point(k, [*row, index], known, -1, width, mask).value(store.value), identity.dtype)
-        totals[which] = combine(totals[which], value if mask is None else where(mask, value, identity))
 
-    for point in k.nest(shape[:-1], totals):
+def _sums_and_rest(stores: Sequence[Store]) -> tuple[list[Store], list[Store]]:
+    return [store for store in stores if store.combine], [store for store in stores if not store.combine]
+
+
+def _ways(stores: Sequence[Store]) -> int:
+    """How many vectors are worth summing side by side."""
+    return max(1, _ACCUMULATORS // len(stores)) if sum(_cost(store.value) for store in stores) < 16 else 1
+
+
+def _reduce_along(
+    k: KernelFunction, stores: Sequence[Store], outer: list[Index], shape: Shape, terms: Size, part: _Part = None
+) -> None:
+    """One result for each store, from vectors along the innermost reduced axis."""
+    stores, after = _sums_and_rest(stores)
+    width, length, each = _width(k, stores), shape[-1], len(stores)
+    ways = _ways(stores) if hint(length) >= 2 * _ACCUMULATORS * width else 1
+    identities = [_identity(k, store, ceil_div(terms, width * ways), width) for store in stores]
+    totals = identities * ways
+    start, stop = part if part and len(shape) == 1 else (0, k.size(length))
+    for point in k.nest(shape[:-1], totals, part):
         row = outer + point
-        known = Point(k, row).hoist([store], -1)
-        unrolled = k.size(length) // (count * width) * (count * width) if count > 1 else 0
-        for index in k.loop(0, unrolled, count * width, totals):
-            for which in range(count):
-                add(which, index + which * width, None)
-        for index, mask in k.vectors(unrolled, k.size(length), width, length, totals):
-            add(0, index, mask)
-    while len(totals) > 1:
-        totals = [combine(a, b) for a, b in zip(totals[::2], totals[1::2])]
-    (total,) = totals
-    while (half := total.width // 2) > 0:
-        total = combine(total.shuffle(total, range(half)), total.shuffle(total, range(half, 2 * half)))
-    Point(k, outer).write(store.target, emit_cast(total, store.target.dtype))
+        known = Point(k, row).hoist(stores, -1)
+        unrolled = k.max(start, stop // (ways * width) * (ways * width)) if ways > 1 else start
+        for index in k.loop(start, unrolled, ways * width, totals) if ways > 1 else ():
+            for way in range(ways):
+                _accumulate(
+                    stores, Point(k, [*row, index + way * width], known, -1, width), totals, way * each, identities
+                )
+        if ways == 1 or length % (ways * width) != 0:
+            for index, mask in k.vectors(unrolled, stop, width, length, totals):
+                _accumulate(stores, Point(k, [*row, index], known, -1, width, mask), totals, 0, identities)
+    result = Point(k, outer)
+    for number, store in enumerate(stores):
+        combine = OPS[str(store.combine)]
+        total = fold(functools.reduce(combine, totals[number::each]), combine)
+        result.write(store.target, emit_cast(total, store.target.dtype))
+    result.run(after)
 
 
 def _reduce_across(
-    k: KernelFunction, store: Store, outer: list[Index], bounds: tuple[Index, Index, Size], shape: Shape
+    k: KernelFunction,
+    stores: Sequence[Store],
+    outer: list[Index],
+    bounds: tuple[Index, Index, Size],
+    shape: Shape,
+    terms: Size,
+    part: _Part,
 ) -> None:
-    """A vector of results at a time, each lane summing its own."""
-    start, stop, length = bounds
-    width, combine, axis = _width(k, [store]), OPS[str(store.combine)], len(outer)
-    identity = _identity(k, store, product(shape), width)
-    for index, mask in k.vectors(start, stop, width, length):
-        total = [identity]
-        for point in k.nest(shape, total):
-            value = Point(k, [*outer, index, *point], None, axis, width, mask).value(store.value)
-            total[0] = combine(total[0], emit_cast(value, identity.dtype))
-        Point(k, [*outer, index], None, axis, width, mask).write(store.target, emit_cast(total[0], store.target.dtype))
+    """Vectors of results, each lane summing its own. Several go together, so that a pass reads more of each row."""
+    stores, after = _sums_and_rest(stores)
+    (start, stop, length), width, axis = bounds, _width(k, stores), len(outer)
+    identities = [_identity(k, store, terms, width) for store in stores]
+
+    def side_by_side(indices: list[Index], mask: Reg | None) -> None:
+        totals = identities * len(indices)
+        known = [
+            Point(k, [*outer, index], None, axis, width, mask).hoist(stores, *range(axis + 1, axis + 1 + len(shape)))
+            for index in indices
+        ]
+        for point in k.nest(shape, totals, part):
+            for way, index in enumerate(indices):
+                at = Point(k, [*outer, index, *point], known[way], axis, width, mask)
+                _accumulate(stores, at, totals, way * len(stores), identities)
+        for way, index in enumerate(indices):
+            result = Point(k, [*outer, index], None, axis, width, mask)
+            for store, total in zip(stores, totals[way * len(stores) :]):
+                result.write(store.target, emit_cast(total, store.target.dtype))
+            result.run(after)
+
+    most = 2 * _ways(stores) if hint(terms) > 16 else 1
+    ways = next(n for n in (4, 2, 1) if n == 1 or (n <= most and length % (n * width) == 0))
+    for index, mask in k.vectors(start, stop, ways * width, length):
+        side_by_side([index + way * width for way in range(ways)], mask)

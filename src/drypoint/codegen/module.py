@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from drypoint.codegen.attention import emit_attention
+from drypoint.codegen.attention_backward import emit_attention_backward
 from drypoint.codegen.builder import Module
 from drypoint.codegen.contraction import emit_contraction
 from drypoint.codegen.driver import emit_driver
@@ -14,7 +15,7 @@ from drypoint.codegen.pack import emit_pack
 from drypoint.codegen.scalar import emit_pointwise
 from drypoint.codegen.sort import emit_sort
 from drypoint.codegen.summary import summarise
-from drypoint.ir.kernels import Attention, Contraction, Kernel, Loop, Pack, Rows, Sort, Target
+from drypoint.ir.kernels import Attention, AttentionBackward, Contraction, Kernel, Loop, Pack, Rows, Sort, Target
 from drypoint.ir.plan import Launch, kernel_name
 
 _EMITTERS: dict[type, Callable[[KernelFunction, Any], Launch]] = {
@@ -23,6 +24,7 @@ _EMITTERS: dict[type, Callable[[KernelFunction, Any], Launch]] = {
     Contraction: emit_contraction,
     Pack: emit_pack,
     Attention: emit_attention,
+    AttentionBackward: emit_attention_backward,
     Sort: emit_sort,
 }
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from drypoint.codegen.builder import Function, Index, Pointer, Reg
+from drypoint.codegen.halves import load_wide
 from drypoint.codegen.kernel import KernelFunction
-from drypoint.codegen.tiles import transpose
+from drypoint.codegen.shuffles import transpose
 from drypoint.ir import strides as layout
 from drypoint.ir.dtypes import DType
 from drypoint.ir.kernels import Pack
@@ -63,7 +64,7 @@ def pack_block(
         for d in k.loop(start, stop):
             row = source + (depth.offset(k, d) + first)
             for lane, mask in k.vectors(0, count, vector, lanes.size):
-                (place(lane) + d * width).store((row + lane).load(vector, mask))
+                (place(lane) + d * width).store(load_wide(row + lane, vector, mask))
         return
     # Walk the depth in the source's order, so that runs of it can be loaded as vectors and transposed.
     order = layout.memory_order(depth.strides)
@@ -80,13 +81,13 @@ def pack_block(
             if steps[-1] == 1 and not at_most(run, vector - 1):
                 whole, rows = end // vector * vector, [base + offset for offset in offsets]
                 for d in k.loop(begin, whole, vector):
-                    for i, column in enumerate(transpose([(row + d).load(vector) for row in rows])):
+                    for i, column in enumerate(transpose([load_wide(row + d, vector) for row in rows])):
                         (panel + destination.offset(k, done + d + i) * width).store(column)
                 if run % vector == 0:
                     continue
             spread = _vector_of(k, offsets)
             for d in k.loop(whole, end):
-                column = (base + d * k.size(steps[-1])).load(vector, offsets=spread)
+                column = load_wide(base + d * k.size(steps[-1]), vector, offsets=spread)
                 (panel + destination.offset(k, done + d) * width).store(column)
 
 

@@ -2,7 +2,20 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from drypoint.ir.kernels import Attention, Contraction, Expr, Kernel, Loop, Pack, Rows, Sort, Store, leaves
+from drypoint.ir.kernels import (
+    PAIR,
+    Attention,
+    AttentionBackward,
+    Contraction,
+    Expr,
+    Kernel,
+    Loop,
+    Pack,
+    Rows,
+    Sort,
+    Store,
+    leaves,
+)
 from drypoint.ir.sizes import Shape, Size, product
 
 _SILENT = ("load", "literal", "index", "result")
@@ -13,6 +26,7 @@ def summarise(kernel: Kernel) -> tuple[str, Size, Size]:
     match kernel:
         case Contraction(shape=shape, depth=depth):
             sizes = (*shape[: kernel.batch], product(shape[kernel.batch : -1]), shape[-1], product(depth))
+            sizes = (*sizes[:-1], 2 * sizes[-1]) if kernel.a.dtype is PAIR else sizes
             text = f"matmul {_sizes(sizes)} ({kernel.tiling.form}){_formula(kernel.stores)}"
             traffic = _bytes(shape + depth, (kernel.a, kernel.b)) + _bytes(shape, kernel.stores)
             return text, 2 * product(sizes), traffic
@@ -21,6 +35,9 @@ def summarise(kernel: Kernel) -> tuple[str, Size, Size]:
             text = f"{'causal ' * kernel.causal}attention {_sizes((*batch, queries, keys, kernel.head))}"
             traffic = product(batch) * (queries + keys) * heads * kernel.k.dtype.itemsize
             return text, 2 * product((*batch, queries, keys, heads)), traffic
+        case AttentionBackward(forward=forward):
+            text, flops, traffic = summarise(forward)
+            return f"backward of {text}", 5 * flops // 2, 2 * traffic
         case Rows(stages=stages):
             stores = [store for stage in stages for store in stage.stores]
             longest = max(stages, key=lambda stage: len(stage.shape))

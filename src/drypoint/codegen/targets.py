@@ -8,10 +8,12 @@ import llvmlite.binding as llvm
 from drypoint.ir.kernels import Target
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512dq", "avx512bw", "avx512vl")
 
 # A tile needs rows * vectors accumulators, `vectors` registers for operands, and one for the broadcast. Best first.
 TARGETS = {
-    "avx512": Target("avx512", (*_AVX2, "avx512f", "avx512dq", "avx512bw", "avx512vl"), 64, rows=6, vectors=4),
+    "avx512bf16": Target("avx512bf16", (*_AVX512, "avx512bf16"), 64, rows=6, vectors=4, depth=384, pairs=True),
+    "avx512": Target("avx512", _AVX512, 64, rows=6, vectors=4, depth=384),
     "avx2": Target("avx2", _AVX2, 32, rows=6, vectors=2),
     "portable": Target("portable", (), 16, rows=4, vectors=2),
 }
@@ -33,4 +35,4 @@ def host_target() -> Target:
     if name not in usable:
         problem = "needs instructions that this CPU lacks" if name in TARGETS else "is not a known CPU"
         raise ValueError(f"DRYPOINT_CPU={name} {problem}; choose from {', '.join(usable)}")
-    return usable[name]
+    return usable[name]._replace(tasks=min(max(8, 4 * (os.cpu_count() or 1)), 128))

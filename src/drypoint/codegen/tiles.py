@@ -1,182 +1,189 @@
-"""The register tile at the heart of matmul, convolution and attention, and the transposition of blocks."""
+"""The register tile at the heart of matmul, convolution and attention. Kernels share one function for each shape."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from drypoint.codegen.builder import Function, Index, Int, Module, Pointer, Reg
+from drypoint.codegen.builder import Function, Index, Int, Module, Pointer
+from drypoint.codegen.halves import load_wide, multiply_add
+from drypoint.codegen.kernel import KernelFunction
 from drypoint.ir.dtypes import DType
+from drypoint.ir.kernels import summed_in
 from drypoint.ir.plan import ALIGNMENT
-from drypoint.ir.pointwise import fma
-from drypoint.ir.sizes import Size, hint
+from drypoint.ir.sizes import Size, round_up
 
-_UNROLL = 8
+_GROUP = 16  # steps of depth between prefetches: a cache line of each row
 
 
-def _tile(module: Module, name: str, dtype: DType, rows: int, vectors: int, unit: bool) -> None:
-    """`c (+)= a @ b` for `rows` rows of `a`, each at its own address, and `panels` packed panels of `b`.
+class Broadcasts(NamedTuple):
+    """The operand whose elements are broadcast: `count` rows in this block, of `total` in all blocks.
 
-    Only the first `vectors` vectors of a panel are used. Meanwhile each row is prefetched `ahead` elements on, as is
-    every `_UNROLL`th row of `coming`, which is the next `b` or what that will be packed from.
+    Row `i` begins at `base + rows[i]`, a table made by `row_table`. Its depth is `run_count` runs, of which number
+    `r` begins `runs[r]` further on and has its elements `step` apart. With no `runs` there is one, at the beginning.
     """
-    names = ("step", "panel_step", "c_step", "depth", "panels", "ahead", "coming_step", "coming_panel_step")
-    parameters = [
-        *(f"ptr %a{row}" for row in range(rows)),
-        "ptr %b",
-        "ptr %c",
-        "ptr %coming",
-        *(f"i64 %{n}" for n in names),
-    ]
-    k = Function(module, name, ", ".join([*parameters, "i1 %accumulate"]), "internal void")
-    a, b, c = [Pointer(k, f"%a{row}", dtype) for row in range(rows)], Pointer(k, "%b", dtype), Pointer(k, "%c", dtype)
-    step, panel_step, c_step, depth, panels, ahead, coming_step, coming_panel_step = (Int(k, f"%{n}") for n in names)
+
+    base: Pointer
+    rows: Pointer
+    count: Index
+    total: Size
+    step: Index
+    runs: Pointer | None = None
+    run_count: Index = 1
+
+
+class Vectors(NamedTuple):
+    """The operand that supplies vectors: `count` lanes in this block, of `total`, readable up to a whole vector.
+
+    `step` is the distance to the next depth, and `panel_step` that to the next panel.
+    """
+
+    base: Pointer
+    count: Index
+    total: Size
+    step: Index
+    panel_step: Index
+
+
+class Coming(NamedTuple):
+    """Where the next `Vectors` lie, or what they will be packed from. It is prefetched in pieces a panel wide.
+
+    Piece `j` of a panel is at `j % width * near + j // width * far`, and there are as many as the depth.
+    """
+
+    base: Pointer
+    near: Index
+    far: Index
+    panel_step: Index
+
+
+_POINTERS = ("a", "rows", "runs", "b", "c", "coming")
+_NUMBERS = ("a_step", "run_count", "depth", "b_step", "panel_step", "c_step", "accumulate")
+_PREFETCH = ("near", "far", "coming_panel_step", "quota")
+_SETTINGS = (*_POINTERS, *_NUMBERS, *_PREFETCH, "zero")
+
+
+def _tile(module: Module, name: str, a_type: DType, b_type: DType, height: int, vectors: int) -> None:
+    """`c (+)= a @ b` for the strips of `height` rows and the panels in the given ranges, `vectors` vectors of each."""
+    bounds = ("first_row", "last_row", "first_panel", "last_panel")
+    k = Function(module, name, ", ".join(["ptr %settings", *(f"i64 %{n}" for n in bounds)]), "internal void")
+    first_row, last_row, first_panel, last_panel = (Int(k, f"%{n}") for n in bounds)
+    dtype, settings = summed_in(a_type), Pointer(k, "%settings", DType.i64)
     lanes, width = k.target.lanes(dtype), k.target.panel(dtype)
 
-    def multiply(index: Index) -> None:
-        columns = [(panel + (index * width + v * lanes)).load(lanes) for v in range(vectors)]
-        along = index if unit else index * step
-        for row in range(rows):
-            x = (a[row] + along).load().widen(lanes)
-            for v in range(vectors):
-                sums[row * vectors + v] = fma(x, columns[v], sums[row * vectors + v])
+    def number(name: str) -> Int:  # loaded where it is needed, to leave the registers to the innermost loop
+        return (settings + _SETTINGS.index(name)).load_index()
 
-    unroll = _UNROLL if unit else _UNROLL // 4
-    unrolled = depth // unroll * unroll
-    for number in k.loop(0, panels):
-        panel, coming = b + number * panel_step, Pointer(k, "%coming", dtype) + number * coming_panel_step
-        # Half of the rows with each panel: pointers to all of them would not fit in registers.
-        odd = k.test(number % 2, "ne", 0)
-        halves = zip(a[: (rows + 1) // 2], a[::-1])
-        fetched = [Pointer(k, k.emit(f"select {odd}, {low}, {high}"), dtype) + ahead for low, high in halves]
-        sums = [k.literal(0, dtype).widen(lanes)] * (rows * vectors)
-        for index in k.loop(0, unrolled, unroll, sums):
-            for u in range(unroll):
-                multiply(index + u)
-            for row in fetched if unit else ():
-                (row + index).prefetch()
-            for line in range(0, width, ALIGNMENT // dtype.itemsize):
-                (coming + index * coming_step + line).prefetch()
-        for index in k.loop(unrolled, depth, 1, sums):
-            multiply(index)
-        places = [c + (number * width + c_step * row) + v * lanes for row in range(rows) for v in range(vectors)]
-        with k.when(Reg(k, "%accumulate", DType.bool), sums):
-            sums[:] = [total + place.load(lanes) for total, place in zip(sums, places)]
-        for total, place in zip(sums, places):
-            place.store(total)
+    def pointer(name: str, dtype: DType) -> Pointer:
+        return (settings + _SETTINGS.index(name)).load_pointer(dtype)
+
+    def prefetch_coming(piece: Index) -> Index:
+        stop = k.min(piece + number("quota"), number("depth") * number("run_count"))
+        for j in k.loop(piece, stop):
+            offset = j % width * number("near") + j // width * number("far") + panel * number("coming_panel_step")
+            place = pointer("coming", DType.u8) + offset
+            for line in range(0, width * b_type.itemsize, ALIGNMENT):
+                (place + line).prefetch()
+        return stop
+
+    for row in k.loop(first_row, last_row, height):
+        table = pointer("rows", DType.i64) + row
+        a = [pointer("a", a_type) + (table + i).load_index() for i in range(height)]
+        for panel in k.loop(first_panel, last_panel):
+            groups = (number("depth") + (_GROUP - 1)) // _GROUP * number("run_count")
+            start = [k.scalar(row // k.target.rows * groups * number("quota")), k.scalar(panel * number("panel_step"))]
+            state = [*start, *[k.literal(0, dtype).widen(lanes)] * (height * vectors)]  # piece, place in b, sums
+            for run in k.loop(0, number("run_count"), 1, state):
+                for group in k.loop(0, number("depth"), _GROUP, state):
+                    a_step, b_step, b = number("a_step"), number("b_step"), pointer("b", b_type)
+                    along = (pointer("runs", DType.i64) + run).load_index() + group * a_step
+                    ahead = (table + k.target.rows).load_index() - table.load_index() + along
+                    for start_of_row in a:
+                        (start_of_row + ahead).prefetch()
+                    piece = k.scalar(prefetch_coming(state[0].index))
+                    inner = [k.scalar(along), *state[1:]]
+                    for _ in k.loop(0, k.min(number("depth") - group, _GROUP), 1, inner, entered=True):
+                        along, down, sums = inner[0].index, inner[1].index, iter(inner[2:])
+                        columns = [load_wide(b + down + v * lanes, lanes) for v in range(vectors)]
+                        inner[:] = k.scalar(along + a_step), k.scalar(down + b_step)
+                        for start_of_row in a:
+                            x = (start_of_row + along).load().widen(lanes)
+                            inner += [multiply_add(x, column, next(sums)) for column in columns]
+                    state[:] = piece, *inner[1:]
+            c, c_step = pointer("c", dtype) + panel * width, number("c_step")
+            places = [
+                first + v * lanes for first in [c + (row + i) * c_step for i in range(height)] for v in range(vectors)
+            ]
+            totals = state[2:]
+            with k.when(k.test(number("accumulate"), "ne", 0), totals):
+                totals[:] = [total + place.load(lanes) for total, place in zip(totals, places)]
+            for total, place in zip(totals, places):
+                place.store(total)
     k.do("ret void")
+
+
+def row_table(k: KernelFunction, count: Index, capacity: Size, offset: Callable[[Index], Index]) -> Pointer:
+    """The offset of each row, the last repeated to fill its tile. The entry after those is only prefetched from."""
+    table = k.allocate(DType.i64, round_up(capacity, k.target.rows) + 1)
+    for row in k.loop(0, table_end(k, count) + 1):
+        (table + row).store(k.scalar(offset(k.min(row, count - 1))))
+    return table
+
+
+def table_end(k: Function, count: Index) -> Index:
+    return (count + (k.target.rows - 1)) // k.target.rows * k.target.rows
 
 
 def multiply_block(
-    k: Function,
-    row: Callable[[Index], Pointer],
-    rows: tuple[Index, Size],
-    step: Size,
-    b: Pointer,
-    panel_step: Index,
-    columns: tuple[Index, Size],
+    k: KernelFunction,
+    a: Broadcasts,
+    b: Vectors,
     c: Pointer,
-    c_step: int,
+    c_step: Index,
     depth: Index,
-    accumulate: Reg,
-    ahead: Callable[[Index], Index] = lambda first: 0,
-    coming: tuple[Pointer, Index, Index] | None = None,
+    accumulate: Index = 0,
+    coming: Coming | None = None,
 ) -> None:
-    """`c (+)= a @ b`, where row `i` of `a` begins at `row(i)` and its elements are `step` apart.
+    """`c = a @ b`, or `+=` unless `accumulate` is 0. `depth` is that of one run. `c` has room for whole tiles.
 
-    `rows` and `columns` are each (this block's count, the count of all blocks together); every block but the last
-    is whole tiles. `c` has room for whole tiles. `ahead(i)` is the distance from the tile at row `i` to the next.
-    `coming` is where the next `b` lies now: its start, and the distances between its rows and between its panels.
+    Every block but the last is whole tiles.
     """
-    dtype, height = b.dtype, k.target.rows
-    lanes, width = k.target.lanes(dtype), k.target.panel(dtype)
+    height, vectors = k.target.rows, k.target.vectors
+    lanes, settings = k.target.lanes(c.dtype), k.allocate(DType.i64, len(_SETTINGS))
+    strips = k.max((a.count + (height - 1)) // height, 1)
+    fetch = [step * coming.base.dtype.itemsize for step in coming[1:]] if coming else [0, 0, 0]
+    pointers = (a.base, a.rows, a.runs or settings + _SETTINGS.index("zero"), b.base, c, coming.base if coming else c)
+    numbers = (a.step, a.run_count, depth, b.step, b.panel_step, c_step, accumulate)
+    for word, value in enumerate((*pointers, *numbers, *fetch, (strips + (_GROUP - 1)) // strips if coming else 0, 0)):
+        k.do(f"store {value if isinstance(value, Pointer) else k.scalar(value)}, {settings + word}")
 
-    def strip(first: Index, count: int, clamp: bool) -> None:
-        a = [row(k.min(first + i, rows[0] - 1) if clamp else first + i) for i in range(count)]
-
-        def call(vectors: int, start: Index, panels: Index) -> None:
-            name = k.module.helper(_tile, dtype, count, vectors, step == 1)
-            place = c + (first * c_step + start * width)
-            later, *steps = coming or (b, 0, 0)
-            later = later + (first // height % _UNROLL * steps[0] + start * steps[1])
-            settings = (k.size(step), panel_step, c_step, depth, panels, ahead(first), *steps, accumulate)
-            k.call("void", name, *a, b + start * panel_step, place, later, *settings)
-
-        spare = -(-(hint(columns[1]) % width) // lanes) % k.target.vectors if isinstance(columns[1], int) else 0
-        whole = columns[0] // width if spare else (columns[0] + (width - 1)) // width
-        if not spare or hint(columns[1]) > width:
-            call(k.target.vectors, 0, whole)
-        if spare:
-            call(spare, whole, k.min(columns[0] - whole * width, 1))
-
-    if not isinstance(rows[1], int):  # the last tile repeats the last row
-        for first in k.loop(0, rows[0], height):
-            strip(first, height, True)
-        return
-    rest = rows[1] % height
-    whole = rows[0] // height * height if rest else rows[0]
-    for first in k.loop(0, whole if rows[1] >= height else 0, height):
-        strip(first, height, False)
-    for _ in k.loop(0, k.min(rows[0] - whole, 1) if rest else 0):
-        strip(whole, rest, False)
+    # Rows that do not fill a tile take a lower one. Of an unknown number, an odd one out repeats the last.
+    heights = [a.total % height] if isinstance(a.total, int) else [*range(2, height + 1, 2)]
+    rows = _cut(k, a.count, a.total, height, heights, 1)
+    spare = -(-(b.total % (vectors * lanes)) // lanes) if isinstance(b.total, int) else None
+    widths = [*range(1, vectors)] if spare is None else [spare % vectors]
+    needed = (b.count + (lanes - 1)) // lanes
+    panels = _cut(k, needed, -(-b.total // lanes) if isinstance(b.total, int) else b.total, vectors, widths, vectors)
+    for first_row, last_row, tall, rest_of_rows in rows:
+        for first_panel, last_panel, wide, rest_of_vectors in panels:
+            names = [[f"@{k.module.helper(_tile, a.base.dtype, b.base.dtype, m, n)}" for n in wide] for m in tall]
+            callee = _smallest(k, rest_of_rows, tall, [_smallest(k, rest_of_vectors, wide, some) for some in names])
+            ranges = ", ".join(f"i64 {x}" for x in (first_row, last_row, first_panel, last_panel))
+            k.do(f"call void {callee}({settings}, {ranges})")
 
 
-def _exchange(a: Reg, b: Reg, block: int) -> tuple[Reg, Reg]:
-    """Swap the odd blocks of `a` with the even blocks of `b`."""
-    n = a.width
-    low = [lane if lane // block % 2 == 0 else n + lane - block for lane in range(n)]
-    return a.shuffle(b, low), a.shuffle(b, [lane + block for lane in low])
+def _cut(
+    k: Function, count: Index, total: Size, whole: int, smaller: list[int], unit: int
+) -> list[tuple[Index, Index, list[int], Index]]:
+    """`count` as whole tiles and a rest. For each: its range in `unit`s, the tile sizes it may need, and its size."""
+    if smaller == [0]:
+        return [(0, count // unit, [whole], whole)]
+    split = count // whole * whole
+    rest = (split // unit, (count + (unit - 1)) // unit, smaller, count - split)
+    return [rest] if isinstance(total, int) and total < whole else [(0, split // unit, [whole], whole), rest]
 
 
-def _stages(rows: list[Reg], first: int) -> list[Reg]:
-    block = first
-    while block < len(rows):
-        for i in range(len(rows)):
-            if i // block % 2 == 0:
-                rows[i], rows[i + block] = _exchange(rows[i], rows[i + block], block)
-        block *= 2
-    return rows
-
-
-def transpose(rows: Sequence[Reg]) -> list[Reg]:
-    """A square block of vectors, transposed."""
-    n, rows = len(rows), list(rows)
-    if rows[0].dtype.itemsize == 8:
-        return _stages(rows, 1)
-    # Interleaving within 128 bits is one instruction where `_exchange` of single lanes is two.
-    low = [lane // 4 * 4 + lane % 4 // 2 + n * (lane % 2) for lane in range(n)]
-    for i in range(0, n, 4):
-        (p, q), (r, s) = (
-            (a.shuffle(b, low), a.shuffle(b, [lane + 2 for lane in low]))
-            for a, b in (rows[i : i + 2], rows[i + 2 : i + 4])
-        )
-        rows[i : i + 4] = *_exchange(p, r, 2), *_exchange(q, s, 2)
-    return _stages(rows, 4)
-
-
-def sum_each(vectors: Sequence[Reg]) -> Reg:
-    """The vector whose lane `i` is the sum of `vectors[i]`."""
-    block = 1
-    while len(vectors) > 1:
-        pairs = [_exchange(a, b, block) for a, b in zip(vectors[::2], vectors[1::2])]
-        vectors, block = [low + high for low, high in pairs], 2 * block
-    return vectors[0]
-
-
-def _transpose_block(module: Module, name: str, dtype: DType) -> None:
-    names = ("source_step", "target_step", "rows", "columns")
-    k = Function(module, name, ", ".join(["ptr %source, ptr %target", *(f"i64 %{n}" for n in names)]), "internal void")
-    source_step, target_step, rows, columns = (Int(k, f"%{n}") for n in names)
-    lanes = k.target.lanes(dtype)
-    for i in k.loop(0, rows, lanes):
-        for j in k.loop(0, columns, lanes):
-            source = Pointer(k, "%source", dtype) + (i * source_step + j)
-            target = Pointer(k, "%target", dtype) + (j * target_step + i)
-            for n, vector in enumerate(transpose([(source + source_step * n).load(lanes) for n in range(lanes)])):
-                (target + target_step * n).store(vector)
-    k.do("ret void")
-
-
-def transpose_block(
-    source: Pointer, source_step: int, target: Pointer, target_step: int, rows: Index, columns: Index
-) -> None:
-    """Both blocks have room for their sizes rounded up to whole vectors."""
-    name = source.k.module.helper(_transpose_block, source.dtype)
-    source.k.call("void", name, source, target, source_step, target_step, rows, columns)
+def _smallest(k: Function, needed: Index, sizes: Sequence[int], functions: Sequence[str]) -> str:
+    """The function for the first of `sizes` that is enough."""
+    chosen = functions[-1]
+    for size, function in reversed([*zip(sizes, functions)][:-1]):
+        chosen = k.emit(f"select {k.test(needed, 'sle', size)}, ptr {function}, ptr {chosen}")
+    return chosen

@@ -2,30 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from drypoint.ir import strides as layout
-from drypoint.ir.dtypes import DType, Number
+from drypoint.ir.dtypes import HALVES, DType, Number
 from drypoint.ir.graph import Location
 from drypoint.ir.sizes import Shape, Size, Symbol
 
 
 class Target(NamedTuple):
-    """A kind of CPU. A matmul tile is `rows` by `vectors` registers of `vector_bytes`."""
+    """A kind of CPU. A matmul tile is `rows` by `vectors` registers of `vector_bytes`, and sums `depth` at a time.
+
+    With `pairs`, it multiplies bfloat16 two at a time. A kernel is cut into `tasks` or more, if it has the work.
+    """
 
     name: str
     features: tuple[str, ...]
     vector_bytes: int
     rows: int
     vectors: int
+    depth: int = 256
+    pairs: bool = False
+    tasks: int = 16
 
     def lanes(self, dtype: DType) -> int:
         return max(1, self.vector_bytes // max(dtype.itemsize, 4))
 
     def panel(self, dtype: DType) -> int:
         return self.lanes(dtype) * self.vectors
+
+
+PAIR = DType.u32  # as an operand of a contraction: two bfloat16 that are neighbours along the depth
+
+
+FEW_ROWS = 3  # so many rows of a matmul, or queries, go by dot products on operands that are read in place
+
+
+def widened(dtype: DType) -> DType:
+    return DType.f32 if dtype in HALVES else dtype
+
+
+def summed_in(dtype: DType) -> DType:
+    """The type that products of `dtype` are added in."""
+    return dtype if dtype is DType.f64 else DType.f32
 
 
 @dataclass(eq=False)
@@ -53,6 +74,7 @@ class Expr(NamedTuple):
     - `load`: the element of `buffer` at that index. With `args = (shift, guard)`, `shift` is added to the index,
       and where `guard` is false nothing is read and the result is zero.
     - `literal`: the number written in `text`. Text keeps 0.0 and -0.0 apart, and NaN equal to itself.
+    - `pair`: its two arguments, as a `PAIR`.
     - `cast`, and `result`, which stands for what the enclosing kernel computes.
     """
 
@@ -97,7 +119,9 @@ class Loop(NamedTuple):
     """Each store, in order, at each point of `shape`. A store may load what an earlier one wrote at that point.
 
     The last `reduced` axes are reduced by the stores' `combine`, vectorised along them, or `across` the axis before
-    them. The first `serial` axes run in order on one thread; there, `combine` merges with what is in memory.
+    them; stores with no `combine` then run on the results. The first `serial` axes run in order on one thread;
+    there, `combine` merges with what is in memory.
+    In a `split` reduction, axis 0 counts parts: each takes its share of the terms, and has results of its own.
     """
 
     shape: Shape
@@ -105,6 +129,7 @@ class Loop(NamedTuple):
     reduced: int = 0
     across: bool = False
     serial: int = 0
+    split: bool = False
 
 
 class Rows(NamedTuple):
@@ -115,25 +140,31 @@ class Rows(NamedTuple):
     outer: tuple[int, ...]
 
 
+Form = Literal["direct", "swapped", "dot", "winograd"]
+Packing = Literal["ahead", "inside", "never"]
+
+
 class Tiling(NamedTuple):
     """How a `Contraction` runs. One task covers `rows` by `columns` of the result, `depth` at a time.
 
     `direct` broadcasts elements of `a` against vectors of `b`; `swapped` is the reverse; `dot` runs vectors along the
-    depth. The operand that supplies vectors is either `packed` already, or packed block by block inside each task.
+    depth. The operand that supplies vectors is packed `ahead`, block by block `inside` each task, or `never`.
+    `winograd` is `direct` for a 3 by 3 convolution, whose `rows` count squares of 2 by 2 results.
     """
 
-    form: Literal["direct", "swapped", "dot"]
+    form: Form
     rows: int
     columns: int
     depth: int
-    packed: bool
+    packing: Packing
 
 
 class Contraction(NamedTuple):
     """`result = sum over depth of a * b` at each point of `shape`, then `stores`.
 
     `shape` is `batch` axes, then the row axes (along which only `a` varies), then one column axis (only `b`).
-    The strides of `a` and `b` cover `shape + depth`.
+    The strides of `a` and `b` cover `shape + depth`. Half floats are widened as they are read.
+    If the rows may turn out to be few, `in_place` has both operands as they were before any packing.
     """
 
     shape: Shape
@@ -143,6 +174,7 @@ class Contraction(NamedTuple):
     b: Expr
     tiling: Tiling
     stores: tuple[Store, ...]
+    in_place: tuple[Expr, ...] = ()
 
 
 class Pack(NamedTuple):
@@ -155,7 +187,7 @@ class Pack(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """The strides of each operand cover `batch` and its own last two axes."""
+    """The strides of each operand cover `batch` and its own last two axes. A second store takes the logsumexp."""
 
     batch: Shape
     queries: Size
@@ -168,7 +200,17 @@ class Attention(NamedTuple):
     bias: Expr | None
     scale: float
     causal: bool
-    stores: tuple[Store]
+    stores: tuple[Store, ...]
+
+
+class AttentionBackward(NamedTuple):
+    """`stores` take the gradients of `q`, `k` and `v`. `logsumexp` and `delta` have one element for each query."""
+
+    forward: Attention
+    gradient: Expr
+    logsumexp: Expr
+    delta: Expr
+    stores: tuple[Store, ...]
 
 
 class Sort(NamedTuple):
@@ -209,41 +251,53 @@ class While(NamedTuple):
     body: tuple[Any, ...]
 
 
-Kernel = Loop | Rows | Contraction | Pack | Attention | Sort
+Kernel = Loop | Rows | Contraction | Pack | Attention | AttentionBackward | Sort
 Task = Kernel | HostCall | Bind | Branch | While
 
+_LEAVES = frozenset({"load", "index"})
+_new: Any = tuple.__new__  # several times faster than a named tuple's own constructor
 
-def leaves(item: Any) -> Iterator[Expr]:
+
+def leaves(item: Any) -> list[Expr]:
     """Every `load` and `index` in an expression, a kernel or a tuple of them, store targets included."""
-    if type(item) is Expr:
-        if item.op == "load" or item.op == "index":
-            yield item
-        item = item.args
-    for part in item:
-        if isinstance(part, tuple):
-            yield from leaves(part)
+    found: list[Expr] = []
+    _collect((item,), found)
+    return found
+
+
+def _collect(items: Any, found: list[Expr]) -> None:
+    for item in items:
+        if type(item) is Expr:
+            if item.op in _LEAVES:
+                found.append(item)
+            if item.args:
+                _collect(item.args, found)
+        elif isinstance(item, tuple):
+            _collect(item, found)
 
 
 def map_leaves(item: Any, change: Callable[[Expr], Expr]) -> Any:
     """`item` with `change` applied to what `leaves` yields, innermost first."""
     if type(item) is Expr:
         if item.args:
-            item = Expr(item.op, item.dtype, tuple([map_leaves(arg, change) for arg in item.args]), *item[3:])
-        return change(item) if item.op == "load" or item.op == "index" else item
-    return tuple.__new__(type(item), [map_leaves(part, change) if isinstance(part, tuple) else part for part in item])
+            item = _new(Expr, (*item[:2], tuple([map_leaves(arg, change) for arg in item.args]), *item[3:]))
+        return change(item) if item.op in _LEAVES else item
+    return _new(type(item), [map_leaves(part, change) if isinstance(part, tuple) else part for part in item])
 
 
 def restride(item: Any, change: Callable[[Shape], Shape]) -> Any:
-    return map_leaves(item, lambda leaf: Expr(*leaf[:4], change(leaf.strides), leaf.offset))
+    return map_leaves(item, lambda leaf: _new(Expr, (*leaf[:4], change(leaf.strides), *leaf[5:])))
 
 
 def permuted(item: Any, axes: tuple[int, ...] | list[int]) -> Any:
     """`item` over a loop nest whose axes are `axes` of the old one. An axis left out stays at 0."""
-    return restride(item, lambda strides: layout.pick(strides, axes))
+    return restride(item, lambda strides: tuple([strides[axis] for axis in axes]))
 
 
 def reshaped(item: Any, shape: Shape, new: Shape) -> Any:
     """`item` over `new` instead of `shape`, in the same row-major order; None if strides cannot express that."""
+    if shape == new:
+        return item
     found = {strides: layout.reshape(shape, strides, new) for strides in {leaf.strides for leaf in leaves(item)}}
     return None if None in found.values() else restride(item, lambda strides: found[strides] or ())
 

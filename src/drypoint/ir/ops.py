@@ -190,10 +190,38 @@ def conv(x: Type, weight: Type, *, stride: Ints, dilation: Ints, groups: int) ->
 
 
 @op
-def attention(q: Type, k: Type, v: Type, bias: Type | None = None, *, scale: float, causal: bool) -> Type:
-    """`softmax(q @ k.T * scale + bias) @ v` over the last two axes. A query with every key at -inf gives zeros."""
+def conv_weight(x: Type, gradient: Type, *, size: Shape, stride: Ints, dilation: Ints, groups: int) -> Type:
+    """The gradient of the weight of `conv`, whose kernel has this `size`, from that of its result."""
+    weight = Type(x.dtype, (gradient.shape[1], x.shape[1] // groups, *size))
+    result = conv.rule(x, weight, stride=stride, dilation=dilation, groups=groups)
+    require(gradient.dtype is x.dtype, "dtypes differ")
+    require_equal(result.shape, gradient.shape)
+    return weight
+
+
+@op
+def attention(
+    q: Type, k: Type, v: Type, bias: Type | None = None, *, scale: float, causal: bool, logsumexp: bool = False
+) -> list[Type]:
+    """`softmax(q @ k.T * scale + bias) @ v` over the last two axes. A query with every key at -inf gives zeros.
+
+    With `logsumexp`, a second result is that of each query's scores, or 0 for such a query.
+    """
     require(q.dtype is k.dtype is v.dtype and q.dtype in FLOATS and len(q.shape) > 2, "bad operands")
     require_equal(q.shape[:-2] + q.shape[-1:] + k.shape[:-1], k.shape[:-2] + k.shape[-1:] + v.shape[:-1])
     require(isinstance(q.shape[-1], int) and isinstance(v.shape[-1], int), "the head sizes must be fixed")
     require(bias in (None, Type(q.dtype, q.shape[:-1] + k.shape[-2:-1])), "bad bias")
-    return Type(q.dtype, q.shape[:-1] + v.shape[-1:])
+    return [Type(q.dtype, q.shape[:-1] + v.shape[-1:]), *[Type(q.dtype, q.shape[:-1])] * logsumexp]
+
+
+@op
+def attention_backward(
+    gradient: Type, logsumexp: Type, delta: Type, *operands: Type, scale: float, causal: bool
+) -> list[Type]:
+    """The gradients of `q`, `k` and `v`, from that of the result of `attention` on `operands`.
+
+    `delta` is the sum, over the last axis, of that result times its gradient.
+    """
+    result, statistic = attention.rule(*operands, scale=scale, causal=causal, logsumexp=True)
+    require((gradient, logsumexp, delta) == (result, statistic, statistic), "bad operands")
+    return list(operands[:3])

@@ -17,13 +17,14 @@ STATUS, STATUS_ADDRESS, PARALLEL, SCRATCH, SCRATCH_STRIDE, ZERO, THREADS, HEADER
 
 # The driver's table holds, for each step, these words, then a (word of the frame, byte offset) pair per argument.
 # The driver leaves in TICKS how long the step last took, by the processor's clock.
-FUNCTION, ITEMS, GRAIN, LENGTH, TICKS, ARGUMENTS = range(6)
+FUNCTION, ITEMS, GRAIN, LENGTH, TICKS, DETACHED, ARGUMENTS = range(7)
 # In place of a function. A pause returns `-ITEMS` to the caller. A jump moves `ITEMS` words if its argument is 0.
 PAUSE, JUMP = range(2)
 DRIVER = "run"
 # Kernels that measure the machine. An item is `PROBE` operations of the first, or bytes of the second.
 MULTIPLIER, READER, PROBE = "multiplier", "reader", 1 << 20
 ALIGNMENT = 64
+LOOP_LENGTH = Symbol("#", 1, hint=4096)  # no graph can have a symbol of this name
 
 
 class Address(NamedTuple):
@@ -39,9 +40,16 @@ class Argument(NamedTuple):
 
 
 class Step(NamedTuple):
+    """The step after a `detached` one may begin while that one, and any before it, still run.
+
+    `length` is the value of `LOOP_LENGTH`, for a kernel that loops of several lengths share.
+    """
+
     kernel: int
     addresses: tuple[Address, ...]
     locations: tuple[Location, ...] = ()
+    detached: bool = False
+    length: int = 0
 
 
 class HostStep(NamedTuple):

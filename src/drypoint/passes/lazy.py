@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from drypoint.ir import sizes
 from drypoint.ir import strides as layout
-from drypoint.ir.dtypes import DType
+from drypoint.ir.dtypes import HALVES, DType
 from drypoint.ir.graph import Location
 from drypoint.ir.kernels import (
     Buffer,
@@ -50,14 +50,19 @@ class Lazy(NamedTuple):
     @property
     def free(self) -> bool:
         """Whether computing it again costs no more than loading it."""
-        return not self.expr.args
+        return not self.unwidened().expr.args
+
+    def unwidened(self) -> Lazy:
+        """The half floats that it was cast from, if it was."""
+        cast = self.expr.op == "cast" and self.expr.args[0].dtype in HALVES
+        return Lazy(self.shape, self.expr.args[0], self.terms - 1) if cast else self
 
     def view(self, shape: Shape, strides: Callable[[Shape], Shape], start: Sequence[Size] = ()) -> Lazy:
         """The tensor of `shape` that begins at the point `start`, each load's strides changed by `strides`."""
 
         def move(leaf: Expr) -> Expr:
             steps = tuple([0 if size == 1 else step for size, step in zip(shape, strides(leaf.strides))])
-            return Expr(*leaf[:4], steps, leaf.offset + layout.dot(start, leaf.strides))
+            return Expr(*leaf[:4], steps, leaf.offset + layout.dot(start, leaf.strides) if start else leaf.offset)
 
         return Lazy(shape, map_leaves(self.expr, move), self.terms)
 

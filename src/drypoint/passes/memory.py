@@ -1,5 +1,6 @@
 """Give each buffer its place, and let steps that differ only in their buffers share a kernel."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import Any, NamedTuple
@@ -12,15 +13,18 @@ from drypoint.ir.kernels import (
     Expr,
     HostCall,
     Kernel,
+    Loop,
     Task,
     While,
     leaves,
     map_leaves,
+    reshaped,
     touched,
     written,
 )
 from drypoint.ir.plan import (
     HEADER,
+    LOOP_LENGTH,
     STATUS_ADDRESS,
     Address,
     Argument,
@@ -32,12 +36,22 @@ from drypoint.ir.plan import (
     Step,
     stage_of,
 )
-from drypoint.ir.sizes import Size, Symbol, hint, symbols
+from drypoint.ir.sizes import Size, Symbol, hint, of, product, symbols
+from drypoint.passes.copies import can_fail
 from drypoint.passes.lazy import Program
+
+# The classes of size in which a free region is looked for, nearest first. A large one is kept for a large buffer.
+_GAPS = (0, 1, -1, 2, -2, 3, 4, -3, -4, 5, 6, -5, -6)
+_SHARED_LENGTHS = 3  # loops that differ only in length share a kernel once they have this many
 
 
 def _bytes(buffer: Buffer) -> Size:
     return buffer.size * buffer.dtype.itemsize
+
+
+def _size_class(size: Size) -> int:
+    """Two to each doubling."""
+    return (max(hint(size), 256) ** 2 - 1).bit_length()
 
 
 class _Frame:
@@ -57,22 +71,19 @@ class _Frame:
         """
         last = {buffer: position for position, buffers in enumerate(uses) for buffer in buffers}
         contents: dict[int, dict[Size, None]] = {}
-        capacity: dict[int, int] = {}
-        stages: dict[int, int] = {}
-        free: list[int] = []  # most recently used, and so most likely in cache, first
+        shelves: dict[int, tuple[int, int]] = {}  # of each region: its stage, and its class of size
+        free: dict[tuple[int, int], list[int]] = defaultdict(list)  # the last is the most likely to be in cache
         for position, buffers in enumerate(uses):
             for buffer in buffers:
                 if buffer.role == "temp" and buffer not in self.words:
-                    need, stage = hint(_bytes(buffer)), stage_of(buffer.size, late)
-                    fitting = (word for word in free if stages[word] == stage)
-                    word = min(fitting, key=lambda word: abs(capacity[word] - need), default=None)
-                    if word is None or capacity[word] > 8 * max(need, 4096):  # keep large regions for large buffers
-                        word = next(self.next_word)
-                    else:
-                        free.remove(word)
-                    self.words[buffer], capacity[word], stages[word] = word, max(need, capacity.get(word, 0)), stage
+                    stage, need = stage_of(buffer.size, late), _size_class(_bytes(buffer))
+                    found = next((shelf for gap in _GAPS if (shelf := free.get((stage, need + gap)))), None)
+                    word = self.words[buffer] = found.pop() if found else next(self.next_word)
+                    shelves[word] = max((stage, need), shelves.get(word, (stage, need)))
                     contents.setdefault(word, {})[_bytes(buffer)] = None
-            free[:0] = [self.words[b] for b in buffers if last[b] == position and self.words.get(b) in contents]
+            for buffer in buffers:
+                if last[buffer] == position and (word := self.words.get(buffer, 0)) in contents:
+                    free[shelves[word]].append(word)
         return {word: Region(tuple(sizes)) for word, sizes in contents.items()}
 
     def address(self, leaf: Expr) -> Address:
@@ -87,13 +98,14 @@ class _Frame:
             if leaf.buffer is None:
                 return leaf
             if leaf.buffer.role == "local":
-                return leaf._replace(buffer=Argument("local", 0))
+                return Expr(*leaf[:3], Argument("local", 0), leaf.strides, leaf.offset)
             if leaf.buffer.role == "register":
-                return leaf._replace(buffer=Argument("register", registers.setdefault(leaf.buffer, len(registers))))
+                number = registers.setdefault(leaf.buffer, len(registers))
+                return Expr(*leaf[:3], Argument("register", number), leaf.strides)
             number = addresses.setdefault(self.address(leaf), len(addresses))
-            return leaf._replace(buffer=Argument("memory", number), offset=0)
+            return Expr(*leaf[:3], Argument("memory", number), leaf.strides)
 
-        shared = map_leaves(kernel, abstract)
+        shared = _flat(map_leaves(kernel, abstract))
         locations = tuple({location: None for buffer in written(kernel) for location in buffer.locations})
         return Step(self.kernels.setdefault((type(shared), shared), len(self.kernels)), tuple(addresses), locations)
 
@@ -106,6 +118,54 @@ class _Frame:
             return self.step(task)
         operands = [(TensorType(x.dtype, shape), self.address(x)) for x, shape in zip(task.operands, task.shapes)]
         return HostStep(task.attrs, tuple(operands), tuple(self.reserve(store.target.buffer) for store in task.stores))
+
+
+def _flat(kernel: Kernel) -> Kernel:
+    """A pointwise loop with one axis, where one will do."""
+    if isinstance(kernel, Loop) and not kernel.reduced and not kernel.serial and len(kernel.shape) > 1:
+        shape = (product(kernel.shape),)
+        if stores := reshaped(kernel.stores, kernel.shape, shape):
+            return Loop(shape, stores)
+    return kernel
+
+
+def _share_lengths(kernels: Sequence[Kernel], *sequences: list[Any]) -> list[Kernel]:
+    """The kernels that are left when loops of several lengths, such as an optimizer's, take theirs from the step."""
+    alike: dict[object, list[int]] = defaultdict(list)
+    for number, kernel in enumerate(kernels):
+        flat = isinstance(kernel, Loop) and len(kernel.shape) == 1 and not kernel.reduced and not kernel.serial
+        alike[kernel.stores if flat and not any(symbols(kernel)) else number].append(number)  # type: ignore[union-attr]
+    kept: list[Kernel] = []
+    changes: dict[int, dict[str, Any]] = {}
+    for numbers in alike.values():
+        for number in numbers:
+            kernel = kernels[number]
+            if len(numbers) < _SHARED_LENGTHS or not isinstance(kernel, Loop):
+                kept.append(kernel)
+                changes[number] = {"kernel": len(kept) - 1}
+                continue
+            if number == numbers[0]:
+                kept.append(kernel._replace(shape=(of(LOOP_LENGTH),)))
+            changes[number] = {"kernel": len(kept) - 1, "length": kernel.shape[0]}
+    for steps in sequences:
+        steps[:] = [step._replace(**changes[step.kernel]) if type(step) is Step else step for step in steps]
+    return kept
+
+
+def _detach(steps: list[Any], tasks: Sequence[Any], words: dict[Buffer, int]) -> None:
+    """Drop the wait between two steps where the second shares no memory with what may still run, but for reading."""
+    reading: set[int] = set()
+    writing: set[int] = set()
+    for number, (step, task) in enumerate(zip(steps, tasks)):
+        native = type(step) is Step and not can_fail(task)
+        reads = {address.word for address in step.addresses} if native else set()
+        writes = {words[buffer] for buffer in written(task) if buffer in words} if native else set()
+        if native and reading and reading.isdisjoint(writes) and writing.isdisjoint(reads):
+            steps[number - 1] = steps[number - 1]._replace(detached=True)
+            reading |= reads
+            writing |= writes
+        else:
+            reading, writing = reads, writes
 
 
 class _Jump(NamedTuple):
@@ -154,6 +214,7 @@ def plan_memory(program: Program, given: Iterable[Symbol]) -> Plan:
     setup_arena, arena = frame.share(setup_uses, {}), frame.share(uses, late)
     setup, steps = [frame.step(step) for step in program.setup], [frame.any_step(step) for step in flat]
     outputs = [(TensorType(buffer.dtype, shape), strides) for buffer, shape, strides in program.outputs]
-    kernels = [kernel for _, kernel in frame.kernels]
+    kernels = _share_lengths([kernel for _, kernel in frame.kernels], setup, steps)
+    _detach(steps, flat, frame.words)
     words = next(frame.next_word)
     return Plan(kernels, setup, steps, words, constants, setup_arena, arena, outputs, program.checks, late)

@@ -32,7 +32,7 @@ def fuse_rows(steps: Sequence[Task]) -> list[Task]:
     position = 0
     while position < len(steps):
         step, position = steps[position], position + 1
-        if isinstance(step, Loop) and step.reduced and not step.across:
+        if isinstance(step, Loop) and step.reduced and not step.across and not step.split:
             length, row = product(step.shape[: -step.reduced]), product(step.shape[-step.reduced :])
             rows = Rows(length, (step,), (len(step.shape) - step.reduced,))
             if hint(length) >= _FEW_ROWS or hint(row) <= _LONG_ROW:
@@ -48,7 +48,14 @@ def fuse_rows(steps: Sequence[Task]) -> list[Task]:
 
 
 def _join(rows: Rows, step: Task, at: int) -> Rows | None:
-    if not isinstance(step, Loop) or step.serial or step.across or can_fail(step) or len(rows.stages) >= _MAX_STAGES:
+    if (
+        not isinstance(step, Loop)
+        or step.serial
+        or step.across
+        or step.split
+        or can_fail(step)
+        or len(rows.stages) >= _MAX_STAGES
+    ):
         return None
     outer = next((n for n in range(len(step.shape) + 1) if product(step.shape[:n]) == rows.length), None)
     if outer is None or (step.reduced and outer != len(step.shape) - step.reduced):
@@ -56,14 +63,15 @@ def _join(rows: Rows, step: Task, at: int) -> Rows | None:
     joined = Rows(
         rows.length, (*rows.stages[:at], step, *rows.stages[at:]), (*rows.outer[:at], outer, *rows.outer[at:])
     )
-    shared = touched(step).keys() & touched(rows).keys() & set(written(joined))
+    common = touched(step).keys() & touched(rows).keys()
+    shared = common & set(written(joined))
     stays = all(
         _stays_in_row(leaf, stage, outer, rows.length)
         for stage, outer in zip(joined.stages, joined.outer)
         for leaf in leaves(stage)
         if leaf.buffer in shared
     )
-    return joined if shared and stays else None
+    return joined if stays and (shared or any(buffer.size == product(step.shape) for buffer in common)) else None
 
 
 def _stays_in_row(leaf: Expr, stage: Loop, outer: int, length: Size) -> bool:

@@ -11,13 +11,13 @@ from drypoint.ir.graph import Graph, Location, Node, Op, Value
 from drypoint.ir.kernels import (
     NO_GUARD,
     NO_SHIFT,
-    Attention,
     Bind,
     Branch,
     Buffer,
     Expr,
     HostCall,
     Loop,
+    Pack,
     Sort,
     Store,
     Target,
@@ -32,12 +32,12 @@ from drypoint.ir.kernels import (
 from drypoint.ir.plan import Check
 from drypoint.ir.pointwise import Pointwise
 from drypoint.ir.sizes import Shape, Size, hint
-from drypoint.passes import contract
+from drypoint.passes import attend, contract
 from drypoint.passes.lazy import Lazy, Program, in_memory, index, size_of
 
 _MAX_TERMS = 48  # bounds the depth of expressions, and the size of one kernel
 _MAX_LOCATIONS = 8
-_SPLIT_WORK, _SPLIT_PARTS = 1 << 16, 16  # a long reduction to few results is done in parts, to use every thread
+_TURNS = 16  # that a loop is taken to make
 
 
 def schedule(graph: Graph, target: Target) -> Program:
@@ -60,6 +60,7 @@ class _Scheduler(Program):
         self.graph = graph
         self.status = Buffer("status", DType.i64, 1)
         self.uses: Counter[Value] = Counter()
+        self.steady: set[Buffer] = set()  # what stays the same in every turn of the loop that is being scheduled
         self.pending: dict[Value, tuple[Location, ...]] = {}  # where the arithmetic that is still lazy came from
 
     @property
@@ -96,9 +97,15 @@ class _Scheduler(Program):
             results = rule(self, *[values[value] for value in node.inputs], **node.attrs)
             for value, x in zip(node.outputs, results if isinstance(results, list) else [results]):
                 shared = self.uses[value] > 1 and not x.free
-                values[value] = self.realise(x) if shared or x.terms > _MAX_TERMS else x
+                values[value] = self.keep(x) if shared or x.terms > _MAX_TERMS else x
                 self.pending[value] = () if values[value].free else self.locations
         return values
+
+    def keep(self, x: Lazy) -> Lazy:
+        """`x`, made free to use again. Half floats stay as they are in memory."""
+        narrow = x.unwidened()
+        kept = self.realise(narrow)
+        return kept if narrow is x else Lazy(x.shape, _apply("cast", DType.f32, kept.expr), 1)
 
     def block(self, graph: Graph, operands: Sequence[Lazy], targets: Sequence[Lazy]) -> tuple[Task, ...]:
         """The steps that run a subgraph and leave its results in `targets`."""
@@ -283,14 +290,6 @@ def _scatter(s: _Scheduler, x: Lazy, values: Lazy, *indices: Lazy, combine: str 
 
 @_rule(ops.reduce)
 def _reduce(s: _Scheduler, x: Lazy, *, combine: str, axes: tuple[int, ...]) -> Lazy:
-    shape = s.shape
-    work, results = (hint(sizes.product(shape)) for shape in (x.shape, s.shape))
-    outer = next((axis for axis in x.order() if x.shape[axis] != 1), None)
-    if work >= _SPLIT_WORK and results < _SPLIT_PARTS and outer in axes and isinstance(size := x.shape[outer], int):
-        parts = max(n for n in range(1, _SPLIT_PARTS + 1) if size % n == 0)
-        split = s.reshape(x, layout.replaced(x.shape, outer, parts, size // parts))
-        partial = contract.reduce(s, split, combine, [axis + (axis >= outer) for axis in axes])
-        x = s.reshape(partial, layout.replaced(shape, outer, parts))
     return contract.reduce(s, x, combine, axes)
 
 
@@ -316,7 +315,8 @@ def _argsort(s: _Scheduler, x: Lazy, *, descending: bool) -> Lazy:
 
 @_rule(ops.matmul)
 def _matmul(s: _Scheduler, a: Lazy, b: Lazy) -> Lazy:
-    return contract.matmul(s, a, b, s.uses[s.node.inputs[1]])
+    steady = b.free and b.unwidened().expr.buffer in s.steady
+    return contract.matmul(s, a, b, s.uses[s.node.inputs[1]] * (_TURNS if steady else 1))
 
 
 @_rule(ops.conv)
@@ -324,20 +324,21 @@ def _conv(s: _Scheduler, x: Lazy, weight: Lazy, *, stride: Shape, dilation: Shap
     return contract.conv(s, x, weight, stride, dilation, groups)
 
 
-@_rule(ops.attention)
-def _attention(
-    s: _Scheduler, q: Lazy, k: Lazy, v: Lazy, bias: Lazy | None = None, *, scale: float, causal: bool
+@_rule(ops.conv_weight)
+def _conv_weight(
+    s: _Scheduler, x: Lazy, gradient: Lazy, *, size: Shape, stride: Shape, dilation: Shape, groups: int
 ) -> Lazy:
-    *batch, queries, head = q.shape
-    last = len(q.shape) - 1
-    # Queries outside the innermost batch axis (the heads), so that the usual transpose and reshape after it are free.
-    strides = layout.dense(s.shape, (*range(last - 2), last - 1, last - 2, last))
-    result = s.allocate(q.expr.dtype, s.shape, strides, [q, k, v, bias or q])
-    operands = [s.realise(x).expr for x in (q, k, v)] + [bias and s.unit_stride(bias, last - 1).expr]
-    store = Store(result.expr, Expr("result", q.expr.dtype))
-    counts: Any = (tuple(batch), queries, k.shape[-2], head, v.shape[-1], *operands, scale, causal, (store,))
-    s.emit(Attention(*counts))
-    return result
+    return contract.conv_weight(s, x, gradient, size, stride, dilation, groups)
+
+
+@_rule(ops.attention)
+def _attention(s: _Scheduler, *operands: Lazy, scale: float, causal: bool, logsumexp: bool = False) -> list[Lazy]:
+    return attend.attention(s, operands, scale, causal, logsumexp and s.uses[s.node.outputs[1]] > 0)
+
+
+@_rule(ops.attention_backward)
+def _attention_backward(s: _Scheduler, *operands: Lazy, scale: float, causal: bool) -> list[Lazy]:
+    return attend.attention_backward(s, operands, scale, causal)
 
 
 @_rule(control.check)
@@ -368,7 +369,17 @@ def _while_loop(s: _Scheduler, *operands: Lazy, test: Graph, body: Graph) -> lis
     for variable, first in zip(carried, operands):
         s.assign(variable, first)
     given = carried + [s.pinned(x) for x in operands[len(carried) :]]
-    s.emit(While(condition.expr, s.block(test, given, [condition]), s.block(body, given, carried)))
+    tests, outer = s.block(test, given, [condition]), s.steady
+    s.steady = {x.expr.buffer for x in given[len(carried) :]}
+    turn = []
+    for step in s.block(body, given, carried):
+        if isinstance(step, Pack) and step.stores[0].value.buffer in s.steady:  # weights are packed once, before it
+            step.stores[0].target.buffer.pinned = True
+            s.steps.append(step)
+        else:
+            turn.append(step)
+    s.steady = outer
+    s.emit(While(condition.expr, tests, tuple(turn)))
     return carried
 
 

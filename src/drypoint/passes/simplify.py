@@ -54,15 +54,21 @@ def _filled(node: Node, number: Number) -> Value:
     return ops.full(value=dtype.convert(number), shape=shape, dtype=dtype)
 
 
+def _zeros(node: Node) -> list[Value]:
+    return [
+        ops.full(value=dtype.convert(0), shape=shape, dtype=dtype) for dtype, shape in (x.type for x in node.outputs)
+    ]
+
+
 @_rule(*(op for op in OPS.values() if op.rule.__module__ != control.__name__ and op is not ops.full))
-def _empty_result(node: Node) -> Value | None:
-    return _filled(node, 0) if 0 in node.outputs[0].shape and node.outputs[0].dtype in COMPUTED else None
+def _empty_result(node: Node) -> list[Value] | None:
+    return _zeros(node) if 0 in node.outputs[0].shape and node.outputs[0].dtype in COMPUTED else None
 
 
-@_rule(ops.matmul, ops.conv, ops.attention)
-def _empty_sum(node: Node) -> Value | None:
-    summed = node.inputs[2] if node.op is ops.attention else node.inputs[1]
-    return _filled(node, 0) if 0 in summed.shape else None
+@_rule(ops.matmul, ops.conv, ops.conv_weight, ops.attention, ops.attention_backward)
+def _empty_sum(node: Node) -> list[Value] | None:
+    summed = node.inputs[{ops.attention: 2, ops.attention_backward: 5}.get(node.op, 1)]
+    return _zeros(node) if 0 in summed.shape else None
 
 
 @_rule(ops.reshape, ops.expand, ops.cast, ops.pad, ops.reduce)

@@ -10,7 +10,7 @@ import numpy as np
 
 from drypoint.ir import plan as words
 from drypoint.ir.plan import ALIGNMENT, Address, Jump, Launch, Region, Step, stage_of
-from drypoint.ir.sizes import Size, evaluator, of
+from drypoint.ir.sizes import Size, evaluate, evaluator, of
 
 _PAGE, _HUGE_PAGE = 4096, 2 << 20
 
@@ -92,13 +92,17 @@ class Layout:
         addresses: Sequence[Address] = ()
         if type(step) is Step:
             function, launch = launches[step.kernel]
-            head = [function, launch.items, launch.grain]
-            addresses = (*step.addresses, *(Address(words.ZERO, of(symbol)) for symbol in launch.symbols))
+            sizes = [launch.items, *map(of, launch.symbols)]
+            if step.length:
+                sizes = [evaluate(size, lambda symbol: step.length) for size in sizes]
+            head = [function, sizes[0], launch.grain]
+            addresses = (*step.addresses, *(Address(words.ZERO, size) for size in sizes[1:]))
         elif type(step) is Jump:
             head, addresses = [words.JUMP, 0, 1], [step.condition]
         else:
             head = [words.PAUSE, number + 1, 1]
         head += [words.ARGUMENTS + 2 * len(addresses), *[0] * (words.ARGUMENTS - words.LENGTH - 1)]
+        head[words.DETACHED] = int(type(step) is Step and step.detached)
         return [*head, *(part for address in addresses for part in address)]
 
 

@@ -1,88 +1,202 @@
-"""Matrix products, convolution and attention."""
+"""Matrix products, convolution and attention, with their backwards."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from drypoint.capture.assumptions import assume_at_most, assume_equal, fixed, is_at_most
 from drypoint.capture.lowering.reductions import reduced
 from drypoint.capture.lowering.shapes import flip, pad, transpose, unsqueeze
-from drypoint.capture.lowering.table import along, expand, lowers, only_if, positions, reshape, to
+from drypoint.capture.lowering.table import (
+    Scalar,
+    Sizes,
+    along,
+    conform,
+    expand,
+    known,
+    lowers,
+    merge_axes,
+    only_if,
+    reshape,
+    scaled,
+    split_axis,
+    to,
+    wanted,
+    widened,
+)
 from drypoint.ir import ops
-from drypoint.ir import pointwise as pw
-from drypoint.ir.dtypes import Number
 from drypoint.ir.graph import Value
-from drypoint.ir.sizes import hint
+from drypoint.ir.sizes import Shape, product
 from drypoint.ir.strides import replaced
 
-Ints = Sequence[int]
+Ints = tuple[int, ...]
 
-lowers("mm bmm")(lambda a, b: ops.matmul(a, b))
-lowers("mv")(lambda a, x: reshape(ops.matmul(a, unsqueeze(x, 1)), a.shape[:1]))
-lowers("dot vdot")(lambda a, b: reduced(a * b, "add"))
+
+def _product(a: Value, b: Value) -> Value:
+    """Half floats are summed in float32, and stay that."""
+    return ops.matmul(widened(conform(a, (*b.shape[:-2], a.shape[-2], b.shape[-2]))), widened(b))
+
+
+lowers("mm bmm")(lambda a, b: to(_product(a, b), a.dtype))
+lowers("mv")(lambda a, x: to(reshape(_product(a, unsqueeze(x, 1)), a.shape[:1]), a.dtype))
+lowers("dot vdot")(lambda a, b: to(reduced(widened(a) * widened(conform(b, a.shape)), "add"), a.dtype))
 
 
 @lowers("addmm baddbmm")
-def _addmm(bias: Value, a: Value, b: Value, beta: Number = 1, alpha: Number = 1) -> Value:
-    result = ops.matmul(a, b)
-    only_if(alpha != 0)
-    result = result if alpha == 1 else result * alpha
-    return result if beta == 0 else result + (bias if beta == 1 else bias * beta)
+def _addmm(bias: Value, a: Value, b: Value, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
+    only_if(known(alpha) != 0)
+    result = scaled(_product(a, b), alpha)
+    return to(result if known(beta) == 0 else result + expand(scaled(widened(bias), beta), result.shape), a.dtype)
 
 
-def each(values: Ints | int, rank: int) -> tuple[int, ...]:
-    values = [values] if isinstance(values, int) else values
-    return tuple(values) * (rank // len(values))
+class _Convolution(NamedTuple):
+    stride: Ints
+    padding: Ints
+    dilation: Ints
+    groups: int
+
+    @classmethod
+    def of(cls, rank: int, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int) -> "_Convolution":
+        return cls(_each(stride, rank), _each(padding, rank), _each(dilation, rank), fixed(groups))
+
+    def _padded(self, x: Value, window: Shape) -> Value:
+        x = pad(x, self.padding, self.padding)
+        for size, length, dilation in zip(x.shape[2:], window, self.dilation):
+            assume_at_most(dilation * (length - 1) + 1, size)
+        return x
+
+    def forward(self, x: Value, weight: Value) -> Value:
+        x = self._padded(conform(x, replaced(x.shape, 1, weight.shape[1] * self.groups)), weight.shape[2:])
+        return ops.conv(x, weight, stride=self.stride, dilation=self.dilation, groups=self.groups)
+
+    def transposed(self, x: Value, weight: Value, area: Sizes) -> Value:
+        """The gradient of `forward`'s input, whose last sizes are `area`, from `x`, that of its result."""
+        inputs, _, *window = weight.shape
+        x = conform(x, replaced(x.shape, 1, inputs))
+        weight = transpose(split_axis(weight, 0, self.groups, inputs // self.groups), 1, 2)
+        weight = merge_axes(weight, 0)
+        if max(self.stride) > 1 and max(self.dilation) == 1:
+            full = self._by_phases(x, weight)
+            low = [-p for p in self.padding]
+            return pad(full, low, [n - m - p for n, m, p in zip(area, full.shape[2:], low)])
+        for axis, step in enumerate(self.stride, 2):  # a plain convolution, over the input spread out by the stride
+            gaps = [step - 1] + [0] * (x.rank - axis - 1)
+            x = merge_axes(pad(unsqueeze(x, axis + 1), [0] * len(gaps), gaps), axis)
+        reaches = [d * (k - 1) for d, k in zip(self.dilation, window)]
+        low = [reach - p for reach, p in zip(reaches, self.padding)]
+        x = pad(x, low, [n + p - m for n, p, m in zip(area, self.padding, x.shape[2:])])
+        return self._reversed(x, weight)
+
+    def _reversed(self, x: Value, weight: Value) -> Value:
+        ones = (1,) * len(self.stride)
+        return ops.conv(x, flip(weight, range(2, x.rank)), stride=ones, dilation=self.dilation, groups=self.groups)
+
+    def _by_phases(self, x: Value, weight: Value) -> Value:
+        """Results that are a stride apart meet the same taps. Each such phase is one more filter."""
+        (filters, channels, *window), rank = weight.shape, len(self.stride)
+        taps = [-(-fixed(length) // step) for length, step in zip(window, self.stride)]
+        weight = pad(weight, [0] * rank, [n * step - length for n, step, length in zip(taps, self.stride, window)])
+        weight = conform(weight, (filters, channels, *(n * step for n, step in zip(taps, self.stride))))
+        each = filters // self.groups
+        weight = reshape(weight, (self.groups, each, channels, *(n for pair in zip(taps, self.stride) for n in pair)))
+        weight = ops.permute(weight, axes=(0, *range(4, weight.rank, 2), 1, 2, *range(3, weight.rank, 2)))
+        margins = [n - 1 for n in taps]
+        y = self._reversed(
+            pad(x, margins, margins), reshape(weight, (filters * math.prod(self.stride), channels, *taps))
+        )
+        y = ops.permute(y, axes=(0, *range(2, y.rank), 1))
+        count, *positions, _ = y.shape
+        y = reshape(y, (count, *positions, self.groups, *self.stride, each))
+        woven = (axis for i in range(1, rank + 1) for axis in (i, rank + 1 + i))
+        y = ops.permute(y, axes=(0, *woven, rank + 1, y.rank - 1))
+        y = reshape(y, (count, *(n * step for n, step in zip(positions, self.stride)), filters))
+        return ops.permute(y, axes=(0, rank + 1, *range(1, rank + 1)))
+
+    def of_weight(self, x: Value, gradient: Value, weight: Value) -> Value:
+        x = self._padded(conform(x, replaced(x.shape, 1, weight.shape[1] * self.groups)), window := weight.shape[2:])
+        options = {"stride": self.stride, "dilation": self.dilation, "groups": self.groups}
+        gradient = conform(gradient, ops.conv.rule(x.type, weight.type, **options).shape)
+        return ops.conv_weight(x, gradient, size=window, **options)
+
+
+def _each(values: Sizes, rank: int) -> Ints:
+    return tuple(map(fixed, values)) * (rank // len(values))
 
 
 @lowers("convolution _convolution")
-def _convolution(
-    x: Value,
-    weight: Value,
-    bias: Any,
-    stride: Ints,
-    padding: Ints,
-    dilation: Ints,
-    transposed: bool,
-    extra: Ints,
-    groups: int,
-    *options: bool,
-) -> Value:
-    rank = x.rank - 2
-    stride, padding, dilation = (each(values, rank) for values in (stride, padding, dilation))
-    only_if(0 not in weight.shape)
-    if transposed:  # a plain convolution, with the kernel reversed, over the input spread out by the stride
-        for axis, step in enumerate(stride, 2):
-            gaps = [step - 1] + [0] * (x.rank - axis - 1)
-            x = reshape(
-                pad(unsqueeze(x, axis + 1), [0] * len(gaps), gaps), replaced(x.shape, axis, x.shape[axis] * step)
-            )
-        inputs, outputs, *window = weight.shape
-        weight = transpose(reshape(flip(weight, range(2, x.rank)), (groups, inputs // groups, outputs, *window)), 1, 2)
-        weight = reshape(weight, (groups * outputs, inputs // groups, *window))
-        low = [d * (k - 1) - p for d, k, p in zip(dilation, window, padding)]
-        x, stride = pad(x, low, [n + e - (s - 1) for n, e, s in zip(low, each(extra, rank), stride)]), (1,) * rank
+def _convolution(x: Value, weight: Value, bias: Any, *options: Any) -> Value:
+    stride, padding, dilation, transposed, extra, groups = options[:6]
+    only_if(0 not in weight.shape and x.dtype is weight.dtype)
+    dtype, rank = x.dtype, x.rank - 2
+    c, x, weight = _Convolution.of(rank, stride, padding, dilation, groups), widened(x), widened(weight)
+    if transposed:
+        sizes = zip(x.shape[2:], weight.shape[2:], c.stride, c.padding, c.dilation, _each(extra, rank))
+        area = [(n - 1) * s - 2 * p + d * (k - 1) + 1 + e for n, k, s, p, d, e in sizes]
+        only_if(all(is_at_most(1, size) for size in (*area, *x.shape[2:])))
+        result = conform(result := c.transposed(x, weight, area), (*result.shape[:2], *area))
     else:
-        x = pad(x, padding, padding)
-    result = ops.conv(x, weight, stride=stride, dilation=dilation, groups=groups)
-    return result if bias is None else result + along(bias, 1, x.rank)
+        result = c.forward(x, weight)
+    return to(result if bias is None else result + along(widened(conform(bias, result.shape[1:2])), 1, x.rank), dtype)
+
+
+@lowers("convolution_backward")
+def _convolution_backward(gradient: Value, x: Value, weight: Value, bias_shape: Any, *options: Any) -> list[Value]:
+    stride, padding, dilation, transposed, _, groups, mask = options
+    only_if(0 not in weight.shape and all(is_at_most(1, size) for size in (*x.shape[2:], *gradient.shape[2:])))
+    dtype, c = x.dtype, _Convolution.of(x.rank - 2, stride, padding, dilation, groups)
+    gradient, x, weight = widened(gradient), widened(x), widened(weight)
+    if transposed:
+        of_input = c.forward(gradient, weight)
+        extra = [n - m for n, m in zip(of_input.shape[2:], x.shape[2:])]  # output padding as large as the stride
+        of_weight = c.of_weight(gradient, pad(x, [0] * len(extra), extra), weight)
+        of_input = pad(of_input, [0] * len(extra), [-n for n in extra])
+    else:
+        of_input, of_weight = c.transposed(gradient, weight, x.shape[2:]), c.of_weight(x, gradient, weight)
+    results = conform(of_input, x.shape), of_weight, reduced(gradient, "add", (0, *range(2, x.rank)))
+    return [to(result, dtype) for result in wanted(mask, *results)]
+
+
+def _attention_operands(q: Value, k: Value, v: Value, mask: Value | None) -> list[Value]:
+    """In float32 or wider. Where several heads of queries share one of keys and values, that is an axis of its own."""
+    (batch, heads, queries, head), shared, keys = q.shape, fixed(k.shape[1]), k.shape[2]
+    only_if(shared and is_at_most(1, keys))
+    assume_equal(head, v.shape[3])
+    q = conform(widened(q), (batch, fixed(heads), queries, fixed(head)))
+    k, v = (conform(widened(x), (batch, shared, keys, q.shape[3])) for x in (k, v))
+    bias = [] if mask is None else [expand(to(mask, q.dtype), (*q.shape[:3], keys))]
+    if shared == q.shape[1]:
+        return [q, k, v, *bias]
+    q, *bias = (split_axis(x, 1, shared, x.shape[1] // shared) for x in (q, *bias))
+    return [q, *(expand(unsqueeze(x, 2), q.shape[:3] + x.shape[2:]) for x in (k, v)), *bias]
+
+
+def _attention_options(q: Value, dropout: Scalar, causal: bool, scale: Any) -> dict[str, Any]:
+    only_if(known(dropout) == 0 and fixed(q.shape[-1]))
+    return {"scale": 1 / math.sqrt(fixed(q.shape[-1])) if scale is None else float(known(scale)), "causal": causal}
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")
 def _attention(
-    q: Value, k: Value, v: Value, dropout: float = 0, causal: bool = False, attn_mask: Any = None, scale: Any = None
+    q: Value, k: Value, v: Value, dropout: Scalar = 0, causal: bool = False, attn_mask: Any = None, scale: Any = None
 ) -> list[Value]:
-    only_if(dropout == 0)
-    batch, heads, queries, head = q.shape
-    shared = (batch, k.shape[1], heads // k.shape[1])  # several heads of queries may share one of keys and values
-    scale = 1 / math.sqrt(hint(head)) if scale is None else float(scale)
-    bias = [] if attn_mask is None else [expand(to(attn_mask, q.dtype), (batch, heads, queries, k.shape[2]))]
-    if shared[2] != 1:
-        q, *bias = (reshape(x, shared + x.shape[2:]) for x in (q, *bias))
-        k, v = (expand(unsqueeze(x, 2), shared + x.shape[2:]) for x in (k, v))
-    result = reshape(ops.attention(q, k, v, *bias, scale=scale, causal=causal), (batch, heads, queries, v.shape[-1]))
-    scores = sum(bias, ops.matmul(q, transpose(k, -1, -2)) * scale)
-    if causal:
-        scores = pw.where(positions(scores.shape[-2:], 1) <= positions(scores.shape[-2:], 0), scores, -math.inf)
-    top = reduced(scores, "maximum", -1, keepdim=True)
-    log_total = top + pw.log(reduced(pw.exp(scores - top), "add", -1, keepdim=True))  # dead unless it is asked for
-    return [result, reshape(log_total, (batch, heads, queries))]
+    options, operands = _attention_options(q, dropout, causal, scale), _attention_operands(q, k, v, attn_mask)
+    result, logsumexp = ops.attention(*operands, **options, logsumexp=True)
+    if result.rank > q.rank:
+        result, logsumexp = merge_axes(result, 1), merge_axes(logsumexp, 1)
+    return [to(conform(result, q.shape), q.dtype), conform(logsumexp, q.shape[:3])]
+
+
+@lowers("_scaled_dot_product_flash_attention_for_cpu_backward")
+def _attention_backward(
+    gradient: Value, q: Value, k: Value, v: Value, *rest: Any, attn_mask: Any = None, scale: Any = None
+) -> Sequence[Value]:
+    result, logsumexp, dropout, causal = rest
+    options, operands = _attention_options(q, dropout, causal, scale), _attention_operands(q, k, v, attn_mask)
+    shape = operands[0].shape
+    plain = (shape[0], product(shape[1:-2]), *shape[-2:])
+    gradient, result = (reshape(conform(widened(x), plain), shape) for x in (gradient, result))
+    logsumexp, delta = reshape(conform(logsumexp, plain[:3]), shape[:-1]), reduced(gradient * result, "add", -1)
+    of_q, of_k, of_v = ops.attention_backward(gradient, logsumexp, delta, *operands, **options)
+    if of_q.rank > q.rank:
+        of_q, of_k, of_v = merge_axes(of_q, 1), reduced(of_k, "add", 2), reduced(of_v, "add", 2)
+    return [to(conform(found, x.shape), x.dtype) for found, x in zip((of_q, of_k, of_v), (q, k, v))]
