@@ -1,10 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench runtime-wheel
 
 demo: .venv/dev.stamp
-	$(BIN)/python -m drypoint._demo
+	$(BIN)/python -m drypoint demo
 
 test: lint
 	$(BIN)/pytest -q
@@ -14,6 +14,9 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+runtime-wheel: .venv/dev.stamp
+	$(BIN)/python tools/runtime_wheel.py dist
 
 # For example: make bench ARGS="--workloads vit,resnet50 --fast"
 bench: .venv/bench.stamp
