@@ -1,0 +1,48 @@
+"""Constants among a program's arguments and results that are no Python literals, as text for a file, and back.
+
+Reading imports nothing and calls no code that the file chooses. What cannot be rebuilt stays a `Foreign`, which an
+argument matches by its class and its `repr`.
+"""
+
+import contextlib
+import enum
+import sys
+from typing import Any
+
+import torch
+
+from drypoint._errors import ArchiveError
+from drypoint.ir.signature import Foreign
+from drypoint.ir.trees import class_name
+
+_NAMED = (torch.dtype, torch.layout, torch.memory_format)
+
+
+def describe(value: Any) -> Foreign:
+    text = repr(value)
+    if f"{id(value):x}" in text:
+        problem = f"the program has {text} among its constant arguments or results, and no file can hold that"
+        raise ArchiveError(f"{problem}. Export a function that neither takes nor returns it.")
+    return Foreign(class_name(type(value)), text)
+
+
+def revive(stored: Foreign) -> Any:
+    return next((value for value in _candidates(stored) if (class_name(type(value)), repr(value)) == stored), stored)
+
+
+def _candidates(stored: Foreign) -> list[Any]:
+    module, _, path = stored.type.partition(":")
+    cls: Any = sys.modules.get(module)
+    for name in path.split("."):
+        cls = getattr(cls, "__dict__", {}).get(name)
+    if any(cls is named for named in _NAMED):
+        return [vars(torch).get(stored.text.removeprefix("torch."))]
+    if isinstance(cls, enum.EnumType):
+        return list(cls)
+    with contextlib.suppress(ValueError, RuntimeError, IndexError):
+        if cls is complex:
+            return [complex(stored.text)]
+        if cls is torch.device:
+            kind, _, index = stored.text.split("'", 1)[1].partition("'")
+            return [torch.device(kind, int(index.strip(",) index=")) if "=" in index else None)]
+    return [..., NotImplemented]
