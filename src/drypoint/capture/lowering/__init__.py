@@ -5,8 +5,10 @@ from drypoint.capture.lowering import (  # noqa: F401
     bags,
     creation,
     elementwise,
+    grids,
     indexing,
     layers,
+    linalg,
     losses,
     norms,
     optimizers,
@@ -17,6 +19,7 @@ from drypoint.capture.lowering import (  # noqa: F401
     sampling,
     shapes,
     sorting,
+    special,
     transformer,
 )
 from drypoint.capture.lowering.composites import COMPOSITES

@@ -13,7 +13,6 @@ from drypoint.capture.lowering.table import (
     known,
     lowers,
     narrow,
-    only_if,
     promote,
     to,
 )
@@ -150,5 +149,6 @@ def _logit_backward(grad: Value, x: Value, eps: Any = None) -> Value:
 def _rrelu_backward(
     grad: Value, x: Value, noise: Value, low: Scalar, high: Scalar, training: bool, is_result: bool
 ) -> Value:
-    only_if(not training)
+    if training:
+        return grad * noise
     return _leaky_relu_backward(grad, x, derived(lambda a, b: (a + b) / 2, low, high), is_result)

@@ -1,10 +1,23 @@
-"""`embedding_bag`: rows of a table, reduced over stretches of a vector of indices."""
+"""`embedding_bag`: rows of a table, reduced over stretches of a vector of indices. Also a table's `max_norm`."""
 
 from typing import Any
 
 from drypoint.capture.lowering.indexing import checked, take, untake
+from drypoint.capture.lowering.reductions import norm, reduced
 from drypoint.capture.lowering.shapes import select
-from drypoint.capture.lowering.table import along, assume_filled, conform, expect, full, lowers, narrow, only_if, to
+from drypoint.capture.lowering.table import (
+    Scalar,
+    along,
+    assume_filled,
+    conform,
+    expect,
+    flattened,
+    full,
+    lowers,
+    narrow,
+    only_if,
+    to,
+)
 from drypoint.ir import ops
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import FLOATS, DType
@@ -89,3 +102,22 @@ def _bags_backward(grad: Value, indices: Value, offsets: Value, _: Value, sizes:
     shares, index = take(grad, 0, _bag_numbers(offsets, indices.shape[0])), to(indices, DType.i64)
     shares = shares if weights is None else shares * along(conform(weights, indices.shape), 0, 2)
     return untake(pw.where(along(pw.ne(index, padding), 0, 2), shares, 0), 0, index, rows)
+
+
+@lowers("_embedding_bag_per_sample_weights_backward")
+def _weights_backward(
+    grad: Value, table: Value, indices: Value, offsets: Value, _: Value, mode: int, padding: Size = -1
+) -> Value:
+    index, shares = to(indices, DType.i64), take(grad, 0, _bag_numbers(offsets, indices.shape[0]))
+    return pw.where(pw.ne(index, padding), reduced(shares * take(table, 0, index), "add", 1), 0)
+
+
+@lowers("embedding_renorm")
+def _renormalised(table: Value, indices: Value, limit: Scalar, order: Scalar) -> Value:
+    index = flattened(indices)
+    expect(index >= 0, "a negative index, which may name a row for the second time")
+    rows = take(table, 0, index := checked(index, table.shape[0]))
+    sizes = norm(rows, order, 1, keepdim=True)
+    return ops.scatter(
+        table, rows * pw.where(sizes > limit, rows.literal(limit) / (sizes + 1e-7), 1), index, combine=None
+    )

@@ -122,3 +122,35 @@ def _masked_select(x: Tensor, mask: Tensor, **out: Tensor) -> Tensor:
 def _masked_scatter_backward(grad: Tensor, mask: Tensor, shape: Sequence[int]) -> Tensor:
     chosen = _masked_select(grad, mask)
     return functional.pad(chosen, (0, math.prod(shape) - chosen.shape[0])).view(shape)
+
+
+# Comparisons that give a Python bool
+
+
+@composes("equal")
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool((a == b).all())
+
+
+@composes("allclose")
+def _all_close(a: Tensor, b: Tensor, *tolerances: Any) -> bool:
+    return bool(torch.isclose(a, b, *tolerances).all())
+
+
+# Operators with a plainer spelling
+
+
+def _random_relu(
+    in_place: bool, x: Tensor, noise: Tensor, low: Any = 1 / 8, high: Any = 1 / 3, training: bool = False, *_: Any
+) -> Tensor:
+    return NotImplemented if training else functional.leaky_relu(x, (low + high) / 2, in_place)
+
+
+COMPOSITES["rrelu_with_noise"] = functools.partial(_random_relu, False)
+COMPOSITES["rrelu_with_noise_"] = functools.partial(_random_relu, True)
+
+
+@composes("conv_tbc")
+def _time_first_convolution(x: Tensor, weight: Tensor, bias: Tensor, padding: int = 0) -> Tensor:
+    result = functional.conv1d(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=padding)
+    return result.permute(2, 0, 1).contiguous()

@@ -1,10 +1,16 @@
 """Operators that make a tensor from numbers alone."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from drypoint.capture.assumptions import assume_at_most
+from drypoint.capture.lowering.shapes import stack
+from drypoint.capture.lowering.sorting import places_of
+from drypoint.capture.lowering.special import scaled_bessel
 from drypoint.capture.lowering.table import (
+    Lowering,
     Operand,
     Scalar,
     Sizes,
@@ -13,6 +19,7 @@ from drypoint.capture.lowering.table import (
     dtype_of,
     expand,
     filling,
+    flattened,
     full,
     known,
     lowers,
@@ -78,6 +85,25 @@ def _arange(*bounds: Scalar, dtype: DType | None = None, **_: Any) -> Value:
     return to(steps if (start, step) == (0, 1) else steps * step + start, dtype)
 
 
+@lowers("range")
+def _range(start: Scalar, end: Scalar, step: Scalar = 1, dtype: DType | None = None, **_: Any) -> Value:
+    start, end, step = map(known, (start, end, step))
+    dtype = dtype or default_float()
+    only_if(dtype.kind in "fh" or all(number == int(number) for number in (start, end, step)))
+    return to(to(ops.iota(size=int((end - start) / step) + 1), DType.f64) * step + start, dtype)
+
+
+def _frequencies(negative: bool, size: Size, spacing: Scalar = 1.0, dtype: DType | None = None, **_: Any) -> Value:
+    assume_at_most(1, size)
+    cycles = ops.iota(size=size if negative else size // 2 + 1)
+    cycles = pw.where(cycles < (size + 1) // 2, cycles, cycles - size) if negative else cycles
+    return to(to(cycles, DType.f64) / size / spacing, dtype or default_float())
+
+
+lowers("fft_fftfreq")(functools.partial(_frequencies, True))
+lowers("fft_rfftfreq")(functools.partial(_frequencies, False))
+
+
 def evenly_spaced(start: Operand, end: Operand, steps: Size) -> Value:
     """In float64. As in eager, the first half counts up from `start` and the second down from `end`."""
     assume_at_most(0, steps)
@@ -109,18 +135,44 @@ def _eye(rows: Size, columns: Size | None = None, dtype: DType | None = None, **
     return to(pw.eq(positions(shape, 0), positions(shape, 1)), dtype or default_float())
 
 
-def _cosine_window(size: Size, periodic: bool, weights: tuple[Scalar, ...], dtype: DType | None) -> Value:
-    """The sum of `weights[k] * (-1) ** k * cos(k * angle)`, as the angle goes once round."""
-    assume_at_most(0, size)
-    angle = to(ops.iota(size=size), DType.f64) * (2 * math.pi) / (size if periodic else size - 1)
-    total = sum(pw.cos(angle * k) * weight * (-1) ** k for k, weight in enumerate(weights))
-    return to(pw.where(pw.eq(count(size, DType.i64), 1), 1, total), dtype or default_float())
+def _triangle(lower: bool, rows: Size, columns: Size, offset: Size = 0, dtype: DType | None = None, **_: Any) -> Value:
+    """The rows, and then the columns, of the elements in a triangle."""
+    shape, offset = (known(rows), known(columns)), known(offset)
+    edges = [min(max(row + offset + lower, 0), shape[1]) for row in range(shape[0])]
+    size = sum(edges) if lower else math.prod(shape) - sum(edges)
+    only_if(size)
+    diagonals = positions(shape, 1) - positions(shape, 0)
+    places = places_of(flattened(diagonals <= offset if lower else diagonals >= offset), size)
+    return to(stack([pw.quotient(places, shape[1]), pw.fmod(places, shape[1])]), dtype or DType.i64)
 
 
-lowers("hann_window")(lambda size, periodic=True, dtype=None, **_: _cosine_window(size, periodic, (0.5, 0.5), dtype))
-lowers("hamming_window")(
-    lambda size, periodic=True, a=0.54, b=0.46, dtype=None, **_: _cosine_window(size, periodic, (a, b), dtype)
-)
-lowers("blackman_window")(
-    lambda size, periodic=True, dtype=None, **_: _cosine_window(size, periodic, (0.42, 0.5, 0.08), dtype)
-)
+lowers("tril_indices")(functools.partial(_triangle, True))
+lowers("triu_indices")(functools.partial(_triangle, False))
+
+
+def _window(name: str) -> Callable[[Lowering], Lowering]:
+    """A window is a function of a number that goes from -1 to 1."""
+
+    def register(shape: Lowering) -> Lowering:
+        @lowers(f"{name}_window")
+        def window(size: Size, periodic: bool = True, *options: Scalar, dtype: DType | None = None, **_: Any) -> Value:
+            assume_at_most(0, size)
+            values = shape(to(ops.iota(size=size), DType.f64) * 2 / (size if periodic else size - 1) - 1, *options)
+            return to(pw.where(pw.eq(count(size, DType.i64), 1), 1, values), dtype or default_float())
+
+        return shape
+
+    return register
+
+
+_window("bartlett")(lambda x: 1 - pw.absolute(x))
+_window("hann")(lambda x: pw.cos(x * math.pi) * 0.5 + 0.5)
+_window("hamming")(lambda x, alpha=0.54, beta=0.46: pw.cos(x * math.pi) * beta + alpha)
+_window("blackman")(lambda x: pw.cos(x * math.pi) * 0.5 + pw.cos(x * (2 * math.pi)) * 0.08 + 0.42)
+
+
+@_window("kaiser")
+def _kaiser(x: Value, beta: Scalar = 12.0) -> Value:
+    peak = pw.absolute(x.literal(beta))
+    level = pw.sqrt(pw.relu(1 - x * x)) * peak
+    return scaled_bessel(0, level) / scaled_bessel(0, peak) * pw.exp(level - peak)

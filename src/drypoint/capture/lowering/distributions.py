@@ -10,6 +10,7 @@ from typing import Any
 
 from drypoint.capture.assumptions import assume_at_most, is_at_most
 from drypoint.capture.lowering import mersenne
+from drypoint.capture.lowering.elementwise import split_exponent
 from drypoint.capture.lowering.indexing import take
 from drypoint.capture.lowering.loops import repeat
 from drypoint.capture.lowering.reductions import extreme, reduced
@@ -209,12 +210,10 @@ def _normal_in_batches(stream: _Stream, size: Size, dtype: DType) -> Value:
 
 
 def _bits_of(x: Value) -> Value:
-    """The encoding of a float64 scalar that is zero or normal, and under 16 in size."""
-    size = pw.absolute(x)
-    exponent = pw.floor(pw.log(size) / math.log(2))
-    exponent = exponent + to(size >= pw.power(2, exponent + 1), x.dtype) - to(size < pw.power(2, exponent), x.dtype)
-    bits = to(size * pw.power(2, 52 - exponent), DType.i64) + ((to(exponent, DType.i64) + 1022) << 52)
-    return pw.where(pw.eq(size, 0), 0, bits) | (to(pw.signbit(x), DType.i64) << 63)
+    """The encoding of a float64 scalar that is zero or normal."""
+    mantissa, exponent = split_exponent(pw.absolute(x))
+    bits = to(mantissa * 2.0**53, DType.i64) + ((to(exponent, DType.i64) + 1021) << 52)
+    return pw.where(pw.eq(x, 0), 0, bits) | (to(pw.signbit(x), DType.i64) << 63)
 
 
 def _from_bits(bits: Value) -> Value:

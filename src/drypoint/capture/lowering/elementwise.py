@@ -21,6 +21,7 @@ from drypoint.capture.lowering.table import (
     only_if,
     promote,
     promote_to_float,
+    refit,
     reshape,
     result_type,
     scaled,
@@ -34,6 +35,7 @@ from drypoint.ir.pointwise import Pointwise, where
 from drypoint.ir.sizes import Sym
 
 _MAX_MULTIPLIED_POWER = 8
+_MAX_SCALING = 2100  # a larger power of two takes every double to zero or to infinity
 _EUCLID_STEPS_PER_BYTE = 12  # consecutive Fibonacci numbers take 1.44 steps a bit
 
 
@@ -187,6 +189,26 @@ def _nan_to_num(x: Value, nan: Any = None, high: Any = None, low: Any = None) ->
     return to(where(pw.isnan(y), 0 if nan is None else nan, finite), x.dtype)
 
 
+@lowers("ldexp")
+def _ldexp(x: Value, exponent: Value) -> Value:
+    dtype = floating(result_type(x, exponent))
+    if exponent.dtype.kind in "fh" or x.dtype.kind not in "fh":
+        return to(x, dtype) * pw.power(2, to(exponent, dtype))
+    # A whole exponent scales exactly, even if its own power of two is out of range.
+    whole = clamp(to(exponent, DType.f64), -_MAX_SCALING, _MAX_SCALING)
+    third = pw.trunc(whole / 3)
+    return to(to(x, DType.f64) * pw.power(2, third) * pw.power(2, third) * pw.power(2, whole - 2 * third), dtype)
+
+
+@lowers("frexp")
+def split_exponent(x: Value) -> list[Value]:
+    size = pw.absolute(to(x, DType.f64))
+    guess = pw.floor(pw.log(size) / math.log(2))  # it may be one off
+    exponent = guess + to(size >= pw.power(2, guess), size.dtype) + to(size >= pw.power(2, guess + 1), size.dtype)
+    exponent = to(where((size > 0) & (size < math.inf), exponent, 0), DType.i32)
+    return [_ldexp(x, -exponent), exponent]
+
+
 @lowers("heaviside")
 def _heaviside(x: Value, at_zero: Value) -> Value:
     return where(pw.eq(x, 0), at_zero, to(x > 0, x.dtype))
@@ -251,3 +273,9 @@ def _lcm(a: Value, b: Value) -> Value:
     a, b = promote(a, b)
     common = _gcd(a, b)
     return where(pw.eq(common, 0), 0, pw.absolute(pw.quotient(a, common) * b))
+
+
+@lowers("_assert_async")
+def _assert(x: Value, message: str = "") -> list[Value]:
+    insist(to(refit(x, ()), DType.bool), message or "an assertion on a tensor fails")
+    return []

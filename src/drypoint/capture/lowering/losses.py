@@ -6,6 +6,7 @@ from typing import Any
 from drypoint.capture.lowering.activations import log_sigmoid
 from drypoint.capture.lowering.indexing import checked, take, take_along
 from drypoint.capture.lowering.reductions import mean, reduced
+from drypoint.capture.lowering.shapes import unsqueeze
 from drypoint.capture.lowering.table import (
     Scalar,
     assume_filled,
@@ -23,6 +24,7 @@ from drypoint.capture.lowering.table import (
     reshape,
     to,
 )
+from drypoint.ir import ops
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Value, broadcast
@@ -134,15 +136,68 @@ def _nll_loss_backward(
     return expand(where(pw.eq(positions(x.shape, axis), target), slope, 0), x.shape)
 
 
+def _as_rows(x: Value) -> Value:
+    rows = reshape(x, (1, 1, *x.shape)[-2:])
+    assume_filled(rows.shape[1:])
+    return rows
+
+
+def _margins(x: Value, target: Value, margin: Scalar, weight: Value | None) -> tuple[Value, Value, Any]:
+    """For each row: by how much each other class comes within `margin` of the target, which that is, and its weight."""
+    rows = _as_rows(x)
+    chosen = checked(refit(target, (rows.shape[0], 1)), rows.shape[1])
+    excess, is_target = rows - take_along(rows, 1, chosen) + margin, pw.eq(positions(rows.shape, 1), chosen)
+    return (
+        where((excess > 0) & ~is_target, excess, 0),
+        is_target,
+        weight and take(refit(weight, rows.shape[1:]), 0, chosen),
+    )
+
+
 @lowers("multi_margin_loss")
 def _multi_margin_loss(
     x: Value, target: Value, order: Scalar = 1, margin: Scalar = 1, weight: Any = None, reduction: int = _MEAN
 ) -> Value:
-    rows = reshape(x, (1, 1, *x.shape)[-2:])
-    assume_filled(rows.shape[1:])
-    chosen = checked(refit(target, (rows.shape[0], 1)), rows.shape[1])
-    excess = rows - take_along(rows, 1, chosen) + margin
-    excess = where((excess > 0) & pw.ne(positions(rows.shape, 1), chosen), excess, 0)
-    weights = weight and take(refit(weight, rows.shape[1:]), 0, chosen)
+    excess, _, weights = _margins(x, target, margin, weight)
     losses = mean(_weighted(excess if known(order) == 1 else excess * excess, weights), 1)
     return _total(losses if target.rank else reshape(losses, ()), reduction)
+
+
+def _from_rows(grad: Value, slopes: Value, x: Value, reduction: int) -> Value:
+    """The gradient of `x`, from the `slopes` of sums whose means over the classes are the rows' losses."""
+    grad = refit(grad, (slopes.shape[0], 1) if reduction == _NONE else ())
+    return reshape(slopes * grad / (product(slopes.shape) if reduction == _MEAN else slopes.shape[1]), x.shape)
+
+
+@lowers("multi_margin_loss_backward")
+def _multi_margin_loss_backward(
+    grad: Value, x: Value, target: Value, order: Scalar, margin: Scalar, weight: Any = None, reduction: int = _MEAN
+) -> Value:
+    excess, is_target, weights = _margins(x, target, margin, weight)
+    slopes = _weighted(to(excess > 0, x.dtype) if known(order) == 1 else 2 * excess, weights)
+    return _from_rows(grad, where(is_target, -reduced(slopes, "add", 1, keepdim=True), slopes), x, reduction)
+
+
+def _label_margins(x: Value, target: Value) -> tuple[Value, Value]:
+    """The loss of each `[row, label, other class]`, and how often each `[row, class]` is a label. -1 ends a list."""
+    rows = _as_rows(x)
+    labels = refit(target, rows.shape)
+    insist((labels >= -1) & (labels < rows.shape[1]), "a target class is out of range")
+    listed = ops.scan(to(labels >= 0, x.dtype), combine="minimum", axis=1)
+    times = ops.scatter(full(rows.shape, 0, x.dtype), listed, positions(rows.shape, 0), labels, combine="add")
+    excess = 1 - unsqueeze(rows, 2) + unsqueeze(rows, 1)
+    return where((excess > 0) & unsqueeze(times > 0, 2) & unsqueeze(pw.eq(times, 0), 1), excess, 0), times
+
+
+@lowers("multilabel_margin_loss_forward")
+def _multilabel_margin_loss(x: Value, target: Value, reduction: int) -> list[Value]:
+    excess, times = _label_margins(x, target)
+    losses = mean(reduced(excess, "add", 2) * times, 1)
+    return [_total(reshape(losses, x.shape[:-1]), reduction), reshape(to(times > 0, x.dtype), target.shape)]
+
+
+@lowers("multilabel_margin_loss_backward")
+def _multilabel_margin_loss_backward(grad: Value, x: Value, target: Value, reduction: int, _: Value) -> Value:
+    excess, times = _label_margins(x, target)
+    active = to(excess > 0, x.dtype) * unsqueeze(times, 2)
+    return _from_rows(grad, reduced(active, "add", 1) - reduced(active, "add", 2), x, reduction)

@@ -22,6 +22,7 @@ from drypoint.capture.lowering.table import (
     wanted,
 )
 from drypoint.ir import pointwise as pw
+from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Value
 from drypoint.ir.sizes import Size, product
 from drypoint.ir.strides import pick
@@ -145,6 +146,12 @@ def _legit_batch_norm(x: Value, weight: Any, bias: Any, *rest: Any) -> Any:
 lowers("_native_batch_norm_legit_no_training")(lambda *args: _batch_norm(*args[:5], False, *args[5:]))
 
 
+@lowers("_batch_norm_with_update")
+def _batch_norm_with_update(*args: Any) -> Updates:
+    results, updates = _batch_norm(*args[:5], True, *args[5:])
+    return Updates([*results, full((0,), 0, DType.u8)], updates)  # the last is space that only a GPU needs
+
+
 @lowers("native_batch_norm_backward")
 def _batch_norm_backward(
     grad: Value, x: Value, weight: Any, old_mean: Any, old_variance: Any, centre: Any, inverse: Any, *rest: Any
@@ -162,6 +169,9 @@ def _batch_norm_backward(
         level, slope = _per_channel(x, of_bias / size, of_weight * inverse / size)
         grad = grad - level - (x + -shift) * slope
     return wanted(mask, grad * scale, of_weight, of_bias)
+
+
+lowers("batch_norm_backward")(lambda *args: _batch_norm_backward(*args[:-1]))
 
 
 def _all_but(v: Value, dim: int) -> list[int]:

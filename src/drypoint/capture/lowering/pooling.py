@@ -252,6 +252,25 @@ def _adaptive_largest(x: Value, sizes: Sizes) -> list[Value]:
     return _largest(x, index, range(1 - 2 * len(sizes), 0, 2))
 
 
+@lowers("fractional_max_pool2d fractional_max_pool3d")
+def _fractional_largest(x: Value, size: Any, sizes: Sizes, samples: Value) -> list[Value]:
+    """Each plane's own random numbers, `samples`, shift the places at which its windows start."""
+    rank = len(sizes)
+    lead, area = x.shape[:-rank], x.shape[-rank:]
+    assume_filled(x.shape[-rank - 1 :])
+    samples = reshape(conform(samples, (*(1, *lead)[-2:], rank)), (*lead, *[1] * 2 * rank, rank))
+    index = full((), 0, DType.i64)
+    for axis, (length, window, number) in enumerate(zip(area, _each(size, rank), sizes)):
+        assume_filled([number, length - number - window + (2 if rank == 2 else 1)])
+        shift = select(samples, -1, 1 - axis if rank == 2 else axis)
+        spacing, place = count(length - window, x.dtype) / (number - 1), along(ops.iota(size=number), axis, 2 * rank)
+        start = to((to(place, x.dtype) + shift) * spacing, DType.i64) - to(shift * spacing, DType.i64)
+        start = pw.where(place < number - 1, start, length - window)
+        index = index * length + checked(start + along(ops.iota(size=window), axis, rank), length)
+    planes = [positions(index.shape, axis) for axis in range(len(lead))]
+    return _largest(ops.gather(merge_axes(x, len(lead), rank), *planes, index), index, range(-rank, 0))
+
+
 @lowers("im2col")
 def _im2col(x: Value, size: Any, dilation: Any, padding: Any, stride: Any) -> Value:
     assume_filled(x.shape[-3:])

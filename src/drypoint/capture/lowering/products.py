@@ -1,9 +1,11 @@
 """Products that are a matmul and a little more, and distances."""
 
+import math
 from typing import Any
 
 from drypoint.capture.assumptions import is_at_most
-from drypoint.capture.lowering.indexing import take
+from drypoint.capture.lowering.elementwise import power
+from drypoint.capture.lowering.indexing import take, untake
 from drypoint.capture.lowering.reductions import norm, reduced
 from drypoint.capture.lowering.shapes import transpose, unsqueeze
 from drypoint.capture.lowering.table import (
@@ -16,6 +18,7 @@ from drypoint.capture.lowering.table import (
     merge_axes,
     only_if,
     promote,
+    refit,
     reshape,
     scaled,
     to,
@@ -24,6 +27,7 @@ from drypoint.ir import ops
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Value, broadcast
+from drypoint.ir.sizes import Size
 from drypoint.ir.strides import replaced
 
 _FEW_POINTS = 25  # with more, eager works out Euclidean distances by a matmul
@@ -61,6 +65,7 @@ def _activated(bias: Value, a: Value, b: Value, beta: Scalar = 1, alpha: Scalar 
 
 
 lowers("_int_mm")(lambda a, b: ops.matmul(to(a, DType.i32), to(b, DType.i32)))
+lowers("_weight_int8pack_mm")(lambda x, weight, scales: ops.matmul(x, transpose(to(weight, x.dtype))) * scales)
 
 
 @lowers("_trilinear")
@@ -100,12 +105,40 @@ def _distances(a: Value, b: Value, order: Scalar, mode: int | None) -> Value:
     return norm(unsqueeze(a, -2) - unsqueeze(b, -3), order, -1)
 
 
+def _distance_slopes(grad: Value, gaps: Value, order: Scalar, distances: Value) -> Value:
+    """The gradient of `gaps`, whose norms along the last axis are `distances`."""
+    grad, distances = (unsqueeze(refit(x, gaps.shape[:-1]), -1) for x in (grad, distances))
+    order, size = known(order), pw.absolute(gaps)
+    if order in (0, 1, math.inf):
+        counts = pw.eq(size, distances) if order == math.inf else to(bool(order), DType.bool)
+        return pw.where(counts, pw.sign(gaps) * grad, 0)
+    slopes = pw.sign(gaps) * power(size / distances, order - 1) * grad
+    return pw.where(pw.eq(distances, 0) | pw.eq(gaps, 0), 0, slopes)
+
+
+@lowers("_cdist_backward")
+def _distances_backward(grad: Value, a: Value, b: Value, order: Scalar, distances: Value) -> Value:
+    return reduced(_distance_slopes(grad, unsqueeze(a, -2) - unsqueeze(b, -3), order, distances), "add", -2)
+
+
+def _pairs(rows: Size) -> tuple[Value, Value]:
+    """The first and the second of each pair of rows."""
+    size = rows * (rows - 1) // 2
+    # Counted from the end, the pairs fill a triangle whose rows are 1, 2, 3... long.
+    back = -ops.iota(size=size) + (size - 1)
+    row = to((pw.sqrt(to(8 * back + 1, DType.f64)) - 1) / 2, DType.i64)
+    return -row + (rows - 2), ((row * (row + 1)) >> 1) - back + (rows - 1)
+
+
 @lowers("_pdist_forward")
 def _pair_distances(x: Value, order: Scalar = 2) -> Value:
-    rows = x.shape[0]
-    only_if(is_at_most(2, rows))
-    # Counted from the end, the pairs fill a triangle whose rows are 1, 2, 3... long.
-    back = -ops.iota(size=rows * (rows - 1) // 2) + (rows * (rows - 1) // 2 - 1)
-    row = to((pw.sqrt(to(8 * back + 1, DType.f64)) - 1) / 2, DType.i64)
-    first, second = -row + (rows - 2), ((row * (row + 1)) >> 1) - back + (rows - 1)
+    only_if(is_at_most(1, x.shape[1]))
+    first, second = _pairs(x.shape[0])
     return norm(take(x, 0, first) - take(x, 0, second), order, 1)
+
+
+@lowers("_pdist_backward")
+def _pair_distances_backward(grad: Value, x: Value, order: Scalar, distances: Value) -> Value:
+    first, second = _pairs(x.shape[0])
+    slopes = _distance_slopes(grad, take(x, 0, first) - take(x, 0, second), order, distances)
+    return untake(slopes, 0, first, x.shape[0]) - untake(slopes, 0, second, x.shape[0])

@@ -1,10 +1,9 @@
-"""Resizing and resampling of images, one axis at a time.
+"""Resizing of images, one axis at a time.
 
 Along an axis, each element of the result is a weighted sum of a few *taps*: elements of the source.
 """
 
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -12,10 +11,9 @@ from fractions import Fraction
 from typing import Any
 
 from drypoint.capture.assumptions import fixed, is_equal
-from drypoint.capture.lowering.creation import evenly_spaced
 from drypoint.capture.lowering.indexing import take, untake
 from drypoint.capture.lowering.reductions import reduced
-from drypoint.capture.lowering.shapes import select, unsqueeze
+from drypoint.capture.lowering.shapes import unsqueeze
 from drypoint.capture.lowering.table import (
     Sizes,
     along,
@@ -23,12 +21,9 @@ from drypoint.capture.lowering.table import (
     conform,
     count,
     expand,
-    expect,
     known,
     lowers,
-    move_axis,
     only_if,
-    positions,
     reshape,
     to,
 )
@@ -41,10 +36,10 @@ from drypoint.ir.sizes import Size, divide
 
 Tap = tuple[Value, Any]  # positions in the source, which `gather` clamps, and their weights (None: 1)
 _MAX_EXACT_DENOMINATOR = 1 << 10  # a size times such a fraction is exact in a double
-_SHARPNESS, _SMOOTHING_SHARPNESS = -0.75, -0.5  # of the cubic kernel
+SHARPNESS, _SMOOTHING_SHARPNESS = -0.75, -0.5  # of the cubic kernel
 
 
-def _sum(terms: Any) -> Value:
+def total(terms: Any) -> Value:
     return functools.reduce(operator.add, terms)
 
 
@@ -82,14 +77,14 @@ def _cubic_kernel(distance: Value, a: float) -> Value:
     return where(distance < 1, near, where(distance < 2, far, 0))
 
 
-def _cubic_taps(centre: Value) -> list[Tap]:
+def cubic_taps(centre: Value) -> list[Tap]:
     below = pw.floor(centre)
-    return [(below + k, _cubic_kernel(pw.absolute(centre - below - k), _SHARPNESS)) for k in range(-1, 3)]
+    return [(below + k, _cubic_kernel(pw.absolute(centre - below - k), SHARPNESS)) for k in range(-1, 3)]
 
 
 def _cubic(source: Size, target: Size, scale: Any, corners: bool, dtype: DType) -> list[Tap]:
     centre = _centres(target, _ratio(source, target, scale, corners, dtype), corners)
-    return [(to(index, DType.i64), weight) for index, weight in _cubic_taps(centre)]
+    return [(to(index, DType.i64), weight) for index, weight in cubic_taps(centre)]
 
 
 def _smoothed(radius: int, source: Size, target: Size, scale: Any, corners: bool, dtype: DType) -> list[Tap]:
@@ -146,7 +141,7 @@ def _resizing(names: str, taps: Callable[..., list[Tap]], nearest: bool = False)
             for index, weight in taps(x.shape[axis], sizes[axis - 2], scales[axis - 2], corners, x.dtype):
                 term = take(x, axis, index) if weight is None else take(x, axis, index) * along(weight, axis, x.rank)
                 terms.append(term if index.rank == 1 else reduced(term, "add", axis + 1))
-            x = _sum(terms)
+            x = total(terms)
         return x
 
     @lowers(" ".join(f"{name}_backward" for name in names.split()))
@@ -162,7 +157,7 @@ def _resizing(names: str, taps: Callable[..., list[Tap]], nearest: bool = False)
                 term = grad if index.rank == 1 else unsqueeze(grad, axis + 1)
                 term = term if weight is None else term * along(weight, axis, grad.rank)
                 terms.append(untake(term, axis, index, shape[axis]))
-            grad = _sum(terms)
+            grad = total(terms)
         return grad
 
 
@@ -172,56 +167,3 @@ _resizing("upsample_linear1d upsample_bilinear2d upsample_trilinear3d", _linear)
 _resizing("upsample_bicubic2d", _cubic)
 _resizing("_upsample_bilinear2d_aa", functools.partial(_smoothed, 1))
 _resizing("_upsample_bicubic2d_aa", functools.partial(_smoothed, 2))
-
-_BILINEAR, _NEAREST, _BICUBIC = range(3)  # torch's numbers for `mode`
-_ZEROS, _BORDER, _REFLECTION = range(3)  # and for `padding_mode`
-
-
-def _folded(at: Value, size: Size, padding: int, corners: bool) -> Value:
-    """A coordinate brought inside an axis of `size`, as `padding` says."""
-    if padding == _REFLECTION:
-        low, span = (0, at.literal(size - 1)) if corners else (-0.5, at.literal(size))
-        rest = pw.fmod(pw.absolute(at - low), 2 * span)
-        at = where(span > 0, pw.minimum(rest, 2 * span - rest) + low, 0)
-    return at if padding == _ZEROS else pw.minimum(pw.relu(at), size - 1)
-
-
-def _grid_taps(unit: Value, size: Size, mode: int, padding: int, corners: bool) -> list[Tap]:
-    at = (unit + 1) * (unit.literal(size - 1) / 2) if corners else (unit + 1) * (unit.literal(size) / 2) - 0.5
-    if mode == _BICUBIC:
-        return [(_folded(index, size, padding, corners), weight) for index, weight in _cubic_taps(at)]
-    at = _folded(at, size, padding, corners)
-    below = pw.floor(at)
-    return [(pw.round_even(at), None)] if mode == _NEAREST else [(below, 1 - (at - below)), (below + 1, at - below)]
-
-
-@lowers("grid_sampler_2d grid_sampler_3d")
-def _grid_sample(x: Value, grid: Value, mode: int, padding: int, corners: bool) -> Value:
-    area = x.shape[2:]
-    assume_filled(area)
-    grid = conform(grid, (x.shape[0], *grid.shape[1:-1], len(area)))
-    expect(pw.absolute(grid) < math.inf, "a sampling grid is not finite")  # eager's kernels differ over those
-    taps = [_grid_taps(select(grid, -1, -1 - axis), size, mode, padding, corners) for axis, size in enumerate(area)]
-    pixels, terms = move_axis(x, 1, -1), []
-    for corner in itertools.product(*taps):
-        inside = functools.reduce(operator.and_, [(at >= 0) & (at < size) for (at, _), size in zip(corner, area)])
-        values = ops.gather(pixels, positions(grid.shape[:-1], 0), *(to(at, DType.i64) for at, _ in corner))
-        values = where(unsqueeze(inside, -1), values, 0)
-        weights = [weight for _, weight in corner if weight is not None]
-        terms.append(values * unsqueeze(functools.reduce(operator.mul, weights), -1) if weights else values)
-    return move_axis(_sum(terms), -1, 1)
-
-
-@lowers("affine_grid_generator")
-def _affine_grid(theta: Value, shape: Sizes, corners: bool) -> Value:
-    area = shape[2:]
-    assume_filled(area)
-    theta = reshape(
-        conform(theta, (shape[0], len(area), len(area) + 1)), (shape[0], *[1] * len(area), len(area), len(area) + 1)
-    )
-    terms = [select(theta, -1, -1)]
-    for axis, size in enumerate(area):
-        units = where(count(size, DType.i64) > 1, evenly_spaced(-1, 1, size), 0)
-        units = units if corners else units * (size - 1) / size
-        terms.append(select(theta, -1, -2 - axis) * along(to(units, theta.dtype), axis + 1, len(shape)))
-    return expand(_sum(terms), (shape[0], *area, len(area)))

@@ -242,7 +242,9 @@ def cat(parts: Sequence[Value], dim: int = 0) -> Value:
     return ops.concat(*kept, axis=axis)
 
 
-lowers("stack _stack")(lambda parts, dim=0: cat([unsqueeze(part, dim) for part in parts], dim))
+@lowers("stack _stack")
+def stack(parts: Sequence[Value], dim: int = 0) -> Value:
+    return cat([unsqueeze(part, dim) for part in parts], dim)
 
 
 @lowers("flip")

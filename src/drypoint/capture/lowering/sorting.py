@@ -1,14 +1,17 @@
 """Sorting and searching, and the operators whose result is as long as the data makes it."""
 
+import math
 from typing import Any
 
 from drypoint.capture.assumptions import assume_at_most, is_at_most
-from drypoint.capture.lowering.indexing import at_least_vector, take, take_along
+from drypoint.capture.lowering.indexing import at_least_vector, checked, take, take_along, untake
 from drypoint.capture.lowering.loops import repeat
 from drypoint.capture.lowering.reductions import reduced
-from drypoint.capture.lowering.shapes import pad, select, unsqueeze
+from drypoint.capture.lowering.shapes import pad, select, stack, unsqueeze
 from drypoint.capture.lowering.table import (
     Operand,
+    Scalar,
+    Sizes,
     assume_filled,
     axis_of,
     conform,
@@ -17,6 +20,7 @@ from drypoint.capture.lowering.table import (
     flattened,
     full,
     insist,
+    known,
     lowers,
     move_axis,
     narrow,
@@ -28,12 +32,13 @@ from drypoint.capture.lowering.table import (
 )
 from drypoint.ir import control, ops
 from drypoint.ir import pointwise as pw
-from drypoint.ir.dtypes import DType
+from drypoint.ir.dtypes import FLOATS, DType
 from drypoint.ir.graph import Value
 from drypoint.ir.sizes import Size, Sym, maximum, minimum, product
 from drypoint.ir.strides import replaced
 
 TIES = "equal elements, whose order torch leaves unspecified"
+_BOUNDS = ("minimum", "maximum")
 _LONGEST_SEARCH = 63  # halvings
 
 
@@ -122,7 +127,8 @@ def _search(rows: Value, values: Value, right: bool) -> Value:
 def _search_sorted(
     rows: Value, values: Operand, out_int32: bool = False, right: bool = False, side: Any = None, sorter: Any = None
 ) -> Value:
-    only_if(sorter is None)
+    if sorter is not None:
+        rows = take_along(rows, rows.rank - 1, checked(conform(sorter, rows.shape), rows.shape[-1]))
     rows, values = promote(rows, values)
     if rows.rank > 1:
         values = conform(values, (*rows.shape[:-1], values.shape[-1]))
@@ -144,20 +150,35 @@ def _running_count(mask: Value) -> Value:
     return ops.scan(to(mask, DType.i64), combine="add", axis=0)
 
 
+def places_of(mask: Value, size: Size) -> Value:
+    """The first `size` places at which a vector holds, and -1 if there are no more."""
+    slots = pw.where(mask, _running_count(mask) - 1, size)  # the others go to a slot past the end
+    places = ops.scatter(full((size + 1,), -1, DType.i64), ops.iota(size=mask.shape[0]), slots, combine=None)
+    return narrow(places, 0, 0, size)
+
+
 def _places(mask: Value, found: Sym) -> Value:
     """Where a vector holds. `found` is bound to how often."""
     control.bind(reduced(to(mask, DType.i64), "add"), size=found)
-    slots = pw.where(mask, _running_count(mask) - 1, found)  # the others go to a slot past the end
-    places = ops.scatter(full((found + 1,), 0, DType.i64), ops.iota(size=mask.shape[0]), slots, combine=None)
-    return narrow(places, 0, 0, found)
+    return places_of(mask, found)
+
+
+def _coordinates(places: Value, shape: Sizes) -> Value:
+    columns = [pw.quotient(places, product(shape[axis + 1 :])) for axis in range(len(shape))]
+    columns[1:] = [pw.fmod(column, size) for column, size in zip(columns[1:], shape[1:])]
+    return stack(columns, 1) if columns else full((*places.shape, 0), 0, DType.i64)
 
 
 @lowers("nonzero", sized_by_data=True)
 def _nonzero(x: Value, *, found: Sym) -> Value:
-    rest = reshape(_places(flattened(to(x, DType.bool)), found), (found, 1))
-    columns = [pw.quotient(rest, product(x.shape[axis + 1 :])) for axis in range(x.rank)]
-    columns[1:] = [pw.fmod(column, size) for column, size in zip(columns[1:], x.shape[1:])]
-    return ops.concat(*columns, axis=1) if columns else full((found, 0), 0, DType.i64)
+    return _coordinates(_places(flattened(to(x, DType.bool)), found), x.shape)
+
+
+@lowers("nonzero_static")
+def _nonzero_static(x: Value, *, size: Size, fill_value: Size = -1) -> Value:
+    assume_at_most(0, size)
+    places = places_of(flattened(to(x, DType.bool)), size)
+    return pw.where(unsqueeze(places, 1) < 0, fill_value, _coordinates(places, x.shape))
 
 
 @lowers("repeat_interleave", sized_by_data=True)
@@ -193,6 +214,19 @@ def _bin_count(x: Value, weights: Value | None = None, least: Size = 0, *, found
     return ops.scatter(full((found,), 0, weights.dtype), weights, index, combine="add")
 
 
+@lowers("histc")
+def _histogram(x: Value, bins: Size = 100, low: Scalar = 0, high: Scalar = 0) -> Value:
+    x, ends = flattened(x), (known(low), known(high))
+    assume_filled([bins])
+    only_if(x.dtype in FLOATS and (ends[0] != ends[1] or is_at_most(1, x.shape[0])))
+    first, last = (x.literal(end) for end in ends) if ends[0] != ends[1] else (reduced(x, end) for end in _BOUNDS)
+    insist(pw.absolute(last - first) < math.inf, "the range of a histogram is not finite")
+    margin = to(pw.eq(first, last), x.dtype)
+    first, last = first - margin, last + margin
+    index = to((x - first) * bins / (last - first), DType.i64)  # `scatter` clamps it, so the last bin is closed
+    return untake(to((x >= first) & (x <= last), x.dtype), 0, index, bins)
+
+
 def _runs(x: Value, found: Sym) -> list[Value]:
     """For a vector: the first of each run of equal elements, each element's run, and each run's length."""
     only_if(is_at_most(1, x.shape[0]))
@@ -220,3 +254,6 @@ def _unique(x: Value, in_order: bool = True, inverse: bool = False, counts: bool
     runs = _runs(values, found)
     runs[1] = ops.scatter(order, runs[1], order, combine=None)
     return _as_asked(x, runs, inverse, counts)
+
+
+lowers("_unique", sized_by_data=True)(lambda *args, found: _unique(*args, found=found)[:2])

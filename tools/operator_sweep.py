@@ -1,0 +1,282 @@
+"""Compare `compile` with eager on PyTorch's own operator samples (`op_db`, which needs the package `expecttest`).
+
+    python tools/operator_sweep.py                        # every sample, in float32 and int64
+    python tools/operator_sweep.py --mode sizes --only 'nn.functional.*'
+
+An operator is `native` if each of its samples ran as compiled code with nothing left to torch, `whole` if torch ran a
+part, and `eager` if a sample was not compiled. The exit status is 1 if any is `wrong`, has `failed` or has `crashed`.
+"""
+
+import argparse
+import fnmatch
+import json
+import math
+import multiprocessing
+import os
+import random
+import sys
+import tempfile
+import traceback
+import warnings
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch.testing._internal import common_methods_invocations as samples_module
+from torch.utils import _pytree as pytree
+
+import drypoint
+
+VERDICTS = ("native", "whole", "eager", "wrong", "failed", "crashed")  # from best to worst
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+EDGES = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 0.5, 100.0, -100.0)
+SECONDS = 600  # for one operator
+# Their results hold whatever was in the memory, so only the sizes, strides and dtypes count.
+UNINITIALISED = ("empty*", "new_empty*", "resize_", "resize_as_")
+# They take the sizes of a storage on trust, so eager itself reads out of bounds at other sizes.
+TRUSTING = ("as_strided*", "_unsafe_*", "_segment_reduce*", "*batch_norm*", "*ctc_loss", "*embedding_bag", "lu_*")
+# They sum in another order than eager, or multiply by zeros of padding, so an infinity may come out as NaN or the
+# reverse. LAPACK's own results on such values are undefined.
+FINITE_ONLY = ("*_mean*", "*_norm*", "*conv_transpose*", "*_aa", "*bilinear", "linalg.*", "norm.nuc", "*chol*", "*solve")
+
+
+def name_of(info):
+    return ".".join(filter(None, (info.name, info.variant_test_name)))
+
+
+def is_among(info, patterns):
+    return any(fnmatch.fnmatchcase(name_of(info), pattern) for pattern in patterns)
+
+
+def operators(patterns=("*",)):
+    return [info for info in samples_module.op_db if is_among(info, patterns) and info.supported_dtypes("cpu")]
+
+
+def _is_plain(x):
+    return isinstance(x, torch.Tensor) and x.layout is torch.strided
+
+
+def _copied(x):
+    """With the same strides and offset, and its own memory."""
+    if not _is_plain(x):
+        return x.clone() if isinstance(x, torch.Tensor) else x
+    copy = x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+    return copy.requires_grad_(x.requires_grad)
+
+
+def _outcome(function, inputs):
+    """The result or the type of the exception, then the inputs and the random state as the call leaves them."""
+    args, kwargs = pytree.tree_map(_copied, inputs)
+    torch.manual_seed(0)
+    try:
+        result = function(*args, **kwargs)
+    except Exception as error:
+        result = error
+    return result, pytree.tree_leaves((args, kwargs)), torch.get_rng_state()
+
+
+def _compare(found, expected, values):
+    if not isinstance(expected, torch.Tensor):
+        assert type(found) is type(expected), f"{found!r:.200}, not {expected!r:.200}"
+        if isinstance(expected, float | complex):
+            torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5, equal_nan=True)
+        elif isinstance(expected, int | str):
+            assert found == expected, f"{found!r}, not {expected!r}"
+        return
+    assert isinstance(found, torch.Tensor), f"{found!r:.200}, not a tensor"
+    assert (found.dtype, found.shape) == (expected.dtype, expected.shape), f"{found.dtype} of {found.shape}"
+    if _is_plain(expected) and expected.numel():
+        steps = [[step for step, size in zip(x.stride(), x.shape) if size > 1] for x in (found, expected)]
+        assert steps[0] == steps[1], f"strides {found.stride()}, not {expected.stride()}"
+    if values and expected.numel() and expected.dtype is not torch.complex32:
+        tolerance = TOLERANCES.get(expected.dtype.to_real(), 0)
+        largest = tolerance and max(1, expected.detach().to_dense().abs().nan_to_num(0, 0, 0).max().item())
+        torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance * largest / 10, equal_nan=True)
+
+
+def _compare_outcomes(found, expected, values):
+    if isinstance(found[0], Exception) and type(found[0]) is not type(expected[0]):
+        raise found[0]
+    found, expected = pytree.tree_leaves(found), pytree.tree_leaves(expected)
+    assert len(found) == len(expected), "another number of results"
+    for pair in zip(found, expected):
+        _compare(*pair, values)
+
+
+def _with_edge_values(inputs, rng):
+    def spiked(x):
+        if not _is_plain(x) or not x.is_floating_point() or not x.numel():
+            return x
+        x = _copied(x.detach())
+        for _ in range(rng.choice([0, 1, 1, 3, 8])):
+            x[tuple(map(rng.randrange, x.shape))] = rng.choice(EDGES)
+        return x
+
+    return pytree.tree_map(spiked, inputs)
+
+
+def _resized(inputs, rng):
+    """Mostly, sizes that were equal stay equal."""
+    sizes, consistent = {1: 1}, rng.random() < 0.8
+
+    def other(size):
+        choice = rng.choice([size, size, size + 1, size + 3, 2 * size, max(size - 1, 0), 1, rng.choice([0, 2])])
+        return sizes.setdefault(size, choice) if consistent else rng.choice([size, choice])
+
+    def resized(x):
+        if not _is_plain(x) or not x.numel():
+            return x
+        shape = [other(size) for size in x.shape]
+        return x.detach().flatten()[torch.randint(x.numel(), shape)].requires_grad_(x.requires_grad)
+
+    return pytree.tree_map(resized, inputs)
+
+
+def _differentiated(function, order):
+    """The gradients of a weighted sum of the results; with an `order` of 2, the same of those in turn."""
+
+    def run(*args, **kwargs):
+        leaves = [x for arg in (*args, *kwargs.values()) for x in (arg if isinstance(arg, list | tuple) else [arg])]
+        leaves = [x for x in leaves if isinstance(x, torch.Tensor) and x.requires_grad]
+        results = function(*args, **kwargs)
+        for level in range(order):
+            results = results if isinstance(results, list | tuple) else [results]
+            results = [y for y in results if isinstance(y, torch.Tensor) and y.requires_grad and y.is_floating_point()]
+            weights = [(torch.arange(y.numel()) % 3 + 1).to(y.dtype).view(y.shape) for y in results]
+            results = torch.autograd.grad(results, leaves, weights, create_graph=level + 1 < order, allow_unused=True)
+        return results
+
+    return run
+
+
+# For each mode: how often to differentiate, and how to vary a sample once it is compiled.
+MODES = {
+    "samples": (0, None),
+    "edges": (0, _with_edge_values),
+    "sizes": (0, _resized),
+    "gradients": (1, None),
+    "gradient-sizes": (1, _resized),
+    "second-gradients": (2, None),
+}
+
+
+def _brief(inputs):
+    def brief(x):
+        return f"{x.dtype}{list(x.shape)}".removeprefix("torch.") if isinstance(x, torch.Tensor) else x
+
+    return f"{pytree.tree_map(brief, inputs)}".replace("'", "")
+
+
+def _judge_sample(info, inputs, mode, rng):
+    order, vary = MODES[mode]
+    operator = info.get_op()
+
+    def call(*args, **kwargs):
+        return operator(*args, **kwargs)
+
+    function = _differentiated(call, order) if order else call
+    if isinstance(_outcome(function, inputs)[0], Exception):
+        return None
+    fast, trials = drypoint.compile(function, dynamic=vary is _resized), [inputs] * 2
+    if vary and not is_among(info, TRUSTING if vary is _resized else FINITE_ONLY):
+        trials += [vary(inputs, rng) for _ in range(4)]
+    for number, trial in enumerate(trials):
+        expected = _outcome(function, trial)
+        try:
+            _compare_outcomes(_outcome(fast, trial), expected, not is_among(info, UNINITIALISED))
+        except AssertionError as error:
+            return "wrong", [f"call {number} on {_brief(trial)}: {' '.join(str(error).split()):.300}"]
+        except Exception as error:
+            frames = "".join(traceback.format_tb(error.__traceback__)[-2:])
+            return "failed", [f"call {number} on {_brief(trial)}: {error!r:.300}\n{frames}"]
+        if number == 1:
+            report = drypoint.explain(fast)
+    if report.graph_breaks or not report.compiled_calls:
+        return "eager", [str(cause) for cause in report.graph_breaks]
+    return "whole" if report.torch_ops else "native", list(report.torch_ops)
+
+
+def judge(info, dtype, mode="samples", limit=None, seed=0):
+    """The worst verdict on `limit` of an operator's samples, and what lies behind it. None if none of them runs."""
+    order, rng = MODES[mode][0], random.Random(f"{name_of(info)} {seed}")
+    if not info.supports_dtype(dtype, "cpu") or (order and not (info.supports_autograd and dtype.is_floating_point)):
+        return None
+    # Random operators come wrapped in a function that seeds the generator. That is done around the whole call here.
+    unseeded = mock.patch.object(samples_module, "wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs))
+    with warnings.catch_warnings(action="ignore"), unseeded:
+        samples = list(info.sample_inputs("cpu", dtype, requires_grad=bool(order)))
+        samples = rng.sample(samples, limit) if limit and limit < len(samples) else samples
+        verdicts = [_judge_sample(info, ((x.input, *x.args), x.kwargs), mode, rng) for x in samples]
+    verdicts = [verdict for verdict in verdicts if verdict]
+    worst = max((verdict for verdict, _ in verdicts), key=VERDICTS.index, default=None)
+    return worst and (worst, sorted({item for verdict, items in verdicts if verdict == worst for item in items}))
+
+
+def _work(cases, options, pipe):
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # LAPACK prints its complaints
+    for info, dtype in cases:
+        pipe.send(judge(info, dtype, options.mode, options.limit, options.seed))
+
+
+def sweep(cases, options):
+    """The verdict on each case, from a child process. One that dies is replaced."""
+    pending = list(cases)
+    while pending:
+        reader, writer = multiprocessing.Pipe(duplex=False)
+        child = multiprocessing.get_context("fork").Process(target=_work, args=(pending, options, writer))
+        child.start()
+        writer.close()
+        try:
+            while pending and reader.poll(SECONDS):
+                verdict = reader.recv()
+                yield pending.pop(0), verdict
+        except EOFError:
+            pass
+        child.kill()
+        child.join()
+        if pending:
+            yield pending.pop(0), ("crashed", [f"exit code {child.exitcode}"])
+
+
+def summarise(verdicts):
+    for dtype in sorted({name.split(":")[1] for name in verdicts}):
+        counts = Counter(verdict for name, (verdict, _) in verdicts.items() if name.endswith(f":{dtype}"))
+        shares = [f"{counts[verdict]} {verdict} ({counts[verdict] / counts.total():.1%})" for verdict in VERDICTS]
+        print(f"{dtype}, {counts.total()} operators: {', '.join(shares)}")
+    left = Counter(op for verdict, ops in verdicts.values() if verdict == "whole" for op in ops)
+    print("Most often left to torch:", ", ".join(f"{op} ({count})" for op, count in left.most_common(25)))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--mode", choices=MODES, default="samples", help="`edges` plants NaN, infinities and zeros")
+    parser.add_argument("--dtypes", nargs="+", default=["float32", "int64"])
+    parser.add_argument("--only", nargs="+", default=["*"], metavar="GLOB", help="names of operators")
+    parser.add_argument("--limit", type=int, help="take so many samples of each operator, at random")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--json", type=Path, help="write the verdicts here as they come")
+    options = parser.parse_args()
+    for name in options.dtypes:
+        if not isinstance(getattr(torch, name, None), torch.dtype):
+            parser.error(f"torch has no dtype {name!r}")
+    cases = [(info, getattr(torch, name)) for info in operators(options.only) for name in options.dtypes]
+    if not cases:
+        parser.error("no operator has such a name")
+    torch.set_num_threads(1)
+    verdicts = {}
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["DRYPOINT_CACHE_DIR"] = cache
+        for (info, dtype), verdict in sweep(cases, options):
+            if verdict:
+                verdicts[name := f"{name_of(info)}:{str(dtype).removeprefix('torch.')}"] = verdict
+                if verdict[0] in VERDICTS[3:]:
+                    print(f"{verdict[0]} {name} ({len(verdict[1])}): {verdict[1][0]}", flush=True)
+                if options.json:
+                    options.json.write_text(json.dumps(verdicts, indent=1))
+    summarise(verdicts)
+    sys.exit(any(verdict in VERDICTS[3:] for verdict, _ in verdicts.values()))
+
+
+if __name__ == "__main__":
+    main()
