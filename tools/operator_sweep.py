@@ -38,7 +38,17 @@ UNINITIALISED = ("empty*", "new_empty*", "resize_", "resize_as_")
 TRUSTING = ("as_strided*", "_unsafe_*", "_segment_reduce*", "*batch_norm*", "*ctc_loss", "*embedding_bag", "lu_*")
 # They sum in another order than eager, or multiply by zeros of padding, so an infinity may come out as NaN or the
 # reverse. LAPACK's own results on such values are undefined.
-FINITE_ONLY = ("*_mean*", "*_norm*", "*conv_transpose*", "*_aa", "*bilinear", "linalg.*", "norm.nuc", "*chol*", "*solve")
+FINITE_ONLY = (
+    "*_mean*",
+    "*_norm*",
+    "*conv_transpose*",
+    "*_aa",
+    "*bilinear",
+    "linalg.*",
+    "norm.nuc",
+    "*chol*",
+    "*solve",
+)
 
 
 def name_of(info):
@@ -188,8 +198,8 @@ def _judge_sample(info, inputs, mode, rng):
         except AssertionError as error:
             return "wrong", [f"call {number} on {_brief(trial)}: {' '.join(str(error).split()):.300}"]
         except Exception as error:
-            frames = "".join(traceback.format_tb(error.__traceback__)[-2:])
-            return "failed", [f"call {number} on {_brief(trial)}: {error!r:.300}\n{frames}"]
+            places = [f"{Path(at.filename).name}:{at.lineno}" for at in traceback.extract_tb(error.__traceback__)]
+            return "failed", [f"call {number} on {_brief(trial)}: {error!r:.300} at {' '.join(places[-3:])}"]
         if number == 1:
             report = drypoint.explain(fast)
     if report.graph_breaks or not report.compiled_calls:

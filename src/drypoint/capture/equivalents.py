@@ -1,7 +1,7 @@
 """Each op of the IR, but for those of `ir.control`, in differentiable calls of torch's.
 
 Tensors go by position and attributes by keyword, as the node has them, but with ints (or `torch.SymInt`) for sizes.
-A result may be a view of an operand. No operand is changed.
+An op with several results gives a list. A result may be a view of an operand. No operand is changed.
 """
 
 import math
@@ -19,11 +19,11 @@ from drypoint.ir.graph import OPS, Graph, Op, TensorType, building
 from drypoint.ir.pointwise import Pointwise
 
 Ints = tuple[int, ...]
-EQUIVALENTS: dict[Op, Callable[..., Tensor]] = {}
+EQUIVALENTS: dict[Op, Callable[..., Any]] = {}
 _SCATTERED = {"add": "sum", "mul": "prod", "maximum": "amax", "minimum": "amin"}
 
 
-def _equivalent(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _equivalent(function: Callable[..., Any]) -> Callable[..., Any]:
     EQUIVALENTS[OPS[function.__name__.strip("_")]] = function
     return function
 
@@ -128,11 +128,42 @@ def _conv(x: Tensor, weight: Tensor, *, stride: Ints, dilation: Ints, groups: in
 
 
 @_equivalent
-def _attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, *, scale: float, causal: bool) -> Tensor:
+def _conv_weight(x: Tensor, gradient: Tensor, *, size: Ints, stride: Ints, dilation: Ints, groups: int) -> Tensor:
+    weight, zeros = x.new_zeros(gradient.shape[1], x.shape[1] // groups, *size), [0] * len(size)
+    options = (stride, zeros, dilation, False, zeros, groups)
+    return torch.ops.aten.convolution_backward(gradient, x, weight, None, *options, [False, True, False])[1]
+
+
+def _without_future(scores: Tensor) -> Tensor:
+    return scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1), -math.inf)
+
+
+def _scores(q: Tensor, k: Tensor, bias: Tensor | None, scale: float, causal: bool) -> Tensor:
+    scores = q @ k.mT * scale if bias is None else q @ k.mT * scale + bias
+    return _without_future(scores) if causal else scores
+
+
+@_equivalent
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, *, scale: float, causal: bool, logsumexp: bool = False
+) -> Any:
     if causal and bias is not None:
-        seen = torch.ones(bias.shape[-2:], dtype=torch.bool, device=bias.device).tril()
-        bias, causal = bias.masked_fill(~seen, -math.inf), False
-    return functional.scaled_dot_product_attention(q, k, v, bias, is_causal=causal, scale=scale)
+        bias, causal = _without_future(bias), False
+    result = functional.scaled_dot_product_attention(q, k, v, bias, is_causal=causal, scale=scale)
+    if not logsumexp:
+        return result
+    totals = _scores(q, k, bias, scale, causal).logsumexp(-1)
+    return [result, totals.masked_fill(totals == -math.inf, 0)]
+
+
+@_equivalent
+def _attention_backward(
+    gradient: Tensor, logsumexp: Tensor, delta: Tensor, *operands: Tensor, scale: float, causal: bool
+) -> list[Tensor]:
+    q, k, v, *bias = operands
+    weights = (_scores(q, k, bias[0] if bias else None, scale, causal) - logsumexp[..., None]).exp()
+    of_scores = weights * (gradient @ v.mT - delta[..., None]) * scale
+    return [of_scores @ k, of_scores.mT @ q, weights.mT @ gradient]
 
 
 def _dividing(divide: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:

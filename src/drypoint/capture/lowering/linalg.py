@@ -24,7 +24,7 @@ _ROUNDING_ERRORS = 8  # for each row: a pivot within so many of zero may be zero
 
 
 def _square(a: Value) -> Value:
-    only_if(a.dtype in FLOATS and is_at_most(1, a.shape[-2]) and is_at_most(a.shape[-2], _MAX_ROWS))
+    only_if(a.dtype in FLOATS and is_at_most(a.shape[-2], _MAX_ROWS))
     return conform(a, (*a.shape[:-1], a.shape[-2]))
 
 

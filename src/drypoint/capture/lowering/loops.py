@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from drypoint.capture.lowering.table import count
+from drypoint.capture.lowering.table import count, to
 from drypoint.ir import control
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, Output, Value, add_node, building
@@ -18,9 +18,11 @@ def _subgraph(name: str, function: Step, operands: Sequence[Value]) -> Graph:
     return graph
 
 
-def repeat(times: Size, step: Step, carried: Sequence[Value], given: Sequence[Value] = ()) -> list[Value]:
+def repeat(times: Size | Value, step: Step, carried: Sequence[Value], given: Sequence[Value] = ()) -> list[Value]:
     """`carried = step(i, *carried, *given)` for each `i` below `times`. `step` may use no other values."""
-    operands = [count(0, DType.i64), *carried, *given]
-    test = _subgraph("test", lambda i, *_: [i < times], operands)
-    body = _subgraph("body", lambda i, *rest: [i + 1, *step(i, *rest)], operands)
+    if times == 0:
+        return list(carried)
+    operands = [count(0, DType.i64), *carried, *given, to(times, DType.i64)]
+    test = _subgraph("test", lambda i, *rest: [i < rest[-1]], operands)
+    body = _subgraph("body", lambda i, *rest: [i + 1, *step(i, *rest[:-1])], operands)
     return list(add_node(control.while_loop, operands, {"test": test, "body": body}).outputs[1:])

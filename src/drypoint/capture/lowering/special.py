@@ -5,10 +5,13 @@ import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
+from drypoint.capture.lowering.loops import repeat
+from drypoint.capture.lowering.reductions import reduced
 from drypoint.capture.lowering.table import (
     Operand,
+    expand,
     expect,
-    floating,
+    full,
     known,
     lowers,
     only_if,
@@ -17,7 +20,7 @@ from drypoint.capture.lowering.table import (
 )
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import DType
-from drypoint.ir.graph import Value
+from drypoint.ir.graph import Value, broadcast
 from drypoint.ir.pointwise import where
 from drypoint.ir.sizes import Size
 
@@ -76,6 +79,7 @@ def _power_sum(s: Value, q: Value) -> Value:
 
 @_in_double("special_zeta")
 def _zeta(s: Value, q: Value) -> Value:
+    expect(pw.absolute(s + q) < math.inf, "the zeta function of a number that is not finite")
     # From a negative `q`, the terms below zero are the difference of two sums from positive numbers.
     part = q - pw.floor(q)
     below = (_power_sum(s, 1 - part) - _power_sum(s, 1 - q)) * pw.power(-1, s)
@@ -86,13 +90,14 @@ def _zeta(s: Value, q: Value) -> Value:
 
 @lowers("polygamma")
 def _polygamma(order: Size, x: Value) -> Value:
-    order, dtype, x = known(order), floating(x.dtype), to(x, DType.f64)
+    order, (x,), wide = known(order), promote_to_float(x), to(x, DType.f64)
     only_if(order <= _MAX_POLYGAMMA)
     if order == 0:
-        return to(_digamma(x), dtype)
-    if order == 1:  # near a pole, eager's own rounding is most of its result
-        expect(~((x < 0) & (pw.absolute(x - pw.round_even(x)) < x * -0.01)), "trigamma near a pole")
-    return to(_zeta(x.literal(order + 1), x) * float((-1) ** (order + 1) * math.factorial(order)), dtype)
+        return to(_digamma(wide), x.dtype)
+    if order == 1:  # the sine is rounded as in eager, since near a pole that decides the result
+        value, sine = to(_power_sum(wide.literal(2), pw.maximum(wide, 1 - wide)), x.dtype), pw.sin(x * math.pi)
+        return where(x < 0.5, math.pi**2 / (sine * sine) - value, value)
+    return to(_zeta(wide.literal(order + 1), wide) * float((-1) ** (order + 1) * math.factorial(order)), x.dtype)
 
 
 @lowers("mvlgamma")
@@ -157,3 +162,40 @@ def _bessel(order: int, x: Value) -> Value:
 for _order, _names in enumerate(("i0 special_modified_bessel_i0", "special_i1 special_modified_bessel_i1")):
     _in_double(f"special_i{_order}e")(functools.partial(scaled_bessel, _order))
     lowers(_names)(functools.partial(_bessel, _order))
+
+
+# Orthogonal polynomials
+
+_MAX_DEGREE = 128  # eager has other rules past it
+
+
+def _polynomials(name: str, first: Formula, following: Formula, shifted: bool = False) -> None:
+    """`first(x)` is the one of degree 1, and `following(x, k, p, q)` comes after `p` and `q`, whose degree is `k`."""
+
+    def step(i: Value, previous: Value, current: Value, x: Value, degree: Value) -> list[Value]:
+        going = i + 1 < degree
+        return [current, where(going, following(x, to(i + 1, x.dtype), previous, current), current)]
+
+    @lowers(f"special_{'shifted_' * shifted}{name}")
+    def evaluate(point: Operand, number: Operand) -> Value:
+        x, degree = promote_to_float(point, number)
+        shape, x, degree = broadcast(x.shape, degree.shape), 2 * x - 1 if shifted else x, to(degree, DType.i64)
+        expect(degree <= _MAX_DEGREE, "a polynomial of a high degree")
+        steps = pw.relu(reduced(degree, "maximum"))
+        _, values = repeat(steps, step, [full(shape, 1, x.dtype), expand(first(x), shape)], [x, degree])
+        expect(pw.absolute(values) < math.inf, "a polynomial is not finite")  # rounding decides if it turns to NaN
+        return where(degree > 0, values, to(pw.eq(degree, 0), x.dtype))
+
+
+for _kind, _first in {
+    "t": lambda x: x,
+    "u": lambda x: 2 * x,
+    "v": lambda x: 2 * x - 1,
+    "w": lambda x: 2 * x + 1,
+}.items():
+    for _shifted in (False, True):
+        _polynomials(f"chebyshev_polynomial_{_kind}", _first, lambda x, k, p, q: 2 * x * q - p, _shifted)
+_polynomials("hermite_polynomial_h", lambda x: 2 * x, lambda x, k, p, q: 2 * x * q - 2 * k * p)
+_polynomials("hermite_polynomial_he", lambda x: x, lambda x, k, p, q: x * q - k * p)
+_polynomials("laguerre_polynomial_l", lambda x: 1 - x, lambda x, k, p, q: ((2 * k + (1 - x)) * q - k * p) / (k + 1))
+_polynomials("legendre_polynomial_p", lambda x: x, lambda x, k, p, q: ((2 * k + 1) * x * q - k * p) / (k + 1))
