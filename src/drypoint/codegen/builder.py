@@ -316,14 +316,14 @@ class Function:
             self.lines[line] += f"phi {old.type} [{old.text}, %{before}], [{new.text}, %{self.block}]"
 
     def loop(
-        self, start: Index, stop: Index, step: int = 1, carried: list[Reg] | None = None, entered: bool = False
+        self, start: Index, stop: Index, step: Index = 1, carried: list[Reg] | None = None, entered: bool = False
     ) -> Iterator[Index]:
         """Use as `for i in k.loop(...)`: the body is written once, or not at all if it cannot run.
 
         Registers that the body replaces in `carried` pass to the next turn, and out of the loop. A loop that is
         known to be `entered` needs no test before it.
         """
-        if isinstance(start, int) and isinstance(stop, int):
+        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
             if stop > start:
                 yield from (start,) if stop <= start + step else self._repeat(start, stop, step, carried or [])
         elif entered:
@@ -332,7 +332,7 @@ class Function:
             with self.when(self.test(start, "slt", stop), carried):
                 yield from self._repeat(start, stop, step, carried or [])
 
-    def _repeat(self, start: Index, stop: Index, step: int, carried: list[Reg]) -> Iterator[Index]:
+    def _repeat(self, start: Index, stop: Index, step: Index, carried: list[Reg]) -> Iterator[Index]:
         label, before, initial = f"loop{len(self.lines)}", self.block, [self.scalar(start), *carried]
         self.do(f"br label %{label}")
         self._start(label)

@@ -105,6 +105,7 @@ def _tiles(k: KernelFunction, broadcast: _Side, vectors: _Side, tiling: Tiling, 
     if isinstance(runs.size, int):
         together = hint(ceil_div(runs.size, ceil_div(runs.size, together)))
     table = row_table(k, broadcast.extent, broadcast.block, lambda i: broadcast.free.offset(k, broadcast.first + i))
+    streamed = tiling.form == "swapped"
     following = k.size(broadcast.free.collapsed().strides[-1]) * broadcast.extent
     for first_run in k.loop(0, k.size(maximum(runs.size, 1)), together):  # an empty sum still writes its zeros
         run_count, run_table = k.min(k.size(runs.size) - first_run, together), None
@@ -118,7 +119,7 @@ def _tiles(k: KernelFunction, broadcast: _Side, vectors: _Side, tiling: Tiling, 
             wrap = k.choose(k.test(start + chunk, "slt", length), unit * chunk, following - start * unit)
             (table + table_end(k, broadcast.extent)).store(k.scalar(table.load_index() + wrap))
             base, done = broadcast.base + start * unit, first_run * length + start
-            a = Broadcasts(base, table, broadcast.extent, broadcast.free.size, unit, run_table, run_count)
+            a = Broadcasts(base, table, broadcast.extent, broadcast.free.size, unit, run_table, run_count, streamed)
             b, coming = _vectors(k, vectors, tiling, done, count * run_count, chunk * together)
             multiply_block(k, a, b, *block, count, done, coming)
 

@@ -1,9 +1,10 @@
 """The register tile at the heart of matmul, convolution and attention. Kernels share one function for each shape."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from drypoint.codegen.builder import Function, Index, Int, Module, Pointer
+from drypoint.codegen.builder import Function, Index, Int, Module, Pointer, Reg
 from drypoint.codegen.halves import load_wide, multiply_add
 from drypoint.codegen.kernel import KernelFunction
 from drypoint.ir.dtypes import DType
@@ -15,29 +16,31 @@ _GROUP = 16  # steps of depth between prefetches: a cache line of each row
 
 
 class Broadcasts(NamedTuple):
-    """The operand whose elements are broadcast: `count` rows in this block, of `total` in all blocks.
+    """The operand whose elements are broadcast: `size` rows in this block, of `total` in all blocks.
 
     Row `i` begins at `base + rows[i]`, a table made by `row_table`. Its depth is `run_count` runs, of which number
     `r` begins `runs[r]` further on and has its elements `step` apart. With no `runs` there is one, at the beginning.
+    A `streamed` one comes from main memory, so each strip prefetches the next.
     """
 
     base: Pointer
     rows: Pointer
-    count: Index
+    size: Index
     total: Size
     step: Index
     runs: Pointer | None = None
     run_count: Index = 1
+    streamed: bool = False
 
 
 class Vectors(NamedTuple):
-    """The operand that supplies vectors: `count` lanes in this block, of `total`, readable up to a whole vector.
+    """The operand that supplies vectors: `size` lanes in this block, of `total`, readable up to a whole vector.
 
     `step` is the distance to the next depth, and `panel_step` that to the next panel.
     """
 
     base: Pointer
-    count: Index
+    size: Index
     total: Size
     step: Index
     panel_step: Index
@@ -56,8 +59,8 @@ class Coming(NamedTuple):
 
 
 _POINTERS = ("a", "rows", "runs", "b", "c", "coming")
-_NUMBERS = ("a_step", "run_count", "depth", "b_step", "panel_step", "c_step", "accumulate")
-_PREFETCH = ("near", "far", "coming_panel_step", "quota")
+_NUMBERS = ("a_step", "run_count", "depth", "group", "b_step", "panel_step", "c_step", "accumulate")
+_PREFETCH = ("near", "far", "coming_panel_step", "pieces", "share", "quota", "fetching_panel")
 _SETTINGS = (*_POINTERS, *_NUMBERS, *_PREFETCH, "zero")
 
 
@@ -76,7 +79,7 @@ def _tile(module: Module, name: str, a_type: DType, b_type: DType, height: int, 
         return (settings + _SETTINGS.index(name)).load_pointer(dtype)
 
     def prefetch_coming(piece: Index) -> Index:
-        stop = k.min(piece + number("quota"), number("depth") * number("run_count"))
+        stop = k.min(piece + number("quota"), number("pieces"))
         for j in k.loop(piece, stop):
             offset = j % width * number("near") + j // width * number("far") + panel * number("coming_panel_step")
             place = pointer("coming", DType.u8) + offset
@@ -84,35 +87,43 @@ def _tile(module: Module, name: str, a_type: DType, b_type: DType, height: int, 
                 (place + line).prefetch()
         return stop
 
+    def prefetch_next_strip(along: Index) -> None:
+        with k.when(k.test(panel, "eq", number("fetching_panel"))):
+            ahead = (table + k.target.rows).load_index() - table.load_index() + along
+            for start_of_row in a:
+                (start_of_row + ahead).prefetch()
+
+    def multiply(along: Index, down: Index, count: Index, sums: list[Reg]) -> list[Reg]:
+        a_step, b_step, b = number("a_step"), number("b_step"), pointer("b", b_type)
+        inner = [k.scalar(along), k.scalar(down), *sums]
+        for _ in k.loop(0, count, 1, inner, entered=True):
+            along, down, totals = inner[0].index, inner[1].index, iter(inner[2:])
+            columns = [load_wide(b + down + v * lanes, lanes) for v in range(vectors)]
+            # Hidden from LLVM, which would otherwise step a pointer for each row.
+            following = Int(k, k.emit(f'call i64 asm "", "=r,0"(i64 {along + a_step})'))
+            inner[:] = k.scalar(following), k.scalar(down + b_step)
+            for start_of_row in a:
+                x = (start_of_row + along).load().widen(lanes)
+                inner += [multiply_add(x, column, next(totals)) for column in columns]
+        return inner[1:]
+
     for row in k.loop(first_row, last_row, height):
         table = pointer("rows", DType.i64) + row
         a = [pointer("a", a_type) + (table + i).load_index() for i in range(height)]
+        first_piece = row // k.target.rows * number("share")
         for panel in k.loop(first_panel, last_panel):
-            groups = (number("depth") + (_GROUP - 1)) // _GROUP * number("run_count")
-            start = [k.scalar(row // k.target.rows * groups * number("quota")), k.scalar(panel * number("panel_step"))]
-            state = [*start, *[k.literal(0, dtype).widen(lanes)] * (height * vectors)]  # piece, place in b, sums
+            state = [k.scalar(first_piece), k.scalar(panel * number("panel_step"))]  # and then the sums
+            state += [k.literal(0, dtype).widen(lanes)] * (height * vectors)
             for run in k.loop(0, number("run_count"), 1, state):
-                for group in k.loop(0, number("depth"), _GROUP, state):
-                    a_step, b_step, b = number("a_step"), number("b_step"), pointer("b", b_type)
-                    along = (pointer("runs", DType.i64) + run).load_index() + group * a_step
-                    ahead = (table + k.target.rows).load_index() - table.load_index() + along
-                    for start_of_row in a:
-                        (start_of_row + ahead).prefetch()
+                for start in k.loop(0, number("depth"), number("group"), state, entered=True):
+                    along = (pointer("runs", DType.i64) + run).load_index() + start * number("a_step")
+                    prefetch_next_strip(along)
                     piece = k.scalar(prefetch_coming(state[0].index))
-                    inner = [k.scalar(along), *state[1:]]
-                    for _ in k.loop(0, k.min(number("depth") - group, _GROUP), 1, inner, entered=True):
-                        along, down, sums = inner[0].index, inner[1].index, iter(inner[2:])
-                        columns = [load_wide(b + down + v * lanes, lanes) for v in range(vectors)]
-                        inner[:] = k.scalar(along + a_step), k.scalar(down + b_step)
-                        for start_of_row in a:
-                            x = (start_of_row + along).load().widen(lanes)
-                            inner += [multiply_add(x, column, next(sums)) for column in columns]
-                    state[:] = piece, *inner[1:]
+                    count = k.min(number("depth") - start, number("group"))
+                    state[:] = piece, *multiply(along, state[1].index, count, state[2:])
             c, c_step = pointer("c", dtype) + panel * width, number("c_step")
-            places = [
-                first + v * lanes for first in [c + (row + i) * c_step for i in range(height)] for v in range(vectors)
-            ]
-            totals = state[2:]
+            starts = itertools.accumulate([c_step] * (height - 1), Pointer.__add__, initial=c + row * c_step)
+            places, totals = [start + v * lanes for start in starts for v in range(vectors)], state[2:]
             with k.when(k.test(number("accumulate"), "ne", 0), totals):
                 totals[:] = [total + place.load(lanes) for total, place in zip(totals, places)]
             for total, place in zip(totals, places):
@@ -148,19 +159,24 @@ def multiply_block(
     """
     height, vectors = k.target.rows, k.target.vectors
     lanes, settings = k.target.lanes(c.dtype), k.allocate(DType.i64, len(_SETTINGS))
-    strips = k.max((a.count + (height - 1)) // height, 1)
+    strips, needed = k.max((a.size + (height - 1)) // height, 1), (b.size + (lanes - 1)) // lanes
+    # Each strip fetches its share of what is coming, a few pieces before each group of steps.
+    group = _GROUP if a.streamed else k.min(strips, 4) * _GROUP if coming else k.max(depth, 1)
+    quota = (group + strips - 1) // strips if coming else 0
+    share = (depth + group - 1) // group * a.run_count * quota
     fetch = [step * coming.base.dtype.itemsize for step in coming[1:]] if coming else [0, 0, 0]
+    fetch += [depth * a.run_count, share, quota, (needed - 1) // vectors if a.streamed else -1]
     pointers = (a.base, a.rows, a.runs or settings + _SETTINGS.index("zero"), b.base, c, coming.base if coming else c)
-    numbers = (a.step, a.run_count, depth, b.step, b.panel_step, c_step, accumulate)
-    for word, value in enumerate((*pointers, *numbers, *fetch, (strips + (_GROUP - 1)) // strips if coming else 0, 0)):
+    run_count = k.min(depth, 1) * a.run_count  # so that no run is empty
+    numbers = (a.step, run_count, depth, group, b.step, b.panel_step, c_step, accumulate)
+    for word, value in enumerate((*pointers, *numbers, *fetch, 0)):
         k.do(f"store {value if isinstance(value, Pointer) else k.scalar(value)}, {settings + word}")
 
     # Rows that do not fill a tile take a lower one. Of an unknown number, an odd one out repeats the last.
     heights = [a.total % height] if isinstance(a.total, int) else [*range(2, height + 1, 2)]
-    rows = _cut(k, a.count, a.total, height, heights, 1)
+    rows = _cut(k, a.size, a.total, height, heights, 1)
     spare = -(-(b.total % (vectors * lanes)) // lanes) if isinstance(b.total, int) else None
     widths = [*range(1, vectors)] if spare is None else [spare % vectors]
-    needed = (b.count + (lanes - 1)) // lanes
     panels = _cut(k, needed, -(-b.total // lanes) if isinstance(b.total, int) else b.total, vectors, widths, vectors)
     for first_row, last_row, tall, rest_of_rows in rows:
         for first_panel, last_panel, wide, rest_of_vectors in panels:
