@@ -101,7 +101,7 @@ def _tiles(k: KernelFunction, broadcast: _Side, vectors: _Side, tiling: Tiling, 
     (*outer, run), strides = broadcast.depth.collapsed()
     runs, length, unit = Axes(tuple(outer), strides[:-1]), k.size(run), k.size(strides[-1])
     chunk = hint(round_up(ceil_div(run, ceil_div(run, tiling.depth)), 16)) if isinstance(run, int) else tiling.depth
-    together = max(1, 3 * tiling.depth // 2 // run) if isinstance(run, int) and outer else 1
+    together = max(1, 9 * tiling.depth // 8 // run) if isinstance(run, int) and outer else 1
     if isinstance(runs.size, int):
         together = hint(ceil_div(runs.size, ceil_div(runs.size, together)))
     table = row_table(k, broadcast.extent, broadcast.block, lambda i: broadcast.free.offset(k, broadcast.first + i))

@@ -12,7 +12,8 @@ from drypoint.passes.lazy import Lazy
 _DOT_ROWS = 8  # the most rows for which dot products are considered
 _LEAST_ROWS = 32  # a number of rows that is not known yet is planned for as at least this many
 
-# A task's block: a strip of broadcast elements stays in L1, and `_VECTORS` lanes of the same depth stay in L2.
+# A task's block: a strip of broadcast elements stays in L1, and `_BLOCK_BYTES` of vectors stay in L2.
+_BLOCK_BYTES = 3 << 16
 _VECTORS, _BROADCASTS, _STREAMED_ROWS = 128, 96, 288
 _TASK_WORK = 1 << 17  # products; a block is not cut up below this
 _CACHED = 1 << 17  # an operand with more elements is packed block by block, where it can be, to stay in cache
@@ -125,7 +126,8 @@ def choose_tiling(target: Target, p: Problem) -> Tiling:
         return _even(p.count(axes), limit, multiple) if isinstance(p.size(axes), int) else _round_up(limit, multiple)
 
     rows = first_block(tall, _STREAMED_ROWS if streamed else _BROADCASTS, multiple)
-    widest = _VECTORS * 4 // dtype.itemsize
+    room = _BLOCK_BYTES // dtype.itemsize
+    widest = _VECTORS if form == "swapped" else min(_VECTORS, room // min(k, target.depth))
     columns = first_block(wide, widest * 7 // 4 if form == "swapped" and vectors < 2 * widest else widest, panel)
 
     def tasks() -> int:
@@ -133,13 +135,14 @@ def choose_tiling(target: Target, p: Problem) -> Tiling:
 
     while tasks() < target.tasks and min(rows, broadcasts) * min(columns, vectors) * k > 2 * _TASK_WORK:
         can_shorten = rows > max(multiple, 2 * target.rows) and broadcasts > multiple
-        if columns > max(panel, widest // 4) and (streamed or not can_shorten):
+        if columns > max(panel, _VECTORS // 4) and (streamed or not can_shorten):
             columns = _even(vectors, max(panel, min(columns, vectors) // 2), panel)
         elif can_shorten and not (streamed and tasks() >= target.tasks // 2):
             rows = _even(broadcasts, min(rows, broadcasts) // 2 // multiple * multiple or multiple, multiple)
         else:
             break
-    return Tiling(form, *((columns, rows) if form == "swapped" else (rows, columns)), target.depth, packing)
+    depth = min(target.depth, _round_up(room // columns, 128))
+    return Tiling(form, *((columns, rows) if form == "swapped" else (rows, columns)), depth, packing)
 
 
 def winograd_tiling(target: Target, squares: Size, filters: Size, channels: Size) -> Tiling | None:
