@@ -4,6 +4,7 @@ from drypoint.capture.lowering import (  # noqa: F401
     activations,
     bags,
     creation,
+    ctc,
     elementwise,
     grids,
     indexing,

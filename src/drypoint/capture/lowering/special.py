@@ -82,7 +82,7 @@ def _zeta(s: Value, q: Value) -> Value:
     expect(pw.absolute(s + q) < math.inf, "the zeta function of a number that is not finite")
     # From a negative `q`, the terms below zero are the difference of two sums from positive numbers.
     part = q - pw.floor(q)
-    below = (_power_sum(s, 1 - part) - _power_sum(s, 1 - q)) * pw.power(-1, s)
+    below = (_power_sum(s, pw.ceil(q) - q) - _power_sum(s, 1 - q)) * pw.power(-1, s)
     value = _power_sum(s, where(q > 0, q, part)) + where(q > 0, 0, below)
     value = where((q <= 0) & pw.eq(q, pw.floor(q)), math.inf, value)
     return where(pw.eq(s, 1), math.inf, where(s < 1, math.nan, value))
