@@ -23,9 +23,9 @@ def parse(text):
 class NativeGraph:
     """Takes one tensor for each input, laid out as the graph declares, and the value of each symbol by keyword."""
 
-    def __init__(self, text):
+    def __init__(self, graph):
         target = host_target()
-        self.plan = make_plan(parse(text), target)
+        self.plan = make_plan(parse(graph) if isinstance(graph, str) else graph, target)
         self.image = build_image(self.plan.kernels, target)
         self.executable = None
 

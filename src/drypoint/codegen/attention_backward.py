@@ -38,7 +38,8 @@ def emit_attention_backward(k: KernelFunction, backward: AttentionBackward) -> L
         return Vectors(space, head, head, width, width * width)
 
     def add_to_keys(weights: Pointer, b: Vectors, sums: Pointer, step: Index) -> None:
-        a = Broadcasts(weights, row_table(k, size, KEYS, lambda row: row * width), size, p.key_count(), 1)
+        p.fill(weights + size * width, width)  # the rows that only fill up a tile must add nothing
+        a = Broadcasts(weights, row_table(k, size + 1, KEYS + 1, lambda row: row * width), size, p.key_count(), 1)
         multiply_block(k, a, b, sums + key * step, step, p.count, 1)
 
     for batch in k.items(kernel.batch):

@@ -36,8 +36,8 @@ def emit_driver(module: Module) -> None:
     k.call("void", module.helper(_lead), team, "i1 false")
     with k.repeat() as leave:
         leave(~_unfinished(team, (team + _STEP).load_pointer(DType.i64)))
-        for word in k.loop(_JOB, _CLAIMS + _LINE * size, _LINE):
-            (team + word).store(k.scalar(0))
+        for line in k.loop(_JOB, _CLAIMS + _LINE * size, _LINE):
+            (team + line).store(k.scalar(0))
         (team + _JOINED).store(k.scalar(0))
         parallel, count = (frame + plan.PARALLEL).load_pointer(DType.u8), k.scalar(size).convert("trunc", DType.i32)
         k.do(f"call void {parallel.text}(ptr @{module.helper(_member)}, {team}, {count}, i32 0)")

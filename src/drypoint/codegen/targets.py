@@ -15,6 +15,7 @@ TARGETS = {
     "avx512bf16": Target("avx512bf16", (*_AVX512, "avx512bf16"), 64, rows=6, vectors=4, depth=384, pairs=True),
     "avx512": Target("avx512", _AVX512, 64, rows=6, vectors=4, depth=384),
     "avx2": Target("avx2", _AVX2, 32, rows=6, vectors=2, depth=768),
+    "neon": Target("neon", ("neon",), 16, rows=6, vectors=4, depth=384),
     "portable": Target("portable", (), 16, rows=4, vectors=2),
 }
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -289,7 +289,7 @@ def restride(item: Any, change: Callable[[Shape], Shape]) -> Any:
     return map_leaves(item, lambda leaf: _new(Expr, (*leaf[:4], change(leaf.strides), *leaf[5:])))
 
 
-def permuted(item: Any, axes: tuple[int, ...] | list[int]) -> Any:
+def permuted(item: Any, axes: Sequence[int]) -> Any:
     """`item` over a loop nest whose axes are `axes` of the old one. An axis left out stays at 0."""
     return restride(item, lambda strides: tuple([strides[axis] for axis in axes]))
 

@@ -40,7 +40,7 @@ class _Group:
 
 
 def _current(groups: Iterable[_Group]) -> dict[_Group, None]:
-    found = {}
+    found: dict[_Group, None] = {}
     for group in groups:
         while group.merged_into:
             group = group.merged_into

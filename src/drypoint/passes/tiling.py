@@ -57,7 +57,7 @@ def _step(x: Lazy, axes: list[int]) -> Size | None:
     """The step by which `axes`, in this order, go through `x`, if it is even."""
     shape = layout.pick(x.shape, axes)
     flat = layout.reshape(shape, layout.pick(x.expr.strides, axes), (product(shape),))
-    return flat and flat[0]
+    return flat[0] if flat else None
 
 
 def _round_up(count: int, multiple: int) -> int:

@@ -77,8 +77,8 @@ class _Convolution(NamedTuple):
         weight = merge_axes(weight, 0)
         if max(self.stride) > 1 and max(self.dilation) == 1:
             full = self._by_phases(x, weight)
-            low = [-p for p in self.padding]
-            return pad(full, low, [n - m - p for n, m, p in zip(area, full.shape[2:], low)])
+            high = [n + p - m for n, p, m in zip(area, self.padding, full.shape[2:])]
+            return pad(full, [-p for p in self.padding], high)
         for axis, step in enumerate(self.stride, 2):  # a plain convolution, over the input spread out by the stride
             gaps = [step - 1] + [0] * (x.rank - axis - 1)
             x = merge_axes(pad(unsqueeze(x, axis + 1), [0] * len(gaps), gaps), axis)
