@@ -11,11 +11,11 @@ from drypoint._errors import ArchiveError, CaptureError, ConstraintError, InputE
 
 if _t.TYPE_CHECKING:
     from drypoint.exporting.saving import load, save
-    from drypoint.jit.api import compile, explain
+    from drypoint.jit.api import compile, disable, explain, reset
 
 _MODULES = {
     "exporting.saving": "load save",
-    "jit.api": "compile explain",
+    "jit.api": "compile disable explain reset",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
@@ -26,8 +26,10 @@ __all__ = [
     "InputError",
     "VerificationError",
     "compile",
+    "disable",
     "explain",
     "load",
+    "reset",
     "save",
 ]
 

@@ -1,258 +1,291 @@
-"""Turn each operator that a call dispatches into nodes of a graph, while it runs on real tensors."""
+"""Turn each operator that a call dispatches into a node of the graph. No operator computes anything.
+
+Calls of one operator with the same layouts and arguments share a recipe, so each further layer of a model is cheap.
+"""
+
+from __future__ import annotations
 
 import ctypes
 import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from drypoint.capture import torch_internals
-from drypoint.capture.dtypes import FROM_TORCH
-from drypoint.capture.lowering import LOWERINGS, NotNative, Updates
-from drypoint.capture.memory import Memory, Unsupported, window
-from drypoint.capture.python.state import user_frame
-from drypoint.capture.python.tracer import Tracer
-from drypoint.capture.torch_calls import describe, flatten, new_tensors, scalars, tensors_in
-from drypoint.ir import control, ops
-from drypoint.ir import pointwise as pw
+from drypoint.capture import probes, torch_internals
+from drypoint.capture.assumptions import assume_at_most, is_at_most, is_equal
+from drypoint.capture.calls import Call, study
+from drypoint.capture.lowering import COMPOSITES, LOWERINGS
+from drypoint.capture.numbers import node_of
+from drypoint.capture.recipes import NumberNeeded, Recipe, attributes, recipe_for
+from drypoint.capture.tensors import Cell, Held, Recorded, Unsupported, Window, window_of
+from drypoint.capture.torch_calls import flatten, tensors_in
+from drypoint.ir import control, edit, ops, sizes
+from drypoint.ir import strides as layout
 from drypoint.ir.dtypes import COMPUTED
-from drypoint.ir.graph import IRError, Location, Value, add_node, cursor
+from drypoint.ir.graph import Graph, Output, Value, add_node, cursor
 
-# Operators that write to these arguments in training (their sixth argument), though their schemas do not say so.
-_UNDECLARED_WRITES = {"native_batch_norm": (3, 4)}
-_ALLOCATIONS = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
-_DATA_BLIND = ("detach", "zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", *_ALLOCATIONS)
+if TYPE_CHECKING:
+    from drypoint.capture.torch_tracer import TorchTracer
 
+aten = torch.ops.aten
 
-class _Operator(NamedTuple):
-    name: str  # of the functional form
-    written: tuple[int | str, ...]  # positions, or names of keyword arguments
-    is_view: bool
-    reshapes: bool  # changes a tensor's sizes or strides in place
-
-
-@functools.cache
-def _study(op: Any) -> _Operator:
-    schema = torch_internals.schema(op)
-    name = schema.name.partition("::")[2]
-    written = tuple(
-        argument.name if argument.kwarg_only else position
-        for position, argument in enumerate(schema.arguments)
-        if argument.alias_info and argument.alias_info.is_write
-    )
-    if 0 in written:
-        name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
-    is_view = not written and (name == "_unsafe_view" or any(result.alias_info for result in schema.returns))
-    return _Operator(
-        name, written, is_view, torch.Tag.inplace_view in op.tags or name in ("resize", "resize_as", "set")
-    )
+# Operators that eager runs by calling others, and that never give a view. Where autograd has no need to see the
+# parts, each is one node.
+WHOLE = frozenset(
+    """linear bilinear matmul __matmul__ conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
+    layer_norm group_norm rms_norm batch_norm scaled_dot_product_attention softmax log_softmax cross_entropy_loss
+    max_pool1d max_pool2d max_pool3d adaptive_avg_pool1d adaptive_avg_pool2d upsample_nearest1d upsample_nearest2d
+    upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d lstm gru rnn_tanh
+    rnn_relu lstm_cell gru_cell""".split()
+)
 
 
 class Recorder(torch_internals.DispatchMode):
-    """Nodes go to the graph that is being built. Whatever happens here, the operator runs once, as in eager."""
+    """Nodes go to the graph that is being built."""
 
-    def __init__(self, tracer: Tracer, memory: Memory) -> None:
+    def __init__(self, tracer: TorchTracer) -> None:
         super().__init__()
-        self.tracer, self.memory = tracer, memory
-        self.listening = True
-        self._decomposing: list[Any] = []
+        self.tracer = tracer
+        self.dispatched = 0
+        self._recipes: dict[Any, Recipe] = {}
+        self._cells = 0
+        self._written: list[Cell] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not self.listening or self.tracer.refusal:
-            return op(*args, **(kwargs or {}))
-        return self.tracer.unwatched(self._dispatch, op, args, kwargs or {})
+        self.dispatched += 1
+        return self.tracer.unwatched(self.dispatch, op, args, kwargs or {})
 
-    def attempt(self, step: Callable[..., Any], *args: Any) -> Any:
-        """`step(*args)`, or None if that shows that the call cannot be replayed."""
-        try:
-            return None if self.tracer.refusal else step(*args)
-        except (Unsupported, IRError) as error:
-            if self._decomposing:
-                raise NotNative from None
-            self.tracer.refuse(str(error))
-            return None
+    def wrap(self, held: Held) -> Recorded:
+        of_size, seen = self.tracer.numbers.of_size, held.window
+        shape, strides = [*map(of_size, seen.shape)], [*map(of_size, seen.strides)]
+        tensor = torch_internals.make_wrapper(Recorded, shape, strides, of_size(seen.offset), seen.dtype, seen.device)
+        tensor.held = held
+        return tensor
 
-    def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if op.namespace == "profiler":
-            return op(*args, **kwargs)
-        if kernel := torch_internals.composite_kernel(op):
-            return self._listen(kernel, args, kwargs)
-        if not self._decomposing:
-            frame = user_frame(self.tracer.library)
-            cursor.location = frame and Location(frame.f_code.co_filename, frame.f_lineno)
-        before = self.attempt(self._read_operands, op, args, kwargs)
-        try:
-            result = op(*args, **kwargs)
-        except BaseException:
-            if not self._decomposing:
-                self.tracer.refuse(f"an exception from {op}")
-            raise
-        self.attempt(self._record, op, args, kwargs, before, result)
-        return result
+    def cell(self, seen: Window, value: Value) -> Cell:
+        self._cells += 1
+        cell = Cell(seen, value, cursor.graph, self._cells, inference=self.tracer.inference)
+        self.tracer.evaluator.cells.append(weakref.ref(cell))
+        self.tracer.symbols.shaping.update(symbol.name for symbol in sizes.symbols(seen.shape))
+        return cell
 
-    def _listen(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def tensor(self, value: Value, seen: Window | None = None) -> Recorded:
+        """A new tensor that holds `value`. It is row-major unless `seen` says otherwise."""
+        seen = seen or Window.of(value.type)
+        return self.wrap(Held(self.cell(seen, value), seen))
+
+    def constant(self, real: torch.Tensor) -> Recorded:
+        """A tensor that the call made from Python's values."""
+        seen = window_of(real)
+        self.tracer.require_device(seen.device)
+        return self.tensor(self.tracer.really(literal, real), probes.like(seen, seen.shape))
+
+    def become(self, tensor: Recorded, other: Recorded) -> Recorded:
+        """Make `tensor` a window on what `other` is a window on."""
+        torch_internals.set_data(tensor, other)
+        new = other.held
+        tensor.held = Held(new.cell, new.window, new.value, new.epoch, tensor.held.outside, tensor.held.cls)
+        return tensor
+
+    def write(self, tensor: Recorded, value: Value) -> None:
+        cell = tensor.held.cell
+        tensor.held.write(value)
+        self._written.append(cell)
+        if cell.tracked and not (tensor.requires_grad and torch.is_grad_enabled()):
+            self.tracer.differs_from_autograd = "a tensor with a gradient history is changed behind autograd's back"
+
+    def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op.namespace != "aten":
+            return self.tracer.foreign_operator(op, args, kwargs)
+        facts = study(op)
+        if special := _SPECIAL.get(facts.own_name):
+            return special(self, *args, **kwargs)
+        if facts.reshapes:
+            return self._reshape_in_place(op, args, kwargs)
+        if composite := COMPOSITES.get(facts.own_name):
+            if (result := self.listen(composite, args, kwargs)) is not NotImplemented:
+                return result
+        call = Call(self.tracer, op, args, kwargs)
+        if call.written:
+            call.require_no_overlap()
+        key = (op, repr(call.arguments), *call.windows, self.tracer.hides_gradients())
+        if (recipe := self._recipes.get(key)) is None:
+            late, kernel = len(self.tracer.symbols.late), torch_internals.composite_kernel(op)
+            try:
+                if not kernel or (facts.name in WHOLE and facts.name in LOWERINGS):
+                    recipe = recipe_for(call, host=not kernel)
+            except NumberNeeded:
+                return self.dispatch(op, *self._with_known_numbers((args, kwargs)))
+            if recipe is None:
+                assert kernel
+                recipe, result = self._compose(call, kernel)
+                if recipe is None:
+                    return result
+            if late == len(self.tracer.symbols.late) and not facts.reads_data:
+                self._recipes[key] = recipe
+        return self.emit(call, recipe)
+
+    def _with_known_numbers(self, item: Any) -> Any:
+        if isinstance(item, dict):
+            return {name: self._with_known_numbers(part) for name, part in item.items()}
+        if isinstance(item, list | tuple):
+            return [self._with_known_numbers(part) for part in item]
+        if (node := node_of(item)) is None:
+            return item
+        numbers = self.tracer.numbers
+        return numbers.of_size(numbers.size(node)) if node.kind is int else numbers.fixed(item)
+
+    def listen(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """From inside `dispatch`, record what `function` dispatches."""
         torch_internals.push_mode(self)
         try:
             return function(*args, **kwargs)
         finally:
             torch_internals.pop_mode()
 
-    def _read_operands(self, op: Any, args: Any, kwargs: dict[str, Any]) -> dict[int, Any]:
-        """Each tensor's value and window before the operator runs, by id."""
-        study, operands = _study(op), tensors_in([*args, *kwargs.values()])
-        if op.namespace != "aten":
-            raise Unsupported(f"the custom operator {op}")
-        if study.name not in _DATA_BLIND and torch.is_grad_enabled() and any(x.requires_grad for x in operands):
-            raise Unsupported("computing with a tensor that requires gradients, outside torch.no_grad(),")
-        if study.name in ("lift_fresh", "lift_fresh_copy") and not self.memory.has(args[0]):
-            self.memory.add(args[0], self._constant(args[0]))
-        if not (study.is_view or study.written or study.name in _DATA_BLIND):
-            if any(self.memory.cell(x).blank and x.numel() for x in operands):
-                raise Unsupported("reading a tensor that no operator has written")
-        return {id(x): (self.memory.read(x), window(x)) for x in operands}
-
-    def _constant(self, tensor: torch.Tensor) -> Value:
-        dtype, shape = window(tensor).type
-        if not tensor.is_contiguous():
-            raise Unsupported("a tensor made from a foreign array")
-        if tensor.numel() == 1 and dtype in COMPUTED:
-            return ops.full(value=tensor.item(), shape=shape, dtype=dtype)
-        return ops.constant(data=ctypes.string_at(tensor.data_ptr(), tensor.nbytes), shape=shape, dtype=dtype)
-
-    def _record(self, op: Any, args: Any, kwargs: dict[str, Any], before: dict[int, Any], result: Any) -> None:
-        study = _study(op)
-        places = study.written + (
-            _UNDECLARED_WRITES[study.name] if study.name in _UNDECLARED_WRITES and args[5] else ()
-        )
-        written = tensors_in([args[at] if isinstance(at, int) and at < len(args) else kwargs.get(at) for at in places])  # type: ignore[arg-type]
-        resized = [x for x in written if window(x) != before[id(x)][1]]
-        if study.reshapes or resized:
-            self._reshape_in_place(op, written if study.reshapes else resized, before)
-            if study.reshapes:
-                return
-        if study.name == "_local_scalar_dense" and before[id(args[0])][0].dtype in COMPUTED:
-            return self.expect(args[0], before[id(args[0])][0], result)
-        given = {name: value for name, value in kwargs.items() if name not in study.written}
-        lowered = self._lower(study.name, args, given, before)
-        if study.is_view:
-            return self._record_view(op, args, kwargs, before, result, lowered)
-        updates = lowered.values if isinstance(lowered, Updates) else []
-        values = [*flatten(lowered.results if isinstance(lowered, Updates) else lowered)]
-        fresh = new_tensors(result, tensors_in([*args, *kwargs.values()]))
-        if study.written and not fresh and lowered is not None and len(values) == len(written):
-            values = [
-                v if v.dtype is (to := window(x).type.dtype) else ops.cast(v, dtype=to) for v, x in zip(values, written)
-            ]
-        values = [*updates, *values]
-        if not _matches(values, written + fresh):
-            values = (not written and self._decompose(op, args, kwargs, fresh)) or self._call(
-                op, args, kwargs, before, written, fresh, result
-            )
-        for tensor, value in zip(written, values):
-            self.memory.write(tensor, value)
-        if len(set(map(torch_internals.storage_key, fresh))) < len(fresh) or len(written + fresh) < len(
-            tensors_in(result)
+    def _compose(self, call: Call, kernel: Callable[..., Any]) -> tuple[Recipe | None, Any]:
+        """Record the parts of an operator. If all they do is make new tensors, they become the body of one node."""
+        nodes, symbols = cursor.graph.nodes, self.tracer.symbols
+        mark, cells, writes, late = len(nodes), self._cells, len(self._written), len(symbols.late)
+        result = self.listen(kernel, call.args, call.kwargs)
+        form, tensors = probes.formed(result, [])
+        held = [x.held for x in tensors if type(x) is Recorded]
+        if not (
+            len(symbols.late) == late
+            and len({x.cell for x in held}) == len(tensors) > 0
+            and all(part is None or isinstance(part, torch.Tensor) for part in flatten(result))
+            and all(x.cell.serial > cells and x.window.dense and x.window.offset == 0 for x in held)
+            and all(cell.serial > cells for cell in self._written[writes:])
+            and len(set(call.values)) == len(call.values)
         ):
-            raise Unsupported(f"{op}, whose results share memory,")
-        for tensor, value in zip(fresh, values[len(written) :]):
-            self.memory.add(tensor, value).blank = study.name in _ALLOCATIONS
+            return None, result
+        body = Graph(call.study.name.strip("_"), outputs=[Output(x.read()) for x in held])
+        body.nodes = nodes[mark:]
+        if not set(edit.captured(body)) <= set(call.values):
+            return None, result
+        del nodes[mark:]
+        windows = [x.window for x in held]
+        edit.prune(edit.close(body, call.values))
+        return Recipe(attributes(call, windows, body, "", False), form, windows), None
 
-    def _reshape_in_place(self, op: Any, tensors: Sequence[torch.Tensor], before: dict[int, Any]) -> None:
-        for tensor in tensors:
-            if _study(op).name == "set" or tensor is (cell := self.memory.cell(tensor)).outside:
-                raise Unsupported(f"{op} on a tensor from outside the call")
-            if 0 in cell.base.shape and cell.outside is None:  # an empty `out=` tensor grows to fit
-                dtype, shape = window(tensor).type
-                self.memory.add(tensor, ops.full(value=0, shape=shape, dtype=dtype)).blank = True
-            before[id(tensor)] = (self.memory.read(tensor), window(tensor))
+    def emit(self, call: Call, recipe: Recipe) -> Any:
+        """Add the node for a call, and give what the operator gives."""
+        if recipe.attrs is None:
+            return self._views(call, recipe, [None] * len(recipe.windows))
+        state = [self.tracer.inputs.generator(call.generator)] if control.is_seeded(recipe.attrs) else []
+        values = add_node(control.call, [*call.values, *(x.held.read() for x in state)], recipe.attrs).outputs
+        if recipe.is_view:
+            return self._views(call, recipe, values)
+        tensors = []
+        for tensor, seen, value in zip(call.written, recipe.windows, values):
+            if seen.shape == tensor.held.window.shape:
+                self.write(tensor, value)
+            else:
+                self.become(self._own(tensor, call.op), self.tensor(value, seen))
+            tensors.append(tensor)
+        for tensor in state:
+            self.write(tensor, values[-1])
+        tensors += [self.tensor(value, seen) for value, seen in [*zip(values, recipe.windows)][len(tensors) :]]
+        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(call.operands)):
+            for tensor in tensors:
+                tensor.held.cell.tracked = True
+        if call.study.is_view:
+            _share(call.operands[0].held.cell, tensors, f"changing a tensor that shares memory through {call.op}")
+        elif call.op is aten.clone.default:
+            self._mind_small_sizes(call.operands[0], tensors[0])
+        return probes.filled(recipe.form, tensors)
 
-    def _lower(self, name: str, args: Any, kwargs: dict[str, Any], before: dict[int, Any]) -> Any:
-        def convert(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return [convert(part) for part in value]
-            if isinstance(value, complex) or (isinstance(value, torch.dtype) and value not in FROM_TORCH):
-                raise NotNative
-            return before[id(value)][0] if isinstance(value, torch.Tensor) else FROM_TORCH.get(value, value)
+    def _views(self, call: Call, recipe: Recipe, values: Any) -> Any:
+        base = call.operands[0]
+        base = (base if type(base) is Recorded else self.tracer.stray(base)).held
+        views = [
+            self.wrap(Held(base.cell, seen._replace(offset=base.window.offset + seen.offset), value, base.cell.epoch))
+            for seen, value in zip(recipe.windows, values)
+        ]
+        return probes.filled(recipe.form, views)
 
-        mark = len(cursor.graph.nodes)
-        try:
-            if name in LOWERINGS:
-                return LOWERINGS[name](*convert(args), **{key: convert(value) for key, value in kwargs.items()})
-        except (NotNative, IRError):
-            self._abandon(mark)
-        return None
+    @staticmethod
+    def _mind_small_sizes(source: Any, copy: Recorded) -> None:
+        """Where a size is 1, eager may give a view in place of this copy. That matters once either is changed."""
+        if type(source) is Recorded and not layout.same(*source.held.window[1:3], copy.held.window.strides):
+            if doubtful := [size for size in copy.held.window.shape if type(size) is sizes.Sym]:
+                for cell in (source.held.cell, copy.held.cell):
+                    cell.before_write += [functools.partial(_is_small, size) for size in doubtful]
 
-    def _abandon(self, mark: int) -> None:
-        """Take back the checks among the newest nodes. The others are pure, and go if nothing uses them."""
-        cursor.graph.nodes[mark:] = [node for node in cursor.graph.nodes[mark:] if not node.ordered]
+    @staticmethod
+    def _own(tensor: Recorded, op: Any) -> Recorded:
+        if tensor.held.outside is not None:
+            raise Unsupported(f"{op} changing the shape of a tensor from outside the call")
+        return tensor
 
-    def _record_view(self, op: Any, args: Any, kwargs: Any, before: dict[int, Any], result: Any, lowered: Any) -> None:
-        views, values = tensors_in(result), [*flatten(lowered)]
-        if not _matches(values, views):
-            values = [None] * len(views)
-            copying = getattr(
-                getattr(torch.ops.aten, f"{_study(op).name}_copy", None), op.name().partition(".")[2] or "default", None
-            )
-            if copying and views and views[0].dtype is not args[0].dtype:
-                values = self._call(copying, args, kwargs, before, [], views, result)
-        for view, value in zip(views, values):
-            if torch_internals.storage_key(view) != torch_internals.storage_key(args[0]):
-                raise Unsupported(f"{op}, which did not give a view,")
-            self.memory.alias(view, self.memory.cell(args[0]), value)
-
-    def _decompose(self, op: Any, args: Any, kwargs: Any, results: list[torch.Tensor]) -> list[Value] | None:
-        """Torch's own account of `op` in terms of other operators, if all of those are native."""
-        rule = torch_internals.decomposition(op)
-        if rule is None or op in self._decomposing or torch.Tag.nondeterministic_seeded in op.tags:
-            return None
-        mark = len(cursor.graph.nodes)
-        self._decomposing.append(op)
-        try:
-            values = [self.memory.read(tensor) for tensor in tensors_in(self._listen(rule, args, kwargs))]
-        except Exception:  # it is another implementation, with limits of its own
-            values = []
-        finally:
-            self._decomposing.pop()
-        if _matches(values, results):
-            return values
-        self._abandon(mark)
-        return None
-
-    def _call(
-        self, op: Any, args: Any, kwargs: Any, before: Any, written: Any, fresh: list[torch.Tensor], result: Any
-    ) -> list[Value]:
-        if self._decomposing:
-            raise NotNative
-        operands: list[torch.Tensor] = []
-        arguments = (describe(args, operands), tuple((name, describe(x, operands)) for name, x in kwargs.items()))
-        numbers = tuple(describe(tensor, operands)[1] for tensor in written)
-        if len({self.memory.cell(tensor) for tensor in written}) < len(written):
-            raise Unsupported(f"{op} writing twice to one tensor's memory")
-        windows = [before[id(tensor)][1] for tensor in operands] + [window(tensor) for tensor in written + fresh]
-        attrs = {
-            "target": str(op),
-            "arguments": (*arguments, numbers, scalars(result)),
-            "strides": tuple(seen.strides for seen in windows),
-            "results": tuple(seen.type for seen in windows[len(operands) :]),
-        }
-        return list(add_node(control.call, [before[id(tensor)][0] for tensor in operands], attrs).outputs)
-
-    def expect(self, tensor: torch.Tensor, value: Value, seen: Any) -> None:
-        """Python has seen the contents of `tensor`, so the recording holds only while they are the same."""
-        if self._decomposing:
-            raise NotNative
-        if isinstance(seen, bool | int | float):
-            known, signed = value.literal(seen), isinstance(seen, float) and (seen == 0 or math.isnan(seen))
-        else:
-            known, signed = self._constant(tensor.contiguous()), value.dtype.kind == "f"
-        same = pw.eq(value, known)
-        if signed:
-            same = (same & pw.eq(pw.signbit(value), pw.signbit(known))) | (pw.isnan(value) & pw.isnan(known))
-        every = ops.reshape(ops.reduce(same, combine="minimum", axes=tuple(range(value.rank))), shape=())
-        control.check(every, error=False, message="a tensor's value was used in Python")
+    def _reshape_in_place(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Recorded:
+        name, tensor = study(op).name, self._own(args[0], op)
+        if name in ("resize", "resize_as"):
+            shape = args[1] if name == "resize" else args[1].shape
+            if 0 in tensor.held.cell.base.shape and tensor.held.cell.outside is None:
+                return self.become(tensor, self.dispatch(aten.new_empty.default, (tensor, shape), {}))
+            if not kwargs and self.listen(
+                lambda: tensor.is_contiguous() and tensor.numel() == sizes.product(shape), (), {}
+            ):
+                return self.become(tensor, self.dispatch(aten.view.default, (tensor, shape), {}))
+        elif name != "set" and (view := torch_internals.sibling(op, name)):
+            return self.become(tensor, self.dispatch(view, args, kwargs))
+        raise Unsupported(str(op))
 
 
-def _matches(values: Sequence[Value | None], tensors: Sequence[torch.Tensor]) -> bool:
-    return bool(values) and [value and value.type for value in values] == [window(tensor).type for tensor in tensors]
+def _is_small(size: sizes.Size) -> None:
+    if is_at_most(size, 1):
+        is_equal(size, 1)
+
+
+def _share(cell: Cell, copies: list[Recorded], cause: str) -> None:
+    """`copies` are views in eager, with another dtype or a lazy sign. That is all one until either side changes."""
+
+    def refuse() -> None:
+        raise Unsupported(cause)
+
+    cell.before_write.append(refuse)
+    for copy in copies:
+        copy.held.cell.before_write.append(refuse)
+        copy.held.cell.copy_of = cell.copy_of or cell
+
+
+def literal(real: torch.Tensor) -> Value:
+    dtype, shape = window_of(real).type
+    if real.numel() == 1 and dtype in COMPUTED:
+        return ops.full(value=real.item(), shape=shape, dtype=dtype)
+    real = real.detach().resolve_conj().resolve_neg().contiguous()
+    return ops.constant(data=ctypes.string_at(real.data_ptr(), real.nbytes), shape=shape, dtype=dtype)
+
+
+def _as_strided(recorder: Recorder, x: Recorded, size: Any, stride: Any, storage_offset: Any = None) -> Recorded:
+    held, as_size = x.held, recorder.tracer.numbers.as_size
+    offset = held.window.offset if storage_offset is None else as_size(storage_offset)
+    seen = held.window._replace(shape=tuple(map(as_size, size)), strides=tuple(map(as_size, stride)), offset=offset)
+    for amount in (*seen.shape, *seen.strides, offset):
+        assume_at_most(0, amount)
+    if 0 not in seen.shape:
+        reach, room = offset + layout.span(seen.shape, seen.strides), layout.span(*held.cell.base[1:3])
+        if not is_at_most(reach, room):
+            raise Unsupported("a view that reaches outside its tensor")
+    return recorder.wrap(Held(held.cell, seen))
+
+
+def _is_same_size(recorder: Recorder, a: Recorded, b: Recorded) -> bool:
+    one, two = a.held.window.shape, b.held.window.shape
+    return len(one) == len(two) and all(map(is_equal, one, two))
+
+
+def _lift(recorder: Recorder, x: torch.Tensor) -> Recorded:
+    return recorder.wrap(Held(x.held.cell, x.held.window)) if type(x) is Recorded else recorder.constant(x)
+
+
+_SPECIAL: dict[str, Callable[..., Any]] = {
+    "_local_scalar_dense": lambda recorder, x: recorder.tracer.number_in(x),
+    "as_strided": _as_strided,
+    "is_same_size": _is_same_size,
+    "lift_fresh": _lift,
+    "_has_compatible_shallow_copy_type": lambda recorder, a, b: True,
+}

@@ -1,19 +1,18 @@
-"""Ops that are left to torch: describe a call as plain data for a `call` node, and make that call again."""
+"""Describe a call of one of torch's operators as plain data, for a `call` node, and make that call again."""
 
-import ctypes
+import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from drypoint.capture import torch_internals
 from drypoint.capture.dtypes import TO_TORCH
-from drypoint.capture.memory import Unsupported
-from drypoint.ir.graph import TensorType
-from drypoint.ir.plan import HostStep
-from drypoint.ir.sizes import hint
-from drypoint.ir.strides import span
+from drypoint.capture.tensors import Unsupported, overlaps
+from drypoint.ir import sizes
+from drypoint.ir.control import Arguments
+from drypoint.ir.sizes import Size, Sym
 
 
 def flatten(value: Any) -> Iterator[Any]:
@@ -24,52 +23,60 @@ def flatten(value: Any) -> Iterator[Any]:
         yield value
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
+def tensors_in(value: Any) -> list[Any]:
     return [part for part in flatten(value) if isinstance(part, torch.Tensor)]
 
 
-def describe(value: Any, operands: list[torch.Tensor]) -> Any:
-    """`value` as nested tuples of literals. Its tensors are appended to `operands`."""
-    if isinstance(value, torch.Tensor):
-        if not any(value is operand for operand in operands):
-            operands.append(value)
-        return ("tensor", [operand is value for operand in operands].index(True))
+def describe(value: Any, operand: Callable[[Any], Any]) -> Any:
+    """`value` as nested tuples of literals. `operand` describes tensors, stand-ins and whatever else it knows."""
+    if value is None or type(value) in (int, float, bool, str):
+        return value
     if isinstance(value, list | tuple):
-        return ("list", *[describe(part, operands) for part in value])
+        return ("list", *[describe(part, operand) for part in value])
     if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
         return ("torch", str(value).removeprefix("torch."))
     if isinstance(value, torch.device):
         return ("device", str(value))
     if isinstance(value, complex):
         return ("complex", value.real, value.imag)
-    if value is None or isinstance(value, int | float | str):
-        return value
-    raise Unsupported(f"passing a {type(value).__name__} to an operator")
+    if (found := operand(value)) is None:
+        raise Unsupported(f"passing a {type(value).__name__} to an operator")
+    return found
 
 
-def _revive(description: Any, operands: Sequence[torch.Tensor]) -> Any:
-    match description:
-        case ("tensor", number):
-            return operands[number]
-        case ("list", *parts):
-            return [_revive(part, operands) for part in parts]
-        case ("torch", name):
-            return getattr(torch, name)
-        case ("device", name):
-            return torch.device(name)
-        case ("complex", real, imaginary):
-            return complex(real, imaginary)
-    return description
+def revive(
+    arguments: Arguments, operands: Sequence[Any], size: Callable[[Sym], Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    def one(description: Any) -> Any:
+        match description:
+            case ("tensor" | "number", number):
+                return operands[number]
+            case ("list", *parts):
+                return [one(part) for part in parts]
+            case ("torch", name):
+                return getattr(torch, name)
+            case ("device", name):
+                return torch.device(name)
+            case ("complex", real, imaginary):
+                return complex(real, imaginary)
+        return size(description) if type(description) is Sym else description
+
+    return [one(part) for part in arguments.positional], {name: one(part) for name, part in arguments.named}
 
 
-def new_tensors(result: Any, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    taken = set(map(torch_internals.storage_key, operands))
-    return [tensor for tensor in tensors_in(result) if torch_internals.storage_key(tensor) not in taken]
+def number_operands(item: Any) -> Iterator[int]:
+    """Which operands the `Arguments` pass as Python numbers."""
+    if isinstance(item, tuple):
+        if len(item) == 2 and item[0] == "number" and type(item[1]) is int:
+            yield item[1]
+        for part in item:
+            yield from number_operands(part)
 
 
 def scalars(result: Any) -> str:
     """What an operator gave besides tensors. The program may have branched on it, so it must come out the same."""
-    return repr([part for part in flatten(result) if not isinstance(part, torch.Tensor)])
+    found = [part for part in flatten(result) if not isinstance(part, torch.Tensor) and part is not None]
+    return repr(found) if found else ""
 
 
 @functools.cache
@@ -77,50 +84,71 @@ def operator(target: str) -> Any:
     return functools.reduce(getattr, target.split("."), torch.ops)
 
 
-def _view(address: int, type: TensorType, strides: Any) -> torch.Tensor:
-    shape: Any = type.shape
-    size = hint(span(shape, strides)) * type.dtype.itemsize
-    if size == 0:
-        return torch.empty_strided(shape, strides, dtype=TO_TORCH[type.dtype])
-    memory = (ctypes.c_char * size).from_address(address)
-    return torch.frombuffer(memory, dtype=TO_TORCH[type.dtype]).as_strided(shape, strides)
+def is_operator(target: str) -> bool:
+    try:
+        return isinstance(operator(target), torch_internals.OpOverload)
+    except (AttributeError, RuntimeError):
+        return False
 
 
-def _copy(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype).copy_(tensor)
+def laid_out(tensor: torch.Tensor, strides: Sequence[int], copy: bool = False) -> torch.Tensor:
+    """With these strides, unless elements would overlap."""
+    if tensor.stride() == tuple(strides) and not (copy or tensor.is_conj() or tensor.is_neg()):
+        return tensor
+    if overlaps(tensor.shape, strides):
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
-class Host:
-    """Runs the host steps of one call. If the call is abandoned, `undo` takes back the random numbers it drew."""
+@contextlib.contextmanager
+def drawing_from(state: torch.Tensor | None) -> Iterator[list[torch.Tensor]]:
+    """Random operators draw from `state`, and leave torch's own stream as it was. The list gets the new state."""
+    before, after = torch.get_rng_state(), list[torch.Tensor]()
+    try:
+        if state is not None:
+            torch.set_rng_state(state.view(torch.uint8))
+        yield after
+        after.append(torch.get_rng_state().view(torch.int64))
+    finally:
+        torch.set_rng_state(before)
 
-    def __init__(self) -> None:
-        self._random_state: torch.Tensor | None = None
-        self._kept: list[torch.Tensor] = []
 
-    def allocate(self, output: int, sizes: dict[str, int]) -> int:
-        raise NotImplementedError
+class Diverged(Exception):
+    """A run of a graph met a size or a value that the graph does not hold for."""
 
-    def call(self, step: HostStep, addresses: list[int], sizes: dict[str, int]) -> list[int] | None:
-        op, strides = operator(step.attrs["target"]), step.attrs["strides"]
-        args, kwargs, written, expected = step.attrs["arguments"]
-        operands = [_view(at, type, steps) for at, (type, _), steps in zip(addresses, step.operands, strides)]
-        for number in written:
-            operands[number] = _copy(operands[number], strides[number])
-        if self._random_state is None and torch.Tag.nondeterministic_seeded in op.tags:
-            self._random_state = torch.get_rng_state()
-        try:
-            with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else torch.no_grad():
-                result = op(*_revive(args, operands), **{name: _revive(value, operands) for name, value in kwargs})
-        except Exception:
-            return None  # the rerun in Python raises it, with the right effects before it
-        results = [operands[number] for number in written] + new_tensors(result, operands)
-        wanted = [(TO_TORCH[dtype], shape) for dtype, shape in step.attrs["results"]]
-        if [(tensor.dtype, tensor.shape) for tensor in results] != wanted or scalars(result) != expected:
-            return None
-        placed = [t if t.stride() == s else _copy(t, s) for t, s in zip(results, strides[len(operands) :])]
-        self._kept += placed
-        return [tensor.data_ptr() for tensor in placed]
 
-    def undo(self) -> None:
-        if self._random_state is not None:
-            torch.set_rng_state(self._random_state)
+def run_call(attrs: Mapping[str, Any], operands: Sequence[Any], values: dict[str, int]) -> list[torch.Tensor]:
+    """The results of a `call` node. No operand is changed. New symbols in the results' sizes are added to `values`."""
+
+    def size(item: Size) -> int:
+        return sizes.evaluate(item, lambda symbol: values[symbol.name])
+
+    arguments = Arguments(*attrs["arguments"])
+    given = [
+        laid_out(x, [*map(size, strides)], number in arguments.written) if isinstance(x, torch.Tensor) else x
+        for number, (x, strides) in enumerate(zip(operands, attrs["strides"]))
+    ]
+    for number in set(number_operands(arguments[:2])):
+        given[number] = given[number].item()
+    args, kwargs = revive(arguments, given, size)
+    with contextlib.ExitStack() as stack:
+        state = stack.enter_context(drawing_from(given[-1])) if arguments.seeded else []
+        stack.enter_context(torch_internals.without_autocast())
+        if attrs.get("no_grad"):
+            stack.enter_context(torch.no_grad())
+        result = operator(attrs["target"])(*args, **kwargs)
+    written = [given[number] for number in arguments.written]
+    results = written + [x for x in tensors_in(result) if not any(x is other for other in written)] + state
+    if attrs.get("no_grad"):  # a view made without gradients would still lead to its base
+        results[len(written) :] = [x.detach() for x in results[len(written) :]]
+    if len(results) != len(attrs["results"]) or scalars(result) != arguments.scalars:
+        raise Diverged(f"{attrs['target']} gave another result than it did when it was recorded")
+    for tensor, (dtype, shape) in zip(results, attrs["results"]):
+        for found, wanted in zip(tensor.shape, shape):
+            for symbol in sizes.symbols(wanted):
+                if symbol.name not in values and symbol.low <= found <= (found if symbol.high is None else symbol.high):
+                    values[symbol.name] = found
+        known = all(symbol.name in values for symbol in sizes.symbols(shape))
+        if not known or (tensor.dtype, tensor.shape) != (TO_TORCH[dtype], tuple(map(size, shape))):
+            raise Diverged(f"{attrs['target']} gave {tensor.dtype} {list(tensor.shape)}, not {dtype}{list(shape)}")
+    return results

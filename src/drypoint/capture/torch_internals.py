@@ -1,13 +1,12 @@
 """Every private name of torch's that Drypoint uses."""
 
+import contextlib
 import ctypes
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import _library
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
@@ -16,22 +15,37 @@ _ops: Any = torch._ops
 
 TensorBase, OpOverload, OpOverloadPacket = _C.TensorBase, _ops.OpOverload, _ops.OpOverloadPacket
 OPERATOR_NAMESPACES = (_C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft)
-REGISTRY_FOLDER = os.path.dirname(_library.__file__)  # the dispatcher consults this Python before it calls a mode
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
-push_mode, pop_mode = _python_dispatch._push_mode, _python_dispatch._pop_mode
+push_mode = _C._push_on_torch_dispatch_stack
+pop_mode = functools.partial(_C._pop_torch_dispatch_stack, None)
+below_autograd = _C._AutoDispatchBelowAutograd
+InferenceMode = _C._InferenceMode
+set_grad_enabled = _C._set_grad_enabled
+keeps_graph = _C._autograd._get_current_graph_task_keep_graph
+group_tensors = _C._group_tensors_by_device_and_dtype
+infer_size = _C._infer_size
+make_subclass = torch.Tensor._make_subclass
+check = torch._check
+call_module = torch.nn.Module._wrapped_call_impl
 bump_versions = _C._increment_version
 profiler_enabled = _C._autograd._profiler_enabled
-free_storage_key = torch.UntypedStorage._free_weak_ref
 
 # C callables whose answer follows from their arguments and from `modes()`, or that change nothing lasting.
 HARMLESS = (
     *(_C._has_torch_function, _C._has_torch_function_unary, _C._has_torch_function_variadic, _C._log_api_usage_once),
-    *(_C._set_grad_enabled, _C._InferenceMode, _C._nn._parse_to, _C._is_torch_function_mode_enabled, _C._infer_size),
-    *(_C._get_tracing_state, _C._is_tracing, _C._len_torch_dispatch_stack, _C._is_any_autocast_enabled),
-    *(_C._are_functorch_transforms_active, _C._functorch.is_batchedtensor),
-    *(getattr(_C._InferenceMode, name) for name in ("__enter__", "__exit__")),
+    *(_C._is_torch_function_mode_enabled, _C._get_tracing_state, _C._is_tracing, _C._len_torch_dispatch_stack),
+    *(_C._are_functorch_transforms_active, _C._functorch.is_batchedtensor, _C._is_any_autocast_enabled),
 )
-QUERY_PREFIXES = ("_get_", "_is_", "_has_", "is_", "get_", "_cuda_is", "_cuda_getDeviceCount")
+# Python of torch's that only steers its own compiler or profiler, by module and name.
+ANNOTATIONS = (
+    ("torch.autograd.profiler", "record_function.__enter__"),
+    ("torch.autograd.profiler", "record_function.__exit__"),
+    ("torch._dynamo.decorators", "mark_static_address"),
+)
+HIDDEN_FROM_DYNAMO = ("torch._compile", "_disable_dynamo.<locals>.inner")
+DISABLED = "_torchdynamo_disable"  # the attribute that `torch.compiler.disable` gives a function
+CALL_WRAPPERS = ("torch.nn.modules.module", "torch.utils._contextlib", "torch.amp.autocast_mode")
+QUERY_PREFIXES = ("_get_", "_is_", "_has_", "is_", "get_", "_cuda_is", "_cuda_getDeviceCount", "_accelerator_getAcc")
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -57,13 +71,93 @@ def modes() -> tuple[Any, ...]:
     )
 
 
-def storage_key(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+def without_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not _C._len_torch_dispatch_stack():
+        return function(*args, **kwargs)
+    mode = pop_mode()
+    try:
+        return function(*args, **kwargs)
+    finally:
+        push_mode(mode)
 
 
-def hold_storage_key(tensor: torch.Tensor) -> Any:
-    """Keep `storage_key(tensor)` from being reused, without keeping the data. Give the result to `free_storage_key`."""
-    return tensor.untyped_storage()._weak_ref()
+def without_autocast() -> Any:
+    return _C._DisableAutocast()
+
+
+def outside_inference_mode() -> Any:
+    """It also turns gradients on."""
+    return _C._InferenceMode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
+
+
+def plainly(function: Callable[..., Any], *args: Any) -> Any:
+    with torch.no_grad(), without_autocast():
+        return function(*args)
+
+
+def make_wrapper(cls: type, shape: Any, strides: Any, offset: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """A tensor with no memory."""
+    make: Any = torch.Tensor._make_wrapper_subclass
+    tensor = make(cls, shape, strides, offset, dtype=dtype, device=device, storage_size=0)
+    _C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def set_data(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    with _C._DisableTorchDispatch():
+        TensorBase.data.__set__(tensor, other)
+
+
+def sibling(op: Any, name: str) -> Any:
+    """The same overload of the operator `name`, or None."""
+    packet = getattr(torch.ops.aten, name, None)
+    return getattr(packet, op._overloadname, None) or getattr(packet, "int", None)
+
+
+def has_marks(tensor: torch.Tensor) -> bool:
+    return any(name.startswith("_dynamo_") for name in vars(tensor))
+
+
+def marked_dynamic(tensor: torch.Tensor, axis: int) -> bool | None:
+    """What torch's `mark_dynamic`, `maybe_mark_dynamic` or `mark_static` has said of an axis."""
+    marks = vars(tensor)
+    if axis in marks.get("_dynamo_static_indices", ()):
+        return False
+    return any(axis in marks.get(f"_dynamo_{kind}_indices", ()) for kind in ("dynamic", "weak_dynamic")) or None
+
+
+def run_backward(outputs: Any, tangents: Any, inputs: Any) -> tuple[Any, ...]:
+    """As `autograd.grad`, keeping the graph, and without the checks that import SymPy."""
+    engine = torch.autograd.Variable._execution_engine
+    return engine.run_backward(tuple(outputs), tuple(tangents), True, False, tuple(inputs), True, False)
+
+
+def failing_backward(tensor: torch.Tensor, message: str) -> torch.Tensor:
+    """`tensor`, with a gradient history that raises if it is followed."""
+    with torch.enable_grad():
+        return _C._functions.DelayedError(message, 1)(tensor.requires_grad_())
+
+
+def with_history(tensor: torch.Tensor, name: str) -> torch.Tensor:
+    """A copy that prints with `name` as its `grad_fn`."""
+    function: Any = type(name, (torch.autograd.Function,), {"forward": staticmethod(lambda ctx, x: x.clone())})
+    function._backward_cls.__name__ = name
+    with torch.enable_grad():
+        return function.apply(tensor.detach().requires_grad_())
+
+
+def has_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks or tensor.retains_grad)
+
+
+def base_of(tensor: Any) -> Any:
+    """The tensor that autograd takes it to be a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def has_own_context(function: Any) -> bool:
+    """Whether an autograd Function's `forward` takes no `ctx`."""
+    return torch.autograd.function._is_setup_context_defined(function.setup_context)
 
 
 def version(tensor: torch.Tensor) -> int:

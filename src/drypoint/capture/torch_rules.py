@@ -1,192 +1,355 @@
-"""The tracer for programs that use torch: how tensors are guarded, and rules for torch's C callables.
+"""Rules for torch's C callables and for the attributes of tensors.
 
 An operator needs no rule of its own, because the recorder sees what it dispatches. Rules are for what it does not see.
 """
 
-import os
+import functools
+import math
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from drypoint.capture import torch_internals
-from drypoint.capture.memory import Cell, Memory, Unsupported, window
+from drypoint.capture.lowering import COMPOSITES
+from drypoint.capture.numbers import node_of
 from drypoint.capture.python import builtin_rules, container_rules, kinds, protocols
-from drypoint.capture.python.sources import Source
-from drypoint.capture.python.tracer import FAMILIES, PURE_CODE, Rule, Tracer, rule
-from drypoint.capture.recorder import Recorder
-from drypoint.capture.torch_calls import tensors_in
+from drypoint.capture.python.tracer import DISABLING, FAMILIES, NAMED, PURE_CODE, Rule, rule
+from drypoint.capture.recorder import WHOLE
+from drypoint.capture.tensors import Recorded
+from drypoint.capture.torch_calls import flatten, tensors_in
 from drypoint.capture.torch_internals import TensorBase
-from drypoint.ir.graph import Graph
+from drypoint.capture.torch_tracer import TENSOR_SLOTS, TorchTracer
 
 # Attributes that follow from what is guarded of the inputs, or that dispatch a view.
 _METADATA = frozenset(
     """shape dtype device layout ndim nbytes itemsize requires_grad is_cpu is_cuda is_xpu is_mps is_xla is_mtia is_ipu
-    is_maia is_meta is_vulkan is_sparse is_sparse_csr is_mkldnn is_quantized is_nested T H mT mH real imag""".split()
+    is_maia is_meta is_vulkan is_sparse is_sparse_csr is_mkldnn is_quantized is_nested T H mT mH real imag
+    data""".split()
 )
 # Callables that reach a tensor's memory, its identity or autograd without dispatching an operator.
 _UNSEEN = frozenset(
     """numpy data_ptr const_data_ptr untyped_storage apply_ map_ map2_ set_ set_data as_subclass is_set_to is_pinned
-    requires_grad_ retain_grad detach_ from_numpy frombuffer from_file _from_blob _make_subclass _make_wrapper_subclass
-    _dtensor__new__ _fix_weakref _view_func _view_func_unsafe _rev_view_func_unsafe _use_count _is_view""".split()
+    from_numpy frombuffer from_file _from_blob _make_wrapper_subclass _dtensor__new__ _fix_weakref _view_func
+    _view_func_unsafe _rev_view_func_unsafe _use_count _is_view _is_zerotensor is_conj is_neg
+    _pack_padded_sequence _pad_packed_sequence""".split()
 )
-# Callables that read, without dispatching, the tensors that they find in lists.
-_READ_LISTS = frozenset("tensor as_tensor asarray new new_tensor __new__ __getitem__ __setitem__".split())
-# Callables that read their integer tensors without dispatching.
-_READ_INTEGERS = frozenset(
-    "tensor_split _pack_padded_sequence _pad_packed_sequence lstm gru rnn_tanh rnn_relu ctc_loss".split()
-)
+# Callables that read, without dispatching, the values that they find in lists.
+_FROM_LISTS = frozenset("tensor as_tensor asarray new new_tensor __new__".split())
+# Callables that read their vectors of integers without dispatching.
+_READ_INTEGERS = frozenset("tensor_split ctc_loss lstm gru rnn_tanh rnn_relu".split())
 _ABSOLUTE = frozenset("storage_offset as_strided as_strided_ as_strided_copy as_strided_scatter".split())
+_LISTED = 1024  # elements up to which `tolist` gives run-time numbers
 
 
-class TorchTracer(Tracer):
-    trusted = (*Tracer.trusted, torch_internals.REGISTRY_FOLDER)
-    library = os.path.dirname(torch.__file__) + os.sep
-
-    def __init__(self, graph: Graph) -> None:
-        super().__init__()
-        self.graph, self.memory = graph, Memory()
-        self.recorder = Recorder(self, self.memory)
-        self.inputs: list[tuple[Cell, Source, int]] = []  # in the graph's order, each with its version on entry
-        self.buffers: set[int] = set()
-
-    def close(self) -> None:
-        self.memory.release()
-        super().close()
-
-    def unwatched(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if getattr(function, "__self__", None) is self.recorder:
-            return super().unwatched(function, *args, **kwargs)
-        listening, self.recorder.listening = self.recorder.listening, False
-        try:
-            return super().unwatched(function, *args, **kwargs)
-        finally:
-            self.recorder.listening = listening
-
-    def carefully(self, step: Any, *args: Any) -> Any:
-        """Run a step of the recorder's that may find the call unsupported."""
-        return self.unwatched(lambda: self.recorder.attempt(step, *args))
-
-    def meet(self, value: Any, source: Source) -> None:
-        if issubclass(type(value), TensorBase):
-            self.carefully(self._add_input, value, source)
-        elif issubclass(type(value), torch.nn.Module):
-            self.buffers.update(map(id, torch_internals.module_buffers(value).values()))
-        super().meet(value, source)
-
-    def _add_input(self, tensor: torch.Tensor, source: Source) -> None:
-        cls = type(tensor)
-        plain = cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        if cls is not torch.Tensor and not (plain and cls.__torch_function__ is torch_internals.NO_TORCH_FUNCTION):
-            raise Unsupported(f"the tensor subclass {cls.__name__}")
-        if torch.nn.parameter.is_lazy(tensor):
-            raise Unsupported("a lazy module's uninitialised parameter")
-        self.guard("{0}.is_cpu is {1}", source, tensor.is_cpu)
-        self.guard("{0}.dtype is {1}", source, tensor.dtype)
-        try:
-            seen = window(tensor)
-        except Unsupported:
-            self.guard(
-                "({0}.layout, {0}.is_conj(), {0}.is_neg()) == {1}",
-                source,
-                (tensor.layout, tensor.is_conj(), tensor.is_neg()),
-            )
-            raise
-        self.guard("{0}.shape == {1}", source, seen.shape)
-        self.guard("{0}.stride() == {1}", source, seen.strides)
-        self.guard("{0}.requires_grad is {1}", source, tensor.requires_grad)
-        self.guard("not ({0}.is_neg() or {0}.is_conj())" if tensor.is_complex() else "not {0}.is_neg()", source)
-        value = self.graph.add_input(str(source), seen.type, seen.strides)
-        self.inputs.append((self.memory.add(tensor, value, outside=True), source, torch_internals.version(tensor)))
-
-    def read_slot(self, instance: Any, descriptor: Any, name: str) -> Any:
-        if getattr(descriptor, "__objclass__", None) is not TensorBase:
-            return super().read_slot(instance, descriptor, name)
-        if name == "data":
-            data = self.unwatched(descriptor.__get__, instance)
-            self.carefully(lambda: self.memory.alias(data, self.memory.cell(instance), None))
-            return data
-        if name in ("grad", "is_leaf", "grad_fn") and id(instance) in self.known:
-            return self.unwatched(self.slot, instance, descriptor, name)
-        if name not in _METADATA:
-            self.refuse(f"Tensor.{name}")
-        return descriptor.__get__(instance)
-
-    def write_slot(self, owner: Any, name: str) -> None:
-        if issubclass(type(owner), TensorBase):
-            self.refuse(f"setting Tensor.{name}")
-        super().write_slot(owner, name)
-
-    def formatted(self, value: Any) -> Any:
-        if issubclass(type(value), TensorBase):
-            self.refuse("formatting a tensor")
-        return super().formatted(value)
-
-    def fix_contents(self, tensors: list[torch.Tensor]) -> None:
-        for tensor in tensors:
-            self.carefully(lambda tensor=tensor: self.recorder.expect(tensor, self.memory.read(tensor), None))
-
-    def fix_on_input(self, tensor: torch.Tensor, method: str) -> None:
-        """Guard what `method` gives for the input, if any, that `tensor` is a view of."""
-        cell = self.carefully(self.memory.cell, tensor)
-        if cell and cell.outside is not None and self.first(cell.outside, method):
-            self.guard(f"{{0}}.{method}() == {{1}}", self.known[id(cell.outside)], getattr(cell.outside, method)())
+def operator_rule(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _named_operator(t, getattr(function, "__name__", ""), function, args, kwargs)
 
 
-def _operator(t: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    name, arguments = getattr(function, "__name__", ""), (*args, *kwargs.values())
-    t.inspected(arguments, identity=False)
-    if name in _UNSEEN or kwargs.get("requires_grad"):
-        t.refuse(f"Tensor.{name}" if name in _UNSEEN else "making a tensor that requires gradients")
-    elif name == "tolist":
-        t.fix_contents([args[0]])
-        return t.unwatched(function, *args, **kwargs)
-    elif name in _READ_LISTS or isinstance(function, type):
-        indexing = name in ("__getitem__", "__setitem__") and type(args[1]) is tuple
-        parts = (*args[1], *args[2:]) if indexing else arguments
-        t.fix_contents(tensors_in([part for part in parts if isinstance(part, list | tuple)]))
+def _named_operator(t: TorchTracer, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if name in WHOLE:
+        function = functools.partial(_whole, function)
+    if name in _UNSEEN:
+        t.refuse(f"Tensor.{name}")
+    elif name.startswith(("_foreach_", "_fused_")) and name in COMPOSITES:  # their C++ takes only plain numbers
+        if (result := t.operate(COMPOSITES[name], *args, **kwargs)) is not NotImplemented:
+            return args[0] if result is None and name.startswith("_foreach_") else result
+    elif name in _FROM_LISTS or isinstance(function, type):
+        function = functools.partial(_from_lists, t, function)
     elif name in _READ_INTEGERS:
-        t.fix_contents([x for x in tensors_in(arguments[1:]) if not x.is_floating_point() and x.dim() == 1])
-    elif name in _ABSOLUTE or name == "is_inference":
-        t.fix_on_input(tensors_in(arguments)[0], "storage_offset" if name in _ABSOLUTE else name)
-    return function(*args, **kwargs)
+        function = functools.partial(_with_integers, t, name, function)
+    elif name in _ABSOLUTE:
+        function = functools.partial(_from_the_start, t, name, function)
+    return t.operate(function, *args, **kwargs)
+
+
+def _whole(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in([*args, *kwargs.values()]))
+    if tracked or torch.is_autocast_enabled("cpu"):
+        return function(*args, **kwargs)
+    with torch_internals.below_autograd():
+        return function(*args, **kwargs)
+
+
+def _is_recorded(value: Any) -> bool:
+    return type(value) is Recorded or node_of(value) is not None
+
+
+def _mapped(change: Callable[[Any], Any], item: Any) -> Any:
+    return [_mapped(change, part) for part in item] if isinstance(item, list | tuple) else change(item)
+
+
+def _placeholder(part: Any) -> Any:
+    if type(part) is Recorded:
+        return torch.zeros([int(size) for size in part.shape], dtype=part.dtype)
+    return part if (node := node_of(part)) is None else node.kind(0)
+
+
+def _from_lists(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A tensor of the values in nested lists. The real function, given placeholders, tells its dtype and shape."""
+    given = [kwargs.get("data"), *args]
+    data = next((x for x in given if isinstance(x, list | tuple) and type(x) is not torch.Size), None)
+    if data is None and getattr(function, "__name__", "") in ("tensor", "as_tensor", "asarray", "new_tensor"):
+        data = next((x for x in given if node_of(x) or type(x) is torch.Size), None)
+    if data is None or not any(map(_is_recorded, flatten(data))):
+        result = function(*args, **kwargs)
+        if type(result) is Recorded and type(torch_internals.base_of(result)) is not Recorded:
+            return result.detach().requires_grad_(result.requires_grad)
+        return result
+
+    def blank(x: Any) -> Any:
+        return _mapped(_placeholder, x) if x is data else torch.zeros(0, dtype=x.dtype) if type(x) is Recorded else x
+
+    like = t.really(lambda: function(*map(blank, args), **{name: blank(x) for name, x in kwargs.items()}))
+    parts = [
+        x.detach().reshape(()).to(like.dtype) if type(x) is Recorded else torch.full((), x, dtype=like.dtype)
+        for x in flatten(data)
+    ]
+    return torch.stack(parts).view(like.shape).detach().requires_grad_(like.requires_grad)
+
+
+def _with_integers(t: TorchTracer, name: str, function: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def known(x: Any) -> Any:
+        if type(x) is not Recorded or x.is_floating_point() or x.dim() > 1:
+            return x
+        if name not in ("tensor_split", "ctc_loss"):
+            t.refuse("a packed sequence")
+        return t.really(TensorBase.tolist, t.fix_value(x.held.read()))
+
+    start = int(name == "ctc_loss")  # the targets come first, and are data
+    rest = [*args[:start], *map(known, args[start:])]
+    return function(first, *rest, **{key: known(value) for key, value in kwargs.items()})
+
+
+def _from_the_start(t: TorchTracer, name: str, function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An offset of a twin counts from the tensor's first element, not from the start of its storage."""
+    explicit = name == "storage_offset" or "storage_offset" in kwargs or len(args) > 2 + ("scatter" in name)
+    outside = x.held.cell.outside
+    start = t.query(TensorBase.storage_offset, outside) if outside is not None and explicit else 0
+    if start and name != "storage_offset":
+        t.refuse(f"{name} with an offset, on a view from outside the call,")
+    return function(x, *args, **kwargs) + start if start else function(x, *args, **kwargs)
+
+
+@rule(TensorBase.__getitem__, TensorBase.__setitem__)
+def _subscript(t: TorchTracer, function: Any, x: Any, index: Any, *value: Any) -> Any:
+    """torch would ask for the value of an integer tensor, and read the items of a list, without dispatching."""
+
+    def one(part: Any) -> Any:
+        if type(part) is slice:
+            return slice(*map(one, (part.start, part.stop, part.step)))
+        if type(part) is Recorded and part.dim() == 0 and part.dtype in (torch.int64, torch.int32):
+            return t.number_in(part)
+        if isinstance(part, list | tuple) and any(map(_is_recorded, flatten(part))):
+            return _from_lists(t, torch.tensor, part)
+        return part
+
+    def run(x: Any, index: Any, *value: Any) -> Any:
+        if type(index) is list and any(isinstance(part, Recorded | list | tuple | slice | None) for part in index):
+            index = tuple(index) if len(index) < 32 else index  # as torch takes it
+        numbers = [torch.full((), number, dtype=x.dtype) if node_of(number) else number for number in value]
+        return function(x, tuple(map(one, index)) if isinstance(index, tuple) else one(index), *numbers)
+
+    return t.operate(run, x, index, *value)
+
+
+@rule(TensorBase.__bool__, TensorBase.is_nonzero, torch.is_nonzero)
+def _truth(t: TorchTracer, _: Any, x: Any) -> bool:
+    return t.operate(lambda x: t.number_in(x if x.dtype is torch.bool else x != 0), x)
+
+
+rule(TensorBase.item)(lambda t, _, x: t.operate(t.number_in, x))
+rule(TensorBase.__float__)(lambda t, _, x: t.call(float, t.operate(t.number_in, x)))
+rule(TensorBase.__int__)(lambda t, _, x: t.call(int, t.operate(t.number_in, x)))
+
+
+@rule(TensorBase.__index__)
+def _index(t: TorchTracer, _: Any, x: Any) -> Any:
+    if t.class_of(number := t.operate(t.number_in, x)) is float:
+        raise TypeError("only an integer tensor can be an index")
+    return t.call(int, number)
+
+
+@rule(TensorBase.tolist)
+def _to_list(t: TorchTracer, function: Any, x: Any) -> Any:
+    def listed(x: Recorded) -> Any:
+        value = x.held.read()
+        if math.prod(map(int, x.shape)) > _LISTED or x.dtype is torch.bool or t.evaluator.is_constant(value):
+            return t.really(function, t.fix_value(value))
+        return [listed(row) for row in x.unbind()] if x.dim() else t.number_in(x)
+
+    return t.operate(lambda x: listed(x.detach()), x)
+
+
+@rule(TensorBase.is_inference, torch.is_inference)
+def _is_inference(t: TorchTracer, _: Any, x: Any) -> bool:
+    cell = t.lifted(x).held.cell
+    return cell.inference if cell.outside is None else t.query(TensorBase.is_inference, cell.outside)
+
+
+@rule(torch_internals.make_subclass)
+def _make_subclass(t: TorchTracer, _: Any, cls: type, data: Any, require_grad: bool = False) -> Any:
+    if cls is not torch.nn.Parameter and cls is not torch.Tensor:
+        t.refuse(f"making a {cls.__name__}")
+    made = t.operate(lambda data: data.data.requires_grad_(require_grad), data)
+    made.held.cls = cls
+    return made
+
+
+@rule(TensorBase.requires_grad_)
+def _set_requires_grad(t: TorchTracer, function: Any, x: Any, requires_grad: bool = True) -> Any:
+    if type(x) is not Recorded:
+        t.ask(x, "is_leaf")
+    return t.operate(function, x, requires_grad)
+
+
+@rule(TensorBase.detach_, TensorBase.retain_grad)
+def _change_history(t: TorchTracer, function: Any, x: Any) -> Any:
+    if type(x) is not Recorded and not t.ask(x, "is_leaf"):
+        t.refuse(f"{function.__name__} on a tensor whose gradient history began before the call")
+    return t.operate(function, x)
+
+
+def _read_attribute(t: TorchTracer, x: Any, descriptor: Any, name: str) -> Any:
+    if name == "grad" and type(x) is not Recorded:
+        return t.really(t.slot, x, descriptor, name)
+    if name in ("is_leaf", "grad_fn") and type(x) is not Recorded:
+        t.ask(x, "is_leaf")
+    elif name not in _METADATA and (
+        type(x) is not Recorded or name not in ("grad", "grad_fn", "is_leaf", "retains_grad")
+    ):
+        t.refuse(f"Tensor.{name}")
+    return t.operate(descriptor.__get__, x)
+
+
+def _write_attribute(t: TorchTracer, x: Any, name: str, value: Any = None) -> None:
+    if name == "requires_grad":
+        _set_requires_grad(t, TensorBase.requires_grad_, x, value)
+    elif name == "grad" and type(x) is not Recorded:
+        if value is not None:  # so that the guards cover what torch checks
+            t.lifted((x, value))
+        t.set_part(x, "grad", value)
+        t.gradients[id(x)] = x
+    elif name == "grad":
+        t.operate(setattr, x, name, value)
+    elif name == "data":
+        t.operate(t.recorder.become, x, value)
+        if type(x) is not Recorded:
+            t.effect(setattr, x, name, t.operate(TensorBase.detach, value))
+    else:
+        t.refuse(f"setting Tensor.{name}")
+
+
+TENSOR_SLOTS.update(read=_read_attribute, write=_write_attribute)
 
 
 @rule(torch_internals.OpOverload.__call__, torch_internals.OpOverloadPacket.__call__)
-def _registered_operator(t: Any, call: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _registered_operator(t: TorchTracer, _: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
     namespace, name, *_ = t.unwatched(str, op).split(".")
-    if namespace not in ("aten", "profiler"):
-        t.refuse(f"the custom operator {namespace}.{name}")
+    return _named_operator(t, name if namespace == "aten" else "", op, args, kwargs)
 
-    def run(*args: Any, **kwargs: Any) -> Any:
-        return Tracer.unwatched(t, op, *args, **kwargs)
 
-    run.__name__ = name
-    return _operator(t, run, *args, **kwargs)
+@rule(torch_internals.call_module)
+def _call_module(t: TorchTracer, function: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return t.call_module(module, t.twin(function), args, kwargs)
 
+
+@rule(torch_internals.check)
+def _check(t: TorchTracer, _: Any, condition: Any, message: Any = None) -> None:
+    if not t.truth(condition):
+        t.failed(RuntimeError("a condition given to torch._check is false"), [])
+
+
+@rule(torch.Size.numel)
+def _elements(t: TorchTracer, _: Any, shape: Any) -> Any:
+    return t.call(math.prod, shape)
+
+
+# Settings of the thread. They really change while the call is recorded, and are then put back.
+
+
+def _setting(getter: Any, setter: Any, default: tuple[str, ...] = ()) -> None:
+    def get(t: TorchTracer, _: Any, *key: Any) -> Any:
+        key = key or default
+        return getter(*key) if (getter, *key) in t.settings else builtin_rules.asks(t, getter, *key)
+
+    def change(t: TorchTracer, _: Any, *args: Any) -> None:
+        *key, value = t.inspected(args)
+        key = key or [*default]
+        t.settings.setdefault((getter, *key), (setter, get(t, getter, *key)))
+        setter(*key, value)
+
+    rule(getter)(get)
+    rule(setter)(change)
+
+
+_setting(torch.is_autocast_enabled, torch.set_autocast_enabled, ("cuda",))
+_setting(torch.get_autocast_dtype, torch.set_autocast_dtype)
+_setting(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled)
+rule(torch.autocast_increment_nesting, torch.autocast_decrement_nesting)(lambda t, _: 1)
+rule(torch_internals.set_grad_enabled, torch.is_grad_enabled, torch.get_default_dtype)(builtin_rules.reads)
+rule(torch.is_inference_mode_enabled)(lambda t, _: t.inference)
+
+
+class _InferenceMode:
+    def __init__(self, t: TorchTracer, on: bool) -> None:
+        def swap(inference: bool, grad: bool) -> tuple[bool, bool]:
+            before, t.inference = (t.inference, torch.is_grad_enabled()), inference
+            torch_internals.set_grad_enabled(grad)
+            return before
+
+        self.swap, self.state = swap, (on, not on)
+
+    def __enter__(self) -> None:
+        self.state = self.swap(*self.state)
+
+    def __exit__(self, *exception: Any) -> None:
+        self.__enter__()
+
+
+rule(torch_internals.InferenceMode)(lambda t, _, on: _InferenceMode(t, on))
 
 _OPERATORS = {
     id(getattr(space, name)) for space in torch_internals.OPERATOR_NAMESPACES for name in dir(space) if name[:2] != "__"
 }
 
 
+def _harmless(t: TorchTracer, function: Any, /, *args: Any) -> Any:
+    return t.really(function, *args)
+
+
 def _torch_callable(function: Any) -> Rule | None:
     owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
     if id(function) in _OPERATORS or owner is TensorBase or type(function) is type(torch.FloatTensor):
-        return _operator
-    if any(function == harmless for harmless in torch_internals.HARMLESS):
-        return builtin_rules.stores
+        return operator_rule
     module, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "")
     if (module == "torch" or module.startswith("torch._C")) and name.startswith(torch_internals.QUERY_PREFIXES):
         return builtin_rules.asks
     return None
 
 
+def _unwrapped(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return t.call(t.get_attribute(function, "__wrapped__"), *args, **kwargs)
+
+
+def _tensor_type_check(t: TorchTracer, function: Any, cls: Any, value: Any) -> bool:
+    return issubclass(type(value), TensorBase) and t.operate(functools.partial(function, cls), value)
+
+
 FAMILIES.append(_torch_callable)
+DISABLING.add(torch_internals.DISABLED)
+NAMED.update(dict.fromkeys(torch_internals.ANNOTATIONS, lambda t, _, owner, *args, **kwargs: None))
+NAMED[torch_internals.HIDDEN_FROM_DYNAMO] = _unwrapped
 PURE_CODE.add(id(torch.Tensor.__hash__.__code__))
 kinds.SCALARS.update((torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo))
 kinds.PINNED.update((torch_internals.OpOverload, torch_internals.OpOverloadPacket))
-protocols.TRANSPARENT.add(TensorBase)
+protocols.TRANSPARENT.update((TensorBase, torch.Generator))
 container_rules.declare_tuple(torch.Size)
-rule(torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype)(builtin_rules.stores)
-rule(torch.is_autocast_enabled, type(torch.FloatTensor).__instancecheck__)(builtin_rules.stores)
-rule(torch.Tensor)(_operator)
+rule(*torch_internals.HARMLESS)(_harmless)
+rule(type(torch.FloatTensor).__instancecheck__)(_tensor_type_check)
+rule(torch.Tensor, torch_internals.group_tensors, torch_internals.infer_size)(operator_rule)
+rule(torch.sym_int)(lambda t, _, x: t.call(int, x))
+rule(torch.sym_float)(lambda t, _, x: t.call(float, x))
+rule(torch.sym_max, torch.sym_min)(lambda t, function, *pair: t.call(max if function is torch.sym_max else min, *pair))
+rule(torch.sym_not)(lambda t, _, x: t.call(operator.not_, x))

@@ -12,6 +12,7 @@ from drypoint.ir.graph import TensorType as Type
 from drypoint.ir.sizes import Shape, Sym, Symbol, linear
 
 _PREDICATE = Type(DType.bool, ())
+STEERED = "a tensor's value was used in Python"  # the message of a check whose failure calls for another recording
 
 
 class Arguments(NamedTuple):
@@ -20,12 +21,18 @@ class Arguments(NamedTuple):
     An argument is a literal, a size, or a tagged tuple: `("tensor", i)` and `("number", i)` are operand `i`, and
     `("list", ...)` holds more arguments. The operands at `written` are changed: their new contents lead the results.
     `scalars` is the `repr` of what the operator gave besides tensors, which must come out the same at each run.
+    A `seeded` call takes the state of its random generator as its last operand, and gives the new one last.
     """
 
     positional: tuple[Any, ...]
     named: tuple[tuple[str, Any], ...] = ()
     written: tuple[int, ...] = ()
     scalars: str = ""
+    seeded: bool = False
+
+
+def is_seeded(attrs: dict[str, Any]) -> bool:
+    return Arguments(*attrs["arguments"]).seeded
 
 
 def _results(graph: Graph, operands: Sequence[Type]) -> list[Type]:

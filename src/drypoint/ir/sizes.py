@@ -311,6 +311,16 @@ def _hint(size: Sym) -> int:
     return evaluate(size, operator.attrgetter("hint"), {**FUNCTIONS, "//": lambda a, b: a // (b or 1)})
 
 
+def typical(size: Size) -> int:
+    """Like `hint`, but with no symbol at 0 or 1, where strides would tie."""
+    return size if isinstance(size, int) else _typical(size)
+
+
+@_remembered
+def _typical(size: Sym) -> int:
+    return evaluate(size, lambda symbol: max(symbol.hint, 2), {**FUNCTIONS, "//": lambda a, b: a // (b or 1)})
+
+
 def symbols(item: object) -> Iterator[Symbol]:
     """The symbols in a size, or anywhere in nested tuples, with repeats."""
     if isinstance(item, Symbol):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from drypoint.ir.sizes import Shape, Size, divide, hint
+from drypoint.ir.sizes import Shape, Size, divide, typical
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ def dense(shape: Shape, order: Sequence[int] | None = None) -> Shape:
 
 def memory_order(strides: Shape) -> tuple[int, ...]:
     """The axes, outermost first."""
-    return tuple(sorted(range(len(strides)), key=lambda axis: -abs(hint(strides[axis]))))
+    return tuple(sorted(range(len(strides)), key=lambda axis: -abs(typical(strides[axis]))))
 
 
 def same(shape: Shape, a: Shape, b: Shape) -> bool:

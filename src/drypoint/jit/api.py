@@ -1,46 +1,106 @@
-"""`compile` and `explain`. Neither imports torch until it is called."""
+"""`compile` and its companions. None imports torch until it is called."""
 
 import functools
 import os
+import sys
+import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
 if TYPE_CHECKING:
     from drypoint.jit.report import Report
 
 F = TypeVar("F", bound=Callable[..., Any])
+_noticed: list[bool] = []
+
+
+class _Settings(TypedDict, total=False):
+    fullgraph: bool
+    dynamic: bool | None
+    freeze: bool
+    disable: bool
+    mode: str | None
+    backend: object
+    options: object
 
 
 @overload
-def compile(f: F, *, fullgraph: bool = False, dynamic: bool | None = None, freeze: bool = False) -> F: ...
+def compile(f: F, **settings: Unpack[_Settings]) -> F: ...
 @overload
-def compile(*, fullgraph: bool = False, dynamic: bool | None = None, freeze: bool = False) -> Callable[[F], F]: ...
-def compile(f: Any = None, *, fullgraph: bool = False, dynamic: bool | None = None, freeze: bool = False) -> Any:
+def compile(**settings: Unpack[_Settings]) -> Callable[[F], F]: ...
+def compile(  # type: ignore[misc]
+    f: Any = None,
+    *,
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    freeze: bool = False,
+    disable: bool = False,
+    mode: str | None = None,
+    backend: object = None,
+    options: object = None,
+) -> Any:
     """A stand-in for the module, function or method `f` that gives the same results, from native code.
 
-    The first call is recorded as it runs. A later one runs the recording if all that it read is still the same, and
-    is recorded in turn if not. A call that cannot be recorded runs eagerly; `explain` says why.
+    The first call is recorded, and runs eagerly. A later one runs the recording if all that it read is still the same,
+    and is recorded in turn if not. Code that cannot be recorded runs in Python, and what it calls is compiled.
 
     Args:
         f: What to compile. Left out, the result is a decorator.
-        fullgraph: Raise `CaptureError` for a call that cannot be recorded.
-        dynamic: Accepted as in `torch.compile`. Whatever its value, each new set of sizes is recorded.
+        fullgraph: Raise `CaptureError` for a call that cannot be recorded whole.
+        dynamic: When sizes become symbolic: once they have changed (None), at once (True), or never (False).
         freeze: Your promise that parameters and buffers stay as they are, so that they may be packed and folded.
+        disable: Give `f` back as it is.
+        mode, backend, options: Accepted as in `torch.compile`. They have no effect.
     """
-    for name, value in {
-        "fullgraph": fullgraph,
-        "dynamic": False if dynamic is None else dynamic,
-        "freeze": freeze,
-    }.items():
-        if not isinstance(value, bool):
+    flags = {"fullgraph": fullgraph, "dynamic": dynamic, "freeze": freeze, "disable": disable}
+    for name, value in flags.items():
+        if not isinstance(value, bool) and (name, value) != ("dynamic", None):
             raise TypeError(f"drypoint.compile: {name} must be True or False, not {value!r}")
+    if any(value is not None for value in (mode, backend, options)) and not _noticed:
+        _noticed.append(True)
+        warnings.warn("drypoint: mode, backend and options are torch.compile's, and have no effect here", stacklevel=2)
     if f is None:
-        return functools.partial(compile, fullgraph=fullgraph, dynamic=dynamic, freeze=freeze)
-    if os.environ.get("DRYPOINT_DISABLE", "0") not in ("", "0") and callable(f):
+        return functools.partial(compile, fullgraph=fullgraph, dynamic=dynamic, freeze=freeze, disable=disable)
+    if (disable or os.environ.get("DRYPOINT_DISABLE", "0") not in ("", "0")) and callable(f):
         return f
+    from drypoint.capture.recording import Options
     from drypoint.jit.wrappers import wrap
 
-    return wrap(f, {"fullgraph": fullgraph, "freeze": freeze})
+    return wrap(f, Options(fullgraph, dynamic, freeze))
+
+
+@overload
+def disable(f: F, recursive: bool = True, *, reason: str | None = None) -> F: ...
+@overload
+def disable(*, recursive: bool = True, reason: str | None = None) -> Callable[[F], F]: ...
+def disable(f: Any = None, recursive: bool = True, *, reason: str | None = None) -> Any:
+    """Keep a function, a module or a class's `forward` out of compiled callers: it always runs in Python.
+
+    Args:
+        f: What to exclude. Left out, the result is a decorator.
+        recursive: Whether all that it calls is excluded too.
+        reason: For the reader of your code.
+    """
+    if f is None:
+        return functools.partial(disable, recursive=recursive, reason=reason)
+    if not callable(f):
+        raise TypeError(f"drypoint.disable takes a function, a module or a class, not a {type(f).__name__}")
+    if hasattr(f, "forward"):
+        f.forward = disable(f.forward, recursive)
+        return f
+
+    @functools.wraps(f)
+    def excluded(*args: Any, **kwargs: Any) -> Any:
+        return f(*args, **kwargs)
+
+    vars(excluded)["_drypoint_disable"] = recursive
+    return excluded
+
+
+def reset() -> None:
+    """Forget every recording, and free its code. Compiled callables start afresh at their next call."""
+    if dispatcher := sys.modules.get("drypoint.jit.dispatcher"):
+        dispatcher.reset()
 
 
 def explain(compiled: Callable[..., Any]) -> "Report":

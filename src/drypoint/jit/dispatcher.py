@@ -1,46 +1,100 @@
-"""Decide how each call of a compiled callable runs: on a variant that matches, recorded, or eagerly."""
+"""Decide how each call of a compiled callable runs: on a variant that matches, in parts, or eagerly.
 
+A call that matches no variant is recorded, which changes nothing, and then runs eagerly. So the recording is kept only
+if eager accepts the call, and a state that never comes back, such as an optimizer's first step, is never compiled.
+"""
+
+import os
 import sys
+import threading
 import warnings
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
 from drypoint._errors import CaptureError
 from drypoint.capture import torch_internals
 from drypoint.capture.python import bytecode
-from drypoint.capture.python.sources import compile_guards, items
-from drypoint.capture.recording import Recording, Refusal, Refused, record
+from drypoint.capture.python.sources import Guard, compile_guards, items
+from drypoint.capture.recording import History, Options, Recording, Refusal, Refused, record
+from drypoint.capture.torch_calls import Diverged
 from drypoint.codegen import host_target
+from drypoint.execution.native import Failure
+from drypoint.ir import control
+from drypoint.jit.descent import Family
 from drypoint.jit.variant import Variant
 from drypoint.runtime import elf
 
 MAX_RECORDINGS = 16
-_MISS_ALLOWANCE = 8  # a variant is dropped when this many more runs have been abandoned than have finished
+_CALLS_PER_RECORDING = 256  # so many compiled calls earn one more recording
+_MAX_VARIANTS = 32
+_MAX_REFUSALS = 6  # after that, any call that matches no variant runs in parts
+_PATIENCE = 8  # with calls that gain nothing from what they try
 _Kwargs = dict[str, Any]
+_Miss = tuple[Variant, int | Failure] | None  # the variant that came nearest, and its guard or check that failed
 
 _warned: set[str] = set()  # of what stops all compilation in this process
+_dispatchers: weakref.WeakSet["Dispatcher"] = weakref.WeakSet()
 
 
-def _warn(message: str) -> None:
+class _Thread(threading.local):
+    covered = False  # whether the call under way has just been recorded whole, compiled callables inside it included
+
+
+_thread = _Thread()
+
+
+def warn(message: str) -> None:
     frame, level = sys._getframe(1), 2
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("drypoint."):
         frame, level = frame.f_back, level + 1
     warnings.warn(f"drypoint: {message}", RuntimeWarning, stacklevel=level)
 
 
+def reset() -> None:
+    for dispatcher in list(_dispatchers):
+        dispatcher.reset()
+
+
+def _after_fork() -> None:
+    for dispatcher in list(_dispatchers):
+        dispatcher.lock = dispatcher.lock and threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+class _Broken(NamedTuple):
+    """Calls that are known to be refused. Without a `refusal`, they run eagerly and not in parts."""
+
+    modes: tuple[Any, ...]
+    match: Callable[..., Any]
+    refusal: Refusal | None
+
+
 class Dispatcher:
     """The function is passed to each call and not kept, so methods of many objects can share one dispatcher."""
 
-    def __init__(self, name: str, fullgraph: bool, freeze: bool) -> None:
-        self.name, self.fullgraph, self.freeze = name, fullgraph, freeze
-        self.target = host_target()
+    def __init__(self, name: str, options: Options, family: Family | None = None) -> None:
+        self.name, self.options, self.target = name, options, host_target()
+        self._root = family and weakref.proxy(family)
+        self.reset()
+        _dispatchers.add(self)
+
+    def reset(self) -> None:
         self.variants: tuple[Variant, ...] = ()  # replaced, never changed, so that threads need no lock
         self.refusals: list[Refusal] = []
         self.reasons: list[str] = []  # why each recording was made
         self.compiled_calls = 0
-        self._eager: tuple[tuple[tuple[Any, ...], Any], ...] = ()  # modes and guards of calls known to be refused
-        self._recording = True
+        self.is_idle = False  # whether nothing is to be gained any more, so that calls go straight to eager
+        self.lock: Any = None  # once a variant has effects, calls take turns, or they would lose each other's
+        self.family: Family = self._root or _new_family(self.options)
+        self._history = History()
+        self._broken: tuple[_Broken, ...] = ()
+        self._refused = self._wasted = self._fruitless = 0
         try:
             if not bytecode.SUPPORTED:
                 raise elf.LoadError(f"this Python ({sys.implementation.cache_tag}) is not one that it knows")
@@ -48,13 +102,20 @@ class Dispatcher:
         except elf.LoadError as error:
             self._unavailable(error)
 
+    @property
+    def children(self) -> list["Dispatcher"]:
+        """Those of what its broken calls have called."""
+        return [] if self._root else self.family.children
+
     def _unavailable(self, error: elf.LoadError) -> None:
-        self.variants, self._recording = (), False
+        self.variants, self.is_idle = (), True
         if str(error) not in _warned:
             _warned.add(str(error))
-            _warn(f"running eagerly, because {error}")
+            warn(f"running eagerly, because {error}")
 
     def __call__(self, function: Any, args: tuple[Any, ...], kwargs: _Kwargs) -> Any:
+        if self.is_idle or _thread.covered:
+            return function(*args, **kwargs)
         if not torch_internals.profiler_enabled():
             return self._call(function, args, kwargs)
         with torch.profiler.record_function(f"drypoint::{self.name}"):
@@ -62,90 +123,152 @@ class Dispatcher:
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: _Kwargs) -> Any:
         modes = torch_internals.modes()
-        miss: Any = None  # the first variant tried, and the guard (from 0) or the check (from -1) that failed
+        if self.lock is None:
+            done, outcome = self._try_variants(modes, function, args, kwargs)
+        else:
+            with self.lock:
+                done, outcome = self._try_variants(modes, function, args, kwargs)
+        return outcome if done else self._missed(modes, outcome, function, args, kwargs)
+
+    def _try_variants(self, modes: tuple[Any, ...], function: Any, args: Any, kwargs: _Kwargs) -> tuple[bool, Any]:
+        """True and the result, or False and the nearest miss."""
+        miss: _Miss = None
         for variant in self.variants:
             if variant.modes != modes:
                 continue
             values = variant.match(function, args, kwargs)
             if type(values) is int:
-                miss = miss or (variant, values)
+                if miss is None or (type(miss[1]) is int and values > miss[1]):
+                    miss = variant, values
                 continue
-            executable = variant.executable or self._build(variant, values[0])
-            if executable is None:
-                return function(*args, **kwargs)
-            outputs = variant.allocate()
-            status = variant.run(executable, values[0], outputs)
-            if not status:
-                variant.hits += 1
-                self.compiled_calls += 1
-                if variant is not self.variants[0]:
-                    self._put_first(variant)
-                return variant.finish(values, outputs)
-            if status > 0 and executable.plan.checks[status - 1].error:
-                return function(*args, **kwargs)  # raises
-            miss = (variant, -status if status > 0 else None)
-            variant.misses += 1
-            if variant.misses > variant.hits + _MISS_ALLOWANCE and not self._recording:
-                self.variants = tuple(other for other in self.variants if other is not variant)
+            if variant.native.executable is None and not self._build(variant, values[0]):
+                break
+            try:
+                outputs = variant.run(values)
+            except Failure as failure:
+                miss = variant, failure
+                if _is_for_eager(failure):
+                    break
+                continue
+            variant.hits += 1
+            self.compiled_calls += 1
+            self.family.compiled_calls += 1
+            if variant is not self.variants[0]:
+                self._put_first(variant)
+            return True, variant.finish(values, outputs)
+        return False, miss
+
+    def _missed(self, modes: tuple[Any, ...], miss: _Miss, function: Any, args: Any, kwargs: _Kwargs) -> Any:
         intercepted = modes[-1]
-        if intercepted or any(m == modes and match(function, args, kwargs) == () for m, match in self._eager):
+        if intercepted or self.is_idle or (miss and isinstance(miss[1], Failure) and _is_for_eager(miss[1])):
             return function(*args, **kwargs)
-        if self._recording and len(self.reasons) >= MAX_RECORDINGS:
-            self._give_up(f"{self.name} was recorded {MAX_RECORDINGS} times, and now {self._reason(miss)}")
-        return self._record(function, args, kwargs, modes, miss) if self._recording else function(*args, **kwargs)
-
-    def _put_first(self, variant: Variant) -> None:
-        self.variants = (variant, *(other for other in self.variants if other is not variant))
-
-    def _give_up(self, cause: str) -> None:
-        if self.fullgraph:
-            raise CaptureError(
-                "too-many-recordings", cause, hint="keep sizes and Python values the same between calls."
-            )
-        self._recording = False
-        _warn(f"{cause}. Calls that match no recording run eagerly from here on.")
-
-    def _reason(self, miss: Any) -> str:
-        if miss is None:
-            return "grad mode, autocast or the default dtype is new" if self.variants else "there was no recording"
-        variant, number = miss
-        if number is None:
-            return "an op left to torch gave another size or value"
-        if number >= 0:
-            return f"this no longer holds: {variant.guards[number]}"
-        check = variant.executable.plan.checks[-number - 1]
-        return f"{check.message}, and has changed    # {check.location}"
-
-    def _record(self, function: Any, args: tuple[Any, ...], kwargs: _Kwargs, modes: tuple[Any, ...], miss: Any) -> Any:
-        result, recording = record(function, args, kwargs, self.name, self.freeze)
-        self.reasons.append(self._reason(miss))
-        if isinstance(recording, Recording):
-            self._put_first(Variant(recording, modes, self.target))
-        else:
-            self._refuse(recording, modes)
+        if self._refused >= _MAX_REFUSALS and self.refusals:
+            return self._in_parts(self.refusals[-1], function, args, kwargs)
+        for broken in self._broken:
+            if broken.modes == modes and broken.match(function, args, kwargs) == ():
+                return self._in_parts(broken.refusal, function, args, kwargs)
+        if len(self.reasons) >= MAX_RECORDINGS + self.compiled_calls // _CALLS_PER_RECORDING:
+            return self._unsettled(miss, function, args, kwargs)
+        reason = self._reason(miss, function, args, kwargs)
+        outcome = record(function, args, kwargs, self.name, self.options, self._history)
+        if isinstance(outcome, Refused):
+            return self._refuse(outcome, reason, modes, function, args, kwargs)
+        self.reasons.append(reason)
+        covered, _thread.covered = _thread.covered, True
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            _thread.covered = covered
+        self._keep(outcome, modes)
         return result
 
-    def _refuse(self, refused: Refused, modes: tuple[Any, ...]) -> None:
-        cause, file, line, _ = refused.refusal
-        if self.fullgraph:
-            self.reasons.pop()
-            hint = "move it out of the compiled call, or drop fullgraph=True to run this call eagerly."
-            raise CaptureError("unsupported", f"{cause} cannot be recorded", file, line, hint)
-        # Once may be a first-time initialisation. Twice, and such calls go straight to eager.
-        if any(earlier[:3] == (cause, file, line) for earlier in self.refusals):
-            self._eager += ((modes, compile_guards(refused.guards, items([]))),)
-        else:
-            self.refusals.append(refused.refusal)
+    def _keep(self, recording: Recording, modes: tuple[Any, ...]) -> None:
+        if self._root and not any(node.op is control.call for node in recording.graph.nodes):
+            self.is_idle = not self.variants  # plain Python is faster than its guards
+            return
+        if recording.stateful and self.lock is None:
+            self.lock = threading.RLock()
+        self._put_first(Variant(recording, modes, self.target))
 
-    def _build(self, variant: Variant, addresses: tuple[int, ...]) -> Any:
+    def _put_first(self, variant: Variant) -> None:
+        self.variants = (variant, *(other for other in self.variants if other is not variant))[:_MAX_VARIANTS]
+
+    def _remember(self, modes: tuple[Any, ...], guards: list[Guard], refusal: Refusal | None) -> None:
+        self._broken = (_Broken(modes, compile_guards(guards, items([])), refusal), *self._broken)[:_MAX_VARIANTS]
+
+    def _refuse(self, refused: Refused, reason: str, modes: Any, function: Any, args: Any, kwargs: _Kwargs) -> Any:
+        refusal = refused.refusal
+        if refused.error is not None:
+            try:
+                result = function(*args, **kwargs)  # it raises, unless the error was the recording's alone
+            except Exception:
+                if not refused.checked:
+                    self._remember(modes, refused.guards, None)
+                raise
+        if self.options.fullgraph:
+            hint = "move it out of the compiled call, or drop fullgraph=True to run this part in Python."
+            raise CaptureError("unsupported", f"{refusal.cause} cannot be recorded", refusal.file, refusal.line, hint)
+        self.reasons.append(reason)
+        self._refused += 1
+        # Once may be a first-time initialisation. Twice, and such calls are not recorded again.
+        if not any(earlier[:3] == refusal[:3] for earlier in self.refusals):
+            self.refusals.append(refusal)
+        elif not refused.checked:
+            self._remember(modes, refused.guards, refusal)
+        return result if refused.error is not None else self._in_parts(refusal, function, args, kwargs)
+
+    def _in_parts(self, refusal: Refusal | None, function: Any, args: Any, kwargs: _Kwargs) -> Any:
+        if refusal is None or self._fruitless > _PATIENCE:
+            self.is_idle = not self.variants and refusal is not None
+            return function(*args, **kwargs)
+        before = self.family.compiled_calls
+        result = self.family.run(function, args, kwargs, refusal.stack)
+        self._fruitless = 0 if self.family.compiled_calls > before else self._fruitless + 1
+        return result
+
+    def _unsettled(self, miss: _Miss, function: Any, args: Any, kwargs: _Kwargs) -> Any:
+        if self.options.fullgraph or not self.family.warned:
+            cause = f"{self.name} was recorded {len(self.reasons)} times, and now "
+            cause += self._reason(miss, function, args, kwargs)
+            if self.options.fullgraph:
+                raise CaptureError("too-many-recordings", cause, hint="keep that value the same between calls.")
+            self.family.warned = True
+            warn(f"{cause}\nCalls that match no recording run in Python from here on.")
+        self._wasted += 1
+        if self._wasted > _PATIENCE + self.compiled_calls:
+            self.variants = self._broken = ()
+        return self._in_parts(Refusal("", "", 0), function, args, kwargs)
+
+    def _reason(self, miss: _Miss, function: Any, args: Any, kwargs: _Kwargs) -> str:
+        if miss is None:
+            return "grad mode, autocast or the default dtype is new" if self.variants else "there was no recording"
+        variant, cause = miss
+        if isinstance(cause, int):
+            return f"this no longer holds: {variant.guards[cause].failure(function, args, kwargs)}"
+        return f"{cause.check.message}, and has changed    # {cause.check.location}" if cause.check else str(cause)
+
+    def _build(self, variant: Variant, addresses: tuple[int, ...]) -> bool:
         try:
-            return variant.build(addresses)
+            variant.native.build(addresses)
         except elf.LoadError as error:
             self._unavailable(error)
         except Exception as error:
-            if self.fullgraph:
+            if self.options.fullgraph:
                 raise
             self.variants = tuple(other for other in self.variants if other is not variant)
-            self._eager += ((variant.modes, compile_guards(variant.guards, items([]))),)
-            _warn(f"running {self.name} eagerly, because of a fault in the compiler: {error!r}")
-        return None
+            self._remember(variant.modes, variant.guards, None)
+            warn(f"running {self.name} eagerly, because of a fault in the compiler: {error!r}")
+        return variant.native.executable is not None
+
+
+def _new_family(options: Options) -> Family:
+    family: Family = Family(lambda name: Dispatcher(name, options, reference()))
+    reference = weakref.ref(family)
+    return family
+
+
+def _is_for_eager(failure: Failure) -> bool:
+    """Whether another recording would not help: eager raises, or has a quirk here that the graph does not follow."""
+    if failure.check:
+        return failure.check.error or failure.check.message != control.STEERED
+    return failure.error is not None and not isinstance(failure.error, Diverged)

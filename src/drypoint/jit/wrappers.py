@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import nn
 
-from drypoint.capture.recording import is_recording
+from drypoint.capture.python.tracer import Tracer, rule
+from drypoint.capture.recording import Options
 from drypoint.jit.dispatcher import Dispatcher
 
 
@@ -21,15 +22,13 @@ def _name(function: Any) -> str:
 class CompiledFunction:
     __slots__ = ("__dict__", "__weakref__", "_dispatcher", "_function", "_options")
 
-    def __init__(self, function: Callable[..., Any], options: dict[str, bool], name: str = "") -> None:
+    def __init__(self, function: Callable[..., Any], options: Options, name: str = "") -> None:
         if not isinstance(function, nn.Module):
             functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
-        self._dispatcher = Dispatcher(name or _name(function), **options)
+        self._dispatcher = Dispatcher(name or _name(function), options)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_recording():  # an outer compiled call takes this one in
-            return self._function(*args, **kwargs)
         return self._dispatcher(self._function, args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -51,7 +50,7 @@ class CompiledFunction:
 class CompiledModule(nn.Module):
     """Calls are compiled. All else is the original module's, so state and `state_dict` keys are shared with it."""
 
-    def __init__(self, module: nn.Module, options: dict[str, bool]) -> None:
+    def __init__(self, module: nn.Module, options: Options) -> None:
         # `forward` skips the module's own hooks, so it is a callable of its own.
         forward = CompiledFunction(functools.partial(_forward, module), options, _name(module) + ".forward")
         _own(self).update(module=module, options=options, call=CompiledFunction(module, options), forward=forward)
@@ -108,7 +107,15 @@ for _function in (len, iter, bool, repr, dir, operator.getitem, operator.setitem
     setattr(CompiledModule, f"__{_function.__name__}__", _delegate(_function))
 
 
-def wrap(function: Any, options: dict[str, bool]) -> Any:
+@rule(CompiledFunction.__call__, CompiledModule.__call__)
+def _take_in(t: Tracer, _: Any, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An outer recording goes through to what was compiled."""
+    if type(compiled) is CompiledModule:
+        return t.call(t.item(t.namespace(compiled), "module"), *args, **kwargs)
+    return t.call(t.get_attribute(compiled, "_function"), *args, **kwargs)
+
+
+def wrap(function: Any, options: Options) -> Any:
     if not callable(function):
         raise TypeError(f"drypoint.compile takes a module, a function or a method, not a {type(function).__name__}")
     if type(function) is CompiledModule:
@@ -119,7 +126,7 @@ def wrap(function: Any, options: dict[str, bool]) -> Any:
 def dispatchers(compiled: Any) -> list[Dispatcher]:
     compiled = compiled.__func__ if isinstance(compiled, types.MethodType) else compiled
     if type(compiled) is CompiledModule:
-        return [_own(compiled)[name]._dispatcher for name in ("call", "forward")]
+        return [found for name in ("call", "forward") for found in dispatchers(_own(compiled)[name])]
     if type(compiled) is not CompiledFunction:
         raise TypeError(f"expected what drypoint.compile returns, not a {type(compiled).__name__}")
-    return [compiled._dispatcher]
+    return [compiled._dispatcher, *compiled._dispatcher.children]

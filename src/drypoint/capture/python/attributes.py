@@ -2,6 +2,7 @@
 
 import threading
 from types import (
+    CellType,
     FunctionType,
     GetSetDescriptorType,
     MemberDescriptorType,
@@ -10,11 +11,10 @@ from types import (
     ModuleType,
     WrapperDescriptorType,
 )
-from typing import Any
+from typing import Any, NoReturn
 
 from drypoint.capture.python import kinds
-from drypoint.capture.python.hooks import Hooks
-from drypoint.capture.python.kinds import C_CALLABLES
+from drypoint.capture.python.kinds import C_CALLABLES, UNKNOWNS
 from drypoint.capture.python.sources import MISSING
 from drypoint.capture.python.state import State
 
@@ -23,25 +23,36 @@ _METHODS = frozenset((FunctionType, MethodDescriptorType, WrapperDescriptorType)
 _local: Any = threading.local
 
 
-class Attributes(State, Hooks):
+class Attributes(State):
+    def callee(self, function: Any) -> Any:
+        """Something that does the same as `function`, but where it can be seen."""
+        raise NotImplementedError
+
+    def refuse(self, cause: str) -> NoReturn:
+        raise NotImplementedError
+
+    def fixed(self, unknown: Any) -> Any:
+        """The value that a stand-in has in this call. The recording then holds for that value only."""
+        raise NotImplementedError
+
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.callee(function)(*args, **kwargs)
 
     def special(self, owner: Any, name: str) -> Any:
         """A special method, bound, or MISSING."""
-        found = self.lookup(type(owner), name)
+        found = self.lookup(cls := self.class_of(owner), name)
         if type(found) in _METHODS:
             return MethodType(found, owner)
-        return found if found is MISSING or found is None else self.bind(found, owner, type(owner), name)
+        return found if found is MISSING or found is None else self.bind(found, owner, cls, name)
 
     def overrides(self, owner: Any, name: str) -> bool:
         """Whether that special method exists and is not C's."""
-        found = self.lookup(type(owner), name)
+        found = self.lookup(self.class_of(owner), name)
         return found is not MISSING and found is not None and type(found) not in C_CALLABLES
 
     def bind(self, found: Any, instance: Any, cls: type, name: str) -> Any:
         """Apply the descriptor protocol to a class's attribute. `instance` is MISSING for access through the class."""
-        kind = type(found)
+        kind = self.class_of(found)
         if kind is FunctionType:
             return found if instance is MISSING else MethodType(found, instance)
         getter = self.lookup(kind, "__get__")
@@ -62,25 +73,36 @@ class Attributes(State, Hooks):
 
     def read_slot(self, instance: Any, descriptor: Any, name: str) -> Any:
         if name == "__class__":
-            return type(instance)
+            return self.class_of(instance)
         if name == "__dict__" and issubclass(type(instance), type):
             self.class_namespace(instance, kinds.class_dict(instance))
         elif name == "__dict__":
             return self.namespace(instance)
         elif name in ("__globals__", "__builtins__"):
             return self.scope(descriptor.__get__(instance))
+        elif type(instance) is CellType:
+            return self.cell(instance)
+        elif (value := self.slot(instance, descriptor, name)) is MISSING:
+            raise AttributeError(f"{type(instance).__name__!r} object has no attribute {name!r}")
         else:
-            self.slot(instance, descriptor, name)
+            return value
         return descriptor.__get__(instance)
 
     def _is_data(self, found: Any) -> bool:
-        kind = type(found)
+        kind = self.class_of(found)
         if found is MISSING or kind is FunctionType or self.lookup(kind, "__get__") is MISSING:
             return False
         return self.lookup(kind, "__set__") is not MISSING or self.lookup(kind, "__delete__") is not MISSING
 
     def get_attribute(self, owner: Any, name: str) -> Any:
-        getter = self.lookup(type(owner), "__getattribute__")
+        if type(owner) in UNKNOWNS:
+            cls = self.class_of(owner)
+            if name == "__class__":
+                return cls
+            if type(found := getattr(cls, name)) in _METHODS:
+                return MethodType(found, owner)
+            owner = self.fixed(owner)
+        getter = self.lookup(self.class_of(owner), "__getattribute__")
         try:
             return self.find(getter, owner, name) if type(getter) in C_CALLABLES else self.call(getter, owner, name)
         except AttributeError:
@@ -90,7 +112,7 @@ class Attributes(State, Hooks):
 
     def find(self, getter: Any, owner: Any, name: str) -> Any:
         """What the C function `getter`, some class's `__getattribute__`, does."""
-        base, cls = getter.__objclass__, type(owner)
+        base, cls = getter.__objclass__, self.class_of(owner)
         if base is super and name != "__class__":
             instance, start = owner.__self__, owner.__self_class__
             if start and (found := self.lookup(start, name, after=owner.__thisclass__)) is not MISSING:
@@ -114,7 +136,12 @@ class Attributes(State, Hooks):
             return self.get_attribute(owner.__func__, name)
         if base is ModuleType and (fallback := self.item(names, "__getattr__")) is not MISSING:
             return self.call(fallback, name)
-        return getter(owner, name)  # raises Python's own error
+        if base is type or base is ModuleType:
+            raise AttributeError(f"{cls.__name__} {getattr(owner, '__name__', '?')!r} has no attribute {name!r}")
+        raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")
+
+    def super_attribute(self, function: Any, cls: type, instance: Any, name: str) -> Any:
+        return self.get_attribute(function(cls, instance), name)
 
     def _own(self, owner: Any, base: type) -> Any:
         if base is _local:
@@ -129,32 +156,41 @@ class Attributes(State, Hooks):
 
     def change(self, setter: Any, owner: Any, name: str, *value: Any) -> None:
         """What the C function `setter`, some class's `__setattr__` or (with no `value`) `__delattr__`, does."""
-        base, found = setter.__objclass__, self.lookup(type(owner), name)
-        method = self.lookup(type(found), "__set__" if value else "__delete__") if found is not MISSING else MISSING
+        base, found = setter.__objclass__, self.lookup(self.class_of(owner), name)
+        method = (
+            MISSING if found is MISSING else self.lookup(self.class_of(found), "__set__" if value else "__delete__")
+        )
         if base is type:
             self.lookup(owner, name)
             self.lookups.clear()
         if method is MISSING:
             names = self.class_namespace(owner, kinds.class_dict(owner)) if base is type else self._own(owner, base)
-            if names is not MISSING and id(names) in self.known:
-                (self.overwrite if value else self.item)(names, name)
-                self.remember(names)
+            if names is MISSING or id(names) not in self.known or (base is type and not kinds.is_mutable_class(owner)):
+                return setter(owner, name, *value)
+            if value:
+                self.overwrite(names, name)
+                self.changing(names)[name] = value[0]
+            elif self.item(names, name) is MISSING:
+                raise AttributeError(name)
+            else:
+                del self.changing(names)[name]
             self.effect(setter, owner, name, *value)
         elif type(method) not in C_CALLABLES:
-            return self.call(method, found, owner, *value)
+            self.call(method, found, owner, *value)
         elif method.__objclass__ is property:
-            if (function := self.field(found, "fset" if value else "fdel")) is not None:
-                return self.call(function, owner, *value)
-        elif type(found) is MemberDescriptorType:
+            if (function := self.field(found, "fset" if value else "fdel")) is None:
+                raise AttributeError(f"property {name!r} of {type(owner).__name__!r} object cannot be changed")
+            self.call(function, owner, *value)
+        elif kinds.is_declared_slot(found) and id(owner) in self.known:
             if not value:
-                self.slot(owner, found, name)
-            self.first(owner, name)  # what it held before no longer matters
+                self.read_slot(owner, found, name)
+            self.set_part(owner, name, value[0] if value else MISSING)
             self.effect(setter, owner, name, *value)
         else:
-            self.write_slot(owner, name)
-        return setter(owner, name, *value)
+            self.write_slot(setter, owner, name, *value)
 
-    def write_slot(self, owner: Any, name: str) -> None:
-        """A C setter is about to run."""
+    def write_slot(self, setter: Any, owner: Any, name: str, *value: Any) -> None:
+        """Through a C descriptor."""
         if id(owner) in self.known or name in ("__class__", "__dict__"):
             self.refuse(f"setting {type(owner).__name__}.{name}")
+        setter(owner, name, *value)

@@ -7,14 +7,12 @@ import enum
 import functools
 import importlib
 import itertools
-import logging
 import math
 import operator
 import re
 import sys
 import threading
 import types
-import warnings
 import weakref
 from typing import Any
 
@@ -22,8 +20,7 @@ import numpy as np
 
 from drypoint.capture.python import kinds
 from drypoint.capture.python.hooks import ARITHMETIC, COMPARISONS, UNARY, Operator
-from drypoint.capture.python.instrument import is_instrumented
-from drypoint.capture.python.kinds import is_constant
+from drypoint.capture.python.kinds import UNKNOWNS, is_constant
 from drypoint.capture.python.sources import MISSING
 from drypoint.capture.python.tracer import FAMILIES, PURE_CODE, RULES, Rule, Tracer, rule
 
@@ -70,20 +67,35 @@ def asks(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 reads, stores = pure("r"), pure("-")
-_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+
+
+def computes(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Like `reads`, but the result is a stand-in if an argument is."""
+    if not kwargs and any(type(x) in UNKNOWNS for x in args) and all(t.class_of(x) in kinds.SCALARS for x in args):
+        return t.compute(function, *args)
+    return reads(t, function, *args, **kwargs)
+
+
+rule(divmod)(lambda t, _, a, b: tuple(t.call(op, a, b) for op in (operator.floordiv, operator.mod)))
+rule(pow)(lambda t, _, *args: t.call(operator.pow, *args) if len(args) == 2 else reads(t, pow, *args))
+rule(str.format)(lambda t, _, *args, **kwargs: t.text(_format, args, kwargs))
+rule(str.join)(lambda t, join, glue, parts: t.text(join, glue, list(t.iterable(parts))))
+
+
+def _format(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    return str.format(*args, **kwargs)
+
+
 for _roles, _functions in {
     "-": (object, slice, types.MethodType, types.SimpleNamespace, functools.partial, itertools.repeat, sys.exc_info),
     "r": (
         range,
         complex,
-        divmod,
-        pow,
         ord,
         chr,
         bin,
         hex,
         oct,
-        ascii,
         itertools.count,
         operator.itemgetter,
         sys.intern,
@@ -106,16 +118,14 @@ for _roles, _functions in {
         itertools.permutations,
         itertools.tee,
     ),
-    "er": (set, frozenset, sorted, sum, math.prod, math.fsum),
+    "er": (set, frozenset, math.fsum),
     "ef": (itertools.accumulate, itertools.groupby),
     "fe": (filter, itertools.starmap, itertools.takewhile, itertools.dropwhile, itertools.filterfalse),
-    "re": (str.join,),
     "m": (dict, collections.OrderedDict),
     "-m": (collections.defaultdict,),
 }.items():
     rule(*_functions)(pure(_roles))
 rule(operator.attrgetter, property, staticmethod, classmethod, object.__init__, object.__init_subclass__)(stores)
-rule(*(vars(lock)[name] for lock in _LOCKS for name in ("acquire", "release", "__enter__", "__exit__")))(stores)
 rule(importlib.import_module, re.compile, vars(re)["_compile"], threading.get_ident, sys.getrecursionlimit)(asks)
 rule(type(functools.cache(len)).__call__, weakref.ref.__call__)(lambda t, _, f, /, *args, **kw: t.query(f, *args, **kw))
 
@@ -129,17 +139,18 @@ def _immutable(function: Any) -> Rule | None:
     if name in ("__setattr__", "__delattr__"):
         return lambda t, function, owner, name, *value: t.change(function, owner, name, *value)
     if owner is math or owner is re.Pattern or owner is re.Match or owner is slice or owner is object:
-        return stores if name == "__new__" else reads
+        return stores if name == "__new__" else computes if owner is math else reads
     if not isinstance(owner, type):
         return None
     return reads if owner in kinds.SCALARS else stores if issubclass(owner, BaseException) else None
 
 
 def _numpy_on_numbers(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    numbers = all(is_constant(tuple(x) if type(x) is list else x) for x in t.inspected((*args, *kwargs.values())))
+    args, kwargs = t.inspected(args), t.inspected(kwargs)
+    numbers = all(is_constant(tuple(x) if type(x) is list else x) for x in (*args, *kwargs.values()))
     if not numbers or not is_constant(result := t.unwatched(function, *args, **kwargs)):
         t.refuse(f"a NumPy array in {function.__name__}")
-    return result if numbers else function(*args, **kwargs)
+    return result
 
 
 kinds.PINNED.add(type(np.prod))
@@ -187,23 +198,58 @@ rule(operator.not_)(lambda t, _, x: not t.truth(x))
 rule(operator.getitem)(lambda t, _, owner, key: t.get_item(owner, key))
 rule(operator.setitem)(lambda t, _, owner, key, value: t.set_item(value, owner, key))
 rule(operator.contains)(lambda t, _, container, item: t.contains(item, container))
-rule(setattr)(lambda t, _, owner, name, value: t.set_attribute(value, owner, name))
-rule(delattr)(lambda t, _, owner, name: t.delete_attribute(owner, name))
-rule(callable)(lambda t, _, value: t.lookup(type(value), "__call__") is not MISSING)
+rule(setattr)(lambda t, _, owner, name, value: t.set_attribute(value, owner, t.inspected(name)))
+rule(delattr)(lambda t, _, owner, name: t.delete_attribute(owner, t.inspected(name)))
+rule(callable)(lambda t, _, value: t.lookup(t.class_of(value), "__call__") is not MISSING)
 rule(id)(lambda t, _, value: t.compare(value) or id(value))
 rule(vars)(lambda t, _, owner: t.get_attribute(owner, "__dict__"))
-rule(type)(lambda t, _, *args, **kwargs: (type if len(args) == 1 else t.native(type))(*args, **kwargs))
+rule(type)(lambda t, _, *args, **kwargs: (t.class_of if len(args) == 1 else t.native(type))(*args, **kwargs))
 rule(map)(lambda t, _, function, *args, **kw: map(t.callee(function), *map(t.iterable, args), **kw))
 rule(any, all)(lambda t, function, values: function(map(t.truth, t.iterable(values))))
-rule(min, max)(lambda t, function, *args, **kw: pure("e" if len(args) == 1 else "r")(t, function, *args, **kw))
 rule(functools.reduce)(lambda t, f, function, values, *first: f(t.callee(function), t.iterable(values), *first))
 rule(staticmethod.__call__)(lambda t, _, method, /, *args, **kw: t.call(t.field(method, "__func__"), *args, **kw))
 rule(property.__get__)(lambda t, _, found, owner, cls=None: found if owner is None else t.bind(found, owner, cls, ""))
 rule(types.FunctionType.__get__)(stores)
 
 
+@rule(sum, math.prod)
+def _total(t: Tracer, function: Any, values: Any, /, *first: Any, **named: Any) -> Any:
+    values, start = list(t.iterable(values)), (*first, *named.values(), int(function is math.prod))[0]
+    if all(type(x) in kinds.SCALARS for x in (start, *values)):
+        return function(values, *first, **named)
+    return functools.reduce(t.callee(operator.add if function is sum else operator.mul), values, start)
+
+
+@rule(min, max)
+def _extreme(t: Tracer, function: Any, /, *args: Any, key: Any = None, **default: Any) -> Any:
+    values = list(t.iterable(args[0]) if len(args) == 1 else args)
+    if not values:
+        return function(values, **default)
+    if key is None and len({t.class_of(x) for x in values}) == 1 and t.class_of(values[0]) in (int, float):
+        return functools.reduce(lambda a, b: computes(t, function, a, b), values)
+    return function(values, key=_ordering(t, key))
+
+
+def _ordering(t: Tracer, key: Any) -> Any:
+    """A key function whose results are compared where that can be seen."""
+    measure = t.callee(key) if key is not None else lambda value: value
+    return lambda value: _Ordered(t, measure(value))
+
+
+class _Ordered:
+    def __init__(self, t: Tracer, value: Any) -> None:
+        self.t, self.value = t, value
+
+    def __lt__(self, other: "_Ordered") -> bool:
+        return self.t.truth(self.t.call(operator.lt, self.value, other.value))
+
+
+rule(sorted)(lambda t, _, values, key=None, **order: sorted(t.iterable(values), key=_ordering(t, key), **order))
+
+
 @rule(getattr)
 def _getattr(t: Tracer, _: Any, owner: Any, name: str, default: Any = MISSING) -> Any:
+    name = t.inspected(name)
     try:
         return t.get_attribute(owner, name) if isinstance(name, str) else getattr(owner, name)
     except AttributeError:
@@ -217,18 +263,26 @@ def _hasattr(t: Tracer, _: Any, owner: Any, name: str) -> bool:
     return _getattr(t, getattr, owner, name, _hasattr) is not _hasattr
 
 
-@rule(len, int, float, str, repr, hash, round, format, reversed)
+@rule(len, int, float, str, repr, ascii, hash, round, format, reversed)
 def _by_special_method(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     name = f"__{function.__name__}__"
     if args and type(args[0]) not in kinds.SCALARS:
-        if t.overrides(args[0], name) or (function is len and t.lookup(type(args[0]), name) is not MISSING):
+        describes = function in (str, repr, ascii, format) and not kwargs
+        if describes and t.is_late(args[0]):
+            return t.text(function, *args)
+        if t.handles(args[0], name) or (function is len and t.lookup(t.class_of(args[0]), name) is not MISSING):
             return t.call(t.special(args[0], name), *(args[1:] or ("",) * (function is format)), **kwargs)
+        if describes and function is not repr and args[1:] in ((), ("",)):
+            if t.lookup(type(args[0]), name) is vars(object).get(name):
+                return t.call(str if function is format else repr, args[0])
+        if describes:
+            return t.text(function, *args)
         if function is reversed and t.overrides(args[0], "__getitem__"):
-            size = _by_special_method(t, len, args[0])
+            size = t.inspected(_by_special_method(t, len, args[0]))
             return map(functools.partial(t.get_item, args[0]), range(size - 1, -1, -1))
         if function is reversed:
             return reversed(t.iterable(args[0]))
-    return reads(t, function, *args, **kwargs)
+    return (reads if function is hash else computes)(t, function, *args, **kwargs)
 
 
 @rule(iter)
@@ -258,7 +312,7 @@ def _is_kind_of(t: Tracer, function: Any, value: Any, classes: Any) -> bool:
     if type(classes) is tuple or type(classes) is types.UnionType:
         options: Any = getattr(classes, "__args__", classes)
         return any(_is_kind_of(t, function, value, cls) for cls in options)
-    if function is isinstance and type(value) is classes:
+    if function is isinstance and t.class_of(value) is classes:
         return True
     check = t.special(classes, "__instancecheck__" if function is isinstance else "__subclasscheck__")
     return function(value, classes) if check is MISSING else t.truth(t.call(check, value))
@@ -266,9 +320,9 @@ def _is_kind_of(t: Tracer, function: Any, value: Any, classes: Any) -> bool:
 
 @rule(type.__instancecheck__)
 def _is_instance(t: Tracer, _: Any, cls: type, value: Any) -> bool:
-    if cls in kinds.mro(type(value)):
+    if cls in kinds.mro(t.class_of(value)):
         return True
-    claims = t.overrides(value, "__getattribute__") or type(t.lookup(type(value), "__class__")) is property
+    claims = t.overrides(value, "__getattribute__") or type(t.lookup(t.class_of(value), "__class__")) is property
     return claims and cls in kinds.mro(t.get_attribute(value, "__class__"))
 
 
@@ -278,6 +332,8 @@ rule(type.__subclasscheck__, type.mro)(stores)
 @rule(abc.ABCMeta.__instancecheck__, abc.ABCMeta.__subclasscheck__)
 def _abstract_check(t: Tracer, function: Any, cls: type, value: Any) -> bool:
     t.query(abc.get_cache_token)  # it changes whenever a virtual subclass is registered
+    if function is abc.ABCMeta.__instancecheck__ and t.class_of(value) is not type(value):
+        function, value = abc.ABCMeta.__subclasscheck__, t.class_of(value)
     return t.unwatched(function, cls, value)
 
 
@@ -302,40 +358,3 @@ def _reset_variable(t: Tracer, function: Any, variable: Any, token: Any) -> None
     if not t.pending.get(variable) or t.pending[variable].pop() is not token:
         t.refuse("resetting a context variable out of order")
     function(variable, token)
-
-
-@rule(print, *(getattr(logging.Logger, name) for name in ("debug", "info", "warning", "error", "critical", "log")))
-def _output(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Replayed by making the same call again."""
-    text = args[function is not print :] + tuple([value for name, value in kwargs.items() if name != "file"])
-    if not is_constant(text) or (function is not print and id(args[0]) not in t.known):
-        t.refuse(f"{function.__name__} of anything but plain values")
-    t.effects.append((function, args, kwargs))
-    t.unwatched(function, *args, **kwargs)
-
-
-@rule(warnings.warn)
-def _warn(t: Tracer, _: Any, message: Any, category: Any = None, stacklevel: int = 1, *rest: Any, **more: Any) -> None:
-    if isinstance(message, Warning):
-        message, category = str(t.inspected(message)), type(message)
-    frames = [frame for frame in _callers() if is_instrumented(frame.f_code)] or [sys._getframe(1)]
-    frame = frames[min(max(stacklevel, 1), len(frames)) - 1]
-    names = t.scope(frame.f_globals)
-    args = (t.inspected(message), category or UserWarning, frame.f_code.co_filename, frame.f_lineno, names)
-    t.effects.append((_warn_at, args, {}))
-    try:
-        t.unwatched(_warn_at, *args)
-    except Warning:
-        t.refuse("a warning that is an error")
-        raise
-
-
-def _callers() -> Any:
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
-        yield frame
-
-
-def _warn_at(message: str, category: type[Warning], file: str, line: int, names: dict[str, Any]) -> None:
-    registry = names.setdefault("__warningregistry__", {})
-    warnings.warn_explicit(message, category, file, line, names.get("__name__"), registry)

@@ -6,6 +6,7 @@ from typing import Any
 
 from drypoint.capture.python import kinds
 from drypoint.capture.python.builtin_rules import prepared, pure
+from drypoint.capture.python.hooks import ARITHMETIC
 from drypoint.capture.python.sources import MISSING
 from drypoint.capture.python.tracer import FAMILIES, Rule, Tracer, rule
 
@@ -13,7 +14,6 @@ from drypoint.capture.python.tracer import FAMILIES, Rule, Tracer, rule
 # changes the container, and the roles of its arguments. A method that is not listed is refused.
 _COMPARISONS = "__eq__ __ne__ __lt__ __le__ __gt__ __ge__ __repr__ __hash__"
 _ANY = {
-    "__len__": ("length", False, "r"),
     "__iter__ __reversed__ copy keys values items": ("open", False, "r"),
     _COMPARISONS: ("deep", False, "r"),
     "clear": ("", True, "r"),
@@ -29,11 +29,10 @@ _MAPPING = {
 _SEQUENCE = {
     "__getitem__": ("element", False, "r"),
     "__add__": ("open", False, "i"),
-    "__contains__ index count __mul__ __rmul__ numel": ("deep", False, "r"),
+    "__contains__ index count __mul__ __rmul__": ("deep", False, "r"),
     "append appendleft": ("", True, "-"),
     "extend extendleft __iadd__ __init__": ("", True, "ir"),
-    "insert": ("length", True, "r-"),
-    "__setitem__": ("length", True, "r-"),
+    "insert __setitem__": ("length", True, "r-"),
     "pop popleft reverse rotate __delitem__ __imul__": ("open", True, "r"),
     "remove sort": ("deep", True, "r"),
 }
@@ -47,35 +46,58 @@ _SET = {
 }
 
 
+_IN_ORDER = frozenset(("append", "extend", "__iadd__"))  # changes that leave the items that were there in place
+
+
 def _method(access: str, changes: bool, roles: str) -> Rule:
     def call(t: Tracer, method: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        spliced = method.__name__ == "__setitem__" and type(args[0]) is slice
-        positional, named = prepared(t, "ri" if spliced else roles, args, kwargs)
+        name, known = method.__name__, id(owner) in t.known
+        uses = "ri" if name == "__setitem__" and type(args[0]) is slice else roles
+        positional, named = prepared(t, uses, args, kwargs)
         if access in ("entry", "overwrite") and positional:
             (t.item if access == "entry" else t.overwrite)(owner, positional[0])
         elif access == "element" and type(positional[0]) is int:
             t.element(owner, positional[0])
+        elif access == "length":
+            t.inspected(t.length(owner))
+        elif access == "deep" and not (changes and named.get("key")):
+            read = t.inspected(owner)
+            if not changes:
+                return method(read, *positional, **named)
         elif access:
-            getattr(t, {"deep": "inspected", "element": "open"}.get(access, access))(owner)
-        if not changes or id(owner) not in t.known:
+            t.open(owner)
+        if not known:
             return method(owner, *positional, **named)
+        if type(owner) not in (*kinds.CONTAINERS, defaultdict) and _sees_subclass(t, owner, name):
+            t.refuse(f"{type(owner).__name__}.{name}")
+        if not changes:
+            return method(t.now(owner), *positional, **named)
         # The effect keeps a copy of what is consumed: the original may be used up, or may change later in the call.
-        for i, role in enumerate("ri" if spliced else roles.ljust(len(positional), roles[-1])):
-            if role in "iem" and i < len(positional):
-                positional[i] = (dict if role == "m" else set if isinstance(positional[i], set) else list)(
-                    positional[i]
-                )
-        if method.__name__ == "sort":
-            t.effect(list.__setitem__, owner, slice(None), ordered := sorted(owner, **named))
-            return list.__setitem__(owner, slice(None), ordered)
-        t.effect(method, owner, *positional, **named)
-        try:
-            return method(owner, *positional, **named)
-        except Exception:
-            t.effects.pop()
-            raise
+        for i, (role, value) in enumerate(zip(uses.ljust(len(positional), uses[-1]), positional)):
+            if role in "iem":
+                positional[i] = (dict if role == "m" else set if isinstance(value, set) else list)(value)
+        in_order = access in ("entry", "overwrite") or (name in _IN_ORDER and getattr(owner, "maxlen", None) is None)
+        shadow = t.changing(owner, scramble=not in_order)
+        result = method(shadow, *positional, **named)
+        if name == "sort":
+            t.effect(list.__setitem__, owner, slice(None), list(shadow))
+        elif isinstance(owner, set) and name == "pop":
+            t.refuse("set.pop")  # the shadow may give another element
+        else:
+            t.effect(method, owner, *positional, **named)
+        return owner if result is shadow else result
 
     return call
+
+
+def _sees_subclass(t: Tracer, owner: Any, name: str) -> bool:
+    """Whether this method would act otherwise on the shadow, which is of the built-in class."""
+    if isinstance(owner, OrderedDict) and name in ("update", "setdefault", "pop", "popitem", "__ior__"):
+        return any(t.overrides(owner, hook) for hook in ("__getitem__", "__setitem__", "__delitem__"))
+    return name in ("copy", "__or__", "__ror__", "__add__") and isinstance(owner, OrderedDict | defaultdict | deque)
+
+
+rule(*(cls.__len__ for cls in kinds.CONTAINERS))(lambda t, _, owner: t.binary(*t.length(owner), ARITHMETIC[0]))
 
 
 def declare(table: dict[str, tuple[str, bool, str]], *classes: type) -> None:
@@ -88,7 +110,7 @@ def declare_tuple(cls: type) -> None:
     """A C subclass of tuple that is a plain value."""
     kinds.TUPLES.add(cls)
     declare(_SEQUENCE, cls)
-    rule(cls)(pure("e"))
+    rule(cls)(lambda t, _, parts=(): cls([x if t.class_of(x) is int else t.inspected(x) for x in t.iterable(parts)]))
 
 
 declare(_MAPPING, dict, OrderedDict, defaultdict)
@@ -101,10 +123,11 @@ rule(defaultdict.__init__)(_method("", True, "-m"))
 
 @rule(dict.__getitem__)
 def _get_entry(t: Tracer, method: Any, owner: Any, key: Any) -> Any:
-    value = t.item(owner, t.inspected(key))
-    if value is MISSING and (fallback := t.special(owner, "__missing__")) is not MISSING:
-        return t.call(fallback, key)
-    return method(owner, key)
+    if (value := t.item(owner, key := t.inspected(key))) is not MISSING:
+        return value
+    if (fallback := t.special(owner, "__missing__")) is MISSING:
+        raise KeyError(key)
+    return t.call(fallback, key)
 
 
 @rule(defaultdict.__missing__)

@@ -1,4 +1,4 @@
-"""What instrumented code calls. These do just what Python would; a recording puts its own in their place."""
+"""How instrumented code reaches the recording that is under way on its thread."""
 
 import operator
 import threading
@@ -28,68 +28,23 @@ COMPARISONS = [
 UNARY = {name: Operator(getattr(operator, name), f"__{name}__") for name in ("neg", "pos", "invert", "abs", "index")}
 
 
-def _same(value: Any, *details: Any) -> Any:
-    return value
+class Abandoned(GeneratorExit):
+    """Unwinds a recording. No handler of the program's runs, and a generator that it leaves behind closes quietly."""
 
 
-def _nothing(*operands: Any) -> None:
-    return None
+class _Inert:
+    """Outside a recording, instrumented code is only ever being cleaned up, and must change nothing."""
+
+    def __getattr__(self, hook: str) -> Any:
+        raise Abandoned
 
 
-class Hooks:
-    # These do the instruction's work.
-    get_attribute: Any = staticmethod(getattr)
-    get_item: Any = staticmethod(operator.getitem)
-    delete_attribute: Any = staticmethod(delattr)
-    delete_item: Any = staticmethod(operator.delitem)
-    identical: Any = staticmethod(operator.is_)
-    truth: Any = staticmethod(bool)
-
-    def set_attribute(self, value: Any, owner: Any, name: str) -> None:
-        setattr(owner, name, value)
-
-    def set_item(self, value: Any, owner: Any, key: Any) -> None:
-        owner[key] = value
-
-    def contains(self, item: Any, container: Any) -> bool:
-        return item in container
-
-    def unary(self, x: Any, op: Operator) -> Any:
-        return op.function(x)
-
-    def binary(self, a: Any, b: Any, op: Operator) -> Any:
-        return op.function(a, b)
-
-    def super_attribute(self, function: Any, cls: type, instance: Any, name: str) -> Any:
-        return self.get_attribute(function(cls, instance), name)
-
-    def import_name(self, level: int, names: tuple[str, ...] | None, scope: dict[str, Any], name: str) -> Any:
-        return __import__(name, scope, None, names or (), level)
-
-    # These give the instruction something that does the same as its operand, but where it can be seen.
-    callee: Any = staticmethod(_same)
-    iterable: Any = staticmethod(_same)
-    elements: Any = staticmethod(_same)
-    mapping: Any = staticmethod(_same)
-    manager: Any = staticmethod(_same)
-    inspected: Any = staticmethod(_same)
-    formatted: Any = staticmethod(_same)
-    keyed: Any = staticmethod(_same)
-
-    # These only watch.
-    read_global: Any = staticmethod(_nothing)
-    write_global: Any = staticmethod(_nothing)
-    read_cell: Any = staticmethod(_nothing)
-    write_cell: Any = staticmethod(_nothing)
-    import_from: Any = staticmethod(_nothing)
-    refuse: Any = staticmethod(_nothing)
-
-
-PLAIN = Hooks()
+INERT: Any = _Inert()
 
 
 class _Active(threading.local):
-    hooks = PLAIN
+    hooks = INERT
+    descend: Callable[[Any], Any] | None = None  # what lightly instrumented code does with each callable
 
 
 active = _Active()
@@ -108,3 +63,11 @@ class Site:
 
     def __getitem__(self, operands: tuple[Any, ...]) -> Any:
         return getattr(active.hooks, self.hook)(*operands, *self.details)
+
+
+class CallSite:
+    """The only hook in lightly instrumented code, which runs for real."""
+
+    def __getitem__(self, operands: tuple[Any]) -> Any:
+        descend = active.descend
+        return descend(operands[0]) if descend else operands[0]

@@ -13,7 +13,7 @@ from types import CodeType
 from typing import Any
 
 from drypoint.capture.python.bytecode import DIALECTS, Instruction, decode, encode
-from drypoint.capture.python.hooks import ARITHMETIC, COMPARISONS, UNARY, Site
+from drypoint.capture.python.hooks import ARITHMETIC, COMPARISONS, UNARY, CallSite, Site
 
 MARK = Site("refuse")  # the last constant of every instrumented code object
 
@@ -22,9 +22,9 @@ _HARMLESS = frozenset(
     LOAD_ASSERTION_ERROR LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR LOAD_FAST_BORROW LOAD_FAST_LOAD_FAST
     LOAD_FAST_BORROW_LOAD_FAST_BORROW STORE_FAST STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST DELETE_FAST LOAD_CLOSURE
     LOAD_DEREF STORE_DEREF MAKE_CELL COPY_FREE_VARS MAKE_FUNCTION SET_FUNCTION_ATTRIBUTE BUILD_TUPLE BUILD_LIST
-    BUILD_SLICE BUILD_STRING BUILD_CONST_KEY_MAP LIST_APPEND LIST_TO_TUPLE JUMP_FORWARD JUMP_BACKWARD
+    BUILD_SLICE BUILD_CONST_KEY_MAP LIST_APPEND LIST_TO_TUPLE JUMP_FORWARD JUMP_BACKWARD
     JUMP_BACKWARD_NO_INTERRUPT FOR_ITER END_FOR RETURN_VALUE RETURN_CONST RETURN_GENERATOR YIELD_VALUE SEND END_SEND
-    CLEANUP_THROW RAISE_VARARGS RERAISE PUSH_EXC_INFO POP_EXCEPT CHECK_EXC_MATCH WITH_EXCEPT_START MATCH_MAPPING
+    CLEANUP_THROW RAISE_VARARGS RERAISE POP_EXCEPT CHECK_EXC_MATCH WITH_EXCEPT_START MATCH_MAPPING
     MATCH_SEQUENCE KW_NAMES PRECALL CALL CALL_KW END_ASYNC_FOR""".split()
 )
 # Instruction: the hook that prepares an operand, and how deep in the stack that operand is.
@@ -34,32 +34,37 @@ _PREPARED = {
     ),
     **dict.fromkeys(("DICT_UPDATE", "DICT_MERGE"), ("mapping", 1)),
     **dict.fromkeys(("BEFORE_WITH", "LOAD_SPECIAL"), ("manager", 1)),
-    **dict.fromkeys(("CONVERT_VALUE", "FORMAT_SIMPLE"), ("formatted", 1)),
     **dict.fromkeys(("SET_ADD", "GET_LEN"), ("inspected", 1)),
     **dict.fromkeys(("MAP_ADD", "MATCH_KEYS"), ("inspected", 2)),
-    "FORMAT_WITH_SPEC": ("formatted", 2),
     "SET_UPDATE": ("elements", 1),
 }
 _INTRINSIC_POSITIVE, _HARMLESS_INTRINSICS = 5, (3, 6)  # those two: StopIteration in a generator, list to tuple
-_EXTRA_STACK = 4
+_CONVERSIONS = (None, str, repr, ascii)
+_EXTRA_STACK = 5
 
 # By identity: code objects from different files can be equal.
-_instrumented: dict[int, tuple[weakref.ref[CodeType], CodeType]] = {}
+_instrumented: dict[tuple[int, bool], tuple[weakref.ref[CodeType], CodeType]] = {}
 
 
 def is_instrumented(code: CodeType) -> bool:
     return bool(code.co_consts) and code.co_consts[-1] is MARK
 
 
-def instrumented(code: CodeType) -> CodeType:
-    """Functions defined inside it keep their own code, so one that outlives the call is an ordinary function."""
-    key = id(code)
+def instrumented(code: CodeType, light: bool = False) -> CodeType:
+    """Functions defined inside it keep their own code, so one that outlives the call is an ordinary function.
+
+    `light` code runs as it always did, except that `active.descend` may replace what it calls.
+    """
+    key, forget = (id(code), light), _instrumented.pop
     if key not in _instrumented:
-        _instrumented[key] = (weakref.ref(code, lambda _, pop=_instrumented.pop: pop(key, None)), _Rewriter(code).run())  # type: ignore[misc]
+        rewriter = _LightRewriter if light else _Rewriter
+        _instrumented[key] = (weakref.ref(code, lambda _: forget(key, None)), rewriter(code).run())
     return _instrumented[key][1]
 
 
 class _Rewriter:
+    mark: object = MARK
+
     def __init__(self, code: CodeType) -> None:
         self.code, self.constants, self.dialect = code, list(code.co_consts), DIALECTS[sys.version_info[:2]]
         self.first_free = len({*code.co_varnames, *code.co_cellvars})
@@ -77,7 +82,7 @@ class _Rewriter:
                 instruction.line = old.line
             result += [old, *rest]
         stack = self.code.co_stacksize + _EXTRA_STACK
-        return encode(self.code, result, handlers, co_consts=(*self.constants, MARK), co_stacksize=stack)
+        return encode(self.code, result, handlers, co_consts=(*self.constants, self.mark), co_stacksize=stack)
 
     def constant(self, key: tuple[Any, ...], value: object) -> Instruction:
         if key not in self.numbers:
@@ -87,7 +92,7 @@ class _Rewriter:
 
     def invoke(self, hook: str, operands: int, *details: Any) -> list[Instruction]:
         """Replace the top `operands` of the stack by the hook's result."""
-        site = self.constant((hook, *details), Site(hook, *details))
+        site = self.constant((hook, *details), Site(hook, *details) if self.mark else CallSite())
         return [
             Instruction("BUILD_TUPLE", operands),
             site,
@@ -117,18 +122,23 @@ class _Rewriter:
         """Make the top of the stack the start of a call."""
         return [Instruction("PUSH_NULL"), Instruction("SWAP", 2)][: (1 + self.dialect.null_first) * wanted]
 
+    def starred_depths(self, arg: int) -> tuple[int, int]:
+        """How deep the positional arguments and the callable of a CALL_FUNCTION_EX lie."""
+        depth = 2 if sys.version_info >= (3, 14) else 1 + (arg & 1)
+        return depth, depth + 1 + (not self.dialect.null_first)
+
     def rewrite(self, old: Instruction) -> list[Instruction]:
         name, arg, names = old.name, old.arg, self.code.co_names
         top, negate = Instruction("COPY", 1), [Instruction("UNARY_NOT")]
         match name:
             case "LOAD_GLOBAL":
-                return [*self.scope(), *self.perform("read_global", 1, names[arg >> 1]), old]
+                return [*self.scope(), *self.invoke("read_global", 1, names[arg >> 1]), *self.null(arg & 1)]
             case "STORE_GLOBAL":
-                return [top, *self.scope(), *self.perform("write_global", 2, names[arg]), old]
+                return [*self.scope(), *self.perform("write_global", 2, names[arg])]
             case "LOAD_DEREF" if arg >= self.first_free:
-                return [Instruction("LOAD_FAST", arg), *self.perform("read_cell", 1), old]
+                return [Instruction("LOAD_FAST", arg), *self.invoke("read_cell", 1)]
             case "STORE_DEREF" if arg >= self.first_free:
-                return [top, Instruction("LOAD_FAST", arg), *self.perform("write_cell", 2), old]
+                return [Instruction("LOAD_FAST", arg), *self.perform("write_cell", 2)]
             case "DELETE_DEREF" if arg < self.first_free:
                 return [old]
             case "LOAD_ATTR" | "LOAD_METHOD":
@@ -169,20 +179,40 @@ class _Rewriter:
             case _ if name == "UNARY_NOT" or name.startswith("POP_JUMP"):
                 return [old] if "TO_BOOL" in _REAL or name.endswith("NONE") else [*self.invoke("truth", 1), old]
             case "CALL_FUNCTION_EX":
-                depth = 2 if sys.version_info >= (3, 14) else 1 + (arg & 1)
-                callee = depth + 1 + (not self.dialect.null_first)
-                return [*self.prepare("iterable", depth), *self.prepare("callee", callee), old]
+                arguments, callee = self.starred_depths(arg)
+                return [*self.prepare("iterable", arguments), *self.prepare("callee", callee), old]
             case "BUILD_MAP" | "BUILD_SET":
                 return [old, *self.prepare("keyed", 1)] if arg else [old]
-            case "FORMAT_VALUE":
-                return [*self.prepare("formatted", 2 if arg & 4 else 1), old]
+            case "FORMAT_VALUE" | "FORMAT_SIMPLE" | "FORMAT_WITH_SPEC":
+                flags = arg if name == "FORMAT_VALUE" else 4 * (name == "FORMAT_WITH_SPEC")
+                spec = [] if flags & 4 else [self.constant(("",), "")]
+                return spec + self.invoke("formatted", 2, _CONVERSIONS[flags & 3])
+            case "CONVERT_VALUE":
+                return [self.constant(("",), ""), *self.invoke("formatted", 2, _CONVERSIONS[arg])]
+            case "BUILD_STRING":
+                return self.invoke("joined", arg)
+            case "PUSH_EXC_INFO":
+                return [old, *self.perform("handling", 0)]
             case "IMPORT_NAME":
                 return [*self.scope(), *self.invoke("import_name", 3, names[arg])]
             case "IMPORT_FROM":
-                return [top, *self.perform("import_from", 1, names[arg]), old]
+                return [top, *self.invoke("import_from", 1, names[arg])]
             case _ if name in _PREPARED:
                 return [*self.prepare(*_PREPARED[name]), old]
         return [old] if name in _HARMLESS else [*self.perform("refuse", 0, f"the instruction {name}"), old]
+
+
+class _LightRewriter(_Rewriter):
+    mark = None
+
+    def rewrite(self, old: Instruction) -> list[Instruction]:
+        if old.name == "CALL_FUNCTION_EX":
+            return [*self.prepare("callee", self.starred_depths(old.arg)[1]), old]
+        if old.name == "LOAD_METHOD":  # a method is bound, so that the hook can tell whose it is
+            return [Instruction("LOAD_ATTR", old.arg), *self.null(True)]
+        if old.name in ("LOAD_ATTR", "LOAD_SUPER_ATTR") and "LOAD_METHOD" not in _REAL:
+            return [Instruction(old.name, old.arg & ~1), *self.null(old.arg & 1)]
+        return [old]
 
 
 _REAL = frozenset(name for name, number in dis.opmap.items() if number < 256)

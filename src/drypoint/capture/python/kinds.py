@@ -16,6 +16,8 @@ import numpy as np
 SCALARS: set[type] = {type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented)}
 SCALARS |= {np.dtype(code).type for code in "?bhilBHILefd"}
 TUPLES: set[type] = {tuple}
+# Classes of the stand-ins for numbers and strings that are known only when the recording runs.
+UNKNOWNS: set[type] = set()
 
 TupleField = type(vars(collections.namedtuple("_", "a"))["a"])
 
@@ -86,6 +88,11 @@ def descriptor_of(method: Any) -> Any:
 
 def is_mutable_class(cls: type) -> bool:
     return not _flags(cls) & _IMMUTABLE_TYPE
+
+
+def is_declared_slot(descriptor: Any) -> bool:
+    """Whether it comes from a class's `__slots__`, so that no C code reads what it holds."""
+    return type(descriptor) is types.MemberDescriptorType and "__slots__" in vars(descriptor.__objclass__)
 
 
 def native_base(cls: type) -> type:

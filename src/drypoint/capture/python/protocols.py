@@ -6,13 +6,13 @@ import operator
 import re
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from drypoint.capture.python import kinds
 from drypoint.capture.python.attributes import Attributes
 from drypoint.capture.python.hooks import COMPARISONS, Operator
-from drypoint.capture.python.kinds import C_CALLABLES, SCALARS, container_base
+from drypoint.capture.python.kinds import C_CALLABLES, SCALARS, UNKNOWNS, container_base
 from drypoint.capture.python.sources import MISSING
 
 # C classes whose instances show nothing to operators and formatting that could change from call to call.
@@ -33,44 +33,82 @@ class _Manager:
 
 
 class Protocols(Attributes):
-    def inspected(self, value: Any, identity: bool = True, seen: set[int] | None = None) -> Any:
-        """C code may read `value` to any depth, and with `identity`, compare or hash what it finds."""
+    def compute(self, function: Any, *args: Any) -> Any:
+        """A pure function of plain values, some of which are stand-ins."""
+        return function(*self.inspected(args))
+
+    def is_late(self, value: Any) -> bool:
+        """Whether what `value` looks like as text is known only at run time."""
+        return type(value) in UNKNOWNS
+
+    def snapshot(self, value: Any) -> Any:
+        """A copy of nested containers of plain values and stand-ins, to be made into text when the call is replayed."""
+        if type(value) in SCALARS or type(value) in UNKNOWNS or kinds.is_pinned(value):
+            return value
+        if type(value) not in (*kinds.CONTAINERS, *kinds.TUPLES):
+            self.refuse(f"a {self.class_of(value).__name__} in deferred text")
+        return self.mapped(value, self.snapshot, copy=True)
+
+    def text(self, function: Any, *args: Any) -> Any:
+        """`function(*args)`, a string that describes its arguments."""
+        return function(*self.inspected(args))
+
+    def inspected(self, value: Any, identity: bool = True, seen: frozenset[int] = frozenset()) -> Any:
+        """What to give C code that may read `value` to any depth, and with `identity`, compare or hash its parts."""
         kind = type(value)
         if kind in SCALARS:
             return value
-        if (base := container_base(value)) is not None:
-            self.open(value)
-            parts = [*base.__iter__(value), *(dict.values(value) if issubclass(base, dict) else ())]
-        elif kind is slice:
-            parts = [value.start, value.stop, value.step]
-        elif kind is types.MappingProxyType:
-            parts = [kinds.behind(value)]
-        elif kind in kinds.VIEWS and id(value) not in self.known:
-            parts = list(value)
-        else:
-            base = kinds.native_base(kind)
-            fresh = id(value) not in self.known and (hasattr(base, "__next__") or issubclass(base, BaseException))
-            if not (fresh or base in TRANSPARENT or base in SCALARS or kind in C_CALLABLES or kinds.is_pinned(value)):
-                self.refuse(f"a {kind.__module__}.{kind.__name__}")
-            elif base in SCALARS and not kinds.is_pinned(value) and self.first(value, base):
-                self.guard("{1}({0}, {2})", self.known[id(value)], operator.is_, value, label="{0} is the same object")
-            if identity:
-                self.compare(value)
-            return value
-        seen = set() if seen is None else seen
-        if id(value) not in seen:
-            seen.add(id(value))
-            for part in parts:
-                self.inspected(part, identity, seen)
+        if kind in UNKNOWNS:
+            return self.fixed(value)
+        if kind is types.MappingProxyType:
+            return self.inspected(kinds.behind(value), identity, seen)
+        if container_base(value) or kind is slice or (kind in kinds.VIEWS and id(value) not in self.known):
+            inside = seen | {id(value)}
+            return value if id(value) in seen else self.mapped(value, lambda x: self.inspected(x, identity, inside))
+        base = kinds.native_base(kind)
+        fresh = id(value) not in self.known and (hasattr(base, "__next__") or issubclass(base, BaseException))
+        if not (fresh or base in TRANSPARENT or base in SCALARS or kind in C_CALLABLES or kinds.is_pinned(value)):
+            self.refuse(f"a {kind.__module__}.{kind.__name__}")
+        if base in SCALARS and not kinds.is_pinned(value) and self.first(value, base):
+            self.guard("{1}({0}, {2})", self.known[id(value)], operator.is_, value, label="{0} is the same object")
+        if identity:
+            self.compare(value)
         return value
 
+    def mapped(self, container: Any, change: Callable[[Any], Any], copy: bool = False) -> Any:
+        """The container as it is now, with `change` applied to its parts. It is itself, if that is all the same."""
+        kind, base = type(container), container_base(container)
+        if base is None:
+            old = [container.start, container.stop, container.step] if kind is slice else list(container)
+        else:
+            now = self.open(container)
+            old = [
+                *base.__iter__(now),
+                *(map(dict.get.__get__(now), base.__iter__(now)) if issubclass(base, dict) else ()),
+            ]
+        new = [change(part) for part in old]
+        if not (copy or id(container) in self.dirty) and all(map(operator.is_, old, new)):
+            return container
+        if base is tuple:
+            return tuple.__new__(kind, new) if kinds.is_mutable_class(kind) else kind(new)
+        if kind is slice:
+            return slice(*new)
+        if kind is not base:
+            self.refuse(f"reading a {kind.__name__} that has changed, or that holds a run-time value, from C code")
+        return kind(zip(new, new[len(new) // 2 :])) if issubclass(kind, dict) else kind(new)
+
     def keyed(self, container: Any) -> Any:
+        """A new dict or set, whose keys are hashed."""
         for key in container:
-            self.inspected(key)
+            if self.inspected(key) is not key:
+                self.refuse("a key that is known only at run time")
         return container
 
-    def formatted(self, value: Any) -> Any:
-        return self.inspected(value)
+    def formatted(self, value: Any, spec: Any, conversion: Any) -> Any:
+        return self.call(format, self.call(conversion, value) if conversion else value, spec)
+
+    def joined(self, *parts: Any) -> Any:
+        return self.text("".join, parts)
 
     def identical(self, a: Any, b: Any) -> bool:
         if type(a) is type(b):
@@ -81,51 +119,77 @@ class Protocols(Attributes):
     def truth(self, value: Any) -> bool:
         if type(value) in SCALARS:
             return bool(value)
+        if type(value) in UNKNOWNS:
+            return self.compute(bool, value)
         if type(value) in kinds.CONTAINERS:
-            self.length(value)
-            return bool(value)
+            return not self.is_empty(value)
         for name in ("__bool__", "__len__"):
             if (method := self.special(value, name)) is not MISSING:
-                return bool(self.call(method))
+                return self.truth(self.call(method))
         return True
 
     def unary(self, x: Any, op: Operator) -> Any:
-        if type(x) not in SCALARS and self.overrides(x, op.method):
+        if type(x) in UNKNOWNS:
+            return self.compute(op.function, x)
+        if type(x) not in SCALARS and self.handles(x, op.method):
             return self.call(self.special(x, op.method))
         return op.function(self.inspected(x, identity=False))
+
+    def handles(self, owner: Any, name: str) -> bool:
+        """Whether an operator on `owner` must be a call of that special method, to be seen."""
+        return self.overrides(owner, name)
 
     def binary(self, a: Any, b: Any, op: Operator) -> Any:
         if type(a) in SCALARS and type(b) in SCALARS:
             return op.function(a, b)
+        first, second = self.class_of(a), self.class_of(b)
+        if first is str and op.method == "__mod__":
+            return self.text(operator.mod, a, b)
+        if first in SCALARS and second in SCALARS:
+            return self.compute(getattr(operator, op.method), a, b)
         attempts = [(a, op.method, b), (b, op.reflected, a)]
         compares = op in COMPARISONS
-        if type(a) is type(b) and not compares:
+        if first is second and not compares:
             del attempts[1]
-        elif type(a) is not type(b) and type(a) in kinds.mro(type(b)):
-            if compares or self.lookup(type(a), op.reflected) is not self.lookup(type(b), op.reflected):
+        elif first is not second and first in kinds.mro(second):
+            if compares or self.lookup(first, op.reflected) is not self.lookup(second, op.reflected):
                 attempts.reverse()
-        elif op.method in ("__add__", "__mul__") and type(a) in _SEQUENCES:  # concatenation comes last
+        elif op.method in ("__add__", "__mul__") and first in _SEQUENCES:  # concatenation comes last
             attempts.reverse()
-        if op.in_place and self.lookup(type(a), op.in_place) is not MISSING:
+        if op.in_place and self.lookup(first, op.in_place) is not MISSING:
             attempts.insert(0, (a, op.in_place, b))
             if container_base(a):
                 return self.call(self.special(a, op.in_place), b)
-        if op.method == "__ne__" and not self.overrides(a, "__ne__") and self.overrides(a, "__eq__"):
+        if op.method == "__ne__" and not self.handles(a, "__ne__") and self.overrides(a, "__eq__"):
             return not self.truth(self.binary(a, b, _EQUALS))
-        if not any(self.overrides(owner, name) for owner, name, _ in attempts):
-            return op.function(self.inspected(a, compares), self.inspected(b, compares))
+        if not any(self.handles(owner, name) for owner, name, _ in attempts):
+            return self._built_in(a, b, op)
         for owner, name, other in attempts:
             if (method := self.special(owner, name)) is not MISSING:
                 if (result := self.call(method, other)) is not NotImplemented:
                     return result
         if op.method in ("__eq__", "__ne__"):
             return self.identical(a, b) == (op.method == "__eq__")
-        raise TypeError(f"unsupported operand types for {op.method}: {type(a).__name__!r} and {type(b).__name__!r}")
+        raise TypeError(f"unsupported operand types for {op.method}: {first.__name__!r} and {second.__name__!r}")
+
+    def _built_in(self, a: Any, b: Any, op: Operator) -> Any:
+        """Sequences are joined and compared without asking for the values of the stand-ins in them."""
+        bases = {container_base(a), container_base(b)}
+        if op.method in ("__add__", "__mul__") and bases & {list, tuple}:
+            return op.function(*[self.open(x) if container_base(x) else self.inspected(x) for x in (a, b)])
+        if op.method in ("__eq__", "__ne__") and bases in ({list}, {tuple}):
+            left, right = ([*container_base(x).__iter__(self.open(x))] for x in (a, b))
+            return (len(left) == len(right) and all(map(self._matches, left, right))) == (op.method == "__eq__")
+        return op.function(self.inspected(a, op in COMPARISONS), self.inspected(b, op in COMPARISONS))
+
+    def _matches(self, a: Any, b: Any) -> bool:
+        return self.identical(a, b) or self.truth(self.binary(a, b, _EQUALS))
 
     def get_item(self, owner: Any, key: Any) -> Any:
         if type(owner) is dict and type(key) is str:
-            self.item(owner, key)
-            return owner[key]
+            if (value := self.item(owner, key)) is MISSING:
+                raise KeyError(key)
+            return value
         method = self.special(owner, "__getitem__")
         if method is MISSING and issubclass(type(owner), type):
             return self.query(operator.getitem, owner, key)
@@ -143,26 +207,25 @@ class Protocols(Attributes):
         if type(container) is dict and type(item) is str:  # a short cut: Module.__getattr__ does little else
             return self.item(container, item) is not MISSING
         method = self.special(container, "__contains__")
-        if method is not MISSING and not (type(container) in (list, tuple) and self.overrides(item, "__eq__")):
+        if method is not MISSING and type(container) not in (list, *kinds.TUPLES):
             return self.truth(self.call(method, item))
-        for other in self.iterable(container):
-            if self.identical(item, other) or self.truth(self.binary(other, item, _EQUALS)):
-                return True
-        return False
+        return any(self._matches(other, item) for other in self.iterable(container))
 
     def iterable(self, value: Any) -> Any:
         """`value`, or an iterator over it, that C code can consume unwatched."""
         if type(value) in SCALARS:
             return value
+        if type(value) in UNKNOWNS:
+            return self.fixed(value)
         if self.overrides(value, "__iter__"):
             return self.iterator(self.call(self.special(value, "__iter__")))
         if container_base(value):
-            self.open(value)
-        elif type(value) is types.MappingProxyType:
+            return self.open(value)
+        if type(value) is types.MappingProxyType:
             return self.iterable(kinds.behind(value))
-        elif self.lookup(type(value), "__iter__") is not MISSING:
+        if self.lookup(type(value), "__iter__") is not MISSING:
             return self.iterator(value)
-        elif self.lookup(type(value), "__getitem__") is not MISSING:
+        if self.lookup(type(value), "__getitem__") is not MISSING:
             return self._by_index(value)
         return value
 
@@ -195,8 +258,7 @@ class Protocols(Attributes):
     def mapping(self, value: Any) -> Any:
         """`value`, or a plain dict, that C code can merge unwatched."""
         if type(value) is dict:
-            self.open(value)
-            return self.keyed(value)
+            return self.keyed(self.open(value))
         try:
             keys = self.get_attribute(value, "keys")
         except AttributeError:

@@ -21,18 +21,23 @@ class CannotRebuild(Exception):
 class Replay:
     """`wanted` are the sources of the objects from outside that it needs; it finds them in its argument `values`."""
 
-    def __init__(self, state: State, wanted: list[Source], special: Callable[["Replay", Any], Source | None]) -> None:
+    def __init__(self, state: State, wanted: list[Any], special: Callable[["Replay", Any], Source | None]) -> None:
         self.state, self.wanted, self.special = state, wanted, special
         self.script = Script()
         self._built: dict[int, tuple[Any, Any]] = {}
 
-    def compile(self, result: Any) -> Callable[[tuple[Any, ...], list[Any]], Any]:
+    def visit(self, result: Any) -> Any:
         for function, args, kwargs in self.state.effects:
-            self._do("{0}(*{1}, **{2})", function, items([*map(self.build, args)]), self.build(kwargs))
-        last = self.script.name(self.build(result))
+            arguments = "".join(f"{{{number}}}, " for number in range(1, len(args) + 1))
+            named = f"**{{{len(args) + 1}}}" * bool(kwargs)
+            self.do(f"{{0}}({arguments}{named})", function, *map(self.build, args), kwargs and self.build(kwargs))
+        return self.build(result)
+
+    def compile(self, result: Any) -> Callable[[tuple[Any, ...], list[Any]], Any]:
+        last = self.script.name(self.visit(result))
         return self.script.define("values, outputs", [*self.script.lines, f"return {last}"])
 
-    def _do(self, template: str, *operands: Any) -> None:
+    def do(self, template: str, *operands: Any) -> None:
         self.script.lines.append(self.script.expression(Source(template, *operands)))
 
     def build(self, value: Any) -> Any:
@@ -41,13 +46,20 @@ class Replay:
             return value
         if id(value) not in self._built:
             if id(value) in self.state.known:
-                self.wanted.append(self.state.known[id(value)])
-                self._built[id(value)] = (value, Source("values[{0}]", len(self.wanted) - 1))
-            else:
-                made = self.special(self, value) or self._make(value)
-                if self._built.setdefault(id(value), (value, made))[1] is made:  # else a cycle has built it already
-                    self._fill(value, made)
+                self.note(value, self.want(self.state.known[id(value)]))
+            elif (made := self.special(self, value)) is not None:
+                self.note(value, made)
+            elif self.note(value, made := self._make(value)) is made:  # else a cycle has built it already
+                self._fill(value, made)
         return self._built[id(value)][1]
+
+    def note(self, value: Any, made: Source) -> Source:
+        return self._built.setdefault(id(value), (value, made))[1]
+
+    def want(self, source: Source) -> Source:
+        """What `source` gives before the graph runs."""
+        self.wanted.append(source)
+        return Source("values[{0}]", len(self.wanted) - 1)
 
     def _all(self, values: Any) -> Source:
         return items([self.build(value) for value in values])
@@ -77,23 +89,22 @@ class Replay:
         cls, base = type(value), kinds.container_base(value)
         if base in (dict, collections.OrderedDict):
             for key in base.__iter__(value):
-                self._do(
-                    "{0}({1}, {2}, {3})", base.__setitem__, made, self.build(key), self.build(dict.get(value, key))
-                )
+                self.do("{0}({1}, {2}, {3})", base.__setitem__, made, self.build(key), self.build(dict.get(value, key)))
         elif base in (list, set, collections.deque):
-            self._do(
-                "{0}({1}, {2})", base.update if base is set else base.extend, made, self._all(base.__iter__(value))
-            )
+            self.do("{0}({1}, {2})", base.update if base is set else base.extend, made, self._all(base.__iter__(value)))
         elif cls is types.CellType and (contents := cell_contents(value)) is not MISSING:
-            self._do("{0}.cell_contents = {1}", made, self.build(contents))
+            self.do("{0}.cell_contents = {1}", made, self.build(contents))
         for name in _SETTINGS.get(kinds.native_base(cls), ()):
-            self._do("setattr({0}, {1}, {2})", made, name, self.build(getattr(value, name)))
+            self.do("setattr({0}, {1}, {2})", made, name, self.build(getattr(value, name)))
         for owner in filter(kinds.is_mutable_class, kinds.mro(cls)):
             for slot in vars(owner).values() if "__slots__" in vars(owner) else ():
                 if type(slot) is types.MemberDescriptorType and (held := slot_contents(slot, value)) is not MISSING:
-                    self._do("{0}({1}, {2})", slot.__set__, made, self.build(held))
-        if cls.__dictoffset__ and (names := object.__getattribute__(value, "__dict__")):
-            self._do("{0}({1}, '__dict__').update({2})", object.__getattribute__, made, self.build(names))
+                    self.do("{0}({1}, {2})", slot.__set__, made, self.build(held))
+        self.fill_attributes(value, made)
+
+    def fill_attributes(self, value: Any, made: Source) -> None:
+        if type(value).__dictoffset__ and (names := object.__getattribute__(value, "__dict__")):
+            self.do("{0}({1}, '__dict__').update({2})", object.__getattribute__, made, self.build(names))
 
 
 _EMPTY = (object, list, dict, set, collections.OrderedDict, collections.defaultdict, types.SimpleNamespace)

@@ -1,5 +1,6 @@
 """Sources (how to reach a value from a call's roots), guards on them, and the flat Python that evaluates both."""
 
+import re
 import reprlib
 from collections.abc import Callable, Sequence
 from types import CodeType, ModuleType
@@ -20,14 +21,26 @@ class Source:
     Templates are ours. Whatever comes from the user's program is an operand, and never becomes code.
     """
 
-    __slots__ = ("label", "operands", "template")
+    __slots__ = ("_key", "label", "operands", "template")
 
     def __init__(self, template: str, *operands: Any, label: str = "") -> None:
         self.template, self.operands, self.label = template, operands, label
+        self._key = 0
+
+    @property
+    def key(self) -> int:
+        """The same for the same path in another recording. Two paths may share one, so it only steers guesses."""
+        if not self._key:
+            parts = [x.key if type(x) is Source else x if type(x) in (str, int) else id(x) for x in self.operands]
+            self._key = hash((self.template, *parts))
+        return self._key
 
     def __str__(self) -> str:
         """As the user would write it. In `label`, `{1!s}` is an operand that is a name."""
-        return (self.label or self.template).format(*map(_Shown, self.operands))
+        return _REGISTERED.sub(r".\1", (self.label or self.template).format(*map(_Shown, self.operands)))
+
+
+_REGISTERED = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")
 
 
 class _Shown:
@@ -61,7 +74,23 @@ class Guard:
         self.test, self.code, self.line = test, code, line
 
     def __str__(self) -> str:
-        return str(self.test) + (f"    # {self.code.co_filename}:{self.line}" if self.code else "")
+        return f"{self.test}{self.place}"
+
+    @property
+    def place(self) -> str:
+        return f"    # {self.code.co_filename}:{self.line}" if self.code else ""
+
+    def failure(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        """What it asks for, and what this call has instead."""
+        subject = re.match(r"(?:type|len)?\(?\{0\}[\w.()]*(?= == | is )", self.test.template)
+        script = Script()
+        last = script.name(Source(subject[0] if subject else "{0}", *self.test.operands))
+        try:
+            found = script.define("function, args, kwargs", [*script.lines, f"return {last}"])(function, args, kwargs)
+        except Exception:
+            found = MISSING
+        now = f" (now {show(found)})" if subject or type(found) in (bool, int, float, str, list, _Missing) else ""
+        return f"{self.test}{now}{self.place}"
 
 
 class Script:

@@ -1,11 +1,12 @@
 """What a call has read and changed of the objects that existed before it.
 
 Every object that the call gets hold of from outside passes through `learn`, which gives it a source. So an object
-that is not `known` was made by the call, and needs no guard. Guards always describe the state before the call.
+that is not `known` was made by the call, and needs no guard. A known object is never changed: a write goes to its
+shadow, which later reads see, and is noted as an effect.
 """
 
 import sys
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from types import BuiltinFunctionType, CellType, FrameType, MappingProxyType, MethodType, MethodWrapperType
 from typing import Any
@@ -16,7 +17,7 @@ from drypoint.capture.python.kinds import container_base, is_constant, mro
 from drypoint.capture.python.sources import MISSING, Guard, Source, items
 
 _MARKED = (MARK,)
-_CONTENTS, _LENGTH = object(), object()  # parts of an object, beside its attributes and its `(key,)`s
+_CONTENTS, _LENGTH, _EMPTINESS = object(), object(), object()  # parts of an object, beside attributes and `(key,)`s
 
 
 def user_frame(skip: str = "\0") -> FrameType | None:
@@ -52,12 +53,27 @@ class State:
         self.effects: list[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]] = []
         self.known: dict[int, Source] = {}
         self.lookups: dict[tuple[int, str, int], Any] = {}  # cleared when a class changes
+        self.dirty: set[int] = set()  # containers whose shadows differ from them
         self._objects: dict[int, Any] = {}  # keeps the known objects alive, so that their ids stay theirs
         self._namespaces: dict[int, str] = {}  # for a dict that holds attributes or globals, the label of an item
         self._seen: set[tuple[int, Any]] = set()
-        self._before: dict[int, Any] = {}
+        self._shadows: dict[int, Any] = {}
+        self._parts: dict[tuple[int, Any], Any] = {}  # what cells, slots and lengths hold now
+        self._scrambled: set[int] = set()  # containers in which an unread item may no longer be where it was
         self._compared: set[int] = set()
         self._written: set[type] = set()
+
+    def varies(self, number: int | float, source: Source) -> bool:
+        """Whether the recording should hold for any number at `source`."""
+        return False
+
+    def variable(self, number: int | float, source: Source) -> Any:
+        """The stand-in for a number that `varies`."""
+        raise NotImplementedError
+
+    def class_of(self, value: Any) -> type:
+        """The class that `value` would have in eager."""
+        return type(value)
 
     def guard(self, template: str, *operands: Any, label: str = "") -> None:
         frame = user_frame()
@@ -79,12 +95,18 @@ class State:
         """The source of an object that is the same one at every call."""
         return self.known.get(id(value)) or self.register(value, Source("{0}", value, label=label))
 
-    def learn(self, value: Any, source: Source) -> Any:
-        """`value` was found at `source`. Guard what it is, but not yet what it holds."""
+    def learn(self, value: Any, source: Source, vary: bool = False) -> Any:
+        """`value` was found at `source`. Guard what it is, but not yet what it holds.
+
+        With `vary`, the result may be a stand-in, which the program must be given in its place.
+        """
         kind = type(value)
         if value is None or value is MISSING or kind is bool:
             self.guard("{0} is {1}", source, value)
         elif is_constant(value):
+            if vary and self._any_varies(value, source):
+                self.guard("type({0}) is {1}", source, kind)
+                return self._open_tuple(value, source, True) if kind in kinds.TUPLES else self.variable(value, source)
             self.guard("{0} is {1} or {2}({0}, {1})", source, value, kinds.same, label="{0} is {1}")
         elif kinds.is_pinned(value):
             self.guard("{0} is {1}", source, value)
@@ -93,13 +115,30 @@ class State:
             self.guard("{0} is {1}", source, self.known[id(value)])
         else:
             self.guard("type({0}) is {1}", source, kind)
-            self.meet(value, self.register(value, source))
-        return value
+            self.register(value, source)
+            if issubclass(kind, tuple) and self.first(value, _CONTENTS):
+                self._shadows[id(value)] = self._open_tuple(value, source, vary and _is_plain_tuple(kind))
+            self.meet(value, source)
+        return self.now(value) if issubclass(kind, tuple) else value
+
+    def _any_varies(self, value: Any, source: Source) -> bool:
+        if type(value) in kinds.TUPLES:  # no short cut: each number is noted for the next recording
+            return sum(self._any_varies(x, Source("{0}[{1}]", source, i)) for i, x in enumerate(value)) > 0
+        return type(value) in (int, float) and self.varies(value, source)
+
+    def _open_tuple(self, value: Any, source: Source, vary: bool) -> Any:
+        kind, old = type(value), [*tuple.__iter__(value)]
+        listed = source if kind in kinds.TUPLES else Source("[*{1}({0})]", source, tuple.__iter__, label="{0}")
+        self.guard("len({0}) == {1}", listed, len(old))
+        new = [self.learn(part, Source("{0}[{1}]", listed, i), vary) for i, part in enumerate(old)]
+        if all(a is b for a, b in zip(old, new)):
+            return value
+        return kind(new) if kind in kinds.TUPLES else tuple.__new__(kind, new)
 
     def meet(self, value: Any, source: Source) -> None:
         """Learn the parts of a new object that C code reads without asking."""
         kind = type(value)
-        if issubclass(kind, tuple | frozenset):
+        if issubclass(kind, frozenset):
             self.open(value)
         elif kind is MappingProxyType:
             self.learn(kinds.behind(value), Source("{1}({0})", source, kinds.behind, label="{0}"))
@@ -111,44 +150,49 @@ class State:
         """An attribute that C keeps, and that reading does not change."""
         value = getattr(owner, name)
         if self.first(owner, name):
-            self.learn(value, Source("getattr({0}, {1})", self.known[id(owner)], name, label="{0}.{1!s}"))
-        return value
+            source = Source("getattr({0}, {1})", self.known[id(owner)], name, label="{0}.{1!s}")
+            self._parts[id(owner), name] = self.learn(value, source)
+        return self._parts.get((id(owner), name), value)
 
     def slot(self, owner: Any, descriptor: Any, name: str) -> Any:
         """What a C descriptor gives for `owner`, or MISSING."""
         value = slot_contents(descriptor, owner)
         if self.first(owner, name):
-            self.learn(
-                value,
-                Source("{2}({3}, {0})", self.known[id(owner)], name, slot_contents, descriptor, label="{0}.{1!s}"),
-            )
-        return value
+            source = Source("{2}({3}, {0})", self.known[id(owner)], name, slot_contents, descriptor, label="{0}.{1!s}")
+            self._parts[id(owner), name] = self.learn(value, source, kinds.is_declared_slot(descriptor))
+        return self._parts.get((id(owner), name), value)
+
+    def part(self, owner: Any, key: Any) -> Any:
+        return self._parts.get((id(owner), key), MISSING)
+
+    def set_part(self, owner: Any, key: Any, value: Any) -> None:
+        """What a slot of a known object held before the call no longer matters."""
+        self.first(owner, key)
+        self._parts[id(owner), key] = value
 
     def cell(self, cell: CellType) -> Any:
         value = cell_contents(cell)
         if self.first(cell, _CONTENTS):
-            self.learn(value, Source("{1}({0})", self.known[id(cell)], cell_contents, label="{0}"))
-        return value
+            source = Source("{1}({0})", self.known[id(cell)], cell_contents, label="{0}")
+            self._parts[id(cell), _CONTENTS] = self.learn(value, source, True)
+        return self._parts.get((id(cell), _CONTENTS), value)
 
     def write_cell(self, value: Any, cell: CellType) -> None:
-        self.first(cell, _CONTENTS)
-        self.effect(setattr, cell, "cell_contents", value)
+        if id(cell) in self.known:
+            self.set_part(cell, _CONTENTS, value)
+            self.effect(setattr, cell, "cell_contents", value)
+        else:
+            cell.cell_contents = value
 
-    def namespace(self, owner: Any, get: Any = None) -> Any:
+    def namespace(self, owner: Any, get: Any = object.__getattribute__) -> Any:
         """The dict of an object's attributes, or MISSING. `get` is the `__getattribute__` that reaches it."""
         try:
-            found = (get or object.__getattribute__)(owner, "__dict__")
+            found = get(owner, "__dict__")
         except AttributeError:
             return MISSING
         if self.first(owner, "__dict__"):
-            source = self.known[id(owner)]
-            direct = type(owner).__getattribute__ is (get or object.__getattribute__)
-            path = Source(
-                "{0}.__dict__" if direct else "{1}({0}, '__dict__')",
-                source,
-                get or object.__getattribute__,
-                label="{0}",
-            )
+            template = "{0}.__dict__" if type(owner).__getattribute__ is get else "{1}({0}, '__dict__')"
+            path = Source(template, self.known[id(owner)], get, label="{0}")
             if id(found) in self.known:
                 self.guard("{0} is {1}", path, self.known[id(found)])
             self.register(found, path)
@@ -191,6 +235,32 @@ class State:
             self._namespaces[id(names)] = "{0}.{1!s}"
         return names
 
+    def now(self, container: Any) -> Any:
+        """A built-in container that holds what `container` would hold by now."""
+        return self._shadows.get(id(container), container)
+
+    def shadow(self, container: Any) -> Any:
+        if id(container) not in self._shadows:
+            self._shadows[id(container)] = _copy(container)
+        return self._shadows[id(container)]
+
+    def changing(self, container: Any, scramble: bool = False) -> Any:
+        """What to change in place of `container`. Unless `scramble`, it is appended to, or one entry is changed."""
+        if id(container) not in self.known:
+            return container
+        self.dirty.add(id(container))
+        self._written.add(type(container))
+        if scramble:
+            self._scrambled.add(id(container))
+        return self.shadow(container)
+
+    def _learn_item(self, container: Any, key: Any, old: Any, source: Source) -> None:
+        if id(container) in self._scrambled:
+            self.learn(old, source)
+        elif (new := self.learn(old, source, True)) is not old:
+            self.dirty.add(id(container))
+            self.shadow(container)[key] = new
+
     def _operand(self, key: Any) -> Any:
         """How a guard can name `key`, or MISSING."""
         if is_constant(key):
@@ -200,93 +270,120 @@ class State:
 
     def item(self, mapping: dict[Any, Any], key: Any) -> Any:
         """The entry of a dict, or MISSING. It runs no override and no `__missing__`."""
-        value = dict.get(mapping, key, MISSING)
-        if id(mapping) in self.known and (id(mapping), _CONTENTS) not in self._seen:
+        if id(mapping) not in self.known:
+            return dict.get(mapping, key, MISSING)
+        if (id(mapping), _CONTENTS) not in self._seen:
             if (operand := key if type(key) is str else self._operand(key)) is MISSING:
                 self.open(mapping)
             else:
                 self._entry(mapping, key, operand)
-        return value
+        return dict.get(self._shadows.get(id(mapping), mapping), key, MISSING)
 
     def _entry(self, mapping: dict[Any, Any], key: Any, operand: Any) -> None:
         if not self.first(mapping, (key,)):
             return
         source, label = self.known[id(mapping)], self._namespaces.get(id(mapping), "{0}[{1}]")
-        old = dict.get(self._before.get(id(mapping), mapping), key, MISSING)
+        old = dict.get(mapping, key, MISSING)
         if type(mapping) is not dict and type(mapping) is not OrderedDict:
-            self.learn(old, Source("dict.get({0}, {1}, {2})", source, operand, MISSING, label=label))
+            self._learn_item(
+                mapping, key, old, Source("dict.get({0}, {1}, {2})", source, operand, MISSING, label=label)
+            )
         elif old is MISSING:
             self.guard("{1} not in {0}", source, operand, label=label + " is absent")
         else:
-            self.learn(old, Source("{0}[{1}]", source, operand, label=label))
+            self._learn_item(mapping, key, old, Source("{0}[{1}]", source, operand, label=label))
 
     def overwrite(self, mapping: dict[Any, Any], key: Any) -> None:
         """An entry is about to be set, so what it held before the call no longer matters."""
         if is_constant(key):
             self.first(mapping, (key,))
-
-    def length(self, container: Any) -> None:
-        if id(container) in self._before:
-            self.open(container)
-        elif self.first(container, _LENGTH):
-            self._guard_length(container, container)
-
-    def _guard_length(self, container: Any, contents: Any) -> None:
-        base = container_base(container)
-        size, source = container_base(contents).__len__(contents), self.known[id(container)]
-        if type(container) is not base:
-            self.guard("{2}({0}) == {1}", source, size, base.__len__, label="len({0}) == {1}")
         else:
-            self.guard("len({0}) == {1}" if size else "not {0}", source, size, label="len({0}) == {1}")
+            self.item(mapping, key)
+
+    def _added(self, container: Any) -> int | None:
+        """How many items the call has added to a known container, if that does not depend on what it held."""
+        base = container_base(container)
+        if id(container) not in self.dirty:
+            return 0
+        return len(self.now(container)) - base.__len__(container) if self._in_order(container) else None
+
+    def _in_order(self, container: Any) -> bool:
+        return id(container) not in self._scrambled and issubclass(type(container), list | deque)
+
+    def _size(self, container: Any) -> Source:
+        base, source = container_base(container), self.known[id(container)]
+        plain = type(container) is base
+        return Source("len({0})", source) if plain else Source("{1}({0})", source, base.__len__, label="len({0})")
+
+    def length(self, container: Any) -> tuple[Any, int]:
+        """Two numbers that add up to its length. The first may be a stand-in."""
+        base = container_base(container)
+        if id(container) in self.known and (id(container), _CONTENTS) not in self._seen:
+            if (added := self._added(container)) is not None:
+                if self.first(container, _LENGTH):
+                    size = self.learn(base.__len__(container), self._size(container), True)
+                    self._parts[id(container), _LENGTH] = size
+                return self._parts[id(container), _LENGTH], added
+            self.open(container)
+        return base.__len__(self.now(container)), 0
+
+    def is_empty(self, container: Any) -> bool:
+        empty = not container_base(container).__len__(self.now(container))
+        if id(container) in self.known and (added := self._added(container)) is None:
+            self.open(container)
+        elif id(container) in self.known and not added and self.first(container, _EMPTINESS):
+            plain = type(container) in kinds.CONTAINERS
+            subject = self.known[id(container)] if plain else self._size(container)
+            self.guard("not {0}" if empty else "{0}", subject, label="{0} is empty" if empty else "{0} is not empty")
+        return empty
 
     def element(self, sequence: Any, index: int) -> None:
         base = container_base(sequence)
-        if id(sequence) in self._before or not -base.__len__(sequence) <= index < base.__len__(sequence):
+        if id(sequence) not in self.known or (id(sequence), _CONTENTS) in self._seen:
+            return
+        size, added = base.__len__(sequence), self._added(sequence)
+        if added is None or not -size - added <= index < size:
             self.open(sequence)
-        elif (id(sequence), _CONTENTS) not in self._seen and self.first(sequence, index):
+        elif not -added <= index < 0 and self.first(sequence, index := index + added * (index < 0)):
             source = Source("{2}({0}, {1})", self.known[id(sequence)], index, base.__getitem__, label="{0}[{1}]")
-            self.learn(base.__getitem__(sequence, index), source)
+            self._learn_item(sequence, index % size, base.__getitem__(sequence, index), source)
 
-    def open(self, container: Any) -> None:
-        """Learn all that a built-in container holds, and in which order."""
+    def open(self, container: Any) -> Any:
+        """Learn all that a built-in container holds, and in which order. Gives `now(container)`, for good."""
         if not self.first(container, _CONTENTS):
-            return
+            return self.now(container)
         base, source = container_base(container), self.known[id(container)]
-        contents = self._before[id(container)] if id(container) in self._before else _snapshot(container)
-        self._guard_length(container, contents)
-        if not contents:
-            return
-        listed = (
-            source
-            if type(container) in (list, tuple)
-            else Source("[*{1}({0})]", source, base.__iter__, label="list({0})")
-        )
-        keys = list(contents)
-        if type(contents) is dict and all(type(key) is str for key in keys):
+        keys = list(base.__iter__(container))
+        if type(container) is base:
+            self.guard("len({0}) == {1}" if keys else "not {0}", source, len(keys), label="len({0}) == {1}")
+        else:
+            self.guard("{0} == {1}", self._size(container), len(keys))
+        listed = source if type(container) is list else Source("[*{1}({0})]", source, base.__iter__, label="list({0})")
+        if keys and issubclass(base, dict) and all(type(key) is str for key in keys):
             self.guard("{0} == {1}", listed, keys)
             for key in keys:
                 self._entry(container, key, key)
-            return
+            return self.shadow(container)
         for position, key in enumerate(keys):
-            self.learn(key, place := Source("{0}[{1}]", listed, position))
-            if type(contents) is dict:
-                self.learn(contents[key], Source("dict.get({0}, {1})", source, place, label="{0}[{1}]"))
+            place = Source("{0}[{1}]", listed, position)
+            if base is list or base is deque:
+                self._learn_item(container, position, key, place)
+                continue
+            self.learn(key, place)
+            if issubclass(base, dict) and self.first(container, (key,)):
+                entry = Source("dict.get({0}, {1})", source, place, label="{0}[{1}]")
+                self._learn_item(container, key, dict.get(container, key), entry)
+        # A copy of a set may be in another order, so a set has a shadow only once it is changed.
+        return self.now(container) if base in (set, frozenset) else self.shadow(container)
 
     def compare(self, value: Any) -> None:
         """The call depends on which object `value` is."""
         self._compared.add(id(value))
 
     def effect(self, function: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> None:
-        """`function(owner, *args, **kwargs)` is about to change `owner`."""
-        if id(owner) in self.known:
-            self.remember(owner)
-            self.effects.append((function, (owner, *args), kwargs))
-
-    def remember(self, owner: Any) -> None:
-        """`owner` is about to change. Later guards on it must still describe how it was."""
+        """In eager, `function(owner, *args, **kwargs)` would now change the known object `owner`."""
         self._written.add(type(owner))
-        if container_base(owner) and id(owner) not in self._before:
-            self._before[id(owner)] = _snapshot(owner)
+        self.effects.append((function, (owner, *args), kwargs))
 
     def guard_identities(self) -> None:
         """Objects that were distinct must stay so, if they were compared or could stand in for a changed one."""
@@ -309,7 +406,14 @@ _PARTS: dict[type, tuple[str, ...]] = {
 }
 
 
-def _snapshot(container: Any) -> Any:
+def _is_plain_tuple(cls: type) -> bool:
+    """Whether its items are all there is to an instance."""
+    return cls is tuple or (hasattr(cls, "_fields") and kinds.is_mutable_class(cls) and not cls.__dictoffset__)
+
+
+def _copy(container: Any) -> Any:
     base = container_base(container)
-    keys = list(base.__iter__(container))
-    return {key: dict.get(container, key) for key in keys} if issubclass(base, dict) else keys
+    if issubclass(base, dict):
+        pairs = [(key, dict.get(container, key)) for key in base.__iter__(container)]
+        return defaultdict(container.default_factory, pairs) if isinstance(container, defaultdict) else base(pairs)
+    return deque(deque.__iter__(container), container.maxlen) if base is deque else base(base.__iter__(container))

@@ -1,19 +1,21 @@
 """Run a call with every Python function replaced by its instrumented twin, and every C callable by its rule.
 
 A watcher sees each frame that starts. One that is not instrumented was reached through C, and may have read
-anything, so the recording is refused. A refused call carries on as plain Python.
+anything, so the recording is refused before that frame runs. Nothing has changed by then: the caller runs it eagerly.
 """
 
 import functools
 import gc
+import itertools
 import os
+import signal
 import sys
-from collections.abc import Callable
-from types import FrameType, FunctionType, MethodType
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FrameType, FunctionType, MethodType
+from typing import Any, NamedTuple, NoReturn
 
 from drypoint.capture.python import kinds
-from drypoint.capture.python.hooks import PLAIN, active
+from drypoint.capture.python.hooks import INERT, Abandoned, active
 from drypoint.capture.python.instrument import instrumented, is_instrumented
 from drypoint.capture.python.kinds import C_CALLABLES
 from drypoint.capture.python.protocols import Protocols
@@ -24,9 +26,12 @@ from drypoint.capture.python.state import user_frame
 Rule = Callable[..., Any]
 RULES: dict[int, tuple[Any, Rule]] = {}  # by the id of the callable, which is kept beside its rule
 FAMILIES: list[Callable[[Any], Rule | None]] = []  # asked in turn about a C callable that has no rule of its own
+NAMED: dict[tuple[str, str], Rule] = {}  # for Python functions that may not be imported yet: by module and code name
+DISABLING: set[str] = {"_drypoint_disable"}  # attributes that keep a function from being recorded
 PURE_CODE: set[int] = set()  # ids of code that C may call unseen, because its result depends on identity alone
 
 _OWN_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OWN_MODULES = ("drypoint.capture.", "drypoint.ir.", "namedtuple_")  # with the methods generated for their classes
 
 
 def rule(*functions: Any) -> Callable[[Rule], Rule]:
@@ -38,86 +43,109 @@ def rule(*functions: Any) -> Callable[[Rule], Rule]:
 
 
 class Refusal(NamedTuple):
-    """Why a call cannot be replayed, and how many guards lead up to that."""
+    """Why a call cannot be replayed, and the code of the frames that were running."""
 
     cause: str
     file: str
     line: int
-    guards: int
+    stack: tuple[CodeType, ...] = ()
 
 
 class Tracer(Protocols):
     trusted: tuple[str, ...] = (_OWN_FILES,)  # files whose code is part of the recording machinery
     library = "\0"  # a refusal is reported at the innermost line that is not under this folder
+    faults: tuple[type[Exception], ...] = ()  # raised by the machinery, and not for the program to catch
 
     def __init__(self) -> None:
         super().__init__()
+        self.interruption: BaseException | None = None
         self.refusal: Refusal | None = None
         self.pending: dict[Any, list[Any]] = {}  # changes, by what they change, that the call must undo before it ends
         self._twins: dict[int, FunctionType] = {}
+        self._originals: dict[int, CodeType] = {}  # by the id of the instrumented code
         self._outer_trace = sys.gettrace()
 
-    def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> Any:
-        collecting = gc.isenabled()
-        gc.disable()  # finalizers would run in frames of their own
+    def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], names: Sequence[str]) -> Any:
+        """`names` are what to call the function and its positional arguments in messages."""
+        self.learn(function, Source("function", names[0], label="{0!s}"))
+        self.guard("len({0}) == {1}", Source("args"), len(args))
+        labels = [*names[1:], *(f"args[{at}]" for at in range(len(names) - 1, len(args)))]
+        given = [self.learn(x, Source("args[{0}]", at, labels[at], label="{1!s}"), True) for at, x in enumerate(args)]
+        named = self.learn(dict(kwargs), Source("kwargs"))
+        self._namespaces[id(named)] = "{1!s}"
+        named = self.open(named)
+        return self.watched(lambda: self.callee(function)(*given, **named))
+
+    def close(self) -> None:
+        """Let go of the user's objects now, not when the collector finds the tracer's cycles."""
+        vars(self).clear()
+
+    def _switch(self, on: bool) -> None:
+        active.hooks = self if on and self.refusal is None else INERT
+        sys.settrace(self._watch if on else self._outer_trace)
+
+    def watched(self, function: Callable[..., Any], /, *args: Any) -> Any:
+        """Run code of ours that calls the program's."""
+        before, collecting = active.hooks is self, gc.isenabled()
         try:
-            self.learn(args, Source("args"))
-            self.open(self.learn(dict(kwargs), Source("kwargs")))
-            self.learn(function, Source("function", name, label="{0!s}"))
-            self.resume()
-            return self.callee(function)(*args, **kwargs)
+            gc.disable()  # finalizers would run in frames of their own
+            self._switch(True)
+            result = function(*args)
+            if self.refusal:
+                raise Abandoned
+            return result
         finally:
-            self.pause()
+            self._switch(before)
             if collecting:
                 gc.enable()
 
-    def close(self) -> None:
-        """Let go of the user's objects now, not when the collector finds the tracer's cycles.
-
-        An iterator that outlives the call may still use the tracer, which from here on knows nothing.
-        """
-        for name in list(vars(self)):
-            delattr(self, name)
-        Tracer.__init__(self)
-        self.refusal, self.__class__ = Refusal("the call has ended", "", 0, 0), Tracer
-
-    def pause(self) -> None:
-        active.hooks = PLAIN
-        sys.settrace(self._outer_trace)
-
-    def resume(self) -> None:
-        if self.refusal is None:
-            active.hooks = self
-            sys.settrace(self._watch)
-
     def unwatched(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run code that is known to call none of the program's."""
         if active.hooks is not self:
             return function(*args, **kwargs)
-        self.pause()
+        self._switch(False)
         try:
             return function(*args, **kwargs)
         finally:
-            self.resume()
+            self._switch(True)
+
+    def really(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run code as if nothing were being recorded."""
+        return self.unwatched(function, *args, **kwargs)
 
     def _watch(self, frame: FrameType, event: str, arg: Any) -> None:
-        if frame.f_code.co_filename.startswith(self.trusted):
-            return
-        if not (is_instrumented(code := frame.f_code) or id(code) in PURE_CODE):
-            self.refuse(f"{code.co_qualname}, called from C code,")
+        code = frame.f_code
+        if not (code.co_filename.startswith(self.trusted) or is_instrumented(code) or id(code) in PURE_CODE):
+            ours = frame.f_globals.get("__name__", "").startswith(_OWN_MODULES)
+            if not (ours or self.unwatched(_handles_signal, frame)):
+                self.refuse(f"{code.co_qualname}, called from C code,")
 
-    def refuse(self, cause: str) -> None:
+    def handling(self) -> None:
+        """The program is about to handle an exception."""
+        error = sys.exception()
+        if self.refusal is None and isinstance(error, self.faults):
+            self.refuse(str(error))
+        if self.refusal is None and isinstance(error, KeyboardInterrupt | MemoryError | RecursionError):
+            self.interruption = error if isinstance(error, KeyboardInterrupt) else None
+            self.refuse(f"a {type(error).__name__}")
+        if self.refusal:
+            raise Abandoned
+
+    def refuse(self, cause: str) -> NoReturn:
         if self.refusal is None:
-            self.pause()
             frame = user_frame(self.library)
             place = (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
-            self.refusal = Refusal(cause, *place, len(self.guards))
+            stack = [self._originals.get(id(frame.f_code)) for frame in callers()]
+            self.refusal, active.hooks = Refusal(cause, *place, tuple(filter(None, stack))), INERT
+        raise Abandoned
 
     def query(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call a function that only reports on the world, and guard its answer by asking again."""
-        operands = [self.operand(function), *[self.operand(self.inspected(x)) for x in (*args, *kwargs.values())]]
+        args, kwargs = self.inspected(args), self.inspected(kwargs)
+        operands = [self.operand(x) for x in (function, *args, *kwargs.values())]
         if any(operand is MISSING for operand in operands):
             self.refuse(f"{show(function)} on an object made in the call")
-        result = self.unwatched(function, *args, **kwargs)
+        result = self.really(function, *args, **kwargs)
         if self.first(function, tuple([id(x) if type(x) is Source else repr(x) for x in (*operands, *kwargs)])):
             named = Source("dict(zip({0}, {1}))", tuple(kwargs), items(operands[1 + len(args) :]))
             arguments = items(operands[1 : 1 + len(args)])
@@ -134,35 +162,45 @@ class Tracer(Protocols):
             return MISSING if any(part is MISSING for part in parts) else items(parts)
         return self.pin(value) if kinds.is_pinned(value) else self.known.get(id(value), MISSING)
 
-    def read_global(self, names: dict[str, Any], name: str) -> None:
-        if self.item(self.scope(names), name) is MISSING:
-            self.item(self.scope(sys._getframe(2).f_builtins), name)
+    def read_global(self, names: dict[str, Any], name: str) -> Any:
+        if (value := self.item(self.scope(names), name)) is MISSING:
+            if (value := self.item(self.scope(sys._getframe(2).f_builtins), name)) is MISSING:
+                raise NameError(f"name {name!r} is not defined")
+        return value
 
     def write_global(self, value: Any, names: dict[str, Any], name: str) -> None:
         self.overwrite(self.scope(names), name)
+        self.changing(names)[name] = value
         self.effect(dict.__setitem__, names, name, value)
 
-    def read_cell(self, cell: Any) -> None:
-        self.cell(cell)
+    def read_cell(self, cell: Any) -> Any:
+        if (value := self.cell(cell)) is MISSING:
+            raise NameError("a free variable has no value yet")
+        return value
 
     def import_name(self, level: int, names: tuple[str, ...] | None, scope: dict[str, Any], name: str) -> Any:
-        self.item(self.scope(sys.modules), name)
-        module = self.unwatched(PLAIN.import_name, level, names, scope, name)
+        try:
+            module = self.really(__import__, name, scope, None, names or (), level)
+        finally:
+            self.item(self.scope(sys.modules), name)
         self.pin(module)
         return module
 
-    def import_from(self, module: Any, name: str) -> None:
+    def import_from(self, module: Any, name: str) -> Any:
         try:
-            self.get_attribute(module, name)
+            return self.get_attribute(module, name)
         except AttributeError:
-            pass  # the instruction goes on to raise its own error
+            raise ImportError(f"cannot import name {name!r} from {module.__name__!r}") from None
 
     def callee(self, function: Any) -> Any:
         kind = type(function)
         if id(function) in RULES:
             return functools.partial(RULES[id(function)][1], self, function)
         if kind is FunctionType:
-            return self._twin(function)
+            if not DISABLING.isdisjoint(function.__dict__):
+                self.refuse(f"{function.__qualname__}, which is excluded from compilation,")
+            named = NAMED.get((function.__globals__.get("__name__"), function.__code__.co_qualname))
+            return functools.partial(named, self, function) if named else self.twin(function)
         if kind is MethodType:
             return MethodType(self.callee(function.__func__), function.__self__)
         if kind in C_CALLABLES:
@@ -171,7 +209,7 @@ class Tracer(Protocols):
             return self.native(function)
         if function is super or function is None:  # `super()` reads its caller's frame
             return function
-        call = self.lookup(kind, "__call__")
+        call = self.lookup(kind := self.class_of(function), "__call__")
         if call is MISSING:
             return function
         if type(call) not in C_CALLABLES:
@@ -183,29 +221,42 @@ class Tracer(Protocols):
             if handler := family(function):
                 return functools.partial(handler, self, function)
         self.refuse(f"a call of {getattr(function, '__qualname__', type(function).__name__)}")
-        return function
 
-    def _twin(self, function: FunctionType) -> FunctionType:
+    def twin(self, function: FunctionType) -> FunctionType:
         code = function.__code__
         if code.co_filename.startswith(_OWN_FILES) or is_instrumented(code):
             return function
         if id(function) in self._twins:
             return self._twins[id(function)]
-        source = self.known.get(id(function))
+        source, defaults, named = self.known.get(id(function)), function.__defaults__, function.__kwdefaults__
         if source is not None:
             self.guard("{0}.__code__ is {1}", source, code)
             self.guard("{0}.__globals__ is {1}", source, function.__globals__, label="{0} has the same globals")
-            self.learn(function.__defaults__, Source("{0}.__defaults__", source))
-            if code.co_kwonlyargcount and self.learn(function.__kwdefaults__, Source("{0}.__kwdefaults__", source)):
-                self.open(function.__kwdefaults__)
+            defaults = self.learn(defaults, Source("{0}.__defaults__", source))
+            if code.co_kwonlyargcount and self.learn(named, Source("{0}.__kwdefaults__", source)) is not None:
+                named = self.open(named)
             for position, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or ())):
                 path = Source("{0}.__closure__[{1}]", source, position, name, label="{2!s}")
                 if id(cell) in self.known:
                     self.guard("{0} is {1}", path, self.known[id(cell)])
                 self.register(cell, path)
         new = self.unwatched(instrumented, code)
-        twin = FunctionType(new, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
-        twin.__kwdefaults__, twin.__qualname__ = function.__kwdefaults__, function.__qualname__
+        twin = FunctionType(new, function.__globals__, function.__name__, defaults, function.__closure__)
+        twin.__kwdefaults__, twin.__qualname__, self._originals[id(new)] = named, function.__qualname__, code
         if source is not None:
             self._twins[id(function)] = twin
         return twin
+
+
+def callers(frame: FrameType | None = None) -> Iterator[FrameType]:
+    frame = frame or sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _handles_signal(frame: FrameType) -> bool:
+    """A signal's handler is no part of the call, and must run."""
+    handlers = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
+    foreign = itertools.takewhile(lambda caller: not is_instrumented(caller.f_code), callers(frame))
+    return any(caller.f_code is code for caller in foreign for code in handlers)

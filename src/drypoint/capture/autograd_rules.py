@@ -1,0 +1,251 @@
+"""Rules for autograd. torch's own engine runs on the twins, and the recorder sees the operators that it dispatches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from drypoint.capture import torch_internals
+from drypoint.capture.inputs import Twin
+from drypoint.capture.python.builtin_rules import asks
+from drypoint.capture.python.tracer import rule
+from drypoint.capture.tensors import Recorded, Unsupported, Window
+from drypoint.capture.torch_calls import tensors_in
+from drypoint.capture.torch_internals import TensorBase
+from drypoint.capture.torch_tracer import TorchTracer
+from drypoint.ir import control, edit
+from drypoint.ir.graph import Graph, Output, add_node
+
+
+def leaves_under(roots: Sequence[torch.Tensor]) -> Iterator[Recorded]:
+    """The tensors that a backward pass from `roots` would end at."""
+    pending = [root.grad_fn for root in roots]
+    seen = {None, *pending}
+    yield from (root for root in roots if root.grad_fn is None and type(root) is Recorded)
+    while pending:
+        if (node := pending.pop()) is None:
+            continue
+        if type(leaf := getattr(node, "variable", None)) is Recorded:
+            yield leaf
+        for following, _ in node.next_functions:
+            if following not in seen:
+                seen.add(following)
+                pending.append(following)
+
+
+def _reached(t: TorchTracer, roots: Any) -> list[Twin]:
+    """The tensors from outside at which this backward pass ends. Their hooks would not run, so there must be none."""
+    reals = {id(leaf.held.outside) for leaf in leaves_under(tensors_in(roots))}
+    twins = [twin for key, twin in t.inputs.twins.items() if key in reals]
+    for twin in twins:
+        t.compare(twin.real)
+        t.ask(twin.real, "is_leaf")
+        if asks(t, torch_internals.has_hooks, twin.real):
+            raise Unsupported("a backward pass through a tensor that got a hook before the call")
+    return twins
+
+
+def _limit(twins: list[Twin], wanted: Any) -> list[Twin]:
+    """Those that are `wanted`. No gradient can be followed beyond a tensor from outside."""
+    chosen = twins if wanted is None else [twin for twin in twins if any(twin.tensor is x for x in wanted)]
+    outside = [x for x in wanted or () if x.held.outside is not None]
+    for twin in twins:
+        if twin.history and (wanted is None or any(x is not twin.tensor for x in outside)):
+            raise Unsupported("a backward pass into a gradient history that began before the call")
+    return chosen
+
+
+def _note_second_order(t: TorchTracer, create_graph: bool) -> None:
+    if create_graph:
+        t.differs_from_autograd = "the call itself takes gradients with create_graph=True"
+
+
+@rule(torch.autograd.backward)
+def _backward(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> None:
+    def run(
+        tensors: Any, grad_tensors: Any = None, retain_graph: Any = None, create_graph: bool = False, **more: Any
+    ) -> None:
+        wanted = None if more.get("inputs") is None else tensors_in(more["inputs"])
+        twins = _limit(_reached(t, tensors), wanted)
+        for twin in twins:
+            if twin.history:
+                raise Unsupported("a gradient for a tensor whose history began before the call")
+            twin.tensor.grad = t.lifted(t.really(t.slot, twin.real, TensorBase.grad, "grad"))
+        _note_second_order(t, create_graph)
+        function(tensors, grad_tensors, retain_graph, create_graph, **more)
+        for twin in twins:
+            if (grad := t.released(twin.tensor.grad)) is not t.part(twin.real, "grad"):
+                t.set_part(twin.real, "grad", grad)
+                t.gradients[id(twin.real)] = twin.real
+            twin.tensor.grad = None
+
+    t.operate(run, *args, **kwargs)
+
+
+@rule(torch.autograd.grad)
+def _grad(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def run(outputs: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
+        if options.get("is_grads_batched") or rest[5:]:
+            raise Unsupported("batched gradients")
+        _limit(_reached(t, outputs), tensors_in(list(inputs.values()) if isinstance(inputs, dict) else inputs))
+        _note_second_order(t, options.get("create_graph") or any(rest[2:3]))
+        return function(outputs, inputs, *rest, **options)
+
+    if len(args) > 1 and not issubclass(type(args[1]), TensorBase | dict):
+        args = (args[0], list(t.iterable(args[1])), *args[2:])
+    elif not issubclass(type(kwargs.get("inputs", ())), TensorBase | dict | tuple):
+        kwargs["inputs"] = list(t.iterable(kwargs["inputs"]))
+    return t.operate(run, *args, **kwargs)
+
+
+def call_back(t: TorchTracer, function: Any, *args: Any) -> Any:
+    """From inside an operator, record a function of the program's."""
+    return t.lifted(t.watched(t.call, function, *t.released(args)))
+
+
+@rule(torch.Tensor.register_hook)
+def _register_hook(t: TorchTracer, function: Any, x: Any, hook: Any) -> Any:
+    if type(x) is not Recorded:
+        t.refuse("adding a hook to a tensor from outside the call")
+    x.held.cell.rerouted, t.differs_from_autograd = True, "a tensor has a hook"
+    return t.operate(lambda x: _Handle(function(x, lambda grad: call_back(t, hook, grad)).remove), x)
+
+
+class _Handle:
+    __slots__ = ("__weakref__", "_remove")
+
+    def __init__(self, remove: Callable[[], None]) -> None:
+        self._remove = remove
+
+    def remove(self) -> None:
+        raise Unsupported("removing a tensor's hook")
+
+
+class _Context:
+    """The `ctx` that a custom Function is given."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.saved_tensors: tuple[Any, ...] = ()
+        self._marks: dict[str, tuple[Any, ...]] = {}
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self.saved_tensors = self._marks["save_for_backward"] = tensors
+
+    def mark_dirty(self, *tensors: Any) -> None:
+        self._marks["mark_dirty"] = tensors
+
+    def mark_non_differentiable(self, *tensors: Any) -> None:
+        self._marks["mark_non_differentiable"] = tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        self._marks["set_materialize_grads"] = (value,)
+
+    def save_for_forward(self, *tensors: Any) -> None:
+        """Forward-mode gradients are never recorded."""
+
+    @property
+    def saved_variables(self) -> tuple[Any, ...]:
+        return self.saved_tensors
+
+
+class _Application:
+    """One call of a custom Function. Arguments that are not tensors go round autograd, untouched."""
+
+    def __init__(self, t: TorchTracer, cls: Any, args: tuple[Any, ...]) -> None:
+        self.t, self.cls, self.args = t, cls, args
+        self.places = [at for at, x in enumerate(args) if issubclass(type(x), TensorBase)]
+        self.context = _Context(())
+        self.result: Any = None
+        self.saved: tuple[Any, ...] = ()
+
+    def forward(self, tensors: Sequence[Recorded]) -> tuple[Any, ...]:
+        t, context = self.t, self.context
+        needed = {at for at, x in zip(self.places, tensors) if x.requires_grad}
+        context.needs_input_grad = tuple(at in needed for at in range(len(self.args)))
+        self.result = t.watched(self._forward)
+        self.saved = t.lifted(context.saved_tensors)
+        return t.lifted(tuple(x for x in self.parts() if issubclass(type(x), TensorBase)))
+
+    def parts(self) -> tuple[Any, ...]:
+        return self.result if type(self.result) is tuple else (self.result,)
+
+    def _forward(self) -> Any:
+        t, forward = self.t, self.t.get_attribute(self.cls, "forward")
+        setup = t.get_attribute(self.cls, "setup_context")
+        if not t.really(torch_internals.has_own_context, self.cls):
+            return t.call(forward, self.context, *self.args)
+        result = t.call(forward, *self.args)
+        t.call(setup, self.context, self.args, result)
+        return result
+
+    def backward(self, saved: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+        t, found = self.t, iter(tangents)
+        self.context.saved_tensors = t.released(tuple(saved))
+        given = [next(found) if issubclass(type(x), TensorBase) else None for x in self.parts()]
+        result = t.watched(lambda: t.call(t.get_attribute(self.cls, "backward"), self.context, *given))
+        result = result if isinstance(result, tuple) else (result,)
+        if len(result) < len(self.args):
+            raise RuntimeError(f"{self.cls.__name__}.backward gave too few gradients")
+        return [t.lifted(result[at]) for at in self.places]
+
+
+class _Custom(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, application: _Application, *tensors: Recorded) -> Any:
+        results, ctx.application = application.forward(tensors), application
+        for method, args in application.context._marks.items():
+            getattr(ctx, method)(*application.t.lifted(args))
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: Any) -> Any:
+        return None, *ctx.application.backward(ctx.saved_tensors, tangents)
+
+
+@rule(vars(torch.autograd.Function)["apply"].__func__)
+def _apply(t: TorchTracer, _: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs:
+        t.refuse(f"keyword arguments to {cls.__name__}.apply")
+    application = _Application(t, cls, args)
+
+    def run(*tensors: Recorded) -> tuple[Recorded, ...]:
+        before = [x.held.read() for x in tensors]
+        results = _Custom.apply(application, *tensors)
+        if t.differentiable and torch.is_grad_enabled():
+            _attach_backward(t, application, tensors, before, results)
+        return results
+
+    results = iter(t.operate(run, *[args[at] for at in application.places]))
+    parts = tuple(next(results) if issubclass(type(x), TensorBase) else x for x in application.parts())
+    return parts if type(application.result) is tuple else parts[0]
+
+
+def _attach_backward(t: TorchTracer, application: _Application, tensors: Any, before: Any, results: Any) -> None:
+    """Put the Function's own backward in the graph, for whoever differentiates that."""
+    tracked = [x for x in results if x.requires_grad]
+    wanted = [at for at, x in enumerate(tensors) if x.requires_grad]
+    if not tracked:
+        return
+    values, effects = [x.held.read() for x in tracked], len(t.effects)
+    with t.inside(Graph("backward")) as backward:
+        tangents = {id(x): t.proxy(backward.add_input("gradient", x.held.window.type)) for x in tracked}
+        given = [tangents[id(x)] if id(x) in tangents else torch.zeros_like(x) for x in results]
+        found = application.backward(application.saved, given)
+        for at in wanted:
+            like = Window.of(before[at].type)
+            shape = [*map(t.numbers.of_size, like.shape)]
+            grad = torch.zeros(shape) if found[at] is None else found[at].sum_to_size(shape)
+            backward.outputs.append(Output(grad.to(like.dtype).held.read()))
+    if len(t.effects) > effects:
+        raise Unsupported(f"{application.cls.__name__}.backward, which changes Python objects,")
+    operands = [*values, *(before[at] for at in wanted)]
+    operands += [value for value in edit.captured(backward) if value not in operands]
+    seeds, backward.inputs = backward.inputs, []
+    edit.close(backward, operands).inputs += seeds
+    node = add_node(control.custom_backward, operands, {"count": len(values), "backward": edit.prune(backward)})
+    for x, value in zip(tracked, node.outputs):
+        held = x.held
+        held.value, held.epoch, held.cell.rerouted = value, held.cell.epoch, True
+        if held.window == held.cell.base and not any(held.cell is y.held.cell for y in tensors):
+            held.cell.value = value

@@ -1,0 +1,393 @@
+"""Close a recording: choose the graph's outputs, and write the function that finishes a call from them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from drypoint.capture import torch_internals
+from drypoint.capture.autograd_rules import leaves_under
+from drypoint.capture.gradients import Backward, Stage, record_backward, take_in_views
+from drypoint.capture.inputs import Input, Twin, apart
+from drypoint.capture.numbers import Deferred, node_of
+from drypoint.capture.python.replay import Replay
+from drypoint.capture.python.sources import Guard, Source, items
+from drypoint.capture.tensors import Cell, Recorded, Unsupported, Window
+from drypoint.capture.texts import Frozen
+from drypoint.capture.torch_internals import TensorBase
+from drypoint.capture.torch_tracer import TorchTracer
+from drypoint.ir import edit, sizes
+from drypoint.ir import strides as layout
+from drypoint.ir.dtypes import DType
+from drypoint.ir.graph import Graph, Output, Value, scalar
+from drypoint.ir.sizes import Shape, Size, product
+
+# What autograd says of a history that cannot be followed. Eager would say so only when a gradient is asked for.
+_LATER_ERRORS = ("a second time", "modified by an inplace operation", "is not implemented")
+
+
+@dataclass
+class Differentiable:
+    """What it takes to give a call's results their gradient history.
+
+    `link(self, tensors, sizes)` does so. `tensors` are the leaves, then the results, then one for each of `values`.
+    """
+
+    backward: Backward
+    stages: list[Stage]
+    leaves: list[Value]
+    results: list[Value]
+    values: list[Value]
+    strides: dict[Value, Shape | int | None]  # of `values`; an int is the number of an output of the forward graph
+    inexact: str  # why differentiating the forward graph would not give eager's second derivatives
+    link: Any = None
+
+
+@dataclass
+class Recording:
+    """`wanted` gives a tuple: the addresses of the graph's inputs, the objects that own that memory, the values of
+    `symbols`, and then what `finish` needs. `finish(that tuple, outputs)` replays the effects and gives the result.
+
+    The outputs at `other_mode` are made with inference mode switched. A `stateful` call changes something.
+    """
+
+    graph: Graph
+    guards: list[Guard]
+    wanted: Source
+    symbols: tuple[str, ...]
+    finish: Callable[[tuple[Any, ...], list[torch.Tensor]], Any]
+    other_mode: frozenset[int]
+    stateful: bool
+    differentiable: Differentiable | None
+
+
+def _view(base: torch.Tensor, shape: Any, strides: Any, shift: int, history: str) -> torch.Tensor:
+    with torch.set_grad_enabled(history == "tracked"):
+        base = base.detach() if history == "detached" else base
+        return base.as_strided(shape, strides, base.storage_offset() + shift)
+
+
+def _overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
+    with torch.enable_grad():
+        target.copy_(source)
+
+
+def _link(differentiable: Differentiable, tensors: tuple[Any, ...], names: tuple[str, ...], values: Any) -> None:
+    differentiable.link(differentiable, tensors, dict(zip(names, values)))
+
+
+class Finisher:
+    def __init__(self, tracer: TorchTracer, inference: bool) -> None:
+        self.t, self.graph, self.inference = tracer, tracer.graph, inference
+        self.wanted: list[Any] = [None] * 3
+        self.replay = Replay(tracer, self.wanted, self._special)
+        self._sources: dict[int, Source] = {}  # for the tensors that the call lets out
+        self._numbers: dict[Any, Source] = {}
+        self._outputs: dict[Value, int] = {}
+        self._other_mode: set[int] = set()
+        self._tracked: list[tuple[Recorded, Source]] = []  # outputs with a gradient history
+        self._first: list[Source] = []  # what is done before the effects
+        self._error = ""  # of the latest backward pass to fail
+
+    def finish(self, result: Any, freeze: bool) -> Recording:
+        t = self.t
+        for real in t.gradients.values():
+            t.effect(setattr, real, "grad", t.part(real, "grad"))
+        twins = list(t.inputs.twins.values())
+        copies = {twin: twin.tensor.clone() for twin in twins if self._gained_history(twin)}
+        written = {port.cell for port in t.inputs.ports.values() if port.cell and port.cell.value is not port.value}
+        t.really(t.inputs.separate, written)
+        self._declare_mutations(written - {twin.cell for twin in copies}, twins)
+        tensors = self._let_out([result, *copies.values()])
+        for cell, group in _by_cell(tensors).items():
+            self._place(cell, group)
+        differentiable = self._differentiate(tensors, twins, written)
+        for twin, copy in copies.items():
+            self._first.append(
+                Source("{0}({1}, {2})", _overwrite, self.replay.build(twin.real), self._sources[id(copy)])
+            )
+        # A view is made once its base has its history, and before an effect can give that base other memory.
+        for source in (*self._first, *self._sources.values()):
+            self.replay.script.name(source)
+        finish = self.replay.compile(result)
+        symbols = self._close_graph(written, freeze)
+        t.guard_identities()
+        stateful = bool(t.effects or written)
+        other_mode = frozenset(self._other_mode)
+        return Recording(
+            self.graph, t.guards, items(self.wanted), symbols, finish, other_mode, stateful, differentiable
+        )
+
+    # Inputs
+
+    def _gained_history(self, twin: Twin) -> bool:
+        """Whether it was changed in place, in a way that autograd has to know of."""
+        if twin.tensor.grad_fn is None or twin.tensor.grad_fn is twin.history:
+            return False
+        if twin.cell.outside is not twin.real or twin.tensor.held.cell is not twin.cell:
+            raise Unsupported("giving a gradient history to an input that overlaps another")
+        self.t.ask(twin.real, "is_leaf")
+        torch_internals.set_grad_enabled(True)
+        return True
+
+    def _declare_mutations(self, cells: set[Cell], twins: Sequence[Twin]) -> None:
+        t = self.t
+        for port in t.inputs.ports.values():
+            if port.cell in cells:
+                assert port.cell
+                if not port.cell.base.dense:
+                    t.symbols.fix_all(port.cell.base[1:3])
+                self.graph.mutations[port.value] = port.cell.value
+        changed = []
+        for twin in twins:
+            if twin.cell in cells and not t.query(TensorBase.is_inference, twin.real):
+                changed += [twin.real] * (torch_internals.version(twin.tensor) != twin.version)
+            if twin.tensor.is_leaf and twin.tensor.requires_grad != twin.real.requires_grad:
+                real = self.replay.build(twin.real)
+                self._first.append(Source("{0}.requires_grad_({1})", real, twin.tensor.requires_grad))
+        if changed:  # or a backward pass that saved one would silently use the new values
+            self._first.append(Source("{0}({1})", torch_internals.bump_versions, self.replay.build(tuple(changed))))
+
+    def _close_graph(self, written: set[Cell], freeze: bool) -> tuple[str, ...]:
+        t, graph = self.t, edit.prune(self.graph)
+        edit.use_only_if_needed(graph)
+        ports = [t.inputs.ports[port.value] for port in graph.inputs]
+        for number, port in enumerate(ports):
+            if port.cell and 0 not in port.value.shape:
+                t.guard("{0}", port.address, label="{0} is there")
+            if freeze and port.cell not in written and self._freeze(port):
+                graph.inputs[number] = graph.inputs[number]._replace(frozen=True)
+        if written:
+            ports_read = [port for port in t.inputs.ports.values() if port.cell]
+            spans = [layout.span(*port.cell.base[1:3]) * port.value.dtype.itemsize for port in ports_read if port.cell]
+            numbers = frozenset(number for number, port in enumerate(ports_read) if port.cell in written)
+            addresses, label = items([port.address for port in ports_read]), "inputs that are changed overlap no others"
+            t.guard("{1}({0}, {2}, {3})", addresses, apart, t.symbols.expressions(tuple(spans)), numbers, label=label)
+        early = [symbol for symbol in edit.used_symbols(graph) if symbol.name not in t.symbols.late]
+        graph.symbols = sorted(early, key=repr)
+        names = tuple(symbol.name for symbol in graph.symbols)
+        self.wanted[:3] = map(
+            items, ([p.address for p in ports], [p.holder for p in ports], [t.symbols.sources[n] for n in names])
+        )
+        return names
+
+    def _freeze(self, port: Input) -> bool:
+        real = port.real
+        if not (isinstance(real, torch.nn.Parameter) or id(real) in self.t.inputs.buffers) or any(
+            sizes.symbols(port.value.shape)
+        ):
+            return False
+        # The storage is kept, so that no other tensor can come to have this address.
+        version = torch_internals.version
+        state = (port.address, real.data_ptr(), port.holder, version, version(real), real.untyped_storage())
+        self.t.guard("{0} == {1} and {3}({2}) == {4}", *state, label="{2} is unchanged")
+        return True
+
+    # Outputs
+
+    def _let_out(self, result: Any) -> list[Recorded]:
+        """The tensors made in the call that outlive it."""
+        found: list[Recorded] = []
+
+        def note(replay: Replay, value: Any) -> Source | None:
+            if type(value) is Recorded:
+                found.append(value)
+                replay.build((vars(value), self._grad_of(value)))
+            elif type(value) is Deferred or type(value) is Frozen:
+                replay.build(value.args if type(value) is Deferred else value.tensor)
+            elif not node_of(value):
+                return None
+            return Source("None")
+
+        Replay(self.t, [], note).visit(result)
+        return found
+
+    def _grad_of(self, tensor: Recorded) -> Any:
+        return self.t.released(tensor.grad) if tensor.is_leaf or tensor.retains_grad else None
+
+    def _output(self, value: Value, strides: Shape | None, inference: bool | None = None) -> Source:
+        """`strides` of None leave the layout to the kernels."""
+        number = len(self.graph.outputs)
+        self._outputs.setdefault(value, number)
+        self.graph.outputs.append(Output(value, strides, strides is None))
+        if inference not in (None, self.inference):
+            self._other_mode.add(number)
+        return Source("outputs[{0}]", number)
+
+    def _size(self, size: Size) -> Any:
+        if isinstance(size, int):
+            return size
+        if size not in self._numbers:
+            late = self.t.symbols.is_late(size)
+            self._numbers[size] = (
+                self._item(scalar(size, DType.i64)) if late else self.replay.want(self.t.symbols.expression(size))
+            )
+        return self._numbers[size]
+
+    def _item(self, value: Value) -> Source:
+        return Source("{0}.item()", self._output(value, ()))
+
+    def _place(self, cell: Cell, tensors: list[Recorded]) -> None:
+        """Tensors get eager's strides, and share memory as they do there."""
+        tracked = [x for x in tensors if x.grad_fn is not None]
+        if any(x.grad_fn is not None and torch_internals.has_hooks(x) and not x.retains_grad for x in tensors):
+            raise Unsupported("letting out a tensor that was given a hook in the call")
+        if cell.outside is None and len(tensors) == 1 and not tensors[0].held.window.overlaps_itself:
+            self._sources[id(tensors[0])] = self._dressed(tensors[0], self._base(cell, tensors[0]))
+            return
+        roots = {id(root): root for root in map(torch_internals.base_of, tracked)}
+        if len(roots) > 1 or (cell.rerouted and any(x is not torch_internals.base_of(x) for x in tracked)):
+            raise Unsupported("letting out tensors that share memory but not their gradient history")
+        root = next(iter(roots.values()), None)
+        if cell.outside is not None:
+            if root is not None and root.held.outside is None:
+                raise Unsupported("letting out a view of an input with a gradient history of its own")
+            real = cell.outside if root is None else root.held.outside
+            base, seen = self.replay.build(real), self.t.inputs.twins[id(real)].window
+        else:
+            whole = [x for x in tensors if _covers(x.held.window, cell.base)]
+            whole.sort(key=lambda x: (x.requires_grad, torch_internals.is_view(x)))
+            root = root if root is not None else whole[0] if whole and not whole[0].requires_grad else None
+            if root is not None and not _covers(root.held.window, cell.base):
+                raise Unsupported("letting out views of a part of a tensor")
+            seen = cell.base if root is None else root.held.window
+            base = self._output(cell.value, seen.strides, cell.inference) if root is None else self._base(cell, root)
+        for x in tensors:
+            self._sources[id(x)] = self._dressed(x, base if x is root else self._window(x, base, seen))
+
+    def _base(self, cell: Cell, tensor: Recorded) -> Source:
+        source = self._output(tensor.held.read(), tensor.held.window.strides, cell.inference)
+        if tensor.grad_fn is not None:
+            self._tracked.append((tensor, source))
+        return source
+
+    def _window(self, tensor: Recorded, base: Source, of: Window) -> Source:
+        seen = tensor.held.window
+        shape, strides = (items([*map(self._size, part)]) for part in (seen.shape, seen.strides))
+        history = "tracked" if tensor.grad_fn else "untracked" if torch_internals.is_view(tensor) else "detached"
+        if history == "untracked" and not torch_internals.base_of(tensor).requires_grad:
+            history = "untracked" if torch_internals.base_of(tensor).held.outside is not None else "detached"
+        return Source(
+            "{0}({1}, {2}, {3}, {4}, {5})", _view, base, shape, strides, self._size(seen.offset - of.offset), history
+        )
+
+    @staticmethod
+    def _dressed(tensor: Recorded, source: Source) -> Source:
+        """With its class, and what else autograd knows of it."""
+        if tensor.held.cls is not torch.Tensor:
+            return Source(
+                "{0}({1}, {2}, {3})", torch_internals.make_subclass, tensor.held.cls, source, tensor.requires_grad
+            )
+        if tensor.retains_grad:
+            return Source("{0}.retain_grad() or {0}", source)
+        own = tensor.is_leaf and tensor.requires_grad and not torch_internals.is_view(tensor)
+        return Source("{0}.requires_grad_()", source) if own else source
+
+    def _special(self, replay: Replay, value: Any) -> Source | None:
+        if type(value) is Recorded:
+            source = self._sources[id(value)]
+            replay.note(value, source)
+            replay.fill_attributes(value, source)
+            if (grad := self._grad_of(value)) is not None:
+                replay.do("{0}.grad = {1}", source, replay.build(grad))
+            return source
+        if type(value) is Deferred:
+            return Source("{0}(*{1})", value.function, replay.build(value.args))
+        if type(value) is Frozen:
+            return Source("{0}({1})", value.shown, replay.build(value.tensor))
+        if (node := node_of(value)) is None:
+            return None
+        if (source := self.t.numbers.source(value)) is not None:
+            return replay.want(source)
+        return self._item(node.value) if node.value else self._size(self.t.numbers.size(node))
+
+    # Gradients
+
+    def _differentiate(self, tensors: list[Recorded], twins: list[Twin], written: set[Cell]) -> Differentiable | None:
+        t = self.t
+        sources = {id(twin.leaf): functools.partial(self.replay.build, twin.real) for twin in twins}
+        sources |= {id(x): functools.partial(self._sources.get, id(x)) for x in tensors}
+        backward, leaves = None, list[Recorded]()
+        while self._tracked and backward is None:
+            results = [x for x, _ in self._tracked]
+            leaves = [*{id(x): x for x in leaves_under(results) if id(x) in sources and x.requires_grad}.values()]
+            backward = self._try_backward(results, leaves) or self._drop_spent()
+        if backward is None:
+            return None
+        values = [x.held.read() for x, _ in self._tracked]
+        take_in_views(backward, self.graph, values)
+        stages = backward.stages()
+        needed = edit.needed_for(self.graph.nodes, values, lambda node: False)
+        inputs = [value for node in needed for value in node.inputs if value.node is None]
+        kept = list(dict.fromkeys([*(value for stage in stages for value in stage.saved), *inputs]))
+        starts = [x.held.cell.value if x.held.outside is not None else x.held.read() for x in leaves]
+        strides: dict[Value, Shape | int | None] = {}
+        moved = written | {twin.cell for twin in twins if twin.tensor.held.cell is not twin.cell}
+        if any(x.held.cell in moved or x.held.cell.epoch for x in leaves):
+            t.differs_from_autograd = "a tensor that needs a gradient is changed in place"
+        operands = [sources[id(x)]() for x in leaves] + [source for _, source in self._tracked]
+        for value in kept:
+            port = t.inputs.ports.get(value)
+            if port and port.cell and port.cell not in moved:
+                strides[value] = port.cell.base.strides
+                operands.append(self.replay.build(port.real))
+            else:
+                operands.append(
+                    Source("outputs[{0}]", self._outputs[value])
+                    if value in self._outputs
+                    else self._output(value, None)
+                )
+                strides[value] = self._outputs[value]
+        result = Differentiable(backward, stages, starts, values, kept, strides, t.differs_from_autograd)
+        used = edit.used_symbols(Graph("", nodes=[*backward.nodes, *needed])) | {
+            *sizes.symbols(tuple(x.shape for x in values + kept))
+        }
+        used |= {*sizes.symbols((*backward.strides.values(), *(x for x in strides.values() if type(x) is tuple)))}
+        symbols = sorted((symbol for symbol in used if symbol.name not in backward.own_symbols), key=repr)
+        numbers = items([self._size(sizes.of(symbol)) for symbol in symbols])
+        names = tuple(symbol.name for symbol in symbols)
+        self._first.append(Source("{0}({1}, {2}, {3}, {4})", _link, result, items(operands), names, numbers))
+        return result
+
+    def _try_backward(self, results: list[Recorded], leaves: list[Recorded]) -> Backward | None:
+        try:
+            return record_backward(self.t, results, leaves)
+        except RuntimeError as error:
+            if not any(text in str(error) for text in _LATER_ERRORS):
+                self.t.symbols.fix_all(tuple(edit.used_symbols(self.graph)))
+                raise Unsupported(f"a backward pass that raises ({error})") from None
+            self._error = str(error)
+            return None
+
+    def _drop_spent(self) -> None:
+        """Results whose history cannot be followed get one that raises as eager's would."""
+        spent = 0
+        for x, source in list(self._tracked):
+            leaves = [*{id(leaf): leaf for leaf in leaves_under([x]) if leaf.requires_grad}.values()]
+            if len(self._tracked) + spent == 1 or self._try_backward([x], leaves) is None:
+                self._tracked = [pair for pair in self._tracked if pair[0] is not x]
+                operands = (torch_internals.failing_backward, self._error, *source.operands)
+                self._first.append(Source("outputs.__setitem__({2}, {0}(outputs[{2}], {1}))", *operands))
+                spent += 1
+        if not spent:
+            raise Unsupported(f"a backward pass that raises ({self._error})")
+
+
+def _covers(seen: Window, base: Window) -> bool:
+    return seen == base or (
+        seen.dense and base.dense and seen.offset == 0 and product(seen.shape) == product(base.shape)
+    )
+
+
+def _by_cell(tensors: Sequence[Recorded]) -> dict[Cell, list[Recorded]]:
+    groups: dict[Cell, list[Recorded]] = {}
+    for tensor in tensors:
+        groups.setdefault(tensor.held.cell, []).append(tensor)
+    origins = [cell.copy_of for cell in groups if cell.copy_of]
+    if len(set(origins)) < len(origins) or any(cell in groups or cell.outside is not None for cell in origins):
+        raise Unsupported("letting out a view that has another dtype, or a lazy sign,")
+    return groups

@@ -1,0 +1,237 @@
+"""Stand-ins for the Python numbers and strings that a recording must not depend on, and arithmetic on them.
+
+Each is one of: a size; an early float, worked out in Python before the graph runs; a scalar of the graph; or a
+deferred call, made when the effects are replayed. A comparison is decided at once, by a guard or a check.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from drypoint.capture.python import kinds
+from drypoint.capture.python.sources import Source, items
+from drypoint.capture.symbols import LIMIT
+from drypoint.capture.symnodes import COMPARISONS, NumberNode
+from drypoint.ir import control, ops, sizes
+from drypoint.ir import pointwise as pw
+from drypoint.ir.dtypes import DType
+from drypoint.ir.graph import OPS, Value, scalar
+from drypoint.ir.sizes import Size, Sym
+
+if TYPE_CHECKING:
+    from drypoint.capture.torch_tracer import TorchTracer
+
+
+@dataclass(eq=False)
+class Deferred:
+    """`function(*args)`, which is a `kind`. Its arguments are a snapshot, with stand-ins and tensors in it."""
+
+    kind: type
+    function: Any
+    args: tuple[Any, ...]
+
+
+_ON_SIZES: dict[Any, Callable[..., Size]] = {
+    **{f: f for f in (operator.add, operator.sub, operator.mul, operator.neg, operator.floordiv, operator.mod)},
+    **dict.fromkeys((int, round, operator.pos, operator.index, math.floor, math.ceil, math.trunc), lambda x: x),
+    min: sizes.minimum,
+    max: sizes.maximum,
+    abs: lambda x: sizes.maximum(x, -x),
+}
+_ON_VALUES: dict[Any, Callable[..., Value]] = {
+    **{operator.add: pw.add, operator.sub: pw.sub, operator.mul: pw.mul, operator.neg: pw.neg, abs: pw.absolute},
+    **{operator.floordiv: pw.floor_divide, operator.mod: pw.remainder, operator.pos: lambda x: x},
+    min: lambda a, b: pw.where(b < a, b, a),
+    max: lambda a, b: pw.where(a < b, b, a),
+}
+# These give floats. Where the result is not finite, Python raises, or gives a complex number.
+_ON_FLOATS: dict[Any, Callable[..., Value]] = {
+    **{operator.truediv: pw.div, operator.pow: pw.power, math.pow: pw.power, math.fabs: pw.absolute},
+    **{getattr(math, name): OPS[name] for name in "sqrt exp log log2 log10 log1p sin cos tan tanh erf".split()},
+}
+_ROUNDINGS = {int: pw.trunc, math.trunc: pw.trunc, math.floor: pw.floor, math.ceil: pw.ceil, round: pw.round_even}
+_TESTS: dict[Any, Callable[..., Value]] = {
+    **{getattr(operator, name): OPS[name] for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{math.isnan: pw.isnan, math.isinf: pw.isinf, math.isfinite: lambda x: pw.absolute(x) < math.inf},
+}
+kinds.UNKNOWNS.update((torch.SymInt, torch.SymFloat, Deferred))
+
+
+def node_of(value: Any) -> NumberNode | None:
+    return value.node if type(value) is torch.SymInt or type(value) is torch.SymFloat else None
+
+
+class Numbers:
+    early = True  # whether Python will be there to work things out before the graph runs
+
+    def __init__(self, tracer: TorchTracer) -> None:
+        self.tracer, self.symbols = tracer, tracer.symbols
+        self._results: dict[Any, Any] = {}
+        self._wrapped: dict[Sym, torch.SymInt] = {}
+
+    def of_size(self, size: Size) -> Any:
+        if isinstance(size, int):
+            return size
+        if size not in self._wrapped:
+            self._wrapped[size] = torch.SymInt(NumberNode(self, int, size=size))
+        return self._wrapped[size]
+
+    def of_value(self, value: Value) -> Any:
+        """The Python number in a tensor of one element."""
+        value = ops.reshape(value, shape=()) if value.shape else value
+        if value.dtype is DType.bool:
+            return self.tracer.decide(value)
+        if self.tracer.evaluator.is_constant(value):
+            return self._item(self.tracer.evaluate(value))
+        value = ops.cast(value, dtype=DType.f32) if value.dtype.kind == "h" else value
+        kind, dtype = (float, DType.f64) if value.dtype.kind == "f" else (int, DType.i64)
+        return NumberNode(self, kind, value=value if value.dtype is dtype else ops.cast(value, dtype=dtype)).wrapped()
+
+    def of_source(self, number: int | float, source: Source) -> Any:
+        if type(number) is float:
+            return NumberNode(self, float, source=source, number=number).wrapped()
+        if abs(number) >= LIMIT:
+            self.tracer.guard("{0} == {1}", source, number)
+            return number
+        name = self.symbols.name(("number", len(self._results), source.key), "n")
+        self._results[name] = self.of_size(self.symbols.early(name, number, source, -LIMIT, LIMIT))
+        return self._results[name]
+
+    def size(self, node: NumberNode) -> Size:
+        """An integer of the graph becomes a symbol only when something needs it as a size."""
+        if node.size is None:
+            assert node.value is not None
+            node.size = self.tracer.size_of(node.value)
+        return node.size
+
+    def as_size(self, number: Any) -> Size:
+        return number if (node := node_of(number)) is None else self.size(node)
+
+    def _item(self, real: torch.Tensor) -> Any:
+        return self.tracer.really(real.item)
+
+    def value(self, number: Any, dtype: DType | None = None) -> Value:
+        """`number` as a scalar of the graph."""
+        if (node := node_of(number)) is None:
+            return scalar(number, dtype or (DType.f64 if type(number) is float else DType.i64))
+        if node.value is None and node.source is not None:
+            assert node.number is not None
+            node.value = self.tracer.inputs.add_float(node.number, node.source)
+        value = node.value or scalar(self.size(node), DType.i64)
+        return value if dtype in (None, value.dtype) else ops.cast(value, dtype=dtype)
+
+    def number(self, number: Any) -> Any:
+        """What it is in this call."""
+        if (node := node_of(number)) is None:
+            return number
+        if node.size is not None:
+            return self.symbols.value(node.size)
+        return self._item(self.tracer.evaluate(self.value(number))) if node.number is None else node.number
+
+    def source(self, number: Any) -> Any:
+        """An operand of guards, or None if it is known only once the graph runs."""
+        if (node := node_of(number)) is None or node.source is not None:
+            return number if node is None else node.source
+        return None if node.size is None or self.symbols.is_late(node.size) else self.symbols.expression(node.size)
+
+    def fixed(self, number: Any) -> Any:
+        if type(number) is Deferred:
+            return self.tracer.really(number.function, *self.tracer.fixed_snapshot(number.args))
+        if (node := node_of(number)) is None:
+            return number
+        if node.size is not None:
+            return self.symbols.fix(node.size)
+        if node.source is None:
+            return self._item(self.tracer.fix_value(self.value(number)))
+        self.tracer.guard("{2}({0}, {1})", node.source, node.number, kinds.same, label="{0} is {1}")
+        return node.number
+
+    def compute(self, function: Any, *args: Any) -> Any:
+        if function is bool:
+            function, args = (operator.ne, (*args, 0)) if node_of(args[0]) else (bool, args)
+        if any(type(x) is Deferred for x in args):
+            if function is len or (function is operator.add and all(self.tracer.class_of(x) is str for x in args)):
+                return Deferred(int if function is len else str, function, args)
+            args = tuple([self.fixed(x) if type(x) is Deferred else x for x in args])
+        if not any(map(node_of, args)):
+            return function(*args)
+        if all(node_of(x) or type(x) in (int, float, bool) for x in args):
+            if (result := self._on_sizes(function, args)) is not None:
+                return result
+        sources = [self.source(x) if node_of(x) else x for x in args]
+        if self.early and all(source is not None or x is None for source, x in zip(sources, args)):
+            return self._before(function, args, sources)
+        if all(node_of(x) or type(x) is float or (type(x) in (int, bool) and abs(x) < 2**53) for x in args):
+            if (result := self._in_graph(function, args)) is not None:
+                return result
+        if function is round and len(args) == 2:
+            return Deferred(self.tracer.class_of(args[0]), function, args)
+        return function(*map(self.fixed, args))
+
+    def _on_sizes(self, function: Any, args: tuple[Any, ...]) -> Any:
+        operands: list[Any] = [node.size if (node := node_of(x)) else x for x in args]
+        if not all(isinstance(x, Sym) or (isinstance(x, int) and abs(x) <= LIMIT) for x in operands):
+            return None
+        if function in COMPARISONS:
+            relation, gap, wanted = COMPARISONS[function](*operands)
+            return self.symbols.decide(relation, gap) == wanted
+        if function is operator.pow and operands[1] in (2, 3):
+            return self.of_size(sizes.product([operands[0]] * operands[1]))
+        if function not in _ON_SIZES or (function is round and len(args) > 1):
+            return None
+        if function in (operator.floordiv, operator.mod) and not self.symbols.decide(">=", operands[1] - 1):
+            return None
+        return self.of_size(_ON_SIZES[function](*[x if isinstance(x, Sym) else int(x) for x in operands]))
+
+    def _before(self, function: Any, args: tuple[Any, ...], sources: list[Any]) -> Any:
+        key = (function, *[id(x) if type(x) is Source else repr(x) for x in sources])
+        if key not in self._results:
+            try:
+                result = function(*map(self.number, args))
+            except ArithmeticError:
+                return function(*map(self.fixed, args))
+            label = f"{function.__name__}({', '.join(f'{{{i}}}' for i in range(len(args)))})"
+            template = f"{{{len(args)}}}{items(sources).template}"
+            source = Source(template, *sources, function, label=label)
+            if type(result) in (int, float):
+                self.tracer.guard("type({0}) is {1}", source, type(result))
+                self._results[key] = self.of_source(result, source)
+            else:
+                self._results[key] = self.tracer.learn(result, source)
+        return self._results[key]
+
+    def _in_graph(self, function: Any, args: tuple[Any, ...]) -> Any:
+        whole = all(self.tracer.class_of(x) is not float for x in args)
+        if function is float or (function in _ROUNDINGS and whole and len(args) == 1):
+            return self.of_value(self.value(args[0], DType.f64 if function is float else DType.i64))
+        if function is operator.pow and whole:
+            return None
+        floats = [self.value(x, DType.f64) for x in args]
+        values = [self.value(x, DType.i64) for x in args] if whole else floats
+        if function in _TESTS:
+            return self.tracer.decide(_TESTS[function](*(values if len(args) == 2 else floats)))
+        if function in _ROUNDINGS and len(args) == 1:
+            self._insist(pw.absolute(floats[0]) < 2.0**62)
+            return self.of_value(ops.cast(_ROUNDINGS[function](floats[0]), dtype=DType.i64))
+        if function in _ON_FLOATS and len(args) == getattr(_ON_FLOATS[function], "arity", 0):
+            result = _ON_FLOATS[function](*floats)
+            if not (function is operator.truediv and node_of(args[1]) is None and args[1]):
+                self._insist(pw.ne(floats[1], 0) if function is operator.truediv else pw.absolute(result) < math.inf)
+            return self.of_value(result)
+        if function not in _ON_VALUES:
+            return None
+        if function in (operator.floordiv, operator.mod):
+            self._insist(pw.ne(values[1], 0))
+        elif whole and function not in (min, max):
+            self._insist(pw.absolute(_ON_VALUES[function](*floats)) < 2.0**62)
+        return self.of_value(_ON_VALUES[function](*values))
+
+    @staticmethod
+    def _insist(condition: Value) -> None:
+        control.check(condition, error=True, message="arithmetic on a Python number is out of range")

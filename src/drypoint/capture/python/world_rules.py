@@ -1,0 +1,110 @@
+"""Rules for what reaches beyond the program's objects: output, warnings, locks and Python's random numbers."""
+
+import _random
+import io
+import logging
+import os
+import random
+import sys
+import threading
+import warnings
+from typing import Any
+
+from drypoint.capture.python.builtin_rules import asks
+from drypoint.capture.python.instrument import is_instrumented
+from drypoint.capture.python.sources import MISSING, Source, items
+from drypoint.capture.python.state import user_frame
+from drypoint.capture.python.tracer import NAMED, Tracer, callers, rule
+
+_LEVELS = ("debug", "info", "warning", "error", "critical", "log")
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+
+rule(logging.getLogger, logging.Logger.isEnabledFor, logging.Logger.getEffectiveLevel)(asks)
+
+
+@rule(print)
+def _print(t: Tracer, _: Any, /, *args: Any, **kwargs: Any) -> None:
+    t.effects.append((print, tuple([t.call(str, value) for value in args]), kwargs))
+
+
+@rule(*(getattr(logging.Logger, name) for name in _LEVELS))
+def _log(t: Tracer, function: Any, logger: Any, /, *args: Any, **kwargs: Any) -> None:
+    if kwargs.get("exc_info") or id(logger) not in t.known:
+        t.refuse("logging an exception, or to a new logger,")
+    t.effects.append((function, (logger, *t.snapshot(args)), t.snapshot(kwargs)))
+
+
+@rule(io.TextIOWrapper.write, io.TextIOWrapper.flush, io.StringIO.write, vars(io.IOBase.__base__)["flush"])
+def _write(t: Tracer, function: Any, stream: Any, *text: Any) -> Any:
+    t.effect(function, stream, *text)
+    return t.compute(len, *text) if text else None
+
+
+@rule(warnings.warn)
+def _warn(t: Tracer, _: Any, message: Any, category: Any = None, stacklevel: int = 1, *rest: Any, **more: Any) -> None:
+    if isinstance(message, Warning):
+        message, category = str(t.inspected(message)), type(message)
+    if asks(t, _may_raise, category := category or UserWarning):
+        t.refuse("a warning that may be an error")
+    frames = [frame for frame in callers() if is_instrumented(frame.f_code)] or [sys._getframe(1)]
+    frame = frames[min(max(stacklevel, 1), len(frames)) - 1]
+    place = (frame.f_code.co_filename, frame.f_lineno, t.scope(frame.f_globals))
+    t.effects.append((_warn_at, (t.call(str, message), category, *place), {}))
+
+
+def _may_raise(category: type[Warning]) -> bool:
+    for action, message, kind, module, line in warnings.filters:
+        if issubclass(category, kind) and (action == "error" or not (message or module or line)):
+            return action == "error"
+    return False
+
+
+def _warn_at(message: str, category: type[Warning], file: str, line: int, names: dict[str, Any]) -> None:
+    registry = names.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, category, file, line, names.get("__name__"), registry)
+
+
+@rule(*(vars(lock)[name] for lock in _LOCKS for name in ("acquire", "release", "__enter__", "__exit__")))
+def _lock(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A replay holds no lock. That is harmless only for the one that keeps a cached property from being made twice."""
+    frame = user_frame()
+    if frame is None or frame.f_code.co_qualname != "cached_property.__get__":
+        t.refuse("taking a lock")
+    return function.__name__ in ("acquire", "__enter__")
+
+
+def _environment(t: Tracer, _: Any, environment: Any, name: Any) -> Any:
+    if environment is not os.environ:
+        t.refuse("reading an environment of bytes")
+    if (value := asks(t, os.getenv, name)) is None:
+        raise KeyError(name)
+    return value
+
+
+NAMED["os", "_Environ.__getitem__"] = _environment
+
+
+def _copy_generator(generator: Any) -> random.Random:
+    copy = random.Random.__new__(random.Random)
+    _random.Random.setstate(copy, _random.Random.getstate(generator))
+    return copy
+
+
+def _catch_up(generator: Any, copy: Any) -> None:
+    _random.Random.setstate(generator, _random.Random.getstate(copy))
+
+
+@rule(_random.Random.random, _random.Random.getrandbits, vars(random.Random)["_randbelow_with_getrandbits"])
+def _draw(t: Tracer, function: Any, generator: Any, *args: Any) -> Any:
+    """Guards draw from a copy of the generator, and an effect brings the original up to it."""
+    if type(generator) is not random.Random or id(generator) not in t.known:
+        t.refuse(f"drawing from a {type(generator).__name__} of the call's own")
+    if (copy := t.part(generator, _draw)) is MISSING:
+        t.set_part(generator, _draw, copy := t.really(_copy_generator, generator))
+        t.register(copy, Source("{1}({0})", t.known[id(generator)], _copy_generator, label="{0}"))
+        t.effect(_catch_up, generator, copy)
+    args = t.inspected(args)
+    source = Source("{0}({1}, *{2})", function, t.known[id(copy)], items(args), label="a random number")
+    number = t.really(function, copy, *args)
+    t.guard("type({0}) is {1}", source, type(number))  # so that the draws are made in order
+    return t.variable(number, source)

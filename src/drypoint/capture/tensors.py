@@ -1,0 +1,158 @@
+"""The tensors of a recorded program. They hold no data, but know at each moment which value of the graph they are.
+
+A cell is a piece of memory: a storage made in the call, or a tensor from outside. Any tensor is a window on a cell.
+A write gives the cell a new value, from which its other windows are derived again when they are read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from drypoint.capture import torch_internals
+from drypoint.capture.assumptions import fixed
+from drypoint.capture.dtypes import FROM_TORCH, TO_TORCH
+from drypoint.ir import ops
+from drypoint.ir import strides as layout
+from drypoint.ir.graph import Graph, TensorType, Value, cursor
+from drypoint.ir.sizes import Shape, Size, hint, product, typical
+
+
+class Unsupported(Exception):
+    """The call did something with tensors that cannot be replayed."""
+
+
+class Window(NamedTuple):
+    dtype: torch.dtype
+    shape: Shape
+    strides: Shape
+    offset: Size
+    device: torch.device
+
+    @staticmethod
+    def of(type: TensorType) -> Window:
+        return Window(TO_TORCH[type.dtype], type.shape, layout.dense(type.shape), 0, torch.device("cpu"))
+
+    @property
+    def type(self) -> TensorType:
+        if self.dtype not in FROM_TORCH:
+            raise Unsupported(f"a tensor of {self.dtype}")
+        return TensorType(FROM_TORCH[self.dtype], self.shape)
+
+    @property
+    def dense(self) -> bool:
+        return 0 in self.shape or layout.is_dense(self.shape, self.strides)
+
+    @property
+    def overlaps_itself(self) -> bool:
+        return overlaps([*map(typical, self.shape)], [*map(typical, self.strides)])
+
+
+GENERATOR_STATE = Window(torch.int64, (632,), (1,), 0, torch.device("cpu"))
+
+
+def overlaps(shape: Any, strides: Any) -> bool:
+    reach = 0
+    for stride, size in sorted((stride, size) for size, stride in zip(shape, strides) if size > 1):
+        if stride <= reach:
+            return 0 not in shape
+        reach += stride * (size - 1)
+    return False
+
+
+def window_of(tensor: torch.Tensor) -> Window:
+    """Of a real tensor, counted from its first element."""
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise Unsupported("a sparse, nested or quantised tensor")
+    return Window(tensor.dtype, tuple(tensor.shape), tensor.stride(), 0, tensor.device)
+
+
+@dataclass(eq=False)
+class Cell:
+    base: Window
+    value: Value
+    graph: Graph  # the one that it was made in
+    serial: int  # in the order of their making; 0 for one from outside
+    outside: torch.Tensor | None = None
+    inference: bool = False
+    tracked: bool = False  # whether autograd has a history for what it holds
+    rerouted: bool = False  # whether a hook or a custom backward lies between it and one of its windows
+    copy_of: Cell | None = None  # the one that it shares memory with in eager
+    epoch: int = 0
+    before_write: list[Callable[[], None]] = field(default_factory=list)  # what a write would make a difference to
+
+
+@dataclass(eq=False, slots=True)
+class Held:
+    cell: Cell
+    window: Window
+    value: Value | None = None  # valid while `epoch` is the cell's
+    epoch: int = -1
+    outside: torch.Tensor | None = None  # the real tensor that this one is the twin of
+    cls: type = torch.Tensor
+
+    def read(self) -> Value:
+        cell, seen = self.cell, self.window
+        if self.epoch == cell.epoch and self.value is not None:
+            return self.value
+        if seen == cell.base:
+            return cell.value
+        if 0 in seen.shape:
+            return ops.constant(data=b"", shape=tuple(map(fixed, seen.shape)), dtype=seen.type.dtype)
+        order, strides, offset = _locate(cell, seen)
+        value = ops.strided(ops.permute(cell.value, axes=order), shape=seen.shape, strides=strides, offset=offset)
+        if cursor.graph is cell.graph:
+            self.value, self.epoch = value, cell.epoch
+        return value
+
+    def write(self, value: Value) -> None:
+        cell, seen = self.cell, self.window
+        if cursor.graph is not cell.graph:
+            raise Unsupported("changing a tensor from outside a branch, a loop or a backward pass")
+        if 0 in seen.shape:
+            return
+        if not (seen.dense and cell.base.dense) and (seen.overlaps_itself or cell.base.overlaps_itself):
+            raise Unsupported("writing to a tensor whose elements overlap")
+        while cell.before_write:
+            cell.before_write.pop()()
+        if seen == cell.base:
+            cell.value = value
+        else:
+            order, strides, offset = _locate(cell, seen)
+            updated = ops.update(ops.permute(cell.value, axes=order), value, strides=strides, offset=offset)
+            cell.value = ops.permute(updated, axes=layout.inverse(order))
+        cell.epoch += 1
+        self.value, self.epoch = value, cell.epoch
+
+
+class Recorded(torch.Tensor):
+    __slots__ = ("held",)
+    __torch_function__ = torch_internals.NO_TORCH_FUNCTION
+    held: Held
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise RuntimeError(f"{op} was given a tensor that exists only in a recording")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<recorded {self.held.window.type}>"
+
+
+def _locate(cell: Cell, seen: Window) -> tuple[tuple[int, ...], Shape, Size]:
+    """The cell's axes in memory order, and `seen` as strides and an offset in that row-major order."""
+    base, order = cell.base, layout.memory_order(cell.base.strides)
+    if base.dense:
+        return order, tuple([0 if n == 1 else step for n, step in zip(seen.shape, seen.strides)]), seen.offset
+    shape, strides = ([*map(fixed, layout.pick(sizes, order))] for sizes in (base.shape, base.strides))
+    runs = layout.collapse(tuple(shape), tuple(strides))
+    steps = layout.reshape(tuple(shape), tuple(strides), runs) or ()
+    view = [*map(fixed, seen.shape)], [*map(fixed, seen.strides)], fixed(seen.offset)
+    moves = layout.compose([*map(hint, runs)], [*map(hint, steps)], *view)
+    if moves is None or product(shape) == 0:
+        raise Unsupported("a view that reaches outside its tensor")
+    weights = layout.dense(runs)
+    found = tuple(layout.dot([along[axis] for along, _ in moves], weights) for axis in range(len(seen.shape)))
+    return order, found, layout.dot([start for _, start in moves], weights)

@@ -1,0 +1,22 @@
+"""A tensor as it was when the program turned it into text. The text itself is made when the call is replayed."""
+
+import functools
+
+import torch
+
+from drypoint.capture import torch_internals
+from drypoint.capture.tensors import Recorded
+
+
+class Frozen:
+    def __init__(self, tensor: Recorded) -> None:
+        self.tensor = tensor.detach().clone()
+        history = type(tensor.grad_fn).__name__ if tensor.grad_fn else ""
+        self.shown = functools.partial(_dressed, tensor.held.cls, tensor.requires_grad, history)
+
+
+def _dressed(cls: type, requires_grad: bool, history: str, tensor: torch.Tensor) -> torch.Tensor:
+    """With all else that its `repr` shows."""
+    if history:
+        return torch_internals.with_history(tensor, history)
+    return torch_internals.make_subclass(cls, tensor, requires_grad)

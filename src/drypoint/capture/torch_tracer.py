@@ -1,0 +1,363 @@
+"""The tracer for programs that use torch: it joins Python's recording to that of tensors, sizes and numbers."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+
+from drypoint.capture import assumptions, probes, torch_internals
+from drypoint.capture.calls import Call
+from drypoint.capture.inputs import History, Inputs
+from drypoint.capture.interpreter import Evaluator
+from drypoint.capture.lowering.table import everywhere, widened
+from drypoint.capture.numbers import Deferred, Numbers, node_of
+from drypoint.capture.probes import Probe
+from drypoint.capture.python import kinds
+from drypoint.capture.python.sources import MISSING, Source
+from drypoint.capture.python.state import user_frame
+from drypoint.capture.python.tracer import Tracer
+from drypoint.capture.recorder import Recorder, literal
+from drypoint.capture.symbols import LIMIT, Knowledge, Symbols
+from drypoint.capture.tensors import Recorded, Unsupported
+from drypoint.capture.texts import Frozen
+from drypoint.capture.torch_calls import flatten, laid_out, number_operands
+from drypoint.capture.torch_internals import TensorBase
+from drypoint.ir import control
+from drypoint.ir import pointwise as pw
+from drypoint.ir.graph import Graph, IRError, Location, Value, building, cursor, scalar
+from drypoint.ir.sizes import Size
+
+# What torch's argument parser would call on an object that it is given.
+_CONVERSIONS = ("__index__", "__int__", "__float__", "__complex__", "__getitem__", "__array__", "__torch_function__")
+
+
+class TorchTracer(Tracer):
+    """Subclasses change how questions about sizes and values are answered, and what becomes an input."""
+
+    library = os.path.dirname(torch.__file__) + os.sep
+    faults = (Unsupported, IRError)
+    blank_device: torch.device | None = None  # where probes run, if not on their operands' device
+
+    def __init__(self, graph: Graph, knowledge: Knowledge, history: History, dynamic: bool | None = None) -> None:
+        super().__init__()
+        self.graph = self.scope_graph = graph
+        self.history, self.dynamic = history, dynamic
+        self.symbols = Symbols(self, knowledge)
+        self.numbers = Numbers(self)
+        self.inputs = Inputs(self)
+        self.recorder = Recorder(self)
+        self.evaluator = Evaluator(self.symbols.values, self.inputs.given)
+        self.differentiable = torch.is_grad_enabled()  # whether the graph itself may come to be differentiated
+        self.differs_from_autograd = ""  # why that would not give eager's gradients
+        self.inference = torch.is_inference_mode_enabled()  # as the program sees it: twins are never in that mode
+        self.checked = False  # whether a tensor's value has steered Python
+        self.speculated = False  # whether a Python number has been replaced by a stand-in
+        self.error: Exception | None = None  # what an operator raised, as it may in eager
+        self.settings: dict[tuple[Any, ...], tuple[Any, Any]] = {}  # by getter and key: the setter, the old value
+        self.gradients: dict[int, torch.Tensor] = {}  # tensors from outside whose `.grad` has been set
+        self.module_path = ""
+        self._paths: dict[int, str] = {}
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Inside, operators are recorded. Afterwards torch's settings are as they were."""
+        grad, oracle = torch.is_grad_enabled(), vars(assumptions.current).get("oracle")
+        with building(self.graph), torch_internals.outside_inference_mode(), torch.set_grad_enabled(grad):
+            assumptions.current.oracle, cursor.location = self.symbols, None
+            torch_internals.push_mode(self.recorder)
+            try:
+                yield
+            finally:
+                torch_internals.pop_mode()
+                assumptions.current.oracle = oracle  # type: ignore[assignment]
+                for (_, *key), (setter, old) in self.settings.items():
+                    setter(*key, old)
+                torch.clear_autocast_cache()  # it may hold twins
+
+    @contextlib.contextmanager
+    def inside(self, graph: Graph) -> Iterator[Graph]:
+        """Record into a subgraph, which may read the tensors around it but not change them."""
+        outer, self.scope_graph = self.scope_graph, graph
+        try:
+            with building(graph):
+                yield graph
+        finally:
+            self.scope_graph = outer
+
+    def close(self) -> None:
+        self.inputs.release()
+        self.evaluator.values.clear()
+        super().close()
+
+    def really(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self.unwatched(torch_internals.without_mode, function, *args, **kwargs)
+
+    # Devices, and operators that are not torch's own
+
+    def require_device(self, device: torch.device) -> None:
+        if device.type != "cpu" and device != self.blank_device:
+            raise Unsupported(f"a tensor on {device.type}")
+
+    def shown_device(self, device: torch.device) -> torch.device:
+        return torch.device("cpu") if device == self.blank_device else device
+
+    def foreign_operator(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise Unsupported(f"the custom operator {op}")
+
+    def foreign_operand(self, call: Call, value: Any) -> Any:
+        """How a `call` node describes an argument that is neither a tensor nor a plain value, or None."""
+        return None
+
+    def hides_gradients(self) -> bool:
+        return self.differentiable and not torch.is_grad_enabled()
+
+    # Values that Python looks at
+
+    def evaluate(self, value: Value) -> torch.Tensor:
+        """What it is in this call."""
+        return self.really(torch_internals.plainly, self.evaluator.evaluate, [value])[0]
+
+    def decide(self, condition: Value) -> bool:
+        answer = self.really(bool, self.evaluate(condition))
+        if not self.evaluator.is_constant(condition):
+            self._check(condition if answer else ~condition)
+        return answer
+
+    def _check(self, condition: Value) -> None:
+        control.check(condition, error=False, message=control.STEERED)
+        self.checked = True
+
+    def fix_value(self, value: Value) -> torch.Tensor:
+        """What it is in this call. The recording then holds for those contents only."""
+        real = self.evaluate(value)
+        if not self.evaluator.is_constant(value):
+            found, known = widened(value), widened(self.really(literal, real))
+            same = pw.eq(found, known)
+            if found.dtype.kind == "f":
+                same = (same & pw.eq(pw.signbit(found), pw.signbit(known))) | (pw.isnan(found) & pw.isnan(known))
+            self._check(everywhere(same))
+        return real
+
+    def size_of(self, value: Value) -> Size:
+        """An integer of the graph, as a size."""
+        number = self.really(int, self.evaluate(value))
+        if abs(number) >= LIMIT or self.symbols.knowledge.static:
+            return self.really(int, self.fix_value(value))
+        symbol, size = self.symbols.bound_later(number, 0 if number >= 0 else -LIMIT, LIMIT)
+        if size == symbol:
+            control.bind(value, size=symbol)
+        else:
+            self._check(pw.eq(value, scalar(size, value.dtype)))
+        return size
+
+    def number_in(self, tensor: torch.Tensor) -> Any:
+        held = (tensor if type(tensor) is Recorded else self.stray(tensor)).held
+        if not all(assumptions.is_equal(size, 1) for size in held.window.shape):
+            raise RuntimeError("a tensor with several elements is not a number")
+        if held.window.type.dtype.kind == "x":
+            raise Unsupported(f"a Python number from a tensor of {held.window.dtype}")
+        self.speculated = True
+        if self.symbols.knowledge.static:
+            return self.really(TensorBase.item, self.fix_value(held.read()))
+        return self.numbers.of_value(held.read())
+
+    def probe_on_data(self, call: Call) -> Probe:
+        size, numbers = self.symbols.value, set(number_operands(call.arguments[:2]))
+        operands: list[Any] = []
+        for number, (value, seen) in enumerate(zip(call.values, call.windows)):
+            real = laid_out(self.evaluate(value), [*map(size, seen.strides)], number in call.arguments.written)
+            operands.append(real.item() if number in numbers else real)
+        return probes.probe(call.op, call.arguments, operands, size, None)
+
+    def probe_again(self, call: Call, on_blanks: Callable[..., Probe]) -> Probe:
+        """At this call's own sizes."""
+        try:
+            return on_blanks(call, self.symbols.value, 0)
+        except Exception:
+            return self.probe_on_data(call)
+
+    # Operators
+
+    def lifted(self, value: Any) -> Any:
+        """An argument as an operator gets it: with twins for tensors from outside, and nothing that calls Python."""
+        kind = type(value)
+        if kind is Recorded or kind in kinds.SCALARS or kind is torch.SymInt or kind is torch.SymFloat:
+            return value
+        if issubclass(kind, TensorBase):
+            return self.inputs.twin(value)
+        if kind is slice or issubclass(kind, list | tuple | dict):
+            return self.mapped(value, self.lifted)
+        if kind not in kinds.UNKNOWNS and not kinds.is_pinned(value) and kinds.native_base(kind) is object:
+            if any(self.lookup(kind, name) is not MISSING for name in _CONVERSIONS):
+                self.refuse(f"passing a {kind.__name__} to an operator")
+        return self.inspected(value, identity=False)
+
+    def released(self, value: Any) -> Any:
+        """An operator's result as the program gets it: a twin is the real tensor again."""
+        kind = type(value)
+        if kind is Recorded:
+            return value if value.held.outside is None else value.held.outside
+        if kind is torch.SymBool:
+            return bool(value)
+        if kind is dict:
+            return {key: self.released(part) for key, part in value.items()}
+        if issubclass(kind, list | tuple) and kind is not torch.Size:
+            parts = [self.released(part) for part in value]
+            return value if all(a is b for a, b in zip(parts, value)) else kind(parts)
+        return value
+
+    def stray(self, real: torch.Tensor) -> Recorded:
+        """A real tensor that reaches an operator: torch's C++ has made it from a number."""
+        if id(real) in self.known:
+            return self.inputs.twin(real)
+        return self.recorder.constant(real)
+
+    def locate(self) -> None:
+        if frame := user_frame(self.library):
+            cursor.location = Location(frame.f_code.co_filename, frame.f_lineno, self.module_path)
+
+    def operate(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Record code that computes with tensors, and that calls none of the program's."""
+        return self.unwatched(self._operate, function, args, kwargs)
+
+    def _operate(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        dispatched = self.recorder.dispatched
+        try:
+            self.locate()
+            args, kwargs = self.lifted(args), kwargs and self.lifted(kwargs)
+            if self.inference and torch.is_grad_enabled():
+                function = torch.no_grad()(function)
+            return self.released(function(*args, **kwargs))
+        except self.faults as fault:
+            self.refuse(str(fault))
+        except Exception as error:
+            operands = [*flatten([*args, *kwargs.values()])]
+            if type(error) is TypeError and dispatched == self.recorder.dispatched and not any(map(node_of, operands)):
+                raise  # torch has rejected the arguments by their types
+            self.failed(error, operands)
+
+    def failed(self, error: Exception, operands: list[Any]) -> NoReturn:
+        """An operator raised. It may be that its C++ takes no symbolic sizes, so those go first."""
+        if self.refusal is None:
+            shapes = [
+                x.held.window[1:4] if type(x) is Recorded else (node := node_of(x)) and node.size for x in operands
+            ]
+            self.symbols.fix_all(tuple(shapes))
+            self.error = error
+        self.refuse(f"an operator that raises {type(error).__name__} ({str(error).partition(chr(10))[0]})")
+
+    def proxy(self, value: Value) -> Recorded:
+        """A row-major tensor that holds a value of the graph."""
+        return self.recorder.tensor(value)
+
+    def value(self, tensor: torch.Tensor) -> Value:
+        """What a tensor holds now."""
+        return self.lifted(tensor).held.read()
+
+    def call_module(self, module: torch.nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        outer, self.module_path = self.module_path, self.path_of(module)
+        try:
+            return run(module, *args, **kwargs)
+        finally:
+            self.module_path = outer
+
+    def path_of(self, module: torch.nn.Module) -> str:
+        if id(module) not in self.known:
+            return self.module_path
+        if id(module) not in self._paths:
+            self._paths[id(module)] = self.unwatched(str, self.known[id(module)]).removeprefix("self").lstrip(".")
+        return self._paths[id(module)]
+
+    # Python's side
+
+    def meet(self, value: Any, source: Source) -> None:
+        if issubclass(type(value), torch.nn.Module):
+            self.inputs.buffers.update(map(id, torch_internals.module_buffers(value).values()))
+        super().meet(value, source)
+
+    def varies(self, number: int | float, source: Source) -> bool:
+        changed = self.history.changed(source.key, number)
+        return changed and not self.symbols.knowledge.static and (type(number) is float or self.dynamic is not False)
+
+    def variable(self, number: int | float, source: Source) -> Any:
+        self.speculated = True
+        return self.unwatched(self.numbers.of_source, number, source)
+
+    def class_of(self, value: Any) -> type:
+        kind = type(value)
+        if kind is Recorded:
+            return value.held.cls
+        if kind in kinds.UNKNOWNS:
+            return value.kind if kind is Deferred else int if kind is torch.SymInt else float
+        return kind
+
+    def handles(self, owner: Any, name: str) -> bool:
+        if issubclass(type(owner), TensorBase):
+            found = self.lookup(self.class_of(owner), name)
+            return found is not MISSING and found is not vars(object).get(name)
+        return super().handles(owner, name)
+
+    def compute(self, function: Any, *args: Any) -> Any:
+        return self.unwatched(self._located, self.numbers.compute, function, *args)
+
+    def fixed(self, unknown: Any) -> Any:
+        return self.unwatched(self._located, self.numbers.fixed, unknown)
+
+    def _located(self, function: Callable[..., Any], *args: Any) -> Any:
+        self.locate()
+        return function(*args)
+
+    def is_late(self, value: Any) -> bool:
+        if issubclass(type(value), TensorBase):
+            return type(value) is Recorded or type(value) in (torch.Tensor, torch.nn.Parameter)
+        if type(value) in kinds.CONTAINERS or type(value) in kinds.TUPLES:
+            now = self.open(value)
+            return any(
+                part is not value and self.is_late(part) for part in (now.values() if isinstance(now, dict) else now)
+            )
+        return super().is_late(value)
+
+    def snapshot(self, value: Any) -> Any:
+        if not issubclass(type(value), TensorBase):
+            return super().snapshot(value)
+        if type(value) is not Recorded and not self.ask(value, "is_leaf"):
+            self.refuse("showing a tensor whose gradient history began before the call")
+        return self.operate(Frozen, value)
+
+    def text(self, function: Any, *args: Any) -> Any:
+        if not self.is_late(args):
+            return super().text(function, *args)
+        self.speculated = True
+        return Deferred(str, function, self.snapshot(args))
+
+    def fixed_snapshot(self, value: Any) -> Any:
+        """A snapshot with real tensors and numbers in it. The recording then holds for those only."""
+        if type(value) is Frozen:
+            return self.really(value.shown, self.fix_value(value.tensor.held.read()))
+        if type(value) in kinds.UNKNOWNS:
+            return self.fixed(value)
+        return self.mapped(value, self.fixed_snapshot) if kinds.container_base(value) else value
+
+    def read_slot(self, instance: Any, descriptor: Any, name: str) -> Any:
+        if getattr(descriptor, "__objclass__", None) is TensorBase and name != "__dict__":
+            return TENSOR_SLOTS["read"](self, instance, descriptor, name)
+        return super().read_slot(instance, descriptor, name)
+
+    def write_slot(self, setter: Any, owner: Any, name: str, *value: Any) -> None:
+        if issubclass(type(owner), TensorBase):
+            return TENSOR_SLOTS["write"](self, owner, name, *value)
+        return super().write_slot(setter, owner, name, *value)
+
+    def ask(self, real: torch.Tensor, name: str) -> Any:
+        """An attribute of a tensor from outside, guarded."""
+        found = self.really(getattr, real, name)
+        if self.first(real, name):
+            self.guard("getattr({0}, {1}) == {2}", self.known[id(real)], name, found, label="{0}.{1!s} == {2}")
+        return found
+
+
+TENSOR_SLOTS: dict[str, Callable[..., Any]] = {}  # filled by the rules for tensors

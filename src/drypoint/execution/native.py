@@ -1,0 +1,152 @@
+"""A graph's native code, run on the memory of torch's tensors."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+
+from drypoint.backend import compiled
+from drypoint.capture import torch_internals
+from drypoint.capture.dtypes import TO_TORCH
+from drypoint.capture.torch_calls import laid_out, run_call
+from drypoint.codegen import host_target
+from drypoint.ir import edit, sizes
+from drypoint.ir import strides as layout
+from drypoint.ir.graph import Graph, TensorType
+from drypoint.ir.kernels import Target
+from drypoint.ir.plan import Check, HostStep, stage_of
+from drypoint.ir.sizes import Shape
+from drypoint.ir.verifier import verify
+from drypoint.runtime.executable import Executable
+
+_CPU = torch.device("cpu")
+
+
+class _Process:
+    """OpenMP's threads do not survive a fork, and a child that asks for them hangs."""
+
+    forked = False
+    building = threading.RLock()
+
+    @classmethod
+    def after_fork(cls) -> None:
+        cls.forked, cls.building = True, threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_Process.after_fork)
+
+
+def threads() -> int:
+    return 1 if _Process.forked or not torch_internals.openmp_parallel() else torch.get_num_threads()
+
+
+class Failure(Exception):
+    """A run was abandoned, and has changed nothing: a `check` failed, or else the host met an `error` or a new size."""
+
+    def __init__(self, check: Check | None, error: Exception | None) -> None:
+        super().__init__(f"{check.message}    # {check.location}" if check else str(error or "a size is out of range"))
+        self.check, self.error = check, error
+
+
+class Native:
+    """The code is generated at the first run. The outputs at `other_mode` are made with inference mode switched."""
+
+    def __init__(self, graph: Graph, target: Target | None = None, other_mode: Collection[int] = ()) -> None:
+        self.graph, self.target, self.other_mode = graph, target or host_target(), other_mode
+        self.torch_nodes = edit.host_calls(graph)
+        self.executable: Executable | None = None
+        self._layouts: list[tuple[Any, int, torch.dtype]] = []
+        self._early: list[bool] = []
+
+    def build(self, addresses: Sequence[int]) -> Executable:
+        """Frozen inputs are read now."""
+        with _Process.building:
+            if self.executable is None:
+                verify(self.graph)
+                plan, image = compiled(self.graph, self.target)
+                self._layouts = [
+                    (sizes.evaluator((*shape, *strides)), len(shape), TO_TORCH[dtype])
+                    for (dtype, shape), strides in plan.outputs
+                ]
+                self._early = [stage_of(output, plan.late) < 0 for output in plan.outputs]
+                self.executable = Executable(plan, image, addresses, torch_internals.openmp_parallel(), threads())
+            return self.executable
+
+    def allocate(self, number: int, values: dict[str, int]) -> torch.Tensor:
+        evaluate, rank, dtype = self._layouts[number]
+        found = evaluate(values)
+        if number not in self.other_mode:
+            return torch.empty_strided(found[:rank], found[rank:], dtype=dtype, device=_CPU)
+        with torch.inference_mode(not torch.is_inference_mode_enabled()):
+            return torch.empty_strided(found[:rank], found[rank:], dtype=dtype, device=_CPU)
+
+    def run(self, addresses: Sequence[int], values: dict[str, int]) -> list[Any]:
+        """The outputs. The symbols that the run binds are added to `values`. It may raise `Failure`."""
+        executable = self.executable or self.build(addresses)
+        outputs = [self.allocate(number, values) if early else None for number, early in enumerate(self._early)]
+        everything = (*addresses, *[0 if x is None else x.data_ptr() for x in outputs])
+        host = _Host(self, outputs) if self.torch_nodes or executable.plan.late else None
+        if status := executable.run(everything, threads(), values, host):
+            raise Failure(executable.plan.checks[status - 1] if status > 0 else None, host and host.error)
+        return outputs
+
+    def run_on(self, tensors: Sequence[torch.Tensor], values: dict[str, int]) -> list[Any]:
+        """Inputs with other strides than the graph's are copied, and copied back if the graph changes them."""
+        given = []
+        for tensor, (value, strides, _) in zip(tensors, self.graph.inputs, strict=True):
+            wanted = _evaluated(layout.dense(value.shape) if strides is None else strides, values)
+            plain = not (tensor.is_conj() or tensor.is_neg()) and (tensor.data_ptr() or not tensor.numel())
+            fits = plain and layout.same(tensor.shape, tensor.stride(), wanted)
+            given.append(tensor if fits else laid_out(tensor.detach(), wanted, copy=True))
+        outputs = self.run([x.data_ptr() for x in given], values)
+        for tensor, used, port in zip(tensors, given, self.graph.inputs) if self.graph.mutations else ():
+            if port.value in self.graph.mutations:
+                if used is not tensor:
+                    tensor.detach().copy_(used)
+                elif not tensor.is_inference():
+                    torch_internals.bump_versions([tensor])
+        return outputs
+
+
+def _evaluated(shape: Shape, values: dict[str, int]) -> tuple[int, ...]:
+    return tuple([size if type(size) is int else sizes.evaluate(size, lambda s: values[s.name]) for size in shape])
+
+
+def _tensor_at(address: int, type: TensorType, strides: Shape, values: dict[str, int]) -> torch.Tensor:
+    shape, steps, dtype = _evaluated(type.shape, values), _evaluated(strides, values), TO_TORCH[type.dtype]
+    if not (length := sizes.hint(layout.span(shape, steps)) * dtype.itemsize):
+        return torch.empty_strided(shape, steps, dtype=dtype, device=_CPU)
+    return torch.frombuffer((ctypes.c_char * length).from_address(address), dtype=dtype).as_strided(shape, steps)
+
+
+class _Host:
+    """Runs the operators that have no lowering, on torch's kernels."""
+
+    def __init__(self, native: Native, outputs: list[Any]) -> None:
+        self.native, self.outputs = native, outputs
+        self.error: Exception | None = None
+        self._kept: dict[int, torch.Tensor] = {}
+
+    def call(self, step: HostStep, addresses: list[int], sizes: dict[str, int]) -> list[int] | None:
+        strides = step.attrs["strides"]
+        operands = [
+            _tensor_at(at, kind, steps, sizes) for at, (kind, _), steps in zip(addresses, step.operands, strides)
+        ]
+        try:
+            results = run_call(step.attrs, operands, sizes)
+        except Exception as error:
+            self.error = error
+            return None
+        borrowed = {x.untyped_storage().data_ptr() for x in operands}
+        for word, result, steps in zip(step.results, results, strides[len(operands) :]):
+            copy = result.untyped_storage().data_ptr() in borrowed
+            self._kept[word] = laid_out(result, _evaluated(steps, sizes), copy)
+        return [self._kept[word].data_ptr() for word in step.results]
+
+    def allocate(self, output: int, sizes: dict[str, int]) -> int:
+        self.outputs[output] = self.native.allocate(output, sizes)
+        return self.outputs[output].data_ptr()

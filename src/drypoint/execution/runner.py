@@ -1,0 +1,47 @@
+"""Run a graph that has no Python to fall back on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from drypoint.capture import torch_internals
+from drypoint.capture.interpreter import run_graph
+from drypoint.execution.native import Failure, Native
+from drypoint.ir.graph import Graph
+from drypoint.runtime import elf
+
+
+class Runner:
+    """Natively where it can. torch's kernels run the graph where gradients are needed, or to raise eager's error."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.native = graph, Native(graph)
+        self.native_runs = 0
+
+    def __call__(self, inputs: Sequence[Any], sizes: dict[str, int]) -> list[Any]:
+        """The outputs. Inputs that the graph changes are overwritten, unless it raises."""
+        tracked = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+        if not (tracked or torch_internals.modes()[-1]) and all(x.is_cpu for x in inputs):
+            try:
+                outputs = self.native.run_on(inputs, dict(sizes))
+                self.native_runs += 1
+                return outputs
+            except elf.LoadError:
+                pass
+            except Failure as failure:
+                if failure.check:
+                    with torch.no_grad():
+                        run_graph(self.graph, inputs, dict(sizes))
+                raise (failure.error or RuntimeError(str(failure))) from None
+        return self.interpret(inputs, sizes)
+
+    def interpret(self, inputs: Sequence[Any], sizes: dict[str, int]) -> list[Any]:
+        graph = self.graph
+        given = [x.clone() if port.value in graph.mutations else x for x, port in zip(inputs, graph.inputs)]
+        results = run_graph(graph, given, dict(sizes))
+        targets = {port.value: x for x, port in zip(inputs, graph.inputs)}
+        for value, new in zip(graph.mutations, results[len(graph.outputs) :]):
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not targets[value].is_leaf):
+                targets[value].copy_(new)
+        return results[: len(graph.outputs)]
