@@ -195,7 +195,7 @@ class Function:
     def __init__(self, module: Module, name: str, parameters: str, result: str = "void") -> None:
         self.module, self.target = module, module.target
         self.lines = [f"define {result} @{name}({parameters}) #0 {{", "entry:"]
-        self.block = "entry"
+        self.block, self.loops = "entry", 0
         self.symbols: dict[Symbol, Int] = {}
         module.functions.append(self)
 
@@ -245,6 +245,10 @@ class Function:
 
     def choose(self, condition: Reg, a: Index, b: Index) -> Int:
         return Int(self, self.emit(f"select {condition}, i64 {a}, i64 {b}"))
+
+    def opaque(self, index: Index) -> Int:
+        """The same number, of which LLVM knows nothing."""
+        return Int(self, self.emit(f'call i64 asm "", "=r,0"(i64 {index}) nounwind memory(none)'))
 
     def size(self, size: Size) -> Index:
         def signed(op: Op) -> Callable[[Index, Index], Index]:
@@ -338,8 +342,10 @@ class Function:
         self._start(label)
         first = len(self.lines)
         counter, *carried[:] = (value.derive("") for value in initial)
-        index = Int(self, counter.text)
+        index, line, self.loops = self.opaque(counter.index), len(self.lines) - 1, (loops := self.loops + 1)
         yield index
+        if self.loops == loops:  # only an innermost loop is worth LLVM's search for the best way to step its addresses
+            self.lines[line] = f"{index} = bitcast {counter} to i64"
         following = index + step
         self._close_phis(first, initial, before, [self.scalar(following), *carried])
         self.do(f"br {self.test(following, 'slt', stop)}, label %{label}, label %{label}.end")

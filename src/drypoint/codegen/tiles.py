@@ -99,8 +99,7 @@ def _tile(module: Module, name: str, a_type: DType, b_type: DType, height: int, 
         for _ in k.loop(0, count, 1, inner, entered=True):
             along, down, totals = inner[0].index, inner[1].index, iter(inner[2:])
             columns = [load_wide(b + down + v * lanes, lanes) for v in range(vectors)]
-            # Hidden from LLVM, which would otherwise step a pointer for each row.
-            following = Int(k, k.emit(f'call i64 asm "", "=r,0"(i64 {along + a_step})'))
+            following = k.opaque(along + a_step)  # or LLVM would step a pointer for each row
             inner[:] = k.scalar(following), k.scalar(down + b_step)
             for start_of_row in a:
                 x = (start_of_row + along).load().widen(lanes)
