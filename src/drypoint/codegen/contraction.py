@@ -6,14 +6,14 @@ from drypoint.codegen.builder import Index, Pointer
 from drypoint.codegen.dots import dot_products
 from drypoint.codegen.kernel import KernelFunction
 from drypoint.codegen.loops import collapsed, map_results
-from drypoint.codegen.pack import Axes, pack_block
+from drypoint.codegen.pack import Axes, pack_block, pack_strips
 from drypoint.codegen.shuffles import transpose_block
 from drypoint.codegen.tiles import Broadcasts, Coming, Vectors, multiply_block, row_table, table_end
 from drypoint.codegen.winograd import emit_winograd
 from drypoint.ir.dtypes import DType
 from drypoint.ir.kernels import FEW_ROWS, Contraction, Expr, Tiling, restride, summed_in, widened
 from drypoint.ir.plan import Launch
-from drypoint.ir.sizes import at_most, ceil_div, hint, maximum, product, round_up
+from drypoint.ir.sizes import Size, at_most, ceil_div, hint, maximum, product, round_up
 from drypoint.ir.strides import dense
 
 _RESIDENT = 1 << 19  # bytes of an operand that stay in a core's cache while the other one passes
@@ -79,12 +79,13 @@ def emit_contraction(k: KernelFunction, kernel: Contraction) -> Launch:
 
 
 def _multiply(k: KernelFunction, a: _Side, b: _Side, tiling: Tiling, block: _Block) -> None:
+    tiles = _tiles_of_strips if tiling.strips else _tiles
     if tiling.form == "dot":
         _dots(k, a, b, block)
     elif tiling.form == "direct":
-        _tiles(k, a, b, tiling, block)
+        tiles(k, a, b, tiling, block)
     else:
-        _tiles(k, b, a, tiling, turned := _block(k, b, a))
+        tiles(k, b, a, tiling, turned := _block(k, b, a))
         transpose_block(*turned, *block, b.extent, a.extent)
 
 
@@ -100,7 +101,7 @@ def _tiles(k: KernelFunction, broadcast: _Side, vectors: _Side, tiling: Tiling, 
     """The depth goes in even chunks: each is several whole runs along its innermost axis, or a part of one."""
     (*outer, run), strides = broadcast.depth.collapsed()
     runs, length, unit = Axes(tuple(outer), strides[:-1]), k.size(run), k.size(strides[-1])
-    chunk = hint(round_up(ceil_div(run, ceil_div(run, tiling.depth)), 16)) if isinstance(run, int) else tiling.depth
+    chunk = _chunk(run, tiling.depth)
     together = max(1, 9 * tiling.depth // 8 // run) if isinstance(run, int) and outer else 1
     if isinstance(runs.size, int):
         together = hint(ceil_div(runs.size, ceil_div(runs.size, together)))
@@ -122,6 +123,24 @@ def _tiles(k: KernelFunction, broadcast: _Side, vectors: _Side, tiling: Tiling, 
             a = Broadcasts(base, table, broadcast.extent, broadcast.free.size, unit, run_table, run_count, streamed)
             b, coming = _vectors(k, vectors, tiling, done, count * run_count, chunk * together)
             multiply_block(k, a, b, *block, count, done, coming)
+
+
+def _tiles_of_strips(k: KernelFunction, broadcast: _Side, vectors: _Side, tiling: Tiling, block: _Block) -> None:
+    depth, height, count = broadcast.depth.size, k.target.rows, broadcast.extent
+    chunk = _chunk(depth, tiling.depth)
+    step = chunk * height + k.target.lanes(broadcast.base.dtype)
+    strips = k.allocate(broadcast.base.dtype, ceil_div(broadcast.block, height) * step)
+    sources = row_table(k, count, broadcast.block, lambda i: broadcast.free.offset(k, broadcast.first + i))
+    table = row_table(k, count, broadcast.block, lambda i: i // height * step + i % height)
+    for start in k.loop(0, k.size(maximum(depth, 1)), chunk):
+        size = k.min(k.size(depth) - start, chunk)
+        pack_strips(broadcast.base, sources, count, broadcast.depth, start, size, strips, step)
+        b, coming = _vectors(k, vectors, tiling, start, size, chunk)
+        multiply_block(k, Broadcasts(strips, table, count, broadcast.free.size, height), b, *block, size, start, coming)
+
+
+def _chunk(depth: Size, limit: int) -> int:
+    return hint(round_up(ceil_div(depth, ceil_div(depth, limit)), 16)) if isinstance(depth, int) else limit
 
 
 def _vectors(

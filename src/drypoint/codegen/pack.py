@@ -91,6 +91,22 @@ def pack_block(
                 (panel + destination.offset(k, done + d) * width).store(column)
 
 
+def pack_strips(
+    source: Pointer, rows: Pointer, count: Index, depth: Axes, start: Index, size: Index, target: Pointer, step: int
+) -> None:
+    """Copy `size` of the depth from `start`, as `[strip][depth][row in the strip]` with the strips `step` apart.
+
+    `rows` is a table of `count` offsets. Those of one strip are consecutive.
+    """
+    k, height = source.k, source.k.target.rows
+    for d in k.loop(0, size):
+        line, place = source + depth.offset(k, start + d), target + d * height
+        for strip in k.loop(0, count // height):
+            (place + strip * step).store((line + (rows + strip * height).load_index()).load(height))
+        for row in k.loop(count // height * height, count):
+            (place + (count // height * step + row % height)).store((line + (rows + row).load_index()).load())
+
+
 def _vector_of(k: Function, items: Sequence[Index]) -> Reg:
     result = Reg(k, "poison", DType.i64, len(items))
     for lane, item in enumerate(items):

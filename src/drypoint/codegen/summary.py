@@ -44,8 +44,10 @@ def summarise(kernel: Kernel) -> tuple[str, Size, Size]:
             traffic = sum(_bytes(stage.shape, stage.stores) for stage in stages)
             return f"rows {_sizes(longest.shape)}{_formula(stores)}", sum(map(_operations, stages)), traffic
         case Loop(shape=shape):
+            shape = shape[kernel.split :]
             kind = "reduce" if kernel.reduced else "serial loop" if kernel.serial else "loop"
-            return f"{kind} {_sizes(shape)}{_formula(kernel.stores)}", _operations(kernel), _bytes(shape, kernel.stores)
+            traffic = _bytes(kernel.shape, kernel.stores)
+            return f"{kind} {_sizes(shape)}{_formula(kernel.stores)}", _operations(kernel), traffic
         case Pack(batch=batch, lanes=lanes, depth=depth):
             sizes = (*batch, product(lanes), product(depth))
             return f"pack {_sizes(sizes)}", 0, 2 * product(sizes) * kernel.stores[0].target.dtype.itemsize
@@ -74,7 +76,8 @@ def _formula(stores: Iterable[Store]) -> str:
 
 
 def _operations(loop: Loop) -> Size:
-    return product(loop.shape) * sum(len([*_ops(store.value)]) + bool(store.combine) for store in loop.stores)
+    stores = [store for store in loop.stores if store.combine or not loop.reduced]
+    return product(loop.shape[loop.split :]) * sum(len([*_ops(x.value)]) + bool(x.combine) for x in stores)
 
 
 def _bytes(shape: Shape, item: Sequence[object]) -> Size:

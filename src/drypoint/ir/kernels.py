@@ -149,6 +149,7 @@ class Tiling(NamedTuple):
 
     `direct` broadcasts elements of `a` against vectors of `b`; `swapped` is the reverse; `dot` runs vectors along the
     depth. The operand that supplies vectors is packed `ahead`, block by block `inside` each task, or `never`.
+    With `strips`, each task also copies the broadcast operand, whose rows are contiguous and whose depth is not.
     `winograd` is `direct` for a 3 by 3 convolution, whose `rows` count squares of 2 by 2 results.
     """
 
@@ -157,6 +158,7 @@ class Tiling(NamedTuple):
     columns: int
     depth: int
     packing: Packing
+    strips: bool = False
 
 
 class Contraction(NamedTuple):

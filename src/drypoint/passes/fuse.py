@@ -73,7 +73,8 @@ class _Fuser:
         latest = max((group.position for group in needs), default=-1)
         home = None
         if _is_pointwise(step):
-            home = self._join_producers(step, producers, latest, not self.state.isdisjoint(buffers))
+            stateful = any(buffer in self.state and buffer.size == targets[0].size for buffer in buffers)
+            home = self._join_producers(step, producers, latest, stateful)
         elif isinstance(step, Loop) and step.reduced:
             home = self._join_sibling(step, buffers, needs, latest)
         if home is None:

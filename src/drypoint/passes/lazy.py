@@ -6,6 +6,9 @@ kernel needs the result. That kernel's needs then choose the layout.
 
 from __future__ import annotations
 
+import itertools
+import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -81,19 +84,34 @@ class Lazy(NamedTuple):
             lambda old: (*old[:split], *(step * by for step, by in zip(old[split:] * 2, stride + dilation))),
         )
 
-    def order(self) -> tuple[int, ...]:
-        """The axes, outermost first, as its largest load lays them out."""
+    def order(self, groups: Sequence[Sequence[int]] = ()) -> tuple[int, ...]:
+        """The axes, outermost first, as its largest load lays them out. The axes of each of `groups` stay together."""
 
-        def extent(leaf: Expr) -> int:
-            return hint(sizes.product(size for size, step in zip(self.shape, leaf.strides) if step != 0))
+        def weight(leaf: Expr) -> tuple[int, bool]:
+            """Among equals, a layout that some kernel chose counts for more than the default one."""
+            steps = [(hint(size), abs(hint(step))) for size, step in zip(self.shape, leaf.strides) if step != 0]
+            return math.prod(size for size, _ in steps), any(a[1] < b[1] for a, b in itertools.pairwise(steps))
 
-        order = list(range(len(self.shape)))
-        if loads := [leaf for leaf in leaves(self.expr) if leaf.op == "load"]:
-            strides = max(loads, key=extent).strides
-            moving = [axis for axis in layout.memory_order(strides) if strides[axis] != 0]
-            for position, axis in zip(sorted(moving), moving):
-                order[position] = axis
-        return tuple(order)
+        groups = list(groups or ([axis] for axis in range(len(self.shape))))
+        if loads := {leaf.strides: leaf for leaf in leaves(self.expr) if leaf.op == "load"}:
+            strides = max(loads.values(), key=weight).strides if len(loads) > 1 else next(iter(loads))
+            steps = [[strides[axis] for axis in group if strides[axis] != 0] for group in groups]
+            least = tuple(min(some, key=lambda step: abs(hint(step)), default=0) for some in steps)
+            moving = [number for number in layout.memory_order(least) if least[number] != 0]
+            for position, group in zip(sorted(moving), [groups[number] for number in moving]):
+                groups[position] = group
+        return tuple(axis for group in groups for axis in group)
+
+
+def _merged_axes(shape: Shape, new: Shape) -> list[list[int]]:
+    """The axes of `shape`, in the runs that a reshape to `new` joins."""
+    cuts = set(itertools.accumulate(new, operator.mul))
+    groups: list[list[int]] = [[]]
+    for axis, before in enumerate(itertools.accumulate(shape, operator.mul)):
+        groups[-1].append(axis)
+        if before in cuts:
+            groups.append([])
+    return groups
 
 
 def in_memory(buffer: Buffer, shape: Shape, strides: Shape) -> Lazy:
@@ -164,5 +182,5 @@ class Program:
     def reshape(self, x: Lazy, shape: Shape) -> Lazy:
         found = {leaf.strides: layout.reshape(x.shape, leaf.strides, shape) for leaf in leaves(x.expr)}
         if None in found.values():
-            return self.reshape(self.place(x, layout.dense(x.shape)), shape)
+            return self.reshape(self.place(x, layout.dense(x.shape, x.order(_merged_axes(x.shape, shape)))), shape)
         return Lazy(shape, restride(x.expr, lambda strides: found[strides] or ()), x.terms)

@@ -60,6 +60,7 @@ class _Scheduler(Program):
         self.graph = graph
         self.status = Buffer("status", DType.i64, 1)
         self.uses: Counter[Value] = Counter()
+        self.factors: Counter[Value] = Counter()  # its uses as the second operand of a matmul
         self.steady: set[Buffer] = set()  # what stays the same in every turn of the loop that is being scheduled
         self.pending: dict[Value, tuple[Location, ...]] = {}  # where the arithmetic that is still lazy came from
 
@@ -89,6 +90,8 @@ class _Scheduler(Program):
         self.uses = Counter(graph.results())
         for node in graph.nodes:
             self.uses.update(set(node.inputs))
+            if node.op is ops.matmul:
+                self.factors[node.inputs[1]] += 1
         for node in graph.nodes:
             self.node = node
             pending = [location for value in node.inputs for location in self.pending.get(value, ())]
@@ -316,7 +319,7 @@ def _argsort(s: _Scheduler, x: Lazy, *, descending: bool) -> Lazy:
 @_rule(ops.matmul)
 def _matmul(s: _Scheduler, a: Lazy, b: Lazy) -> Lazy:
     steady = b.free and b.unwidened().expr.buffer in s.steady
-    return contract.matmul(s, a, b, s.uses[s.node.inputs[1]] * (_TURNS if steady else 1))
+    return contract.matmul(s, a, b, s.factors[s.node.inputs[1]] * (_TURNS if steady else 1))
 
 
 @_rule(ops.conv)

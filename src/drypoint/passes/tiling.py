@@ -18,6 +18,7 @@ _VECTORS, _BROADCASTS, _STREAMED_ROWS = 128, 96, 288
 _TASK_WORK = 1 << 17  # products; a block is not cut up below this
 _CACHED = 1 << 17  # an operand with more elements is packed block by block, where it can be, to stay in cache
 _HUGE = 1 << 22  # an operand with more elements is never copied whole at each call
+_FAR = 256  # bytes along the depth between elements that are broadcast, from which they are copied first
 _NEAR = 1024  # bytes between the rows of an operand that a tile can read as fast as a packed one
 
 # Cycles to move one element into a panel, in units of 1 / lanes.
@@ -108,6 +109,15 @@ def _cheapest_form(target: Target, p: Problem) -> Form:
     return min(costs, key=costs.__getitem__)
 
 
+def _needs_strips(target: Target, x: Lazy, rows: list[int], p: Problem) -> bool:
+    """Whether a tile that read `x` in place would meet a new cache line at each step, and its strips are contiguous."""
+    shape, strides = layout.pick(x.shape, rows), layout.pick(x.expr.strides, rows)
+    runs = layout.collapse(shape, strides)
+    if not rows or strides[-1] != 1 or (len(runs) > 1 and runs[-1] % target.rows != 0) or p.count(p.depth) < 96:
+        return False
+    return min(abs(hint(x.expr.strides[axis])) for axis in p.depth) * x.expr.dtype.itemsize >= _FAR
+
+
 def choose_tiling(target: Target, p: Problem) -> Tiling:
     form, dtype = _cheapest_form(target, p), summed_in(p.a.expr.dtype)
     lanes, panel, m, n, k = target.lanes(dtype), target.panel(dtype), *map(p.count, (p.rows, p.columns, p.depth))
@@ -127,7 +137,8 @@ def choose_tiling(target: Target, p: Problem) -> Tiling:
 
     rows = first_block(tall, _STREAMED_ROWS if streamed else _BROADCASTS, multiple)
     room = _BLOCK_BYTES // dtype.itemsize
-    widest = _VECTORS if form == "swapped" else min(_VECTORS, room // min(k, target.depth))
+    strips = _needs_strips(target, p.b if form == "swapped" else p.a, tall, p) and vectors >= 3 * lanes
+    widest = _VECTORS if form == "swapped" or strips else min(_VECTORS, room // min(k, target.depth))
     columns = first_block(wide, widest * 7 // 4 if form == "swapped" and vectors < 2 * widest else widest, panel)
 
     def tasks() -> int:
@@ -135,14 +146,14 @@ def choose_tiling(target: Target, p: Problem) -> Tiling:
 
     while tasks() < target.tasks and min(rows, broadcasts) * min(columns, vectors) * k > 2 * _TASK_WORK:
         can_shorten = rows > max(multiple, 2 * target.rows) and broadcasts > multiple
-        if columns > max(panel, _VECTORS // 4) and (streamed or not can_shorten):
+        if columns > max(panel, _VECTORS // (2 if strips else 4)) and ((streamed and not strips) or not can_shorten):
             columns = _even(vectors, max(panel, min(columns, vectors) // 2), panel)
-        elif can_shorten and not (streamed and tasks() >= target.tasks // 2):
+        elif can_shorten and not ((streamed or strips) and tasks() >= target.tasks // 2):
             rows = _even(broadcasts, min(rows, broadcasts) // 2 // multiple * multiple or multiple, multiple)
         else:
             break
-    depth = min(target.depth, _round_up(room // columns, 128))
-    return Tiling(form, *((columns, rows) if form == "swapped" else (rows, columns)), depth, packing)
+    depth = min(target.depth, _round_up(room // (columns + rows * strips), 128))
+    return Tiling(form, *((columns, rows) if form == "swapped" else (rows, columns)), depth, packing, strips)
 
 
 def winograd_tiling(target: Target, squares: Size, filters: Size, channels: Size) -> Tiling | None:
