@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +9,7 @@ from typing import Any
 import torch
 
 from drypoint.capture import torch_internals
-from drypoint.capture.autograd_rules import leaves_under
-from drypoint.capture.gradients import Backward, Stage, record_backward, take_in_views
+from drypoint.capture.histories import Differentiable, Differentiator
 from drypoint.capture.inputs import Input, Twin, apart
 from drypoint.capture.numbers import Deferred, node_of
 from drypoint.capture.python.replay import Replay
@@ -25,26 +23,6 @@ from drypoint.ir import strides as layout
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, Output, Value, scalar
 from drypoint.ir.sizes import Shape, Size, product
-
-# What autograd says of a history that cannot be followed. Eager would say so only when a gradient is asked for.
-_LATER_ERRORS = ("a second time", "modified by an inplace operation", "is not implemented")
-
-
-@dataclass
-class Differentiable:
-    """What it takes to give a call's results their gradient history.
-
-    `link(self, tensors, sizes)` does so. `tensors` are the leaves, then the results, then one for each of `values`.
-    """
-
-    backward: Backward
-    stages: list[Stage]
-    leaves: list[Value]
-    results: list[Value]
-    values: list[Value]
-    strides: dict[Value, Shape | int | None]  # of `values`; an int is the number of an output of the forward graph
-    inexact: str  # why differentiating the forward graph would not give eager's second derivatives
-    link: Any = None
 
 
 @dataclass
@@ -76,22 +54,17 @@ def _overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
         target.copy_(source)
 
 
-def _link(differentiable: Differentiable, tensors: tuple[Any, ...], names: tuple[str, ...], values: Any) -> None:
-    differentiable.link(differentiable, tensors, dict(zip(names, values)))
-
-
 class Finisher:
     def __init__(self, tracer: TorchTracer, inference: bool) -> None:
         self.t, self.graph, self.inference = tracer, tracer.graph, inference
         self.wanted: list[Any] = [None] * 3
         self.replay = Replay(tracer, self.wanted, self._special)
-        self._sources: dict[int, Source] = {}  # for the tensors that the call lets out
+        self.sources: dict[int, Source] = {}  # for the tensors that the call lets out
         self._numbers: dict[Any, Source] = {}
-        self._outputs: dict[Value, int] = {}
+        self.output_numbers: dict[Value, int] = {}
         self._other_mode: set[int] = set()
-        self._tracked: list[tuple[Recorded, Source]] = []  # outputs with a gradient history
-        self._first: list[Source] = []  # what is done before the effects
-        self._error = ""  # of the latest backward pass to fail
+        self.tracked: list[tuple[Recorded, Source]] = []  # outputs with a gradient history
+        self.first: list[Source] = []  # what is done before the effects
 
     def finish(self, result: Any, freeze: bool) -> Recording:
         t = self.t
@@ -105,13 +78,11 @@ class Finisher:
         tensors = self._let_out([result, *copies.values()])
         for cell, group in _by_cell(tensors).items():
             self._place(cell, group)
-        differentiable = self._differentiate(tensors, twins, written)
+        differentiable = Differentiator(self).run(tensors, twins, written)
         for twin, copy in copies.items():
-            self._first.append(
-                Source("{0}({1}, {2})", _overwrite, self.replay.build(twin.real), self._sources[id(copy)])
-            )
+            self.first.append(Source("{0}({1}, {2})", _overwrite, self.replay.build(twin.real), self.sources[id(copy)]))
         # A view is made once its base has its history, and before an effect can give that base other memory.
-        for source in (*self._first, *self._sources.values()):
+        for source in (*self.first, *self.sources.values()):
             self.replay.script.name(source)
         finish = self.replay.compile(result)
         symbols = self._close_graph(written, freeze)
@@ -148,9 +119,9 @@ class Finisher:
                 changed += [twin.real] * (torch_internals.version(twin.tensor) != twin.version)
             if twin.tensor.is_leaf and twin.tensor.requires_grad != twin.real.requires_grad:
                 real = self.replay.build(twin.real)
-                self._first.append(Source("{0}.requires_grad_({1})", real, twin.tensor.requires_grad))
+                self.first.append(Source("{0}.requires_grad_({1})", real, twin.tensor.requires_grad))
         if changed:  # or a backward pass that saved one would silently use the new values
-            self._first.append(Source("{0}({1})", torch_internals.bump_versions, self.replay.build(tuple(changed))))
+            self.first.append(Source("{0}({1})", torch_internals.bump_versions, self.replay.build(tuple(changed))))
 
     def _close_graph(self, written: set[Cell], freeze: bool) -> tuple[str, ...]:
         t, graph = self.t, edit.prune(self.graph)
@@ -209,16 +180,16 @@ class Finisher:
     def _grad_of(self, tensor: Recorded) -> Any:
         return self.t.released(tensor.grad) if tensor.is_leaf or tensor.retains_grad else None
 
-    def _output(self, value: Value, strides: Shape | None, inference: bool | None = None) -> Source:
+    def output(self, value: Value, strides: Shape | None, inference: bool | None = None) -> Source:
         """`strides` of None leave the layout to the kernels."""
         number = len(self.graph.outputs)
-        self._outputs.setdefault(value, number)
+        self.output_numbers.setdefault(value, number)
         self.graph.outputs.append(Output(value, strides, strides is None))
         if inference not in (None, self.inference):
             self._other_mode.add(number)
         return Source("outputs[{0}]", number)
 
-    def _size(self, size: Size) -> Any:
+    def size(self, size: Size) -> Any:
         if isinstance(size, int):
             return size
         if size not in self._numbers:
@@ -229,7 +200,7 @@ class Finisher:
         return self._numbers[size]
 
     def _item(self, value: Value) -> Source:
-        return Source("{0}.item()", self._output(value, ()))
+        return Source("{0}.item()", self.output(value, ()))
 
     def _place(self, cell: Cell, tensors: list[Recorded]) -> None:
         """Tensors get eager's strides, and share memory as they do there."""
@@ -237,7 +208,7 @@ class Finisher:
         if any(x.grad_fn is not None and torch_internals.has_hooks(x) and not x.retains_grad for x in tensors):
             raise Unsupported("letting out a tensor that was given a hook in the call")
         if cell.outside is None and len(tensors) == 1 and not tensors[0].held.window.overlaps_itself:
-            self._sources[id(tensors[0])] = self._dressed(tensors[0], self._base(cell, tensors[0]))
+            self.sources[id(tensors[0])] = self._dressed(tensors[0], self._base(cell, tensors[0]))
             return
         roots = {id(root): root for root in map(torch_internals.base_of, tracked)}
         if len(roots) > 1 or (cell.rerouted and any(x is not torch_internals.base_of(x) for x in tracked)):
@@ -255,24 +226,24 @@ class Finisher:
             if root is not None and not _covers(root.held.window, cell.base):
                 raise Unsupported("letting out views of a part of a tensor")
             seen = cell.base if root is None else root.held.window
-            base = self._output(cell.value, seen.strides, cell.inference) if root is None else self._base(cell, root)
+            base = self.output(cell.value, seen.strides, cell.inference) if root is None else self._base(cell, root)
         for x in tensors:
-            self._sources[id(x)] = self._dressed(x, base if x is root else self._window(x, base, seen))
+            self.sources[id(x)] = self._dressed(x, base if x is root else self._window(x, base, seen))
 
     def _base(self, cell: Cell, tensor: Recorded) -> Source:
-        source = self._output(tensor.held.read(), tensor.held.window.strides, cell.inference)
+        source = self.output(tensor.held.read(), tensor.held.window.strides, cell.inference)
         if tensor.grad_fn is not None:
-            self._tracked.append((tensor, source))
+            self.tracked.append((tensor, source))
         return source
 
     def _window(self, tensor: Recorded, base: Source, of: Window) -> Source:
         seen = tensor.held.window
-        shape, strides = (items([*map(self._size, part)]) for part in (seen.shape, seen.strides))
+        shape, strides = (items([*map(self.size, part)]) for part in (seen.shape, seen.strides))
         history = "tracked" if tensor.grad_fn else "untracked" if torch_internals.is_view(tensor) else "detached"
         if history == "untracked" and not torch_internals.base_of(tensor).requires_grad:
             history = "untracked" if torch_internals.base_of(tensor).held.outside is not None else "detached"
         return Source(
-            "{0}({1}, {2}, {3}, {4}, {5})", _view, base, shape, strides, self._size(seen.offset - of.offset), history
+            "{0}({1}, {2}, {3}, {4}, {5})", _view, base, shape, strides, self.size(seen.offset - of.offset), history
         )
 
     @staticmethod
@@ -289,7 +260,7 @@ class Finisher:
 
     def _special(self, replay: Replay, value: Any) -> Source | None:
         if type(value) is Recorded:
-            source = self._sources[id(value)]
+            source = self.sources[id(value)]
             replay.note(value, source)
             replay.fill_attributes(value, source)
             if (grad := self._grad_of(value)) is not None:
@@ -303,78 +274,7 @@ class Finisher:
             return None
         if (source := self.t.numbers.source(value)) is not None:
             return replay.want(source)
-        return self._item(node.value) if node.value else self._size(self.t.numbers.size(node))
-
-    # Gradients
-
-    def _differentiate(self, tensors: list[Recorded], twins: list[Twin], written: set[Cell]) -> Differentiable | None:
-        t = self.t
-        sources = {id(twin.leaf): functools.partial(self.replay.build, twin.real) for twin in twins}
-        sources |= {id(x): functools.partial(self._sources.get, id(x)) for x in tensors}
-        backward, leaves = None, list[Recorded]()
-        while self._tracked and backward is None:
-            results = [x for x, _ in self._tracked]
-            leaves = [*{id(x): x for x in leaves_under(results) if id(x) in sources and x.requires_grad}.values()]
-            backward = self._try_backward(results, leaves) or self._drop_spent()
-        if backward is None:
-            return None
-        values = [x.held.read() for x, _ in self._tracked]
-        take_in_views(backward, self.graph, values)
-        stages = backward.stages()
-        needed = edit.needed_for(self.graph.nodes, values, lambda node: False)
-        inputs = [value for node in needed for value in node.inputs if value.node is None]
-        kept = list(dict.fromkeys([*(value for stage in stages for value in stage.saved), *inputs]))
-        starts = [x.held.cell.value if x.held.outside is not None else x.held.read() for x in leaves]
-        strides: dict[Value, Shape | int | None] = {}
-        moved = written | {twin.cell for twin in twins if twin.tensor.held.cell is not twin.cell}
-        if any(x.held.cell in moved or x.held.cell.epoch for x in leaves):
-            t.differs_from_autograd = "a tensor that needs a gradient is changed in place"
-        operands = [sources[id(x)]() for x in leaves] + [source for _, source in self._tracked]
-        for value in kept:
-            port = t.inputs.ports.get(value)
-            if port and port.cell and port.cell not in moved:
-                strides[value] = port.cell.base.strides
-                operands.append(self.replay.build(port.real))
-            else:
-                operands.append(
-                    Source("outputs[{0}]", self._outputs[value])
-                    if value in self._outputs
-                    else self._output(value, None)
-                )
-                strides[value] = self._outputs[value]
-        result = Differentiable(backward, stages, starts, values, kept, strides, t.differs_from_autograd)
-        used = edit.used_symbols(Graph("", nodes=[*backward.nodes, *needed])) | {
-            *sizes.symbols(tuple(x.shape for x in values + kept))
-        }
-        used |= {*sizes.symbols((*backward.strides.values(), *(x for x in strides.values() if type(x) is tuple)))}
-        symbols = sorted((symbol for symbol in used if symbol.name not in backward.own_symbols), key=repr)
-        numbers = items([self._size(sizes.of(symbol)) for symbol in symbols])
-        names = tuple(symbol.name for symbol in symbols)
-        self._first.append(Source("{0}({1}, {2}, {3}, {4})", _link, result, items(operands), names, numbers))
-        return result
-
-    def _try_backward(self, results: list[Recorded], leaves: list[Recorded]) -> Backward | None:
-        try:
-            return record_backward(self.t, results, leaves)
-        except RuntimeError as error:
-            if not any(text in str(error) for text in _LATER_ERRORS):
-                self.t.symbols.fix_all(tuple(edit.used_symbols(self.graph)))
-                raise Unsupported(f"a backward pass that raises ({error})") from None
-            self._error = str(error)
-            return None
-
-    def _drop_spent(self) -> None:
-        """Results whose history cannot be followed get one that raises as eager's would."""
-        spent = 0
-        for x, source in list(self._tracked):
-            leaves = [*{id(leaf): leaf for leaf in leaves_under([x]) if leaf.requires_grad}.values()]
-            if len(self._tracked) + spent == 1 or self._try_backward([x], leaves) is None:
-                self._tracked = [pair for pair in self._tracked if pair[0] is not x]
-                operands = (torch_internals.failing_backward, self._error, *source.operands)
-                self._first.append(Source("outputs.__setitem__({2}, {0}(outputs[{2}], {1}))", *operands))
-                spent += 1
-        if not spent:
-            raise Unsupported(f"a backward pass that raises ({self._error})")
+        return self._item(node.value) if node.value else self.size(self.t.numbers.size(node))
 
 
 def _covers(seen: Window, base: Window) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from drypoint.capture import torch_internals
-from drypoint.capture.finisher import Differentiable
 from drypoint.capture.gradients import Stage
+from drypoint.capture.histories import Differentiable
 from drypoint.capture.interpreter import ancestors, run_graph, run_nodes
 from drypoint.execution.native import Failure, Native
 from drypoint.ir import edit
