@@ -8,12 +8,15 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from drypoint.capture.assumptions import assume_at_most, is_at_most
 from drypoint.capture.lowering import mersenne
+from drypoint.capture.lowering.composites import composes
 from drypoint.capture.lowering.elementwise import split_exponent
 from drypoint.capture.lowering.indexing import take
 from drypoint.capture.lowering.loops import repeat
-from drypoint.capture.lowering.reductions import extreme, reduced
 from drypoint.capture.lowering.shapes import permute, select
 from drypoint.capture.lowering.table import (
     Lowering,
@@ -294,11 +297,18 @@ def _log_normal(stream: _Stream, x: Value, mean: Scalar = 1, deviation: Scalar =
     return stream.laid_out(to(pw.exp(_normal_in_pairs(stream, product(x.shape)) * deviation + mean), x.dtype), x.shape)
 
 
-@_random("multinomial")
-def _multinomial(stream: _Stream, weights: Value, samples: Size, replacement: bool = False) -> Value:
-    """One sample, as the winner of a race with exponential times."""
-    only_if(samples == 1 and weights.dtype in FLOATS and weights.shape[:-1] in ((), (1,)))
-    insist((weights >= 0) & (weights < math.inf), "a probability is negative or not finite")
-    insist(reduced(weights, "add", -1) > 0, "the probabilities sum to zero")
-    stream.strides = None
-    return extreme(weights / _exponential(stream, weights), "maximum", -1, keepdim=True)[1]
+@composes("multinomial")
+def _multinomial(weights: Tensor, samples: int, replacement: bool = False, **others: Any) -> Any:
+    """Without replacement, the samples are the winners of a race with exponential times."""
+    if any(other is not None for other in others.values()) or weights.dtype not in (torch.float32, torch.float64):
+        return NotImplemented
+    if (
+        weights.dim() not in (1, 2)
+        or not 0 < samples <= (1 if replacement else weights.shape[-1])
+        or not weights.numel()
+    ):
+        return NotImplemented
+    valid = ((weights >= 0) & (weights < math.inf)).all() & (weights.sum(-1) > 0).all()
+    torch.ops.aten._assert_async.msg(valid, "probabilities are negative, not finite, or all zero")
+    speeds = weights / torch.empty_like(weights).exponential_()
+    return speeds.argmax(-1, keepdim=True) if samples == 1 else speeds.topk(samples).indices.contiguous()

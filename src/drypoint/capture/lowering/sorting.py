@@ -22,11 +22,14 @@ from drypoint.capture.lowering.table import (
     insist,
     known,
     lowers,
+    merge_axes,
     move_axis,
     narrow,
     only_if,
+    positions,
     promote,
     reshape,
+    split_axis,
     to,
     widened,
 )
@@ -34,11 +37,12 @@ from drypoint.ir import control, ops
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import FLOATS, DType
 from drypoint.ir.graph import Value
-from drypoint.ir.sizes import Size, Sym, maximum, minimum, product
+from drypoint.ir.sizes import Size, Sym, ceil_div, hint, maximum, minimum, product
 from drypoint.ir.strides import replaced
 
 TIES = "equal elements, whose order torch leaves unspecified"
 _BOUNDS = ("minimum", "maximum")
+_MIN_GROUP = 4  # smaller groups save `topk` less sorting than they cost
 _LONGEST_SEARCH = 63  # halvings
 
 
@@ -66,15 +70,35 @@ def _differs_from_previous(rows: Value, start: Size, size: Size) -> Value:
     return pw.ne(a, b) & ~(pw.isnan(a) & pw.isnan(b))
 
 
+def _contenders(keys: Value, number: Size) -> Value:
+    """Places that include those of the `number` largest keys: all of the groups whose own largest are the largest."""
+    length = keys.shape[-1]
+    members = math.isqrt(hint(length) // hint(number))  # then the groups are as many as the contenders
+    if members < _MIN_GROUP:
+        return expand(ops.iota(size=length), keys.shape)
+    groups = ceil_div(length, members)
+    table = split_axis(
+        pad(keys, [0], [groups * members - length], keys.dtype.limits[0]), keys.rank - 1, members, groups
+    )
+    order = ops.argsort(reduced(table, "maximum", -2, keepdim=True), descending=True)
+    best = narrow(order, keys.rank, 0, minimum(number, groups))
+    return merge_axes(best + positions((members, 1), 0) * groups, keys.rank - 1)
+
+
 @lowers("topk")
 def _topk(x: Value, k: Size, dim: int = -1, largest: bool = True, in_order: bool = True) -> list[Value]:
     rows = _rows(x, dim)
     only_if(in_order or k == 1)
     assume_at_most(0, k)
     assume_at_most(k, rows.shape[-1])
-    values, order = _sorted(rows, descending=largest)
-    expect(_differs_from_previous(values, 0, maximum(minimum(k, rows.shape[-1] - 1), 0)), TIES)
-    return [_restored(narrow(part, rows.rank - 1, 0, k), x, dim) for part in (values, order)]
+    keys, axis, length = widened(rows), rows.rank - 1, rows.shape[-1]
+    if not largest:  # NaN counts as the largest
+        keys = pw.where(pw.isnan(keys), -math.inf, -keys) if keys.dtype in FLOATS else ~keys
+    places = _contenders(keys, k + 1)
+    keys, order = _sorted(pw.where(places < length, take_along(keys, axis, places), keys.dtype.limits[0]), True)
+    expect(_differs_from_previous(keys, 0, maximum(minimum(k, length - 1), 0)), TIES)
+    places = pw.minimum(take_along(places, axis, narrow(order, axis, 0, k)), length - 1)
+    return [_restored(part, x, dim) for part in (take_along(rows, axis, places), places)]
 
 
 def _one_of(rows: Value, x: Value, dim: int, keepdim: bool) -> Value:
