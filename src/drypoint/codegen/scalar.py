@@ -41,9 +41,26 @@ def emit_pointwise(op: Pointwise, operands: Sequence[Reg]) -> Reg:
         return _call(f"llvm.{_INTRINSICS[op]}.{suffix_of(x.dtype, width)}", *operands)
     if op in _ANY:
         return _ANY[op](*operands)
-    if x.dtype is DType.f32 and op in approximations.FLOAT32:
-        return approximations.FLOAT32[op](x)
-    return _call(x.k.module.helper(_each_lane, op, x.dtype, width), *operands)
+    return _transcendental(op, operands)
+
+
+def _transcendental(op: Pointwise, operands: Sequence[Reg]) -> Reg:
+    x, k = operands[0], operands[0].k
+
+    def from_library() -> Reg:
+        return _call(k.module.helper(_each_lane, op, x.dtype, x.width), *operands)
+
+    found = (
+        approximations.FUNCTIONS[x.dtype][op](*operands) if op in approximations.FUNCTIONS[x.dtype] else from_library()
+    )
+    if isinstance(found, Reg):
+        return found
+    result, valid = [found.value], found.valid
+    if x.width > 1:
+        valid = Reg(k, k.call("i1", f"llvm.vector.reduce.and.v{x.width}i1", valid), DType.bool)
+    with k.when(~valid, result):
+        result[0] = pw.where(found.valid, found.value, from_library())
+    return result[0]
 
 
 def _call(name: str, *operands: Reg) -> Reg:

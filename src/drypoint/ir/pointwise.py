@@ -84,11 +84,11 @@ sqrt = Pointwise("sqrt", 1, FLOATS, "sqrt")
 power = Pointwise("pow", 2, FLOATS)
 
 # Named as in C's maths library and in torch.
-exp, log, log1p, expm1, tanh, erf, sin, cos, tan, erfc, lgamma, *_ = (
+exp, log, log1p, expm1, tanh, erf, sin, cos, tan, erfc, lgamma, exp2, log2, log10, atan, *_ = (
     Pointwise(name, 1, FLOATS, name)
     for name in (
         *("exp", "log", "log1p", "expm1", "tanh", "erf", "sin", "cos", "tan", "erfc", "lgamma", "exp2", "log2"),
-        *("log10", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
+        *("log10", "atan", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh"),
     )
 )
 atan2, hypot, nextafter = (Pointwise(name, 2, FLOATS, name) for name in ("atan2", "hypot", "nextafter"))

@@ -1,4 +1,4 @@
-"""Special functions. Each is worked out in float64, from a series or by Newton's method, and then rounded."""
+"""Special functions. Most are worked out in float64, from a series or by Newton's method, and then rounded."""
 
 import functools
 import math
@@ -29,6 +29,12 @@ _SHIFT = 10  # terms that are added one by one, before an asymptotic series take
 _BERNOULLI_TERMS = 8
 _MAX_POLYGAMMA = 20  # the asymptotic series starts later for a higher order
 _ROOT_PI = math.sqrt(math.pi)
+# To float32's precision: erfinv(y) / y in powers of sqrt(-log(1 - y**2)) / 2 - 1, interpolated at Chebyshev's points.
+_ERFINV = (
+    *(1.85877911, 1.82683927, 0.451281196, -0.566672326, 0.214231179, 0.388570109),
+    *(-0.418681392, -0.284521269, 0.562004732, 0.168586943, -0.569235974, -0.0737905157),
+    *(0.408387189, 0.0203038716, -0.179010029, -0.00253763694, 0.0352496382),
+)
 
 
 def _in_double(names: str) -> Callable[[Formula], Formula]:
@@ -135,7 +141,15 @@ def _inverse_erf(y: Value, tail: Value) -> Value:
     return pw.copysign(where(pw.eq(tail, 0), math.inf, x), y)
 
 
-_in_double("erfinv")(lambda y: _inverse_erf(y, 1 - pw.absolute(y)))
+@lowers("erfinv")
+def _erfinv(y: Value) -> Value:
+    (y,) = promote_to_float(y)
+    if y.dtype is DType.f64:
+        return _inverse_erf(y, 1 - pw.absolute(y))
+    depth = pw.sqrt(-pw.log((1 - y) * (1 + y)))
+    return y * where(depth > 4, math.inf, _polynomial(depth / 2 - 1, _ERFINV))
+
+
 _in_double("special_ndtri")(lambda p: _inverse_erf(2 * p - 1, 2 * pw.minimum(p, 1 - p)) * math.sqrt(2))
 
 
