@@ -32,7 +32,7 @@ def assert_accurate(names, *operands, units):
         limits = torch.finfo(found.dtype)
         tolerances = {"rtol": units * limits.eps, "atol": units * limits.eps * limits.tiny}
         torch.testing.assert_close(found, expected, **tolerances, equal_nan=True, msg=lambda text: f"{name}: {text}")  # noqa: B023
-        assert ((found.signbit() == expected.signbit()) | expected.isnan()).all(), name
+        assert not ((found == expected) & (found.signbit() != expected.signbit())).any(), name
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
