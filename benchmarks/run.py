@@ -1,8 +1,12 @@
-"""Time each workload on each engine, in alternating rounds, and print Markdown tables."""
+"""Time each workload on each engine, each in its own process and in alternating rounds, and print Markdown tables."""
 
 import argparse
+import compileall
+import contextlib
+import importlib.util
 import json
 import os
+import select
 import statistics
 import subprocess
 import sys
@@ -10,13 +14,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.worker import ONNX_ENGINES, TORCH_ENGINES
-from benchmarks.workloads import INFERENCE
+from benchmarks import report, suite
 
-ENGINES = [*TORCH_ENGINES, *ONNX_ENGINES]
-FAST_ENGINES = ["eager", "drypoint", "drypoint-frozen"]
-TOLERANCE = 1e-4
 SETTLE_SECONDS = 0.1  # lets the last engine's thread pool stop spinning
+PATIENCE_SECONDS = 300  # for one answer of a worker
+START_UP = "minilm_1x32"
 
 
 class WorkerFailed(Exception):
@@ -24,77 +26,115 @@ class WorkerFailed(Exception):
 
 
 class Worker:
-    """A `benchmarks.worker` process whose caches start empty."""
+    """A `benchmarks.worker` process whose caches start empty. Calling it calls a method of its `Session`."""
 
     def __init__(self, engine, workload, folder, threads):
         cache = tempfile.mkdtemp(dir=folder)
         self.name, self.log = f"{engine} on {workload}", Path(cache, "log")
-        env = os.environ | dict.fromkeys(("TMPDIR", "TORCHINDUCTOR_CACHE_DIR"), cache)
+        caches = dict.fromkeys(("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "DRYPOINT_CACHE_DIR"), cache)
+        environment = os.environ | caches | suite.ENVIRONMENTS.get(engine, {})
         command = [sys.executable, "-m", "benchmarks.worker", engine, workload, folder, str(threads)]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=env, text=True
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=environment, bufsize=0
             )
-        self.setup = self._answer()["setup"]
 
-    def _answer(self):
+    def __call__(self, *request):
+        with contextlib.suppress(BrokenPipeError):
+            self.process.stdin.write(json.dumps(request).encode() + b"\n")
+        if not select.select([self.process.stdout], [], [], PATIENCE_SECONDS)[0]:
+            self.process.kill()
+            raise WorkerFailed(f"{self.name} gave no answer in {PATIENCE_SECONDS} s")
         line = self.process.stdout.readline()
-        if not line:
-            self.close()
-            raise WorkerFailed(f"{self.name} failed:\n{self.log.read_text()[-2000:]}")
-        return json.loads(line)
+        answer = json.loads(line) if line else {"error": self.log.read_text()}
+        if "error" in answer:
+            raise WorkerFailed(f"{self.name} failed:\n{answer['error'][-2000:]}")
+        return answer["value"]
 
-    def ask(self, request):
-        time.sleep(SETTLE_SECONDS)
-        print(request, file=self.process.stdin, flush=True)
-        return self._answer()
+    def __enter__(self):
+        return self
 
-    def close(self):
+    def __exit__(self, *error):
         self.process.kill()
         self.process.wait()
 
 
-def measure(workload, engines, threads, rounds, seconds):
-    """Each engine's figures. An engine that fails to start is reported and left out."""
-    workers = {}
-    with tempfile.TemporaryDirectory() as folder:
+class Run:
+    """The figures so far. A failure is noted, and costs only what depended on it."""
+
+    def __init__(self, options):
+        self.options = options
+        self.results = {"machine": report.machine(options.threads), "workloads": {}, "export": {}, "start-up": {}}
+        self.failures = self.results["failures"] = []
+
+    @contextlib.contextmanager
+    def attempt(self, what):
         try:
-            onnx = any(engine in ONNX_ENGINES for engine in engines)
-            exporter = Worker("prepare-onnx" if onnx else "prepare", workload, folder, threads)
-            exporter.close()
-            for engine in engines:
-                try:
-                    workers[engine] = Worker(engine, workload, folder, threads)
-                except WorkerFailed as error:
-                    print(error, file=sys.stderr)
-            medians = [{engine: worker.ask(seconds) for engine, worker in workers.items()} for _ in range(rounds)]
-            return {
-                engine: {
-                    "call": statistics.median(row[engine] for row in medians) * 1e3,
-                    "setup": worker.setup + (exporter.setup if engine in ONNX_ENGINES else 0),
-                    **worker.ask("finish"),
-                }
-                for engine, worker in workers.items()
-            }
-        finally:
+            yield
+        except WorkerFailed as error:
+            print(error, file=sys.stderr)
+            self.failures.append(what)
+
+    def measure(self, workload):
+        engines = [engine for engine in self.options.engines if workload in suite.ENGINES[engine]]
+        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as processes, self.attempt(workload):
+
+            def spawn(engine):
+                return processes.enter_context(Worker(engine, workload, folder, self.options.threads))
+
+            # Models load side by side. Nothing is timed until all are ready.
+            preparer = spawn("eager")
+            workers = {engine: spawn(engine) for engine in engines if engine not in suite.FILES}
+            preparer("write_expected")
+            for file in sorted({suite.FILES[engine] for engine in engines if engine in suite.FILES}):
+                with self.attempt(f"{file} of {workload}"):
+                    preparer("write_file", file)
+                    workers |= {engine: spawn(engine) for engine in engines if suite.FILES.get(engine) == file}
             for worker in workers.values():
-                worker.close()
+                with contextlib.suppress(WorkerFailed):  # reported below
+                    worker("ready")
+            self.compare(workload, workers)
+            if "export-static" in engines:
+                with self.attempt(f"export of {workload}"):
+                    self.results["export"][workload] = preparer("time_export")
+            if workload == START_UP:
+                self.start_up([engine for engine in ("archive", "onnxruntime") if engine in workers], spawn)
 
+    def compare(self, workload, workers):
+        rows, calls = {}, 1 if workload in suite.GENERATION else 3
+        for engine, worker in workers.items():
+            with self.attempt(f"{engine} on {workload}"):
+                row = {"setup": worker("start", calls), "peak": worker("peak"), "error": worker("error"), "rounds": []}
+                if not row["error"] <= suite.tolerance(workload, engine):
+                    raise WorkerFailed(f"{worker.name} disagrees with eager: the error is {row['error']:.1e}")
+                rows[engine] = row
+        for _ in range(self.options.rounds):
+            for engine in list(rows):
+                time.sleep(SETTLE_SECONDS)
+                row = rows.pop(engine)
+                with self.attempt(f"{engine} on {workload}"):
+                    row["rounds"].append(workers[engine]("time", self.options.seconds))
+                    rows[engine] = row
+        for engine, row in rows.items():
+            row["call"] = statistics.median(row["rounds"])
+            if engine.startswith("drypoint"):
+                with self.attempt(f"{engine} on {workload}"):
+                    row["recordings"] = workers[engine]("recordings")
+        self.results["workloads"][workload] = rows
 
-def table(title, results, engines, cell):
-    print(f"\n{title}\n\n| workload | {' | '.join(engines)} |\n|---|{'--:|' * len(engines)}")
-    for workload, row in results.items():
-        print(f"| {workload} | {' | '.join(cell(row, e) if e in row else 'failed' for e in engines)} |")
-
-
-def report(results, engines):
-    table("Median call, ms", results, engines, lambda row, e: f"{row[e]['call']:.4g}")
-    if all("drypoint" in row for row in results.values()):
-        title, others = "Drypoint's speed as a multiple of each engine's", [e for e in engines if e != "drypoint"]
-        table(title, results, others, lambda row, e: f"{row[e]['call'] / row['drypoint']['call']:.2f}")
-    table("Time to the third result from a cold cache, s", results, engines, lambda row, e: f"{row[e]['setup']:.2f}")
-    table("Peak memory, MiB", results, engines, lambda row, e: f"{row[e]['peak']:.0f}")
-    table("Largest error, over eager's largest value", results, engines, lambda row, e: f"{row[e]['error']:.0e}")
+    def start_up(self, engines, spawn):
+        """From the start of a process to its first result. Meanwhile other processes have the same file open."""
+        trials = {engine: [] for engine in engines}
+        for engine in engines * self.options.rounds:
+            time.sleep(SETTLE_SECONDS)
+            start = time.perf_counter()
+            with spawn(engine) as worker:
+                worker("start", 1)
+                trials[engine].append((time.perf_counter() - start, worker("peak"), worker("proportional_memory")))
+        for engine, found in trials.items():
+            self.results["start-up"][engine] = dict(
+                zip(("seconds", "peak", "share"), map(statistics.median, zip(*found)))
+            )
 
 
 def names_from(known):
@@ -109,29 +149,31 @@ def names_from(known):
 
 def main():
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
-    parser.add_argument("--workloads", type=names_from(INFERENCE), default=list(INFERENCE), help="comma-separated")
-    parser.add_argument("--engines", type=names_from(ENGINES), default=ENGINES, help="comma-separated")
-    parser.add_argument("--fast", action="store_true", help="skip the peers, which are slow to set up")
+    for name, known in (("--workloads", suite.WORKLOADS), ("--engines", list(suite.ENGINES))):
+        parser.add_argument(name, type=names_from(known), default=known, help=f"comma-separated, of {', '.join(known)}")
+    parser.add_argument("--fast", action="store_true", help=f"only {', '.join(suite.FAST_ENGINES)}")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--seconds", type=float, default=0.4, help="of calls, for each engine in each round")
-    parser.add_argument("--json", type=Path, help="also write the figures to this file")
-    args = parser.parse_args()
-    engines = [engine for engine in args.engines if not args.fast or engine in FAST_ENGINES]
-    results = {}
-    for workload in args.workloads:
-        print(f"{workload} ...", file=sys.stderr)
-        try:
-            results[workload] = measure(workload, engines, args.threads, args.rounds, args.seconds)
-        except WorkerFailed as error:
-            print(error, file=sys.stderr)
-            results[workload] = {}
-    report(results, engines)
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=1))
-    bad = [(w, e) for w, row in results.items() for e in engines if not (e in row and row[e]["error"] <= TOLERANCE)]
-    if bad:
-        sys.exit("Failed, or disagreed with eager: " + ", ".join(f"{e} on {w}" for w, e in bad))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=0.3, help="of calls, for each engine in each round")
+    parser.add_argument("--json", type=Path, help="write the figures here after each workload, for benchmarks.report")
+    parser.add_argument("--svg", type=Path, help="write a chart here")
+    options = parser.parse_args()
+    if min(options.threads, options.rounds, options.seconds) <= 0:
+        parser.error("threads, rounds and seconds must be positive")
+    options.engines = [engine for engine in options.engines if not options.fast or engine in suite.FAST_ENGINES]
+    # pip has done this for the peers. From a checkout, each process might otherwise compile our source anew.
+    for package in ("drypoint", "benchmarks"):
+        compileall.compile_dir(Path(importlib.util.find_spec(package).origin).parent, quiet=2)
+    run = Run(options)
+    for workload in options.workloads:
+        print(f"{time.strftime('%H:%M:%S')} {workload} ...", file=sys.stderr)
+        run.measure(workload)
+        if options.json:
+            options.json.write_text(json.dumps(run.results, indent=1))
+    print(report.markdown(run.results))
+    if options.svg:
+        options.svg.write_text(report.chart(run.results["workloads"]))
+    sys.exit(1 if run.failures else 0)
 
 
 if __name__ == "__main__":

@@ -1,135 +1,135 @@
-"""One engine on one workload, in a process of its own. Answers the lines that `run` writes to it with JSON."""
+"""One engine on one workload, in a process of its own. Each line of input names a method, and is answered in JSON."""
 
 import json
 import os
-import re
 import sys
 import time
-from functools import partial
-from pathlib import Path
+from collections import deque
 
 import numpy as np
 
-
-def _load(workload, threads):
-    import torch
-
-    from benchmarks.workloads import INFERENCE
-
-    torch.set_num_threads(threads)
-    torch.set_grad_enabled(False)
-    torch.manual_seed(0)
-    return INFERENCE[workload]()
+from benchmarks import engines, suite
 
 
-def _drypoint(model, freeze):
-    import drypoint
-
-    return drypoint.compile(model, fullgraph=True, freeze=freeze)
-
-
-def _torch_compile(model):
-    import torch
-
-    return torch.compile(model)
+def memory(field, file="status"):
+    """In MiB. `VmHWM` is the peak; `ru_maxrss` would start from the parent process's."""
+    with open(f"/proc/self/{file}") as lines:
+        return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) / 1024
 
 
-def _onnxruntime(folder, threads):
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.inter_op_num_threads, options.log_severity_level = threads, 1, 3
-    session = onnxruntime.InferenceSession(folder / "model.onnx", options, providers=["CPUExecutionProvider"])
-    names = [spec.name for spec in session.get_inputs()]
-    return lambda *inputs: session.run(None, dict(zip(names, inputs)))[0]
-
-
-def _openvino(folder, threads):
-    sys.modules["openvino_telemetry"] = None  # OpenVINO then uses its own inert stand-in
-    import openvino
-
-    config = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
-    request = openvino.Core().compile_model(folder / "model.onnx", "CPU", config).create_infer_request()
-    return lambda *inputs: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
-
-
-TORCH_ENGINES = {
-    "eager": lambda model: model,
-    "drypoint": partial(_drypoint, freeze=False),
-    "drypoint-frozen": partial(_drypoint, freeze=True),
-    "torch.compile": _torch_compile,
-}
-ONNX_ENGINES = {"onnxruntime": _onnxruntime, "openvino": _openvino}
-
-
-def _prepare(workload, folder, threads, onnx):
-    """Write the inputs, eager's answer and, if a peer needs it, the ONNX file."""
-    import torch
-
-    model, inputs = _load(workload, threads)
-    np.savez(folder / "inputs.npz", *(x.numpy() for x in inputs))
-    np.save(folder / "expected.npy", model(*inputs).numpy())
+def seconds_of(function, *args):
     start = time.perf_counter()
-    if onnx:
-        torch.onnx.export(model, inputs, folder / "model.onnx", verbose=False)
-    return {"setup": time.perf_counter() - start}
+    function(*args)
+    return time.perf_counter() - start
 
 
-def _start(engine, workload, folder, threads):
-    """The callable, its inputs, and the seconds to its third result."""
-    if engine in TORCH_ENGINES:
-        model, inputs = _load(workload, threads)
-        build = partial(TORCH_ENGINES[engine], model)
-    else:
-        inputs = list(np.load(folder / "inputs.npz").values())
-        build = partial(ONNX_ENGINES[engine], folder, threads)
-    start = time.perf_counter()
-    call = build()
-    for _ in range(3):
-        call(*inputs)
-    return call, inputs, time.perf_counter() - start
+class Session:
+    def __init__(self, engine, workload, folder, threads):
+        self.engine, self.workload, self.threads = engine, workload, int(threads)
+        self.training = workload in suite.TRAINING
+        self.path = lambda name: os.path.join(folder, name)
+        if engine in suite.FILES:
+            self.inputs = [np.load(self.path(name)) for name in sorted(os.listdir(folder)) if name.startswith("input")]
+        else:
+            from benchmarks.workloads import load
 
+            self.subject, self.inputs = load(workload, self.threads)
+            if engine == "drypoint-bf16":
+                self.subject.bfloat16()
 
-def _time(call, inputs, seconds):
-    call(*inputs)  # the other engines have had the caches since the last round
-    times, end = [], time.perf_counter() + seconds
-    while len(times) < 3 or time.perf_counter() < end:
-        start = time.perf_counter()
-        call(*inputs)
-        times.append(time.perf_counter() - start)
-    return float(np.median(times))
+    def ready(self):
+        return True
 
+    # For the one process that prepares a workload for the others
 
-def _finish(engine, call, inputs, folder):
-    # Not ru_maxrss: that starts from the peak of the parent process.
-    peak = int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-    expected = np.load(folder / "expected.npy")
-    error = np.abs(np.asarray(call(*inputs)) - expected).max() / np.abs(expected).max()
-    if engine.startswith("drypoint"):
+    def write_expected(self):
+        for number, x in enumerate(self.inputs):
+            np.save(self.path(f"input{number}.npy"), x.numpy())
+        results = [self.subject(*self.inputs) for _ in range(suite.STEPS if self.training else 1)]
+        np.save(self.path("expected.npy"), np.stack(results))
+
+    def write_file(self, name):
+        import torch
+
         import drypoint
 
-        report = drypoint.explain(call)
-        if report.torch_ops or not report.compiled_calls:
+        if name.endswith(".onnx"):
+            torch.onnx.export(self.subject, self.inputs, self.path(name), verbose=False)
+        else:
+            drypoint.save(engines.export(self.subject, self.inputs, symbolic=True), self.path(name))
+
+    def time_export(self):
+        """Seconds for a repeated export."""
+        import torch
+
+        exports = {"drypoint": lambda *args: engines.export(*args, symbolic=False), "torch.export": torch.export.export}
+        return {name: min(seconds_of(f, self.subject, self.inputs) for _ in range(3)) for name, f in exports.items()}
+
+    # For the others
+
+    def start(self, calls):
+        """Seconds from a cold cache to the last of `calls` results."""
+        start = time.perf_counter()
+        if self.engine in suite.FILES:
+            self.call = engines.FROM_FILE[self.engine](self.path(suite.FILES[self.engine]), self.threads)
+        else:
+            self.call = engines.WITH_TORCH[self.engine](self.subject, self.inputs)
+        self.results = deque((self.call(*self.inputs) for _ in range(calls)), None if self.training else 1)
+        return time.perf_counter() - start
+
+    def error(self):
+        """The largest difference in a loss; the share of tokens that differ; else relative to the largest value."""
+        expected = np.load(self.path("expected.npy"))
+        if self.training:
+            losses = [*self.results, *(self.call(*self.inputs) for _ in range(suite.STEPS - len(self.results)))]
+            return float(np.abs(np.stack(losses) - expected).max())
+        found = self.results.pop()
+        if self.workload == "smollm2_bf16":  # one token that rounds the other way changes all that follow
+            return self.subject.shortfall(self.inputs[0], found)
+        if self.workload in suite.GENERATION:
+            return float((found.numpy() != expected).mean())
+        found = found if isinstance(found, np.ndarray) else found.float().numpy()
+        return float(np.abs(found - expected).max() / np.abs(expected).max())
+
+    def time(self, seconds):
+        """The median call, in milliseconds."""
+        call, inputs, clock, times = self.call, self.inputs, time.perf_counter, []
+        end = clock() + seconds
+        while clock() < end:
+            start = clock()
+            call(*inputs)
+            times.append(clock() - start)
+        return float(np.median(times[1:] or times)) * 1e3  # the first finds the CPU's caches full of another engine
+
+    def peak(self):
+        return memory("VmHWM")
+
+    def proportional_memory(self):
+        """Pages shared with other processes count in part."""
+        return memory("Pss", "smaps_rollup")
+
+    def recordings(self):
+        import drypoint
+
+        report = drypoint.explain(self.subject.model.forward if self.workload in suite.GENERATION else self.call)
+        if report.torch_ops or report.graph_breaks or not report.compiled_calls:
             raise RuntimeError(f"not wholly native:\n{report}")
-    return {"peak": peak, "error": float(error)}
+        return report.recordings
 
 
 def main():
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # libraries print; only answers may reach the pipe
-
-    def answer(value):
-        print(json.dumps(value), file=answers)
-
-    engine, workload, folder, threads = sys.argv[1], sys.argv[2], Path(sys.argv[3]), int(sys.argv[4])
-    if engine.startswith("prepare"):
-        answer(_prepare(workload, folder, threads, onnx=engine == "prepare-onnx"))
-        return
-    call, inputs, setup = _start(engine, workload, folder, threads)
-    answer({"setup": setup})
+    session = Session(*sys.argv[1:])
     for line in sys.stdin:
-        answer(_finish(engine, call, inputs, folder) if line == "finish\n" else _time(call, inputs, float(line)))
+        method, *arguments = json.loads(line)
+        try:
+            answer = {"value": getattr(session, method)(*arguments)}
+        except Exception:
+            import traceback
+
+            answer = {"error": traceback.format_exc()}
+        print(json.dumps(answer), file=answers)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,10 @@
-"""Workloads for side-by-side timing. Each builder returns (callable, inputs) in float32."""
+"""Workloads for side-by-side timing. Each builder returns (callable, inputs), in float32 unless its name says not."""
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
-INFERENCE = {}
-
-
-def _inference(build):
-    INFERENCE[build.__name__] = build
-    return build
+from benchmarks.suite import TOKENS, TRAINING
 
 
 class First(nn.Module):
@@ -22,12 +18,17 @@ class First(nn.Module):
         return self.model(**dict(zip(self.names, (a, b))), **self.fixed)[0]
 
 
-def _hub(kind, name):
+def transformers():
+    """Imported on demand, so that the small workloads do not carry its memory."""
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    return getattr(transformers, kind).from_pretrained(name, dtype=torch.float32).eval()
+    return transformers
+
+
+def _hub(kind, name, dtype=torch.float32):
+    return getattr(transformers(), kind).from_pretrained(name, dtype=dtype).eval()
 
 
 def _text(name, batch, length, kind="AutoModel", **fixed):
@@ -42,37 +43,30 @@ def _image(name):
     return First(model, ("pixel_values",)).eval(), (torch.randn(1, 3, 224, 224),)
 
 
-@_inference
 def minilm_1x32():
     return _text("sentence-transformers/all-MiniLM-L6-v2", 1, 32)
 
 
-@_inference
 def minilm_8x128():
     return _text("sentence-transformers/all-MiniLM-L6-v2", 8, 128)
 
 
-@_inference
 def bert_1x128():
     return _text("google-bert/bert-base-uncased", 1, 128)
 
 
-@_inference
 def distilgpt2_1x128():
     return _text("distilbert/distilgpt2", 1, 128, "AutoModelForCausalLM", use_cache=False)
 
 
-@_inference
 def resnet50():
     return _image("microsoft/resnet-50")
 
 
-@_inference
 def vit():
     return _image("google/vit-base-patch16-224")
 
 
-@_inference
 def policy_mlp():
     net = nn.Sequential(nn.Linear(24, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 6))
     return net.eval(), (torch.randn(1, 24),)
@@ -92,6 +86,94 @@ class CellLoop(nn.Module):
         return h
 
 
-@_inference
 def lstm_loop():
     return CellLoop().eval(), (torch.randn(32, 4, 32),)
+
+
+class Block(nn.Module):
+    def __init__(self, width, heads):
+        super().__init__()
+        self.before_attention, self.before_mlp, self.heads = nn.LayerNorm(width), nn.LayerNorm(width), heads
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+    def forward(self, x):
+        batch, length, width = x.shape
+        q, k, v = self.qkv(self.before_attention(x)).view(batch, length, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
+        y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.out(y.transpose(1, 2).reshape(batch, length, width))
+        return x + self.mlp(self.before_mlp(x))
+
+
+def _step(model, optimizer):
+    def step(x, y):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(x).flatten(0, -2), y.flatten())
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    step.optimizer = optimizer
+    return step
+
+
+def train_mlp():
+    net = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10))
+    return _step(net, torch.optim.Adam(net.parameters(), 1e-3)), (torch.randn(64, 64), torch.randint(10, (64,)))
+
+
+def train_gpt():
+    net = nn.Sequential(
+        nn.Embedding(256, 128), *[Block(128, 4) for _ in range(4)], nn.LayerNorm(128), nn.Linear(128, 256)
+    )
+    ids = torch.randint(256, (12, 65))
+    return _step(net, torch.optim.AdamW(net.parameters(), 1e-3)), (ids[:, :-1].clone(), ids[:, 1:].clone())
+
+
+def train_cnn():
+    def stage(inputs, outputs):
+        return [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2)]
+
+    net = nn.Sequential(*stage(3, 32), *stage(32, 64), *stage(64, 128), nn.Flatten(), nn.Linear(2048, 10))
+    optimizer = torch.optim.SGD(net.parameters(), 0.01, momentum=0.9)
+    return _step(net, optimizer), (torch.randn(32, 3, 32, 32), torch.randint(10, (32,)))
+
+
+def _generation(dtype):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = _hub("AutoModelForCausalLM", name, dtype)
+    question = [{"role": "user", "content": "Explain how a compiler works, step by step."}]
+    prompt = (
+        transformers()
+        .AutoTokenizer.from_pretrained(name)
+        .apply_chat_template(question, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+    )
+
+    def generate(ids, mask):
+        tokens = model.generate(ids, attention_mask=mask, do_sample=False, min_new_tokens=TOKENS, max_new_tokens=TOKENS)
+        return tokens[0, -TOKENS:]
+
+    def shortfall(ids, tokens):
+        """How far the worst of `tokens` scores below eager's choice after the same text, over the largest score."""
+        scores = type(model).forward(model, torch.cat([ids, tokens[None, :-1]], 1)).logits[0, -TOKENS:].float()
+        largest = scores.abs().max()
+        scores[:, model.generation_config.eos_token_id] = -torch.inf
+        return float((scores.amax(1) - scores[range(TOKENS), tokens]).max() / largest)
+
+    generate.model, generate.shortfall = model, shortfall
+    return generate, (prompt["input_ids"], prompt["attention_mask"])
+
+
+def smollm2():
+    return _generation(torch.float32)
+
+
+def smollm2_bf16():
+    return _generation(torch.bfloat16)
+
+
+def load(name, threads):
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(name in TRAINING)
+    torch.manual_seed(0)
+    return globals()[name]()

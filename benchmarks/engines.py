@@ -1,0 +1,81 @@
+"""How each engine turns a workload into a callable. Imports are inside, so that they count as set-up."""
+
+import sys
+from functools import partial
+
+
+def _drypoint(subject, inputs, freeze=False):
+    import drypoint
+
+    if "model" in vars(subject):  # generation
+        subject.model.forward = drypoint.compile(subject.model.forward, fullgraph=True, freeze=freeze)
+        return subject
+    return drypoint.compile(subject, fullgraph=True, freeze=freeze)
+
+
+def _fused(step, inputs):
+    for group in step.optimizer.param_groups:
+        group["fused"] = True
+    return step
+
+
+def _torch_compile(subject, inputs):
+    import torch
+
+    return torch.compile(subject)
+
+
+def export(model, inputs, symbolic):
+    import drypoint
+
+    batch, length = drypoint.Dim("batch", min=1), drypoint.Dim("length", min=1, max=512)
+    shapes = tuple({0: batch, 1: length} if x.dim() == 2 else {0: batch} for x in inputs)
+    return drypoint.export(model, inputs, dynamic_shapes=shapes if symbolic else None)
+
+
+def _onnxruntime(path, threads):
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.inter_op_num_threads, options.log_severity_level = threads, 1, 3
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    names = [spec.name for spec in session.get_inputs()]
+    return lambda *inputs: session.run(None, dict(zip(names, inputs)))[0]
+
+
+def _openvino(path, threads):
+    sys.modules["openvino_telemetry"] = None  # OpenVINO then uses its own inert stand-in
+    import openvino
+
+    config = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
+    return lambda *inputs: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+
+
+def _archive(path, threads, pack=False):
+    from drypoint import runtime
+
+    return runtime.load(path, threads=threads, pack=pack)
+
+
+# Each takes the workload's callable and its inputs.
+WITH_TORCH = {
+    "eager": lambda subject, inputs: subject,
+    "eager-fused": _fused,
+    "torch.compile": _torch_compile,
+    "drypoint": _drypoint,
+    "drypoint-bf16": _drypoint,
+    "drypoint-frozen": partial(_drypoint, freeze=True),
+    "drypoint-avx2": partial(_drypoint, freeze=True),
+    "export-static": lambda model, inputs: export(model, inputs, symbolic=False).module(),
+    "export-symbolic": lambda model, inputs: export(model, inputs, symbolic=True).module(),
+}
+# Each takes a file and a number of threads.
+FROM_FILE = {
+    "onnxruntime": _onnxruntime,
+    "openvino": _openvino,
+    "openvino-avx2": _openvino,
+    "archive": _archive,
+    "archive-packed": partial(_archive, pack=True),
+}
