@@ -68,8 +68,7 @@ class Call:
         self._places: dict[int, tuple[str, int]] = {}
         self._as_size = False
         positional = tuple([self._describe(at, value) for at, value in enumerate(args)])
-        named = tuple([(name, self._describe(name, value)) for name, value in kwargs.items() if name != "generator"])
-        self.generator = kwargs.get("generator") or self.generator
+        named = tuple([(name, self._describe(name, value)) for name, value in kwargs.items()])
         self.written: list[Recorded] = self._written()
         self.arguments = Arguments(positional, named, tuple([self._places[id(x)][1] for x in self.written]))
 

@@ -90,6 +90,9 @@ class Inputs:
         self.ports: dict[Value, Input] = {}
         self.twins: dict[int, Twin] = {}
         self.buffers: set[int] = set()
+        self.generators: dict[int, torch.Generator] = {}  # the dispatcher wraps each in a new Python object
+        self.saved_states: dict[Value, Value] = {}  # of generators, by the bytes that the program was given
+        self._own_states: dict[int, tuple[torch.Generator, Recorded]] = {}
         self._spans: dict[int, Twin] = {}
         self._states: dict[int, torch.Tensor] = {}
 
@@ -109,11 +112,15 @@ class Inputs:
     def generator(self, generator: torch.Generator | None) -> Recorded:
         """A copy of its state is an input, which the graph changes and an effect puts back."""
         tracer = self.tracer
-        generator = generator or torch.default_generator
+        generator = self.generators[torch_internals.identity(generator)] if generator else torch.default_generator
         if generator is torch.default_generator:
             tracer.pin(generator)
+        tracer.require_device(generator.device)
         if id(generator) not in tracer.known:
-            raise Unsupported("drawing from a generator that was made in the call")
+            if id(generator) not in self._own_states:
+                start = tracer.recorder.constant(tracer.really(generator_state, generator))
+                self._own_states[id(generator)] = generator, start
+            return self._own_states[id(generator)][1]
         if id(generator) not in self._states:
             self._states[id(generator)] = state = tracer.really(generator_state, generator)
             tracer.register(state, Source("{1}({0})", tracer.known[id(generator)], generator_state, label="rng_state"))

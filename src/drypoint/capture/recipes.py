@@ -108,6 +108,7 @@ def _on_blanks(call: Call, size: Callable[[Size], int], fill: int) -> Probe:
 def _probe(call: Call) -> Probe:
     """Where strides would tie, sizes of 0 and 1 tell nothing of other sizes, so larger ones are tried first."""
     tracer, actual = call.tracer, call.tracer.symbols.value
+    errors = []
     if not call.study.reads_data:
         small = any(tracer.symbols.values[symbol.name] < 2 for symbol in call.symbols)
         for size, fill in [(_sizer(call, lambda _, n: max(n, 2)), 0)] * small + [(actual, 0), (actual, 1)]:
@@ -115,9 +116,14 @@ def _probe(call: Call) -> Probe:
                 return _on_blanks(call, size, fill)
             except Unsupported:
                 raise
-            except Exception:
-                continue
-    return tracer.probe_on_data(call)
+            except Exception as error:
+                errors.append(repr(error))
+    try:
+        return tracer.probe_on_data(call)
+    except Exception as error:
+        if errors == [repr(error)] * 2 and not (call.symbols or {*number_operands(call.arguments[:2])}):
+            tracer.certain = error  # whatever the data
+        raise
 
 
 def _view(call: Call, found: Probe) -> Recipe:
@@ -172,7 +178,7 @@ def _lower(call: Call, found: Probe, lowering: Any, seeded: bool, length: Any, w
     for number in set(number_operands(call.arguments[:2])):
         operands[number] = RuntimeNumber(operands[number])
     args, named = revive(call.arguments, operands, lambda size: size)
-    kwargs = {name: convert(value) for name, value in named.items() if name not in call.study.written}
+    kwargs = {name: convert(value) for name, value in named.items() if name not in (*call.study.written, "generator")}
     if length is not None:
         kwargs["found"] = length.symbol
     state = []

@@ -164,6 +164,10 @@ def version(tensor: torch.Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
+def identity(generator: Any) -> int:
+    return generator._cdata
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
@@ -196,7 +200,7 @@ def decomposition(op: Any) -> Callable[..., Any] | None:
 
 
 def module_buffers(module: torch.nn.Module) -> dict[str, Any]:
-    return vars(module).get("_buffers", {})
+    return object.__getattribute__(module, "__dict__").get("_buffers", {})
 
 
 @functools.cache

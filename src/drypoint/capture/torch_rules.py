@@ -149,9 +149,33 @@ def _subscript(t: TorchTracer, function: Any, x: Any, index: Any, *value: Any) -
         if type(index) is list and any(isinstance(part, Recorded | list | tuple | slice | None) for part in index):
             index = tuple(index) if len(index) < 32 else index  # as torch takes it
         numbers = [torch.full((), number, dtype=x.dtype) if node_of(number) else number for number in value]
-        return function(x, tuple(map(one, index)) if isinstance(index, tuple) else one(index), *numbers)
+        parts = [one(part) for part in (index if isinstance(index, tuple) else [index])]
+        if not any(type(part) is torch.SymInt for part in parts):
+            return function(x, tuple(parts) if isinstance(index, tuple) else parts[0], *numbers)
+        x, rest = _selected(x, parts)
+        return function(x, rest, *numbers) if rest or numbers else x
 
     return t.operate(run, x, index, *value)
+
+
+def _selected(x: Recorded, parts: list[Any]) -> tuple[Any, tuple[Any, ...]]:
+    """`x` at those indices that are run-time integers, and the other indices."""
+
+    def axes(part: Any) -> int:
+        if isinstance(part, list | tuple):
+            part = torch.tensor(part)
+        if isinstance(part, torch.Tensor) and part.dtype in (torch.bool, torch.uint8):
+            return part.dim()
+        return int(not (part is None or part is ... or type(part) is bool))
+
+    axis, spare, rest = 0, x.dim() - sum(map(axes, parts)), []
+    for part in parts:
+        if type(part) is torch.SymInt:
+            x = x.select(axis, part)  # type: ignore[assignment]
+        else:
+            axis += spare if part is ... else axes(part)
+            rest.append(part)
+    return x, tuple(rest)
 
 
 @rule(TensorBase.__bool__, TensorBase.is_nonzero, torch.is_nonzero)

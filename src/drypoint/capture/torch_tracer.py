@@ -57,6 +57,7 @@ class TorchTracer(Tracer):
         self.checked = False  # whether a tensor's value has steered Python
         self.speculated = False  # whether a Python number has been replaced by a stand-in
         self.error: Exception | None = None  # what an operator raised, as it may in eager
+        self.certain: Exception | None = None  # one that eager is sure to raise too, so the program may handle it
         self.settings: dict[tuple[Any, ...], tuple[Any, Any]] = {}  # by getter and key: the setter, the old value
         self.gradients: dict[int, torch.Tensor] = {}  # tensors from outside whose `.grad` has been set
         self.module_path = ""
@@ -189,6 +190,8 @@ class TorchTracer(Tracer):
             return value
         if issubclass(kind, TensorBase):
             return self.inputs.twin(value)
+        if kind is torch.Generator:
+            self.inputs.generators[torch_internals.identity(value)] = value
         if kind is slice or issubclass(kind, list | tuple | dict):
             return self.mapped(value, self.lifted)
         if kind not in kinds.UNKNOWNS and not kinds.is_pinned(value) and kinds.native_base(kind) is object:
@@ -235,6 +238,8 @@ class TorchTracer(Tracer):
         except self.faults as fault:
             self.refuse(str(fault))
         except Exception as error:
+            if error is self.certain:
+                raise
             operands = [*flatten([*args, *kwargs.values()])]
             if type(error) is TypeError and dispatched == self.recorder.dispatched and not any(map(node_of, operands)):
                 raise  # torch has rejected the arguments by their types

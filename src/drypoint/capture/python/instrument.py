@@ -189,6 +189,8 @@ class _Rewriter:
                 return spec + self.invoke("formatted", 2, _CONVERSIONS[flags & 3])
             case "CONVERT_VALUE":
                 return [self.constant(("",), ""), *self.invoke("formatted", 2, _CONVERSIONS[arg])]
+            case "MATCH_CLASS":
+                return self.invoke("match_class", 3, arg)
             case "BUILD_STRING":
                 return self.invoke("joined", arg)
             case "PUSH_EXC_INFO":

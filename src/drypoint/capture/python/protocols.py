@@ -17,7 +17,9 @@ from drypoint.capture.python.sources import MISSING
 
 # C classes whose instances show nothing to operators and formatting that could change from call to call.
 TRANSPARENT: set[type] = {object, types.FunctionType, types.MethodType, functools.partial, re.Match, property}
+TRANSPARENT |= {operator.attrgetter, operator.itemgetter}
 _SEQUENCES = (list, tuple, str, bytes, deque)
+_MATCH_THEMSELVES = (bytearray, bytes, dict, float, frozenset, int, list, set, str, tuple)
 _EQUALS = COMPARISONS[2]
 
 
@@ -264,6 +266,19 @@ class Protocols(Attributes):
         except AttributeError:
             return value
         return {self.inspected(key): self.get_item(value, key) for key in self.iterable(self.call(keys))}
+
+    def match_class(self, subject: Any, cls: Any, names: tuple[str, ...], positional: int) -> tuple[Any, ...] | None:
+        if not self.call(isinstance, subject, cls):
+            return None
+        fields = self.call(getattr, cls, "__match_args__", None) if positional else ()
+        itself = fields is None and positional == 1 and issubclass(cls, _MATCH_THEMSELVES)
+        names = (*(fields or ())[:positional], *names)
+        if (not itself and len(fields or ()) < positional) or len(set(names)) < len(names):
+            self.refuse("a pattern that does not fit its class")
+        try:
+            return (*[subject] * itself, *[self.get_attribute(subject, name) for name in names])
+        except AttributeError:
+            return None
 
     def manager(self, value: Any) -> Any:
         enter, leave = self.special(value, "__enter__"), self.special(value, "__exit__")

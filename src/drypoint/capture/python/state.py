@@ -8,7 +8,16 @@ shadow, which later reads see, and is noted as an effect.
 import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from types import BuiltinFunctionType, CellType, FrameType, MappingProxyType, MethodType, MethodWrapperType
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    FrameType,
+    GenericAlias,
+    MappingProxyType,
+    MethodType,
+    MethodWrapperType,
+    UnionType,
+)
 from typing import Any
 
 from drypoint.capture.python import kinds
@@ -109,7 +118,7 @@ class State:
                 return self._open_tuple(value, source, True) if kind in kinds.TUPLES else self.variable(value, source)
             self.guard("{0} is {1} or {2}({0}, {1})", source, value, kinds.same, label="{0} is {1}")
         elif kinds.is_pinned(value):
-            self.guard("{0} is {1}", source, value)
+            self.guard("{0} == {1}" if kind in (GenericAlias, UnionType) else "{0} is {1}", source, value)
             self.pin(value)
         elif id(value) in self.known:
             self.guard("{0} is {1}", source, self.known[id(value)])

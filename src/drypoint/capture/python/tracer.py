@@ -28,7 +28,7 @@ RULES: dict[int, tuple[Any, Rule]] = {}  # by the id of the callable, which is k
 FAMILIES: list[Callable[[Any], Rule | None]] = []  # asked in turn about a C callable that has no rule of its own
 NAMED: dict[tuple[str, str], Rule] = {}  # for Python functions that may not be imported yet: by module and code name
 DISABLING: set[str] = {"_drypoint_disable"}  # attributes that keep a function from being recorded
-PURE_CODE: set[int] = set()  # ids of code that C may call unseen, because its result depends on identity alone
+PURE_CODE: set[int] = set()  # ids of code that may run unseen: rules, and what depends on identity alone
 
 _OWN_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OWN_MODULES = ("drypoint.capture.", "drypoint.ir.", "namedtuple_")  # with the methods generated for their classes
@@ -36,6 +36,7 @@ _OWN_MODULES = ("drypoint.capture.", "drypoint.ir.", "namedtuple_")  # with the 
 
 def rule(*functions: Any) -> Callable[[Rule], Rule]:
     def register(handler: Rule) -> Rule:
+        PURE_CODE.add(id(getattr(handler, "__code__", None)))
         RULES.update({id(function): (function, handler) for function in functions})
         return handler
 

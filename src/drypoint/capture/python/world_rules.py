@@ -1,6 +1,7 @@
 """Rules for what reaches beyond the program's objects: output, warnings, locks and Python's random numbers."""
 
 import _random
+import functools
 import io
 import logging
 import os
@@ -8,6 +9,7 @@ import random
 import sys
 import threading
 import warnings
+from types import FrameType, FunctionType
 from typing import Any
 
 from drypoint.capture.python.builtin_rules import asks
@@ -27,11 +29,24 @@ def _print(t: Tracer, _: Any, /, *args: Any, **kwargs: Any) -> None:
     t.effects.append((print, tuple([t.call(str, value) for value in args]), kwargs))
 
 
+def _caller(stacklevel: int) -> FrameType:
+    frames = [frame for frame in callers() if is_instrumented(frame.f_code)] or [sys._getframe(1)]
+    return frames[min(max(stacklevel, 1), len(frames)) - 1]
+
+
+def _from(frame: FrameType) -> Any:
+    """A function that makes a call, which seems to come from where `frame` is now."""
+    code, forward = frame.f_code, lambda function, /, *args, **kwargs: function(*args, **kwargs)
+    place = {"co_filename": code.co_filename, "co_name": code.co_name, "co_firstlineno": frame.f_lineno}
+    return FunctionType(forward.__code__.replace(**place), frame.f_globals)  # type: ignore[arg-type]
+
+
 @rule(*(getattr(logging.Logger, name) for name in _LEVELS))
-def _log(t: Tracer, function: Any, logger: Any, /, *args: Any, **kwargs: Any) -> None:
-    if kwargs.get("exc_info") or id(logger) not in t.known:
-        t.refuse("logging an exception, or to a new logger,")
-    t.effects.append((function, (logger, *t.snapshot(args)), t.snapshot(kwargs)))
+def _log(t: Tracer, function: Any, logger: Any, /, *args: Any, stacklevel: int = 1, **kwargs: Any) -> None:
+    if kwargs.get("exc_info") or kwargs.get("stack_info") or id(logger) not in t.known:
+        t.refuse("logging an exception or a stack, or to a new logger,")
+    call = functools.partial(_from(_caller(stacklevel)), function)
+    t.effects.append((call, (logger, *t.snapshot(args)), t.snapshot(kwargs)))
 
 
 @rule(io.TextIOWrapper.write, io.TextIOWrapper.flush, io.StringIO.write, vars(io.IOBase.__base__)["flush"])
@@ -44,24 +59,26 @@ def _write(t: Tracer, function: Any, stream: Any, *text: Any) -> Any:
 def _warn(t: Tracer, _: Any, message: Any, category: Any = None, stacklevel: int = 1, *rest: Any, **more: Any) -> None:
     if isinstance(message, Warning):
         message, category = str(t.inspected(message)), type(message)
-    if asks(t, _may_raise, category := category or UserWarning):
+    frame, text, category = _caller(stacklevel), t.call(str, message), category or UserWarning
+    place = (frame.f_globals.get("__name__", ""), frame.f_lineno)
+    if asks(t, _is_error, text if type(text) is str else None, category, *place):
+        if type(text) is str:
+            raise category(text)
         t.refuse("a warning that may be an error")
-    frames = [frame for frame in callers() if is_instrumented(frame.f_code)] or [sys._getframe(1)]
-    frame = frames[min(max(stacklevel, 1), len(frames)) - 1]
-    place = (frame.f_code.co_filename, frame.f_lineno, t.scope(frame.f_globals))
-    t.effects.append((_warn_at, (t.call(str, message), category, *place), {}))
+    t.effects.append((functools.partial(_from(frame), warnings.warn), (text, category), {}))
 
 
-def _may_raise(category: type[Warning]) -> bool:
-    for action, message, kind, module, line in warnings.filters:
-        if issubclass(category, kind) and (action == "error" or not (message or module or line)):
-            return action == "error"
+def _is_error(text: str | None, category: type[Warning], module: str, line: int) -> bool:
+    """With no `text`, whether it may be."""
+
+    def matches(pattern: Any, subject: str) -> bool:
+        return pattern is None or (pattern == subject if isinstance(pattern, str) else bool(pattern.match(subject)))
+
+    for action, words, kind, where, number in warnings.filters:
+        if issubclass(category, kind) and matches(where, module) and number in (0, line):
+            if matches(words, text) if text is not None else words is None or action == "error":
+                return action == "error"
     return False
-
-
-def _warn_at(message: str, category: type[Warning], file: str, line: int, names: dict[str, Any]) -> None:
-    registry = names.setdefault("__warningregistry__", {})
-    warnings.warn_explicit(message, category, file, line, names.get("__name__"), registry)
 
 
 @rule(*(vars(lock)[name] for lock in _LOCKS for name in ("acquire", "release", "__enter__", "__exit__")))
