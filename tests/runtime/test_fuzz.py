@@ -146,6 +146,7 @@ graph forward(w: frozen(f32[4, 2] @ (1, 4)), i: i64[()], x: f32[n, 4], image: f3
 """
 
 
+@pytest.mark.filterwarnings("ignore:.*invalid escape sequence")
 def test_a_damaged_graph_is_refused_or_prints_as_it_parses(chance):
     parse_graph(GRAPH)
     accepted = 0

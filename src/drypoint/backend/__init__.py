@@ -4,11 +4,12 @@ import contextlib
 import hashlib
 import os
 import zlib
+from collections.abc import Callable
 
 import llvmlite
 
 from drypoint.backend import cache
-from drypoint.codegen import build_image
+from drypoint.codegen import build_image, build_object
 from drypoint.ir import graph as graphs
 from drypoint.ir import kernels, plan, records, sizes
 from drypoint.ir.graph import Graph
@@ -17,7 +18,7 @@ from drypoint.ir.plan import Image, Plan
 from drypoint.ir.printer import print_graph
 from drypoint.passes import make_plan
 
-__all__ = ["compiled"]
+__all__ = ["compiled", "compiled_text"]
 
 _KINDS = records.kinds_in(sizes, graphs, kernels, plan)
 
@@ -36,6 +37,17 @@ def _compiler_version() -> bytes:
 
 # Taken as the compiler is imported. Where its source is not in plain files, nothing is cached.
 _VERSION = _compiler_version() if os.path.isfile(__file__) and __file__.endswith(".py") else None
+
+
+def compiled_text(write: Callable[[], str]) -> bytes:
+    """The object code for the LLVM text that `write`, a function of `codegen`, always gives."""
+    key = _VERSION and hashlib.sha256(_VERSION + f"{write.__module__} {write.__name__}".encode()).hexdigest()
+    if key and (entry := cache.read(key)):
+        return entry
+    code = build_object(write())
+    if key:
+        cache.write(key, code)
+    return code
 
 
 def compiled(graph: Graph, target: Target, triple: str = "") -> tuple[Plan, Image]:

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -210,3 +210,44 @@ def openmp_parallel() -> int:
         return ctypes.cast(ctypes.CDLL(_C.__file__).GOMP_parallel, ctypes.c_void_p).value or 0
     except (OSError, AttributeError):
         return 0
+
+
+# C++ functions, by the names that the linker knows: `THPVariable_Wrap` and `TensorImpl::requires_grad`.
+WRAP_SYMBOL, REQUIRES_GRAD_SYMBOL = "_Z16THPVariable_WrapRKN2at10TensorBaseE", "_ZNK3c1010TensorImpl13requires_gradEv"
+
+
+def native_library() -> ctypes.CDLL:
+    """It finds the functions of all of torch's libraries."""
+    return ctypes.CDLL(_C.__file__)
+
+
+def dispatch_keys(tensor: torch.Tensor) -> int:
+    return _C._dispatch_keys(tensor).raw_repr()
+
+
+def tensor_offsets() -> tuple[int, int, list[int]]:
+    """Where a tensor keeps its C++ object, where that keeps its dispatch keys, and the keys of ordinary CPU tensors.
+
+    The places are found by looking, and it is a `LookupError` if they are not.
+    """
+
+    def place(addresses: list[int], values: list[int], size: int) -> int:
+        for offset in range(0, size, 8):
+            if [ctypes.c_uint64.from_address(address + offset).value for address in addresses] == values:
+                return offset
+        raise LookupError("this version of torch lays a tensor out in another way")
+
+    samples = []
+    for inference, device in ((False, "cpu"), (True, "cpu"), (False, "meta")):
+        with torch.inference_mode(inference):
+            samples.append(torch.empty(1, device=device))
+    objects, keys = [tensor._cdata for tensor in samples], [*map(dispatch_keys, samples)]
+    largest = 26 * 8  # that torch lets the C++ object be
+    return place([*map(id, samples)], objects, TensorBase.__basicsize__), place(objects, keys, largest), keys[:2]
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """No mode of the user's sees the ops in this block."""
+    with _C.DisableTorchFunction(), _python_dispatch._disable_current_modes():
+        yield

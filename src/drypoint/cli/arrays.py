@@ -113,7 +113,7 @@ def check_output(path: str, count: int) -> None:
 def write_file(path: str, arrays: Mapping[str, np.ndarray]) -> None:
     with replacing(os.path.expanduser(path)) as file:
         if path.lower().endswith(".npy"):
-            np.save(file, *arrays.values(), allow_pickle=False)
+            np.save(file, next(iter(arrays.values())), allow_pickle=False)
         elif path.lower().endswith(".npz"):
             with zipfile.ZipFile(file, "w") as archive:  # np.savez would take a result named `file` for its own
                 for name, array in arrays.items():

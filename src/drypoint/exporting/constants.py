@@ -6,6 +6,7 @@ argument matches by its class and its `repr`.
 
 import contextlib
 import enum
+import re
 import sys
 from typing import Any
 
@@ -39,10 +40,9 @@ def _candidates(stored: Foreign) -> list[Any]:
         return [vars(torch).get(stored.text.removeprefix("torch."))]
     if isinstance(cls, enum.EnumType):
         return list(cls)
-    with contextlib.suppress(ValueError, RuntimeError, IndexError):
+    with contextlib.suppress(ValueError, RuntimeError):
         if cls is complex:
             return [complex(stored.text)]
         if cls is torch.device:
-            kind, _, index = stored.text.split("'", 1)[1].partition("'")
-            return [torch.device(kind, int(index.strip(",) index=")) if "=" in index else None)]
+            return [torch.device(":".join(re.findall(r"=['\"]?(\w+)", stored.text)))]
     return [..., NotImplemented]

@@ -81,11 +81,12 @@ def require_support() -> None:
         raise LoadError(f"native code loads on 64-bit x86 and Arm Linux, not on {sys.platform} {platform.machine()}")
 
 
-def _external(name: str) -> int:
+def function_address(name: str, library: ctypes.CDLL | None = None) -> int:
+    """By default, of a function of the C library's or the interpreter's."""
     try:
-        return ctypes.cast(c_library()[name], ctypes.c_void_p).value or 0
+        return ctypes.cast((library or c_library())[name], ctypes.c_void_p).value or 0
     except AttributeError:
-        raise LoadError(f"the code calls {name}, which the C library does not have") from None
+        raise LoadError(f"the code calls {name}, which this process does not have") from None
 
 
 class Memory:
@@ -103,7 +104,7 @@ class Memory:
 class Library:
     """Loaded code, which is unmapped when this object goes. `symbols` gives each function's address."""
 
-    def __init__(self, code: bytes) -> None:
+    def __init__(self, code: bytes, external: Callable[[str], int] = function_address) -> None:
         require_support()
         machine = _MACHINES[platform.machine()]
         number, table, count = _HEADER.unpack_from(code)
@@ -134,7 +135,7 @@ class Library:
         stubs = {}
         for name in [name for name, home, _ in symbols if name and home == 0]:
             stubs[name] = len(image)
-            image += machine.stub + struct.pack("<Q", _external(name))
+            image += machine.stub + struct.pack("<Q", external(name))
         lay_out(_ALLOCATED, mmap.PAGESIZE)
         code_size = len(image)
         lay_out(_ALLOCATED | _WRITABLE, 1)

@@ -15,7 +15,7 @@ from drypoint.ir.signature import CustomObjArgument, GeneratorArgument, InputKin
 from drypoint.ir.sizes import evaluator
 from drypoint.runtime import threads as pools
 from drypoint.runtime.archive import Archive
-from drypoint.runtime.arrays import RAW, adopt, from_raw, raw_view, to_raw
+from drypoint.runtime.arrays import RAW, address_of, adopt, from_raw, raw_view, to_raw
 from drypoint.runtime.code import Code
 from drypoint.runtime.executable import Executable
 from drypoint.runtime.failures import failure
@@ -53,7 +53,7 @@ class Model:
             number: self._initial(number, objects) for number in sorted({*range(len(self._specs))} - {*self._given})
         }
         self._stateful = not self._mutated.isdisjoint(self._state)
-        self._addresses = [self._state[n].ctypes.data if n in self._state else 0 for n in range(len(self._specs))]
+        self._addresses = [address_of(self._state[n]) if n in self._state else 0 for n in range(len(self._specs))]
         self._pool, self._lock = self._reserve_threads(), threading.RLock()
         self._executable = Executable(code.plan, code.image, self._addresses, self._pool.parallel, threads)
         self._pauses = any(type(step) is not Step for step in code.plan.steps)
@@ -108,12 +108,12 @@ class Model:
                 if number in self._mutated:
                     self._require_writable(number, value, given)
                 inputs.append(to_raw(value, self._dtypes[number]))
-            addresses[number] = inputs[-1].ctypes.data
+            addresses[number] = address_of(inputs[-1])
         outputs: list[Any] = [None] * len(self._output_dtypes)
         addresses += [0] * len(outputs)
         for number, shape, dtype in self._early_outputs:
             outputs[number] = np.empty(shape(sizes), dtype)
-            addresses[len(self._specs) + number] = outputs[number].ctypes.data
+            addresses[len(self._specs) + number] = address_of(outputs[number])
         executable, turn = self._executable, self._turn()
         host = Host(executable.plan, self._operators, outputs, objects) if self._pauses else None
         if self._stateful:

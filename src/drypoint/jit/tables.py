@@ -1,0 +1,221 @@
+"""Translate sources and guards into a table for the native entry, which `codegen.entry` describes.
+
+Each template is translated once. Whatever part of one has no op becomes a small Python function that the table calls,
+so any template means natively just what it means in generated Python.
+"""
+
+import array
+import ast
+import builtins
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from drypoint.capture.python.sources import Source
+from drypoint.codegen.entry import Op
+
+ROOTS = ("function", "args", "kwargs")
+
+# What ops on a tensor do with one that is not plain.
+_IN_PYTHON: dict[Op, Callable[..., Any]] = {
+    Op.ADDRESS: lambda tensor: tensor.data_ptr(),
+    Op.SIZE: lambda tensor, axis: tensor.shape[axis],
+    Op.STRIDE: lambda tensor, axis: tensor.stride(axis),
+    Op.DTYPE_IS: lambda tensor, dtype: tensor.dtype is dtype,
+    Op.GRAD_IS: lambda tensor, wanted: tensor.requires_grad is wanted,
+    Op.SHAPE_IS: lambda tensor, shape: tensor.shape == shape,
+    Op.STRIDES_ARE: lambda tensor, strides: tensor.stride() == strides,
+}
+# What every plain tensor answers.
+_PLAIN_ATTRIBUTES = {"is_cpu": True, "is_nested": False, "is_quantized": False, "is_sparse": False, "is_meta": False}
+_PLAIN_METHODS = {"is_neg": False, "is_conj": False}
+
+
+class _Recipe(NamedTuple):
+    """A step's operands are slots: the roots, the template's operands, and then each constant or value as it comes.
+
+    A step with no op fills its slot with the one constant that it has for operands.
+    """
+
+    steps: tuple[tuple[Op | None, tuple[Any, ...]], ...]
+    result: int
+
+
+class _Translator:
+    def __init__(self, operands: int) -> None:
+        self.names = {name: slot for slot, name in enumerate((*ROOTS, *(f"_{n}" for n in range(operands))))}
+        self.steps: list[tuple[Op | None, tuple[Any, ...]]] = []
+        self._slots = len(self.names)
+
+    def _step(self, op: Op | None, *operands: Any) -> int:
+        if op in _IN_PYTHON:
+            operands = (self._constant(_IN_PYTHON[op]), *operands)
+        self.steps.append((op, operands))
+        self._slots += op is None or op.gives_value
+        return self._slots - 1
+
+    def _constant(self, item: Any) -> int:
+        return self._step(None, item)
+
+    def _on(self, op: Op, *operands: ast.expr) -> int:
+        return self._step(op, *map(self.value, operands))
+
+    def _in_python(self, node: ast.expr) -> int:
+        used = {part.id: None for part in ast.walk(node) if isinstance(part, ast.Name) and part.id in self.names}
+        function = eval(f"lambda {', '.join(used)}: ({ast.unparse(node)})", {})  # templates are ours
+        return self._step(Op.CALL, self._constant(function), *(self.names[name] for name in used))
+
+    def value(self, node: ast.expr) -> int:
+        match node:
+            case ast.Name(id=name):
+                return self.names[name] if name in self.names else self._constant(getattr(builtins, name))
+            case ast.Constant(value=constant):
+                return self._constant(constant)
+            case ast.Subscript(value=ast.Attribute(value=tensor, attr="shape"), slice=ast.Name() | ast.Constant()):
+                return self._on(Op.SIZE, tensor, node.slice)
+            case ast.Subscript(value=container, slice=ast.Name() | ast.Constant() as key):
+                return self._on(Op.ITEM, container, key)
+            case ast.Attribute(value=ast.Name(id="dict"), attr=name):
+                return self._constant(getattr(dict, name))
+            case ast.Attribute(value=owner, attr=name):
+                return self._step(Op.ATTRIBUTE, self.value(owner), self._constant(name))
+            case ast.Tuple(elts=parts) if _none_starred(parts):
+                return self._on(Op.TUPLE, *parts)
+            case ast.Call(func=function, args=arguments, keywords=[]) if _none_starred(arguments):
+                return self._call(function, arguments)
+        return self._in_python(node)
+
+    def _call(self, function: ast.expr, arguments: list[ast.expr]) -> int:
+        match function, arguments:
+            case ast.Attribute(value=tensor, attr="data_ptr"), []:
+                return self._on(Op.ADDRESS, tensor)
+            case ast.Attribute(value=tensor, attr="stride"), [axis]:
+                return self._on(Op.STRIDE, tensor, axis)
+            case ast.Name(id="getattr"), [_, _]:
+                return self._on(Op.ATTRIBUTE, *arguments)
+        return self._on(Op.CALL, function, *arguments)
+
+    def test(self, node: ast.expr) -> None:
+        match node:
+            case ast.BoolOp(op=ast.And(), values=parts):
+                for part in parts:
+                    self.test(part)
+            case ast.BoolOp() if ast.unparse(node) == "_0 is _1 or _2(_0, _1)":
+                self._step(Op.SAME, *(self.names[name] for name in ("_2", "_0", "_1")))
+            case ast.UnaryOp(op=ast.Not(), operand=operand):
+                self._test_not(operand)
+            case ast.Compare(left=left, ops=[ast.Is()], comparators=[right]):
+                self._test_is(left, right)
+            case ast.Compare(left=left, ops=[ast.Eq()], comparators=[right]):
+                self._test_equal(left, right)
+            case ast.Compare(left=key, ops=[ast.NotIn()], comparators=[container]):
+                self._on(Op.ABSENT, container, key)
+            case _:
+                self._on(Op.TRUTHY, node)
+
+    def _test_not(self, node: ast.expr) -> None:
+        match node:
+            case ast.BoolOp(op=ast.Or(), values=parts):
+                for part in parts:
+                    self._test_not(part)
+            case ast.Call(func=ast.Attribute(value=tensor, attr=name), args=[], keywords=[]) if name in _PLAIN_METHODS:
+                slow = self._constant(lambda tensor, *_: not getattr(tensor, name)())
+                self._step(Op.PLAIN, slow, self.value(tensor), *map(self._constant, (False, _PLAIN_METHODS[name])))
+            case _:
+                self._on(Op.FALSY, node)
+
+    def _test_is(self, left: ast.expr, right: ast.expr) -> None:
+        match left:
+            case ast.Call(func=ast.Name(id="type"), args=[item]):
+                self._on(Op.TYPE_IS, item, right)
+            case ast.Attribute(value=tensor, attr="dtype" | "requires_grad" as name):
+                self._on(Op.DTYPE_IS if name == "dtype" else Op.GRAD_IS, tensor, right)
+            case ast.Attribute(value=tensor, attr=name) if name in _PLAIN_ATTRIBUTES:
+                slow = self._constant(lambda tensor, wanted, _: getattr(tensor, name) is wanted)
+                answer = self._constant(_PLAIN_ATTRIBUTES[name])
+                self._step(Op.PLAIN, slow, self.value(tensor), self.value(right), answer)
+            case _:
+                self._on(Op.IS, left, right)
+
+    def _test_equal(self, left: ast.expr, right: ast.expr) -> None:
+        match left:
+            case ast.Call(func=ast.Name(id="len"), args=[container]):
+                self._on(Op.LENGTH_IS, container, right)
+            case ast.Attribute(value=tensor, attr="shape"):
+                self._on(Op.SHAPE_IS, tensor, right)
+            case ast.Call(func=ast.Attribute(value=tensor, attr="stride"), args=[], keywords=[]):
+                self._on(Op.STRIDES_ARE, tensor, right)
+            case _:
+                self._on(Op.EQUAL, left, right)
+
+
+def _none_starred(parts: list[ast.expr]) -> bool:
+    return not any(isinstance(part, ast.Starred) for part in parts)
+
+
+@functools.lru_cache(maxsize=1024)
+def _recipe(template: str, operands: int, is_test: bool) -> _Recipe:
+    translator = _Translator(operands)
+    node = ast.parse(template.format(*[f"_{number}" for number in range(operands)]), mode="eval").body
+    if is_test:
+        translator.test(node)
+    result = 0 if is_test else translator.value(node)
+    return _Recipe(tuple(translator.steps), result)
+
+
+class Table:
+    """Instructions, which belong to the `owner` of the moment. Each source is evaluated once, where first needed.
+
+    An operand is given as the word that stands for it. `kept` holds every object that a word is the address of.
+    """
+
+    def __init__(self) -> None:
+        self.words = array.array("q")
+        self.kept: list[Any] = []
+        self.owner = 0
+        self._roots = [8 * number + 1 for number in range(len(ROOTS))]
+        self._values, self._widest = len(ROOTS), 0
+        self._known: dict[int, int] = {}
+        self._sources: list[Source] = []  # while they live, their ids are theirs
+
+    @property
+    def registers(self) -> int:
+        """A call's arguments go in those that are free."""
+        return self._values + self._widest
+
+    def emit(self, op: Op, *operands: int) -> int:
+        """The word for the op's value, if it gives one."""
+        self.words.append(op | len(operands) << 8 | self.owner << 32)
+        self.words.extend(operands)
+        if len(operands) > self._widest:
+            self._widest = len(operands)
+        if op > Op.RUN:
+            return 0
+        self._values += 1
+        return 8 * self._values - 7
+
+    def operand(self, item: Any) -> int:
+        """The word for a source, or for any other object as it is."""
+        word = self._known.get(id(item))
+        if word is None:
+            if type(item) is Source:
+                self._sources.append(item)
+                word = self._follow(item, False)
+            else:
+                self.kept.append(item)
+                word = id(item)
+            self._known[id(item)] = word
+        return word
+
+    def test(self, source: Source) -> None:
+        self._follow(source, True)
+
+    def _follow(self, source: Source, is_test: bool) -> int:
+        steps, result = _recipe(source.template, len(source.operands), is_test)
+        slots = [*self._roots, *map(self.operand, source.operands)]
+        for op, operands in steps:
+            if op is None:
+                slots.append(self.operand(operands[0]))
+            elif word := self.emit(op, *[slots[slot] for slot in operands]):
+                slots.append(word)
+        return slots[result]
