@@ -11,11 +11,11 @@ from drypoint._errors import ArchiveError, CaptureError, ConstraintError, InputE
 
 if _t.TYPE_CHECKING:
     from drypoint.exporting.saving import load, save
-    from drypoint.jit.api import compile, disable, explain, reset
+    from drypoint.jit.api import check, compile, disable, explain, reset
 
 _MODULES = {
     "exporting.saving": "load save",
-    "jit.api": "compile disable explain reset",
+    "jit.api": "check compile disable explain reset",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
@@ -25,6 +25,7 @@ __all__ = [
     "ConstraintError",
     "InputError",
     "VerificationError",
+    "check",
     "compile",
     "disable",
     "explain",

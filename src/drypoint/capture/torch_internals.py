@@ -168,6 +168,11 @@ def identity(generator: Any) -> int:
     return generator._cdata
 
 
+def set_version(tensor: torch.Tensor, number: int) -> None:
+    if version(tensor) != number:
+        _C._autograd._unsafe_set_version_counter((tensor,), (number,))
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 

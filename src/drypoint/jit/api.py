@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
 if TYPE_CHECKING:
+    from drypoint.jit.checking import Comparison
     from drypoint.jit.report import Report
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -22,6 +23,10 @@ class _Settings(TypedDict, total=False):
     mode: str | None
     backend: object
     options: object
+
+
+def _turned_off() -> bool:
+    return os.environ.get("DRYPOINT_DISABLE", "0") not in ("", "0")
 
 
 @overload
@@ -61,7 +66,7 @@ def compile(  # type: ignore[misc]
         warnings.warn("drypoint: mode, backend and options are torch.compile's, and have no effect here", stacklevel=2)
     if f is None:
         return functools.partial(compile, fullgraph=fullgraph, dynamic=dynamic, freeze=freeze, disable=disable)
-    if (disable or os.environ.get("DRYPOINT_DISABLE", "0") not in ("", "0")) and callable(f):
+    if (disable or _turned_off()) and callable(f):
         return f
     from drypoint.capture.recording import Options
     from drypoint.jit.wrappers import wrap
@@ -106,6 +111,25 @@ def reset() -> None:
 def explain(compiled: Callable[..., Any]) -> "Report":
     """A report on the calls so far of what `compile` returned."""
     from drypoint.jit.report import report
-    from drypoint.jit.wrappers import dispatchers
+    from drypoint.jit.wrappers import dispatchers, original
 
-    return report(dispatchers(compiled))
+    if _turned_off() and original(compiled) is compiled:
+        return report("DRYPOINT_DISABLE is set", [])
+    found = dispatchers(compiled)
+    return report(found[0].name, found)
+
+
+def check(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Comparison":
+    """Compare `f(*args, **kwargs)` compiled with the same call in eager, and put back all that the calls change.
+
+    Results, gradients and the state that the call leaves are compared. The answer is true if they agree. If not, it
+    names the first operator and source line that diverge, and is also given as a warning. `f` may be compiled already.
+    """
+    from drypoint.jit.checking import compare
+
+    if not callable(f):
+        raise TypeError(f"drypoint.check takes a module, a function or a method, not a {type(f).__name__}")
+    comparison = compare(f, args, kwargs)
+    if not comparison:
+        warnings.warn(f"drypoint: {comparison}", RuntimeWarning, stacklevel=2)
+    return comparison

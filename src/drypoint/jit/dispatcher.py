@@ -16,6 +16,7 @@ import torch
 
 from drypoint._errors import CaptureError
 from drypoint.capture import torch_internals
+from drypoint.capture.advice import advice
 from drypoint.capture.python import bytecode
 from drypoint.capture.python.sources import Guard, compile_guards, items
 from drypoint.capture.recording import History, Options, Recording, Refusal, Refused, record
@@ -32,6 +33,7 @@ _CALLS_PER_RECORDING = 256  # so many compiled calls earn one more recording
 _MAX_VARIANTS = 32
 _MAX_REFUSALS = 6  # after that, any call that matches no variant runs in parts
 _PATIENCE = 8  # with calls that gain nothing from what they try
+_SETTLE = "keep that value the same between calls, pass it as a tensor, or move its use out of the compiled call."
 _Kwargs = dict[str, Any]
 _Miss = tuple[Variant, int | Failure] | None  # the variant that came nearest, and its guard or check that failed
 
@@ -88,6 +90,7 @@ class Dispatcher:
         self.variants: tuple[Variant, ...] = ()  # replaced, never changed, so that threads need no lock
         self.refusals: list[Refusal] = []
         self.reasons: list[str] = []  # why each recording was made
+        self.notes: dict[str, str] = {}  # what else `explain` should say, after this one's name, and the fix
         self.compiled_calls = 0
         self.is_idle = False  # whether nothing is to be gained any more, so that calls go straight to eager
         self.lock: Any = None  # once a variant has effects, calls take turns, or they would lose each other's
@@ -107,7 +110,12 @@ class Dispatcher:
         """Those of what its broken calls have called."""
         return [] if self._root else self.family.children
 
+    def note(self, text: str, fix: str = "") -> None:
+        if len(self.notes) < _MAX_VARIANTS:
+            self.notes[text] = fix
+
     def _unavailable(self, error: elf.LoadError) -> None:
+        self.note(f"runs eagerly, because {error}")
         self.variants, self.is_idle = (), True
         if str(error) not in _warned:
             _warned.add(str(error))
@@ -160,7 +168,11 @@ class Dispatcher:
 
     def _missed(self, modes: tuple[Any, ...], miss: _Miss, function: Any, args: Any, kwargs: _Kwargs) -> Any:
         intercepted = modes[-1]
-        if intercepted or self.is_idle or (miss and isinstance(miss[1], Failure) and _is_for_eager(miss[1])):
+        if intercepted:
+            self.note("ran eagerly under a torch mode, a tracer or a function transform")
+        elif failed := miss and isinstance(miss[1], Failure) and _is_for_eager(miss[1]) and miss[1]:
+            self.note(f"ran again in eager, because native code stopped: {failed}")
+        if intercepted or failed or self.is_idle:
             return function(*args, **kwargs)
         if self._refused >= _MAX_REFUSALS and self.refusals:
             return self._in_parts(self.refusals[-1], function, args, kwargs)
@@ -206,8 +218,9 @@ class Dispatcher:
                     self._remember(modes, refused.guards, None)
                 raise
         if self.options.fullgraph:
-            hint = "move it out of the compiled call, or drop fullgraph=True to run this part in Python."
-            raise CaptureError("unsupported", f"{refusal.cause} cannot be recorded", refusal.file, refusal.line, hint)
+            category, fix = advice(refusal.cause)
+            hint = f"{fix} Without fullgraph=True, this part runs in Python."
+            raise CaptureError(category, f"{refusal.cause} cannot be recorded", refusal.file, refusal.line, hint)
         self.reasons.append(reason)
         self._refused += 1
         # Once may be a first-time initialisation. Twice, and such calls are not recorded again.
@@ -231,7 +244,8 @@ class Dispatcher:
             cause = f"{self.name} was recorded {len(self.reasons)} times, and now "
             cause += self._reason(miss, function, args, kwargs)
             if self.options.fullgraph:
-                raise CaptureError("too-many-recordings", cause, hint="keep that value the same between calls.")
+                raise CaptureError("too-many-recordings", cause, hint=_SETTLE)
+            self.note("is not recorded any more: it" + cause.removeprefix(self.name), _SETTLE)
             self.family.warned = True
             warn(f"{cause}\nCalls that match no recording run in Python from here on.")
         self._wasted += 1
@@ -241,7 +255,9 @@ class Dispatcher:
 
     def _reason(self, miss: _Miss, function: Any, args: Any, kwargs: _Kwargs) -> str:
         if miss is None:
-            return "grad mode, autocast or the default dtype is new" if self.variants else "there was no recording"
+            return (
+                "grad mode, autocast or the default dtype is new" if self.variants else "no earlier recording was kept"
+            )
         variant, cause = miss
         if isinstance(cause, int):
             return f"this no longer holds: {variant.guards[cause].failure(function, args, kwargs)}"
@@ -257,6 +273,7 @@ class Dispatcher:
                 raise
             self.variants = tuple(other for other in self.variants if other is not variant)
             self._remember(variant.modes, variant.guards, None)
+            self.note(f"runs eagerly, because of a fault in the compiler: {error!r}")
             warn(f"running {self.name} eagerly, because of a fault in the compiler: {error!r}")
         return variant.native.executable is not None
 

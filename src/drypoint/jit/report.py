@@ -1,41 +1,185 @@
 """What happened to a compiled callable's calls."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from __future__ import annotations
 
-from drypoint.jit.dispatcher import Dispatcher
+import html
+import linecache
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+from drypoint._files import replacing
+from drypoint.capture.advice import advice
+from drypoint.ir.printer import print_graph
+from drypoint.runtime.profile import Profile, profile
+
+if TYPE_CHECKING:
+    from drypoint.execution.native import Native
+    from drypoint.jit.dispatcher import Dispatcher
+    from drypoint.jit.variant import Variant
+
+_ENTRIES = 20  # of a section, and
+_PROFILES = 3  # in the printed report. The page has them all.
+_ON_TORCH = "results are right, but nothing fuses across it. The manual lists the operators that are native."
 
 
-@dataclass(frozen=True)
+class Entry(NamedTuple):
+    """One line of the report, the source line that it is about, and what to do."""
+
+    text: str
+    file: str = ""
+    line: int = 0
+    fix: str = ""
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    def __str__(self) -> str:
+        return self.text + f"    # {self.file}:{self.line}" * bool(self.file)
+
+
+class Compiled:
+    """One recording that is kept, with its native code: what `Report.variants` holds."""
+
+    def __init__(self, name: str, variant: Variant) -> None:
+        self.name = name
+        """Of the function or module that was recorded."""
+        self.calls: int = variant.hits
+        """How many calls have run it."""
+        self._natives, self._guards = variant.natives, variant.guards
+
+    @cached_property
+    def guards(self) -> list[str]:
+        """What must hold for a call to run it."""
+        return [*map(str, self._guards)]
+
+    @cached_property
+    def graph(self) -> str:
+        """Its operators, as text."""
+        return print_graph(self._natives[0].graph, brief=True)
+
+    @property
+    def profile(self) -> Profile | None:
+        """The time of each kernel in its latest call, or None if it has not run."""
+        return _profile(self._natives[0])
+
+    def _parts(self) -> Iterator[tuple[str, Native, Profile | None]]:
+        for number, native in enumerate(self._natives):
+            yield self.name + ", backward" * bool(number), native, _profile(native)
+
+    def __repr__(self) -> str:
+        return f"<{self.name}: {counted(self.calls, 'call')}, {counted(len(self._guards), 'guard')}>"
+
+
+def _profile(native: Native) -> Profile | None:
+    return profile(native.executable) if native.executable else None
+
+
+@dataclass(frozen=True, repr=False)
 class Report:
-    """Print it for the reasons and the source lines."""
+    """Print it for the reasons, the source lines and the time of each kernel."""
 
+    name: str
     recordings: int
-    """Calls that were recorded, those whose recording was discarded included."""
+    """How many calls were recorded, those whose recording was discarded included."""
     compiled_calls: int
-    """Calls that ran on native code."""
+    """How many calls ran on native code. After a graph break, each compiled part counts."""
+    variants: list[Compiled]
+    """The recordings that are kept, the most used first."""
     graph_breaks: list[str]
     """What kept calls in Python, each with its place."""
     torch_ops: list[str]
-    """Operators that run on torch's kernels, such as `aten.sort.default`."""
-    _text: str = field(repr=False)
+    """Operators that run on torch's kernels, such as `aten._fft_r2c.default`."""
+    _sections: dict[str, list[Entry]]
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole report as one page that needs no other file."""
+        from drypoint.jit.page import page
+
+        text = page(self).encode(errors="backslashreplace")
+        with replacing(path) as file:
+            file.write(text)
+
+    def _repr_html_(self) -> str:
+        from drypoint.jit.page import page
+
+        style = "width: 100%; height: 40em; border: 0; resize: vertical"
+        return f'<iframe sandbox title="Drypoint report" style="{style}" srcdoc="{html.escape(page(self))}"></iframe>'
+
+    def _figures(self) -> list[str]:
+        return [
+            counted(self.recordings, "recording"),
+            counted(len(self.variants), "variant"),
+            counted(self.compiled_calls, "native call"),
+            counted(len(self.graph_breaks), "graph break"),
+            f"{counted(len(self.torch_ops), 'operator')} left to torch",
+        ]
 
     def __str__(self) -> str:
-        return self._text
+        lines = [f"{self.name}: {', '.join(self._figures())}"]
+        for title, entries in self._sections.items():
+            lines += ["", f"{title}:"]
+            for entry in entries[:_ENTRIES]:
+                lines += [f"  {entry}", *[f"      {entry.source}"] * bool(entry.source)]
+                lines += [f"    Fix: {entry.fix}"] * bool(entry.fix)
+            lines += [f"  ... and {len(entries) - _ENTRIES} more, which save_html shows"] * (len(entries) > _ENTRIES)
+        for variant in self.variants[:_PROFILES]:
+            for title, _, times in variant._parts():
+                lines += ["", f"Kernels of {title}, in its latest call:", str(times)] if times and times.steps else []
+        return "\n".join(lines)
+
+    __repr__ = __str__
 
 
-def report(dispatchers: Sequence[Dispatcher]) -> Report:
-    reasons = [reason for dispatcher in dispatchers for reason in dispatcher.reasons]
-    calls = sum(dispatcher.compiled_calls for dispatcher in dispatchers)
-    breaks = [
-        f"{cause} cannot be recorded" + (f"    # {file}:{line}" if file else "")
-        for dispatcher in dispatchers
-        for cause, file, line, _ in dispatcher.refusals
-    ]
-    nodes = [node for dispatcher in dispatchers for variant in dispatcher.variants for node in variant.torch_nodes]
-    places = Counter(f"{node.attrs['target']}    # {node.location}" for node in nodes)
-    lines = [f"{dispatchers[0].name}: {len(reasons)} recorded, {calls} run as native code"]
-    for title, entries in (("Recorded because", reasons), ("Ran eagerly because", breaks), ("Left to torch", places)):
-        lines += [f"{title}:", *(f"  {entry}" for entry in entries)] if entries else []
-    return Report(len(reasons), calls, breaks, sorted({node.attrs["target"] for node in nodes}), "\n".join(lines))
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _placed(text: str, fix: str = "") -> Entry:
+    """`text` may end with its place, as a comment."""
+    found = re.fullmatch(r"(.*)    # (.+):(\d+)", text, re.DOTALL)
+    return Entry(found[1], found[2], int(found[3]), fix) if found else Entry(text, fix=fix)
+
+
+def _recordings(dispatchers: Sequence[Dispatcher]) -> Iterator[Entry]:
+    first: dict[str, int] = {}
+    for dispatcher in dispatchers:
+        if dispatcher.reasons:
+            first[dispatcher.name] = first.get(dispatcher.name, 0) + 1
+    for name, count in first.items():
+        yield Entry(f"{name} at its first call" if count == 1 else f"{name} at its first call, for each of {count}")
+    for dispatcher in dispatchers:
+        for reason in dispatcher.reasons[1:]:
+            yield _placed(f"{dispatcher.name} again, because {reason}")
+
+
+def _breaks(dispatchers: Sequence[Dispatcher]) -> list[Entry]:
+    refusals = {refusal[:3]: None for dispatcher in dispatchers for refusal in dispatcher.refusals}
+    return [Entry(f"{cause} cannot be recorded", file, line, advice(cause).fix) for cause, file, line in refusals]
+
+
+def report(name: str, dispatchers: Sequence[Dispatcher]) -> Report:
+    kept = [(dispatcher.name, variant) for dispatcher in dispatchers for variant in dispatcher.variants]
+    nodes = [node for _, variant in kept for node in variant.torch_nodes]
+    on_torch = [*{Entry(node.attrs["target"], *(node.location or ())[:2]): None for node in nodes}]
+    on_torch[-1:] = [entry._replace(fix=_ON_TORCH) for entry in on_torch[-1:]]
+    breaks = _breaks(dispatchers)
+    sections = {
+        "Graph breaks (these frames ran in Python, and what they call is compiled)": breaks,
+        "Notes": [_placed(f"{one.name} {note}", fix) for one in dispatchers for note, fix in one.notes.items()],
+        "Left to torch": on_torch,
+        "Recorded": [*_recordings(dispatchers)],
+    }
+    return Report(
+        name,
+        sum(len(dispatcher.reasons) for dispatcher in dispatchers),
+        sum(dispatcher.compiled_calls for dispatcher in dispatchers),
+        sorted((Compiled(*pair) for pair in kept), key=lambda variant: -variant.calls),
+        [*map(str, breaks)],
+        sorted({entry.text for entry in on_torch}),
+        {title: entries for title, entries in sections.items() if entries},
+    )

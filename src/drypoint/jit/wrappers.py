@@ -123,6 +123,15 @@ def wrap(function: Any, options: Options) -> Any:
     return (CompiledModule if isinstance(function, nn.Module) else CompiledFunction)(function, options)
 
 
+def original(value: Any) -> Any:
+    """What `value` was compiled from, or itself."""
+    if type(value) is types.MethodType and type(value.__func__) is CompiledFunction:
+        return types.MethodType(original(value.__func__), value.__self__)
+    if type(value) is CompiledModule:
+        return _own(value)["module"]
+    return original(value._function) if type(value) is CompiledFunction else value
+
+
 def dispatchers(compiled: Any) -> list[Dispatcher]:
     compiled = compiled.__func__ if isinstance(compiled, types.MethodType) else compiled
     if type(compiled) is CompiledModule:

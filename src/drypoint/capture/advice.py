@@ -1,0 +1,50 @@
+"""For each kind of thing that cannot be recorded: a stable category, and what the user can do about it."""
+
+import re
+from typing import NamedTuple
+
+
+class Advice(NamedTuple):
+    category: str
+    fix: str
+
+
+_MOVE = "move it out of the compiled call."
+# A pattern of the refusal's cause, the category, and the fix. The first that matches applies.
+_TABLE = (
+    (r"excluded from compilation", "disabled", "nothing, if that is what you want; else remove the `disable`."),
+    (r"^(code|an operator|a backward pass) that raises", "raises", "if eager raises too, mend the program."),
+    (
+        r"(?i)numpy|ndarray",
+        "numpy",
+        "use torch's functions on the tensor, or convert arrays to tensors before the call.",
+    ),
+    (
+        r"^Tensor\.(data_ptr|const_data_ptr|untyped_storage|set_|apply_|map2?_)",
+        "raw-memory",
+        "use operators on the tensor, or wrap the code that needs its memory in drypoint.custom_op.",
+    ),
+    (r"lazy module", "lazy-module", "call the module once before you compile it."),
+    (r"^a tensor on ", "device", "keep the tensors of this call on the CPU."),
+    (r"sparse|nested|quantised", "layout", "convert the tensor to a dense one before the call."),
+    (r"subclass", "tensor-subclass", "give it __tensor_flatten__ and __tensor_unflatten__, or pass a plain tensor."),
+    (r"hook", "hook", "add and remove hooks outside the compiled call, and keep them free of side effects."),
+    (r"history|batched gradients", "autograd", "detach the tensor, or compile the code that made it as well."),
+    (r"overlap|shares? memory|view", "aliasing", "clone the tensor, so that it has memory of its own."),
+    (r"resizing|changing the shape", "resize", "make a new tensor in place of changing the sizes of this one."),
+    (r"(?i)generator that|drawing from", "random", "make the generator once, before the call."),
+    (r"^iterating over", "iterator", "advance the iterator outside the compiled call, and pass its items in."),
+    (r"a lock", "lock", "take the lock around the compiled call, not inside it."),
+    (r"^leaving a mode|context variable", "mode", "change it in a `with` block, or outside the compiled call."),
+    (r"called from C code", "callback", "call it from Python: a loop or a comprehension can be recorded."),
+    (
+        r"^a call of ",
+        "native-call",
+        "call it outside and pass the result in, or wrap it in drypoint.custom_op if it works on tensors.",
+    ),
+)
+
+
+def advice(cause: str) -> Advice:
+    found = (Advice(category, fix) for pattern, category, fix in _TABLE if re.search(pattern, cause))
+    return next(found, Advice("unsupported", _MOVE))
