@@ -32,11 +32,21 @@ class History:
     def __init__(self) -> None:
         self._first: dict[Hashable, Any] = {}
         self._changed: set[Hashable] = set()
+        self._outgrown: set[int | None] = set()  # the first values of sizes that have changed
         self._pending: dict[Hashable, Any] = {}
 
     def changed(self, key: Hashable, value: Any) -> bool:
         first = self._first[key] if key in self._first else self._pending.setdefault(key, value)
         if key in self._first and first != value and type(first) is type(value) and (first == first or value == value):
+            self._changed.add(key)
+        return key in self._changed
+
+    def outgrow(self, key: Hashable) -> None:
+        self._outgrown.add(self._first.get(key))
+
+    def inherits(self, key: Hashable, size: int) -> bool:
+        """Whether a size that is met for the first time is one that has since changed, as a cache's length is."""
+        if key not in self._first and size > 1 and size in self._outgrown:
             self._changed.add(key)
         return key in self._changed
 
@@ -205,7 +215,9 @@ class Inputs:
         """Sizes that have changed alike share a symbol."""
         tracer, value = self.tracer, real.shape[axis]
         key = (source.key, real.dim(), axis)
-        changed = tracer.history.changed(key, value)
+        changed = tracer.history.changed(key, value) or tracer.history.inherits(key, value)
+        if changed:
+            tracer.history.outgrow(key)
         marked = torch_internals.marked_dynamic(real, axis)
         at_once = tracer.dynamic and id(real) not in self.buffers
         if marked is False or not (marked or (tracer.dynamic is not False and (changed or at_once))):

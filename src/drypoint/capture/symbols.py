@@ -148,8 +148,11 @@ class Symbols:
                 control.check(holds if answer else ~holds, error=expected, message=control.STEERED)
                 self.tracer.checked = True
         else:
-            constant = dict(gap.terms).get((), 0) if isinstance(gap, Sym) else 0
+            assert isinstance(gap, Sym)
             test = relation if answer else {"==": "!=", ">=": "<"}[relation]
+            constant = dict(gap.terms).get((), 0)
+            if gap.terms[0][1] < 0:  # as one would write it
+                gap, constant, test = -gap, -constant, {">=": "<=", "<": ">"}.get(test, test)
             self.tracer.guard(f"{{0}} {test} {{1}}", self.expression(gap - constant), -constant)
         return answer
 
