@@ -34,6 +34,7 @@ class History:
         self._changed: set[Hashable] = set()
         self._outgrown: set[int | None] = set()  # the first values of sizes that have changed
         self._pending: dict[Hashable, Any] = {}
+        self.quirks: set[str] = set()  # the messages of the lowerings' `expect` checks that have failed
 
     def changed(self, key: Hashable, value: Any) -> bool:
         first = self._first[key] if key in self._first else self._pending.setdefault(key, value)

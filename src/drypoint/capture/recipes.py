@@ -68,7 +68,8 @@ def recipe_for(call: Call, host: bool = True) -> Recipe | None:
     kept = {number: old for number, (old, grows) in enumerate(zip(before, resized)) if not grows}
     length = None
     if call.study.name in SIZED_BY_DATA and call.study.reads_data and call.kwargs.get("output_size") is None:
-        length = symbols.bound_later(sizes.hint(seen[0].shape[0]), 0)
+        result, axis = SIZED_BY_DATA[call.study.name]
+        length = symbols.bound_later(sizes.hint(seen[result].shape[axis]), 0)
     seeded = call.study.own_name in RANDOM and random_is_native()
     if body := _body(call, found, seeded, length):
         shapes = [port.value.shape for port in body.outputs]
@@ -81,6 +82,8 @@ def recipe_for(call: Call, host: bool = True) -> Recipe | None:
 
 
 def _result(call: Call, seen: Window, shape: Shape) -> Window:
+    if call.study.name.endswith("empty_strided") and seen.overlaps_itself:
+        raise Unsupported("a new tensor whose elements share memory")
     for size in shape:
         assume_at_most(0, size)
     return probes.like(seen, shape)._replace(device=call.tracer.shown_device(seen.device))
@@ -151,7 +154,7 @@ def _body(call: Call, found: Probe, seeded: bool, length: Any) -> Graph | None:
         try:
             with building(Graph(call.study.name.strip("_"))) as body:
                 body.outputs += map(Output, _lower(call, found, lowering, seeded, length, widen, body))
-            return prune(body)
+            return None if _has_met_quirk(call, body) else prune(body)
         except SizeMismatch as mismatch:
             if not all(isinstance(size, int) for size in mismatch.args):
                 call.tracer.symbols.unify(*mismatch.args)
@@ -162,6 +165,12 @@ def _body(call: Call, found: Probe, seeded: bool, length: Any) -> Graph | None:
                 raise
             raise NumberNeeded from None
     return None
+
+
+def _has_met_quirk(call: Call, body: Graph) -> bool:
+    """Whether an earlier run met data here on which the lowering may not give eager's result."""
+    quirks = call.tracer.history.quirks
+    return bool(quirks) and any(node.attrs.get("message") in quirks for node in body.nodes)
 
 
 def _lower(call: Call, found: Probe, lowering: Any, seeded: bool, length: Any, widen: bool, body: Graph) -> list[Value]:
@@ -223,7 +232,7 @@ def _with_length(values: list[Value], symbol: sizes.Sym, size: Size) -> list[Val
     """An earlier attempt showed that the length `symbol` is `size`."""
     holds = pw.eq(ops.full(value=symbol - size, shape=(), dtype=DType.i64), 0)
     control.check(holds, error=False, message=control.STEERED)
-    return [narrow(value, 0, 0, size) if value.shape[:1] == (symbol,) else value for value in values]
+    return [narrow(x, x.shape.index(symbol), 0, size) if symbol in x.shape else x for x in values]
 
 
 def _guess_shapes(call: Call, found: Probe, length: Any) -> list[Shape]:

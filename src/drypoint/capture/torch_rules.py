@@ -13,10 +13,12 @@ import torch
 
 from drypoint.capture import torch_internals
 from drypoint.capture.lowering import COMPOSITES
+from drypoint.capture.lowering.recurrent import CELLS
 from drypoint.capture.numbers import node_of
 from drypoint.capture.python import builtin_rules, container_rules, kinds, protocols
 from drypoint.capture.python.tracer import DISABLING, FAMILIES, NAMED, PURE_CODE, Rule, rule
 from drypoint.capture.recorder import WHOLE
+from drypoint.capture.recurrence import recurrent_layers
 from drypoint.capture.tensors import Recorded
 from drypoint.capture.torch_calls import flatten, tensors_in
 from drypoint.capture.torch_internals import TensorBase
@@ -32,13 +34,13 @@ _METADATA = frozenset(
 _UNSEEN = frozenset(
     """numpy data_ptr const_data_ptr untyped_storage apply_ map_ map2_ set_ set_data as_subclass is_set_to is_pinned
     from_numpy frombuffer from_file _from_blob _make_wrapper_subclass _dtensor__new__ _fix_weakref _view_func
-    _view_func_unsafe _rev_view_func_unsafe _use_count _is_view _is_zerotensor is_conj is_neg
-    _pack_padded_sequence _pad_packed_sequence""".split()
+    _view_func_unsafe _rev_view_func_unsafe _use_count _is_view _is_zerotensor is_conj is_neg""".split()
 )
 # Callables that read, without dispatching, the values that they find in lists.
 _FROM_LISTS = frozenset("tensor as_tensor asarray new new_tensor __new__".split())
 # Callables that read their vectors of integers without dispatching.
-_READ_INTEGERS = frozenset("tensor_split ctc_loss lstm gru rnn_tanh rnn_relu".split())
+_READ_INTEGERS = frozenset(["tensor_split"])
+_PACKING = frozenset(["_pack_padded_sequence", "_pad_packed_sequence"])
 _ABSOLUTE = frozenset("storage_offset as_strided as_strided_ as_strided_copy as_strided_scatter".split())
 _LISTED = 1024  # elements up to which `tolist` gives run-time numbers
 
@@ -55,10 +57,12 @@ def _named_operator(t: TorchTracer, name: str, function: Any, args: tuple[Any, .
     elif name.startswith(("_foreach_", "_fused_")) and name in COMPOSITES:  # their C++ takes only plain numbers
         if (result := t.operate(COMPOSITES[name], *args, **kwargs)) is not NotImplemented:
             return args[0] if result is None and name.startswith("_foreach_") else result
+    elif name in _PACKING or name in CELLS:
+        function = functools.partial(_on_sequences, t, name, function)
     elif name in _FROM_LISTS or isinstance(function, type):
         function = functools.partial(_from_lists, t, function)
     elif name in _READ_INTEGERS:
-        function = functools.partial(_with_integers, t, name, function)
+        function = functools.partial(_with_integers, t, function)
     elif name in _ABSOLUTE:
         function = functools.partial(_from_the_start, t, name, function)
     return t.operate(function, *args, **kwargs)
@@ -70,6 +74,16 @@ def _whole(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     with torch_internals.below_autograd():
         return function(*args, **kwargs)
+
+
+def _on_sequences(t: TorchTracer, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """torch's own C++ reads the lengths of packed sequences without dispatching, so it must not get them."""
+    ours = COMPOSITES[name] if name in _PACKING else functools.partial(recurrent_layers, t, name)
+    if not kwargs and (result := ours(*args)) is not NotImplemented:
+        return result
+    if name in _PACKING or not all(x.is_floating_point() for x in tensors_in([*args, *kwargs.values()])):
+        t.refuse("this use of a packed sequence")
+    return function(*args, **kwargs)
 
 
 def _is_recorded(value: Any) -> bool:
@@ -109,17 +123,13 @@ def _from_lists(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> 
     return torch.stack(parts).view(like.shape).detach().requires_grad_(like.requires_grad)
 
 
-def _with_integers(t: TorchTracer, name: str, function: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _with_integers(t: TorchTracer, function: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
     def known(x: Any) -> Any:
         if type(x) is not Recorded or x.is_floating_point() or x.dim() > 1:
             return x
-        if name not in ("tensor_split", "ctc_loss"):
-            t.refuse("a packed sequence")
         return t.really(TensorBase.tolist, t.fix_value(x.held.read()))
 
-    start = int(name == "ctc_loss")  # the targets come first, and are data
-    rest = [*args[:start], *map(known, args[start:])]
-    return function(first, *rest, **{key: known(value) for key, value in kwargs.items()})
+    return function(first, *map(known, args), **{key: known(value) for key, value in kwargs.items()})
 
 
 def _from_the_start(t: TorchTracer, name: str, function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:

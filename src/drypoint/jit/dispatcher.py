@@ -174,6 +174,9 @@ class Dispatcher:
             self.note(f"ran again in eager, because native code stopped: {failed}")
         if intercepted or failed or self.is_idle:
             return function(*args, **kwargs)
+        if miss and isinstance(miss[1], Failure) and (check := miss[1].check) and check.message != control.STEERED:
+            self._history.quirks.add(check.message)  # the next recording leaves that operator to torch
+            self.variants = tuple(other for other in self.variants if other is not miss[0])
         if self._refused >= _MAX_REFUSALS and self.refusals:
             return self._in_parts(self.refusals[-1], function, args, kwargs)
         for broken in self._broken:
@@ -261,6 +264,8 @@ class Dispatcher:
         variant, cause = miss
         if isinstance(cause, int):
             return f"this no longer holds: {variant.guards[cause].failure(function, args, kwargs)}"
+        if cause.check and cause.check.message != control.STEERED:
+            return f"an operator met {cause.check.message}    # {cause.check.location}"
         return f"{cause.check.message}, and has changed    # {cause.check.location}" if cause.check else str(cause)
 
     def _build(self, variant: Variant, addresses: tuple[int, ...]) -> bool:
@@ -285,7 +290,7 @@ def _new_family(options: Options) -> Family:
 
 
 def _is_for_eager(failure: Failure) -> bool:
-    """Whether another recording would not help: eager raises, or has a quirk here that the graph does not follow."""
+    """Whether another recording would not help: eager raises."""
     if failure.check:
-        return failure.check.error or failure.check.message != control.STEERED
+        return failure.check.error
     return failure.error is not None and not isinstance(failure.error, Diverged)

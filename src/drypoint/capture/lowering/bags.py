@@ -51,8 +51,11 @@ def _bags(
     assume_filled([offsets.shape[0]])
     later, earlier = (narrow(offsets, 0, start, offsets.shape[0] - 1) for start in (1, 0))
     last = select(offsets, 0, -1)
-    expect(pw.eq(select(offsets, 0, 0), 0) & (pw.eq(last, length) if closed else last <= length), "odd offsets")
-    expect(earlier <= later, "odd offsets")
+    expect(
+        pw.eq(select(offsets, 0, 0), 0) & (pw.eq(last, length) if closed else last <= length),
+        "offsets that do not fit their bags",
+    )
+    expect(earlier <= later, "offsets that do not fit their bags")
     index, bag = checked(indices, table.shape[0]), _bag_numbers(offsets, length)
     counts, rows = pw.ne(index, padding), take(table, 0, index)
     sizes = untake(to(counts, DType.i64), 0, bag, number)

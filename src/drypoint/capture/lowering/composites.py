@@ -24,6 +24,11 @@ def composes(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return register
 
 
+def require(condition: Tensor, message: str) -> None:
+    """Eager raises unless `condition` holds. Unlike an `if`, this calls for no other recording."""
+    torch.ops.aten._assert_async.msg(condition, message)
+
+
 # Operators on lists of tensors
 
 

@@ -79,7 +79,7 @@ class _Lattice:
         return history, reached
 
 
-@lowers("_ctc_loss", sized_by_data=True)
+@lowers("_ctc_loss", sized_by_data=(1, 2))
 def _loss(
     x: Value, targets: Value, times: Any, lengths: Any, blank: Size = 0, zero_infinity: bool = False, *, found: Sym
 ) -> list[Value]:

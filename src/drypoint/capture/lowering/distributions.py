@@ -13,7 +13,7 @@ from torch import Tensor
 
 from drypoint.capture.assumptions import assume_at_most, is_at_most
 from drypoint.capture.lowering import mersenne
-from drypoint.capture.lowering.composites import composes
+from drypoint.capture.lowering.composites import composes, require
 from drypoint.capture.lowering.elementwise import split_exponent
 from drypoint.capture.lowering.indexing import take
 from drypoint.capture.lowering.loops import repeat
@@ -309,6 +309,6 @@ def _multinomial(weights: Tensor, samples: int, replacement: bool = False, **oth
     ):
         return NotImplemented
     valid = ((weights >= 0) & (weights < math.inf)).all() & (weights.sum(-1) > 0).all()
-    torch.ops.aten._assert_async.msg(valid, "probabilities are negative, not finite, or all zero")
+    require(valid, "probabilities are negative, not finite, or all zero")
     speeds = weights / torch.empty_like(weights).exponential_()
     return speeds.argmax(-1, keepdim=True) if samples == 1 else speeds.topk(samples).indices.contiguous()

@@ -85,7 +85,7 @@ def _corners(x: Value, grid: Value, *options: Any) -> Iterator[tuple[Sequence[_T
     area = x.shape[2:]
     assume_filled(area)
     grid = conform(grid, (x.shape[0], *grid.shape[1:-1], len(area)))
-    expect(pw.absolute(grid) < math.inf, "a sampling grid is not finite")  # eager's kernels differ over those
+    expect(pw.absolute(grid) < math.inf, "a sampling grid that is not finite")  # eager's kernels differ over those
     for taps in itertools.product(*(_taps(select(grid, -1, -1 - axis), n, *options) for axis, n in enumerate(area))):
         inside = functools.reduce(operator.and_, [(tap.at >= 0) & (tap.at < size) for tap, size in zip(taps, area)])
         yield taps, [positions(grid.shape[:-1], 0), *(to(tap.at, DType.i64) for tap in taps)], unsqueeze(inside, -1)

@@ -87,7 +87,7 @@ def _triangular_solve(b: Value, a: Value, upper: bool = True, transposed: bool =
 def _expect_regular(pivots: Value, scales: Value) -> None:
     """Nearer to a singular matrix, rounding decides whether eager raises. Each pivot began as large as its scale."""
     noise = scales * pivots.shape[-1] * (_ROUNDING_ERRORS * torch.finfo(TO_TORCH[scales.dtype]).eps)
-    expect(pivots > noise, "a matrix is nearly singular")
+    expect(pivots > noise, "a nearly singular matrix")
 
 
 def _no_errors(a: Value) -> Value:

@@ -41,6 +41,7 @@ from drypoint.ir.sizes import Size, Sym, ceil_div, hint, maximum, minimum, produ
 from drypoint.ir.strides import replaced
 
 TIES = "equal elements, whose order torch leaves unspecified"
+_LENGTH = (0, 0)  # the first axis of the first result
 _BOUNDS = ("minimum", "maximum")
 _MIN_GROUP = 4  # smaller groups save `topk` less sorting than they cost
 _LONGEST_SEARCH = 63  # halvings
@@ -193,7 +194,7 @@ def _coordinates(places: Value, shape: Sizes) -> Value:
     return stack(columns, 1) if columns else full((*places.shape, 0), 0, DType.i64)
 
 
-@lowers("nonzero", sized_by_data=True)
+@lowers("nonzero", sized_by_data=_LENGTH)
 def _nonzero(x: Value, *, found: Sym) -> Value:
     return _coordinates(_places(flattened(to(x, DType.bool)), found), x.shape)
 
@@ -205,7 +206,7 @@ def _nonzero_static(x: Value, *, size: Size, fill_value: Size = -1) -> Value:
     return pw.where(unsqueeze(places, 1) < 0, fill_value, _coordinates(places, x.shape))
 
 
-@lowers("repeat_interleave", sized_by_data=True)
+@lowers("repeat_interleave", sized_by_data=_LENGTH)
 def _repeat_interleave(x: Value, *given: Any, output_size: Any = None, found: Any = None) -> Value:
     if given:  # the overloads that repeat `x`, of which only the one with a fixed number is taken whole
         times, dim = given[0], given[1] if given[1:] else None
@@ -224,7 +225,7 @@ def _repeat_interleave(x: Value, *given: Any, output_size: Any = None, found: An
     return to(narrow(_running_count(ends), 0, 0, size), x.dtype)
 
 
-@lowers("bincount", sized_by_data=True)
+@lowers("bincount", sized_by_data=_LENGTH)
 def _bin_count(x: Value, weights: Value | None = None, least: Size = 0, *, found: Sym) -> Value:
     only_if(is_at_most(1, x.shape[0]))
     assume_at_most(0, least)
@@ -266,13 +267,13 @@ def _as_asked(x: Value, runs: list[Value], inverse: bool, counts: bool) -> list[
     return [runs[0], reshape(runs[1], x.shape) if inverse else nothing, runs[2] if counts else nothing]
 
 
-@lowers("unique_consecutive", sized_by_data=True)
+@lowers("unique_consecutive", sized_by_data=_LENGTH)
 def _unique_consecutive(x: Value, inverse: bool = False, counts: bool = False, dim: Any = None, *, found: Sym) -> Any:
     only_if(dim is None)
     return _as_asked(x, _runs(flattened(x), found), inverse, counts)
 
 
-@lowers("_unique2", sized_by_data=True)
+@lowers("_unique2", sized_by_data=_LENGTH)
 def _unique(x: Value, in_order: bool = True, inverse: bool = False, counts: bool = False, *, found: Sym) -> Any:
     values, order = _sorted(flattened(x))
     runs = _runs(values, found)
@@ -280,4 +281,4 @@ def _unique(x: Value, in_order: bool = True, inverse: bool = False, counts: bool
     return _as_asked(x, runs, inverse, counts)
 
 
-lowers("_unique", sized_by_data=True)(lambda *args, found: _unique(*args, found=found)[:2])
+lowers("_unique", sized_by_data=_LENGTH)(lambda *args, found: _unique(*args, found=found)[:2])

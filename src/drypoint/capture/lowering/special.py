@@ -197,7 +197,7 @@ def _polynomials(name: str, first: Formula, following: Formula, shifted: bool = 
         expect(degree <= _MAX_DEGREE, "a polynomial of a high degree")
         steps = pw.relu(reduced(degree, "maximum"))
         _, values = repeat(steps, step, [full(shape, 1, x.dtype), expand(first(x), shape)], [x, degree])
-        expect(pw.absolute(values) < math.inf, "a polynomial is not finite")  # rounding decides if it turns to NaN
+        expect(pw.absolute(values) < math.inf, "a polynomial that is not finite")  # rounding decides if it turns to NaN
         return where(degree > 0, values, to(pw.eq(degree, 0), x.dtype))
 
 

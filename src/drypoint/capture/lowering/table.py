@@ -25,7 +25,8 @@ from drypoint.ir.sizes import Size, Sym, product
 from drypoint.ir.strides import replaced
 
 LOWERINGS: dict[str, Callable[..., Any]] = {}
-SIZED_BY_DATA: set[str] = set()  # their lowerings take a new symbol, `found`, and bind it to their result's length
+# These lowerings take a new symbol, `found`, and bind it to the size of this result along this axis.
+SIZED_BY_DATA: dict[str, tuple[int, int]] = {}
 Scalar = Number | Sym | RuntimeNumber
 Operand = Value | Scalar
 Sizes = Sequence[Size]
@@ -59,10 +60,10 @@ def declining(function: Lowering) -> Lowering:
     return checked
 
 
-def lowers(names: str, sized_by_data: bool = False) -> Callable[[Lowering], Lowering]:
+def lowers(names: str, sized_by_data: tuple[int, int] | None = None) -> Callable[[Lowering], Lowering]:
     def register(function: Lowering) -> Lowering:
         LOWERINGS.update(dict.fromkeys(names.split(), declining(function)))
-        SIZED_BY_DATA.update(names.split() if sized_by_data else ())
+        SIZED_BY_DATA.update(dict.fromkeys(names.split(), sized_by_data) if sized_by_data else {})
         return function
 
     return register
@@ -260,7 +261,7 @@ def insist(condition: Value, message: str) -> None:
 
 
 def expect(condition: Value, message: str) -> None:
-    """The lowering gives eager's result only if `condition` holds everywhere. If not, the call runs in eager."""
+    """The lowering gives eager's result only where `condition` holds. Once it fails, torch runs the operator."""
     control.check(everywhere(condition), error=False, message=message)
 
 
