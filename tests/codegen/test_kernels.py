@@ -181,3 +181,11 @@ def test_integer_division_by_zero_raises_and_overflow_does_not_trap(target):
     fast = assert_compiles(lambda a, b: (a // b, a % b), a, b)
     with torch.no_grad(), pytest.raises(RuntimeError, match="ZeroDivisionError"):
         fast(a, b * 0)
+
+
+def test_a_copy_over_a_buffer_that_was_filled_before():
+    def f(a, b):
+        y, zeros = a.tanh(), torch.zeros(2, 2, 4)
+        return zeros.select_scatter(y, 0, 1) * 2, zeros[:1].select_scatter(y, 0, 0)[0] * b
+
+    assert_compiles(f, torch.randn(2, 4), torch.randn(2, 4))

@@ -55,7 +55,7 @@ def elide_copies(steps: Sequence[Task]) -> list[Task]:
         if not (copy := _whole_copy(step)):
             continue
         source, target = find(copy[0]), copy[1]
-        private = target.role == "temp" and not target.pinned
+        private = target.role == "temp" and not target.pinned and uses[target][0] == position
         if (source.role == "input" or source.pinned) and private:
             origin[target] = (source, position)
         if source.role != "temp" or source.constant or source.pinned:

@@ -1,0 +1,102 @@
+"""Eager's rules of promotion, overflow and division, and the accuracy of the functions that we work out ourselves."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from torch import special
+
+import drypoint
+from tests.helpers import assert_compiles, assert_native
+
+INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+DTYPES = [torch.bool, *INTEGERS, torch.float32, torch.float64]
+
+
+def extremes(dtype):
+    if dtype.is_floating_point:
+        limit = torch.finfo(dtype).max
+        return torch.tensor(
+            [0, -0.0, 1, -1, 0.5, -2.5, 7, -7, limit, -limit, math.inf, -math.inf, math.nan], dtype=dtype
+        )
+    limits = torch.iinfo(dtype)
+    return torch.tensor([limits.min, limits.min + 1, -7, -2, -1, 0, 1, 2, 7, 63, limits.max]).to(dtype)
+
+
+def assert_each_close(function, *args, rtol=0.0, atol=0.0):
+    """Element by element, so that a large one hides no error in a small one."""
+    fast = drypoint.compile(function, fullgraph=True)
+    for _ in range(2):
+        torch.testing.assert_close(fast(*args), function(*args), rtol=rtol, atol=atol, equal_nan=True)
+    assert_native(fast)
+
+
+def test_promotion_between_tensors_scalars_and_numbers():
+    vectors = [torch.tensor([0, 1, 100]).to(dtype) for dtype in DTYPES]
+
+    def products(vectors, scalars):
+        pairs = itertools.product(vectors, [*vectors, *scalars, True, 3, 2.5])
+        return [a * b for a, b in pairs]
+
+    assert_each_close(products, vectors, [vector[2] for vector in vectors])
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_integers_wrap_and_divide_as_in_eager(dtype):
+    def arithmetic(a, b, divisor):
+        ratios = a // divisor, a % divisor, a.fmod(divisor), a.div(divisor, rounding_mode="trunc")
+        return a + b, a - b, a * b, -a, a.abs(), a << b, a >> b, a**3, a / b, *ratios
+
+    values = extremes(dtype)
+    # The lowest value over -1 traps in eager.
+    assert_each_close(arithmetic, values[:, None], values, values.where((values != 0) & (values != -1), 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_nan_and_infinity_go_where_they_do_in_eager(dtype):
+    def arithmetic(a, b):
+        bounds = a.maximum(b), a.minimum(b), a.fmax(b), a.clamp(b, b + 1), a.relu(), a.sign(), a.nan_to_num()
+        return a / b, a // b, a**b, a.copysign(b), a.xlogy(b), a.logaddexp(b), a.heaviside(b), *bounds, *a.frexp()
+
+    values = extremes(dtype)
+    assert_each_close(arithmetic, values[:, None], values, rtol=1e-6)
+
+
+@pytest.mark.parametrize("divide", [torch.floor_divide, torch.remainder, torch.fmod])
+def test_an_integer_divisor_of_zero_raises(divide):
+    fast = assert_compiles(lambda a, b: divide(a, b), torch.tensor([7, -7]), torch.tensor([2, 3]))
+    with torch.no_grad(), pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        fast(torch.tensor([7, -7]), torch.tensor([2, 0]))
+
+
+WIDE = torch.cat([sign * torch.logspace(-8, 2.5, 400, dtype=torch.float64) for sign in (1, -1)])
+TAILS = torch.logspace(-15, 0, 300, dtype=torch.float64)
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (torch.digamma, WIDE),
+        (lambda x: torch.polygamma(1, x), WIDE),
+        (lambda x: torch.polygamma(4, x), WIDE),
+        (lambda x: special.zeta(x.abs() + 1.01, x.abs().flip(0)), WIDE.clamp(-20, 20)),
+        (torch.erfinv, torch.cat([TAILS, TAILS - 1, TAILS + 1])),
+        (special.ndtri, torch.cat([TAILS**20, TAILS, 1 - TAILS])),
+        (lambda x: (special.erfcx(x), special.log_ndtr(x)), WIDE),
+        (lambda x: (special.i0(x), special.i0e(x), special.i1(x), special.i1e(x)), WIDE),
+    ],
+)
+def test_special_functions_are_accurate(function, x):
+    assert_each_close(function, x, rtol=1e-8, atol=1e-290)
+
+
+def test_windows_and_frequencies():
+    def vectors(x):
+        size = x.shape[0]
+        windows = torch.hann_window, torch.hamming_window, torch.blackman_window, torch.bartlett_window
+        made = [window(size, periodic) for window in (*windows, torch.kaiser_window) for periodic in (True, False)]
+        return [x * vector for vector in (*made, torch.fft.fftfreq(size, 0.5))], torch.fft.rfftfreq(size)
+
+    for size in (1, 2, 9):
+        assert_each_close(vectors, torch.ones(size), atol=1e-6)
