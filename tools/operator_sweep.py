@@ -78,7 +78,7 @@ def _copied(x):
 def _outcome(function, inputs):
     """The result or the type of the exception, then the inputs and the random state as the call leaves them."""
     args, kwargs = pytree.tree_map(_copied, inputs)
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     try:
         result = function(*args, **kwargs)
     except Exception as error:

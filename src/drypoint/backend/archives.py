@@ -9,11 +9,13 @@ from drypoint.backend import compiled
 from drypoint.codegen import build_object, host_target
 from drypoint.codegen.pool import pool_text
 from drypoint.codegen.targets import TARGETS
+from drypoint.ir import control
 from drypoint.ir.dtypes import DType
 from drypoint.ir.edit import every_node
 from drypoint.ir.graph import Graph, Input, Output
 from drypoint.ir.kernels import Target
 from drypoint.ir.signature import Interface
+from drypoint.passes.rewrite import rewrite
 from drypoint.runtime.archive import CodeEntry, is_weight
 from drypoint.runtime.code import ABI, POOL, Code
 
@@ -64,7 +66,8 @@ def _with_bfloat16(graph: Graph) -> list[str]:
 
 
 def code_for(graph: Graph, interface: Interface, where: Platform, pack: bool) -> Code:
-    """Every input and output is row-major."""
+    """Every input and output is row-major. Equal elements stay in their order: there is no torch to ask for its own."""
+    graph = rewrite(graph, {control.check: [lambda node: [] if node.attrs["message"] == control.TIES else None]})
     inputs = [
         Input(port.value, None, pack and is_weight(spec) and port.value not in graph.mutations)
         for spec, port in zip(interface.signature.ports, graph.inputs)

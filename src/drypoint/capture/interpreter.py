@@ -50,7 +50,7 @@ def run_node(node: Node, operands: list[Any], symbols: dict[str, int]) -> Sequen
             return run_graph(attrs["body"], operands, symbols)
         return run_call(attrs, operands, symbols)
     if op is control.check:
-        if not operands[0]:
+        if attrs["message"] != control.TIES and not operands[0]:
             raise CheckFailed(node)
         return ()
     if op is control.bind:

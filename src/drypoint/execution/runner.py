@@ -30,6 +30,8 @@ class Runner:
             except elf.LoadError:
                 pass
             except Failure as failure:
+                if failure.check and not failure.check.error:  # a lowering gives way to torch's own operator
+                    return self.interpret(inputs, sizes)
                 if failure.check:
                     with torch.no_grad():
                         run_graph(self.graph, inputs, dict(sizes))

@@ -12,6 +12,7 @@ from drypoint.ir.graph import TensorType as Type
 from drypoint.ir.sizes import Shape, Sym, Symbol, linear
 
 _PREDICATE = Type(DType.bool, ())
+TIES = "equal elements, whose order torch leaves unspecified"  # of a check that matters only where torch is at hand
 STEERED = "a tensor's value was used in Python"  # the message of a check whose failure calls for another recording
 
 

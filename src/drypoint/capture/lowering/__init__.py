@@ -26,7 +26,6 @@ from drypoint.capture.lowering import (  # noqa: F401
 from drypoint.capture.lowering.composites import COMPOSITES
 from drypoint.capture.lowering.distributions import RANDOM
 from drypoint.capture.lowering.mersenne import random_is_native
-from drypoint.capture.lowering.sorting import TIES
 from drypoint.capture.lowering.table import LOWERINGS, SIZED_BY_DATA, NotNative, Updates
 
-__all__ = ["COMPOSITES", "LOWERINGS", "RANDOM", "SIZED_BY_DATA", "TIES", "NotNative", "Updates", "random_is_native"]
+__all__ = ["COMPOSITES", "LOWERINGS", "RANDOM", "SIZED_BY_DATA", "NotNative", "Updates", "random_is_native"]

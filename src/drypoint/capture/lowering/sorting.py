@@ -35,12 +35,12 @@ from drypoint.capture.lowering.table import (
 )
 from drypoint.ir import control, ops
 from drypoint.ir import pointwise as pw
+from drypoint.ir.control import TIES
 from drypoint.ir.dtypes import FLOATS, DType
 from drypoint.ir.graph import Value
 from drypoint.ir.sizes import Size, Sym, ceil_div, hint, maximum, minimum, product
 from drypoint.ir.strides import replaced
 
-TIES = "equal elements, whose order torch leaves unspecified"
 _LENGTH = (0, 0)  # the first axis of the first result
 _BOUNDS = ("minimum", "maximum")
 _MIN_GROUP = 4  # smaller groups save `topk` less sorting than they cost
