@@ -5,16 +5,31 @@ at its first use, so that `import drypoint` needs neither torch nor llvmlite.
 """
 
 import importlib as _importlib
+import sys as _sys
 import typing as _t
 
 from drypoint._errors import ArchiveError, CaptureError, ConstraintError, InputError, VerificationError
 
 if _t.TYPE_CHECKING:
+    from drypoint.capture.control_flow import cond, map, while_loop
+    from drypoint.exporting.api import export, register_meta, trace
+    from drypoint.exporting.decompositions import default_decompositions
+    from drypoint.exporting.dims import Dim
+    from drypoint.exporting.program import ExportedProgram
     from drypoint.exporting.saving import load, save
+    from drypoint.exporting.unflatten import unflatten
+    from drypoint.ir.signature import InputKind, OutputKind
     from drypoint.jit.api import check, compile, disable, explain, reset
 
 _MODULES = {
+    "capture.control_flow": "cond map while_loop",
+    "exporting.api": "export register_meta trace",
+    "exporting.decompositions": "default_decompositions",
+    "exporting.dims": "Dim",
+    "exporting.program": "ExportedProgram",
     "exporting.saving": "load save",
+    "exporting.unflatten": "unflatten",
+    "ir.signature": "InputKind OutputKind",
     "jit.api": "check compile disable explain reset",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
@@ -23,15 +38,27 @@ __all__ = [
     "ArchiveError",
     "CaptureError",
     "ConstraintError",
+    "Dim",
+    "ExportedProgram",
     "InputError",
+    "InputKind",
+    "OutputKind",
     "VerificationError",
     "check",
     "compile",
+    "cond",
+    "default_decompositions",
     "disable",
     "explain",
+    "export",
     "load",
+    "map",
+    "register_meta",
     "reset",
     "save",
+    "trace",
+    "unflatten",
+    "while_loop",
 ]
 
 if not _t.TYPE_CHECKING:  # or type checkers would take any misspelt name for a member
@@ -42,12 +69,15 @@ if not _t.TYPE_CHECKING:  # or type checkers would take any misspelt name for a 
         if name not in _HOMES:
             raise AttributeError(f"module 'drypoint' has no attribute {name!r}")
         try:
-            found = globals()[name] = getattr(_importlib.import_module(f"drypoint.{_HOMES[name]}"), name)
+            found = getattr(_importlib.import_module(f"drypoint.{_HOMES[name]}"), name)
         except ModuleNotFoundError as error:
             if (error.name or "").partition(".")[0] not in ("drypoint", "torch", "llvmlite"):
                 raise
             needs = f"drypoint.{name} needs the full drypoint package, with PyTorch ({error})"
             raise ImportError(f"{needs}. The drypoint-runtime package has drypoint.runtime only.") from None
+        # All that is loaded by now, so that recorded code finds `drypoint.cond` without coming here.
+        loaded = {each: getattr(_sys.modules.get(f"drypoint.{home}"), each, None) for each, home in _HOMES.items()}
+        globals().update({each: value for each, value in loaded.items() if value is not None})
         return found
 
 

@@ -96,6 +96,8 @@ class _History(torch.autograd.Function):
 
 
 class Inputs:
+    follows_gradients = True
+
     def __init__(self, tracer: TorchTracer) -> None:
         self.tracer = tracer
         self.ports: dict[Value, Input] = {}
@@ -185,7 +187,7 @@ class Inputs:
     def _add_twin(self, real: torch.Tensor, cell: Cell, seen: Window) -> Twin:
         tracer = self.tracer
         leaf = tensor = tracer.recorder.wrap(Held(cell, seen, outside=real, cls=type(real)))
-        if real.requires_grad:
+        if real.requires_grad and self.follows_gradients:
             leaf.requires_grad_()
             if not real.is_leaf:
                 with torch.enable_grad():

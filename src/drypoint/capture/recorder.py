@@ -49,9 +49,12 @@ class Recorder(torch_internals.DispatchMode):
         super().__init__()
         self.tracer = tracer
         self.dispatched = 0
+        self.intercept: Callable[[Any, Any, dict[str, Any]], Any] | None = None  # is asked first about each operator
         self._recipes: dict[Any, Recipe] = {}
         self._cells = 0
         self._written: list[Cell] = []
+        # While a branch is recorded: the cells from around it that it writes to, with their graphs and old values.
+        self.borrowed: dict[Cell, tuple[Graph, Value]] | None = None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.dispatched += 1
@@ -91,12 +94,19 @@ class Recorder(torch_internals.DispatchMode):
 
     def write(self, tensor: Recorded, value: Value) -> None:
         cell = tensor.held.cell
+        if self.borrowed is not None and cell.graph is not cursor.graph:
+            self.borrowed[cell], cell.graph = (cell.graph, cell.value), cursor.graph
         tensor.held.write(value)
         self._written.append(cell)
         if cell.tracked and not (tensor.requires_grad and torch.is_grad_enabled()):
             self.tracer.differs_from_autograd = "a tensor with a gradient history is changed behind autograd's back"
 
+    def overwrite(self, cell: Cell, value: Value) -> None:
+        self.write(self.wrap(Held(cell, cell.base)), value)
+
     def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.intercept and (result := self.intercept(op, args, kwargs)) is not NotImplemented:
+            return result
         if op.namespace != "aten":
             return self.tracer.foreign_operator(op, args, kwargs)
         facts = study(op)

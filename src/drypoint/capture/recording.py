@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from drypoint.capture import autograd_rules, random_rules, torch_internals, torch_rules  # noqa: F401
+from drypoint.capture import autograd_rules, control_flow, random_rules, torch_internals, torch_rules  # noqa: F401
 from drypoint.capture.finisher import Finisher, Recording
 from drypoint.capture.inputs import History
 from drypoint.capture.python import world_rules  # noqa: F401

@@ -113,7 +113,7 @@ def drawing_from(state: torch.Tensor | None) -> Iterator[list[torch.Tensor]]:
         torch.set_rng_state(before)
 
 
-class Diverged(Exception):
+class Diverged(RuntimeError):
     """A run of a graph met a size or a value that the graph does not hold for."""
 
 

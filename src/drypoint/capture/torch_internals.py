@@ -27,6 +27,7 @@ infer_size = _C._infer_size
 make_subclass = torch.Tensor._make_subclass
 check = torch._check
 call_module = torch.nn.Module._wrapped_call_impl
+ASSERT = torch.ops.aten._assert_async.msg
 bump_versions = _C._increment_version
 profiler_enabled = _C._autograd._profiler_enabled
 
@@ -202,6 +203,23 @@ def decomposition(op: Any) -> Callable[..., Any] | None:
     from torch._decomp import decomposition_table
 
     return decomposition_table.get(op)
+
+
+def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], set[str]]:
+    """Its own parameters and buffers, and the names of the buffers that are not persistent."""
+    return module._parameters, module._buffers, module._non_persistent_buffers_set
+
+
+def overload_of(definition: Any) -> Any:
+    """The operator that `torch.library.custom_op` has defined."""
+    return definition._opoverload
+
+
+def has_shape_rule(op: Any) -> bool:
+    """Whether an operator can run on the meta device."""
+    if definition := torch._library.custom_ops.OPDEFS.get(op._name):
+        return definition._abstract_fn is not None or not op._schema.returns
+    return _C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "Meta")
 
 
 def module_buffers(module: torch.nn.Module) -> dict[str, Any]:

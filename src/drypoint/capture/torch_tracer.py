@@ -11,7 +11,7 @@ import torch
 
 from drypoint.capture import assumptions, probes, torch_internals
 from drypoint.capture.calls import Call
-from drypoint.capture.inputs import History, Inputs
+from drypoint.capture.inputs import History, Inputs, set_generator_state
 from drypoint.capture.interpreter import Evaluator
 from drypoint.capture.lowering.table import everywhere, widened
 from drypoint.capture.numbers import Deferred, Numbers, node_of
@@ -113,6 +113,10 @@ class TorchTracer(Tracer):
         """How a `call` node describes an argument that is neither a tensor nor a plain value, or None."""
         return None
 
+    def is_visible(self, effect: Callable[..., Any]) -> bool:
+        """Whether it matters that a replay has this effect only where eager has."""
+        return effect is not set_generator_state
+
     def hides_gradients(self) -> bool:
         return self.differentiable and not torch.is_grad_enabled()
 
@@ -143,12 +147,12 @@ class TorchTracer(Tracer):
             self._check(everywhere(same))
         return real
 
-    def size_of(self, value: Value) -> Size:
+    def size_of(self, value: Value, low: int = -LIMIT) -> Size:
         """An integer of the graph, as a size."""
         number = self.really(int, self.evaluate(value))
         if abs(number) >= LIMIT or self.symbols.knowledge.static:
             return self.really(int, self.fix_value(value))
-        symbol, size = self.symbols.bound_later(number, 0 if number >= 0 else -LIMIT, LIMIT)
+        symbol, size = self.symbols.bound_later(number, 0 if number >= 0 else low, LIMIT)
         if size == symbol:
             control.bind(value, size=symbol)
         else:

@@ -8,15 +8,16 @@ from typing import Any
 import torch
 
 from drypoint.capture import torch_internals
+from drypoint.capture.torch_calls import is_operator
 from drypoint.exporting.boundaries import edge
 from drypoint.exporting.editing import EditableGraph, offer, sweep
 from drypoint.exporting.graphs import copied_nodes
 from drypoint.exporting.retracing import retrace
+from drypoint.exporting.running import DETACHING
 from drypoint.ir import control
 from drypoint.ir.graph import Graph, Node, Value, building
 
 LEAF_MODULE = "module."  # starts the target of a call of a module that stays one node
-_DETACHING = ("aten.detach.", "aten.detach_.", "aten.detach_copy.")
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def decompose(graph: EditableGraph, table: Mapping[Any, Callable[..., Any]] | No
         if node.op is not control.call or edge(node) or (target := node.attrs["target"]).startswith(LEAF_MODULE):
             return None
         rule = rules.get(target.rpartition(".")[0]) or rules.get(target)
-        if rule is None and table is not None and _is_operator(target):
+        if rule is None and table is not None and is_operator(target):
             return None
         if rule is None or isinstance(rule, Lowering):
             made = _body(node) if "body" in node.attrs else None
@@ -73,21 +74,15 @@ def decompose(graph: EditableGraph, table: Mapping[Any, Callable[..., Any]] | No
             return None
         new = offer(made[0], functools.partial(expand, within=within))
         values = [new.get(value, value) for value in made[1]]
-        return [*map(_detached, values)] if node.attrs.get("no_grad") or target.startswith(_DETACHING) else values
+        return [*map(_detached, values)] if node.attrs.get("no_grad") or target.startswith(DETACHING) else values
 
     sweep(graph, functools.partial(expand, within=frozenset()))
-
-
-def _is_operator(target: str) -> bool:
-    """If not, the call is of a function that was allowed in the graph."""
-    namespace, *rest = target.split(".")
-    return len(rest) == 2 and hasattr(getattr(torch.ops, namespace), rest[0])
 
 
 def _body(node: Node) -> tuple[list[Node], Sequence[Value]]:
     body = node.attrs["body"]
     new = dict(zip((port.value for port in body.inputs), node.inputs))
-    nodes = copied_nodes(body.nodes, new, None)
+    nodes = copied_nodes(body.nodes, new)
     for copy in nodes:
         if copy.op is not control.call or node.attrs["target"].startswith("aten.") or not copy.location:
             copy.location = node.location

@@ -1,70 +1,49 @@
-"""Small tools for the graphs of programs: copy one, rename its symbols, name its values."""
+"""Small tools for the graphs of programs: copy one, compare its nodes, name its values."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
 
-from drypoint.ir import control, sizes
+from drypoint.ir import control
 from drypoint.ir.edit import subgraphs
-from drypoint.ir.graph import Graph, Input, Node, Output, TensorType, Value
-from drypoint.ir.printer import Names, short_name
+from drypoint.ir.graph import Graph, Node, Output, TensorType, Value
+from drypoint.ir.parser import parse_graph
+from drypoint.ir.printer import Names, print_graph, short_name
 
 G = TypeVar("G", bound=Graph)
 CONTROL_FLOW = (control.cond, control.while_loop)
 
 
-def copied(graph: Graph, cls: type[G], change: Callable[[Any], Any] | None = None) -> G:
-    """A copy that can be edited. `change` is applied to each type, layout and attribute; else bodies are shared."""
-    apply = change or (lambda item: item)
+class AsText:
+    """Is pickled as the text of a graph, which takes no recursion, and comes back as the graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    def __reduce__(self) -> tuple[Callable[[str], Graph], tuple[str]]:
+        return parse_graph, (print_graph(self.graph),)
+
+
+def copied(graph: Graph, cls: type[G]) -> G:
+    """A copy that can be edited. The bodies of calls are shared."""
     result = cls(graph.name, symbols=list(graph.symbols))
-    new = {port.value: Value(apply(port.value.type), None, port.value.name) for port in graph.inputs}
-    result.inputs = [Input(new[port.value], apply(port.strides), port.frozen) for port in graph.inputs]
-    result.nodes = copied_nodes(graph.nodes, new, change)
-    result.outputs = [port._replace(value=new[port.value], strides=apply(port.strides)) for port in graph.outputs]
+    new = {port.value: Value(port.value.type, None, port.value.name) for port in graph.inputs}
+    result.inputs = [port._replace(value=new[port.value]) for port in graph.inputs]
+    result.nodes = copied_nodes(graph.nodes, new)
+    result.outputs = [port._replace(value=new[port.value]) for port in graph.outputs]
     result.mutations = {new[target]: new[value] for target, value in graph.mutations.items()}
     return result
 
 
-def copied_nodes(nodes: Iterable[Node], new: dict[Value, Value], change: Callable[[Any], Any] | None) -> list[Node]:
+def copied_nodes(nodes: Iterable[Node], new: dict[Value, Value]) -> list[Node]:
     copies = []
     for node in nodes:
-        attrs = {name: change(attr) for name, attr in node.attrs.items()} if change else dict(node.attrs)
-        if not change and node.op in CONTROL_FLOW:
+        attrs = dict(node.attrs)
+        if node.op in CONTROL_FLOW:
             attrs = {name: copied(inner, Graph) for name, inner in attrs.items()}
         copies.append(Node(node.op, [new.get(value, value) for value in node.inputs], attrs, node.location))
         for old, value in zip(node.outputs, copies[-1].outputs):
             new[old], value.name = value, old.name
     return copies
-
-
-def renaming(new: Mapping[sizes.Symbol, sizes.Size]) -> Callable[[Any], Any]:
-    """A `change` for `copied`, which puts other sizes in the place of symbols."""
-    done: dict[Graph | sizes.Sym, Any] = {}
-
-    def change(item: Any) -> Any:
-        if isinstance(item, Graph | sizes.Sym):
-            if item not in done and isinstance(item, Graph):
-                done[item] = copied(item, Graph, change)
-            elif item not in done and isinstance(item, sizes.Sym):
-                done[item] = sizes.substitute(item, lambda symbol: new.get(symbol, sizes.of(symbol)))
-            return done[item]
-        return tuple.__new__(type(item), map(change, item)) if isinstance(item, tuple) else item
-
-    return change
-
-
-def bound_symbols(nodes: Iterable[Node]) -> list[sizes.Symbol]:
-    """Those that the nodes give, or might give, a value to: a call's results may also have sizes known before."""
-    found: list[sizes.Symbol] = []
-    for node in nodes:
-        if node.op is control.bind:
-            found += sizes.symbols(node.attrs["size"])
-        elif node.op is control.call and node.ordered:
-            before = {
-                *sizes.symbols(tuple(value.shape for value in node.inputs)),
-                *sizes.symbols(node.attrs["arguments"]),
-            }
-            found += [symbol for symbol in sizes.symbols(node.attrs["results"]) if symbol not in before]
-    return found
 
 
 def meaning(node: Node) -> Hashable:

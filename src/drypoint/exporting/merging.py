@@ -6,12 +6,13 @@ What both compute alike stays before the `cond`, and what both do alike with wha
 import collections
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from drypoint.exporting.graphs import bound_symbols, copied_nodes, meaning, renaming
-from drypoint.ir import control, ops, sizes
+from drypoint.exporting.boundaries import edge
+from drypoint.exporting.graphs import meaning
+from drypoint.ir import control, sizes
 from drypoint.ir.dtypes import DType
-from drypoint.ir.edit import captured, close, needed_for
+from drypoint.ir.edit import bound_symbols, captured, close, needed_for, retyped
 from drypoint.ir.graph import Graph, Node, Output, Value, add_node, building, cursor, scalar
 from drypoint.ir.pointwise import maximum, where
 
@@ -22,19 +23,23 @@ class Irreconcilable(Exception):
     """The two sides give results that no one type describes."""
 
 
-@dataclass
-class Path:
+class Path(NamedTuple):
     """Both paths of a merge use the same values for the inputs of the graph."""
 
     nodes: list[Node]
     results: list[Value]
 
 
-def merge(yes: Path, no: Path, forks: tuple[Node, Node], given: set[sizes.Symbol], names: Iterator[str]) -> Path:
+def merge(yes: Path, no: Path, forks: tuple[Node, Node], names: Iterator[str], zero: sizes.Size) -> Path:
     """`forks` are the nodes that mark the branch in each path. Their input is its predicate, and they are dropped.
 
-    `given` are the symbols of the graph's inputs, and `names` gives unused names for others.
+    `names` gives unused names for symbols. `zero` is a size that is 0 on the side `yes`.
     """
+    given = set(sizes.symbols(tuple(x.shape for node in yes.nodes for x in node.inputs if x.node is None)))
+    yes, no = (
+        path._replace(nodes=needed_for(path.nodes, path.results, lambda node: node.ordered or bool(edge(node))))
+        for path in (yes, no)
+    )
     same = _shared(yes.nodes, no.nodes, forks, given)
     shared = {twin for twin in same.values() if isinstance(twin, Node)}
     before = [node for node in yes.nodes if node in shared]
@@ -50,8 +55,8 @@ def merge(yes: Path, no: Path, forks: tuple[Node, Node], given: set[sizes.Symbol
     graph = Graph("", nodes=before)
     with building(graph):
         cursor.location = forks[0].location
-        if differing or any(sides):
-            new.update(zip(differing, _branch(forks[0].inputs[0], sides, differing, local, names)))
+        if differing or any(node.ordered for side in sides for node in side):
+            new.update(zip(differing, _branch(forks[0].inputs[0], sides, differing, local, names, zero)))
     for a, b in after:
         a.inputs = tuple([new.get(pair, pair[0]) for pair in zip(a.inputs, b.inputs)])
     return Path(graph.nodes + [a for a, _ in after], [new.get(pair, pair[0]) for pair in results])
@@ -78,6 +83,8 @@ def _shared(yes: Sequence[Node], no: Sequence[Node], forks: tuple[Node, Node], g
             twin = ordered.popleft()
         if twin:
             same.update(zip((node, *node.outputs), (twin, *twin.outputs)))
+        elif edge(node):  # what follows is not the business of the module that the branch is in
+            break
         elif node.ordered:
             ordered.clear()
             unshared.update({*bound_symbols([node])} - given)
@@ -89,70 +96,77 @@ def _common_tail(
 ) -> tuple[list[tuple[Node, Node]], list[Pair]]:
     """Take the nodes that end both sides alike off them. Gives those, and the pairs of values that they need."""
     partners: dict[Value, dict[Pair, None]] = collections.defaultdict(dict)
+    candidates: list[tuple[Any, Any]] = []
 
     def need(pairs: Sequence[Pair]) -> None:
         for pair in pairs:
             if pair[0] is not pair[1]:
                 partners[pair[0]][pair] = partners[pair[1]][pair] = None
+                candidates.append((pair[0].node, pair[1].node))
 
-    need(results)
-    after: list[tuple[Node, Node]] = []
-    while all(sides):
-        a, b = sides[0][-1], sides[1][-1]
-        alike = meaning(a) == meaning(b) and [x.type for x in a.inputs] == [y.type for y in b.inputs]
+    def take(a: Node | None, b: Node | None) -> bool:
+        if not (a and b and a in left[0] and b in left[1]) or any(uses[value] for value in a.outputs + b.outputs):
+            return False
+        if any(node.ordered and node is not queue[-1] for node, queue in zip((a, b), ordered)):
+            return False
         pairs = list(zip(a.outputs, b.outputs))
-        if not alike or any({*partners[value]} - {pair} for pair in pairs for value in pair):
-            break
+        if meaning(a) != meaning(b) or [x.type for x in a.inputs] != [y.type for y in b.inputs]:
+            return False
+        if any({*partners[value]} - {pair} for pair in pairs for value in pair):
+            return False
         for value in itertools.chain(*pairs):
             partners[value].clear()
+        for node, nodes, queue in zip((a, b), left, ordered):
+            del nodes[node], queue[len(queue) - node.ordered :]
+            uses.subtract(node.inputs)
         need(list(zip(a.inputs, b.inputs)))
-        after.append((sides[0].pop(), sides[1].pop()))
-    after.reverse()
+        after.append((a, b))
+        return True
+
+    left = [{node: position for position, node in enumerate(side)} for side in sides]
+    positions, ordered = dict(left[0]), [[node for node in side if node.ordered] for side in sides]
+    uses = collections.Counter(value for side in sides for node in side for value in node.inputs)
+    after: list[tuple[Node, Node]] = []
+    need(results)
+    candidates += zip(*([node for node in side if edge(node)] for side in sides))
+    while candidates or (all(ordered) and take(ordered[0][-1], ordered[1][-1])):
+        if candidates:
+            take(*candidates.pop())
+    after.sort(key=lambda pair: positions[pair[0]])
+    whole, sides[:] = list(sides), map(list, left)
     inside = local and local.intersection(bound_symbols(sides[0] + sides[1]))
     if inside and any(not inside.isdisjoint(sizes.symbols(tuple(a.attrs.values()))) for a, _ in after):
-        for side, nodes in zip(sides, zip(*after)):  # a symbol that a side binds is known only there
-            side += nodes
+        sides[:] = whole  # a symbol that a side binds is known only there
         return [], list(dict.fromkeys(pair for pair in results if pair[0] is not pair[1]))
     return after, list({pair: None for pairs in partners.values() for pair in pairs})
 
 
 def _branch(
-    predicate: Value, sides: list[list[Node]], pairs: list[Pair], local: set[sizes.Symbol], names: Iterator[str]
+    predicate: Value,
+    sides: list[list[Node]],
+    pairs: list[Pair],
+    local: set[sizes.Symbol],
+    names: Iterator[str],
+    zero: sizes.Size,
 ) -> Sequence[Value]:
+    """Add the `cond`. A size on which its arms differ gets a symbol, bound before it."""
     arms = [Graph(name, nodes=nodes) for name, nodes in zip(("then", "otherwise"), sides)]
-    results = [[pair[side] for pair in pairs] for side in (0, 1)]
-    if twice := local & {*bound_symbols(sides[0])} & {*bound_symbols(sides[1])}:
-        fresh = {s: sizes.symbol(next(names), s.low, s.high, s.hint) for s in sorted(twice, key=repr)}
-        new: dict[Value, Value] = {}
-        arms[1].nodes = copied_nodes(arms[1].nodes, new, renaming(fresh))
-        results[1], local = (
-            [new.get(value, value) for value in results[1]],
-            local | {*sizes.symbols((*fresh.values(),))},
-        )
-    return conditional(predicate, arms, results, local, names)
-
-
-def conditional(
-    predicate: Value, arms: list[Graph], results: list[list[Value]], local: set[sizes.Symbol], names: Iterator[str]
-) -> Sequence[Value]:
-    """Add a `cond` of two arms that are not closed yet. A size on which they differ gets a symbol, bound before it."""
     chosen: dict[tuple[sizes.Size, sizes.Size], sizes.Size] = {}
-    for a, b in zip(*results):
+    for a, b in pairs:
+        problem = f"one side of a branch gives {a.type}, and the other {b.type}"
         if a.dtype is not b.dtype or a.rank != b.rank:
-            raise Irreconcilable(f"one side gives {a.type}, and the other {b.type}")
+            raise Irreconcilable(problem + ": the rank depends on it" * (a.rank != b.rank))
         for pair in zip(a.shape, b.shape):
-            for arm, size in zip(arms, pair):
-                if needed := local.intersection(sizes.symbols(size)):
-                    _bind_early(arm, needed, f"one side gives {a.type}, and the other {b.type}")
             if pair not in chosen:
-                chosen[pair] = pair[0] if pair[0] == pair[1] else _either(predicate, pair, next(names))
+                alike = pair[0] == pair[1] or sizes.divide(pair[0] - pair[1], zero) is not None
+                for arm, size in zip(arms, pair):
+                    if needed := local.intersection(sizes.symbols(size)):
+                        _bind_early(arm, needed, problem)
+                chosen[pair] = pair[1] if alike else _either(predicate, pair, next(names))
         shape = tuple(chosen[pair] for pair in zip(a.shape, b.shape))
         for arm, value in zip(arms, (a, b)):
             with building(arm):
-                for axis, size in enumerate(shape):
-                    if value.shape[axis] != size:
-                        value = ops.slice_(value, axis=axis, start=0, size=size, step=1)
-            arm.outputs.append(Output(value))
+                arm.outputs.append(Output(retyped(value, shape)))
     operands = list(dict.fromkeys(captured(arms[0]) + captured(arms[1])))
     then, otherwise = (close(arm, operands) for arm in arms)
     return add_node(control.cond, [predicate, *operands], {"then": then, "otherwise": otherwise}).outputs

@@ -8,7 +8,8 @@ from torch import nn
 
 from drypoint._errors import InputError
 from drypoint.capture.dtypes import TO_TORCH
-from drypoint.exporting.running import Runner, random_state, set_random_state
+from drypoint.exporting.graphs import AsText
+from drypoint.exporting.running import Runner, random_state, require_apart, set_random_state
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, Output, TensorType
 from drypoint.ir.inputs import InputChecker
@@ -144,9 +145,12 @@ class ProgramModule(FixedMode, Holder):
 class _Call:
     """What the copies of a `ProgramModule` share."""
 
-    def __init__(self, graph: Graph, interface: Interface, runner: Runner) -> None:
-        self.interface, self.runner, self.checker = interface, runner, InputChecker(graph, interface)
+    def __init__(self, graph: Graph, interface: Interface, runner: Runner | None = None) -> None:
+        self.interface, self.runner, self.checker = interface, runner or Runner(graph), InputChecker(graph, interface)
         lifted = [(s, p) for s, p in zip(interface.signature.ports, graph.inputs) if s.kind is not InputKind.USER_INPUT]
+        given = [port.value for port in graph.inputs[len(lifted) :]]
+        self.names = [value.name for value in given]
+        self.written = frozenset(at for at, value in enumerate(given) if value in graph.mutations)
         self.random = any(isinstance(spec.arg, GeneratorArgument) for spec, _ in lifted)
         used = {value for node in graph.nodes for value in node.inputs} | {*graph.results(), *graph.mutations}
         self.state = [
@@ -158,6 +162,9 @@ class _Call:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Call, (AsText(self.runner.graph), self.interface)
+
     def __call__(self, root: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         values, sizes = self.checker.check(args, kwargs, adopt)
         inputs = [random_state()] if self.random else []
@@ -166,6 +173,8 @@ class _Call:
             if dtype is not None and not (value.dtype is dtype and value.shape == expected.shape and value.is_cpu):
                 value = usable_state(spec, expected, value) if used else torch.empty(expected.shape, dtype=dtype)
             inputs.append(value)
+        if self.written and len(values) > 1:
+            require_apart(values, self.written, self.names)
         outputs = self.runner(inputs + values, sizes)
         if self.random:
             set_random_state(inputs[0])

@@ -13,14 +13,15 @@ import torch
 
 from drypoint._errors import VerificationError
 from drypoint.exporting.assembly import assemble
+from drypoint.exporting.conditions import asserted_ranges
 from drypoint.exporting.decompositions import decompose
 from drypoint.exporting.editing import EditableGraph
-from drypoint.exporting.graphs import bound_symbols, copied
+from drypoint.exporting.graphs import AsText, copied
 from drypoint.exporting.module import GraphModule, ProgramModule, check_state
 from drypoint.exporting.running import Runner
 from drypoint.exporting.summary import Summary, summarise
 from drypoint.ir import sizes
-from drypoint.ir.edit import every_node
+from drypoint.ir.edit import bound_symbols, every_node
 from drypoint.ir.graph import Graph, IRError, require
 from drypoint.ir.inputs import InputChecker
 from drypoint.ir.printer import print_graph
@@ -112,7 +113,8 @@ class ExportedProgram:
         """By their text: the sizes of the inputs that vary, and the symbols for sizes that depend on data."""
         symbols = [*given_symbols(self.graph), *bound_symbols(every_node(self.graph))]
         found = [*map(sizes.of, symbols), *(size for port in self.graph.inputs for size in port.value.shape)]
-        return {repr(size): ValueRange(*sizes.bounds(size)) for size in found if isinstance(size, sizes.Sym)}
+        ranges = asserted_ranges(self.graph)
+        return {repr(size): ValueRange(*sizes.bounds(size, ranges)) for size in found if isinstance(size, sizes.Sym)}
 
     @functools.cached_property
     def graph_module(self) -> GraphModule:
@@ -172,6 +174,13 @@ class ExportedProgram:
             tensor = torch.nn.Parameter(tensor, spec.requires_grad)
         self.home(spec).update(dict.fromkeys((spec.target, *spec.aliases), tensor))
 
+    def adopt(self, spec: InputSpec, value: Any) -> None:
+        """Share a tensor or an object of the model's."""
+        if spec.kind is InputKind.PARAMETER and value.requires_grad != spec.requires_grad:
+            self._own(spec, value.detach())
+        else:
+            self.home(spec).update(dict.fromkeys((spec.target, *spec.aliases), value))
+
     def copy_changing_state(self) -> None:
         """Stop sharing with the model, or with another program, the state that a call overwrites."""
         for spec, port in zip(self.graph_signature.ports, self.graph.inputs):
@@ -227,8 +236,7 @@ class ExportedProgram:
             interface = assemble(result, self.interface, [*self.graph_signature.input_specs, *graph.lifted])
             program = ExportedProgram(result, interface, {}, {}, self.example_inputs)
             for spec in program.state_specs:
-                value = graph.lifted[spec] if spec in graph.lifted else self.state(spec)
-                program.home(spec).update(dict.fromkeys((spec.target, *spec.aliases), value))
+                program.adopt(spec, graph.lifted[spec] if spec in graph.lifted else self.state(spec))
             program.validate()
         except (*_BROKEN, VerificationError) as error:
             raise VerificationError(f"{name} broke the graph: {error}") from None
@@ -245,8 +253,9 @@ class ExportedProgram:
         """Shapes, parameters, FLOPs and activation memory by module, at the sizes of the example."""
         return summarise(self.graph, self.interface)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("runner", "graph_module")}
+    def __reduce__(self) -> tuple[Any, ...]:
+        parts = self.interface, self.state_dict, self.constants, self.example_inputs
+        return ExportedProgram, (AsText(self.graph), *parts)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ExportedProgram:
         parts = copy.deepcopy((self.state_dict, self.constants, self.example_inputs), memo)

@@ -1,24 +1,104 @@
-"""Run a program's graph on tensors."""
+"""Run a program's graph on tensors: natively, also where its results need gradients."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from drypoint.ir.graph import Graph
+from drypoint._errors import InputError
+from drypoint.capture import torch_internals
+from drypoint.capture.inputs import apart, generator_state, set_generator_state
+from drypoint.capture.interpreter import run_graph
+from drypoint.execution import runner
+from drypoint.ir import control, sizes
+from drypoint.ir.edit import host_calls
+from drypoint.ir.graph import Graph, Value
+from drypoint.ir.strides import span
 
-
-class Runner:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-
-    def __call__(self, inputs: Sequence[Any], sizes: dict[str, int]) -> list[Any]:
-        raise NotImplementedError("programs cannot be run on tensors yet")
+DETACHING = ("aten.detach.", "aten.detach_.", "aten.detach_copy.")
 
 
 def random_state() -> torch.Tensor:
-    return torch.get_rng_state().view(torch.int64)
+    return generator_state(torch.default_generator)
 
 
 def set_random_state(state: torch.Tensor) -> None:
-    torch.set_rng_state(state.view(torch.uint8))
+    set_generator_state(torch.default_generator, state)
+
+
+class Runner(runner.Runner):
+    """A backward pass runs the graph again on torch's kernels, for autograd to differentiate."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        targets = {node.attrs["target"] for node in host_calls(graph)}
+        self._repeatable = all(target.startswith("aten.") for target in targets)
+        self._shapes_only = [target for target in targets if target.startswith(("module.", "function."))]
+        self._written = frozenset(at for at, port in enumerate(graph.inputs) if port.value in graph.mutations)
+        self._tracked: dict[tuple[int, ...], set[Value]] = {}
+
+    def __call__(self, inputs: Sequence[Any], sizes: dict[str, int]) -> list[Any]:
+        if self._shapes_only:
+            raise RuntimeError(f"the program cannot run: it has only the shape of {min(self._shapes_only)}")
+        if not torch.is_grad_enabled() or not self._repeatable or torch_internals.modes()[-1]:
+            return super().__call__(inputs, sizes)
+        needing = tuple([at for at, x in enumerate(inputs) if getattr(x, "requires_grad", False)])
+        if not needing:
+            return super().__call__(inputs, sizes)
+        tracked = self._reached(needing)
+        if any(at in self._written and not inputs[at].is_leaf for at in needing) or any(
+            self.graph.mutations[self.graph.inputs[at].value] in tracked for at in self._written.difference(needing)
+        ):
+            return self.interpret(inputs, sizes)  # an input's own history changes
+        if tracked.isdisjoint(port.value for port in self.graph.outputs):
+            with torch.no_grad():
+                return super().__call__(inputs, sizes)
+        return list(_Recomputed.apply(self, tracked, sizes, *inputs))
+
+    def _reached(self, needing: tuple[int, ...]) -> set[Value]:
+        """The values that get a gradient history from those inputs."""
+        if needing not in self._tracked:
+            tracked = self._tracked[needing] = {self.graph.inputs[at].value for at in needing}
+            for node in self.graph.nodes:
+                cut = node.attrs.get("no_grad") or node.attrs.get("target", "").startswith(DETACHING)
+                if node.op is control.custom_backward and not node.attrs["backward"].outputs:
+                    continue
+                if not cut and not tracked.isdisjoint(node.inputs):
+                    tracked.update(value for value in node.outputs if value.dtype.kind in "fhx")
+        return self._tracked[needing]
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Runner, tracked: set[Value], sizes: dict[str, int], *inputs: Any) -> Any:
+        saved = [x.clone() if at in run._written else x for at, x in enumerate(inputs)]
+        outputs = runner.Runner.__call__(run, inputs, sizes)
+        ctx.graph, ctx.sizes = run.graph, sizes
+        ctx.save_for_backward(*[x.clone() if x.is_inference() else x for x in saved])
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*[x for x, port in zip(outputs, run.graph.outputs) if port.value not in tracked])
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: Any) -> Any:
+        again, needs = torch.is_grad_enabled(), ctx.needs_input_grad[3:]
+        with torch.enable_grad():
+            inputs = [
+                (x.view_as(x) if x.requires_grad else x.detach().requires_grad_()) if need else x
+                for x, need in zip(ctx.saved_tensors, needs)
+            ]
+            outputs = run_graph(ctx.graph, inputs, dict(ctx.sizes))
+        pairs = [(x, tangent) for x, tangent in zip(outputs, tangents) if tangent is not None and x.requires_grad]
+        if not pairs:
+            return (None,) * (3 + len(needs))
+        wanted, (results, given) = [x for x, need in zip(inputs, needs) if need], zip(*pairs)
+        found = iter(torch.autograd.grad(results, wanted, given, create_graph=again, allow_unused=True))
+        return None, None, None, *(next(found) if need else None for need in needs)
+
+
+def require_apart(tensors: Sequence[Any], written: frozenset[int], names: Sequence[str]) -> None:
+    """The graph takes its inputs to be distinct."""
+    spans = [sizes.hint(span(x.shape, x.stride())) * x.element_size() if torch.is_tensor(x) else 0 for x in tensors]
+    if not apart([x.data_ptr() if size else 0 for x, size in zip(tensors, spans)], spans, written):
+        changed = " and ".join(names[at] for at in sorted(written))
+        raise InputError(f"{changed}: the program changes it in place, so it may not share memory with another input")

@@ -14,12 +14,12 @@ from torch import nn
 from drypoint._errors import InputError
 from drypoint.capture.dtypes import TO_TORCH
 from drypoint.exporting.boundaries import edge
-from drypoint.exporting.graphs import bound_symbols, copied
+from drypoint.exporting.graphs import copied
 from drypoint.exporting.module import Holder, adopt, fetch, usable_state
 from drypoint.exporting.program import ExportedProgram
 from drypoint.exporting.running import Runner, random_state, set_random_state
 from drypoint.ir import sizes
-from drypoint.ir.edit import captured, close, every_node, used_symbols
+from drypoint.ir.edit import bound_symbols, captured, close, every_node, used_symbols
 from drypoint.ir.graph import Graph, Input, IRError, Node, Output, Value
 from drypoint.ir.inputs import InputChecker, leaves_of_call, same_constant
 from drypoint.ir.signature import (

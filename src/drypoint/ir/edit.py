@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from drypoint.ir import control, sizes
+from drypoint.ir import control, ops, sizes
 from drypoint.ir.graph import Graph, Input, Node, Output, Value, cursor
 
 
@@ -88,6 +88,29 @@ def used_symbols(graph: Graph) -> set[sizes.Symbol]:
     ports = (*((port.value.shape, port.strides) for port in graph.inputs), *(port.strides for port in graph.outputs))
     attrs = tuple(tuple(node.attrs.values()) for node in every_node(graph) if node.op is not control.bind)
     return set(sizes.symbols((ports, attrs)))
+
+
+def bound_symbols(nodes: Iterable[Node]) -> list[sizes.Symbol]:
+    """Those that the nodes give, or might give, a value to: a call's results may also have sizes known before."""
+    found: list[sizes.Symbol] = []
+    for node in nodes:
+        if node.op is control.bind:
+            found += sizes.symbols(node.attrs["size"])
+        elif node.op is control.call and node.ordered:
+            before = {
+                *sizes.symbols(tuple(value.shape for value in node.inputs)),
+                *sizes.symbols(node.attrs["arguments"]),
+            }
+            found += [symbol for symbol in sizes.symbols(node.attrs["results"]) if symbol not in before]
+    return found
+
+
+def retyped(value: Value, shape: sizes.Shape) -> Value:
+    """`value`, with its sizes written in another way that is equal where it is used."""
+    for axis, size in enumerate(shape):
+        if value.shape[axis] != size:
+            value = ops.slice_(value, axis=axis, start=0, size=size, step=1)
+    return value
 
 
 def use_only_if_needed(graph: Graph, first: int = 0) -> list[int]:

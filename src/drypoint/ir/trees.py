@@ -141,13 +141,18 @@ class Tree:
 LEAF = Tree()
 
 
-def flatten(value: Any, is_leaf: Callable[[Any], bool]) -> tuple[list[Any], Tree]:
-    """Containers, and objects of classes written in Python, are taken apart. A cycle is a `ValueError`."""
+def flatten(
+    value: Any, is_leaf: Callable[[Any], bool], now: Callable[[Any], Any] = lambda part: part
+) -> tuple[list[Any], Tree]:
+    """Containers, and objects of classes written in Python, are taken apart. A cycle is a `ValueError`.
+
+    `now` gives what to take apart in the place of each.
+    """
     leaves: list[Any] = []
     inside: set[int] = set()
 
     def visit(part: Any) -> Tree:
-        if is_leaf(part) or (split := _split(part)) is None:
+        if is_leaf(part) or (split := _split(now(part))) is None:
             leaves.append(part)
             return LEAF
         if id(part) in inside:

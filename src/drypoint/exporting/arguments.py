@@ -1,0 +1,51 @@
+"""The arguments of the call to export: their names, their structure and their leaves."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from drypoint.ir import trees
+
+
+def signature_of(function: Any) -> inspect.Signature:
+    try:
+        return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+    except (TypeError, ValueError):
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def is_leaf(part: Any) -> bool:
+    return isinstance(part, torch.Tensor) or callable(part)
+
+
+class Arguments:
+    """`positional` names those that can be given by position. `groups` is as `read_dynamic_shapes` takes it."""
+
+    def __init__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        signature = signature_of(function)
+        try:
+            bound = signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise TypeError(f"the example does not fit the parameters {signature}: {error}") from None
+        self.groups: dict[str, Any] = {}
+        positional: list[str] = []
+        in_order = True
+        for name, parameter in signature.parameters.items():
+            if name not in bound:
+                in_order = False
+            elif parameter.kind is parameter.VAR_KEYWORD:
+                self.groups[name] = list(bound[name])
+            elif parameter.kind is parameter.VAR_POSITIONAL:
+                stem = name + "_" * any(other.startswith(f"{name}_") for other in (*bound, *kwargs))
+                self.groups[name] = tuple(f"{stem}_{number}" for number in range(len(bound[name])))
+                positional += self.groups[name]
+            else:
+                self.groups[name] = name
+                positional += [name] * (in_order and parameter.kind is not parameter.KEYWORD_ONLY)
+        self.positional = tuple(positional)
+        self.leaves, self.tree = trees.flatten((tuple(args), dict(kwargs)), is_leaf)
+        given, named = self.tree.children
+        self.by_name = dict(zip((*positional[: len(args)], *kwargs), given.children + named.children))
+        self.paths = [path for name, tree in self.by_name.items() for path in tree.paths(name)]

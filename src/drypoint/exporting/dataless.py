@@ -1,0 +1,156 @@
+"""A tracer for graphs that must hold for any data: it has no guards, and Python never gets a tensor's contents."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Callable
+from typing import Any, ClassVar, NoReturn
+
+import torch
+
+from drypoint._errors import CaptureError
+from drypoint.capture import probes, torch_internals
+from drypoint.capture.inputs import History
+from drypoint.capture.numbers import Deferred, Numbers, node_of
+from drypoint.capture.python import kinds
+from drypoint.capture.python.state import user_frame
+from drypoint.capture.recording import Refused
+from drypoint.capture.symbols import LIMIT, Knowledge
+from drypoint.capture.symnodes import COMPARISONS
+from drypoint.capture.tensors import Window
+from drypoint.capture.texts import Frozen
+from drypoint.capture.torch_tracer import TorchTracer
+from drypoint.exporting.paths import Failure
+from drypoint.ir import control, sizes
+from drypoint.ir import pointwise as pw
+from drypoint.ir.graph import Graph, Location, Value, cursor, scalar
+
+_OPTIMIZERS = os.path.dirname(torch.optim.__file__) + os.sep
+_SYMBOLIC = re.compile("symbolic|Sym[A-Z]")  # in the errors of operators that take only plain numbers
+_ADVICE = "write it with torch's operators, move it out of the exported code, or make it a custom operator."
+
+
+class _LateNumbers(Numbers):
+    early = False
+
+    def compute(self, function: Any, *args: Any) -> Any:
+        """Integers that are compared become sizes, so that what the comparison shows is known later on."""
+        if function in COMPARISONS and all(self.tracer.class_of(x) is int for x in args):
+            if cursor.graph is self.tracer.graph and all(node_of(x) or abs(x) < LIMIT for x in args):
+                args = tuple([self.of_size(self.as_size(x)) for x in args])
+        return super().compute(function, *args)
+
+
+def _is_exporting(t: TorchTracer) -> bool:
+    """torch's optimizers take it to mean that Dynamo is tracing them, and then compute otherwise."""
+    frame = user_frame()
+    return not (frame and frame.f_code.co_filename.startswith(_OPTIMIZERS))
+
+
+class DatalessTracer(TorchTracer):
+    trusted = (*TorchTracer.trusted, os.path.dirname(__file__) + os.sep)
+    answers: ClassVar[dict[int, Callable[..., Any]]] = {
+        id(function): _is_exporting for function in (torch.compiler.is_compiling, torch.compiler.is_exporting)
+    }
+
+    def __init__(self, graph: Graph, knowledge: Knowledge) -> None:
+        super().__init__(graph, knowledge, History(), False)
+        self.numbers = _LateNumbers(self)
+        self.problem: CaptureError | None = None
+
+    def guard(self, template: str, *operands: Any, label: str = "") -> None:
+        pass
+
+    def varies(self, number: int | float, source: Any) -> bool:
+        return False
+
+    def variable(self, number: int | float, source: Any) -> Any:
+        self.refuse("drawing from Python's own random generator")
+
+    def callee(self, function: Any) -> Any:
+        if answer := self.answers.get(id(function)):
+            return lambda: answer(self)
+        if type(function) is type and issubclass(function, BaseException):
+            make = super().callee(function)
+            return lambda *args, **kwargs: make(*self.unwatched(lambda: [*map(self._shown, args)]), **kwargs)
+        return super().callee(function)
+
+    def _shown(self, part: Any) -> Any:
+        """A part of an exception's message. Nothing is fixed for its sake."""
+        if type(part) is Deferred:
+            with contextlib.suppress(Exception):
+                return self.really(part.function, *self._shown(part.args))
+            return "(a message with values that are known only at run time)"
+        if type(part) in (*kinds.CONTAINERS, *kinds.TUPLES):
+            return self.mapped(part, self._shown)
+        if (node := node_of(part)) and node.size is not None:
+            return self.symbols.value(node.size)
+        return "?" if node or type(part) is Frozen else part
+
+    # Ways for a path to end
+
+    def place(self) -> Location | None:
+        self.locate()
+        return cursor.location
+
+    def stop(self, category: str, problem: str, hint: str) -> NoReturn:
+        if self.refusal is None:
+            self.problem = CaptureError(category, problem, *(self.place() or ("", 0))[:2], hint)  # type: ignore[arg-type]
+        self.refuse(problem)
+
+    def needs_data(self, problem: str) -> NoReturn:
+        self.stop("data-dependent", problem, "keep it a tensor or a size, or use drypoint.cond or while_loop.")
+
+    def eager_raises(self, error: Exception) -> NoReturn:
+        if self.refusal is None:
+            self.error = error
+        self.refuse(str(error))
+
+    def failed(self, error: Exception, operands: list[Any]) -> NoReturn:
+        if isinstance(error, RuntimeError | IndexError | ValueError) and not _SYMBOLIC.search(str(error)):
+            self.eager_raises(error)
+        super().failed(error, operands)
+
+    def failure(self, refused: Refused) -> Failure:
+        if refused.error and not self.problem:
+            return Failure(refused.error, True)
+        cause, file, line, *_ = refused.refusal
+        return Failure(
+            self.problem or CaptureError("unsupported", f"{cause} cannot be exported", file, line, _ADVICE), False
+        )
+
+    # Data. It serves only to guess the sizes that depend on it.
+
+    def has_data(self) -> bool:
+        return False
+
+    def evaluate(self, value: Value) -> torch.Tensor:
+        if self.evaluator.is_constant(value):
+            return super().evaluate(value)
+        if self.has_data():
+            with contextlib.suppress(Exception):
+                if (found := super().evaluate(value)).shape == tuple(map(self.symbols.value, value.shape)):
+                    return found
+        return self.really(probes.blank, Window.of(value.type), self.symbols.value, 1, torch.device("cpu"))
+
+    def fix_value(self, value: Value) -> torch.Tensor:
+        if not self.evaluator.is_constant(value):
+            self.needs_data("Python needs the value of a tensor, and a program must hold for any")
+        return self.evaluate(value)
+
+    def decide(self, condition: Value) -> bool:
+        return self.really(bool, self.fix_value(condition))
+
+    def size_of(self, value: Value, low: int = -LIMIT) -> sizes.Size:
+        guess = self.really(int, self.evaluate(value)) if self.has_data() else 2
+        symbol, size = self.symbols.bound_later(max(low, min(guess, LIMIT)), low, LIMIT)
+        if size == symbol:
+            control.bind(value, size=symbol)
+        else:
+            control.check(pw.eq(value, scalar(size, value.dtype)), error=True, message=f"an integer must be {size}")
+        return size
+
+    def ask(self, real: torch.Tensor, name: str) -> Any:
+        return torch_internals.without_mode(getattr, real, name)

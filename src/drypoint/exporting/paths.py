@@ -1,0 +1,198 @@
+"""Record each path through a call, and join the recordings at the branches where they part."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import linecache
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn
+
+from drypoint._errors import CaptureError
+from drypoint.exporting.conditions import Condition, satisfying
+from drypoint.exporting.findings import Findings, Reason
+from drypoint.exporting.merging import Irreconcilable, Path, merge
+from drypoint.ir import control
+from drypoint.ir.dtypes import DType
+from drypoint.ir.graph import Graph, Location, Node, Value, building, cursor, scalar
+from drypoint.ir.signature import Argument, ConstantArgument, ScalarArgument
+from drypoint.ir.trees import Tree
+
+MAX_PATHS = 64
+MAX_FORKS = 200  # on one path, those of assertions included
+_MAX_RESTARTS = 200
+_NUMBERS = {bool: DType.bool, int: DType.i64, float: DType.f64}
+
+
+class Restart(Exception):
+    """The findings have grown, and what was recorded without them is void."""
+
+
+class Plan(NamedTuple):
+    """How to answer the first forks, and values of the symbols that agree with that."""
+
+    answers: tuple[bool, ...]
+    values: dict[str, int]
+
+
+class Fork(NamedTuple):
+    """A branch on a `condition` on sizes, or else on a value. `facts` and `values` are as they were before it.
+
+    It is `faithful` if it is about the inputs' sizes, and those are the example's.
+    """
+
+    answer: bool
+    place: Location | None
+    condition: Condition | None = None
+    faithful: bool = False
+    facts: tuple[Condition, ...] = ()
+    values: dict[str, int] = {}  # noqa: RUF012
+
+
+class Failure(NamedTuple):
+    """A path that ends in an exception. If it is not `eager`'s, the path could not be recorded."""
+
+    error: BaseException
+    eager: bool
+
+
+@dataclass
+class Recording:
+    """One path, or several that are joined. `markers` are the nodes at which its forks are.
+
+    `results` has the outputs by their number, and what is overwritten by the input that it overwrites.
+    """
+
+    nodes: list[Node]
+    markers: list[Node]
+    structure: Tree
+    leaves: list[Argument]
+    results: dict[Hashable, Value]
+    modules: dict[str, Any] = field(default_factory=dict)
+
+
+Outcome = Recording | Failure
+
+
+class Explorer:
+    def __init__(self, findings: Findings, record: Callable[[Plan], tuple[list[Fork], Outcome]]) -> None:
+        self.findings, self.record = findings, record
+        self.count = 0
+        self.names = (f"either{number}" for number in itertools.count())
+
+    def run(self) -> Recording:
+        for _ in range(_MAX_RESTARTS):
+            try:
+                self.count = 0
+                self.findings.constraints.clear()
+                outcome = self._explore(Plan((), dict(self.findings.example)))
+            except Restart:
+                continue
+            if isinstance(outcome, Failure):
+                raise outcome.error
+            return outcome
+        raise CaptureError("dynamic-shapes", "the sizes keep turning out to be related", hint="make fewer dynamic.")
+
+    def _explore(self, plan: Plan) -> Outcome:
+        forks, outcome = self.record(plan)
+        self.count += isinstance(outcome, Recording)
+        if len(forks) > MAX_FORKS or self.count > MAX_PATHS:
+            self._give_up(forks)
+        for number in reversed(range(len(plan.answers), len(forks))):
+            fork = forks[number]
+            if isinstance(outcome, Failure) and (fork.faithful or not outcome.eager):
+                continue
+            values: dict[str, int] | None = fork.values
+            if fork.condition:
+                values = satisfying([*fork.facts, fork.condition.taken(not fork.answer)], fork.values)
+            if values is None:
+                outcome = _asserted(outcome, number, fork.answer, f"sizes with {fork.condition} were not recorded")
+            else:
+                other = self._explore(Plan((*(each.answer for each in forks[:number]), not fork.answer), values))
+                outcome = self._join(fork, number, outcome, other)
+        return outcome
+
+    def _join(self, fork: Fork, number: int, taken: Outcome, other: Outcome) -> Outcome:
+        if isinstance(taken, Recording) and isinstance(other, Recording):
+            try:
+                return self._merged(fork, number, *((taken, other) if fork.answer else (other, taken)))
+            except Irreconcilable as error:
+                hint = "make both sides give the same structure, dtypes and ranks."
+                other = Failure(error_at("unequal-branches", str(error), fork.place, hint), False)
+        if isinstance(other, Recording):
+            assert isinstance(taken, Failure)
+            return _asserted(other, number, not fork.answer, _summary(taken.error))
+        if fork.condition and fork.faithful:
+            problem = f"where {fork.condition.taken(not fork.answer)}, {_summary(other.error)}"
+            self.findings.assumed[fork.condition.taken(fork.answer)] = Reason(fork.place, problem, not other.eager)
+            raise Restart
+        return _asserted(taken, number, fork.answer, _summary(other.error)) if other.eager else other
+
+    def _merged(self, fork: Fork, number: int, yes: Recording, no: Recording) -> Recording:
+        if yes.structure != no.structure:
+            raise Irreconcilable(f"the sides of a branch give different structures: {yes.structure} and {no.structure}")
+        leaves = [_common_leaf(position, yes, no) for position in range(len(yes.leaves))]
+        keys = list(dict.fromkeys([*yes.results, *no.results]))
+        paths: Any = [Path(side.nodes, [side.results.get(key, key) for key in keys]) for side in (yes, no)]  # type: ignore[arg-type]
+        zero = fork.condition.gap if fork.condition and fork.condition.relation == "==" else 0
+        markers = yes.markers[number], no.markers[number]
+        nodes, results = merge(*paths, markers, self.names, zero)
+        modules = no.modules | yes.modules
+        return Recording(nodes, yes.markers[:number], yes.structure, leaves, dict(zip(keys, results)), modules)
+
+    def _give_up(self, forks: list[Fork]) -> NoReturn:
+        place, repeats = collections.Counter(fork.place for fork in forks).most_common(1)[0]
+        line = linecache.getline(place.file, place.line).split() if place else []
+        looping = repeats > MAX_PATHS // 2 or line[:1] == ["while"]
+        symbols = {s.name for f in forks if f.condition and f.place == place for s in f.condition.symbols}
+        if symbols and symbols <= self.findings.example.keys():
+            for name in symbols:
+                self.findings.knowledge.definitions[name] = self.findings.example[name]
+                self.findings.note(name, Reason(place, f"it steers more than {MAX_PATHS} paths", True))
+            raise Restart
+        if looping:
+            problem = (
+                "this loop depends on the value of a tensor, and a program cannot hold a Python loop of unknown length"
+            )
+            raise error_at(
+                "unbounded-loop", problem, place, "write it with drypoint.while_loop(cond_fn, body_fn, carried)."
+            )
+        problem = f"the branches on tensors' values make more than {MAX_PATHS} paths"
+        raise error_at("too-many-paths", problem, place, "write some of them with drypoint.cond or torch.where.")
+
+
+def error_at(category: str, problem: str, place: Location | None, hint: str) -> CaptureError:
+    return CaptureError(category, problem, *(place[:2] if place else ("", 0)), hint)
+
+
+def _summary(error: BaseException) -> str:
+    return error.args[1] if isinstance(error, CaptureError) else f"the code raises {type(error).__name__}: {error}"
+
+
+def _asserted(outcome: Outcome, number: int, answer: bool, message: str) -> Outcome:
+    """Only this side of a fork is in the program."""
+    if isinstance(outcome, Recording):
+        marker = outcome.markers[number]
+        with building(Graph("")) as graph:
+            cursor.location = marker.location
+            control.check(marker.inputs[0] if answer else ~marker.inputs[0], error=True, message=message)
+        position = outcome.nodes.index(marker)
+        outcome.nodes[position : position + 1] = graph.nodes
+    return outcome
+
+
+def _common_leaf(position: int, *sides: Recording) -> Argument:
+    """Python numbers that differ become scalars of the graph."""
+    first, second = (side.leaves[position] for side in sides)
+    if repr(first) == repr(second):
+        return first
+    for side in sides:
+        leaf = side.leaves[position]
+        if isinstance(leaf, ConstantArgument) and type(leaf.value) in _NUMBERS:
+            with building(Graph("", nodes=side.nodes)):
+                side.results[position] = scalar(leaf.value, _NUMBERS[type(leaf.value)])
+        elif not isinstance(leaf, ScalarArgument):
+            shown = [repr(each.value) if isinstance(each, ConstantArgument) else "a tensor" for each in (first, second)]
+            raise Irreconcilable(f"one side of a branch gives {shown[0]}, and the other {shown[1]}")
+    return ScalarArgument("")

@@ -1,0 +1,146 @@
+"""Branches and loops: written with the control-flow functions, and written in Python."""
+
+import pytest
+import torch
+from torch import nn
+
+import drypoint
+from tests.exporting.support import assert_agrees, assert_exports, count, rows
+from tests.helpers import assert_compiles, assert_same
+
+ROWS = ({0: drypoint.Dim("rows")},)
+SIGNS = [(sign * torch.rand(3, 4),) for sign in (1, -1, 5, -5)]
+LAYER = nn.Linear(4, 4)
+
+
+def branching(x, cond=drypoint.cond):
+    def inner(y):
+        return cond(y.max() > 1, lambda z: {"y": z.sin()}, lambda z: {"y": LAYER(z) + x}, (y,))
+
+    return cond(x.sum() > 0, inner, lambda y: {"y": y.abs().add_(1)}, (x,))["y"]
+
+
+def looping(x, while_loop=drypoint.while_loop):
+    return while_loop(lambda n, y: y.abs().sum() < 100, lambda n, y: (n + 1, y * 2 + x), (torch.tensor(0), x))
+
+
+def mapping(x):
+    return drypoint.map(lambda row, gain: (LAYER(row) * gain, row.sum()), x, x.mean())
+
+
+CONTROL = {
+    "cond": branching,
+    "torch.cond": lambda x: branching(x, torch.cond),
+    "while_loop": looping,
+    "torch.while_loop": lambda x: looping(x, torch.while_loop),
+    "map": mapping,
+    "cond that writes": lambda x: drypoint.cond(x.sum() > 0, lambda: x[0].add_(1)[:2], lambda: x[0] * 2),
+    "cond on a size": lambda x: drypoint.cond(x.shape[0] > 2, torch.sin, torch.cos, (x,)),
+}
+
+
+@pytest.mark.parametrize("name", CONTROL)
+def test_control_flow_exports(name):
+    eager = CONTROL[name.removeprefix("torch.")]
+    program = drypoint.export(CONTROL[name], SIGNS[0], dynamic_shapes=ROWS)
+    assert count(program, "cond") + count(program, "while_loop")
+    assert_agrees(program, eager, *SIGNS, *rows(1, 6))
+
+
+@pytest.mark.parametrize("name", ["cond", "while_loop", "map"])
+def test_control_flow_compiles_once(name):
+    fast = assert_compiles(CONTROL[name], *SIGNS[0])
+    with torch.no_grad():
+        assert_same([fast(*case) for case in SIGNS], [CONTROL[name](*case) for case in SIGNS])
+    assert drypoint.explain(fast).recordings == 1
+
+
+def test_the_inputs_of_a_branch_are_named_after_its_operands():
+    (node,) = drypoint.export(branching, SIGNS[0]).graph.find("cond")[:1]
+    assert {port.value.name for port in node.attrs["then"].inputs} == {"x", "p_LAYER_weight", "p_LAYER_bias"}
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: drypoint.cond(x.sum() > 0, lambda: x, lambda: (x, x)), "structure"),
+        (lambda x: drypoint.cond(x.sum() > 0, lambda: x, lambda: x.int()), "i32"),
+        (lambda x: drypoint.map(lambda row: x.add_(1), x), "from outside"),
+        (lambda x: drypoint.while_loop(lambda y: y.sum() > 0, lambda y: (y[1:],), (x,)), r"f32\[2, 4\]"),
+    ],
+)
+def test_control_flow_that_a_graph_cannot_hold(function, message):
+    with pytest.raises(drypoint.CaptureError, match=message):
+        drypoint.export(function, SIGNS[0])
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.small, self.last = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 2)
+        self.register_buffer("skipped", torch.zeros(()))
+
+    def forward(self, x):
+        y = self.first(x)
+        if x.sum() > 0:
+            y = y.relu() if x.max().item() > 1 else self.small(y)
+        else:
+            self.skipped += 1
+        return self.last(y), self.skipped + 0
+
+
+def test_a_python_if_on_a_value_becomes_a_cond():
+    program = assert_exports(Gated(), *SIGNS, *rows(1, 8), dynamic_shapes=ROWS)
+    assert count(program, "cond") == 2 and len(program.graph.find("linear")) == 3
+
+
+def test_sides_may_differ_in_size_and_in_numbers():
+    assert_exports(lambda x: (x[:1], 1) if x.sum() > 0 else (x, 2), *SIGNS)
+
+
+def test_a_side_that_raises_becomes_an_assertion():
+    def function(x):
+        if x.min() < 0:
+            raise ValueError("negative input")
+        return x.sqrt()
+
+    program = assert_exports(function, SIGNS[0])
+    with pytest.raises((RuntimeError, ValueError), match="negative input"):
+        program.module()(*SIGNS[1])
+
+
+def test_a_bounded_loop_with_an_early_exit():
+    def function(x):
+        for _ in range(6):
+            if x.abs().max() > 6:
+                break
+            x = x * 2
+        return x
+
+    assert_exports(function, *SIGNS, (torch.zeros(3, 4),))
+
+
+def unbounded(x):
+    while x.norm() > 1e-3:
+        x = x / 2
+    return x
+
+
+def many(x):
+    for column in range(12):
+        x = x + 1 if x[0, column % 4] > 0 else x * 2
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (unbounded, r"unbounded-loop(.|\n)*while x.norm\(\) > 1e-3:(.|\n)*drypoint.while_loop"),
+        (many, r"more than \d+ paths(.|\n)*drypoint.cond"),
+        (lambda x: x if x.sum() > 0 else (x, x), "different structures"),
+        (lambda x: x if x.sum() > 0 else x[0], "rank"),
+    ],
+)
+def test_python_control_flow_that_does_not_export(function, message):
+    with pytest.raises(drypoint.CaptureError, match=message):
+        drypoint.export(function, SIGNS[0])
