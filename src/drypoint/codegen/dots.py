@@ -6,6 +6,7 @@ from drypoint.codegen.builder import Index, Pointer, Reg
 from drypoint.codegen.halves import load_wide, multiply_add
 from drypoint.codegen.shuffles import sum_each
 from drypoint.ir.kernels import summed_in
+from drypoint.ir.plan import ALIGNMENT
 from drypoint.ir.sizes import Size
 
 
@@ -16,10 +17,21 @@ def dot_products(
     k, dtype, count = rows[0].k, summed_in(rows[0].dtype), len(columns)
     lanes = k.target.lanes(dtype)
     sums = [k.literal(0, dtype).widen(lanes)] * (len(rows) * count)
-    for index, mask in k.vectors(0, k.size(depth), lanes, depth, sums):
-        places = [column + index for column in columns]
-        for place in () if ahead is None else places:
-            (place + (ahead or 0)).prefetch()
-        xs, ys = [load_wide(row + index, lanes, mask) for row in rows], [load_wide(y, lanes, mask) for y in places]
+
+    def add(index: Index, mask: Reg | None = None) -> None:
+        xs, ys = ([load_wide(start + index, lanes, mask) for start in starts] for starts in (rows, columns))
         sums[:] = [multiply_add(x, y, sums[i * count + j]) for i, x in enumerate(xs) for j, y in enumerate(ys)]
+
+    line = ALIGNMENT // columns[0].dtype.itemsize
+    done: Index = 0
+    if ahead is not None:
+        done = k.size(depth) // line * line
+        for index in k.loop(0, done, line, sums):
+            for column in columns:
+                (column + (index + ahead)).prefetch()
+            for start in range(0, line, lanes):
+                add(index + start)
+    if ahead is None or depth % line != 0:
+        for index, mask in k.vectors(done, k.size(depth), lanes, depth, sums):
+            add(index, mask)
     return [sum_each(sums[first : first + count]) for first in range(0, len(sums), count)]
