@@ -89,6 +89,8 @@ class Point:
         k = self.k
         if expr.op == "literal":
             return k.literal(expr.number, expr.dtype)
+        if expr.op == "number":
+            return k.scalar(k.size(expr.offset)).convert("bitcast", expr.dtype)
         if expr.op == "index":
             first = k.scalar(k.offset(self.point, expr.strides) + k.size(expr.offset))
             return first if self._step(expr) == 0 else first + self._spread(self._step(expr))

@@ -19,7 +19,7 @@ from drypoint.ir.sizes import Shape, Size, ceil_div, hint, product
 _CHUNK = 2048  # a longer innermost axis is cut into items of this many elements
 _LONG_SUM = 2048  # a float32 accumulator that would take more terms than this is a float64
 _ACCUMULATORS = 4  # independent ones hide the latency of a reduction
-_CHEAP = frozenset("load literal index cast add sub mul fma neg where maximum minimum relu eq ne lt le gt ge".split())
+_CHEAP = frozenset("load literal number index cast add sub mul fma neg where maximum minimum relu eq ne lt le gt ge".split())
 
 # Of the outermost reduced axis: the part to do, or None for all of it.
 _Part = tuple[Index, Index] | None

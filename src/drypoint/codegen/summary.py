@@ -18,7 +18,7 @@ from drypoint.ir.kernels import (
 )
 from drypoint.ir.sizes import Shape, Size, product
 
-_SILENT = ("load", "literal", "index", "result")
+_SILENT = ("load", "literal", "number", "index", "result")
 _NAMED_OPS = 8
 
 

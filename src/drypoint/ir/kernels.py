@@ -74,6 +74,7 @@ class Expr(NamedTuple):
     - `load`: the element of `buffer` at that index. With `args = (shift, guard)`, `shift` is added to the index,
       and where `guard` is false nothing is read and the result is zero.
     - `literal`: the number written in `text`. Text keeps 0.0 and -0.0 apart, and NaN equal to itself.
+    - `number`: the 64 bits of `offset`, a symbol that each step gives a value.
     - `pair`: its two arguments, as a `PAIR`.
     - `cast`, and `result`, which stands for what the enclosing kernel computes.
     """
@@ -278,13 +279,13 @@ def _collect(items: Any, found: list[Expr]) -> None:
             _collect(item, found)
 
 
-def map_leaves(item: Any, change: Callable[[Expr], Expr]) -> Any:
-    """`item` with `change` applied to what `leaves` yields, innermost first."""
+def map_leaves(item: Any, change: Callable[[Expr], Expr], ops: frozenset[str] = _LEAVES) -> Any:
+    """`item` with `change` applied to what `leaves` yields, or to other `ops`, innermost first."""
     if type(item) is Expr:
         if item.args:
-            item = _new(Expr, (*item[:2], tuple([map_leaves(arg, change) for arg in item.args]), *item[3:]))
-        return change(item) if item.op in _LEAVES else item
-    return _new(type(item), [map_leaves(part, change) if isinstance(part, tuple) else part for part in item])
+            item = _new(Expr, (*item[:2], tuple([map_leaves(arg, change, ops) for arg in item.args]), *item[3:]))
+        return change(item) if item.op in ops else item
+    return _new(type(item), [map_leaves(part, change, ops) if isinstance(part, tuple) else part for part in item])
 
 
 def restride(item: Any, change: Callable[[Shape], Shape]) -> Any:

@@ -24,7 +24,6 @@ DRIVER = "run"
 # Kernels that measure the machine. An item is `PROBE` operations of the first, or bytes of the second.
 MULTIPLIER, READER, PROBE = "multiplier", "reader", 1 << 20
 ALIGNMENT = 64
-LOOP_LENGTH = Symbol("#", 1, hint=4096)  # no graph can have a symbol of this name
 
 
 class Address(NamedTuple):
@@ -42,14 +41,19 @@ class Argument(NamedTuple):
 class Step(NamedTuple):
     """The step after a `detached` one may begin while that one, and any before it, still run.
 
-    `length` is the value of `LOOP_LENGTH`, for a kernel that loops of several lengths share.
+    `numbers` are the values of its kernel's `step_number` symbols.
     """
 
     kernel: int
     addresses: tuple[Address, ...]
     locations: tuple[Location, ...] = ()
     detached: bool = False
-    length: int = 0
+    numbers: tuple[int, ...] = ()
+
+
+def step_number(position: int) -> Symbol:
+    """No graph can have a symbol of such a name."""
+    return Symbol(f"#{position}", hint=4096)
 
 
 class HostStep(NamedTuple):

@@ -24,7 +24,6 @@ from drypoint.ir.kernels import (
 )
 from drypoint.ir.plan import (
     HEADER,
-    LOOP_LENGTH,
     STATUS_ADDRESS,
     Address,
     Argument,
@@ -36,13 +35,13 @@ from drypoint.ir.plan import (
     Step,
     stage_of,
 )
-from drypoint.ir.sizes import Size, Symbol, hint, of, product, symbols
+from drypoint.ir.sizes import Size, Symbol, hint, product, symbols
 from drypoint.passes.copies import can_fail
 from drypoint.passes.lazy import Program
+from drypoint.passes.share import share_kernels
 
 # The classes of size in which a free region is looked for, nearest first. A large one is kept for a large buffer.
 _GAPS = (0, 1, -1, 2, -2, 3, 4, -3, -4, 5, 6, -5, -6)
-_SHARED_LENGTHS = 3  # loops that differ only in length share a kernel once they have this many
 
 
 def _bytes(buffer: Buffer) -> Size:
@@ -129,29 +128,6 @@ def _flat(kernel: Kernel) -> Kernel:
     return kernel
 
 
-def _share_lengths(kernels: Sequence[Kernel], *sequences: list[Any]) -> list[Kernel]:
-    """The kernels that are left when loops of several lengths, such as an optimizer's, take theirs from the step."""
-    alike: dict[object, list[int]] = defaultdict(list)
-    for number, kernel in enumerate(kernels):
-        flat = isinstance(kernel, Loop) and len(kernel.shape) == 1 and not kernel.reduced and not kernel.serial
-        alike[kernel.stores if flat and not any(symbols(kernel)) else number].append(number)  # type: ignore[union-attr]
-    kept: list[Kernel] = []
-    changes: dict[int, dict[str, Any]] = {}
-    for numbers in alike.values():
-        for number in numbers:
-            kernel = kernels[number]
-            if len(numbers) < _SHARED_LENGTHS or not isinstance(kernel, Loop):
-                kept.append(kernel)
-                changes[number] = {"kernel": len(kept) - 1}
-                continue
-            if number == numbers[0]:
-                kept.append(kernel._replace(shape=(of(LOOP_LENGTH),)))
-            changes[number] = {"kernel": len(kept) - 1, "length": kernel.shape[0]}
-    for steps in sequences:
-        steps[:] = [step._replace(**changes[step.kernel]) if type(step) is Step else step for step in steps]
-    return kept
-
-
 def _detach(steps: list[Any], tasks: Sequence[Any], words: dict[Buffer, int]) -> None:
     """Drop the wait between two steps where the second shares no memory with what may still run, but for reading."""
     reading: set[int] = set()
@@ -214,7 +190,7 @@ def plan_memory(program: Program, given: Iterable[Symbol]) -> Plan:
     setup_arena, arena = frame.share(setup_uses, {}), frame.share(uses, late)
     setup, steps = [frame.step(step) for step in program.setup], [frame.any_step(step) for step in flat]
     outputs = [(TensorType(buffer.dtype, shape), strides) for buffer, shape, strides in program.outputs]
-    kernels = _share_lengths([kernel for _, kernel in frame.kernels], setup, steps)
+    kernels = share_kernels([kernel for _, kernel in frame.kernels], setup, steps)
     _detach(steps, flat, frame.words)
     words = next(frame.next_word)
     return Plan(kernels, setup, steps, words, constants, setup_arena, arena, outputs, program.checks, late)

@@ -10,7 +10,7 @@ import numpy as np
 
 from drypoint.ir import plan as words
 from drypoint.ir.plan import ALIGNMENT, Address, Jump, Launch, Region, Step, stage_of
-from drypoint.ir.sizes import Size, evaluate, evaluator, of
+from drypoint.ir.sizes import Size, evaluator, of, substitute
 
 _PAGE, _HUGE_PAGE = 4096, 2 << 20
 
@@ -92,11 +92,11 @@ class Layout:
         addresses: Sequence[Address] = ()
         if type(step) is Step:
             function, launch = launches[step.kernel]
-            sizes = [launch.items, *map(of, launch.symbols)]
-            if step.length:
-                sizes = [evaluate(size, lambda symbol: step.length) for size in sizes]
-            head = [function, sizes[0], launch.grain]
-            addresses = (*step.addresses, *(Address(words.ZERO, size) for size in sizes[1:]))
+            given = {words.step_number(position): value for position, value in enumerate(step.numbers)}
+            sizes = [given.get(symbol, of(symbol)) for symbol in launch.symbols]
+            items = substitute(launch.items, lambda symbol: given.get(symbol, of(symbol))) if given else launch.items
+            head = [function, items, launch.grain]
+            addresses = (*step.addresses, *(Address(words.ZERO, size) for size in sizes))
         elif type(step) is Jump:
             head, addresses = [words.JUMP, 0, 1], [step.condition]
         else:
