@@ -40,7 +40,8 @@ class RandomGraph:
         return self.rng.choice(self.values[-3:] if self.rng.random() < 0.6 else self.values)
 
     def grow(self):
-        rules = [self.pointwise] * 5 + [self.reduce] * 2 + [self.view, self.matmul, self.update, self.join]
+        rules = [self.pointwise] * 5 + [self.reduce] * 2 + [self.view, self.matmul, self.join, self.index]
+        rules += [self.update, self.overwrite]
         try:
             value = self.rng.choice(rules)(self.pick())
         except (IRError, IndexError, ValueError):  # the operands do not suit the op
@@ -80,6 +81,17 @@ class RandomGraph:
         part = self.rng.choice([y for y in self.values if x.rank and y.shape[1:] == x.shape[1:] and y.rank == x.rank])
         part, strides = ops.slice_(part, axis=0, start=0, size=1, step=1), dense(x.shape)
         return ops.update(x, part, strides=strides, offset=strides[0] * self.rng.choice([0, x.shape[0] - 1]))
+
+    def overwrite(self, x):
+        """Every element, in another order."""
+        part = self.rng.choice([y for y in self.values if sizes.product(y.shape) == sizes.product(x.shape)])
+        strides = dense(part.shape, self.rng.sample(range(part.rank), part.rank))
+        return ops.update(x, part, strides=strides, offset=0)
+
+    def index(self, x):
+        places = pw.fmod(ops.iota(size=x.shape[0]) * self.rng.choice([1, 2]), x.shape[0])
+        rows = ops.gather(self.rng.choice([y for y in self.values if y.type == x.type]), places)
+        return rows if self.rng.random() < 0.5 else ops.scatter(x, rows, places, combine="maximum")
 
     def join(self, x):
         """Shifted along an axis, with padding or a part of another value coming in."""

@@ -169,6 +169,10 @@ class Pointer:
             result = result.derive(f"insertelement {result}, {(self + step * lane).load()}, i32 {lane}")
         return result
 
+    def store_spaced(self, value: Reg, step: Index) -> None:
+        for lane in range(value.width):
+            (self + step * lane).store(value.shuffle(value, [lane]))
+
     def store(self, value: Reg, mask: Reg | None = None, offsets: Reg | None = None) -> None:
         value = value.convert("zext", DType.u8) if self.dtype is DType.bool else value
         if mask is None and offsets is None:

@@ -17,8 +17,8 @@ from drypoint.ir.sizes import Size, at_most, ceil_div, hint, maximum, product, r
 from drypoint.ir.strides import dense
 
 _RESIDENT = 1 << 19  # bytes of an operand that stay in a core's cache while the other one passes
+_STREAMED = 1 << 17  # bytes from which the operand of dot products is taken to come from main memory
 _DOT_ROWS, _DOT_SUMS = 4, 8
-_DOT_AHEAD = 8192  # bytes
 
 _Block = tuple[Pointer, int]  # of results: where it begins, and the distance between its rows
 
@@ -170,19 +170,25 @@ def _vectors(
 def _dots(k: KernelFunction, a: _Side, b: _Side, block: _Block) -> None:
     """For few rows: both operands are read in place, along the depth."""
     result, step = block
-    lanes, across = k.target.lanes(result.dtype), b.free.strides[-1]
+    lanes = k.target.lanes(result.dtype)
     height = min(hint(a.free.size), _DOT_ROWS * k.target.vectors // 4) if isinstance(a.free.size, int) else 1
     group = min(lanes, _DOT_SUMS if height == 1 else _DOT_SUMS // 2)
-    groups_ahead = hint(ceil_div(_DOT_AHEAD, max(1, group * hint(b.depth.size) * b.base.dtype.itemsize)))
-    ahead = None if b.resident else k.size(across * (group * groups_ahead))
+    # The columns of a large `b` that go together lie far apart, so that each is a long stream for the prefetcher.
+    streamed = hint(b.free.size * b.depth.size) * b.base.dtype.itemsize > _STREAMED
+    groups = (b.extent + (group - 1)) // group
 
-    def starts(side: _Side, first: Index, count: int) -> list[Pointer]:
+    def starts(side: _Side, first: Index, count: int, apart: Index = 1) -> list[Pointer]:
         even = side.free.size % count == 0 and side.block % count == 0
-        numbers = [first + i if even else k.min(first + i, side.extent - 1) for i in range(count)]
+        numbers = [first + apart * i if even else k.min(first + apart * i, side.extent - 1) for i in range(count)]
         return [side.base + side.free.offset(k, side.first + number) for number in numbers]
 
-    for column in k.loop(0, b.extent, group):
-        columns = starts(b, column, group)
+    for number in k.loop(0, groups):
+        column = number if streamed else number * group
+        columns = starts(b, column, group, groups if streamed else 1)
         for row in k.loop(0, a.extent, height):
-            for i, sums in enumerate(dot_products(starts(a, row, height), columns, a.depth.size, ahead)):
-                (result + ((row + i) * step + column)).store(sums)
+            for i, sums in enumerate(dot_products(starts(a, row, height), columns, a.depth.size, streamed)):
+                place = result + ((row + i) * step + column)
+                if streamed:
+                    place.store_spaced(sums, groups)
+                else:
+                    place.store(sums)

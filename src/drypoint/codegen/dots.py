@@ -9,11 +9,11 @@ from drypoint.ir.kernels import summed_in
 from drypoint.ir.plan import ALIGNMENT
 from drypoint.ir.sizes import Size
 
+_LINES_AHEAD = 3
 
-def dot_products(
-    rows: Sequence[Pointer], columns: Sequence[Pointer], depth: Size, ahead: Index | None = None
-) -> list[Reg]:
-    """For each row, the vector of its products with the columns. Each column is prefetched `ahead` elements on."""
+
+def dot_products(rows: Sequence[Pointer], columns: Sequence[Pointer], depth: Size, streamed: bool = False) -> list[Reg]:
+    """For each row, the vector of its products with the columns. Those are prefetched if they are `streamed`."""
     k, dtype, count = rows[0].k, summed_in(rows[0].dtype), len(columns)
     lanes = k.target.lanes(dtype)
     sums = [k.literal(0, dtype).widen(lanes)] * (len(rows) * count)
@@ -24,14 +24,14 @@ def dot_products(
 
     line = ALIGNMENT // columns[0].dtype.itemsize
     done: Index = 0
-    if ahead is not None:
+    if streamed:
         done = k.size(depth) // line * line
         for index in k.loop(0, done, line, sums):
             for column in columns:
-                (column + (index + ahead)).prefetch()
+                (column + (index + _LINES_AHEAD * line)).prefetch()
             for start in range(0, line, lanes):
                 add(index + start)
-    if ahead is None or depth % line != 0:
+    if not streamed or depth % line != 0:
         for index, mask in k.vectors(done, k.size(depth), lanes, depth, sums):
             add(index, mask)
     return [sum_each(sums[first : first + count]) for first in range(0, len(sums), count)]

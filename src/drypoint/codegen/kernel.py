@@ -133,7 +133,11 @@ class Point:
         if target in self.known:  # what was worked out from the old contents no longer holds
             self.known = {expr: reg for expr, reg in self.known.items() if target not in leaves(expr)}
         self.known[target] = value
-        if target.buffer.role != "register":
+        if target.buffer.role == "register":
+            return
+        if not target.args and self.mask is None and (step := self._step(target)) not in (0, 1):
+            self.k.address(target, self.point).store_spaced(value.widen(self.width), self.k.size(step))
+        else:
             address, offsets = self._locate(target)
             address.store(value.widen(self.width), self.mask, offsets)
 

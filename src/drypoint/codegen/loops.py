@@ -11,7 +11,7 @@ from drypoint.ir import sizes
 from drypoint.ir import strides as layout
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import OPS
-from drypoint.ir.kernels import Expr, Loop, Rows, Store, leaves, reshaped
+from drypoint.ir.kernels import Expr, Loop, Rows, Scan, Store, leaves, reshaped
 from drypoint.ir.plan import ALIGNMENT, Launch
 from drypoint.ir.pointwise import where
 from drypoint.ir.sizes import Shape, Size, ceil_div, hint, product
@@ -19,7 +19,9 @@ from drypoint.ir.sizes import Shape, Size, ceil_div, hint, product
 _CHUNK = 2048  # a longer innermost axis is cut into items of this many elements
 _LONG_SUM = 2048  # a float32 accumulator that would take more terms than this is a float64
 _ACCUMULATORS = 4  # independent ones hide the latency of a reduction
-_CHEAP = frozenset("load literal number index cast add sub mul fma neg where maximum minimum relu eq ne lt le gt ge".split())
+_CHEAP = frozenset(
+    "load literal number index cast add sub mul fma neg where maximum minimum relu eq ne lt le gt ge".split()
+)
 
 # Of the outermost reduced axis: the part to do, or None for all of it.
 _Part = tuple[Index, Index] | None
@@ -101,6 +103,23 @@ def emit_rows(k: KernelFunction, rows: Rows) -> Launch:
     return k.finish(rows.length, cycles)
 
 
+def emit_scan(k: KernelFunction, scan: Scan) -> Launch:
+    """Floats are accumulated in float64, as torch does."""
+    ((target, term, combine),), (*outer, length) = scan.stores, scan.shape
+    dtype = DType.f64 if target.dtype.kind == "f" else target.dtype
+    width, breadth = (2 * k.target.lanes(target.dtype), outer.pop()) if scan.across else (1, 1)
+    items = (*outer, ceil_div(breadth, width))
+    for *point, number in k.items(items):
+        mask = None if breadth % width == 0 else k.first_lanes(k.size(breadth) - number * width, width)
+        point += [number * width] * scan.across
+        total = [_neutral(k, str(combine), dtype).widen(width)]
+        for index in k.loop(0, k.size(length), 1, total):
+            at = Point(k, [*point, index], None, -2, width, mask)
+            total[0] = OPS[str(combine)](total[0], emit_cast(at.value(term), dtype))
+            at.write(target, emit_cast(total[0], target.dtype))
+    return k.finish(product(items), hint(length) * (3 + _cost(term)))
+
+
 def _map(k: KernelFunction, stores: Sequence[Store], outer: list[Index], shape: Shape) -> None:
     if not shape:
         Point(k, outer).run(stores)
@@ -139,8 +158,12 @@ def _identity(k: KernelFunction, store: Store, terms: Size, width: int) -> Reg:
     dtype = store.target.dtype
     if dtype is DType.f32 and store.combine == "add" and not sizes.at_most(terms, _LONG_SUM):
         dtype = DType.f64
+    return _neutral(k, str(store.combine), dtype).widen(width)
+
+
+def _neutral(k: KernelFunction, combine: str, dtype: DType) -> Reg:
     low, high = dtype.limits
-    return k.literal({"add": 0, "mul": 1, "maximum": low, "minimum": high}[str(store.combine)], dtype).widen(width)
+    return k.literal({"add": 0, "mul": 1, "maximum": low, "minimum": high}[combine], dtype)
 
 
 def _accumulate(stores: Sequence[Store], point: Point, totals: list[Reg], first: int, identities: list[Reg]) -> None:

@@ -10,12 +10,12 @@ from drypoint.codegen.contraction import emit_contraction
 from drypoint.codegen.driver import emit_driver
 from drypoint.codegen.kernel import KernelFunction
 from drypoint.codegen.limits import emit_limits
-from drypoint.codegen.loops import emit_loop, emit_rows
+from drypoint.codegen.loops import emit_loop, emit_rows, emit_scan
 from drypoint.codegen.pack import emit_pack
 from drypoint.codegen.scalar import emit_pointwise
 from drypoint.codegen.sort import emit_sort
 from drypoint.codegen.summary import summarise
-from drypoint.ir.kernels import Attention, AttentionBackward, Contraction, Kernel, Loop, Pack, Rows, Sort, Target
+from drypoint.ir.kernels import Attention, AttentionBackward, Contraction, Kernel, Loop, Pack, Rows, Scan, Sort, Target
 from drypoint.ir.plan import Launch, kernel_name
 
 _EMITTERS: dict[type, Callable[[KernelFunction, Any], Launch]] = {
@@ -25,6 +25,7 @@ _EMITTERS: dict[type, Callable[[KernelFunction, Any], Launch]] = {
     Pack: emit_pack,
     Attention: emit_attention,
     AttentionBackward: emit_attention_backward,
+    Scan: emit_scan,
     Sort: emit_sort,
 }
 

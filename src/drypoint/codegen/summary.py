@@ -12,6 +12,7 @@ from drypoint.ir.kernels import (
     Loop,
     Pack,
     Rows,
+    Scan,
     Sort,
     Store,
     leaves,
@@ -51,6 +52,8 @@ def summarise(kernel: Kernel) -> tuple[str, Size, Size]:
         case Pack(batch=batch, lanes=lanes, depth=depth):
             sizes = (*batch, product(lanes), product(depth))
             return f"pack {_sizes(sizes)}", 0, 2 * product(sizes) * kernel.stores[0].target.dtype.itemsize
+        case Scan(shape=shape):
+            return f"scan {_sizes(shape)}{_formula(kernel.stores)}", product(shape), _bytes(shape, kernel.stores)
         case Sort(shape=shape):
             return f"sort {_sizes(shape)}", 0, _bytes(shape, kernel.stores)
 

@@ -216,6 +216,14 @@ class AttentionBackward(NamedTuple):
     stores: tuple[Store, ...]
 
 
+class Scan(NamedTuple):
+    """The store's running `combine` along the last axis. With `across`, the axis before that goes in vectors."""
+
+    shape: Shape
+    across: bool
+    stores: tuple[Store]
+
+
 class Sort(NamedTuple):
     """The positions that put the last axis of the load in order."""
 
@@ -254,7 +262,7 @@ class While(NamedTuple):
     body: tuple[Any, ...]
 
 
-Kernel = Loop | Rows | Contraction | Pack | Attention | AttentionBackward | Sort
+Kernel = Loop | Rows | Contraction | Pack | Attention | AttentionBackward | Scan | Sort
 Task = Kernel | HostCall | Bind | Branch | While
 
 _LEAVES = frozenset({"load", "index"})

@@ -18,6 +18,7 @@ from drypoint.ir.kernels import (
     HostCall,
     Loop,
     Pack,
+    Scan,
     Sort,
     Store,
     Target,
@@ -298,15 +299,11 @@ def _reduce(s: _Scheduler, x: Lazy, *, combine: str, axes: tuple[int, ...]) -> L
 
 @_rule(ops.scan)
 def _scan(s: _Scheduler, x: Lazy, *, combine: str, axis: int) -> Lazy:
-    dtype = DType.f64 if x.expr.dtype.kind == "f" else x.expr.dtype  # as torch accumulates
-    order = x.order()
-    result = s.copy(Lazy(x.shape, _apply("cast", dtype, x.expr)), [], order)
-    rest = layout.replaced(x.shape, axis, sizes.maximum(x.shape[axis] - 1, 0))
-    before, after = (result.view(rest, lambda old: old, (*[0] * axis, start)).expr for start in (0, 1))
-    if 0 not in rest:
-        stores = permuted((Store(after, before, combine),), order)
-        s.emit(Loop(layout.pick(rest, order), stores, serial=order.index(axis) + 1))
-    return Lazy(x.shape, _apply("cast", x.expr.dtype, result.expr), 1)
+    order = [other for other in x.order() if x.shape[other] != 1 or other == axis]
+    result = s.allocate(x.expr.dtype, x.shape, layout.dense(x.shape, order), [x])
+    axes = [*(other for other in order if other != axis), axis]
+    s.emit(Scan(layout.pick(x.shape, axes), order[-1] != axis, permuted((Store(result.expr, x.expr, combine),), axes)))
+    return result
 
 
 @_rule(ops.argsort)

@@ -123,7 +123,8 @@ def choose_tiling(target: Target, p: Problem) -> Tiling:
     lanes, panel, m, n, k = target.lanes(dtype), target.panel(dtype), *map(p.count, (p.rows, p.columns, p.depth))
     if form == "dot":
         rows = min(m, _BROADCASTS)
-        return Tiling(form, rows, _even(n, min(256, max(lanes, _TASK_WORK // 4 // (rows * k))), lanes), 0, "never")
+        columns = min(256, max(_TASK_WORK // 4 // (rows * k), n // max(1, target.tasks // 2), lanes))
+        return Tiling(form, rows, _even(n, columns, lanes), 0, "never")
     packing = "ahead" if form == "swapped" else _packing(target, p)
     tall, wide = (p.columns, p.rows) if form == "swapped" else (p.rows, p.columns)
     broadcasts, vectors = p.count(tall), p.count(wide)
