@@ -153,7 +153,7 @@ class Finisher:
         ):
             return False
         # The storage is kept, so that no other tensor can come to have this address.
-        version = torch_internals.version
+        version = torch_internals.version if real.is_inference() else torch_internals.counted_version
         state = (port.address, real.data_ptr(), port.holder, version, version(real), real.untyped_storage())
         self.t.guard("{0} == {1} and {3}({2}) == {4}", *state, label="{2} is unchanged")
         return True

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,6 +30,7 @@ check = torch._check
 call_module = torch.nn.Module._wrapped_call_impl
 ASSERT = torch.ops.aten._assert_async.msg
 bump_versions = _C._increment_version
+counted_version = operator.attrgetter("_version")  # an inference tensor has none
 profiler_enabled = _C._autograd._profiler_enabled
 
 # C callables whose answer follows from their arguments and from `modes()`, or that change nothing lasting.
@@ -70,6 +72,18 @@ def modes() -> tuple[Any, ...]:
             or forward_ad._current_level >= 0
         ),
     )
+
+
+def mode_queries() -> list[tuple[Any, ...]]:
+    """C functions with their arguments. While each gives the very object that it gives now, `modes()` is as now."""
+    return [
+        *((query,) for query in (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype)),
+        (torch.is_autocast_enabled, "cpu"),
+        *[(torch.get_autocast_dtype, "cpu")] * torch.is_autocast_enabled("cpu"),
+        *((query,) for query in (_C._len_torch_function_stack, _C._len_torch_dispatch_stack, _C._is_tracing)),
+        (_C._are_functorch_transforms_active,),
+        (vars(forward_ad).get, "_current_level"),
+    ]
 
 
 def without_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
 """The native entry: a CPython function that checks guards, allocates outputs and runs the driver, all from one table.
 
-The code is the same for every recording, so a recording's thousands of guards cost no time in LLVM. It calls only
-CPython's public API and the functions of torch's in `TORCH`.
+The code, in `entry_code`, is the same for every recording, so a recording's thousands of guards cost no time in LLVM.
+It calls only CPython's public API and a few functions of torch's.
 
 The table is a header and then instructions. An instruction is the word `op | count << 8 | owner << 32`, and `count`
 operands. An operand is the address of an object that the table keeps alive, or `8 * register + 1`. The first
@@ -11,15 +11,9 @@ If a test fails, or an op raises an `Exception`, the function returns the instru
 of an instruction whose owner is `NOBODY` is left to the caller.
 """
 
+import array
 import enum
-from collections.abc import Callable, Iterator
-from typing import Any
-
-from drypoint.codegen.builder import Function, Index, Int, Module, Pointer, Reg
-from drypoint.codegen.scalar import emit_pointwise
-from drypoint.codegen.targets import TARGETS
-from drypoint.ir import plan
-from drypoint.ir.dtypes import DType
+from collections.abc import Collection
 
 ENTRY, NOBODY, MAX_RANK = "enter", -1, 64
 TORCH = "aoti_torch_"  # the prefix of the functions in torch's stable C interface
@@ -28,8 +22,9 @@ WRAP, REQUIRES_GRAD = "wrap_tensor", "tensor_requires_grad"  # two more, which t
 # The header. A plain tensor has one of two classes and one of two sets of dispatch keys: it is strided, on the CPU,
 # and nothing intercepts it. The offsets are in bytes: of an object's class, of a tensor's handle, of its keys.
 # `DTYPES` is a tuple of torch's dtypes, each at its number.
-ROOTS, REGISTERS, EXCEPTION, INT, TYPE_OFFSET, HANDLE_OFFSET, KEYS_OFFSET, DTYPES = range(8)
-BOOLS, CLASSES, KEYS, HEADER = 8, 10, 12, 14  # pairs
+# `VERSIONED` is `dict` if each state of each dict has its own tag, at `VERSION_OFFSET`. Where not, it is null.
+ROOTS, REGISTERS, EXCEPTION, INT, TYPE_OFFSET, HANDLE_OFFSET, KEYS_OFFSET, DTYPES, VERSIONED, VERSION_OFFSET = range(10)
+BOOLS, CLASSES, KEYS, HEADER = 10, 12, 14, 16  # pairs
 # What `RUN` is given, as bytes: the driver, its three arguments, and the most threads that the frame has room for.
 DRIVER, FRAME, FIRST, LAST, CAPACITY = range(5)
 
@@ -39,26 +34,36 @@ class Op(enum.IntEnum):
 
     # These give a value.
     ITEM = enum.auto()  # a[b]
+    VALUE = enum.auto()  # a[b], where b is a constant string; c and d are the op's memory
+    NAMESPACE = enum.auto()  # the dict that holds a's own attributes
     ATTRIBUTE = enum.auto()  # getattr(a, b)
     CALL = enum.auto()  # a(b, ...)
     TUPLE = enum.auto()  # (a, ...)
     ADDRESS = enum.auto()  # b.data_ptr()
+    RANK = enum.auto()  # b.dim()
     SIZE = enum.auto()  # b.shape[c]
     STRIDE = enum.auto()  # b.stride(c)
     EMPTY = enum.auto()  # a tensor of shape a and strides b, with the dtype and the device that c and d number
     RUN = enum.auto()  # the status of a run of the frame a, on b threads and the addresses c, ...
     # These are tests.
     HOLDS = enum.auto()  # a(b, ...)
+    GIVES = enum.auto()  # b(c, ...) is a
     SAME = enum.auto()  # b is c or a(b, c)
     IS = enum.auto()  # a is b
     TYPE_IS = enum.auto()  # type(a) is b
     EQUAL = enum.auto()  # a == b
     ABSENT = enum.auto()  # b not in a
+    LACKS = enum.auto()  # b not in a, where b is a constant string; c is the op's memory
+    CODE_IS = enum.auto()  # a.__code__ is b
+    GLOBALS_ARE = enum.auto()  # a.__globals__ is b
     TRUTHY = enum.auto()  # a
     FALSY = enum.auto()  # not a
     LENGTH_IS = enum.auto()  # len(a) == b
+    APART = enum.auto()  # no written range, of the extents c from the addresses b, overlaps another; a: see `sorter`
+    DISTINCT = enum.auto()  # no object is twice in the tuple b; a: see `sorter`
     PLAIN = enum.auto()  # c is d, where d is what every plain b answers
     DTYPE_IS = enum.auto()  # b.dtype is c
+    CONTIGUOUS = enum.auto()  # b.is_contiguous()
     GRAD_IS = enum.auto()  # b.requires_grad is c
     SHAPE_IS = enum.auto()  # b.shape == c
     STRIDES_ARE = enum.auto()  # b.stride() == c
@@ -71,346 +76,7 @@ class Op(enum.IntEnum):
         return self <= Op.RUN
 
 
-_EQUALS = 2  # Py_EQ
-
-
-class _Entry:
-    """Each op is a method, which writes a block that ends in `give`, `verdict` or `leave`."""
-
-    def __init__(self, module: Module) -> None:
-        self.k = k = Function(module, ENTRY, "ptr %self, ptr %roots, i64 %given", "ptr")
-        self.edges: dict[str, list[str]] = {"push": [], "judge": [], "exit": []}
-        self.result, self.sizes, self.strides = (
-            Pointer(k, k.emit(f"alloca i64, i32 {count}"), DType.i64) for count in (1, MAX_RANK, MAX_RANK)
-        )
-        self.table = self.pointer("PyBytes_AsString", self.pointer("PyTuple_GetItem", "ptr %self", 0))
-        self.pc, self.count = Pointer(k, "%pc", DType.i64), Int(k, "%count")
-        self.registers = self._enter()
-        self._dispatch()
-        for op in Op:
-            self.label(op.name)
-            getattr(self, f"_{op.name.lower()}")()
-        self._join()
-
-    # Calls of C
-
-    def c(self, result: str, name: str, *arguments: Any) -> str:
-        types = ", ".join("i64" if isinstance(x, int | Int) else str(x).split()[0] for x in arguments)
-        self.k.module.declarations[f"declare {result} @{name}({types})"] = None
-        return self.k.call(result, name, *arguments)
-
-    def pointer(self, name: str, *arguments: Any) -> Pointer:
-        return Pointer(self.k, self.c("ptr", name, *arguments), DType.i64)
-
-    def integer(self, name: str, *arguments: Any) -> Int:
-        return Int(self.k, self.c("i64", name, *arguments))
-
-    def small(self, name: str, *arguments: Any) -> Int:
-        return Int(self.k, self.k.emit(f"sext i32 {self.c('i32', name, *arguments)} to i64"))
-
-    def number(self, item: Pointer) -> Int:
-        """-1, with an exception set, unless it is an int that fits."""
-        return self.integer("PyLong_AsSsize_t", item)
-
-    def narrow(self, number: Index) -> Reg:
-        return self.k.scalar(number).convert("trunc", DType.i32)
-
-    # Control
-
-    def label(self, name: str) -> None:
-        self.k.do(f"{name}:")
-        self.k.block = name
-
-    def unless(self, condition: Reg, target: str) -> None:
-        following = f"next{len(self.k.lines)}"
-        self.k.do(f"br {condition}, label %{following}, label %{target}")
-        self.label(following)
-
-    def _to(self, target: str, value: str) -> None:
-        self.edges[target].append(f"[{value}, %{self.k.block}]")
-        self.k.do(f"br label %{target}")
-
-    def give(self, item: Pointer) -> None:
-        """A new reference, or null."""
-        self._to("push", item.text)
-
-    def verdict(self, answer: Index) -> None:
-        """Positive passes. Anything else fails, perhaps with an exception set."""
-        self._to("judge", str(answer))
-
-    def leave(self, item: Pointer) -> None:
-        self._to("exit", item.text)
-
-    def require(self, condition: Reg) -> None:
-        self.k.do(f"br {condition}, label %passed, label %failed")
-
-    def same(self, a: Pointer, b: Pointer | str) -> Reg:
-        return Reg(self.k, self.k.emit(f"icmp eq {a}, {b if isinstance(b, str) else b.text}"), DType.bool)
-
-    def put(self, place: Pointer, item: Pointer) -> None:
-        self.k.do(f"store {item}, {place}")
-
-    # The table
-
-    def header(self, word: int) -> Int:
-        return (self.table + word).load_index()
-
-    def operand(self, number: Index) -> Pointer:
-        """A borrowed reference."""
-        k, place = self.k, self.pc + (number + 1)
-        word = place.load_index()
-        register = self.registers.to(DType.u8) + (word - 1)
-        chosen = k.emit(f"select {k.test(word % 2, 'eq', 1)}, {register}, {place}")
-        return Pointer(k, chosen, DType.i64).load_pointer(DType.i64)
-
-    def operands(self, first: int) -> Iterator[tuple[Index, Pointer]]:
-        for number in self.k.loop(first, self.count):
-            yield number - first, self.operand(number)
-
-    def _enter(self) -> Pointer:
-        k = self.k
-        self.unless(k.test(Int(k, "%given"), "eq", self.header(ROOTS)), "misused")
-        registers = self.pointer("PyMem_Malloc", self.header(REGISTERS) * 8)
-        self.unless(~self.same(registers, "null"), "starved")
-        for number in k.loop(0, Int(k, "%given")):
-            root = (Pointer(k, "%roots", DType.i64) + number).load_pointer(DType.i64)
-            self.c("void", "Py_IncRef", root)
-            self.put(registers + number, root)
-        return registers
-
-    def _dispatch(self) -> None:
-        k, first = self.k, self.table + HEADER
-        before = k.block
-        k.do("br label %dispatch")
-        self.label("dispatch")
-        k.do(f"%pc = phi ptr [{first.text}, %{before}], [%following, %passed], [%following, %pushed]")
-        k.do(f"%top = phi i64 [%given, %{before}], [%top, %passed], [%higher, %pushed]")
-        k.do("%word = load i64, ptr %pc\n%op = and i64 %word, 255")
-        k.do("%shifted = lshr i64 %word, 8\n%count = and i64 %shifted, 16777215")
-        k.do(f"%following = getelementptr i64, ptr %pc, i64 {self.count + 1}")
-        cases = " ".join(f"i64 {op.value}, label %{op.name}" for op in Op)
-        k.do(f"switch i64 %op, label %impossible [{cases}]\nimpossible:\nunreachable")
-
-    def _join(self) -> None:
-        k = self.k
-        self.label("push")
-        k.do(f"%value = phi ptr {', '.join(self.edges['push'])}\n%null = icmp eq ptr %value, null")
-        k.do("br i1 %null, label %failed, label %pushed")
-        self.label("pushed")
-        self.put(self.registers + Int(k, "%top"), Pointer(k, "%value", DType.i64))
-        k.do("%higher = add i64 %top, 1\nbr label %dispatch")
-
-        self.label("judge")
-        k.do(f"%answer = phi i64 {', '.join(self.edges['judge'])}")
-        self.require(k.test(Int(k, "%answer"), "sgt", 0))
-        k.do("passed:\nbr label %dispatch")
-
-        self.label("failed")
-        owner = Int(k, k.emit("ashr i64 %word, 32"))
-        self.unless(~self.same(self.pointer("PyErr_Occurred"), "null"), "missed")
-        ordinary = self.small("PyErr_ExceptionMatches", (self.table + EXCEPTION).load_pointer(DType.i64))
-        self.unless(k.test(ordinary, "ne", 0) & k.test(owner, "ne", NOBODY), "raised")
-        self.c("void", "PyErr_Clear")
-        k.do("br label %missed")
-        self.label("missed")
-        self.leave(self.pointer("PyLong_FromSsize_t", owner))
-        self.label("raised")
-        self.leave(Pointer(k, "null", DType.i64))
-
-        self.label("exit")
-        k.do(f"%outcome = phi ptr {', '.join(self.edges['exit'])}")
-        for number in k.loop(0, Int(k, "%top")):
-            self.c("void", "Py_DecRef", (self.registers + number).load_pointer(DType.i64))
-        self.c("void", "PyMem_Free", self.registers)
-        k.do("ret ptr %outcome")
-        self.label("misused")
-        self.c("i32", "PyErr_BadArgument")
-        k.do("ret ptr null")
-        self.label("starved")
-        k.do(f"ret {self.pointer('PyErr_NoMemory')}")
-
-    # Python's objects
-
-    def _item(self) -> None:
-        self.give(self.pointer("PyObject_GetItem", self.operand(0), self.operand(1)))
-
-    def _attribute(self) -> None:
-        self.give(self.pointer("PyObject_GetAttr", self.operand(0), self.operand(1)))
-
-    def _called(self) -> Pointer:
-        """The arguments go in the registers that are still free."""
-        arguments = self.registers + Int(self.k, "%top")
-        for number, item in self.operands(1):
-            self.put(arguments + number, item)
-        return self.pointer("PyObject_Vectorcall", self.operand(0), arguments, self.count - 1, "ptr null")
-
-    def _call(self) -> None:
-        self.give(self._called())
-
-    def _tuple(self) -> None:
-        made = self.pointer("PyTuple_New", self.count)
-        self.unless(~self.same(made, "null"), "failed")
-        for number, item in self.operands(0):
-            self.c("void", "Py_IncRef", item)
-            self.c("i32", "PyTuple_SetItem", made, number, item)
-        self.give(made)
-
-    def _truth_of_new(self, item: Pointer) -> None:
-        self.unless(~self.same(item, "null"), "failed")
-        answer = self.small("PyObject_IsTrue", item)
-        self.c("void", "Py_DecRef", item)
-        self.verdict(answer)
-
-    def _holds(self) -> None:
-        self._truth_of_new(self._called())
-
-    def _same(self) -> None:
-        self.k.do(f"br {self.same(self.operand(1), self.operand(2))}, label %passed, label %{Op.HOLDS.name}")
-
-    def _is(self) -> None:
-        self.require(self.same(self.operand(0), self.operand(1)))
-
-    def _type_of(self, item: Pointer) -> Int:
-        return (item.to(DType.u8) + self.header(TYPE_OFFSET)).to(DType.i64).load_index()
-
-    def _type_is(self) -> None:
-        wanted = Int(self.k, self.k.emit(f"ptrtoint {self.operand(1)} to i64"))
-        self.require(self.k.test(self._type_of(self.operand(0)), "eq", wanted))
-
-    def _equal(self) -> None:
-        self._truth_of_new(self.pointer("PyObject_RichCompare", self.operand(0), self.operand(1), f"i32 {_EQUALS}"))
-
-    def _absent(self) -> None:
-        self.require(self.k.test(self.small("PySequence_Contains", self.operand(0), self.operand(1)), "eq", 0))
-
-    def _truthy(self) -> None:
-        self.verdict(self.small("PyObject_IsTrue", self.operand(0)))
-
-    def _falsy(self) -> None:
-        self.require(self.k.test(self.small("PyObject_IsTrue", self.operand(0)), "eq", 0))
-
-    def _length_is(self) -> None:
-        wanted = self._natural(self.operand(1))
-        self.require(self.k.test(self.integer("PyObject_Size", self.operand(0)), "eq", wanted))
-
-    def _natural(self, item: Pointer) -> Int:
-        number = self.number(item)
-        self.unless(self.k.test(number, "sge", 0), "failed")
-        return number
-
-    def _unless_zero(self) -> None:
-        status = self.number(self.operand(0))
-        self.unless(self.k.test(status, "ne", 0), "passed")
-        self.leave(self.pointer("PyLong_FromSsize_t", 0 - status))
-
-    def _return(self) -> None:
-        self.c("void", "Py_IncRef", item := self.operand(0))
-        self.leave(item)
-
-    # Tensors
-
-    def _handle(self, otherwise: Op) -> Pointer:
-        """That of the second operand, if it is a plain tensor."""
-
-        def among(found: Int, word: int) -> Reg:
-            return self.k.test(found, "eq", self.header(word)) | self.k.test(found, "eq", self.header(word + 1))
-
-        tensor = self.operand(1)
-        self.unless(among(self._type_of(tensor), CLASSES), otherwise.name)
-        handle = tensor.to(DType.u8) + self.header(HANDLE_OFFSET)
-        keys = (handle.load_pointer(DType.u8) + self.header(KEYS_OFFSET)).to(DType.i64).load_index()
-        self.unless(among(keys, KEYS), otherwise.name)
-        return handle
-
-    def _ask(self, name: str, *arguments: Any) -> Pointer:
-        """Where torch has put its answer."""
-        self.unless(self.k.test(self.small(TORCH + name, *arguments, self.result), "eq", 0), "failed")
-        return self.result
-
-    def _address(self) -> None:
-        self.give(self.pointer("PyLong_FromSsize_t", self._ask("get_data_ptr", self._handle(Op.CALL)).load_index()))
-
-    def _one_of(self, name: str) -> None:
-        self.unless(self.k.test(self._type_of(self.operand(2)), "eq", self.header(INT)), Op.CALL.name)
-        handle, axis = self._handle(Op.CALL), self.number(self.operand(2))
-        with self.k.when(self.k.test(axis, "slt", 0)):
-            self.c("void", "PyErr_Clear")
-        self.unless(self.k.test(axis, "sge", 0), Op.CALL.name)
-        self.unless(self.k.test(axis, "slt", self._ask("get_dim", handle).load_index()), "failed")
-        found = self._ask(name, handle).load_pointer(DType.i64) + axis
-        self.give(self.pointer("PyLong_FromSsize_t", found.load_index()))
-
-    def _size(self) -> None:
-        self._one_of("get_sizes")
-
-    def _stride(self) -> None:
-        self._one_of("get_strides")
-
-    def _plain(self) -> None:
-        self._handle(Op.HOLDS)
-        self.require(self.same(self.operand(2), self.operand(3)))
-
-    def _dtype_is(self) -> None:
-        found = self._ask("get_dtype", self._handle(Op.HOLDS)).to(DType.i32).load().convert("sext", DType.i64)
-        dtype = self.pointer("PyTuple_GetItem", (self.table + DTYPES).load_pointer(DType.i64), found)
-        self.unless(~self.same(dtype, "null"), "failed")
-        self.k.do(f"br {self.same(dtype, self.operand(2))}, label %passed, label %{Op.HOLDS.name}")
-
-    def _grad_is(self) -> None:
-        found = self.c("i8", REQUIRES_GRAD, self._handle(Op.HOLDS).load_pointer(DType.u8))
-        answer = self.table + BOOLS + Int(self.k, self.k.emit(f"zext i8 {found} to i64")) % 2
-        self.require(self.same(self.operand(2), answer.load_pointer(DType.i64)))
-
-    def _each(self, numbers: Pointer, count: Index, use: Callable[[Index, Int], None]) -> None:
-        """`numbers` must be a tuple of `count` ints, none of them negative."""
-        self.unless(self.k.test(self.integer("PyTuple_Size", numbers), "eq", count), "failed")
-        for axis in self.k.loop(0, count):
-            use(axis, self._natural(self.pointer("PyTuple_GetItem", numbers, axis)))
-
-    def _all_of(self, name: str) -> None:
-        handle = self._handle(Op.HOLDS)
-        rank = self._ask("get_dim", handle).load_index()
-        found = self._ask(name, handle).load_pointer(DType.i64)
-
-        def compare(axis: Index, wanted: Int) -> None:
-            self.unless(self.k.test((found + axis).load_index(), "eq", wanted), "failed")
-
-        self._each(self.operand(2), rank, compare)
-        self.k.do("br label %passed")
-
-    def _shape_is(self) -> None:
-        self._all_of("get_sizes")
-
-    def _strides_are(self) -> None:
-        self._all_of("get_strides")
-
-    def _empty(self) -> None:
-        k, rank = self.k, self.integer("PyTuple_Size", self.operand(0))
-        self.unless(k.test(rank, "ule", MAX_RANK), "failed")
-        self._each(self.operand(0), rank, lambda axis, size: (self.sizes + axis).store(k.scalar(size)))
-        self._each(self.operand(1), rank, lambda axis, stride: (self.strides + axis).store(k.scalar(stride)))
-        dtype, device = (self.narrow(self._natural(self.operand(number))) for number in (2, 3))
-        handle = self._ask("empty_strided", rank, self.sizes, self.strides, dtype, device, "i32 -1")
-        handle = handle.load_pointer(DType.u8)
-        tensor = self.pointer(WRAP, handle)
-        self.c("i32", TORCH + "delete_tensor_object", handle)
-        self.give(tensor)
-
-    def _run(self) -> None:
-        k, call = self.k, self.pointer("PyBytes_AsString", self.operand(0))
-        self.unless(~self.same(call, "null"), "failed")
-        driver, frame, first, last = ((call + word).load_pointer(DType.i64) for word in (DRIVER, FRAME, FIRST, LAST))
-        self.unless(k.test(self.number(self.operand(1)), "sle", (call + CAPACITY).load_index()), "failed")
-        for number, item in self.operands(1):  # the threads, and then the addresses
-            (frame + (number + plan.THREADS)).store(k.scalar(self._natural(item)))
-        thread = self.pointer("PyEval_SaveThread")
-        status = Int(k, k.emit(f"call i64 {driver.text}({frame}, {first}, {last})"))
-        self.c("void", "PyEval_RestoreThread", thread)
-        self.give(self.pointer("PyLong_FromSsize_t", status))
-
-
-def entry_text() -> str:
-    """`PyObject *(self, arguments, count)`, for `METH_FASTCALL`. `self` is a tuple: the table's bytes come first."""
-    module = Module(TARGETS["portable"], emit_pointwise)
-    _Entry(module)
-    return module.text()
+def sorter(count: int, written: Collection[int] = ()) -> bytearray:
+    """Where `count` addresses are sorted. It keeps their order, which hardly changes from one call to the next."""
+    flags = [number in written for number in range(count)]
+    return bytearray(array.array("q", [count, *range(count), *flags, *[0] * count]))

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -44,6 +44,11 @@ def threads() -> int:
     return 1 if _Process.forked or not torch_internals.openmp_parallel() else torch.get_num_threads()
 
 
+def thread_counter() -> Callable[[], int]:
+    """The quickest function that gives `threads()`, in this process but not in a fork of it."""
+    return threads if _Process.forked or not torch_internals.openmp_parallel() else torch.get_num_threads
+
+
 class Failure(Exception):
     """A run was abandoned, and has changed nothing: a `check` failed, or else the host met an `error` or a new size."""
 
@@ -76,6 +81,11 @@ class Native:
                 self.executable = Executable(plan, image, addresses, torch_internals.openmp_parallel(), threads())
             return self.executable
 
+    @property
+    def runs_alone(self) -> bool:
+        """Whether it is built, and a run needs nothing of Python's: only its outputs, made in the caller's mode."""
+        return bool(self.executable and not (self.executable.plan.late or self.torch_nodes or self.other_mode))
+
     def allocate(self, number: int, values: dict[str, int]) -> torch.Tensor:
         evaluate, rank, dtype = self._layouts[number]
         found = evaluate(values)
@@ -91,8 +101,12 @@ class Native:
         everything = (*addresses, *[0 if x is None else x.data_ptr() for x in outputs])
         host = _Host(self, outputs) if self.torch_nodes or executable.plan.late else None
         if status := executable.run(everything, threads(), values, host):
-            raise Failure(executable.plan.checks[status - 1] if status > 0 else None, host and host.error)
+            raise self.failure(status, host and host.error)
         return outputs
+
+    def failure(self, status: int, error: Exception | None = None) -> Failure:
+        assert self.executable
+        return Failure(self.executable.plan.checks[status - 1] if status > 0 else None, error)
 
     def run_on(self, tensors: Sequence[torch.Tensor], values: dict[str, int]) -> list[Any]:
         """Inputs with other strides than the graph's are copied, and copied back if the graph changes them."""

@@ -4,6 +4,7 @@ A call that matches no variant is recorded, which changes nothing, and then runs
 if eager accepts the call, and a state that never comes back, such as an optimizer's first step, is never compiled.
 """
 
+import contextlib
 import os
 import sys
 import threading
@@ -18,13 +19,14 @@ from drypoint._errors import CaptureError
 from drypoint.capture import torch_internals
 from drypoint.capture.advice import advice
 from drypoint.capture.python import bytecode
-from drypoint.capture.python.sources import Guard, compile_guards, items
+from drypoint.capture.python.sources import Guard, items
 from drypoint.capture.recording import History, Options, Recording, Refusal, Refused, record
 from drypoint.capture.torch_calls import Diverged
 from drypoint.codegen import host_target
 from drypoint.execution.native import Failure
 from drypoint.ir import control
 from drypoint.jit.descent import Family
+from drypoint.jit.entry import matcher
 from drypoint.jit.variant import Variant
 from drypoint.runtime import elf
 
@@ -46,6 +48,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_USUAL = ((False, getattr, _thread, "covered"), (False, torch_internals.profiler_enabled))  # what a shortcut is for
 
 
 def warn(message: str) -> None:
@@ -63,6 +66,8 @@ def reset() -> None:
 def _after_fork() -> None:
     for dispatcher in list(_dispatchers):
         dispatcher.lock = dispatcher.lock and threading.RLock()
+        for variant in dispatcher.variants:
+            variant.shortcut = None  # it would ask for the parent's threads
 
 
 if hasattr(os, "register_at_fork"):
@@ -122,27 +127,40 @@ class Dispatcher:
             warn(f"running eagerly, because {error}")
 
     def __call__(self, function: Any, args: tuple[Any, ...], kwargs: _Kwargs) -> Any:
+        variants, failed = self.variants, None
+        if variants and (shortcut := variants[0].shortcut):
+            if self.lock is None:
+                outcome = shortcut(function, args, kwargs)
+            else:
+                with self.lock:
+                    outcome = shortcut(function, args, kwargs)
+            if type(outcome) is tuple:
+                variants[0].hits += 1
+                self.compiled_calls += 1
+                self.family.compiled_calls += 1
+                return outcome[0]
+            if outcome < 0:
+                failed = variants[0], variants[0].native.failure(-outcome)
         if self.is_idle or _thread.covered:
             return function(*args, **kwargs)
         if not torch_internals.profiler_enabled():
-            return self._call(function, args, kwargs)
+            return self._call(failed, function, args, kwargs)
         with torch.profiler.record_function(f"drypoint::{self.name}"):
-            return self._call(function, args, kwargs)
+            return self._call(failed, function, args, kwargs)
 
-    def _call(self, function: Any, args: tuple[Any, ...], kwargs: _Kwargs) -> Any:
+    def _call(self, failed: _Miss, function: Any, args: tuple[Any, ...], kwargs: _Kwargs) -> Any:
         modes = torch_internals.modes()
-        if self.lock is None:
-            done, outcome = self._try_variants(modes, function, args, kwargs)
-        else:
-            with self.lock:
-                done, outcome = self._try_variants(modes, function, args, kwargs)
+        with self.lock or contextlib.nullcontext():
+            done, outcome = self._try_variants(failed, modes, function, args, kwargs)
         return outcome if done else self._missed(modes, outcome, function, args, kwargs)
 
-    def _try_variants(self, modes: tuple[Any, ...], function: Any, args: Any, kwargs: _Kwargs) -> tuple[bool, Any]:
-        """True and the result, or False and the nearest miss."""
-        miss: _Miss = None
+    def _try_variants(self, failed: _Miss, modes: Any, function: Any, args: Any, kwargs: _Kwargs) -> tuple[bool, Any]:
+        """True and the result, or False and the nearest miss. `failed` is a variant that has been run already."""
+        miss = failed
+        if failed and isinstance(failed[1], Failure) and _is_for_eager(failed[1]):
+            return False, miss
         for variant in self.variants:
-            if variant.modes != modes:
+            if variant.modes != modes or (failed and variant is failed[0]):
                 continue
             values = variant.match(function, args, kwargs)
             if type(values) is int:
@@ -158,6 +176,7 @@ class Dispatcher:
                 if _is_for_eager(failure):
                     break
                 continue
+            variant.add_shortcut(_USUAL)
             variant.hits += 1
             self.compiled_calls += 1
             self.family.compiled_calls += 1
@@ -209,7 +228,7 @@ class Dispatcher:
         self.variants = (variant, *(other for other in self.variants if other is not variant))[:_MAX_VARIANTS]
 
     def _remember(self, modes: tuple[Any, ...], guards: list[Guard], refusal: Refusal | None) -> None:
-        self._broken = (_Broken(modes, compile_guards(guards, items([])), refusal), *self._broken)[:_MAX_VARIANTS]
+        self._broken = (_Broken(modes, matcher(guards, items([])), refusal), *self._broken)[:_MAX_VARIANTS]
 
     def _refuse(self, refused: Refused, reason: str, modes: Any, function: Any, args: Any, kwargs: _Kwargs) -> Any:
         refusal = refused.refusal

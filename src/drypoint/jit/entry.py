@@ -15,6 +15,7 @@ from drypoint.capture import torch_internals
 from drypoint.capture.python.sources import Guard, Source, compile_guards, items
 from drypoint.codegen import entry as words
 from drypoint.codegen.entry import Op
+from drypoint.codegen.entry_code import entry_text
 from drypoint.jit.tables import ROOTS, Table
 from drypoint.runtime.elf import Library, LoadError, function_address
 
@@ -23,6 +24,7 @@ Entry = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 _FAST_CALL = 0x80  # METH_FASTCALL
 _NEWEST = (3, 14)
 _DTYPE_NUMBERS = 128
+_VERSION_OFFSET = object.__basicsize__ + 8  # in a dict, after its length
 
 
 class _MethodDef(ctypes.Structure):
@@ -34,7 +36,7 @@ class Machine:
 
     def __init__(self) -> None:
         self._torch = torch_internals.native_library()
-        self._library = Library(compiled_text(words.entry_text), self._external)
+        self._library = Library(compiled_text(entry_text), self._external)
         self._definition = _MethodDef(b"native_entry", self._library.symbols[words.ENTRY], _FAST_CALL, None)
         signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
         self._new_function = signature(("PyCFunction_NewEx", ctypes.pythonapi))
@@ -54,6 +56,8 @@ class Machine:
             words.TYPE_OFFSET: _type_offset(),
             words.HANDLE_OFFSET: handle_offset,
             words.KEYS_OFFSET: keys_offset,
+            words.VERSIONED: id(dict) if _dicts_have_versions() else 0,
+            words.VERSION_OFFSET: _VERSION_OFFSET,
             words.DTYPES: id(self._dtypes),
             **dict(enumerate((id(False), id(True)), words.BOOLS)),
             **dict(enumerate((id(torch.Tensor), id(torch.nn.Parameter)), words.CLASSES)),
@@ -65,10 +69,12 @@ class Machine:
         private = {words.WRAP: torch_internals.WRAP_SYMBOL, words.REQUIRES_GRAD: torch_internals.REQUIRES_GRAD_SYMBOL}
         return function_address(private.get(name, name), None if name.startswith("Py") else self._torch)
 
-    def function(self, table: Table) -> Entry:
+    def function(self, table: Table, result: int) -> Entry:
+        """It follows `table`, and then returns what the word `result` stands for."""
         header = self._header | {words.REGISTERS: table.registers}
         data = array.array("q", [header[word] for word in range(words.HEADER)]) + table.words
-        return self._new_function(ctypes.addressof(self._definition), (data.tobytes(), tuple(table.kept)), None)
+        data.extend((Op.RETURN | 1 << 8, result))
+        return self._new_function(ctypes.addressof(self._definition), (bytearray(data), tuple(table.kept)), None)
 
     def empty(self, table: Table, dtype: torch.dtype, shape: Any, strides: Any) -> int:
         """The word for a new tensor. `shape` and `strides` are tuples, or sources of them."""
@@ -82,6 +88,27 @@ def _type_offset() -> int:
     return offset
 
 
+def _dicts_have_versions() -> bool:
+    """Whether every change gives a dict a tag that no dict has had (PEP 509). From 3.13 on, it does not."""
+    if sys.version_info >= (3, 13):
+        return False
+    sample, tags = type("Sample", (), {})(), []
+    names = vars(sample)
+
+    def note(mapping: dict[str, Any]) -> None:
+        tags.append(ctypes.c_uint64.from_address(id(mapping) + _VERSION_OFFSET).value)
+
+    for turn in range(40):  # enough for the interpreter to specialise the store
+        sample.attribute = turn
+        note(names)
+        names["item"] = turn
+        note(names)
+        del names["item"]
+        note(names)
+    note(copy := names.copy())
+    return len(set(tags)) == len(tags) and 0 not in tags and copy == names
+
+
 def guarded(guards: Sequence[Guard]) -> Table:
     """A table that returns the number of the first guard that fails, and else goes on."""
     table = Table()
@@ -93,8 +120,7 @@ def guarded(guards: Sequence[Guard]) -> Table:
 
 def _matcher(loaded: Machine, guards: Sequence[Guard], wanted: Source) -> Entry:
     table = guarded(guards)
-    table.emit(Op.RETURN, table.operand(wanted))
-    return loaded.function(table)
+    return loaded.function(table, table.operand(wanted))
 
 
 def matcher(guards: Sequence[Guard], wanted: Source) -> Entry:
@@ -140,8 +166,8 @@ def _reads_as_python_does(loaded: Machine) -> bool:
 
 def _allocates(loaded: Machine) -> bool:
     table = Table()
-    table.emit(Op.RETURN, loaded.empty(table, torch.int16, (2, 3), (1, 2)))
-    made, expected = loaded.function(table)(None, (), {}), torch.empty_strided((2, 3), (1, 2), dtype=torch.int16)
+    made = loaded.function(table, loaded.empty(table, torch.int16, (2, 3), (1, 2)))(None, (), {})
+    expected = torch.empty_strided((2, 3), (1, 2), dtype=torch.int16)
     if type(made) is not torch.Tensor or sys.getrefcount(made) != sys.getrefcount(expected):
         return False
     facts = [(t.shape, t.stride(), t.dtype, t.device, torch_internals.dispatch_keys(t)) for t in (made, expected)]

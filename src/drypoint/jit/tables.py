@@ -7,18 +7,23 @@ so any template means natively just what it means in generated Python.
 import array
 import ast
 import builtins
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from drypoint.capture.python.sources import Source
-from drypoint.codegen.entry import Op
+from drypoint.capture.inputs import apart
+from drypoint.capture.python.kinds import own_dict
+from drypoint.capture.python.sources import Source, distinct, items
+from drypoint.codegen.entry import Op, sorter
 
 ROOTS = ("function", "args", "kwargs")
 
 # What ops on a tensor do with one that is not plain.
 _IN_PYTHON: dict[Op, Callable[..., Any]] = {
     Op.ADDRESS: lambda tensor: tensor.data_ptr(),
+    Op.RANK: lambda tensor: tensor.dim(),
+    Op.CONTIGUOUS: lambda tensor: tensor.is_contiguous(),
     Op.SIZE: lambda tensor, axis: tensor.shape[axis],
     Op.STRIDE: lambda tensor, axis: tensor.stride(axis),
     Op.DTYPE_IS: lambda tensor, dtype: tensor.dtype is dtype,
@@ -81,14 +86,16 @@ class _Translator:
                 return self._step(Op.ATTRIBUTE, self.value(owner), self._constant(name))
             case ast.Tuple(elts=parts) if _none_starred(parts):
                 return self._on(Op.TUPLE, *parts)
+            case ast.List(elts=[ast.Starred(value=iterable)]):
+                return self._step(Op.CALL, self._constant(list), self.value(iterable))
             case ast.Call(func=function, args=arguments, keywords=[]) if _none_starred(arguments):
                 return self._call(function, arguments)
         return self._in_python(node)
 
     def _call(self, function: ast.expr, arguments: list[ast.expr]) -> int:
         match function, arguments:
-            case ast.Attribute(value=tensor, attr="data_ptr"), []:
-                return self._on(Op.ADDRESS, tensor)
+            case ast.Attribute(value=tensor, attr="data_ptr" | "dim" as name), []:
+                return self._on(Op.RANK if name == "dim" else Op.ADDRESS, tensor)
             case ast.Attribute(value=tensor, attr="stride"), [axis]:
                 return self._on(Op.STRIDE, tensor, axis)
             case ast.Name(id="getattr"), [_, _]:
@@ -110,6 +117,8 @@ class _Translator:
                 self._test_equal(left, right)
             case ast.Compare(left=key, ops=[ast.NotIn()], comparators=[container]):
                 self._on(Op.ABSENT, container, key)
+            case ast.Call(func=ast.Attribute(value=tensor, attr="is_contiguous"), args=[], keywords=[]):
+                self._on(Op.CONTIGUOUS, tensor)
             case _:
                 self._on(Op.TRUTHY, node)
 
@@ -130,6 +139,8 @@ class _Translator:
                 self._on(Op.TYPE_IS, item, right)
             case ast.Attribute(value=tensor, attr="dtype" | "requires_grad" as name):
                 self._on(Op.DTYPE_IS if name == "dtype" else Op.GRAD_IS, tensor, right)
+            case ast.Attribute(value=function, attr="__code__" | "__globals__" as name):
+                self._on(Op.CODE_IS if name == "__code__" else Op.GLOBALS_ARE, function, right)
             case ast.Attribute(value=tensor, attr=name) if name in _PLAIN_ATTRIBUTES:
                 slow = self._constant(lambda tensor, wanted, _: getattr(tensor, name) is wanted)
                 answer = self._constant(_PLAIN_ATTRIBUTES[name])
@@ -176,6 +187,7 @@ class Table:
         self._roots = [8 * number + 1 for number in range(len(ROOTS))]
         self._values, self._widest = len(ROOTS), 0
         self._known: dict[int, int] = {}
+        self._strings: set[int] = set()
         self._sources: list[Source] = []  # while they live, their ids are theirs
 
     @property
@@ -185,6 +197,12 @@ class Table:
 
     def emit(self, op: Op, *operands: int) -> int:
         """The word for the op's value, if it gives one."""
+        if op is Op.ITEM and operands[1] in self._strings:
+            op, operands = Op.VALUE, (*operands, 0, 0)
+        elif op is Op.ABSENT and operands[1] in self._strings:
+            op, operands = Op.LACKS, (*operands, 0)
+        elif op is Op.CALL and operands[0] == id(own_dict):
+            op, operands = Op.NAMESPACE, operands[1:]
         self.words.append(op | len(operands) << 8 | self.owner << 32)
         self.words.extend(operands)
         if len(operands) > self._widest:
@@ -204,13 +222,36 @@ class Table:
             else:
                 self.kept.append(item)
                 word = id(item)
+                if type(item) is str:
+                    self._strings.add(word)
             self._known[id(item)] = word
         return word
 
+    def address(self, tensor: int) -> int:
+        return self.emit(Op.ADDRESS, self.operand(_IN_PYTHON[Op.ADDRESS]), tensor)
+
     def test(self, source: Source) -> None:
-        self._follow(source, True)
+        match source.operands:
+            case (Source() as addresses, function, extents, written) if function is apart:
+                self.emit(Op.APART, *map(self.operand, (sorter(len(addresses.operands), written), addresses, extents)))
+            case (Source() as objects, function) if function is distinct:
+                self.emit(Op.DISTINCT, *map(self.operand, (sorter(len(objects.operands)), objects)))
+            case _:
+                self._follow(source, True)
+
+    def after(self, tests: "Table") -> "Table":
+        """A copy, which begins with `tests`. Those must fill no register."""
+        assert tests._values == len(ROOTS)
+        both = copy.copy(self)
+        both.words, both.kept = tests.words + self.words, tests.kept + self.kept
+        both._known, both._strings, both._sources = self._known.copy(), self._strings.copy(), self._sources.copy()
+        both._widest = max(tests._widest, self._widest)
+        return both
 
     def _follow(self, source: Source, is_test: bool) -> int:
+        if source.template.startswith("({0}, {1}, {2}, ") and source.template == items(source.operands).template:
+            if not is_test:  # a long tuple is not worth parsing
+                return self.emit(Op.TUPLE, *map(self.operand, source.operands))
         steps, result = _recipe(source.template, len(source.operands), is_test)
         slots = [*self._roots, *map(self.operand, source.operands)]
         for op, operands in steps:

@@ -29,7 +29,7 @@ class CompiledFunction:
         self._dispatcher = Dispatcher(name or _name(function), options)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._dispatcher(self._function, args, kwargs)
+        return self._dispatcher.__call__(self._function, args, kwargs)  # by name, it is called without entering C
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         binds = instance is not None and isinstance(self._function, types.FunctionType | CompiledFunction)
@@ -56,7 +56,8 @@ class CompiledModule(nn.Module):
         _own(self).update(module=module, options=options, call=CompiledFunction(module, options), forward=forward)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _own(self)["call"](*args, **kwargs)
+        call = _own(self)["call"]
+        return call._dispatcher.__call__(call._function, args, kwargs)
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("__call__", "__reduce_ex__", "__deepcopy__"):
@@ -91,8 +92,7 @@ _CHAINED = frozenset(
 )
 
 
-def _own(wrapper: CompiledModule) -> dict[str, Any]:
-    return object.__getattribute__(wrapper, "__dict__")
+_own: Callable[[CompiledModule], dict[str, Any]] = vars(nn.Module)["__dict__"].__get__  # not the original's
 
 
 def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

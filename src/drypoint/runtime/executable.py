@@ -27,6 +27,13 @@ class Host(Protocol):
         """The address for an output whose size has only now become known."""
 
 
+class Call(Frame):
+    """`sizes` are those that it is prepared for. `native` is all that native code needs to run it, packed as words."""
+
+    sizes: dict[str, int] | None = None
+    native = b""
+
+
 class Executable:
     """Safe to call from several threads at once: each call in flight takes a frame of its own.
 
@@ -39,7 +46,7 @@ class Executable:
         self.driver = _Driver(self.library.symbols[words.DRIVER])
         self._first_output = words.HEADER + len(inputs)
         self._bind = struct.Struct(f"{1 + len(inputs) + len(plan.outputs)}q").pack_into
-        self._idle: list[Frame] = []
+        self.idle: list[Call] = []
         self._constants = {word: Block(hint(region.sizes[0])) for word, region in plan.constants.items()}
         for word, block in self._constants.items():
             block.bytes[: len(plan.constants[word].data)] = np.frombuffer(plan.constants[word].data, np.uint8)
@@ -54,38 +61,41 @@ class Executable:
             self._bind(frame.words, 8 * words.THREADS, threads, *inputs, *[0] * len(plan.outputs))
             self.driver(frame.address, frame.first, frame.last)
 
-    def new_frame(self, threads: int, sizes: dict[str, int]) -> Frame:
-        frame = Frame(self.layout, self.plan.words, self._fixed, threads)
-        frame.prepare(-1, sizes)
+    def take(self, threads: int, sizes: dict[str, int]) -> Call:
+        """A frame that is ready for `sizes`. After the run, it goes back to `idle`."""
+        try:
+            frame = self.idle.pop()
+        except IndexError:
+            frame = None
+        if frame is None or frame.threads < threads:
+            frame = Call(self.layout, self.plan.words, self._fixed, threads)
+            driver = self.library.symbols[words.DRIVER]
+            frame.native = struct.pack("5q", driver, frame.address, frame.first, frame.last, threads)
+        if frame.sizes != sizes:
+            frame.prepare(-1, sizes)
+            frame.sizes = dict(sizes)
         return frame
 
     def use_pool(self, parallel: int) -> None:
         """No call may be in flight."""
         self._fixed[words.PARALLEL] = parallel
-        self._idle.clear()
+        self.idle.clear()
 
     def last_frame(self) -> Frame | None:
         """That of the latest call to finish."""
-        return self._idle[-1] if self._idle else None
+        return self.idle[-1] if self.idle else None
 
     def run(self, addresses: Sequence[int], threads: int, sizes: dict[str, int], host: Host | None = None) -> int:
         """0, the number (from 1) of the check that failed, or `HOST_FAILED`. `addresses`: inputs, then outputs.
 
         The symbols that the run binds are added to `sizes`. A plan with such symbols, or with calls, needs a `host`.
         """
-        try:
-            frame = self._idle.pop()
-        except IndexError:
-            frame = self.new_frame(threads, sizes)
-        if frame.threads < threads:
-            frame = self.new_frame(threads, sizes)
-        elif sizes:
-            frame.prepare(-1, sizes)
+        frame = self.take(threads, sizes)
         self._bind(frame.words, 8 * words.THREADS, threads, *addresses)
         status = self.driver(frame.address, frame.first, frame.last)
         while status < 0 and host and self._pause(frame, -status - 1, sizes, host):
             status = self.driver(frame.address, frame.first + 8 * self.layout.starts[-status], frame.last)
-        self._idle.append(frame)
+        self.idle.append(frame)
         return max(status, HOST_FAILED)
 
     def _pause(self, frame: Frame, number: int, sizes: dict[str, int], host: Host) -> bool:

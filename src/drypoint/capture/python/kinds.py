@@ -43,6 +43,16 @@ mro = type.__dict__["__mro__"].__get__
 _flags, _class_dict = type.__dict__["__flags__"].__get__, type.__dict__["__dict__"].__get__
 
 
+_generic_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
+    ("PyObject_GenericGetDict", ctypes.pythonapi)
+)
+
+
+def own_dict(owner: Any) -> Any:
+    """Where Python looks for an object's own attributes, whatever its class says of `__dict__`."""
+    return _generic_dict(ctypes.py_object(owner), None)
+
+
 def is_constant(value: Any) -> bool:
     kind = type(value)
     if kind in SCALARS:

@@ -65,6 +65,10 @@ def items(sources: Sequence[Any]) -> Source:
     return Source("(" + "".join([f"{{{i}}}, " for i in range(len(sources))]) + ")", *sources)
 
 
+def distinct(objects: Sequence[Any]) -> bool:
+    return len({*map(id, objects)}) == len(objects)
+
+
 class Guard:
     """`test` must be true for a recording to apply. Its first operand is what it is about."""
 

@@ -23,7 +23,7 @@ from typing import Any
 from drypoint.capture.python import kinds
 from drypoint.capture.python.instrument import MARK
 from drypoint.capture.python.kinds import container_base, is_constant, mro
-from drypoint.capture.python.sources import MISSING, Guard, Source, items
+from drypoint.capture.python.sources import MISSING, Guard, Source, distinct, items
 
 _MARKED = (MARK,)
 _CONTENTS, _LENGTH, _EMPTINESS = object(), object(), object()  # parts of an object, beside attributes and `(key,)`s
@@ -200,8 +200,9 @@ class State:
         except AttributeError:
             return MISSING
         if self.first(owner, "__dict__"):
-            template = "{0}.__dict__" if type(owner).__getattribute__ is get else "{1}({0}, '__dict__')"
-            path = Source(template, self.known[id(owner)], get, label="{0}")
+            usual = get is object.__getattribute__ and type(owner).__dictoffset__ and kinds.own_dict(owner) is found
+            template, reader = ("{1}({0})", kinds.own_dict) if usual else ("{1}({0}, '__dict__')", get)
+            path = Source(template, self.known[id(owner)], reader, label="{0}")
             if id(found) in self.known:
                 self.guard("{0} is {1}", path, self.known[id(found)])
             self.register(found, path)
@@ -412,9 +413,7 @@ class State:
             if key in self._compared or type(value) in self._written
         ]
         if len(matter) > 1:
-            self.guard(
-                "len({{*map(id, {0})}}) == {1}", items(matter), len(matter), label="distinct objects are distinct"
-            )
+            self.guard("{1}({0})", items(matter), distinct, label="distinct objects are distinct")
 
 
 _PARTS: dict[type, tuple[str, ...]] = {

@@ -148,10 +148,14 @@ class Tracer(Protocols):
             self.refuse(f"{show(function)} on an object made in the call")
         result = self.really(function, *args, **kwargs)
         if self.first(function, tuple([id(x) if type(x) is Source else repr(x) for x in (*operands, *kwargs)])):
-            named = Source("dict(zip({0}, {1}))", tuple(kwargs), items(operands[1 + len(args) :]))
-            arguments = items(operands[1 : 1 + len(args)])
-            source = Source("{0}(*{1}, **{2})", operands[0], arguments, named, label="{0}{1}")
-            self.learn(result, source if args or kwargs else Source("{0}()", operands[0]))
+            given = ", ".join(f"{{{number}}}" for number in range(1, 1 + len(args)))
+            source = Source(f"{{0}}({given})", *operands)
+            if kwargs:
+                named = Source("dict(zip({0}, {1}))", tuple(kwargs), items(operands[1 + len(args) :]))
+                source = Source(
+                    "{0}(*{1}, **{2})", operands[0], items(operands[1 : 1 + len(args)]), named, label="{0}{1}"
+                )
+            self.learn(result, source)
         return result
 
     def operand(self, value: Any) -> Any:
