@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench runtime-wheel
+.PHONY: demo test lint bench runtime-wheel bytecode
 
-demo: .venv/dev.stamp
+demo: bytecode
 	$(BIN)/python -m drypoint demo
 
-test: lint
+test: lint bytecode
 	$(BIN)/pytest -q
 
 lint: .venv/dev.stamp
@@ -21,6 +21,10 @@ runtime-wheel: .venv/dev.stamp
 # For example: make bench ARGS="--workloads vit,resnet50 --fast"
 bench: .venv/bench.stamp
 	$(BIN)/python -m benchmarks.run $(ARGS)
+
+# As pip does for any other package. An editable install lacks it where Python may not write its own.
+bytecode: .venv/dev.stamp
+	$(BIN)/python -m compileall -q src
 
 .venv/dev.stamp: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
