@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from drypoint.capture.torch_tracer import TorchTracer
 
 aten = torch.ops.aten
+_OPERATOR_COST = 120  # in calls of hooks, which take about as long
 
 # Operators that eager runs by calling others, and that never give a view. Where autograd has no need to see the
 # parts, each is one node.
@@ -58,6 +59,7 @@ class Recorder(torch_internals.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.dispatched += 1
+        self.tracer.spend(_OPERATOR_COST)
         return self.tracer.unwatched(self.dispatch, op, args, kwargs or {})
 
     def wrap(self, held: Held) -> Recorded:

@@ -2,12 +2,14 @@
 
 import contextvars
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from drypoint import _collector
 from drypoint.capture import autograd_rules, control_flow, random_rules, torch_internals, torch_rules  # noqa: F401
 from drypoint.capture.finisher import Finisher, Recording
 from drypoint.capture.inputs import History
@@ -25,6 +27,7 @@ __all__ = ["History", "Options", "Recording", "Refusal", "Refused", "attempt", "
 
 T = TypeVar("T")
 _RESTARTS = 64
+_BUDGET = 5_000_000  # some 20,000 operators with their Python. A longer call is a loop, better compiled in parts.
 
 
 class Options(NamedTuple):
@@ -44,6 +47,7 @@ class Refused:
     guards: list[Guard]
     checked: bool
     error: Exception | None
+    costly: bool  # whether it took too long to be tried again
 
 
 def attempt(tracer: TorchTracer, work: Callable[[], T]) -> T | Refused:
@@ -64,7 +68,7 @@ def attempt(tracer: TorchTracer, work: Callable[[], T]) -> T | Refused:
     if tracer.interruption:
         raise tracer.interruption
     assert tracer.refusal
-    return Refused(tracer.refusal, tracer.guards, tracer.checked, tracer.error)
+    return Refused(tracer.refusal, tracer.guards, tracer.checked, tracer.error, tracer.budget < 0)
 
 
 def _place(error: BaseException, library: str) -> tuple[str, int]:
@@ -88,6 +92,7 @@ def parameter_names(function: Any) -> list[str]:
     return ["self" if is_module else getattr(function, "__name__", "function"), *names]
 
 
+@_collector.paused()
 def record(
     function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str, options: Options, history: History
 ) -> Recording | Refused:
@@ -108,6 +113,7 @@ def record(
     try:
         for count in range(_RESTARTS + 2):
             tracer = TorchTracer(Graph(name), knowledge, history, options.dynamic)
+            tracer.budget = math.inf if options.fullgraph else _BUDGET
             try:
                 outcome = attempt(tracer, work)
                 learned, speculated = tracer.symbols.learned, tracer.speculated or bool(tracer.symbols.values)
@@ -117,7 +123,7 @@ def record(
                 return outcome
             if learned and count < _RESTARTS:
                 continue
-            if knowledge.static or not speculated:
+            if knowledge.static or not speculated or outcome.costly:
                 break
             general, knowledge = outcome, Knowledge(shared=knowledge.shared, static=True)
     finally:

@@ -46,6 +46,7 @@ ANNOTATIONS = (
     ("torch._dynamo.decorators", "mark_static_address"),
 )
 HIDDEN_FROM_DYNAMO = ("torch._compile", "_disable_dynamo.<locals>.inner")
+REGISTRIES = ("_parameters", "_buffers", "_modules")  # where a module looks for an attribute, in order
 DISABLED = "_torchdynamo_disable"  # the attribute that `torch.compiler.disable` gives a function
 CALL_WRAPPERS = ("torch.nn.modules.module", "torch.utils._contextlib", "torch.amp.autocast_mode")
 QUERY_PREFIXES = ("_get_", "_is_", "_has_", "is_", "get_", "_cuda_is", "_cuda_getDeviceCount", "_accelerator_getAcc")
@@ -68,6 +69,7 @@ def modes() -> tuple[Any, ...]:
             _C._len_torch_function_stack()
             or _C._len_torch_dispatch_stack()
             or _C._is_tracing()
+            or torch.is_anomaly_enabled()
             or _C._are_functorch_transforms_active()
             or forward_ad._current_level >= 0
         ),
@@ -82,6 +84,7 @@ def mode_queries() -> list[tuple[Any, ...]]:
         *[(torch.get_autocast_dtype, "cpu")] * torch.is_autocast_enabled("cpu"),
         *((query,) for query in (_C._len_torch_function_stack, _C._len_torch_dispatch_stack, _C._is_tracing)),
         (_C._are_functorch_transforms_active,),
+        (torch.is_anomaly_enabled,),
         (vars(forward_ad).get, "_current_level"),
     ]
 

@@ -16,6 +16,7 @@ from drypoint.capture.lowering import COMPOSITES
 from drypoint.capture.lowering.recurrent import CELLS
 from drypoint.capture.numbers import node_of
 from drypoint.capture.python import builtin_rules, container_rules, kinds, protocols
+from drypoint.capture.python.sources import MISSING
 from drypoint.capture.python.tracer import DISABLING, FAMILIES, NAMED, PURE_CODE, Rule, rule
 from drypoint.capture.recorder import WHOLE
 from drypoint.capture.recurrence import recurrent_layers
@@ -287,6 +288,18 @@ def _registered_operator(t: TorchTracer, _: Any, op: Any, /, *args: Any, **kwarg
 @rule(torch_internals.call_module)
 def _call_module(t: TorchTracer, function: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return t.call_module(module, t.twin(function), args, kwargs)
+
+
+@rule(torch.nn.Module.__getattr__)
+def _registered(t: TorchTracer, function: Any, module: Any, name: str) -> Any:
+    """A short cut for the most frequent call of all."""
+    names = t.namespace(module)
+    for registry in torch_internals.REGISTRIES:
+        if type(table := t.item(names, registry)) is not dict:
+            break
+        if (found := t.item(table, name)) is not MISSING:
+            return found
+    return t.twin(function)(module, name)
 
 
 @rule(torch_internals.check)

@@ -320,6 +320,9 @@ class TorchTracer(Tracer):
         self.locate()
         return function(*args)
 
+    def as_number(self, value: Any) -> Any:
+        return self.operate(self.number_in, value) if issubclass(type(value), TensorBase) else value
+
     def is_late(self, value: Any) -> bool:
         if issubclass(type(value), TensorBase):
             return type(value) is Recorded or type(value) in (torch.Tensor, torch.nn.Parameter)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from drypoint import _collector
 from drypoint.backend import compiled
 from drypoint.capture import torch_internals
 from drypoint.capture.dtypes import TO_TORCH
@@ -69,7 +70,7 @@ class Native:
 
     def build(self, addresses: Sequence[int]) -> Executable:
         """Frozen inputs are read now."""
-        with _Process.building:
+        with _Process.building, _collector.paused():
             if self.executable is None:
                 verify(self.graph)
                 plan, image = compiled(self.graph, self.target)

@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
+from drypoint import _collector
+
 if TYPE_CHECKING:
     from drypoint.jit.checking import Comparison
     from drypoint.jit.report import Report
@@ -68,8 +70,9 @@ def compile(  # type: ignore[misc]
         return functools.partial(compile, fullgraph=fullgraph, dynamic=dynamic, freeze=freeze, disable=disable)
     if (disable or _turned_off()) and callable(f):
         return f
-    from drypoint.capture.recording import Options
-    from drypoint.jit.wrappers import wrap
+    with _collector.paused():
+        from drypoint.capture.recording import Options
+        from drypoint.jit.wrappers import wrap
 
     return wrap(f, Options(fullgraph, dynamic, freeze))
 

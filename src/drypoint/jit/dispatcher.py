@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from drypoint import _collector
 from drypoint._errors import CaptureError
 from drypoint.capture import torch_internals
 from drypoint.capture.advice import advice
@@ -216,6 +217,7 @@ class Dispatcher:
         self._keep(outcome, modes)
         return result
 
+    @_collector.paused()
     def _keep(self, recording: Recording, modes: tuple[Any, ...]) -> None:
         if self._root and not any(node.op is control.call for node in recording.graph.nodes):
             self.is_idle = not self.variants  # plain Python is faster than its guards
@@ -244,7 +246,7 @@ class Dispatcher:
             hint = f"{fix} Without fullgraph=True, this part runs in Python."
             raise CaptureError(category, f"{refusal.cause} cannot be recorded", refusal.file, refusal.line, hint)
         self.reasons.append(reason)
-        self._refused += 1
+        self._refused += _MAX_REFUSALS if refused.costly else 1
         # Once may be a first-time initialisation. Twice, and such calls are not recorded again.
         if not any(earlier[:3] == refusal[:3] for earlier in self.refusals):
             self.refusals.append(refusal)

@@ -95,13 +95,25 @@ class Attributes(State):
         return self.lookup(kind, "__set__") is not MISSING or self.lookup(kind, "__delete__") is not MISSING
 
     def get_attribute(self, owner: Any, name: str) -> Any:
-        if type(owner) in UNKNOWNS:
+        kind = type(owner)
+        if (found := self.lookups.get((id(kind), name), self)) is not self:
+            if (own := self.item(self.namespace(owner), name)) is not MISSING:
+                return own
+            if found is not MISSING:
+                return MethodType(found, owner) if type(found) is FunctionType else self.bind(found, owner, kind, name)
+        elif kind in UNKNOWNS:
             cls = self.class_of(owner)
             if name == "__class__":
                 return cls
             if type(found := getattr(cls, name)) in _METHODS:
                 return MethodType(found, owner)
             owner = self.fixed(owner)
+        if (
+            found is MISSING
+            and kind is not ModuleType
+            and (fallback := self.special(owner, "__getattr__")) is not MISSING
+        ):
+            return self.call(fallback, name)
         getter = self.lookup(self.class_of(owner), "__getattribute__")
         try:
             return self.find(getter, owner, name) if type(getter) in C_CALLABLES else self.call(getter, owner, name)
@@ -124,6 +136,10 @@ class Attributes(State):
         found = self.lookup(cls, name)
         if self._is_data(found):
             return self.bind(found, owner, cls, name)
+        if base in (object, ModuleType) and cls is type(owner) and cls.__dictoffset__:
+            plain = found is MISSING or type(found) is FunctionType or kinds.is_constant(found)
+            if plain and self.lookup(cls, "__getattribute__") is getter and (base is object or cls is base):
+                self.lookups[id(cls), name] = found  # a short cut for its other instances
         if base is type:
             self.pin(owner)
             if (own := self.lookup(owner, name)) is not MISSING:

@@ -76,6 +76,10 @@ def computes(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return reads(t, function, *args, **kwargs)
 
 
+def _on_numbers(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return computes(t, function, *map(t.as_number, args), **kwargs)
+
+
 rule(divmod)(lambda t, _, a, b: tuple(t.call(op, a, b) for op in (operator.floordiv, operator.mod)))
 rule(pow)(lambda t, _, *args: t.call(operator.pow, *args) if len(args) == 2 else reads(t, pow, *args))
 rule(str.format)(lambda t, _, *args, **kwargs: t.text(_format, args, kwargs))
@@ -139,7 +143,7 @@ def _immutable(function: Any) -> Rule | None:
     if name in ("__setattr__", "__delattr__"):
         return lambda t, function, owner, name, *value: t.change(function, owner, name, *value)
     if owner is math or owner is re.Pattern or owner is re.Match or owner is slice or owner is object:
-        return stores if name == "__new__" else computes if owner is math else reads
+        return stores if name == "__new__" else _on_numbers if owner is math else reads
     if not isinstance(owner, type):
         return None
     return reads if owner in kinds.SCALARS else stores if issubclass(owner, BaseException) else None
@@ -201,7 +205,6 @@ rule(operator.contains)(lambda t, _, container, item: t.contains(item, container
 rule(setattr)(lambda t, _, owner, name, value: t.set_attribute(value, owner, t.inspected(name)))
 rule(delattr)(lambda t, _, owner, name: t.delete_attribute(owner, t.inspected(name)))
 rule(callable)(lambda t, _, value: t.lookup(t.class_of(value), "__call__") is not MISSING)
-rule(id)(lambda t, _, value: t.compare(value) or id(value))
 rule(vars)(lambda t, _, owner: t.get_attribute(owner, "__dict__"))
 rule(type)(lambda t, _, *args, **kwargs: (t.class_of if len(args) == 1 else t.native(type))(*args, **kwargs))
 rule(map)(lambda t, _, function, *args, **kw: map(t.callee(function), *map(t.iterable, args), **kw))
@@ -245,6 +248,13 @@ class _Ordered:
 
 
 rule(sorted)(lambda t, _, values, key=None, **order: sorted(t.iterable(values), key=_ordering(t, key), **order))
+
+
+@rule(id)
+def _identity(t: Tracer, _: Any, value: Any) -> int:
+    if t.first(value, id):
+        t.guard("id({0}) == {1}", t.known[id(value)], id(value), label="{0} is the same object")
+    return id(value)
 
 
 @rule(getattr)

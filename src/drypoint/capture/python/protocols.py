@@ -39,6 +39,10 @@ class Protocols(Attributes):
         """A pure function of plain values, some of which are stand-ins."""
         return function(*self.inspected(args))
 
+    def as_number(self, value: Any) -> Any:
+        """The number, or the stand-in, that C code would convert `value` to. Otherwise `value` itself."""
+        return value
+
     def is_late(self, value: Any) -> bool:
         """Whether what `value` looks like as text is known only at run time."""
         return type(value) in UNKNOWNS

@@ -21,11 +21,11 @@ class Source:
     Templates are ours. Whatever comes from the user's program is an operand, and never becomes code.
     """
 
-    __slots__ = ("_key", "label", "operands", "template")
+    __slots__ = ("_key", "_text", "label", "operands", "template")
 
     def __init__(self, template: str, *operands: Any, label: str = "") -> None:
         self.template, self.operands, self.label = template, operands, label
-        self._key = 0
+        self._key, self._text = 0, ""
 
     @property
     def key(self) -> int:
@@ -37,7 +37,9 @@ class Source:
 
     def __str__(self) -> str:
         """As the user would write it. In `label`, `{1!s}` is an operand that is a name."""
-        return _REGISTERED.sub(r".\1", (self.label or self.template).format(*map(_Shown, self.operands)))
+        if not self._text:
+            self._text = _REGISTERED.sub(r".\1", (self.label or self.template).format(*map(_Shown, self.operands)))
+        return self._text
 
 
 _REGISTERED = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")

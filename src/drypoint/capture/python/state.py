@@ -25,7 +25,6 @@ from drypoint.capture.python.instrument import MARK
 from drypoint.capture.python.kinds import container_base, is_constant, mro
 from drypoint.capture.python.sources import MISSING, Guard, Source, distinct, items
 
-_MARKED = (MARK,)
 _CONTENTS, _LENGTH, _EMPTINESS = object(), object(), object()  # parts of an object, beside attributes and `(key,)`s
 
 
@@ -34,7 +33,7 @@ def user_frame(skip: str = "\0") -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
     innermost = None
     while frame is not None:
-        if frame.f_code.co_consts[-1:] == _MARKED:
+        if (constants := frame.f_code.co_consts) and constants[-1] is MARK:
             if not frame.f_code.co_filename.startswith(skip):
                 return frame
             innermost = innermost or frame
@@ -61,7 +60,7 @@ class State:
         self.guards: list[Guard] = []
         self.effects: list[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]] = []
         self.known: dict[int, Source] = {}
-        self.lookups: dict[tuple[int, str, int], Any] = {}  # cleared when a class changes
+        self.lookups: dict[tuple[Any, ...], Any] = {}  # cleared when a class changes
         self.dirty: set[int] = set()  # containers whose shadows differ from them
         self._objects: dict[int, Any] = {}  # keeps the known objects alive, so that their ids stay theirs
         self._namespaces: dict[int, str] = {}  # for a dict that holds attributes or globals, the label of an item
@@ -211,8 +210,9 @@ class State:
 
     def scope(self, names: dict[str, Any]) -> dict[str, Any]:
         """Globals or builtins."""
-        self.pin(names, "globals")
-        self._namespaces.setdefault(id(names), "{1!s}")
+        if id(names) not in self._namespaces:
+            self.pin(names, "globals")
+            self._namespaces[id(names)] = "{1!s}"
         return names
 
     def lookup(self, cls: type, name: str, after: type | None = None) -> Any:
@@ -282,7 +282,9 @@ class State:
         """The entry of a dict, or MISSING. It runs no override and no `__missing__`."""
         if id(mapping) not in self.known:
             return dict.get(mapping, key, MISSING)
-        if (id(mapping), _CONTENTS) not in self._seen:
+        if (id(mapping), _CONTENTS) not in self._seen and (
+            type(key) is not str or (id(mapping), (key,)) not in self._seen
+        ):
             if (operand := key if type(key) is str else self._operand(key)) is MISSING:
                 self.open(mapping)
             else:

@@ -5,8 +5,8 @@ anything, so the recording is refused before that frame runs. Nothing has change
 """
 
 import functools
-import gc
 import itertools
+import math
 import os
 import signal
 import sys
@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple, NoReturn
 
+from drypoint import _collector
 from drypoint.capture.python import kinds
 from drypoint.capture.python.hooks import INERT, Abandoned, active
 from drypoint.capture.python.instrument import instrumented, is_instrumented
@@ -59,10 +60,12 @@ class Tracer(Protocols):
 
     def __init__(self) -> None:
         super().__init__()
+        self.budget = math.inf  # the work that is left before the recording is given up, in calls of hooks
         self.interruption: BaseException | None = None
         self.refusal: Refusal | None = None
         self.pending: dict[Any, list[Any]] = {}  # changes, by what they change, that the call must undo before it ends
         self._twins: dict[int, FunctionType] = {}
+        self._callees: dict[int, Any] = {}
         self._originals: dict[int, CodeType] = {}  # by the id of the instrumented code
         self._outer_trace = sys.gettrace()
 
@@ -87,18 +90,17 @@ class Tracer(Protocols):
 
     def watched(self, function: Callable[..., Any], /, *args: Any) -> Any:
         """Run code of ours that calls the program's."""
-        before, collecting = active.hooks is self, gc.isenabled()
-        try:
-            gc.disable()  # finalizers would run in frames of their own
-            self._switch(True)
-            result = function(*args)
-            if self.refusal:
-                raise Abandoned
-            return result
-        finally:
-            self._switch(before)
-            if collecting:
-                gc.enable()
+        if active.hooks is self:
+            return function(*args)
+        with _collector.paused():  # finalizers would run in frames of their own
+            try:
+                self._switch(True)
+                result = function(*args)
+                if self.refusal:
+                    raise Abandoned
+                return result
+            finally:
+                self._switch(False)
 
     def unwatched(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run code that is known to call none of the program's."""
@@ -115,11 +117,18 @@ class Tracer(Protocols):
         return self.unwatched(function, *args, **kwargs)
 
     def _watch(self, frame: FrameType, event: str, arg: Any) -> None:
-        code = frame.f_code
+        code, self.budget = frame.f_code, self.budget - 1
+        if self.budget < 0:
+            self.spend(0)
         if not (code.co_filename.startswith(self.trusted) or is_instrumented(code) or id(code) in PURE_CODE):
             ours = frame.f_globals.get("__name__", "").startswith(_OWN_MODULES)
             if not (ours or self.unwatched(_handles_signal, frame)):
                 self.refuse(f"{code.co_qualname}, called from C code,")
+
+    def spend(self, work: int) -> None:
+        self.budget -= work
+        if self.budget < 0 and self.refusal is None:
+            self.refuse("so long a call")
 
     def handling(self) -> None:
         """The program is about to handle an exception."""
@@ -202,10 +211,15 @@ class Tracer(Protocols):
         if id(function) in RULES:
             return functools.partial(RULES[id(function)][1], self, function)
         if kind is FunctionType:
+            if id(function) in self._callees:
+                return self._callees[id(function)]
             if not DISABLING.isdisjoint(function.__dict__):
                 self.refuse(f"{function.__qualname__}, which is excluded from compilation,")
             named = NAMED.get((function.__globals__.get("__name__"), function.__code__.co_qualname))
-            return functools.partial(named, self, function) if named else self.twin(function)
+            found = functools.partial(named, self, function) if named else self.twin(function)
+            if id(function) in self.known:
+                self._callees[id(function)] = found
+            return found
         if kind is MethodType:
             return MethodType(self.callee(function.__func__), function.__self__)
         if kind in C_CALLABLES:
