@@ -251,3 +251,31 @@ def test_half_floats_are_cast_exactly(name, dtype):
     found, expected = run_graph(text, halves, floats), [halves.float(), floats.to(dtype)]
     assert_same(found, expected, tolerance=0)
     assert all(torch.equal(a.signbit() | a.isnan(), b.signbit() | b.isnan()) for a, b in zip(found, expected))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("f32", torch.float32), ("i64", torch.int64)])
+def test_a_transposed_operand_and_scans_along_each_axis(name, dtype):
+    graph = NativeGraph(f"""
+        graph g(x: {name}[2, m, n], y: {name}[2, m, n] @ (m * n, 1, m)) where 0 <= m, 0 <= n:
+          s = add x, y
+          down = scan x, combine='add', axis=1
+          along = scan x, combine='maximum', axis=2
+          return s, down, along
+    """)
+    for m, n in pairs():
+        x, y = (torch.randn(2, m, n) * 9).to(dtype), (torch.randn(2, n, m) * 9).to(dtype).mT
+        assert_same(graph(x, y, m=m, n=n), [x + y, x.cumsum(1), x.cummax(2)[0]])
+
+
+@pytest.mark.parametrize(("size", "stride", "width"), [(3, 1, 14), (5, 2, 21), (7, 1, "w")])
+def test_a_depthwise_convolution_with_uneven_padding(size, stride, width):
+    graph = NativeGraph(f"""
+        graph g(x: f32[2, 21, 9, {width}], weight: f32[21, 1, {size}, {size}]){" where 4 <= w" * (width == "w")}:
+          framed = pad x, low=(0, 0, 1, 1), high=(0, 0, 2, 2), value=0.5
+          y = conv framed, weight, stride=({stride}, {stride}), dilation=(1, 1), groups=21
+          z = relu y
+          return z
+    """)
+    x, weight = torch.randn(2, 21, 9, 11 if width == "w" else width), torch.randn(21, 1, size, size)
+    expected = F.conv2d(F.pad(x, (1, 2, 1, 2), value=0.5), weight, stride=stride, groups=21).relu()
+    assert_same(graph(x, weight, w=11), [expected])

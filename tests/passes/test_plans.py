@@ -1,8 +1,14 @@
 """What fusion and memory planning make of a graph."""
 
+import functools
+import sys
+
+import torch
+
 from drypoint.codegen import host_target
 from drypoint.passes import make_plan
-from tests.graphs import parse
+from tests.graphs import NativeGraph, parse
+from tests.helpers import assert_same
 
 
 def plan(inputs, *lines):
@@ -57,3 +63,45 @@ def test_an_update_of_an_input_copies_nothing():
     lines = "new = update cache, row, strides=(1,), offset=640", "cache <- new", "return"
     found = plan("cache: f32[1000, 64], row: f32[64]", *lines)
     assert len(found.steps) == 1 and not found.arena
+
+
+def test_an_optimizer_is_one_pass_in_place_and_one_kernel_for_all_sizes():
+    inputs = ", ".join(f"{name}{i}: f32[{i + 2}, 9]" for i in range(5) for name in "pgmv")
+    lines = "a{i} = add m{i}, g{i}", "b{i} = fma g{i}, g{i}, v{i}", "c{i} = div a{i}, b{i}", "d{i} = sub p{i}, c{i}"
+    writes = "m{i} <- a{i}", "v{i} <- b{i}", "p{i} <- d{i}"
+    found = plan(inputs, *(line.format(i=i) for line in (*lines, *writes) for i in range(5)), "return")
+    assert (len(found.steps), len(found.kernels), found.arena) == (5, 1, {})
+    assert all(step.detached for step in found.steps[:-1])
+
+
+def test_steps_that_differ_in_a_constant_share_a_kernel():
+    lines = "c{i} = full value={i}.5, shape=(), dtype=f32", "m{i} = matmul h{i}, h{i}", "h{j} = mul m{i}, c{i}"
+    text = ["graph g(h0: f32[4, 4]):", *(line.format(i=i, j=i + 1) for i in range(4) for line in lines), "return h4"]
+    graph, x = NativeGraph("\n".join(text)), torch.randn(4, 4) / 2
+    assert len(graph.plan.kernels) == 1
+    assert_same(graph(x), [functools.reduce(lambda h, i: h @ h * (i + 0.5), range(4), x)])
+
+
+def test_sums_over_one_tensor_go_through_it_once():
+    lines = "a = reduce x, combine='add', axes=(0,)", "s = mul x, x", "b = reduce s, combine='add', axes=(0,)"
+    assert len(plan("x: f32[40, 64]", *lines, "return a, b").steps) == 1
+
+
+def test_a_convolution_writes_into_the_padding_of_the_next():
+    options = "stride=(1, 1), dilation=(1, 1), groups=1"
+    found = plan(
+        "x: f32[1, 8, 9, 9] @ (648, 1, 72, 8), w: frozen(f32[8, 8, 3, 3])",
+        f"h = conv x, w, {options}",
+        "r = relu h",
+        "framed = pad r, low=(0, 0, 1, 1), high=(0, 0, 1, 1), value=0.0",
+        f"y = conv framed, w, {options}",
+        "return y @ (392, 1, 56, 8)",
+    )
+    assert arena_bytes(found) == 4 * 8 * 9 * 9
+
+
+def test_a_chain_far_longer_than_the_recursion_limit():
+    count = 3 * sys.getrecursionlimit()
+    text = ["graph g(h0: f32[3]):", *(f"h{i + 1} = neg h{i}" for i in range(count)), f"return h{count}"]
+    x = torch.randn(3)
+    assert_same(NativeGraph("\n".join(text))(x), [x * (-1) ** count])

@@ -31,12 +31,11 @@ class KernelFunction(Function):
             self.symbols[symbol] = (words + (2 * number + 1)).load_index()
 
     def base(self, leaf: Expr) -> Pointer:
-        if leaf.buffer.role == "local":
-            return Pointer(self, "%scratch", leaf.dtype) + self.size(leaf.offset)
-        return self.memory[leaf.buffer.number].to(leaf.dtype)
+        local = leaf.buffer.role == "local"
+        return Pointer(self, "%scratch", leaf.dtype) if local else self.memory[leaf.buffer.number].to(leaf.dtype)
 
     def address(self, leaf: Expr, point: Sequence[Index]) -> Pointer:
-        return self.base(leaf) + self.offset(point, leaf.strides)
+        return self.base(leaf) + self.offset(point, leaf.strides) + self.size(leaf.offset)
 
     def allocate(self, dtype: DType, size: Size) -> Pointer:
         """Scratch space of this thread's."""

@@ -1,23 +1,27 @@
 """Pointwise loops, reductions, and rows that pass through several of them."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 from drypoint.codegen.builder import Index, Pointer, Reg
 from drypoint.codegen.kernel import KernelFunction, Point
+from drypoint.codegen.pack import Axes, pack_block
 from drypoint.codegen.scalar import emit_cast
 from drypoint.codegen.shuffles import fold
 from drypoint.ir import sizes
 from drypoint.ir import strides as layout
-from drypoint.ir.dtypes import DType
+from drypoint.ir.dtypes import FLOATS, DType
 from drypoint.ir.graph import OPS
-from drypoint.ir.kernels import Expr, Loop, Rows, Scan, Store, leaves, reshaped
+from drypoint.ir.kernels import Expr, Loop, Rows, Scan, Store, leaves, map_leaves, reshaped
 from drypoint.ir.plan import ALIGNMENT, Launch
-from drypoint.ir.pointwise import where
+from drypoint.ir.pointwise import fma, where
 from drypoint.ir.sizes import Shape, Size, ceil_div, hint, product
 
 _CHUNK = 2048  # a longer innermost axis is cut into items of this many elements
 _LONG_SUM = 2048  # a float32 accumulator that would take more terms than this is a float64
+_SHORT_WINDOW = 11
+_SQUARE = 64  # whole panels on every target
 _ACCUMULATORS = 4  # independent ones hide the latency of a reduction
 _CHEAP = frozenset(
     "load literal number index cast add sub mul fma neg where maximum minimum relu eq ne lt le gt ge".split()
@@ -72,6 +76,10 @@ def emit_loop(k: KernelFunction, loop: Loop) -> Launch:
     if not kept:
         Point(k, []).run(stores)
         return k.finish(1, 1)
+    if not loop.reduced and (turned := _turned(k, stores, kept)):
+        return _emit_turned(k, Loop(kept, stores), turned)
+    if not parts and (ways := _window_ways(stores, kept, reduced)):
+        return _emit_windows(k, loop._replace(shape=kept + reduced, stores=stores, reduced=len(reduced)), ways)
     *outer, length = parts + kept
     chunk = sizes.round_up(max(1, _CHUNK // max(1, hint(terms))), _ACCUMULATORS * _width(k, stores))
     whole = sizes.at_most(length, chunk)
@@ -84,6 +92,101 @@ def emit_loop(k: KernelFunction, loop: Loop) -> Launch:
         else:
             _map_row(k, stores, point, start, stop, length)
     return k.finish(product(items), _cycles(k, loop, min(hint(length), hint(chunk)) * terms))
+
+
+def _turned(k: KernelFunction, stores: Sequence[Store], shape: Shape) -> list[Expr]:
+    """The loads that are contiguous along one and the same outer axis, where both that and the last are long."""
+    stored, width = {store.target.buffer for store in stores}, _width(k, stores)
+    found = [
+        leaf
+        for leaf in dict.fromkeys(leaves(stores))
+        if leaf.plain and leaf.buffer not in stored and leaf.dtype.itemsize in (4, 8)
+        if leaf.strides[-1] not in (0, 1) and 1 in leaf.strides
+        if min(hint(shape[-1]), hint(shape[leaf.strides.index(1)])) >= width
+    ]
+    return [leaf for leaf in found if leaf.strides.index(1) == found[0].strides.index(1)]
+
+
+def _emit_turned(k: KernelFunction, loop: Loop, turned: Sequence[Expr]) -> Launch:
+    """A square block at a time, for which those loads are first transposed into scratch space."""
+    shape, axis, width = loop.shape, turned[0].strides.index(1), _width(k, loop.stores)
+    items = (*layout.replaced(shape[:-1], axis, ceil_div(shape[axis], _SQUARE)), ceil_div(shape[-1], _SQUARE))
+    blocks = {leaf: k.allocate(leaf.dtype, _SQUARE * _SQUARE) for leaf in turned}
+    for *point, number in k.items(items):
+        top, left = point[axis] * _SQUARE, number * _SQUARE
+        bottom, count = k.min(top + _SQUARE, k.size(shape[axis])), k.min(k.size(shape[-1]) - left, _SQUARE)
+        point[axis] = 0
+        for leaf, block in blocks.items():
+            lanes, depth, panel = (
+                Axes(shape[-1:], leaf.strides[-1:]),
+                Axes((shape[axis],), (1,)),
+                k.target.panel(leaf.dtype),
+            )
+            pack_block(
+                k.address(leaf, point), lanes, left, count, depth, top, bottom, block + top * -panel, _SQUARE * panel
+            )
+        for row in k.loop(top, bottom):
+            point[axis] = row
+            known = Point(k, point).hoist(loop.stores, -1)
+            for column, mask in k.vectors(0, count, width, shape[-1]):
+                for leaf, block in blocks.items():
+                    panel = k.target.panel(leaf.dtype)
+                    known[leaf] = (block + ((column // panel * _SQUARE + row - top) * panel + column % panel)).load(
+                        width
+                    )
+                Point(k, [*point, left + column], known, -1, width, mask).run(loop.stores)
+    return k.finish(
+        product(items), 2 * _cycles(k, loop, min(hint(shape[axis]), _SQUARE) * min(hint(shape[-1]), _SQUARE))
+    )
+
+
+def _window_ways(stores: Sequence[Store], kept: Shape, reduced: Shape) -> int:
+    """How many neighbouring windows to reduce together, if these are short windows over channels; else 0."""
+    terms = [leaf for store in stores if store.combine for leaf in leaves(store.value)]
+    if (
+        len(kept) < 2
+        or not reduced
+        or not sizes.at_most(reduced[-1], _SHORT_WINDOW)
+        or not isinstance(reduced[-1], int)
+    ):
+        return 0
+    if (
+        len(terms) != 2
+        or len(_sums_and_rest(stores)[0]) > 1
+        or not all(leaf.plain and leaf.strides[len(kept) - 1] == 1 for leaf in terms)
+    ):
+        return 0
+    return next((ways for ways in (7, 8, 6, 5, 4, 3, 2) if kept[-2] % ways == 0), 1)
+
+
+def _emit_windows(k: KernelFunction, loop: Loop, ways: int) -> Launch:
+    """A depthwise convolution. Its shifted copies of a term share their loads, of weights and of inputs alike."""
+    (*outer, breadth, channels), window = loop.shape[: -loop.reduced], loop.shape[-loop.reduced :]
+    (stores, after), width, axis = _sums_and_rest(loop.stores), _width(k, loop.stores), len(outer) + 1
+    identities = [_identity(k, store, product(window), width) for store in stores]
+    (store,) = stores
+    results = k.allocate(identities[0].dtype, ways * width)
+
+    def shifted(way: int, tap: int) -> Sequence[Store]:
+        def move(leaf: Expr) -> Expr:
+            return leaf._replace(offset=leaf.offset + way * leaf.strides[axis - 1] + tap * leaf.strides[-1])
+
+        return map_leaves(tuple(stores), move)
+
+    for *point, number in k.items((*outer, breadth // ways)):
+        for index, mask in k.vectors(0, k.size(channels), width, channels):
+            totals = identities * ways
+            for place in k.nest(window[:-1], totals):
+                at = Point(k, [*point, number * ways, index, *place], None, axis, width, mask)
+                for tap, way in itertools.product(range(hint(window[-1])), range(ways)):
+                    _accumulate(shifted(way, tap), at, totals, way)
+            for slot, total in enumerate(totals):
+                (results + slot * width).store(total)
+            for way in k.loop(0, ways):
+                result = Point(k, [*point, number * ways + way, index], None, axis, width, mask)
+                result.write(store.target, emit_cast((results + way * width).load(width), store.target.dtype))
+                result.run(after)
+    return k.finish(product((*outer, breadth // ways)), hint(channels * product(window)) * ways / width)
 
 
 def emit_rows(k: KernelFunction, rows: Rows) -> Launch:
@@ -166,12 +269,16 @@ def _neutral(k: KernelFunction, combine: str, dtype: DType) -> Reg:
     return k.literal({"add": 0, "mul": 1, "maximum": low, "minimum": high}[combine], dtype)
 
 
-def _accumulate(stores: Sequence[Store], point: Point, totals: list[Reg], first: int, identities: list[Reg]) -> None:
+def _accumulate(stores: Sequence[Store], point: Point, totals: list[Reg], first: int) -> None:
     """Add each store's term at `point` to its total, counted from `first`."""
-    for number, (store, identity) in enumerate(zip(stores, identities), first):
-        value = emit_cast(point.value(store.value), identity.dtype)
-        value = value if point.mask is None else where(point.mask, value, identity)
-        totals[number] = OPS[str(store.combine)](totals[number], value)
+    for number, store in enumerate(stores, first):
+        dtype = totals[number].dtype
+        if store.combine == "add" and store.value.op == "mul" and store.value.dtype is dtype in FLOATS:
+            total = fma(*map(point.value, store.value.args), totals[number])
+        else:
+            total = OPS[str(store.combine)](totals[number], emit_cast(point.value(store.value), dtype))
+        ragged = point.mask is not None and point.axis == -1  # lanes past the end would be folded into the result
+        totals[number] = where(point.mask, total, totals[number]) if ragged else total
 
 
 def _sums_and_rest(stores: Sequence[Store]) -> tuple[list[Store], list[Store]]:
@@ -199,12 +306,10 @@ def _reduce_along(
         unrolled = k.max(start, stop // (ways * width) * (ways * width)) if ways > 1 else start
         for index in k.loop(start, unrolled, ways * width, totals) if ways > 1 else ():
             for way in range(ways):
-                _accumulate(
-                    stores, Point(k, [*row, index + way * width], known, -1, width), totals, way * each, identities
-                )
+                _accumulate(stores, Point(k, [*row, index + way * width], known, -1, width), totals, way * each)
         if ways == 1 or length % (ways * width) != 0:
             for index, mask in k.vectors(unrolled, stop, width, length, totals):
-                _accumulate(stores, Point(k, [*row, index], known, -1, width, mask), totals, 0, identities)
+                _accumulate(stores, Point(k, [*row, index], known, -1, width, mask), totals, 0)
     result = Point(k, outer)
     for number, store in enumerate(stores):
         combine = OPS[str(store.combine)]
@@ -236,7 +341,7 @@ def _reduce_across(
         for point in k.nest(shape, totals, part):
             for way, index in enumerate(indices):
                 at = Point(k, [*outer, index, *point], known[way], axis, width, mask)
-                _accumulate(stores, at, totals, way * len(stores), identities)
+                _accumulate(stores, at, totals, way * len(stores))
         for way, index in enumerate(indices):
             result = Point(k, [*outer, index], None, axis, width, mask)
             for store, total in zip(stores, totals[way * len(stores) :]):

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 from drypoint.ir import strides as layout
 from drypoint.ir.kernels import FEW_ROWS, Attention, AttentionBackward, Expr, Store
-from drypoint.ir.sizes import Shape, at_most
+from drypoint.ir.sizes import Shape, at_most, hint
 from drypoint.passes.lazy import Lazy, Program
+
+_LONG = 384  # so many queries read the keys and values often enough for those to be worth making contiguous
 
 
 def _kernel(program: Program, operands: Sequence[Lazy], scale: float, causal: bool, in_place: bool) -> Attention:
@@ -15,6 +17,8 @@ def _kernel(program: Program, operands: Sequence[Lazy], scale: float, causal: bo
     if in_place and all(x.order()[-1] == len(x.shape) - 1 and x.shape[-1] != 1 for x in narrow):
         narrow = [program.realise(x) for x in narrow]
         q, k, v = narrow if all(x.expr.strides[-1] == 1 for x in narrow) else (q, k, v)
+    elif hint(q.shape[-2]) >= _LONG:
+        k, v = (program.realise(x, range(len(x.shape))) for x in (k, v))
     mask = program.unit_stride(bias[0], len(q.shape) - 2).expr if bias else None
     head, value_head = q.shape[-1], v.shape[-1]
     assert isinstance(head, int) and isinstance(value_head, int)

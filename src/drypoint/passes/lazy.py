@@ -94,12 +94,15 @@ class Lazy(NamedTuple):
 
         groups = list(groups or ([axis] for axis in range(len(self.shape))))
         if loads := {leaf.strides: leaf for leaf in leaves(self.expr) if leaf.op == "load"}:
-            strides = max(loads.values(), key=weight).strides if len(loads) > 1 else next(iter(loads))
+            main = max(loads.values(), key=weight) if len(loads) > 1 else next(iter(loads.values()))
+            strides = main.strides
             steps = [[strides[axis] for axis in group if strides[axis] != 0] for group in groups]
             least = tuple(min(some, key=lambda step: abs(hint(step)), default=0) for some in steps)
             moving = [number for number in layout.memory_order(least) if least[number] != 0]
             for position, group in zip(sorted(moving), [groups[number] for number in moving]):
                 groups[position] = group
+            if main.args and moving and least[moving[-1]] == 1:  # indexed axes go outside a contiguous one
+                groups.append(groups.pop(max(moving)))
         return tuple(axis for group in groups for axis in group)
 
 

@@ -62,6 +62,7 @@ class _Scheduler(Program):
         self.status = Buffer("status", DType.i64, 1)
         self.uses: Counter[Value] = Counter()
         self.factors: Counter[Value] = Counter()  # its uses as the second operand of a matmul
+        self.convolved: set[Value] = set()
         self.steady: set[Buffer] = set()  # what stays the same in every turn of the loop that is being scheduled
         self.pending: dict[Value, tuple[Location, ...]] = {}  # where the arithmetic that is still lazy came from
 
@@ -93,6 +94,8 @@ class _Scheduler(Program):
             self.uses.update(set(node.inputs))
             if node.op is ops.matmul:
                 self.factors[node.inputs[1]] += 1
+            elif node.op is ops.conv or node.op is ops.conv_weight:
+                self.convolved.add(node.inputs[0])
         for node in graph.nodes:
             self.node = node
             pending = [location for value in node.inputs for location in self.pending.get(value, ())]
@@ -230,6 +233,8 @@ def _pad(s: _Scheduler, x: Lazy, *, low: Shape, high: Shape, value: Number) -> L
     fill = literal(x.expr.dtype.convert(value), x.expr.dtype)
     if 0 in x.shape:
         return Lazy(s.shape, fill)
+    if s.node.outputs[0] in s.convolved:
+        return _framed(s, x, low, high, fill)
     tests = []
     for axis, size in enumerate(x.shape):
         if low[axis] != 0:
@@ -243,6 +248,19 @@ def _pad(s: _Scheduler, x: Lazy, *, low: Shape, high: Shape, value: Number) -> L
     guarded = moved._replace(args=(NO_SHIFT, inside))
     zero = fill == literal(0, fill.dtype)
     return Lazy(s.shape, guarded if zero else _apply("where", fill.dtype, inside, guarded, fill), 1)
+
+
+def _framed(s: _Scheduler, x: Lazy, low: Shape, high: Shape, fill: Expr) -> Lazy:
+    """Padding for a convolution, channels last. The kernel that computes `x` can write it straight into the frame."""
+    result = s.allocate(fill.dtype, s.shape, layout.dense(s.shape, (0, *range(2, len(s.shape)), 1)), [x])
+    s.assign(result.view(x.shape, lambda old: old, low), x)
+    for axis, (size, before, after) in enumerate(zip(x.shape, low, high)):
+        sides = [(2, 0, before)] if before == after else [(1, 0, before), (1, before + size, after)]
+        for number, start, width in sides:
+            shape, strides = (number, *layout.replaced(s.shape, axis, width)), result.expr.strides
+            edges = in_memory(result.expr.buffer, shape, (strides[axis] * (before + size), *strides))
+            s.assign(Lazy(shape, edges.expr._replace(offset=start * strides[axis])), Lazy(shape, fill))
+    return result
 
 
 @_rule(ops.concat)
