@@ -40,7 +40,7 @@ UNSAFE = re.compile(
 )
 STUBBED = {"matplotlib", "pandas", "scipy", "sklearn", "tensorflow", "torchaudio", "torchtext", "torchvision"}
 TOLERANCE = 1e-3
-SECONDS, BYTES = 60, 8 << 30  # for one module
+SECONDS, BYTES = 60, 8 << 30  # for one module: processor time, and memory
 GOOD = ("native", "whole", "ill-conditioned")
 
 
@@ -91,11 +91,25 @@ def _seed(seed=0):
     random.seed(seed)
 
 
+def _gradients(results, sources):
+    """As one vector, because one that is zero in theory holds nothing but rounding errors."""
+    results = [x for x in results if isinstance(x, torch.Tensor) and x.grad_fn and x.is_floating_point()]
+    if not (results and sources):
+        return None
+    tangents = [torch.randn(x.shape, dtype=x.dtype) for x in results]
+    grads = torch.autograd.grad(results, sources, tangents, materialize_grads=True)
+    return torch.cat([grad.to_dense().flatten() for grad in grads])
+
+
 def _run(function, inputs):
-    """The result, and the inputs as the call leaves them."""
+    """The result, the inputs as the call leaves them, and with autograd on, the gradients."""
     args, kwargs = copy.deepcopy(inputs)
+    given = pytree.tree_leaves((args, kwargs))
+    floats = [x for x in given if isinstance(x, torch.Tensor) and x.is_floating_point() and torch.is_grad_enabled()]
+    sources = [x for x in function.parameters() if x.requires_grad] or [x.requires_grad_() for x in floats]
     _seed()
-    leaves = pytree.tree_leaves((function(*args, **kwargs), args, kwargs))
+    leaves = pytree.tree_leaves(function(*args, **kwargs))
+    leaves += [*given, _gradients(leaves, sources)]
     return [leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
 
 
@@ -147,13 +161,13 @@ def _exported(model, inputs):
     return program.module(), lambda: sorted({node.attrs["target"] for node in host_calls(program.graph)})
 
 
-def judge(kind, make_arguments, make_inputs, mode):
+def judge(kind, make_arguments, make_inputs, mode, train=False):
     """The verdict on one module, and what lies behind it. None if it is not deterministic in eager."""
     try:
         _seed(1)
         args, kwargs = make_arguments()
         model, samples = kind(*args, **kwargs), [make_inputs(), make_inputs()]
-        model.eval()
+        model.train(train)
         expected = [_run(model, inputs) for inputs in samples]
         if any(isinstance(leaf, mock.Mock) for leaf in expected[0]):
             return None
@@ -171,7 +185,9 @@ def judge(kind, make_arguments, make_inputs, mode):
     except drypoint.CaptureError as error:
         return "refused", [str(error)]
     except Exception as error:
-        return "failed", [f"{error!r:.300}\n{''.join(traceback.format_tb(error.__traceback__)[-3:])}"]
+        return "failed", [
+            f"{type(error).__name__}: {error!s:.600}\n{''.join(traceback.format_tb(error.__traceback__)[-3:])}"
+        ]
 
 
 def _expire(*_):
@@ -183,22 +199,22 @@ def _run_file(path, options, pipe):
         for stream in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     resource.setrlimit(resource.RLIMIT_DATA, (BYTES, BYTES))
-    signal.signal(signal.SIGALRM, _expire)
+    signal.signal(signal.SIGPROF, _expire)
     sys.meta_path.append(_Stubs())
     sys.modules["_paritybench_helpers"] = _support()
     module = sys.modules[path.stem] = types.ModuleType(path.stem)
     try:
-        signal.alarm(SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, SECONDS)
         exec(compile(path.read_text(), path, "exec"), vars(module))
     except Exception:
         return
     for kind, make_arguments, make_inputs, _ in getattr(module, "TESTCASES", ()):
         name = f"{path.stem}:{getattr(kind, '__name__', kind)}"
         if options.only is None or name in options.only:
-            signal.alarm(SECONDS)
+            signal.setitimer(signal.ITIMER_PROF, SECONDS)
             pipe.send((name, ("crashed", [])))  # stands unless a verdict follows
             with torch.set_grad_enabled(options.grad):
-                pipe.send((name, judge(kind, make_arguments, make_inputs, MODES[options.mode])))
+                pipe.send((name, judge(kind, make_arguments, make_inputs, MODES[options.mode], options.train)))
 
 
 def run_file(path, options):
@@ -208,7 +224,7 @@ def run_file(path, options):
     writer.close()
     verdicts = {}
     try:
-        while reader.poll(2 * SECONDS):
+        while reader.poll(10 * SECONDS):
             verdicts.update([reader.recv()])
     except EOFError:
         pass
@@ -236,7 +252,8 @@ def main():
     parser.add_argument("--mode", choices=MODES, default="compile")
     parser.add_argument("--files", default="test_[a-l]*.py", help="a glob")
     parser.add_argument("--every", type=int, default=1, help="take one file in so many")
-    parser.add_argument("--grad", action="store_true", help="leave autograd on")
+    parser.add_argument("--grad", action="store_true", help="leave autograd on, and compare gradients too")
+    parser.add_argument("--train", action="store_true", help="put the modules in training mode")
     parser.add_argument("--json", type=Path, help="write the verdicts here as they come")
     parser.add_argument("--retry", action="store_true", help="run only the modules that did not pass in --json")
     parser.add_argument("--verbose", action="store_true", help="show what the modules print")

@@ -1,4 +1,5 @@
 import gc
+import traceback
 import weakref
 from html.parser import HTMLParser
 
@@ -88,6 +89,7 @@ def test_fullgraph_raises_at_the_users_line_with_no_frames_of_ours(kind):
         drypoint.compile(kind(detour), fullgraph=True)(torch.ones(2))
     first, place, fix = str(caught.value).splitlines()
     assert first.startswith("[numpy] ") and place.endswith("return torch.from_numpy(x.numpy())") and "Fix: " in fix
+    assert [frame.filename for frame in traceback.extract_tb(caught.tb)] == [__file__]
 
 
 class Lambda(nn.Module):

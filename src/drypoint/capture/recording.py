@@ -10,10 +10,18 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from drypoint import _collector
-from drypoint.capture import autograd_rules, control_flow, random_rules, torch_internals, torch_rules  # noqa: F401
+from drypoint.capture import (  # noqa: F401
+    autograd_rules,
+    control_flow,
+    idiom_rules,
+    numpy_rules,
+    random_rules,
+    torch_internals,
+    torch_rules,
+)
 from drypoint.capture.finisher import Finisher, Recording
 from drypoint.capture.inputs import History
-from drypoint.capture.python import world_rules  # noqa: F401
+from drypoint.capture.python import library_rules, world_rules  # noqa: F401
 from drypoint.capture.python.hooks import Abandoned
 from drypoint.capture.python.instrument import is_instrumented
 from drypoint.capture.python.replay import CannotRebuild

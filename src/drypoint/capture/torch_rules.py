@@ -43,6 +43,8 @@ _FROM_LISTS = frozenset("tensor as_tensor asarray new new_tensor __new__".split(
 _READ_INTEGERS = frozenset(["tensor_split"])
 _PACKING = frozenset(["_pack_padded_sequence", "_pad_packed_sequence"])
 _ABSOLUTE = frozenset("storage_offset as_strided as_strided_ as_strided_copy as_strided_scatter".split())
+# For a class of arrays, the rule that makes a tensor of one.
+ARRAY_MAKERS: dict[type, Rule] = {}
 _LISTED = 1024  # elements up to which `tolist` gives run-time numbers
 
 
@@ -51,6 +53,10 @@ def operator_rule(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -
 
 
 def _named_operator(t: TorchTracer, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if name in _FROM_LISTS or name == "from_numpy" or isinstance(function, type):
+        for data in (*args, *kwargs.values()):
+            if type(data) in ARRAY_MAKERS:
+                return ARRAY_MAKERS[type(data)](t, function, data, args, kwargs)
     if name in WHOLE:
         function = functools.partial(_whole, function)
     if name in _UNSEEN:

@@ -83,7 +83,8 @@ class Family:
                 return MethodType(inner, callee.__self__) if type(callee) is MethodType else inner
             if not _is_entered(module) or code.co_flags & _SUSPENDS or not DISABLING.isdisjoint(function.__dict__):
                 return callee
-            if module in torch_internals.CALL_WRAPPERS or any(code is other for other in broken):
+            comprehension = code.co_varnames[:1] == (".0",)  # its argument is an iterator, which it advances unseen
+            if comprehension or module in torch_internals.CALL_WRAPPERS or any(code is other for other in broken):
                 return _lightly(callee)
             owner = callee.__self__ if type(callee) is MethodType else None
             child = self.child(owner if isinstance(owner, torch.nn.Module) else code, code, code.co_qualname)

@@ -279,9 +279,8 @@ class Dispatcher:
 
     def _reason(self, miss: _Miss, function: Any, args: Any, kwargs: _Kwargs) -> str:
         if miss is None:
-            return (
-                "grad mode, autocast or the default dtype is new" if self.variants else "no earlier recording was kept"
-            )
+            dropped = "the last one met a graph break" if self.refusals else "no earlier recording was kept"
+            return "grad mode, autocast or the default dtype is new" if self.variants else dropped
         variant, cause = miss
         if isinstance(cause, int):
             return f"this no longer holds: {variant.guards[cause].failure(function, args, kwargs)}"

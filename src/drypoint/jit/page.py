@@ -27,7 +27,10 @@ summary { cursor: pointer; padding: .15rem 0 } details details { margin-left: 1.
 .wide { overflow-x: auto } table { border-collapse: collapse; width: 100% } .kernels { min-width: 52rem }
 th { text-align: left; font-size: 13px } td, th { padding: .2rem .7rem .2rem 0; vertical-align: top }
 td { border-top: 1px solid var(--faint) } .number, th { white-space: nowrap } .number { text-align: right }
-.kernels td:nth-child(6) { width: 28% } meter { width: 4rem; margin-left: .4rem } td details { margin: 0 }
+.kernels td:nth-child(6) { width: 24% } .kernels td:last-child { width: 44%; max-width: 0 }
+.kernels td div { white-space: nowrap; overflow: hidden; text-overflow: ellipsis }
+.kernels td div:hover { white-space: normal }
+meter { width: 4rem; margin-left: .4rem } td details { margin: 0 }
 .node { padding: 0 0 0 2.6rem; text-indent: -1.5rem } .torch { background: #e0a03040 }
 """
 _HEAD = (

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from drypoint._errors import CaptureError
 from drypoint.capture.python.tracer import Tracer, rule
 from drypoint.capture.recording import Options
 from drypoint.jit.dispatcher import Dispatcher
@@ -29,7 +30,11 @@ class CompiledFunction:
         self._dispatcher = Dispatcher(name or _name(function), options)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._dispatcher.__call__(self._function, args, kwargs)  # by name, it is called without entering C
+        try:
+            return self._dispatcher.__call__(self._function, args, kwargs)  # by name, it is called without entering C
+        except CaptureError as error:
+            error.__traceback__ = None  # a bare `raise` adds no frame, so the traceback ends at the caller
+            raise
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         binds = instance is not None and isinstance(self._function, types.FunctionType | CompiledFunction)
@@ -57,7 +62,11 @@ class CompiledModule(nn.Module):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = _own(self)["call"]
-        return call._dispatcher.__call__(call._function, args, kwargs)
+        try:
+            return call._dispatcher.__call__(call._function, args, kwargs)
+        except CaptureError as error:
+            error.__traceback__ = None
+            raise
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("__call__", "__reduce_ex__", "__deepcopy__"):

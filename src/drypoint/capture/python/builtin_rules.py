@@ -16,11 +16,9 @@ import types
 import weakref
 from typing import Any
 
-import numpy as np
-
 from drypoint.capture.python import kinds
 from drypoint.capture.python.hooks import ARITHMETIC, COMPARISONS, UNARY, Operator
-from drypoint.capture.python.kinds import UNKNOWNS, is_constant
+from drypoint.capture.python.kinds import UNKNOWNS
 from drypoint.capture.python.sources import MISSING
 from drypoint.capture.python.tracer import FAMILIES, PURE_CODE, RULES, Rule, Tracer, rule
 
@@ -149,17 +147,7 @@ def _immutable(function: Any) -> Rule | None:
     return reads if owner in kinds.SCALARS else stores if issubclass(owner, BaseException) else None
 
 
-def _numpy_on_numbers(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = t.inspected(args), t.inspected(kwargs)
-    numbers = all(is_constant(tuple(x) if type(x) is list else x) for x in (*args, *kwargs.values()))
-    if not numbers or not is_constant(result := t.unwatched(function, *args, **kwargs)):
-        t.refuse(f"a NumPy array in {function.__name__}")
-    return result
-
-
-kinds.PINNED.add(type(np.prod))
-rule(np.prod, np.sum, np.max, np.min, np.round, np.mean, np.clip, np.isscalar)(_numpy_on_numbers)
-FAMILIES.extend([lambda function: _numpy_on_numbers if type(function) is np.ufunc else _immutable(function)])
+FAMILIES.append(_immutable)
 
 
 @rule(type.__call__)

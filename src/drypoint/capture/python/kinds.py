@@ -19,6 +19,7 @@ TUPLES: set[type] = {tuple}
 # Classes of the stand-ins for numbers and strings that are known only when the recording runs.
 UNKNOWNS: set[type] = set()
 
+BuiltinMethod = type(re.compile("").search)  # one that knows the class that defines it
 TupleField = type(vars(collections.namedtuple("_", "a"))["a"])
 
 # Guarded by identity, with a lasting reference: they belong to the program, not to its data.
@@ -32,7 +33,7 @@ CONTAINERS: tuple[type, ...] = (collections.OrderedDict, dict, list, tuple, set,
 VIEWS = frozenset(type(view) for d in ({}, collections.OrderedDict()) for view in (d.keys(), d.values(), d.items()))  # type: ignore[var-annotated]
 C_CALLABLES = frozenset(
     (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, types.MethodWrapperType)
-) | {types.ClassMethodDescriptorType}
+) | {types.ClassMethodDescriptorType, BuiltinMethod}
 
 _IMMUTABLE_TYPE = 1 << 8
 _DEALLOCATE, _GET_ATTRIBUTE = 52, 58  # slot numbers of the stable ABI
@@ -81,9 +82,11 @@ def is_pinned(value: Any) -> bool:
 def is_bound(function: Any) -> bool:
     """Whether a C callable is a method of an instance, so that the instance's class has its descriptor."""
     owner = getattr(function, "__self__", None)
+    if type(function) is types.MethodWrapperType:
+        return owner is not None
     if owner is None or issubclass(type(owner), types.ModuleType):
         return False
-    return type(function) is types.MethodWrapperType or descriptor_of(function) is not None
+    return descriptor_of(function) is not None
 
 
 def descriptor_of(method: Any) -> Any:
@@ -91,8 +94,9 @@ def descriptor_of(method: Any) -> Any:
     owner = method.__self__
     for cls in mro(type(owner)):
         found = _class_dict(cls).get(method.__name__)
-        if type(found) in (types.MethodDescriptorType, types.WrapperDescriptorType) and found.__get__(owner) == method:
-            return found
+        if type(found) in (types.MethodDescriptorType, types.WrapperDescriptorType):
+            if found.__get__(owner, type(owner)) == method:
+                return found
     return None
 
 

@@ -18,6 +18,8 @@ from drypoint.capture.python.sources import MISSING
 # C classes whose instances show nothing to operators and formatting that could change from call to call.
 TRANSPARENT: set[type] = {object, types.FunctionType, types.MethodType, functools.partial, re.Match, property}
 TRANSPARENT |= {operator.attrgetter, operator.itemgetter}
+# Classes whose instances C code may read through what the function gives for them. Their special methods have rules.
+READERS: dict[type, Callable[[Any, Any], Any]] = {}
 _SEQUENCES = (list, tuple, str, bytes, deque)
 _MATCH_THEMSELVES = (bytearray, bytes, dict, float, frozenset, int, list, set, str, tuple)
 _EQUALS = COMPARISONS[2]
@@ -66,6 +68,8 @@ class Protocols(Attributes):
             return value
         if kind in UNKNOWNS:
             return self.fixed(value)
+        if kind in READERS:
+            return READERS[kind](self, value)
         if kind is types.MappingProxyType:
             return self.inspected(kinds.behind(value), identity, seen)
         if container_base(value) or kind is slice or (kind in kinds.VIEWS and id(value) not in self.known):
@@ -143,7 +147,7 @@ class Protocols(Attributes):
 
     def handles(self, owner: Any, name: str) -> bool:
         """Whether an operator on `owner` must be a call of that special method, to be seen."""
-        return self.overrides(owner, name)
+        return self.overrides(owner, name) or (type(owner) in READERS and self.lookup(type(owner), name) is not MISSING)
 
     def binary(self, a: Any, b: Any, op: Operator) -> Any:
         if type(a) in SCALARS and type(b) in SCALARS:
@@ -223,6 +227,8 @@ class Protocols(Attributes):
             return value
         if type(value) in UNKNOWNS:
             return self.fixed(value)
+        if type(value) in READERS:
+            return self.inspected(value)
         if self.overrides(value, "__iter__"):
             return self.iterator(self.call(self.special(value, "__iter__")))
         if container_base(value):

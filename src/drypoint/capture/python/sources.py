@@ -59,6 +59,8 @@ class _Shown:
 def show(value: Any) -> str:
     if isinstance(value, type | ModuleType) or callable(value):
         return getattr(value, "__name__", type(value).__name__)
+    if isinstance(value, tuple):
+        return reprlib.repr(tuple(value))
     return f"the code of {value.co_qualname}" if isinstance(value, CodeType) else reprlib.repr(value)
 
 

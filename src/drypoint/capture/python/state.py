@@ -56,6 +56,8 @@ def slot_contents(descriptor: Any, owner: Any) -> Any:
 
 
 class State:
+    library = "\0"  # a guard or a refusal is placed at the innermost line that is not under this folder
+
     def __init__(self) -> None:
         self.guards: list[Guard] = []
         self.effects: list[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]] = []
@@ -84,7 +86,7 @@ class State:
         return type(value)
 
     def guard(self, template: str, *operands: Any, label: str = "") -> None:
-        frame = user_frame()
+        frame = user_frame(self.library)
         test = Source(template, *operands, label=label)
         self.guards.append(Guard(test, frame.f_code, frame.f_lineno) if frame else Guard(test, None, 0))
 
@@ -421,6 +423,7 @@ class State:
 _PARTS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
     BuiltinFunctionType: ("__name__", "__self__"),
+    kinds.BuiltinMethod: ("__name__", "__self__"),
     MethodWrapperType: ("__name__", "__self__"),
     slice: ("start", "stop", "step"),
 }

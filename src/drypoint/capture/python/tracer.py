@@ -55,7 +55,6 @@ class Refusal(NamedTuple):
 
 class Tracer(Protocols):
     trusted: tuple[str, ...] = (_OWN_FILES,)  # files whose code is part of the recording machinery
-    library = "\0"  # a refusal is reported at the innermost line that is not under this folder
     faults: tuple[type[Exception], ...] = ()  # raised by the machinery, and not for the program to catch
 
     def __init__(self) -> None:

@@ -1,0 +1,218 @@
+"""Rules for NumPy. What it computes from constants is a constant, so it really runs, once, while the call is recorded.
+
+An array from outside the call is guarded by its contents if NumPy or Python reads it, and NumPy then gets a read-only
+copy. If it only becomes a tensor, it is an input of the graph like any other.
+"""
+
+import copy
+import functools
+import sys
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+
+from drypoint.capture.python import kinds, protocols
+from drypoint.capture.python.sources import MISSING, Source, items
+from drypoint.capture.python.tracer import FAMILIES, Rule, rule
+from drypoint.capture.tensors import Cell, Unsupported
+from drypoint.capture.torch_rules import ARRAY_MAKERS
+from drypoint.capture.torch_tracer import TorchTracer
+
+_GUARDED_BYTES = 1 << 16
+_CHANGES = 3  # of an array's contents, after which reading it is a graph break
+_DISPATCHER = type(np.sum)
+# These touch files or settings, or reach memory in ways that cannot be followed.
+_IMPURE = frozenset(
+    """fromfile tofile dump save savez savez_compressed savetxt load loadtxt genfromtxt memmap frombuffer from_dlpack
+    resize setflags at nditer nested_iters shares_memory may_share_memory array2string array_repr array_str
+    __repr__ __str__ __format__ __setstate__ __dlpack__ __buffer__ __getattribute__ __setattr__ __delattr__""".split()
+)
+_NOT_DRAWS = frozenset("seed shuffle set_state get_state spawn permuted".split())
+
+kinds.PINNED.add(_DISPATCHER)
+kinds.SCALARS.update(type(np.dtype(code)) for code in "?bhilqBHILQefdFD")
+
+
+def _notes(t: TorchTracer, key: Any) -> list[Any]:
+    """A list that lasts as long as the recording."""
+    if t.part(np, key) is MISSING:
+        t.set_part(np, key, [])
+    return t.part(np, key)
+
+
+def _fingerprint(array: np.ndarray) -> tuple[Any, ...]:
+    return array.dtype.str, array.shape, array.strides, array.tobytes()
+
+
+def _contents(t: TorchTracer, array: np.ndarray) -> np.ndarray:
+    """What C code may read in place of `array`."""
+    if array.dtype.kind not in "biufc":
+        t.refuse(f"a NumPy array of {array.dtype.name}")
+    if id(array) not in t.known:
+        return array
+    if t.part(array, _contents) is MISSING:
+        source, found = t.known[id(array)], _fingerprint(array)
+        if array.nbytes > _GUARDED_BYTES:
+            t.refuse("reading a large NumPy array from outside the call")
+        if all(t.history.changed((source.key, _contents, number), hash(found)) for number in range(_CHANGES)):
+            t.refuse("reading a NumPy array whose contents keep changing")
+        t.guard("{1}({0}) == {2}", source, _fingerprint, found, label="{0} has the same contents")
+        t.set_part(array, _contents, frozen := array.copy("K"))
+        frozen.flags.writeable = False
+        _notes(t, _contents).append(frozen)
+    _require_no_writes(t)
+    return t.part(array, _contents)
+
+
+def _require_no_writes(t: TorchTracer) -> None:
+    """A tensor from outside may share its memory with an array."""
+    ports = t.inputs.ports.values() if _notes(t, _contents) else ()
+    if any(port.cell and port.cell.epoch and port.value.name != "rng_state" for port in ports):
+        t.refuse("reading a NumPy array from outside the call after a tensor from outside was changed")
+
+
+protocols.READERS[np.ndarray] = _contents
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is np.ndarray:
+        return value.dtype.kind in "biufc"
+    if type(value) in (list, tuple) or (isinstance(value, tuple) and type(value).__module__.startswith("numpy")):
+        return all(map(_is_plain, value))
+    number = isinstance(value, type) and (value in kinds.SCALARS or issubclass(value, np.generic))
+    return number or type(value) is np.flatiter or kinds.is_constant(value)
+
+
+def _on_constants(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    name = getattr(function, "__name__", "")
+    args, kwargs = t.inspected(args), t.inspected(kwargs)
+    if not all(type(x) is np.ufunc or _is_plain(x) for x in (*args, *kwargs.values())):
+        t.refuse(f"NumPy's {name} on other things than numbers and arrays")
+    _require_no_writes(t)
+    try:
+        result = t.unwatched(_strictly, function, *args, **kwargs)
+    except (FloatingPointError, Warning):
+        t.refuse(f"NumPy's {name} giving a warning")
+    except ValueError as error:
+        if "read-only" in str(error):
+            t.refuse("changing a NumPy array from outside the call")
+        raise
+    if not (_is_plain(result) or hasattr(type(result), "__next__")):
+        t.refuse(f"the {type(result).__name__} that NumPy's {name} gives")
+    if any((owner := alive()) is not None and owner.tobytes() != data for alive, data, _ in _notes(t, _as_tensor)):
+        t.refuse("changing a NumPy array that a tensor shares")
+    return result
+
+
+def _strictly(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with np.errstate(all="raise", under="ignore"):
+        return function(*args, **kwargs)
+
+
+rule(np.ndarray.__len__)(lambda t, length, x: t.field(x, "shape")[0] if t.field(x, "ndim") else length(np.zeros(())))
+rule(np.isscalar, np.round)(_on_constants)
+
+
+def _as_tensor(t: TorchTracer, array: np.ndarray) -> torch.Tensor:
+    """One that shares the array's memory."""
+    if id(array) in t.known:
+        source = Source("{1}({0})", t.known[id(array)], torch.from_numpy, label="{0}")
+        return t.learn(t.really(torch.from_numpy, array), source)
+    if min(array.strides, default=0) < 0:
+        t.refuse("a tensor on a reversed NumPy array")
+    owner = array.base if type(array.base) is np.ndarray else array
+    tensor = t.operate(lambda: t.recorder.constant(t.really(torch.from_numpy, array.copy("K"))))
+    cell, alive = tensor.held.cell, weakref.ref(owner)
+    if not array.flags.writeable:  # a part of one from outside
+        _keep_apart(cell)
+    for other, _, earlier in _notes(t, _as_tensor):
+        if other() is owner:
+            _keep_apart(cell, earlier)
+    cell.before_write.append(lambda: None if alive() is None else _refuse_write())
+    _notes(t, _as_tensor).append((alive, owner.tobytes(), cell))
+    return tensor
+
+
+def _refuse_write() -> None:
+    raise Unsupported("changing a tensor that shares memory with a NumPy array")
+
+
+def _keep_apart(*cells: Cell) -> None:
+    """Their memory is shared in eager, so they can be neither changed nor let out."""
+    for cell in cells:
+        cell.before_write.append(_refuse_write)
+        cell.copy_of = cell
+
+
+def _make_tensor(t: TorchTracer, function: Any, array: np.ndarray, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The real function, given a small array in place of `array`, tells the dtype and whether it copies."""
+    sample = t.really(np.ones, (1,) * t.field(array, "ndim"), t.field(array, "dtype"))
+
+    def blank(x: Any) -> Any:
+        if issubclass(type(x), torch.Tensor):
+            return t.really(torch.zeros, 0, dtype=t.get_attribute(x, "dtype"))
+        return sample if x is array else t.inspected(x)
+
+    like = t.really(function, *map(blank, args), **{name: blank(x) for name, x in kwargs.items()})
+    shares, dtype, device, tracked = t.really(
+        lambda: (like.data_ptr() == sample.ctypes.data, like.dtype, like.device, like.requires_grad)
+    )
+    if shares and not tracked:
+        return _as_tensor(t, array)
+    tensor = _as_tensor(t, array if shares or id(array) in t.known else array.copy("K"))
+    return t.operate(lambda x: x.to(device, dtype, copy=not shares).detach().requires_grad_(tracked), tensor)
+
+
+ARRAY_MAKERS[np.ndarray] = _make_tensor
+
+
+def _state(generator: Any) -> Any:
+    return (
+        generator.get_state(legacy=False) if type(generator) is np.random.RandomState else generator.bit_generator.state
+    )
+
+
+def _catch_up(generator: Any, ahead: Any) -> None:
+    if type(generator) is np.random.RandomState:
+        generator.set_state(_state(ahead))
+    else:
+        generator.bit_generator.state = _state(ahead)
+
+
+def _draw(t: TorchTracer, function: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Guards draw from a copy of the generator, and an effect brings the original up to it."""
+    args, kwargs = t.inspected(args), t.inspected(kwargs)
+    if id(generator) not in t.known or not kinds.is_constant((*args, *kwargs.values())):
+        t.refuse(f"NumPy's {function.__name__} on a new generator, or on other things than numbers,")
+    if (ahead := t.part(generator, _draw)) is MISSING:
+        t.set_part(generator, _draw, ahead := t.really(copy.deepcopy, generator))
+        t.register(ahead, Source("{1}({0})", t.known[id(generator)], copy.deepcopy, label="{0}"))
+        t.effect(_catch_up, generator, ahead)
+    call = functools.partial(function, **kwargs)
+    source = Source("{0}({1}, *{2})", call, t.known[id(ahead)], items(args), label="a random number")
+    drawn = t.really(call, ahead, *args)
+    if type(drawn) not in (int, float, np.ndarray):
+        t.refuse(f"drawing a {type(drawn).__name__} from NumPy")
+    if type(drawn) is np.ndarray:
+        return t.learn(drawn, source)
+    t.guard("type({0}) is {1}", source, type(drawn))  # so that the draws are made in order
+    return t.variable(drawn, source)
+
+
+def _numpy_callable(function: Any) -> Rule | None:
+    name, owner = getattr(function, "__name__", ""), getattr(function, "__objclass__", None)
+    if (
+        getattr(function, "__qualname__", "").startswith(("RandomState.", "Generator."))
+        and "numpy.random" in sys.modules
+    ):
+        method = any(vars(cls).get(name) is function for cls in (np.random.RandomState, np.random.Generator))
+        return _draw if method and name not in _NOT_DRAWS and name[0] != "_" else None
+    module = getattr(owner or function, "__module__", None) or ""
+    theirs = type(function) is np.ufunc or (module.partition(".")[0] == "numpy" and "random" not in module)
+    settings = name.startswith(("set_", "seterr", "get_", "geterr", "_set", "_get", "_make_extobj"))
+    return _on_constants if theirs and name not in _IMPURE and not settings else None
+
+
+FAMILIES.append(_numpy_callable)
