@@ -11,7 +11,15 @@ import typing as _t
 from drypoint._errors import ArchiveError, CaptureError, ConstraintError, InputError, VerificationError
 
 if _t.TYPE_CHECKING:
+    from drypoint._extending import custom_op
     from drypoint.capture.control_flow import cond, map, while_loop
+    from drypoint.capture.opaque import (
+        get_opaque_type_name,
+        is_opaque_reference_type,
+        is_opaque_type,
+        is_opaque_value_type,
+        register_opaque_type,
+    )
     from drypoint.exporting.api import export, register_meta, trace
     from drypoint.exporting.decompositions import default_decompositions
     from drypoint.exporting.dims import Dim
@@ -27,6 +35,9 @@ _MODULES = {
     "exporting.decompositions": "default_decompositions",
     "exporting.dims": "Dim",
     "exporting.program": "ExportedProgram",
+    "_extending": "custom_op",
+    "capture.opaque": "register_opaque_type get_opaque_type_name "
+    "is_opaque_type is_opaque_reference_type is_opaque_value_type",
     "exporting.saving": "load save",
     "exporting.unflatten": "unflatten",
     "ir.signature": "InputKind OutputKind",
@@ -47,13 +58,19 @@ __all__ = [
     "check",
     "compile",
     "cond",
+    "custom_op",
     "default_decompositions",
     "disable",
     "explain",
     "export",
+    "get_opaque_type_name",
+    "is_opaque_reference_type",
+    "is_opaque_type",
+    "is_opaque_value_type",
     "load",
     "map",
     "register_meta",
+    "register_opaque_type",
     "reset",
     "save",
     "trace",

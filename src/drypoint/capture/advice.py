@@ -25,6 +25,8 @@ _TABLE = (
         "use operators on the tensor, or wrap the code that needs its memory in drypoint.custom_op.",
     ),
     (r"^so long a call", "too-long", "compile the body of the loop, not the loop."),
+    (r"opaque reference", "opaque-reference", "use it only through operators made with drypoint.custom_op."),
+    (r"register_fake|fake kernel", "fake-kernel", "give the operator a fake kernel that declares its results."),
     (r"lazy module", "lazy-module", "call the module once before you compile it."),
     (r"^a tensor on ", "device", "keep the tensors of this call on the CPU."),
     (r"sparse|nested|quantised", "layout", "convert the tensor to a dense one before the call."),

@@ -204,7 +204,7 @@ class _Custom(torch.autograd.Function):
 
 
 @rule(vars(torch.autograd.Function)["apply"].__func__)
-def _apply(t: TorchTracer, _: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+def apply_function(t: TorchTracer, _: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     if kwargs:
         t.refuse(f"keyword arguments to {cls.__name__}.apply")
     application = _Application(t, cls, args)

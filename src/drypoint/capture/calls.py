@@ -84,7 +84,7 @@ class Call:
         numbers = self.tracer.numbers
         if isinstance(value, torch.Tensor):
             held = (value if type(value) is Recorded else self.tracer.stray(value)).held
-            return self._add("tensor", value, held.read(), held.window._replace(offset=0))
+            return self.add_operand("tensor", value, held.read(), held.window._replace(offset=0))
         if type(value) is torch.SymBool:
             return bool(value)
         if (node := node_of(value)) is None:
@@ -92,9 +92,9 @@ class Call:
         if node.size is not None or (self._as_size and node.kind is int):
             return numbers.size(node)
         dtype = torch.float64 if node.kind is float else torch.int64
-        return self._add("number", value, numbers.value(value), Window(dtype, (), (), 0, torch.device("cpu")))
+        return self.add_operand("number", value, numbers.value(value), Window(dtype, (), (), 0, torch.device("cpu")))
 
-    def _add(self, tag: str, operand: Any, value: Value, window: Window) -> tuple[str, int]:
+    def add_operand(self, tag: str, operand: Any, value: Value, window: Window) -> tuple[str, int]:
         self._places[id(operand)] = place = (tag, len(self.operands))
         self.operands.append(operand)
         self.values.append(value)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from drypoint.capture import torch_internals
+from drypoint.capture import opaque, torch_internals
 from drypoint.capture.histories import Differentiable, Differentiator
 from drypoint.capture.inputs import Input, Twin, apart
 from drypoint.capture.numbers import Deferred, node_of
@@ -170,7 +170,7 @@ class Finisher:
                 replay.build((vars(value), self._grad_of(value)))
             elif type(value) is Deferred or type(value) is Frozen:
                 replay.build(value.args if type(value) is Deferred else value.tensor)
-            elif not node_of(value):
+            elif not node_of(value) and id(value) not in self.t.operators.made:
                 return None
             return Source("None")
 
@@ -185,6 +185,8 @@ class Finisher:
         number = len(self.graph.outputs)
         self.output_numbers.setdefault(value, number)
         self.graph.outputs.append(Output(value, strides, strides is None))
+        if value.dtype is DType.obj:
+            self.first.append(Source("{0}(outputs[{1}])", opaque.holding, number))
         if inference not in (None, self.inference):
             self._other_mode.add(number)
         return Source("outputs[{0}]", number)
@@ -270,6 +272,8 @@ class Finisher:
             return Source("{0}(*{1})", value.function, replay.build(value.args))
         if type(value) is Frozen:
             return Source("{0}({1})", value.shown, replay.build(value.tensor))
+        if made := self.t.operators.made.get(id(value)):
+            return Source("{0}({1})", opaque.content, self.output(made[1], ()))
         if (node := node_of(value)) is None:
             return None
         if (source := self.t.numbers.source(value)) is not None:

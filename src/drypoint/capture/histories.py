@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from drypoint.capture.finisher import Finisher
 
 # What autograd says of a history that cannot be followed. Eager would say so only when a gradient is asked for.
-_LATER_ERRORS = ("a second time", "modified by an inplace operation", "is not implemented")
+_LATER_ERRORS = ("a second time", "modified by an inplace operation", "is not implemented", "no autograd formula")
 
 
 @dataclass

@@ -115,6 +115,12 @@ class Inputs:
         self.ports[value] = Input(value, number, box, Source("{1}({0})", box, ctypes.addressof))
         return value
 
+    def add_object(self, handle: torch.Tensor, holder: Source, name: str) -> Value:
+        """`holder` gives a handle on the object at each call."""
+        value = self.tracer.graph.add_input(name, TensorType(DType.obj, ()))
+        self.ports[value] = Input(value, handle, holder, Source("{0}.data_ptr()", holder))
+        return value
+
     def given(self, value: Value) -> torch.Tensor:
         """What an input holds in this call."""
         if value not in self.ports:
@@ -128,6 +134,7 @@ class Inputs:
         generator = self.generators[torch_internals.identity(generator)] if generator else torch.default_generator
         if generator is torch.default_generator:
             tracer.pin(generator)
+            tracer.operators.drawing()
         tracer.require_device(generator.device)
         if id(generator) not in tracer.known:
             if id(generator) not in self._own_states:

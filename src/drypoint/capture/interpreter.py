@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from drypoint.capture.custom_calls import is_custom, run_custom
 from drypoint.capture.equivalents import EQUIVALENTS
 from drypoint.capture.tensors import Cell
 from drypoint.capture.torch_calls import Diverged, is_operator, run_call
@@ -48,7 +49,7 @@ def run_node(node: Node, operands: list[Any], symbols: dict[str, int]) -> Sequen
     if op is control.call:
         if "body" in attrs and not is_operator(attrs["target"]):
             return run_graph(attrs["body"], operands, symbols)
-        return run_call(attrs, operands, symbols)
+        return (run_custom if is_custom(attrs) else run_call)(attrs, operands, symbols)
     if op is control.check:
         if attrs["message"] != control.TIES and not operands[0]:
             raise CheckFailed(node)
@@ -100,6 +101,7 @@ class Evaluator:
         self.symbols, self.given = symbols, given
         self.cells: list[weakref.ref[Cell]] = []  # with no callbacks, which would run amid the program's code
         self.values: dict[Value, Any] = {}
+        self.pinned: set[Value] = set()  # those that cannot be worked out again
         self._constant: dict[Value, bool] = {}
 
     def evaluate(self, wanted: Sequence[Value]) -> list[Any]:
@@ -109,7 +111,7 @@ class Evaluator:
                 self.values[value] = self.given(value)
         if nodes:
             cells = [cell for reference in self.cells if (cell := reference())]
-            self.cells, live = [*map(weakref.ref, cells)], {*wanted, *(cell.value for cell in cells)}
+            self.cells, live = [*map(weakref.ref, cells)], {*wanted, *self.pinned, *(cell.value for cell in cells)}
             run_nodes(nodes, self.values, self.symbols, _Kept(live))
             self.values = {value: x for value, x in self.values.items() if value in _Kept(live)}
         return [self.values[value] for value in wanted]

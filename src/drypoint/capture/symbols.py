@@ -37,6 +37,7 @@ class Knowledge:
     # By the id of a tensor from outside that overlaps others: their group, its offset, and the length of them all.
     shared: dict[int, tuple[int, int, int]] = field(default_factory=dict)
     static: bool = False
+    notes: set[Hashable] = field(default_factory=set)  # whatever else the next attempt must know from its start
     unrolled: bool = False  # whether recurrent layers must be, to be differentiated twice
 
 

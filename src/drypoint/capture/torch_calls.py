@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from drypoint.capture import torch_internals
+from drypoint.capture import opaque, torch_internals
 from drypoint.capture.dtypes import TO_TORCH
 from drypoint.capture.tensors import Unsupported, overlaps
 from drypoint.ir import sizes
@@ -49,8 +49,10 @@ def revive(
 ) -> tuple[list[Any], dict[str, Any]]:
     def one(description: Any) -> Any:
         match description:
-            case ("tensor" | "number", number):
+            case ("tensor" | "number" | "object", number):
                 return operands[number]
+            case ("value", text):
+                return opaque.value_of(text)
             case ("list", *parts):
                 return [one(part) for part in parts]
             case ("torch", name):

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, _pytree
 
 _C: Any = torch._C
 _ops: Any = torch._ops
+_library: Any = torch._library
 
 TensorBase, OpOverload, OpOverloadPacket = _C.TensorBase, _ops.OpOverload, _ops.OpOverloadPacket
 OPERATOR_NAMESPACES = (_C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft)
@@ -293,3 +294,64 @@ def undisturbed() -> Iterator[None]:
     """No mode of the user's sees the ops in this block."""
     with _C.DisableTorchFunction(), _python_dispatch._disable_current_modes():
         yield
+
+
+# Custom operators and opaque types
+
+CustomOpDef = _library.custom_ops.CustomOpDef
+OVERLOAD, FAKE, FORMULA = "_opoverload", "_abstract_fn", ("_backward_fn", "_setup_context_fn")  # its attributes
+
+
+def definition_of(op: Any) -> Any:
+    """What `torch.library.custom_op` made for `op`, or None."""
+    return _library.custom_ops.OPDEFS.get(op.name())
+
+
+def only_overload(op: Any) -> Any:
+    """None for a packet with several."""
+    if isinstance(op, OpOverload):
+        return op
+    return getattr(op, names[0]) if len(names := op.overloads()) == 1 else None
+
+
+def with_defaults(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """All the positional arguments, and all that can only be named."""
+    return _library.utils.fill_defaults(op._schema, args, kwargs)
+
+
+def fake_kernel(op: Any) -> Callable[..., Any] | None:
+    found = _library.simple_registry.singleton.find(op.name()).fake_impl.kernel
+    definition = definition_of(op)
+    is_missing = definition and not definition._abstract_fn and not _library.utils.can_generate_trivial_fake_impl(op)
+    return None if found is None or is_missing else found.func
+
+
+def has_meta_kernel(op: Any) -> bool:
+    return definition_of(op) is None and _C._dispatch_has_kernel_for_dispatch_key(op.name(), "Meta")
+
+
+def fake_context(context: Any) -> Any:
+    """Inside, `torch.library.get_ctx()` gives `context`."""
+    return _library.fake_impl.set_ctx_getter(lambda: context)
+
+
+@functools.cache
+def any_object() -> str:
+    """The word for any Python object in an operator's schema."""
+    _C._register_opaque_type("drypoint.Object")
+    return "drypoint.Object"
+
+
+def opaque_types() -> Any:
+    return _library.opaque_object._OPAQUE_TYPES
+
+
+def opaque_kind(cls: type) -> str:
+    return found.opaque_typ if (found := opaque_types().get(cls)) else ""
+
+
+def is_pytree_node(cls: type) -> bool:
+    return cls in _pytree.SUPPORTED_NODES
+
+
+OPERATOR_OWNERS = frozenset((_ops._Ops, _ops._OpNamespace, OpOverloadPacket))  # each makes attributes at first use

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from drypoint.capture import torch_internals
+from drypoint.capture import custom_rules, torch_internals
 from drypoint.capture.lowering import COMPOSITES
 from drypoint.capture.lowering.recurrent import CELLS
 from drypoint.capture.numbers import node_of
@@ -288,7 +288,9 @@ TENSOR_SLOTS.update(read=_read_attribute, write=_write_attribute)
 @rule(torch_internals.OpOverload.__call__, torch_internals.OpOverloadPacket.__call__)
 def _registered_operator(t: TorchTracer, _: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
     namespace, name, *_ = t.unwatched(str, op).split(".")
-    return _named_operator(t, name if namespace == "aten" else "", op, args, kwargs)
+    if namespace != "aten":
+        return custom_rules.call_operator(t, op, args, kwargs)
+    return _named_operator(t, name, op, args, kwargs)
 
 
 @rule(torch_internals.call_module)

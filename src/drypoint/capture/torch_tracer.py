@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from drypoint.capture import assumptions, probes, torch_internals
+from drypoint.capture import assumptions, opaque, probes, torch_internals
 from drypoint.capture.calls import Call
+from drypoint.capture.custom_ops import Operators
 from drypoint.capture.inputs import History, Inputs, set_generator_state
 from drypoint.capture.interpreter import Evaluator
 from drypoint.capture.lowering.table import everywhere, widened
@@ -50,6 +51,7 @@ class TorchTracer(Tracer):
         self.numbers = Numbers(self)
         self.inputs = Inputs(self)
         self.recorder = Recorder(self)
+        self.operators = Operators(self)
         self.evaluator = Evaluator(self.symbols.values, self.inputs.given)
         self.differentiable = torch.is_grad_enabled()  # whether the graph itself may come to be differentiated
         self.differs_from_autograd = ""  # why that would not give eager's gradients
@@ -107,11 +109,11 @@ class TorchTracer(Tracer):
         return torch.device("cpu") if device == self.blank_device else device
 
     def foreign_operator(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        raise Unsupported(f"the custom operator {op}")
+        return self.operators.record(op, args, kwargs)
 
     def foreign_operand(self, call: Call, value: Any) -> Any:
         """How a `call` node describes an argument that is neither a tensor nor a plain value, or None."""
-        return None
+        return self.operators.operand(call, value)
 
     def is_visible(self, effect: Callable[..., Any]) -> bool:
         """Whether it matters that a replay has this effect only where eager has."""
@@ -124,6 +126,7 @@ class TorchTracer(Tracer):
 
     def evaluate(self, value: Value) -> torch.Tensor:
         """What it is in this call."""
+        self.operators.catch_up(value)
         return self.really(torch_internals.plainly, self.evaluator.evaluate, [value])[0]
 
     def decide(self, condition: Value) -> bool:
@@ -198,6 +201,8 @@ class TorchTracer(Tracer):
             self.inputs.generators[torch_internals.identity(value)] = value
         if kind is slice or issubclass(kind, list | tuple | dict):
             return self.mapped(value, self.lifted)
+        if not kinds.is_pinned(value) and self.unwatched(opaque.kind_of, kind):
+            return value
         if kind not in kinds.UNKNOWNS and not kinds.is_pinned(value) and kinds.native_base(kind) is object:
             if any(self.lookup(kind, name) is not MISSING for name in _CONVERSIONS):
                 self.refuse(f"passing a {kind.__name__} to an operator")
@@ -286,9 +291,23 @@ class TorchTracer(Tracer):
     def meet(self, value: Any, source: Source) -> None:
         if issubclass(type(value), torch.nn.Module):
             self.inputs.buffers.update(map(id, torch_internals.module_buffers(value).values()))
+        self.operators.meet(value, source)
         super().meet(value, source)
 
+    def find(self, getter: Any, owner: Any, name: str) -> Any:
+        if id(owner) in self.operators.references:
+            self.operators.refuse_access(owner, "reading", name)
+        elif type(owner) in torch_internals.OPERATOR_OWNERS:
+            self.really(hasattr, owner, name)
+        return super().find(getter, owner, name)
+
+    def change(self, setter: Any, owner: Any, name: str, *value: Any) -> None:
+        self.operators.refuse_access(owner, "setting", name)
+        super().change(setter, owner, name, *value)
+
     def varies(self, number: int | float, source: Source) -> bool:
+        if self.operators.is_part_of_value(source):
+            return False
         changed = self.history.changed(source.key, number)
         return changed and not self.symbols.knowledge.static and (type(number) is float or self.dynamic is not False)
 

@@ -11,7 +11,8 @@ import torch
 from drypoint import _collector
 from drypoint.backend import compiled
 from drypoint.capture import torch_internals
-from drypoint.capture.dtypes import TO_TORCH
+from drypoint.capture.custom_calls import FLUSH, is_custom, run_custom
+from drypoint.capture.dtypes import IN_MEMORY
 from drypoint.capture.torch_calls import laid_out, run_call
 from drypoint.codegen import host_target
 from drypoint.ir import edit, sizes
@@ -63,7 +64,7 @@ class Native:
 
     def __init__(self, graph: Graph, target: Target | None = None, other_mode: Collection[int] = ()) -> None:
         self.graph, self.target, self.other_mode = graph, target or host_target(), other_mode
-        self.torch_nodes = edit.host_calls(graph)
+        self.torch_nodes = [node for node in edit.host_calls(graph) if node.attrs["target"] != FLUSH]
         self.executable: Executable | None = None
         self._layouts: list[tuple[Any, int, torch.dtype]] = []
         self._early: list[bool] = []
@@ -75,7 +76,7 @@ class Native:
                 verify(self.graph)
                 plan, image = compiled(self.graph, self.target)
                 self._layouts = [
-                    (sizes.evaluator((*shape, *strides)), len(shape), TO_TORCH[dtype])
+                    (sizes.evaluator((*shape, *strides)), len(shape), IN_MEMORY[dtype])
                     for (dtype, shape), strides in plan.outputs
                 ]
                 self._early = [stage_of(output, plan.late) < 0 for output in plan.outputs]
@@ -95,12 +96,15 @@ class Native:
         with torch.inference_mode(not torch.is_inference_mode_enabled()):
             return torch.empty_strided(found[:rank], found[rank:], dtype=dtype, device=_CPU)
 
-    def run(self, addresses: Sequence[int], values: dict[str, int]) -> list[Any]:
-        """The outputs. The symbols that the run binds are added to `values`. It may raise `Failure`."""
+    def run(self, addresses: Sequence[int], values: dict[str, int], owners: Sequence[Any] = ()) -> list[Any]:
+        """The outputs. The symbols that the run binds are added to `values`. It may raise `Failure`.
+
+        `owners` hold the memory at `addresses`.
+        """
         executable = self.executable or self.build(addresses)
         outputs = [self.allocate(number, values) if early else None for number, early in enumerate(self._early)]
         everything = (*addresses, *[0 if x is None else x.data_ptr() for x in outputs])
-        host = _Host(self, outputs) if self.torch_nodes or executable.plan.late else None
+        host = _Host(self, outputs, dict(zip(addresses, owners))) if self.torch_nodes or executable.plan.late else None
         if status := executable.run(everything, threads(), values, host):
             raise self.failure(status, host and host.error)
         return outputs
@@ -117,7 +121,7 @@ class Native:
             plain = not (tensor.is_conj() or tensor.is_neg()) and (tensor.data_ptr() or not tensor.numel())
             fits = plain and layout.same(tensor.shape, tensor.stride(), wanted)
             given.append(tensor if fits else laid_out(tensor.detach(), wanted, copy=True))
-        outputs = self.run([x.data_ptr() for x in given], values)
+        outputs = self.run([x.data_ptr() for x in given], values, given)
         for tensor, used, port in zip(tensors, given, self.graph.inputs) if self.graph.mutations else ():
             if port.value in self.graph.mutations:
                 if used is not tensor:
@@ -132,7 +136,7 @@ def _evaluated(shape: Shape, values: dict[str, int]) -> tuple[int, ...]:
 
 
 def _tensor_at(address: int, type: TensorType, strides: Shape, values: dict[str, int]) -> torch.Tensor:
-    shape, steps, dtype = _evaluated(type.shape, values), _evaluated(strides, values), TO_TORCH[type.dtype]
+    shape, steps, dtype = _evaluated(type.shape, values), _evaluated(strides, values), IN_MEMORY[type.dtype]
     if not (length := sizes.hint(layout.span(shape, steps)) * dtype.itemsize):
         return torch.empty_strided(shape, steps, dtype=dtype, device=_CPU)
     return torch.frombuffer((ctypes.c_char * length).from_address(address), dtype=dtype).as_strided(shape, steps)
@@ -141,8 +145,8 @@ def _tensor_at(address: int, type: TensorType, strides: Shape, values: dict[str,
 class _Host:
     """Runs the operators that have no lowering, on torch's kernels."""
 
-    def __init__(self, native: Native, outputs: list[Any]) -> None:
-        self.native, self.outputs = native, outputs
+    def __init__(self, native: Native, outputs: list[Any], owners: dict[int, Any]) -> None:
+        self.native, self.outputs, self.owners = native, outputs, owners
         self.error: Exception | None = None
         self._kept: dict[int, torch.Tensor] = {}
 
@@ -152,7 +156,10 @@ class _Host:
             _tensor_at(at, kind, steps, sizes) for at, (kind, _), steps in zip(addresses, step.operands, strides)
         ]
         try:
-            results = run_call(step.attrs, operands, sizes)
+            if is_custom(step.attrs):
+                results = run_custom(step.attrs, [*map(self._lasting, operands)], sizes)
+            else:
+                results = run_call(step.attrs, operands, sizes)
         except Exception as error:
             self.error = error
             return None
@@ -161,6 +168,15 @@ class _Host:
             copy = result.untyped_storage().data_ptr() in borrowed
             self._kept[word] = laid_out(result, _evaluated(steps, sizes), copy)
         return [self._kept[word].data_ptr() for word in step.results]
+
+    def _lasting(self, operand: torch.Tensor) -> torch.Tensor:
+        """What an operator may keep: an input itself, or else a copy."""
+        owner = self.owners.get(operand.data_ptr())
+        if not isinstance(owner, torch.Tensor) or owner.dtype is not operand.dtype or not operand.numel():
+            return laid_out(operand, operand.stride(), copy=True)
+        if owner.shape == operand.shape and owner.stride() == operand.stride() and not owner.requires_grad:
+            return owner
+        return owner.detach().as_strided(operand.shape, operand.stride())
 
     def allocate(self, output: int, sizes: dict[str, int]) -> int:
         self.outputs[output] = self.native.allocate(output, sizes)

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
-from drypoint.capture import torch_internals
+from drypoint.capture import journal, opaque, torch_internals
+from drypoint.capture.custom_calls import has_custom_calls
 from drypoint.capture.interpreter import run_graph
 from drypoint.execution.native import Failure, Native
+from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph
 from drypoint.runtime import elf
 
@@ -18,9 +20,18 @@ class Runner:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.native = graph, Native(graph)
         self.native_runs = 0
+        self._is_custom = has_custom_calls(graph.nodes) or any(port.value.dtype is DType.obj for port in graph.inputs)
 
     def __call__(self, inputs: Sequence[Any], sizes: dict[str, int]) -> list[Any]:
         """The outputs. Inputs that the graph changes are overwritten, unless it raises."""
+        if not self._is_custom:
+            return self._run(inputs, sizes)
+        graph, log = self.graph, journal.Journal()
+        given = [opaque.handle(x) if port.value.dtype is DType.obj else x for x, port in zip(inputs, graph.inputs)]
+        outputs = journal.under(log, self._run, given, sizes)
+        return [opaque.content(x) if port.value.dtype is DType.obj else x for x, port in zip(outputs, graph.outputs)]
+
+    def _run(self, inputs: Sequence[Any], sizes: dict[str, int]) -> list[Any]:
         tracked = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
         if not (tracked or torch_internals.modes()[-1]) and all(x.is_cpu for x in inputs):
             try:
@@ -33,6 +44,7 @@ class Runner:
                 if failure.check and not failure.check.error:  # a lowering gives way to torch's own operator
                     return self.interpret(inputs, sizes)
                 if failure.check:
+                    journal.restart()
                     with torch.no_grad():
                         run_graph(self.graph, inputs, dict(sizes))
                 raise (failure.error or RuntimeError(str(failure))) from None

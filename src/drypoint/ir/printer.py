@@ -113,7 +113,7 @@ def call_text(node: Node, operands: list[str]) -> str:
 
     def show(argument: Any) -> str:
         match argument:
-            case ("tensor" | "number", number):
+            case ("tensor" | "number" | "object", number):
                 return operands[number]
             case ("list", *parts):
                 return f"[{', '.join(map(show, parts))}]"

@@ -70,7 +70,7 @@ class Family:
         """`broken` is the code that was running when the recording was refused."""
         outer, active.descend = active.descend, functools.partial(self._callee, broken)
         try:
-            return _lightly(function)(*args, **kwargs)
+            return lightly(function)(*args, **kwargs)
         finally:
             active.descend = outer
 
@@ -79,13 +79,13 @@ class Family:
         if type(function) is FunctionType:
             code, module = function.__code__, function.__globals__.get("__name__") or ""
             if vars(function).get("_drypoint_disable") is False:
-                inner = _lightly(vars(function)["__wrapped__"])
+                inner = lightly(vars(function)["__wrapped__"])
                 return MethodType(inner, callee.__self__) if type(callee) is MethodType else inner
             if not _is_entered(module) or code.co_flags & _SUSPENDS or not DISABLING.isdisjoint(function.__dict__):
                 return callee
             comprehension = code.co_varnames[:1] == (".0",)  # its argument is an iterator, which it advances unseen
             if comprehension or module in torch_internals.CALL_WRAPPERS or any(code is other for other in broken):
-                return _lightly(callee)
+                return lightly(callee)
             owner = callee.__self__ if type(callee) is MethodType else None
             child = self.child(owner if isinstance(owner, torch.nn.Module) else code, code, code.co_qualname)
         elif issubclass(type(callee), torch.nn.Module) and _is_entered(type(callee).__call__.__module__):
@@ -95,7 +95,7 @@ class Family:
         else:
             return callee
         if child is None:
-            return _lightly(callee)
+            return lightly(callee)
         return callee if child.is_idle else functools.partial(_call, child, callee)
 
 
@@ -108,16 +108,16 @@ def _call(child: Dispatcher, function: Any, /, *args: Any, **kwargs: Any) -> Any
     return child(function, args, kwargs)
 
 
-def _lightly(callee: Any) -> Any:
+def lightly(callee: Any) -> Any:
     """The same callable, but what its own code calls goes through `active.descend`."""
     kind = type(callee)
     if kind is MethodType:
-        return MethodType(_lightly(callee.__func__), callee.__self__)
+        return MethodType(lightly(callee.__func__), callee.__self__)
     if kind is functools.partial:
-        return functools.partial(_lightly(callee.func), *callee.args, **callee.keywords)
+        return functools.partial(lightly(callee.func), *callee.args, **callee.keywords)
     if kind is not FunctionType:
         call = inspect.getattr_static(kind, "__call__", None)
-        return MethodType(_lightly(call), callee) if type(call) is FunctionType else callee
+        return MethodType(lightly(call), callee) if type(call) is FunctionType else callee
     if not DISABLING.isdisjoint(callee.__dict__):
         return callee
     code = instrumented(callee.__code__, light=True)

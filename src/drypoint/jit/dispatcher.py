@@ -17,8 +17,9 @@ import torch
 
 from drypoint import _collector
 from drypoint._errors import CaptureError
-from drypoint.capture import torch_internals
+from drypoint.capture import journal, torch_internals
 from drypoint.capture.advice import advice
+from drypoint.capture.custom_calls import has_custom_calls
 from drypoint.capture.python import bytecode
 from drypoint.capture.python.sources import Guard, items
 from drypoint.capture.recording import History, Options, Recording, Refusal, Refused, record
@@ -28,6 +29,7 @@ from drypoint.execution.native import Failure
 from drypoint.ir import control
 from drypoint.jit.descent import Family
 from drypoint.jit.entry import matcher
+from drypoint.jit.resuming import in_python
 from drypoint.jit.variant import Variant
 from drypoint.runtime import elf
 
@@ -145,9 +147,9 @@ class Dispatcher:
         if self.is_idle or _thread.covered:
             return function(*args, **kwargs)
         if not torch_internals.profiler_enabled():
-            return self._call(failed, function, args, kwargs)
+            return journal.under(journal.Journal(), self._call, failed, function, args, kwargs)
         with torch.profiler.record_function(f"drypoint::{self.name}"):
-            return self._call(failed, function, args, kwargs)
+            return journal.under(journal.Journal(), self._call, failed, function, args, kwargs)
 
     def _call(self, failed: _Miss, function: Any, args: tuple[Any, ...], kwargs: _Kwargs) -> Any:
         modes = torch_internals.modes()
@@ -174,6 +176,7 @@ class Dispatcher:
                 outputs = variant.run(values)
             except Failure as failure:
                 miss = variant, failure
+                journal.restart()
                 if _is_for_eager(failure):
                     break
                 continue
@@ -193,7 +196,7 @@ class Dispatcher:
         elif failed := miss and isinstance(miss[1], Failure) and _is_for_eager(miss[1]) and miss[1]:
             self.note(f"ran again in eager, because native code stopped: {failed}")
         if intercepted or failed or self.is_idle:
-            return function(*args, **kwargs)
+            return in_python(function, args, kwargs)
         if miss and isinstance(miss[1], Failure) and (check := miss[1].check) and check.message != control.STEERED:
             self._history.quirks.add(check.message)  # the next recording leaves that operator to torch
             self.variants = tuple(other for other in self.variants if other is not miss[0])
@@ -209,13 +212,23 @@ class Dispatcher:
         if isinstance(outcome, Refused):
             return self._refuse(outcome, reason, modes, function, args, kwargs)
         self.reasons.append(reason)
+        if has_custom_calls(outcome.graph.nodes):
+            return self._run_at_once(outcome, modes, function, args, kwargs)
         covered, _thread.covered = _thread.covered, True
         try:
-            result = function(*args, **kwargs)
+            result = in_python(function, args, kwargs)
         finally:
             _thread.covered = covered
         self._keep(outcome, modes)
         return result
+
+    def _run_at_once(self, recording: Recording, modes: Any, function: Any, args: Any, kwargs: _Kwargs) -> Any:
+        """So that custom operators are held to what they declare from the first call on."""
+        self._keep(recording, modes)
+        journal.restart()
+        with self.lock or contextlib.nullcontext():
+            done, result = self._try_variants(None, modes, function, args, kwargs)
+        return result if done else in_python(function, args, kwargs)
 
     @_collector.paused()
     def _keep(self, recording: Recording, modes: tuple[Any, ...]) -> None:
@@ -236,7 +249,7 @@ class Dispatcher:
         refusal = refused.refusal
         if refused.error is not None:
             try:
-                result = function(*args, **kwargs)  # it raises, unless the error was the recording's alone
+                result = in_python(function, args, kwargs)  # it raises, unless the error was the recording's alone
             except Exception:
                 if not refused.checked:
                     self._remember(modes, refused.guards, None)
@@ -255,11 +268,13 @@ class Dispatcher:
         return result if refused.error is not None else self._in_parts(refusal, function, args, kwargs)
 
     def _in_parts(self, refusal: Refusal | None, function: Any, args: Any, kwargs: _Kwargs) -> Any:
+        if journal.is_in_use():
+            return in_python(function, args, kwargs)
         if refusal is None or self._fruitless > _PATIENCE:
             self.is_idle = not self.variants and refusal is not None
-            return function(*args, **kwargs)
+            return in_python(function, args, kwargs)
         before = self.family.compiled_calls
-        result = self.family.run(function, args, kwargs, refusal.stack)
+        result = journal.under(None, self.family.run, function, args, kwargs, refusal.stack)
         self._fruitless = 0 if self.family.compiled_calls > before else self._fruitless + 1
         return result
 

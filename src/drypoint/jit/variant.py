@@ -54,4 +54,4 @@ class Variant:
 
     def run(self, values: tuple[Any, ...]) -> list[Any]:
         """The outputs, given what `match` gave. If it raises `Failure`, nothing has changed."""
-        return self.native.run(values[0], dict(zip(self.recording.symbols, values[2])))
+        return self.native.run(values[0], dict(zip(self.recording.symbols, values[2])), values[1])

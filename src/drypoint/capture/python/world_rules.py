@@ -9,14 +9,15 @@ import random
 import sys
 import threading
 import warnings
-from types import FrameType, FunctionType
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodType
 from typing import Any
 
+from drypoint.capture.python import kinds
 from drypoint.capture.python.builtin_rules import asks
 from drypoint.capture.python.instrument import is_instrumented
 from drypoint.capture.python.sources import MISSING, Source, items
 from drypoint.capture.python.state import user_frame
-from drypoint.capture.python.tracer import NAMED, Tracer, callers, rule
+from drypoint.capture.python.tracer import NAMED, RULES, Tracer, callers, rule
 
 _LEVELS = ("debug", "info", "warning", "error", "critical", "log")
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
@@ -125,3 +126,12 @@ def _draw(t: Tracer, function: Any, generator: Any, *args: Any) -> Any:
     number = t.really(function, copy, *args)
     t.guard("type({0}) is {1}", source, type(number))  # so that the draws are made in order
     return t.variable(number, source)
+
+
+def is_output(function: Any) -> bool:
+    """Whether it only prints, logs or warns."""
+    if type(function) is functools.partial and len(function.args) == 1:  # as an effect, it is called from its own line
+        function = function.args[0]
+    if type(function) is MethodType or (type(function) is BuiltinFunctionType and kinds.is_bound(function)):
+        function = getattr(function, "__func__", None) or kinds.descriptor_of(function)
+    return RULES.get(id(function), (None, None))[1] in (_print, _log, _write, _warn)

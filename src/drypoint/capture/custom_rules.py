@@ -1,0 +1,109 @@
+"""The rule for a call of a custom operator: what torch's dispatcher would not let the recording see."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from drypoint.capture import torch_internals
+from drypoint.capture.autograd_rules import apply_function
+from drypoint.capture.numbers import node_of
+from drypoint.capture.python.tracer import PURE_CODE, rule
+from drypoint.capture.torch_calls import flatten, tensors_in
+from drypoint.capture.torch_tracer import TorchTracer
+
+PURE_CODE.update(
+    id(getattr(cls, name).__code__)
+    for cls in (torch_internals.OpOverload, torch_internals.OpOverloadPacket)
+    for name in ("__hash__", "__str__", "__repr__")
+)
+
+
+@rule(torch_internals.CustomOpDef.__call__)
+def _call_definition(t: TorchTracer, _: Any, definition: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return t.call(t.get_attribute(definition, torch_internals.OVERLOAD), *args, **kwargs)
+
+
+def call_operator(t: TorchTracer, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if (overload := t.unwatched(torch_internals.only_overload, op)) is None:
+        return t.operate(op, *args, **kwargs)
+    definition = t.unwatched(torch_internals.definition_of, overload)
+    if definition is not None:
+        t.pin(definition, str(overload))
+        t.get_attribute(definition, torch_internals.FAKE)  # so that a new one is noticed
+        backward, setup = (t.get_attribute(definition, name) for name in torch_internals.FORMULA)
+        if backward is not None and torch.is_grad_enabled() and t.operate(_any_tracked, args, kwargs):
+            return _Formula(t, overload, backward, setup).apply(args, kwargs)
+    return _through_dispatcher(t, overload, args, kwargs, definition is not None)
+
+
+def _any_tracked(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return any(x.requires_grad for x in tensors_in([*args, *kwargs.values()]))
+
+
+def _through_dispatcher(t: TorchTracer, op: Any, args: Any, kwargs: dict[str, Any], direct: bool) -> Any:
+    """It takes and gives only plain floats. If no other code lies `direct`ly on the way, stand-ins go round it."""
+    operators = t.operators
+
+    def placeholder(value: Any) -> Any:
+        if not direct or type(value) is not torch.SymFloat:
+            return value
+        number = math.pi * 1e300 * (1 + len(operators.floats))
+        operators.floats[number] = value
+        return number
+
+    args, kwargs = [*map(placeholder, args)], {name: placeholder(value) for name, value in kwargs.items()}
+    operators.asked, operators.numbers = op if direct else None, []
+    operators.autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+    try:
+        result = t.operate(op, *args, **kwargs)
+    finally:
+        operators.asked, operators.autocast, operators.floats = None, None, {}
+    if not (direct and operators.numbers):
+        return result
+    numbers = iter(operators.numbers)
+    return _shaped(result, (next(numbers) if type(x) in (int, float) or node_of(x) else x for x in flatten(result)))
+
+
+def _shaped(like: Any, parts: Iterator[Any]) -> Any:
+    """`parts` in the nested lists and tuples that `like` has."""
+    if isinstance(like, list | tuple):
+        return (list if isinstance(like, list) else tuple)([_shaped(part, parts) for part in like])
+    return next(parts)
+
+
+class _Formula:
+    """An operator with its registered backward, as the autograd Function whose arguments and results are flat."""
+
+    setup_context = staticmethod(torch.autograd.Function.setup_context)
+
+    def __init__(self, t: TorchTracer, op: Any, backward: Any, setup: Any) -> None:
+        self._t, self._op, self._backward, self._setup = t, op, backward, setup
+        self.__name__ = t.unwatched(str, op)
+        self._inputs: tuple[Any, ...] = ()
+        self._named: dict[str, Any] = {}
+        self._result: Any = None
+
+    def apply(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        t = self._t
+        inputs, self._named = t.unwatched(torch_internals.with_defaults, self._op, args, kwargs)
+        self._inputs = tuple(list(t.iterable(x)) if isinstance(x, list | tuple) else x for x in inputs)
+        results = apply_function(t, None, self, *flatten(self._inputs))
+        return _shaped(self._result, iter(results))
+
+    def forward(self, context: Any, *_: Any) -> tuple[Any, ...]:
+        t = self._t
+        self._result = _through_dispatcher(t, self._op, self._inputs, self._named, True)
+        context.needs_input_grad = _shaped(self._inputs, iter(context.needs_input_grad))
+        if self._setup is not None:
+            named = {"keyword_only_inputs": self._named} if self._named else {}
+            t.call(self._setup, ctx=context, inputs=self._inputs, output=self._result, **named)
+        return tuple(flatten(self._result))
+
+    def backward(self, context: Any, *tangents: Any) -> tuple[Any, ...]:
+        given = _shaped(self._result, iter(tangents))
+        found = self._t.call(self._backward, context, *(given if type(given) is tuple else (given,)))
+        found = found if isinstance(found, tuple) else (found,)
+        spread = [[None] * len(x) if type(x) is list and grad is None else grad for x, grad in zip(self._inputs, found)]
+        return (*flatten(spread), *[None] * (len(found) < len(self._inputs)) * len([*flatten(self._inputs)]))

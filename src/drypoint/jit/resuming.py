@@ -1,0 +1,67 @@
+"""Run a call in Python when other attempts at it have run some of its custom operators already."""
+
+import functools
+from typing import Any
+
+import torch
+
+from drypoint.capture import journal, torch_internals
+from drypoint.capture.calls import study
+from drypoint.capture.custom_calls import resume_drawing
+from drypoint.capture.journal import Journal
+from drypoint.capture.python import world_rules
+from drypoint.capture.python.hooks import active
+from drypoint.capture.torch_calls import tensors_in
+from drypoint.jit.descent import lightly
+
+
+class _Consuming(torch_internals.DispatchMode):
+    def __init__(self, log: Journal) -> None:
+        super().__init__()
+        self.log = log
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        log, kwargs = self.log, kwargs or {}
+        if log.is_behind and any(cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for cls in types):
+            return NotImplemented  # the subclass goes first, and may call an operator
+        if not log.is_behind or op.namespace in ("aten", "prims", "profiler"):
+            return op(*args, **kwargs)
+        if kernel := torch_internals.composite_kernel(op):
+            with self:
+                return kernel(*args, **kwargs)
+        if log.position == len(log.entries) - 1:
+            log.changes.catch_up()
+        entry, given = log.next(str(op), _unreachable), {**dict(enumerate(args)), **kwargs}
+        written = dict(zip(map(id, entry.written), tensors_in([given.get(at) for at in study(op).written])))
+        for copy in entry.written:
+            written[id(copy)].copy_(copy)
+        resume_drawing(entry)
+        if type(entry.result) is tuple:
+            return tuple(written.get(id(part), part) for part in entry.result)
+        return written.get(id(entry.result), entry.result)
+
+
+def _unreachable() -> Any:
+    raise AssertionError("the journal has run out")
+
+
+def _silently(log: Journal, callee: Any) -> Any:
+    """What the call has printed or logged before an operator is not let out a second time."""
+    if log.position > log.shown:
+        return callee
+    if type(callee) is not functools.partial and world_rules.is_output(callee):
+        return lambda *args, **kwargs: None
+    return lightly(callee)
+
+
+def in_python(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    log = journal.current()
+    if log is None or not log.entries:
+        return journal.under(None, function, *args, **kwargs)
+    log.restart()
+    outer, active.descend = active.descend, functools.partial(_silently, log)
+    try:
+        with _Consuming(log):
+            return journal.under(None, _silently(log, function), *args, **kwargs)
+    finally:
+        active.descend = outer
