@@ -31,6 +31,7 @@ import drypoint
 VERDICTS = ("native", "whole", "eager", "wrong", "failed", "crashed")  # from best to worst
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 EDGES = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 0.5, 100.0, -100.0)
+_CALLS = 3  # the second may find that an operator has to be left to torch
 SECONDS = 600  # for one operator
 # Their results hold whatever was in the memory, so only the sizes, strides and dtypes count.
 UNINITIALISED = ("empty*", "new_empty*", "resize_", "resize_as_")
@@ -188,7 +189,7 @@ def _judge_sample(info, inputs, mode, rng):
     function = _differentiated(call, order) if order else call
     if isinstance(_outcome(function, inputs)[0], Exception):
         return None
-    fast, trials = drypoint.compile(function, dynamic=vary is _resized), [inputs] * 2
+    fast, trials = drypoint.compile(function, dynamic=vary is _resized), [inputs] * _CALLS
     if vary and not is_among(info, TRUSTING if vary is _resized else FINITE_ONLY):
         trials += [vary(inputs, rng) for _ in range(4)]
     for number, trial in enumerate(trials):
@@ -200,7 +201,7 @@ def _judge_sample(info, inputs, mode, rng):
         except Exception as error:
             places = [f"{Path(at.filename).name}:{at.lineno}" for at in traceback.extract_tb(error.__traceback__)]
             return "failed", [f"call {number} on {_brief(trial)}: {error!r:.300} at {' '.join(places[-3:])}"]
-        if number == 1:
+        if number == _CALLS - 1:
             report = drypoint.explain(fast)
     if report.graph_breaks or not report.compiled_calls:
         return "eager", [str(cause) for cause in report.graph_breaks]

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import drypoint
+from drypoint import runtime
 from tests.helpers import assert_compiles, assert_same
 
 
@@ -85,3 +86,13 @@ def test_a_singular_matrix_raises(function):
     fast = assert_compiles(lambda a: function(a), torch.eye(3) + 0.1)
     with torch.no_grad(), pytest.raises(torch.linalg.LinAlgError):
         fast(torch.ones(3, 3))
+
+
+def test_ties_do_not_stop_an_exported_or_a_saved_program(tmp_path):
+    x = torch.randint(3, (3, 40)).float()
+    program = drypoint.export(lambda x: tuple(x.topk(5)), (torch.randn(3, 40),))
+    assert_same(program.module()(x), tuple(x.topk(5)))
+    drypoint.save(program, tmp_path / "best.dry", targets=[])
+    values, places = map(torch.from_numpy, runtime.load(tmp_path / "best.dry")(x.numpy()))
+    assert_same([values, x.gather(1, places)], [x.topk(5).values] * 2)
+    assert all(len(row.unique()) == 5 for row in places)

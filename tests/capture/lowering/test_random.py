@@ -20,7 +20,8 @@ DRAWS = {
     "dropout": lambda x: (F.dropout(x, 0.3), F.dropout1d(x), F.alpha_dropout(x, training=True), x.bernoulli()),
     "integers": lambda x: (torch.randint(-3, 9, x.shape), torch.randint(2**40, (3,)), torch.randperm(x.shape[0] + 1)),
     "others": lambda x: (x.clone().exponential_(2), x.clone().geometric_(0.2), x.clone().log_normal_(0, 0.5)),
-    "choices": lambda x: (x.multinomial(1), x[0].multinomial(1), F.gumbel_softmax(x)),
+    "slopes": lambda x: (F.rrelu(x - 0.5, training=True), F.rrelu(x - 0.7, 0.1, 0.2, True, True), F.rrelu(x - 0.5)),
+    "choices": lambda x: (x.multinomial(1), x[0].multinomial(3), F.gumbel_softmax(x)),
 }
 
 

@@ -145,14 +145,14 @@ def _all_close(a: Tensor, b: Tensor, *tolerances: Any) -> bool:
 # Operators with a plainer spelling
 
 
-def _random_relu(
+def _mean_relu(
     in_place: bool, x: Tensor, noise: Tensor, low: Any = 1 / 8, high: Any = 1 / 3, training: bool = False, *_: Any
 ) -> Tensor:
     return NotImplemented if training else functional.leaky_relu(x, (low + high) / 2, in_place)
 
 
-COMPOSITES["rrelu_with_noise"] = functools.partial(_random_relu, False)
-COMPOSITES["rrelu_with_noise_"] = functools.partial(_random_relu, True)
+COMPOSITES["rrelu_with_noise"] = functools.partial(_mean_relu, False)
+COMPOSITES["rrelu_with_noise_"] = functools.partial(_mean_relu, True)
 
 
 @composes("conv_tbc")

@@ -4,11 +4,11 @@ A target is spelled out as *states*, with a blank before and after each of its l
 in its state, moves to the next, or skips a blank between two different labels.
 """
 
+import functools
 import math
 from typing import Any
 
 from drypoint.capture.assumptions import is_at_most
-from drypoint.capture.lowering.elementwise import log_add_exp
 from drypoint.capture.lowering.indexing import take, take_along
 from drypoint.capture.lowering.loops import repeat
 from drypoint.capture.lowering.reductions import reduced
@@ -44,6 +44,13 @@ def _shifted(x: Value, places: int, fill: Any = -math.inf) -> Value:
     return pad(x, [places], [-places], fill)
 
 
+def _log_sum(*terms: Value) -> Value:
+    """Rounded once at the size of the terms, as in eager: over many steps that is most of the error."""
+    top = functools.reduce(pw.maximum, terms)
+    top = where(pw.eq(top, -math.inf), 0, top)
+    return pw.log(functools.reduce(pw.add, [pw.exp(term - top) for term in terms])) + top
+
+
 class _Lattice:
     """`labels` is `[batch, state]`, and `scores` holds their log-probabilities at each time."""
 
@@ -67,8 +74,8 @@ class _Lattice:
 
         def step(i: Value, reached: Value, history: Value, scores: Value, skips: Value, times: Value) -> list[Value]:
             time = i if direction > 0 else -i + (length - 1)
-            ways = log_add_exp(reached, _shifted(reached, direction))
-            ways = log_add_exp(ways, where(skips, _shifted(reached, 2 * direction), -math.inf))
+            skipped = where(skips, _shifted(reached, 2 * direction), -math.inf)
+            ways = _log_sum(reached, _shifted(reached, direction), skipped)
             reached = where(time < times, ways + take(scores, 0, time), reached)
             return [reached, ops.scatter(history, reached, time, combine=None)]
 
@@ -90,7 +97,7 @@ def _loss(
     control.bind(2 * pw.minimum(reduced(lengths, "maximum"), product(targets.shape)) + 1, size=found)
     history, reached = _Lattice(x, targets, times, lengths, blank, found).paths(1)
     ends = [where(2 * lengths >= back, take_along(reached, 1, 2 * lengths - back), -math.inf) for back in (0, 1)]
-    return [-flattened(log_add_exp(*ends)), transpose(history, 0, 1)]
+    return [-flattened(_log_sum(*ends)), transpose(history, 0, 1)]
 
 
 @lowers("_ctc_loss_backward")
@@ -108,7 +115,7 @@ def _loss_backward(
     only_if(x.dtype in FLOATS and is_at_most(1, product(targets.shape)))
     times, losses = _column(times, x.shape[1]), along(losses, 1, 3)
     lattice = _Lattice(x, targets, times, _column(lengths, x.shape[1]), blank, forward.shape[2])
-    through = pw.exp(transpose(forward, 0, 1) + lattice.paths(-1)[0] - lattice.scores + losses)
+    through = pw.exp(transpose(forward, 0, 1) + lattice.paths(-1)[0] + losses - lattice.scores)
     through = where(lattice.states <= lattice.last, through, 0)
     shares = ops.scatter(full(x.shape, 0, x.dtype), through, *lattice.places, combine="add")
     slopes = (pw.exp(x) - shares + (x + losses) * 0) * along(grad, 1, 3)  # as in eager, an infinity gives NaN

@@ -17,12 +17,14 @@ from drypoint.capture.lowering.composites import composes, require
 from drypoint.capture.lowering.elementwise import split_exponent
 from drypoint.capture.lowering.indexing import take
 from drypoint.capture.lowering.loops import repeat
+from drypoint.capture.lowering.reductions import reduced
 from drypoint.capture.lowering.shapes import permute, select
 from drypoint.capture.lowering.table import (
     Lowering,
     Operand,
     Scalar,
     Sizes,
+    conform,
     count,
     declining,
     default_float,
@@ -295,6 +297,20 @@ def _geometric(stream: _Stream, x: Value, p: Scalar) -> Value:
 def _log_normal(stream: _Stream, x: Value, mean: Scalar = 1, deviation: Scalar = 2) -> Value:
     _require(lambda d: d > 0, "a standard deviation is not positive", deviation)
     return stream.laid_out(to(pw.exp(_normal_in_pairs(stream, product(x.shape)) * deviation + mean), x.dtype), x.shape)
+
+
+def _random_relu(stream: _Stream, x: Value, noise: Value, low: Scalar, high: Scalar, training: bool) -> list[Value]:
+    """The result and the slopes. Only an element that is not positive takes a draw."""
+    only_if(training and x.dtype in FLOATS)
+    takes = flattened(to(x <= 0, DType.i64))
+    units = stream.units(takes.shape[0], DType.f64, used=reduced(takes, "add"))
+    units = reshape(take(units, 0, ops.scan(takes, combine="add", axis=0) - 1), x.shape)
+    slopes = pw.where(x <= 0, to(units * (units.literal(high) - low) + low, x.dtype), 1)
+    return [x * slopes, conform(slopes, noise.shape)]
+
+
+_random("rrelu_with_noise_")(_random_relu)
+_random("rrelu_with_noise")(lambda *args: _random_relu(*args)[::-1])  # what is written to comes first
 
 
 @composes("multinomial")

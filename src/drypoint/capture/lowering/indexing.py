@@ -190,7 +190,7 @@ def _slices(x: Value, dim: int, index: Value, source: Value, wrap: bool = False)
     x, axis = at_least_vector(x), axis_of(x, dim)
     index = checked(at_least_vector(index), x.shape[axis], wrap)
     shape = replaced(x.shape, axis, index.shape[0])
-    values = conform(source, shape) if source.rank else expand(source, shape)
+    values = expand(source, shape) if wrap and not source.rank else conform(at_least_vector(source), shape)
     return values, [*(positions(shape[: axis + 1], other) for other in range(axis)), index]
 
 
