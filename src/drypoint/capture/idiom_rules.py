@@ -87,6 +87,8 @@ class _Ragged(bytearray):
         )
 
     def __getattr__(self, name: str) -> Any:
+        if name == "__torch_function__":
+            raise AttributeError(name)
         self.t.refuse(f"the {name} of a nested tensor")
 
 
