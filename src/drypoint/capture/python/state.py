@@ -303,7 +303,8 @@ class State:
                 mapping, key, old, Source("dict.get({0}, {1}, {2})", source, operand, MISSING, label=label)
             )
         elif old is MISSING:
-            self.guard("{1} not in {0}", source, operand, label=f"{label} is absent" * (id(mapping) in self._namespaces))
+            label = f"{label} is absent" if id(mapping) in self._namespaces else ""
+            self.guard("{1} not in {0}", source, operand, label=label)
         else:
             self._learn_item(mapping, key, old, Source("{0}[{1}]", source, operand, label=label))
 
