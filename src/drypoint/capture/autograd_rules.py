@@ -1,6 +1,10 @@
 """Rules for autograd. torch's own engine runs on the twins, and the recorder sees the operators that it dispatches."""
 
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+import functools
+import itertools
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,39 +13,24 @@ from drypoint.capture import torch_internals
 from drypoint.capture.inputs import Twin
 from drypoint.capture.python.builtin_rules import asks
 from drypoint.capture.python.tracer import rule
+from drypoint.capture.tape import Hook, edge_of, leaves_under
 from drypoint.capture.tensors import Recorded, Unsupported, Window
 from drypoint.capture.torch_calls import tensors_in
 from drypoint.capture.torch_internals import TensorBase
 from drypoint.capture.torch_tracer import TorchTracer
 from drypoint.ir import control, edit
-from drypoint.ir.graph import Graph, Output, add_node
-
-
-def leaves_under(roots: Sequence[torch.Tensor]) -> Iterator[Recorded]:
-    """The tensors that a backward pass from `roots` would end at."""
-    pending = [root.grad_fn for root in roots]
-    seen = {None, *pending}
-    yield from (root for root in roots if root.grad_fn is None and type(root) is Recorded)
-    while pending:
-        if (node := pending.pop()) is None:
-            continue
-        if type(leaf := getattr(node, "variable", None)) is Recorded:
-            yield leaf
-        for following, _ in node.next_functions:
-            if following not in seen:
-                seen.add(following)
-                pending.append(following)
+from drypoint.ir.graph import Graph, Node, Output, add_node, cursor
 
 
 def _reached(t: TorchTracer, roots: Any) -> list[Twin]:
-    """The tensors from outside at which this backward pass ends. Their hooks would not run, so there must be none."""
+    """The tensors from outside at which this backward pass ends."""
     reals = {id(leaf.held.outside) for leaf in leaves_under(tensors_in(roots))}
     twins = [twin for key, twin in t.inputs.twins.items() if key in reals]
     for twin in twins:
         t.compare(twin.real)
-        t.ask(twin.real, "is_leaf")
-        if asks(t, torch_internals.has_hooks, twin.real):
-            raise Unsupported("a backward pass through a tensor that got a hook before the call")
+        t.really(t.field, twin.real, "is_leaf")
+        if twin.history and asks(t, torch_internals.has_hooks, twin.real):
+            raise Unsupported("a backward pass to a tensor that got a history and a hook before the call")
     return twins
 
 
@@ -55,9 +44,72 @@ def _limit(twins: list[Twin], wanted: Any) -> list[Twin]:
     return chosen
 
 
-def _note_second_order(t: TorchTracer, create_graph: bool) -> None:
-    if create_graph:
-        t.differs_from_autograd = "the call itself takes gradients with create_graph=True"
+def call_back(t: TorchTracer, function: Any, *args: Any) -> Any:
+    """From inside an operator, record a function of the program's."""
+    t.tape.callbacks += 1
+    return t.lifted(t.watched(t.call, function, *t.released(args)))
+
+
+def _hooks_of(tensor: torch.Tensor, kind: str) -> tuple[Any, ...]:
+    return tuple(getattr(tensor, kind).values())
+
+
+@contextlib.contextmanager
+def _hooked(t: TorchTracer, twins: list[Twin]) -> Iterator[None]:
+    """Inside, the twins of leaves have the hooks that those have."""
+    kinds = {
+        torch_internals.HOOKS: torch.Tensor.register_hook,
+        torch_internals.LATE_HOOKS: torch.Tensor.register_post_accumulate_grad_hook,
+    }
+    with contextlib.ExitStack() as handles:
+        for twin, kind in itertools.product(twins, kinds):
+            if not twin.history and t.really(t.field, twin.real, kind) is not None:
+                for hook in asks(t, _hooks_of, twin.real, kind):
+                    handles.enter_context(kinds[kind](twin.tensor, functools.partial(call_back, t, hook)))
+        yield
+
+
+@contextlib.contextmanager
+def _accumulating(t: TorchTracer, twins: list[Twin]) -> Iterator[None]:
+    """Inside, the twins hold the gradients of the tensors from outside."""
+    for twin in twins:
+        if twin.history:
+            raise Unsupported("a gradient for a tensor whose history began before the call")
+        if twin.real.requires_grad and t.really(torch_internals.has_node_hooks, twin.real):
+            raise Unsupported("a backward pass through a hook on one of autograd's nodes")
+        twin.tensor.grad = t.lifted(t.really(t.slot, twin.real, TensorBase.grad, "grad"))
+        t.tape.accumulating.add(id(twin.real))
+    yield
+    for twin in twins:
+        if (grad := t.released(twin.tensor.grad)) is not t.part(twin.real, "grad"):
+            t.set_part(twin.real, "grad", grad)
+            t.gradients[id(twin.real)] = twin.real
+        twin.tensor.grad = None
+        t.tape.accumulating.remove(id(twin.real))
+
+
+@contextlib.contextmanager
+def _reconnected(t: TorchTracer) -> Iterator[None]:
+    """Autograd detaches each result that it saves, and gives it its history back unseen. The graph must have it too."""
+    nodes, start, callbacks = cursor.graph.nodes, len(cursor.graph.nodes), t.tape.callbacks
+    yield
+    if t.tape.callbacks > callbacks:  # the program may have detached tensors as well
+        t.differs_from_autograd = "it takes gradients itself, through a hook, a checkpoint or a custom Function"
+        return
+    for node in filter(_detaches, nodes[start:]):
+        value = node.inputs[0]
+        while value.node and _detaches(value.node):
+            value = value.node.inputs[0]
+        node.inputs, node.attrs = (value,), {**node.attrs, "target": "aten.alias.default"}
+        node.attrs.pop("no_grad", None)
+
+
+def _detaches(node: Node) -> bool:
+    return node.attrs.get("target") == "aten.detach.default"
+
+
+def _pass_scope(t: TorchTracer, create_graph: Any) -> Any:
+    return _reconnected(t) if create_graph else contextlib.nullcontext()
 
 
 @rule(torch.autograd.backward)
@@ -65,21 +117,12 @@ def _backward(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> No
     def run(
         tensors: Any, grad_tensors: Any = None, retain_graph: Any = None, create_graph: bool = False, **more: Any
     ) -> None:
-        wanted = None if more.get("inputs") is None else tensors_in(more["inputs"])
-        twins = _limit(_reached(t, tensors), wanted)
-        for twin in twins:
-            if twin.history:
-                raise Unsupported("a gradient for a tensor whose history began before the call")
-            twin.tensor.grad = t.lifted(t.really(t.slot, twin.real, TensorBase.grad, "grad"))
-        _note_second_order(t, create_graph)
-        function(tensors, grad_tensors, retain_graph, create_graph, **more)
-        for twin in twins:
-            if (grad := t.released(twin.tensor.grad)) is not t.part(twin.real, "grad"):
-                t.set_part(twin.real, "grad", grad)
-                t.gradients[id(twin.real)] = twin.real
-            twin.tensor.grad = None
+        wanted = None if more.get("inputs") is None else _listed(more["inputs"])
+        twins = [twin for twin in _limit(_reached(t, tensors), wanted) if id(twin.real) not in t.tape.accumulating]
+        with _hooked(t, twins), _accumulating(t, twins), _pass_scope(t, create_graph):
+            function(tensors, grad_tensors, retain_graph, create_graph, **more)
 
-    t.operate(run, *args, **kwargs)
+    t.operate(run, *args, **_with_inputs_listed(t, kwargs))
 
 
 @rule(torch.autograd.grad)
@@ -87,38 +130,54 @@ def _grad(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     def run(outputs: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
         if options.get("is_grads_batched") or rest[5:]:
             raise Unsupported("batched gradients")
-        _limit(_reached(t, outputs), tensors_in(list(inputs.values()) if isinstance(inputs, dict) else inputs))
-        _note_second_order(t, options.get("create_graph") or any(rest[2:3]))
-        return function(outputs, inputs, *rest, **options)
+        twins = [x for x in _limit(_reached(t, outputs), _listed(inputs)) if id(x.real) not in t.tape.accumulating]
+        with _hooked(t, twins), _pass_scope(t, options.get("create_graph") or any(rest[2:3])):
+            return function(outputs, inputs, *rest, **options)
 
-    if len(args) > 1 and not issubclass(type(args[1]), TensorBase | dict):
-        args = (args[0], list(t.iterable(args[1])), *args[2:])
-    elif not issubclass(type(kwargs.get("inputs", ())), TensorBase | dict | tuple):
-        kwargs["inputs"] = list(t.iterable(kwargs["inputs"]))
-    return t.operate(run, *args, **kwargs)
+    if len(args) > 1:
+        args = (args[0], _with_inputs_listed(t, {"inputs": args[1]})["inputs"], *args[2:])
+    return t.operate(run, *args, **_with_inputs_listed(t, kwargs))
 
 
-def call_back(t: TorchTracer, function: Any, *args: Any) -> Any:
-    """From inside an operator, record a function of the program's."""
-    return t.lifted(t.watched(t.call, function, *t.released(args)))
+def _with_inputs_listed(t: TorchTracer, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """`inputs` may be an iterator, whose code has to be recorded."""
+    if kwargs.get("inputs") is None or issubclass(type(kwargs["inputs"]), TensorBase | dict):
+        return kwargs
+    return kwargs | {"inputs": list(t.iterable(kwargs["inputs"]))}
+
+
+def _listed(inputs: Any) -> list[Any]:
+    return tensors_in(list(inputs.values()) if isinstance(inputs, dict) else inputs)
 
 
 @rule(torch.Tensor.register_hook)
-def _register_hook(t: TorchTracer, function: Any, x: Any, hook: Any) -> Any:
+def _register_hook(t: TorchTracer, register: Any, x: Any, function: Any) -> Any:
     if type(x) is not Recorded:
         t.refuse("adding a hook to a tensor from outside the call")
-    x.held.cell.rerouted, t.differs_from_autograd = True, "a tensor has a hook"
-    return t.operate(lambda x: _Handle(function(x, lambda grad: call_back(t, hook, grad)).remove), x)
+
+    def fire(hook: Hook, grad: Any) -> Any:
+        hook.spent = hook.spent or not torch_internals.keeps_graph()
+        return call_back(t, function, grad)
+
+    def run(x: Recorded) -> _Handle:
+        hook = Hook(x, edge_of(x), function)
+        hook.handle, x.held.cell.rerouted = register(x, functools.partial(fire, hook)), True
+        t.tape.hooks.append(hook)
+        return _Handle(t, hook)
+
+    return t.operate(run, x)
 
 
 class _Handle:
-    __slots__ = ("__weakref__", "_remove")
+    """It cannot be made again, so a call that lets one out is refused."""
 
-    def __init__(self, remove: Callable[[], None]) -> None:
-        self._remove = remove
+    def __init__(self, t: TorchTracer, hook: Hook) -> None:
+        self._tracer, self._hook = weakref.ref(t), hook
 
     def remove(self) -> None:
-        raise Unsupported("removing a tensor's hook")
+        if (t := self._tracer()) and self._hook in t.tape.hooks:
+            t.tape.hooks.remove(self._hook)
+            t.unwatched(self._hook.handle.remove)
 
 
 class _Context:
@@ -181,6 +240,7 @@ class _Application:
 
     def backward(self, saved: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
         t, found = self.t, iter(tangents)
+        t.tape.callbacks += 1
         self.context.saved_tensors = t.released(tuple(saved))
         given = [next(found) if issubclass(type(x), TensorBase) else None for x in self.parts()]
         result = t.watched(lambda: t.call(t.get_attribute(self.cls, "backward"), self.context, *given))

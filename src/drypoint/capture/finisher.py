@@ -75,10 +75,11 @@ class Finisher:
         written = {port.cell for port in t.inputs.ports.values() if port.cell and port.cell.value is not port.value}
         t.really(t.inputs.separate, written)
         self._declare_mutations(written - {twin.cell for twin in copies}, twins)
-        tensors = self._let_out([result, *copies.values()])
+        differentiator = Differentiator(self)
+        tensors = self._let_out([result, *copies.values(), differentiator.outliving()])
         for cell, group in _by_cell(tensors).items():
             self._place(cell, group)
-        differentiable = Differentiator(self).run(tensors, twins, written)
+        differentiable = differentiator.run(tensors, twins, written)
         for twin, copy in copies.items():
             self.first.append(Source("{0}({1}, {2})", _overwrite, self.replay.build(twin.real), self.sources[id(copy)]))
         # A view is made once its base has its history, and before an effect can give that base other memory.
@@ -207,8 +208,6 @@ class Finisher:
     def _place(self, cell: Cell, tensors: list[Recorded]) -> None:
         """Tensors get eager's strides, and share memory as they do there."""
         tracked = [x for x in tensors if x.grad_fn is not None]
-        if any(x.grad_fn is not None and torch_internals.has_hooks(x) and not x.retains_grad for x in tensors):
-            raise Unsupported("letting out a tensor that was given a hook in the call")
         if cell.outside is None and len(tensors) == 1 and not tensors[0].held.window.overlaps_itself:
             self.sources[id(tensors[0])] = self._dressed(tensors[0], self._base(cell, tensors[0]))
             return

@@ -1,19 +1,23 @@
-"""The backward pass of a call whose results need gradients, and the parts of it that one autograd node has to run.
+"""The backward pass of a call whose results need gradients, cut into the stages that become autograd nodes.
 
-Each such result is a cut in the backward graph: the gradient that flows to it is an output, and the one that goes on
-from it is an input. So results that depend on each other can be separate autograd nodes, as they are in eager, and a
-hook on one of them sees all of its gradient.
+A stage has those of eager's nodes that the same results lead to. So a backward pass from any result runs just what it
+would in eager, no work is done twice, and each result sees all of its gradient. A tensor that lies between two stages
+becomes a result too, though the program never gets it.
 """
 
 from __future__ import annotations
 
+import functools
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from drypoint.capture import torch_internals
 from drypoint.capture.calls import study
+from drypoint.capture.interpreter import ancestors
 from drypoint.capture.lowering.table import full
+from drypoint.capture.tape import Edge, edge_of, leaves_under, nodes_under
 from drypoint.capture.tensors import Recorded, Unsupported, Window
 from drypoint.capture.torch_calls import is_operator, operator
 from drypoint.ir import control, edit, ops
@@ -25,84 +29,38 @@ if TYPE_CHECKING:
     from drypoint.capture.torch_tracer import TorchTracer
 
 _REARRANGEMENTS = (ops.permute, ops.strided, ops.reshape)
-_SPARE_WORK = 1.25  # separate nodes may repeat so much of each other's work
 
 
-@dataclass
+@dataclass(eq=False)
 class Stage:
-    """One autograd node: the results that it gives, and its edges. An edge is a leaf, or else `~` a result."""
+    """`nodes` lead from the `seeds`, which are the gradients of results, to `grads`. They read the `saved` values.
 
-    results: list[int]
-    edges: list[int]
-    saved: list[Value]
-
-
-@dataclass
-class Backward:
-    """`nodes` is an open graph, over the forward graph's values and, for each result, a `direct` tangent and a `seed`.
-
-    A result's `flow` is its direct tangent plus what reaches it from other results. `grads` are those of the leaves.
+    `seeds` has the numbers of results for keys. A key of `grads` is the number of a leaf, or else `~` that of a result.
     """
 
+    seeds: dict[int, Output] = field(default_factory=dict)
+    grads: dict[int, Output] = field(default_factory=dict)
     nodes: list[Node] = field(default_factory=list)
-    direct: list[Value] = field(default_factory=list)
-    seeds: list[Value] = field(default_factory=list)
-    flows: list[Value | None] = field(default_factory=list)
-    grads: list[Value | None] = field(default_factory=list)
-    strides: dict[Value, Shape | None] = field(default_factory=dict)  # of tangents and gradients
-    order: list[int] = field(default_factory=list)  # of the results, each after those that it depends on
-    own_symbols: set[str] = field(default_factory=set)  # those that it binds
-    joined: bool = False  # whether all the results share one node
+    saved: list[Value] = field(default_factory=list)
 
     def part(self, results: Sequence[int]) -> tuple[Graph, list[int]]:
-        """The open graph that takes the tangents of `results` only, and the edges that its outputs belong to."""
-        entries = self.direct if self.joined else self.seeds
-        graph = Graph("backward")
-        new: dict[Value, Value] = {}
-        for number in results:
-            entry = entries[number]
-            new[entry] = graph.add_input(f"gradient{number}", entry.type, self.strides[entry])
-        absent = {*self.direct, *self.seeds} - set(new)
-        links = dict(zip(self.seeds, self.flows)) if self.joined else {}
+        """The open graph that takes the gradients of `results` only, and the keys in `grads` of its outputs."""
+        graph, new = Graph("backward"), dict[Value, Value]()
+        for seed, strides, _ in map(self.seeds.__getitem__, results):
+            new[seed] = graph.add_input("gradient", seed.type, strides)
+        absent = {seed.value for seed in self.seeds.values()} - set(new)
         with building(graph):
-            ends = _without(self.nodes, absent, new, links, [*self.grads, *([] if self.joined else self.flows)])
-        edges = [*range(len(self.grads)), *(~number for number in range(len(self.flows)))]
-        kept = [(edge, *end) for edge, end in zip(edges, ends) if end]
-        graph.outputs = [Output(value, self.strides[old]) for _, old, value in kept]
-        return edit.prune(graph), [edge for edge, *_ in kept]
-
-    def stages(self) -> list[Stage]:
-        self.joined = True
-        joint, edges = self.part(self.order)
-        whole = [Stage(self.order, edges, edit.captured(joint))]
-        if len(self.order) == 1:
-            return whole
-        self.joined, budget, stages = False, len(joint.nodes) * _SPARE_WORK + 16, []
-        for number in self.order:
-            graph, edges = self.part([number])
-            stages.append(Stage([number], edges, edit.captured(graph)))
-            if (budget := budget - len(graph.nodes)) < 0:
-                self.joined = True
-                return whole
-        return stages
-
-    def inner_results(self) -> list[int]:
-        """Those that other results depend on."""
-        return [number for number, flow in enumerate(self.flows) if flow and flow is not self.direct[number]]
+            _copy_without(self.nodes, absent, new)
+        kept = {key: grad for key, grad in self.grads.items() if grad.value not in absent}
+        graph.outputs = [grad._replace(value=new.get(grad.value, grad.value)) for grad in kept.values()]
+        return edit.prune(graph), [*kept]
 
 
-def _without(
-    nodes: Sequence[Node], absent: set[Value], new: dict[Value, Value], links: dict[Value, Any], ends: Sequence[Any]
-) -> list[tuple[Value, Value] | None]:
-    """Copy `nodes`, leaving out what only `absent` tangents lead to. Gives each of `ends` with its copy, if any."""
+def _copy_without(nodes: Sequence[Node], absent: set[Value], new: dict[Value, Value]) -> None:
+    """Copy `nodes`, noting the copies in `new`. What only `absent` gradients lead to is absent too."""
     present = set(new)
-
-    def linked(value: Value) -> Value:
-        return links.get(value) or value
-
     for node in nodes:
-        inputs = [linked(value) for value in node.inputs]
-        missing, live = [x for x in inputs if x in absent], [x for x in inputs if x in present]
+        missing, live = [x for x in node.inputs if x in absent], [x for x in node.inputs if x in present]
         if missing and not live:
             absent.update(node.outputs)
             continue
@@ -112,64 +70,128 @@ def _without(
             if live[0].type == node.outputs[0].type:
                 new[node.outputs[0]] = new[live[0]]
                 continue
-        for old, value in zip(node.inputs, inputs):
-            new[old] = full(value.shape, 0, value.dtype) if value in absent else new.get(value, value)
-        edit.copy_nodes([node], new)
-    found = [end and linked(end) for end in ends]
-    return [(end, new.get(x, x)) if x and x not in absent else None for end, x in zip(ends, found)]
+        new.update({value: full(value.shape, 0, value.dtype) for value in missing})
+        edit.copy_nodes([node], new, relocate=True)
 
 
-def _tangent(t: TorchTracer, backward: Backward, seen: Window) -> tuple[Value, Recorded]:
-    seen = seen._replace(offset=0, strides=seen.strides if seen.dense else layout.dense(seen.shape))
-    value = Value(seen.type)
-    backward.strides[value] = seen.strides
-    return value, t.recorder.tensor(value, seen)
+class Backward:
+    """Runs torch's engine once. A gradient that would pass to another stage is taken out, and a seed goes in.
 
+    `results` begin with those of `tensors`. Each of `stages` comes after those that its gradients go to.
+    """
 
-def record_backward(t: TorchTracer, results: Sequence[Recorded], leaves: Sequence[Recorded]) -> Backward:
-    backward, effects, late = Backward(flows=[None] * len(results)), len(t.effects), set(t.symbols.late)
+    def __init__(self, t: TorchTracer, tensors: list[Recorded], leaves: list[Recorded], hooked: list[Edge]) -> None:
+        self.t = t
+        self.results: dict[Edge, Output] = {edge_of(x): Output(x.held.read(), x.held.window.strides) for x in tensors}
+        self._numbers = {edge: number for number, edge in enumerate(self.results)}
+        self._leaves = {id(leaf): number for number, leaf in enumerate(leaves)}
+        # The node that stands for a history from before the call is as good as the leaf behind it.
+        self._ends = {twin.history: twin.leaf for twin in t.inputs.twins.values() if twin.history}
+        self._stage_of = self._divide([node for node, _ in self.results], [node for node, _ in hooked])
+        self.stages = [*dict.fromkeys(self._stage_of.values())][::-1]
+        self._sums: dict[Stage, dict[int, Recorded]] = {stage: {} for stage in self.stages}
+        self._graph, self._seen = Graph("backward"), 0
+        effects, late = len(t.effects), set(t.symbols.late)
+        with t.inside(self._graph):
+            self._run(tensors)
+        if len(t.effects) > effects:
+            raise Unsupported("changing Python objects in a backward pass outside the call")
+        self.own_symbols = t.symbols.late - late  # those that it binds
+        self.stages = [stage for stage in self.stages if stage.seeds]
 
-    def gradient(tensor: Any) -> Value | None:
-        if tensor is None:
-            return None
-        seen, value = tensor.held.window, tensor.held.read()
-        backward.strides.setdefault(value, seen.strides if seen.dense else None)
-        return value
+    def _divide(self, roots: list[Any], hooked: list[Any]) -> dict[Any, Stage]:
+        """The stage of each node, in an order that a backward pass could take."""
+        nodes = [node for node in nodes_under(roots) if node not in self._ends and not hasattr(node, "variable")]
+        users = Counter(following for node in nodes for following, _ in node.next_functions)
+        marks = {node: 1 << number for number, node in enumerate([*roots, *hooked])}
+        reach = {node: marks.get(node, 0) for node in nodes}  # a bit for each result that leads to it
+        ready, stages, found = [node for node in nodes if not users[node]], dict[int, Stage](), {}
+        while ready:
+            node = ready.pop()
+            found[node] = stages.setdefault(reach[node], Stage())
+            for following in (following for following, _ in node.next_functions if following in reach):
+                reach[following] |= reach[node]
+                users[following] -= 1
+                ready += [following] * (not users[following])
+        return dict(sorted(found.items(), key=lambda pair: reach[pair[0]].bit_count()))
 
-    def cut(number: int, seed: Recorded) -> Any:
-        def hook(flow: Any) -> Recorded:
-            backward.flows[number] = gradient(flow)
-            backward.order.insert(0, number)
-            return seed
-
-        return results[number].register_hook(hook)
-
-    with t.inside(Graph("backward")) as graph:
-        direct, seeds = ([_tangent(t, backward, x.held.window) for x in results] for _ in range(2))
-        backward.direct, backward.seeds = ([value for value, _ in pairs] for pairs in (direct, seeds))
-        handles = [cut(number, seed) for number, (_, seed) in enumerate(seeds)]
+    def _run(self, tensors: list[Recorded]) -> None:
+        seeds = [self._seed(edge_of(x), x.held.window) for x in tensors]
+        handles = [node.register_hook(functools.partial(self._after, node)) for node in self._stage_of]
         try:
-            found = torch_internals.run_backward(results, [x for _, x in direct], leaves) if leaves else ()
+            if leaves := leaves_under(tensors):
+                torch_internals.run_backward(tensors, seeds, leaves)
         finally:
             for handle in handles:
                 handle.remove()
-        backward.grads = [*map(gradient, found)]
-    if len(t.effects) > effects:
-        raise Unsupported("a hook that changes Python objects in a backward pass outside the call")
-    backward.order[:0] = [number for number in range(len(results)) if number not in backward.order]
-    backward.nodes, backward.own_symbols = graph.nodes, t.symbols.late - late
-    return backward
+        strides = {~number: seed.strides for stage in self.stages for number, seed in stage.seeds.items()}
+        for stage, sums in self._sums.items():
+            for key, grad in sums.items():
+                stage.grads[key] = Output(grad.held.read(), strides.get(key) or _dense(grad.held.window).strides)
+
+    def _seed(self, edge: Edge, like: Window) -> Recorded:
+        like = _dense(like)
+        seed = Value(like.type)
+        self._stage_of[edge[0]].seeds[self._numbers[edge]] = Output(seed, like.strides)
+        return self.t.recorder.tensor(seed, like)
+
+    def _after(self, node: Any, grads: Sequence[Any], _: Any) -> tuple[Any, ...]:
+        stage = self._stage_of[node]
+        passed = [x if x is None else self._pass_on(stage, edge, x) for edge, x in zip(node.next_functions, grads)]
+        stage.nodes += [new for new in self._graph.nodes[self._seen :] if new.ordered]
+        self._seen = len(self._graph.nodes)
+        return tuple(passed)
+
+    def _pass_on(self, stage: Stage, edge: Edge, grad: Recorded) -> Recorded | None:
+        """What the engine gets in the place of `grad`."""
+        node, seed = edge[0], None
+        if self._stage_of.get(node) is stage:
+            return grad
+        if node not in self._stage_of:
+            key = self._leaves.get(id(self._ends[node] if node in self._ends else getattr(node, "variable", None)))
+        else:
+            if edge not in self.results:
+                self._add_result(edge, grad.held.window)
+                seed = self._seed(edge, grad.held.window)
+            key = ~self._numbers[edge]
+        if key is not None:
+            sums = self._sums[stage]
+            sums[key] = sums[key] + grad if key in sums else grad  # type: ignore[assignment]
+        return seed
+
+    def _add_result(self, edge: Edge, like: Window) -> None:
+        t = self.t
+        value, seen = t.tape.values.get(edge, (None, like))
+        if value is None or value.type != like.type:
+            t.differs_from_autograd = "its results share a view that is changed in place"
+            with building(t.graph):
+                value, seen = full(like.shape, 0, like.type.dtype), like
+        self._numbers[edge], self.results[edge] = len(self.results), Output(value, _dense(seen).strides)
+
+    def complete(self) -> None:
+        """Give each stage its nodes. A view or a constant that it needs is made again there, and not saved."""
+        forward = self.t.graph.nodes
+        places = {node: number for number, node in enumerate([*forward, *self._graph.nodes])}
+        saved = _Saved(set(self._graph.nodes), {result.value for result in self.results.values()})
+        for stage in self.stages:
+            ends = [*(grad.value for grad in stage.grads.values()), *(x for node in stage.nodes for x in node.inputs)]
+            stage.nodes = sorted({*stage.nodes, *ancestors(ends, saved)}, key=places.__getitem__)
+            stage.saved = edit.captured(stage.part([*stage.seeds])[0])
 
 
-def take_in_views(backward: Backward, forward: Graph, kept: Collection[Value]) -> None:
-    """A view or a constant that the backward pass needs is made again there, not saved. `kept` values are at hand."""
-    needed = {value for node in backward.nodes for value in node.inputs} | {*backward.grads, *backward.flows}
-    again = []
-    for node in reversed(forward.nodes):
-        if any(value in needed and value not in kept for value in node.outputs) and _is_free(node):
-            needed.update(node.inputs)
-            again.append(node)
-    backward.nodes[:0] = reversed(again)
+class _Saved:
+    """The values that a backward pass does not work out for itself."""
+
+    def __init__(self, backward: Collection[Node], results: Collection[Value]) -> None:
+        self.backward, self.results = backward, results
+
+    def __contains__(self, value: Any) -> bool:
+        return value.node not in self.backward and (value in self.results or not _is_free(value.node))
+
+
+def _dense(seen: Window) -> Window:
+    strides: Shape = seen.strides if seen.dense else layout.dense(seen.shape)
+    return seen._replace(offset=0, strides=strides)
 
 
 def _is_free(node: Node) -> bool:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from drypoint.capture import torch_internals
-from drypoint.capture.autograd_rules import leaves_under
-from drypoint.capture.gradients import Backward, Stage, record_backward, take_in_views
+from drypoint.capture.gradients import Backward, Stage
 from drypoint.capture.inputs import Twin
 from drypoint.capture.python.sources import Source, items
+from drypoint.capture.tape import leaves_under
 from drypoint.capture.tensors import Cell, Recorded, Unsupported
 from drypoint.ir import edit, sizes
 from drypoint.ir.graph import Graph, Value
@@ -30,12 +31,12 @@ class Differentiable:
     `link(self, tensors, sizes)` does so. `tensors` are the leaves, then the results, then one for each of `values`.
     """
 
-    backward: Backward
     stages: list[Stage]
     leaves: list[Value]
     results: list[Value]
     values: list[Value]
     strides: dict[Value, Shape | int | None]  # of `values`; an int is the number of an output of the forward graph
+    own_symbols: set[str]  # those that the backward pass binds
     inexact: str  # why differentiating the forward graph would not give eager's second derivatives
     link: Any = None
 
@@ -45,59 +46,88 @@ def _link(differentiable: Differentiable, tensors: tuple[Any, ...], names: tuple
 
 
 class Differentiator:
+    """The hooks that the call has made leave its own tensors, and go on the real ones that stand for them."""
+
     def __init__(self, finisher: Finisher) -> None:
-        self.finisher, self.t, self.tracked = finisher, finisher.t, finisher.tracked
+        self.finisher, self.t = finisher, finisher.t
         self._error = ""  # of the latest backward pass to fail
+        for hook in self.t.tape.hooks:
+            hook.handle.remove()
+        self._hooks = [hook for hook in self.t.tape.hooks if not hook.spent]
+
+    def outliving(self) -> list[Any]:
+        """What a backward pass after the call may need: hooks, and the leaves that have one."""
+        return [(hook.function, hook.tensor if hook.edge[0] is None else None) for hook in self._hooks]
 
     def run(self, tensors: list[Recorded], twins: list[Twin], written: set[Cell]) -> Differentiable | None:
-        t = self.t
-        sources = {id(twin.leaf): functools.partial(self.finisher.replay.build, twin.real) for twin in twins}
-        sources |= {id(x): functools.partial(self.finisher.sources.get, id(x)) for x in tensors}
-        backward, leaves = None, list[Recorded]()
-        while self.tracked and backward is None:
-            results = [x for x, _ in self.tracked]
-            leaves = [*{id(x): x for x in leaves_under(results) if id(x) in sources and x.requires_grad}.values()]
-            backward = self._try_backward(results, leaves) or self._drop_spent()
-        if backward is None:
-            return None
-        values = [x.held.read() for x, _ in self.tracked]
-        take_in_views(backward, t.graph, values)
-        stages = backward.stages()
-        needed = edit.needed_for(t.graph.nodes, values, lambda node: False)
-        inputs = [value for node in needed for value in node.inputs if value.node is None]
-        kept = list(dict.fromkeys([*(value for stage in stages for value in stage.saved), *inputs]))
-        starts = [x.held.cell.value if x.held.outside is not None else x.held.read() for x in leaves]
-        strides: dict[Value, Shape | int | None] = {}
-        moved = written | {twin.cell for twin in twins if twin.tensor.held.cell is not twin.cell}
+        finisher = self.finisher
+        for hook in self._hooks:
+            if hook.edge[0] is None:
+                self._register(finisher.sources[id(hook.tensor)], hook.function)
+        reals = {id(twin.leaf): twin.real for twin in twins}
+        while finisher.tracked:
+            results = [x for x, _ in finisher.tracked]
+            leaves = [
+                x for x in leaves_under(results) if x.requires_grad and (id(x) in reals or id(x) in finisher.sources)
+            ]
+            if backward := self._try_backward(results, leaves):
+                starts = [finisher.sources.get(id(x)) or finisher.replay.build(reals[id(x)]) for x in leaves]
+                moved = written | {twin.cell for twin in twins if twin.tensor.held.cell is not twin.cell}
+                return self._describe(backward, leaves, starts, moved)
+            self._drop_spent()
+        return None
+
+    def _register(self, tensor: Source, hook: Any) -> None:
+        function = self.finisher.replay.build(hook)
+        self.finisher.first.append(Source("{0}({1}, {2})", torch.Tensor.register_hook, tensor, function))
+
+    def _describe(
+        self, backward: Backward, leaves: list[Recorded], starts: list[Any], moved: set[Cell]
+    ) -> Differentiable:
+        """`starts` are the sources of the leaves. The cells that have `moved` no longer hold what the graph read."""
+        t, finisher = self.t, self.finisher
+        backward.complete()
+        if any(hook.spent and hook.edge in backward.results for hook in t.tape.hooks):
+            raise Unsupported("a hook that runs in backward passes both inside and outside the call")
         if any(x.held.cell in moved or x.held.cell.epoch for x in leaves):
             t.differs_from_autograd = "a tensor that needs a gradient is changed in place"
-        operands = [sources[id(x)]() for x in leaves] + [source for _, source in self.tracked]
-        for value in kept:
-            port = t.inputs.ports.get(value)
-            if port and port.cell and port.cell not in moved:
-                strides[value] = port.cell.base.strides
-                operands.append(self.finisher.replay.build(port.real))
-            else:
-                operands.append(
-                    Source("outputs[{0}]", self.finisher.output_numbers[value])
-                    if value in self.finisher.output_numbers
-                    else self.finisher.output(value, None)
-                )
-                strides[value] = self.finisher.output_numbers[value]
-        result = Differentiable(backward, stages, starts, values, kept, strides, t.differs_from_autograd)
-        used = edit.used_symbols(Graph("", nodes=[*backward.nodes, *needed])) | {
-            *sizes.symbols(tuple(x.shape for x in values + kept))
-        }
-        used |= {*sizes.symbols((*backward.strides.values(), *(x for x in strides.values() if type(x) is tuple)))}
-        symbols = sorted((symbol for symbol in used if symbol.name not in backward.own_symbols), key=repr)
-        numbers = items([self.finisher.size(sizes.of(symbol)) for symbol in symbols])
-        names = tuple(symbol.name for symbol in symbols)
-        self.finisher.first.append(Source("{0}({1}, {2}, {3}, {4})", _link, result, items(operands), names, numbers))
-        return result
+        results = [result.value for result in backward.results.values()]
+        sources = [source for _, source in finisher.tracked]
+        sources += [finisher.output(*hidden[:2]) for hidden in [*backward.results.values()][len(sources) :]]
+        needed = edit.needed_for(t.graph.nodes, results, lambda node: False)
+        inputs = [value for value in (*results, *(x for node in needed for x in node.inputs)) if value.node is None]
+        kept = {value: self._keep(value, moved) for value in (*(x for s in backward.stages for x in s.saved), *inputs)}
+        described = Differentiable(
+            backward.stages,
+            [x.held.cell.value if x.held.outside is not None else x.held.read() for x in leaves],
+            results,
+            [*kept],
+            {value: strides for value, (_, strides) in kept.items()},
+            backward.own_symbols,
+            t.differs_from_autograd or ("" if t.differentiable else "it is made with gradients off"),
+        )
+        symbols = _symbols(described, needed)
+        operands = items([*starts, *sources, *(source for source, _ in kept.values())])
+        names, numbers = tuple(x.name for x in symbols), items([finisher.size(sizes.of(x)) for x in symbols])
+        finisher.first.append(Source("{0}({1}, {2}, {3}, {4})", _link, described, operands, names, numbers))
+        by_edge = dict(zip(backward.results, sources))
+        for hook in self._hooks:
+            if hook.edge in by_edge:
+                self._register(by_edge[hook.edge], hook.function)
+        return described
+
+    def _keep(self, value: Value, moved: set[Cell]) -> tuple[Source, Shape | int]:
+        """A tensor that holds `value` after the call, and its strides as `Differentiable` has them."""
+        finisher, port = self.finisher, self.t.inputs.ports.get(value)
+        if port and port.cell and port.cell not in moved:
+            return finisher.replay.build(port.real), port.cell.base.strides
+        if value not in finisher.output_numbers:
+            finisher.output(value, None)
+        return Source("outputs[{0}]", finisher.output_numbers[value]), finisher.output_numbers[value]
 
     def _try_backward(self, results: list[Recorded], leaves: list[Recorded]) -> Backward | None:
         try:
-            return record_backward(self.t, results, leaves)
+            return Backward(self.t, results, leaves, [hook.edge for hook in self.t.tape.hooks])
         except RuntimeError as error:
             if not any(text in str(error) for text in _LATER_ERRORS):
                 self.t.symbols.fix_all(tuple(edit.used_symbols(self.t.graph)))
@@ -107,13 +137,21 @@ class Differentiator:
 
     def _drop_spent(self) -> None:
         """Results whose history cannot be followed get one that raises as eager's would."""
-        spent = 0
-        for x, source in list(self.tracked):
-            leaves = [*{id(leaf): leaf for leaf in leaves_under([x]) if leaf.requires_grad}.values()]
-            if len(self.tracked) + spent == 1 or self._try_backward([x], leaves) is None:
-                self.tracked = [pair for pair in self.tracked if pair[0] is not x]
+        finisher, count = self.finisher, len(self.finisher.tracked)
+        for x, source in list(finisher.tracked):
+            if count == 1 or self._try_backward([x], []) is None:
+                finisher.tracked = [pair for pair in finisher.tracked if pair[0] is not x]
                 operands = (torch_internals.failing_backward, self._error, *source.operands)
-                self.finisher.first.append(Source("outputs.__setitem__({2}, {0}(outputs[{2}], {1}))", *operands))
-                spent += 1
-        if not spent:
+                finisher.first.append(Source("outputs.__setitem__({2}, {0}(outputs[{2}], {1}))", *operands))
+        if len(finisher.tracked) == count:
             raise Unsupported(f"a backward pass that raises ({self._error})")
+
+
+def _symbols(described: Differentiable, forward: list[Any]) -> list[sizes.Symbol]:
+    """Those that the stages need from the call, and that the nodes `forward` do."""
+    stages = described.stages
+    used = edit.used_symbols(Graph("", nodes=[*forward, *(node for stage in stages for node in stage.nodes)]))
+    layouts = [end.strides for stage in stages for end in (*stage.seeds.values(), *stage.grads.values())]
+    layouts += [strides for strides in described.strides.values() if type(strides) is tuple]
+    used.update(sizes.symbols((*layouts, *(value.shape for value in described.results + described.values))))
+    return sorted((symbol for symbol in used if symbol.name not in described.own_symbols), key=repr)

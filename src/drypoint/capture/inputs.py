@@ -133,6 +133,8 @@ class Inputs:
         tracer = self.tracer
         generator = self.generators[torch_internals.identity(generator)] if generator else torch.default_generator
         if generator is torch.default_generator:
+            if tracer.tape.random_state is not None:
+                return tracer.tape.random_state
             tracer.pin(generator)
             tracer.operators.drawing()
         tracer.require_device(generator.device)

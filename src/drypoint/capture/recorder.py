@@ -20,7 +20,7 @@ from drypoint.capture.lowering import COMPOSITES, LOWERINGS
 from drypoint.capture.numbers import node_of
 from drypoint.capture.recipes import NumberNeeded, Recipe, attributes, recipe_for
 from drypoint.capture.tensors import Cell, Held, Recorded, Unsupported, Window, window_of
-from drypoint.capture.torch_calls import flatten, tensors_in
+from drypoint.capture.torch_calls import flatten
 from drypoint.ir import control, edit, ops, sizes
 from drypoint.ir import strides as layout
 from drypoint.ir.dtypes import COMPUTED
@@ -120,6 +120,7 @@ class Recorder(torch_internals.DispatchMode):
             if (result := self.listen(composite, args, kwargs)) is not NotImplemented:
                 return result
         call = Call(self.tracer, op, args, kwargs)
+        self.tracer.tape.note(call.operands)
         if call.written:
             call.require_no_overlap()
         key = (op, repr(call.arguments), *call.windows, self.tracer.hides_gradients())
@@ -200,10 +201,7 @@ class Recorder(torch_internals.DispatchMode):
         for tensor in state:
             self.write(tensor, values[-1])
         tensors += [self.tensor(value, seen) for value, seen in [*zip(values, recipe.windows)][len(tensors) :]]
-        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(call.operands)):
-            for tensor in tensors:
-                tensor.held.cell.tracked = True
-        if call.study.is_view:
+        if call.study.is_view and not torch_internals.composite_kernel(call.op):  # else it has made a copy
             _share(call.operands[0].held.cell, tensors, f"changing a tensor that shares memory through {call.op}")
         elif call.op is aten.clone.default:
             self._mind_small_sizes(call.operands[0], tensors[0])

@@ -12,10 +12,12 @@ import torch
 from drypoint import _collector
 from drypoint.capture import (  # noqa: F401
     autograd_rules,
+    checkpoints,
     control_flow,
     idiom_rules,
     numpy_rules,
     random_rules,
+    statistics,
     torch_internals,
     torch_rules,
 )

@@ -142,7 +142,7 @@ def run_call(attrs: Mapping[str, Any], operands: Sequence[Any], values: dict[str
     written = [given[number] for number in arguments.written]
     results = written + [x for x in tensors_in(result) if not any(x is other for other in written)] + state
     if attrs.get("no_grad"):  # a view made without gradients would still lead to its base
-        results[len(written) :] = [x.detach() for x in results[len(written) :]]
+        results[len(written) :] = [x.detach() if x.requires_grad else x for x in results[len(written) :]]
     if len(results) != len(attrs["results"]) or scalars(result) != arguments.scalars:
         raise Diverged(f"{attrs['target']} gave another result than it did when it was recorded")
     for tensor, (dtype, shape) in zip(results, attrs["results"]):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch, _pytree
 
@@ -355,3 +356,42 @@ def is_pytree_node(cls: type) -> bool:
 
 
 OPERATOR_OWNERS = frozenset((_ops._Ops, _ops._OpNamespace, OpOverloadPacket))  # each makes attributes at first use
+
+
+# Autograd's hooks, and checkpoints
+
+HOOKS, LATE_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"  # a tensor's attributes: None, or a dict
+has_storage = _C._has_storage
+# The latest pair of `saved_tensors_hooks`, or None.
+saving_hooks = functools.partial(_C._autograd._top_saved_tensors_default_hooks, True)
+
+
+@contextlib.contextmanager
+def without_saving_hooks() -> Iterator[None]:
+    pairs = []
+    while pair := saving_hooks():
+        pairs.append(pair)
+        _C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for pair in reversed(pairs):
+            _C._autograd._push_saved_tensors_default_hooks(*pair)
+
+
+def has_node_hooks(leaf: torch.Tensor) -> bool:
+    """Whether Python has put a hook on the autograd node that accumulates the gradient of `leaf`."""
+    with torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(leaf).node
+    with node.register_hook(print) as after, node.register_prehook(print) as before:
+        return len(after.hooks_dict_ref() or ()) + len(before.hooks_dict_ref() or ()) > 2
+
+
+def checkpoint_settings() -> tuple[Any, Any]:
+    """What `set_checkpoint_early_stop` and `set_checkpoint_debug_enabled` have said, or None."""
+    return torch.utils.checkpoint._enable_checkpoint_early_stop, torch.utils.checkpoint._checkpoint_debug_enabled
+
+
+def ends_recomputation(error: Exception) -> bool:
+    """Whether it is how a checkpoint stops running its function again, once it has all that it needs."""
+    return isinstance(error, torch.utils.checkpoint._StopRecomputationError)

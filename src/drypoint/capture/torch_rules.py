@@ -253,6 +253,8 @@ def _change_history(t: TorchTracer, function: Any, x: Any) -> Any:
 
 
 def _read_attribute(t: TorchTracer, x: Any, descriptor: Any, name: str) -> Any:
+    if name == "grad" and id(x) in t.tape.accumulating:
+        x = t.lifted(x)
     if name == "grad" and type(x) is not Recorded:
         return t.really(t.slot, x, descriptor, name)
     if name in ("is_leaf", "grad_fn") and type(x) is not Recorded:
@@ -267,7 +269,7 @@ def _read_attribute(t: TorchTracer, x: Any, descriptor: Any, name: str) -> Any:
 def _write_attribute(t: TorchTracer, x: Any, name: str, value: Any = None) -> None:
     if name == "requires_grad":
         _set_requires_grad(t, TensorBase.requires_grad_, x, value)
-    elif name == "grad" and type(x) is not Recorded:
+    elif name == "grad" and type(x) is not Recorded and id(x) not in t.tape.accumulating:
         if value is not None:  # so that the guards cover what torch checks
             t.lifted((x, value))
         t.set_part(x, "grad", value)
@@ -342,9 +344,26 @@ def _setting(getter: Any, setter: Any, default: tuple[str, ...] = ()) -> None:
 _setting(torch.is_autocast_enabled, torch.set_autocast_enabled, ("cuda",))
 _setting(torch.get_autocast_dtype, torch.set_autocast_dtype)
 _setting(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled)
-rule(torch.autocast_increment_nesting, torch.autocast_decrement_nesting)(lambda t, _: 1)
-rule(torch_internals.set_grad_enabled, torch.is_grad_enabled, torch.get_default_dtype)(builtin_rules.reads)
+rule(torch.clear_autocast_cache)(builtin_rules.reads)
+rule(torch_internals.set_grad_enabled, torch.get_default_dtype)(builtin_rules.reads)
 rule(torch.is_inference_mode_enabled)(lambda t, _: t.inference)
+
+
+def _nesting() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def _set_nesting(depth: int) -> None:
+    while _nesting() != depth:
+        (torch.autocast_increment_nesting if _nesting() < depth else torch.autocast_decrement_nesting)()
+
+
+@rule(torch.autocast_increment_nesting, torch.autocast_decrement_nesting)
+def _nest(t: TorchTracer, function: Any) -> int:
+    """The outermost region ends by dropping the casts of weights that autocast has kept."""
+    t.settings.setdefault((_nesting,), (_set_nesting, _nesting()))
+    return function()
 
 
 class _InferenceMode:

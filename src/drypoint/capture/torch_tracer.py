@@ -23,6 +23,7 @@ from drypoint.capture.python.state import user_frame
 from drypoint.capture.python.tracer import Tracer
 from drypoint.capture.recorder import Recorder, literal
 from drypoint.capture.symbols import LIMIT, Knowledge, Symbols
+from drypoint.capture.tape import Tape
 from drypoint.capture.tensors import Recorded, Unsupported
 from drypoint.capture.texts import Frozen
 from drypoint.capture.torch_calls import flatten, laid_out, number_operands
@@ -52,6 +53,7 @@ class TorchTracer(Tracer):
         self.inputs = Inputs(self)
         self.recorder = Recorder(self)
         self.operators = Operators(self)
+        self.tape = Tape()
         self.evaluator = Evaluator(self.symbols.values, self.inputs.given)
         self.differentiable = torch.is_grad_enabled()  # whether the graph itself may come to be differentiated
         self.differs_from_autograd = ""  # why that would not give eager's gradients
@@ -69,7 +71,12 @@ class TorchTracer(Tracer):
     def recording(self) -> Iterator[None]:
         """Inside, operators are recorded. Afterwards torch's settings are as they were."""
         grad, oracle = torch.is_grad_enabled(), vars(assumptions.current).get("oracle")
-        with building(self.graph), torch_internals.outside_inference_mode(), torch.set_grad_enabled(grad):
+        with (
+            building(self.graph),
+            torch_internals.outside_inference_mode(),
+            torch_internals.without_saving_hooks(),
+            torch.set_grad_enabled(grad),
+        ):
             assumptions.current.oracle, cursor.location = self.symbols, None
             torch_internals.push_mode(self.recorder)
             try:
@@ -243,11 +250,14 @@ class TorchTracer(Tracer):
             args, kwargs = self.lifted(args), kwargs and self.lifted(kwargs)
             if self.inference and torch.is_grad_enabled():
                 function = torch.no_grad()(function)
-            return self.released(function(*args, **kwargs))
+            result = function(*args, **kwargs)
+            self.tape.note(args[:1])
+            self.tape.note(flatten(result), fresh=True)
+            return self.released(result)
         except self.faults as fault:
             self.refuse(str(fault))
         except Exception as error:
-            if error is self.certain:
+            if error is self.certain or torch_internals.ends_recomputation(error):
                 raise
             operands = [*flatten([*args, *kwargs.values()])]
             if type(error) is TypeError and dispatched == self.recorder.dispatched and not any(map(node_of, operands)):

@@ -1,132 +1,167 @@
 """Give a compiled call's results a gradient history whose backward pass is native code too."""
 
-import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from drypoint.capture import torch_internals
+from drypoint.capture.dtypes import IN_MEMORY
 from drypoint.capture.gradients import Stage
 from drypoint.capture.histories import Differentiable
 from drypoint.capture.interpreter import ancestors, run_graph, run_nodes
 from drypoint.execution.native import Failure, Native
-from drypoint.ir import edit
-from drypoint.ir.graph import Value
+from drypoint.ir import edit, sizes
+from drypoint.ir import strides as layout
+from drypoint.ir.graph import Graph, Value
+from drypoint.ir.printer import print_graph
 
 _Tensors = Sequence[Any]
 _EXCLUDE = "Exclude the call from compilation with drypoint.disable."
 
 
 class Link:
-    """The backward pass of one recording. Its code is generated for each set of results that gets gradients."""
+    """The backward pass of one recording. A stage's code is generated for each set of results that gets gradients."""
 
     def __init__(self, recorded: Differentiable, forward: Native) -> None:
         self.forward = forward
-        self.parts: dict[tuple[int, ...], tuple[Native, list[int], list[Value]]] = {}
-        self._places = {value: at for at, value in enumerate(recorded.values, len(recorded.leaves + recorded.results))}
-        self._inner = recorded.backward.inner_results() if recorded.backward.joined else []
-
-    def __call__(self, recorded: Differentiable, tensors: _Tensors, sizes: dict[str, int]) -> None:
+        self.natives: dict[str, Native] = {}  # by their text, so that the stages of like layers share one
+        self._parts: dict[tuple[int, ...], _Part] = {}
         first = len(recorded.leaves)
-        with torch.enable_grad():
-            for stage in recorded.stages:
-                edges = [tensors[edge if edge >= 0 else first + ~edge] for edge in stage.edges]
-                anchor = () if edges else (torch.empty(0, requires_grad=True),)
-                CompiledFunction.apply(_Pass(self, recorded, stage, tensors, edges, sizes), *edges, *anchor)
-
-    def part(self, recorded: Differentiable, results: tuple[int, ...]) -> tuple[Native, list[int], list[Value]]:
-        if results not in self.parts:
-            graph, edges = recorded.backward.part(results)
-            saved, first = edit.captured(graph), len(graph.inputs)
-            edit.close(graph, saved)
-            assert self.forward.executable
-            for at, value in enumerate(saved, first):
-                strides = recorded.strides[value]
-                strides = self.forward.executable.plan.outputs[strides][1] if isinstance(strides, int) else strides
-                graph.inputs[at] = graph.inputs[at]._replace(strides=strides)
-            used = edit.used_symbols(graph)
-            graph.symbols = sorted((s for s in used if s.name not in recorded.backward.own_symbols), key=repr)
-            self.parts[results] = Native(graph, self.forward.target), edges, saved
-        return self.parts[results]
-
-
-class _Pass:
-    """One autograd node's share of one call."""
-
-    def __init__(
-        self, link: Link, recorded: Differentiable, stage: Stage, tensors: _Tensors, edges: _Tensors, sizes: Any
-    ) -> None:
-        self.link, self.recorded, self.stage, self.sizes, self.tensors = link, recorded, stage, sizes, tensors
-        inputs = {value: tensors[at] for value, at in link._places.items() if value.node is None}
-        starts = [recorded.leaves[edge] if edge >= 0 else recorded.results[~edge] for edge in stage.edges]
-        # For second derivatives. Eager saves only some of these, so a change to one is no error until then.
-        self.given: Any = [
-            (value, x, torch_internals.version(x)) for value, x in (*inputs.items(), *zip(starts, edges))
+        places = {value: at for at, value in enumerate(recorded.values, first + len(recorded.results))}
+        self.inputs = {value: at for value, at in places.items() if value.node is None}
+        self._stages = [
+            (
+                stage,
+                [key if key >= 0 else first + ~key for key in stage.grads],
+                [places[value] for value in stage.saved],
+                [first + number for number in stage.seeds],
+            )
+            for stage in recorded.stages
         ]
-        self.inner = [weakref.ref(tensors[len(recorded.leaves) + number]) for number in link._inner]
 
-    def enter(self) -> tuple[_Tensors, tuple[Any, ...]]:
-        """What to save, and the results. It lets go of both, for autograd alone must decide how long they live."""
-        tensors, first = self.tensors, len(self.recorded.leaves)
-        self.tensors = ()
-        saved = [tensors[self.link._places[value]] for value in self.stage.saved]
-        return saved, tuple([tensors[first + number] for number in self.stage.results])
+    def __call__(self, recorded: Differentiable, tensors: _Tensors, symbols: dict[str, int]) -> None:
+        inputs = _Versioned([tensors[at] for at in self.inputs.values()])
+        with torch.enable_grad():
+            for stage, *places in self._stages:
+                edges, saved, results = ([tensors[at] for at in part] for part in places)
+                anchor = () if edges else (torch.empty(0, requires_grad=True),)
+                share = _Pass(self, recorded, stage, symbols, (inputs, _Versioned(edges)))
+                CompiledFunction.apply((share, saved, results), *edges, *anchor)
+
+    def part(self, recorded: Differentiable, stage: Stage, results: tuple[int, ...]) -> "_Part":
+        if results not in self._parts:
+            graph, keys = stage.part(results)
+            saved = edit.captured(graph)
+            edit.close(graph, saved)
+            for at, value in enumerate(saved, len(results)):
+                strides = recorded.strides[value]
+                strides = self.forward.output_strides(strides) if isinstance(strides, int) else strides
+                graph.inputs[at] = graph.inputs[at]._replace(strides=strides)
+                graph.inputs[at].value.name = "saved"
+            used = edit.used_symbols(graph)
+            graph.symbols = sorted((symbol for symbol in used if symbol.name not in recorded.own_symbols), key=repr)
+            native = self.natives.setdefault(print_graph(graph), self.forward.like(graph))
+            self._parts[results] = _Part(native, graph, stage, keys, saved)
+        return self._parts[results]
+
+
+class _Part:
+    """The code of a stage, given the gradients of some of its results."""
+
+    def __init__(self, native: Native, graph: Graph, stage: Stage, keys: list[int], saved: list[Value]) -> None:
+        self.native = native
+        outputs, places = {key: at for at, key in enumerate(keys)}, {value: at for at, value in enumerate(stage.saved)}
+        self.outputs, self.saved = [*map(outputs.get, stage.grads)], [places[value] for value in saved]
+        shapes = [
+            (value.shape, layout.dense(value.shape) if given is None else given) for value, given, _ in graph.inputs
+        ]
+        self._dtypes = [IN_MEMORY[port.value.dtype] for port in graph.inputs]
+        self._shapes = sizes.evaluator(tuple(size for shape, _ in shapes for size in shape))
+        self._strides = sizes.evaluator(tuple(step for _, strides in shapes for step in strides))
+
+    def run(self, inputs: _Tensors, symbols: dict[str, int]) -> list[Any]:
+        shapes, dtypes = tuple([size for x in inputs for size in x.shape]), [x.dtype for x in inputs]
+        if (shapes, dtypes) != (self._shapes(symbols), self._dtypes):
+            raise RuntimeError("a tensor that a compiled call has saved now has another shape or dtype")
+        if not torch_internals.modes()[-1] and all(map(self.native.can_read, inputs)):
+            try:
+                if tuple([step for x in inputs for step in x.stride()]) == self._strides(symbols):
+                    return self.native.run([x.data_ptr() for x in inputs], dict(symbols), inputs)
+                return self.native.run_on(inputs, dict(symbols))
+            except Failure:
+                pass
+        return run_graph(self.native.graph, inputs, dict(symbols))
+
+
+class _Versioned:
+    """Tensors that are kept for second derivatives. Eager may not save them, so a change is no error until then."""
+
+    def __init__(self, tensors: _Tensors) -> None:
+        self._tensors, self._versions = tensors, [*map(torch_internals.version, tensors)]
+
+    def unchanged(self) -> _Tensors:
+        if [*map(torch_internals.version, self._tensors)] != self._versions:
+            problem = "a tensor that a compiled call read has been modified by an inplace operation"
+            raise RuntimeError(f"{problem}. {_EXCLUDE}")
+        return self._tensors
+
+
+@dataclass(slots=True)
+class _Pass:
+    """One stage of one call. Until autograd frees it, it has `kept` the call's inputs, and its own edges."""
+
+    link: Link
+    recorded: Differentiable
+    stage: Stage
+    symbols: dict[str, int]
+    kept: tuple[_Versioned, _Versioned] | None
 
     def backward(self, saved: _Tensors, tangents: _Tensors) -> list[Any]:
-        if any(x is not None and torch_internals.has_hooks(x) for x in (ref() for ref in self.inner)):
-            problem = "a result of a compiled call has a hook or retains its gradient, and other results depend on it"
-            raise RuntimeError(f"{problem}. {_EXCLUDE}")
-        present = {number: x for number, x in zip(self.stage.results, tangents) if x is not None}
-        if not present:
-            return [None] * len(self.stage.edges)
+        present = {number: x for number, x in zip(self.stage.seeds, tangents) if x is not None}
+        if not present or not self.stage.grads:
+            return [None] * len(self.stage.grads)
         if torch.is_grad_enabled():
             return self._differentiably(present)
-        native, edges, needed = self.link.part(self.recorded, tuple(present))
-        known = dict(zip(self.stage.saved, saved))
-        inputs = [*present.values(), *(known[value] for value in needed)]
         if not torch_internals.keeps_graph():
-            self.given = None
-        plain = not torch_internals.modes()[-1] and all(
-            type(x) is torch.Tensor and x.layout is torch.strided for x in present.values()
-        )
-        try:
-            grads = native.run_on(inputs, dict(self.sizes)) if plain else None
-        except Failure:
-            grads = None
-        found = dict(zip(edges, run_graph(native.graph, inputs, dict(self.sizes)) if grads is None else grads))
-        return [found.get(edge) for edge in self.stage.edges]
+            self.kept = None
+        part = self.link.part(self.recorded, self.stage, tuple(present))
+        grads = part.run([*present.values(), *map(saved.__getitem__, part.saved)], self.symbols)
+        return [None if at is None else grads[at] for at in part.outputs]
 
     def _differentiably(self, present: dict[int, Any]) -> list[Any]:
         """With `create_graph`, the forward graph runs again on torch's kernels, for autograd to differentiate."""
-        if self.recorded.inexact:
-            raise RuntimeError(f"a compiled call has no second derivatives if {self.recorded.inexact}. {_EXCLUDE}")
-        if self.given is None or any(torch_internals.version(x) != version for _, x, version in self.given):
-            raise RuntimeError(
-                f"a tensor that a compiled call read has been modified by an inplace operation. {_EXCLUDE}"
-            )
-        count = len(self.given) - len(self.stage.edges)
-        values = {value: x.detach() for value, x, _ in self.given[:count]}
-        aliases = [x.view_as(x) for _, x, _ in self.given[count:]]  # so that no gradient goes on beyond an edge
-        values.update(zip([value for value, _, _ in self.given[count:]], aliases))
-        wanted = [self.recorded.results[number] for number in present]
-        run_nodes(ancestors(wanted, values), values, dict(self.sizes), set(wanted))
+        recorded = self.recorded
+        if recorded.inexact:
+            raise RuntimeError(f"a compiled call has no second derivatives if {recorded.inexact}. {_EXCLUDE}")
+        if self.kept is None:
+            raise RuntimeError("a backward pass goes through a compiled call a second time, without retain_graph")
+        inputs, edges = (tensors.unchanged() for tensors in self.kept)
+        values = {value: x.detach() for value, x in zip(self.link.inputs, inputs)}
+        aliases = [x.view_as(x) for x in edges]  # so that no gradient goes on beyond an edge
+        values.update(
+            zip([recorded.leaves[key] if key >= 0 else recorded.results[~key] for key in self.stage.grads], aliases)
+        )
+        wanted = [recorded.results[number] for number in present]
+        run_nodes(ancestors(wanted, values), values, dict(self.symbols), set(wanted))
         pairs = [(values[value], x) for value, x in zip(wanted, present.values()) if values[value].requires_grad]
-        if not (pairs and aliases):
+        if not pairs:
             return [None] * len(aliases)
         outputs, tangents = zip(*pairs)
         return [*torch.autograd.grad(outputs, aliases, tangents, create_graph=True, allow_unused=True)]
 
 
 class CompiledFunction(torch.autograd.Function):
+    """It holds neither what is saved nor the results, for autograd alone must decide how long those live."""
+
     @staticmethod
-    def forward(ctx: Any, share: _Pass, *edges: torch.Tensor) -> Any:
-        saved, results = share.enter()
-        ctx.share = share
+    def forward(ctx: Any, parts: tuple[_Pass, _Tensors, _Tensors], *edges: torch.Tensor) -> Any:
+        ctx.stage, saved, results = parts
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
-        return results
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *tangents: Any) -> Any:
-        return None, *(ctx.share.backward(ctx.saved_tensors, tangents) or [None])
+        return None, *(ctx.stage.backward(ctx.saved_tensors, tangents) or [None])

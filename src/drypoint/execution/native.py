@@ -88,6 +88,20 @@ class Native:
         """Whether it is built, and a run needs nothing of Python's: only its outputs, made in the caller's mode."""
         return bool(self.executable and not (self.executable.plan.late or self.torch_nodes or self.other_mode))
 
+    def like(self, graph: Graph) -> "Native":
+        """Another graph, to be run in the same way."""
+        return Native(graph, self.target)
+
+    def output_strides(self, number: int) -> Shape:
+        assert self.executable
+        return self.executable.plan.outputs[number][1]
+
+    @staticmethod
+    def can_read(tensor: torch.Tensor) -> bool:
+        """Whether its memory holds its values."""
+        plain = tensor.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and torch_internals.has_storage(tensor)
+        return plain and tensor.is_cpu and not (tensor.is_neg() or tensor.is_conj()) and _is_there(tensor)
+
     def allocate(self, number: int, values: dict[str, int]) -> torch.Tensor:
         evaluate, rank, dtype = self._layouts[number]
         found = evaluate(values)
@@ -118,7 +132,7 @@ class Native:
         given = []
         for tensor, (value, strides, _) in zip(tensors, self.graph.inputs, strict=True):
             wanted = _evaluated(layout.dense(value.shape) if strides is None else strides, values)
-            plain = not (tensor.is_conj() or tensor.is_neg()) and (tensor.data_ptr() or not tensor.numel())
+            plain = not (tensor.is_conj() or tensor.is_neg()) and _is_there(tensor)
             fits = plain and layout.same(tensor.shape, tensor.stride(), wanted)
             given.append(tensor if fits else laid_out(tensor.detach(), wanted, copy=True))
         outputs = self.run([x.data_ptr() for x in given], values, given)
@@ -129,6 +143,10 @@ class Native:
                 elif not tensor.is_inference():
                     torch_internals.bump_versions([tensor])
         return outputs
+
+
+def _is_there(tensor: torch.Tensor) -> bool:
+    return bool(tensor.data_ptr()) or not tensor.numel()
 
 
 def _evaluated(shape: Shape, values: dict[str, int]) -> tuple[int, ...]:

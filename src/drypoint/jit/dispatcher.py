@@ -52,6 +52,8 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _USUAL = ((False, getattr, _thread, "covered"), (False, torch_internals.profiler_enabled))  # what a shortcut is for
+_UNHOOKED = ((None, torch_internals.saving_hooks),)
+_HOOKED = "under saved-tensor hooks"  # leads the modes of the variants for such calls
 
 
 def warn(message: str) -> None:
@@ -105,7 +107,7 @@ class Dispatcher:
         self.family: Family = self._root or _new_family(self.options)
         self._history = History()
         self._broken: tuple[_Broken, ...] = ()
-        self._refused = self._wasted = self._fruitless = 0
+        self._refused = self._wasted = self._fruitless = self._hooked_recordings = 0
         try:
             if not bytecode.SUPPORTED:
                 raise elf.LoadError(f"this Python ({sys.implementation.cache_tag}) is not one that it knows")
@@ -144,6 +146,8 @@ class Dispatcher:
                 return outcome[0]
             if outcome < 0:
                 failed = variants[0], variants[0].native.failure(-outcome)
+        if torch_internals.saving_hooks() and not self.is_idle:
+            return journal.under(journal.Journal(), self._under_saving_hooks, function, args, kwargs)
         if self.is_idle or _thread.covered:
             return function(*args, **kwargs)
         if not torch_internals.profiler_enabled():
@@ -156,6 +160,29 @@ class Dispatcher:
         with self.lock or contextlib.nullcontext():
             done, outcome = self._try_variants(failed, modes, function, args, kwargs)
         return outcome if done else self._missed(modes, outcome, function, args, kwargs)
+
+    def _under_saving_hooks(self, function: Any, args: tuple[Any, ...], kwargs: _Kwargs) -> Any:
+        """A checkpoint makes this call again in its backward pass, and the same tensors must be saved both times.
+
+        So the oldest variant that fits is run, a new one at once, and no more are made once a call has run eagerly.
+        """
+        modes = (_HOOKED, *torch_internals.modes())
+        done, outcome = self._try_variants(None, modes, function, args, kwargs)
+        if not (done or self._root or modes[-1]) and self._hooked_recordings < MAX_RECORDINGS:
+            self._hooked_recordings += 1
+            self.reasons.append(self._reason(outcome, function, args, kwargs))
+            recording = record(function, args, kwargs, self.name, self.options, self._history)
+            if isinstance(recording, Recording):
+                self.variants += (Variant(recording, modes, self.target),)
+                done, outcome = self._try_variants(None, modes, function, args, kwargs)
+            elif recording.error is None:
+                self._require_whole(recording.refusal)
+                self.refusals.append(recording.refusal)
+        if done:
+            return outcome
+        self._hooked_recordings = MAX_RECORDINGS
+        self.note("ran eagerly under a checkpoint or other saved-tensor hooks", "compile the code that sets them too.")
+        return in_python(function, args, kwargs)
 
     def _try_variants(self, failed: _Miss, modes: Any, function: Any, args: Any, kwargs: _Kwargs) -> tuple[bool, Any]:
         """True and the result, or False and the nearest miss. `failed` is a variant that has been run already."""
@@ -180,11 +207,11 @@ class Dispatcher:
                 if _is_for_eager(failure):
                     break
                 continue
-            variant.add_shortcut(_USUAL)
+            variant.add_shortcut(_USUAL + _UNHOOKED * (torch.is_grad_enabled() or modes[0] is _HOOKED))
             variant.hits += 1
             self.compiled_calls += 1
             self.family.compiled_calls += 1
-            if variant is not self.variants[0]:
+            if variant is not self.variants[0] and modes[0] is not _HOOKED:
                 self._put_first(variant)
             return True, variant.finish(values, outputs)
         return False, miss
@@ -254,10 +281,7 @@ class Dispatcher:
                 if not refused.checked:
                     self._remember(modes, refused.guards, None)
                 raise
-        if self.options.fullgraph:
-            category, fix = advice(refusal.cause)
-            hint = f"{fix} Without fullgraph=True, this part runs in Python."
-            raise CaptureError(category, f"{refusal.cause} cannot be recorded", refusal.file, refusal.line, hint)
+        self._require_whole(refusal)
         self.reasons.append(reason)
         self._refused += _MAX_REFUSALS if refused.costly else 1
         # Once may be a first-time initialisation. Twice, and such calls are not recorded again.
@@ -266,6 +290,12 @@ class Dispatcher:
         elif not refused.checked:
             self._remember(modes, refused.guards, refusal)
         return result if refused.error is not None else self._in_parts(refusal, function, args, kwargs)
+
+    def _require_whole(self, refusal: Refusal) -> None:
+        if self.options.fullgraph:
+            category, fix = advice(refusal.cause)
+            hint = f"{fix} Without fullgraph=True, this part runs in Python."
+            raise CaptureError(category, f"{refusal.cause} cannot be recorded", refusal.file, refusal.line, hint)
 
     def _in_parts(self, refusal: Refusal | None, function: Any, args: Any, kwargs: _Kwargs) -> Any:
         if journal.is_in_use():

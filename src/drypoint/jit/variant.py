@@ -40,7 +40,7 @@ class Variant:
     @property
     def natives(self) -> list[Native]:
         """The forward graph, and the backward ones that have run."""
-        return [self.native, *(part[0] for part in (self.link.parts.values() if self.link else ()))]
+        return [self.native, *(self.link.natives.values() if self.link else ())]
 
     @property
     def torch_nodes(self) -> list[Node]:

@@ -1,7 +1,8 @@
 """The operators that update many parameters in one call, as the arithmetic on each. Fusion joins it up again."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,10 +13,23 @@ from drypoint.capture.lowering.composites import COMPOSITES, composes
 Tensors = Sequence[Tensor]
 
 
-def _is_plain(parameters: Tensors, options: dict[str, Any]) -> bool:
-    """Whether there is no loss scaling, and no half float, which the operators widen for the whole update."""
-    scaled = options.get("grad_scale") is not None or options.get("found_inf") is not None
-    return not scaled and all(p.dtype in (torch.float32, torch.float64) for p in parameters)
+def _fused(update: Callable[..., None]) -> Callable[..., Any]:
+    """`update` with loss scaling: gradients are first divided by the scale, and after an overflow nothing changes."""
+
+    def run(parameters: Tensors, grads: Tensors, *state: Tensors, **options: Any) -> Any:
+        if any(x.dtype not in (torch.float32, torch.float64) for x in parameters):
+            return NotImplemented  # the operators widen half floats for the whole update
+        scale, overflow = options.get("grad_scale"), options.get("found_inf")
+        old = [parameters, grads, *state]
+        new = old if overflow is None else [[x.clone() for x in tensors] for tensors in old]
+        for grad in new[1] if scale is not None else ():
+            grad.div_(scale.reshape(()))
+        update(*new, **options)
+        for before, after in zip(chain(*old), chain(*new)) if overflow is not None else ():
+            before.copy_(torch.where(overflow.reshape(()) == 1, before, after))
+        return None
+
+    return run
 
 
 def _descent(parameter: Tensor, grad: Tensor, maximize: bool, decay: Any) -> Tensor:
@@ -27,9 +41,7 @@ def _rate(lr: Any) -> Any:
     return lr.double().reshape(()) if isinstance(lr, Tensor) else lr
 
 
-def _adam(decoupled: bool, parameters: Tensors, grads: Tensors, *state: Tensors, **options: Any) -> Any:
-    if not _is_plain(parameters, options):
-        return NotImplemented
+def _adam(decoupled: bool, parameters: Tensors, grads: Tensors, *state: Tensors, **options: Any) -> None:
     means, squares, peaks, steps = state
     lr, beta1, beta2, decay = _rate(options["lr"]), options["beta1"], options["beta2"], options["weight_decay"]
     for number, (parameter, mean, square) in enumerate(zip(parameters, means, squares)):
@@ -43,17 +55,15 @@ def _adam(decoupled: bool, parameters: Tensors, grads: Tensors, *state: Tensors,
         step = steps[number].double().reshape(())
         size, correction = lr / (1 - torch.pow(beta1, step)), (1 - torch.pow(beta2, step)).sqrt()
         parameter.sub_(size * mean / (square.sqrt() / correction + options["eps"]))
-    return None
 
 
-COMPOSITES["_fused_adam_"] = functools.partial(_adam, False)
-COMPOSITES["_fused_adamw_"] = functools.partial(_adam, True)
+COMPOSITES["_fused_adam_"] = _fused(functools.partial(_adam, False))
+COMPOSITES["_fused_adamw_"] = _fused(functools.partial(_adam, True))
 
 
 @composes("_fused_sgd_")
-def _sgd(parameters: Tensors, grads: Tensors, velocities: Tensors, **options: Any) -> Any:
-    if not _is_plain(parameters, options):
-        return NotImplemented
+@_fused
+def _sgd(parameters: Tensors, grads: Tensors, velocities: Tensors, **options: Any) -> None:
     momentum = options["momentum"]
     for number, parameter in enumerate(parameters):
         grad = _descent(parameter, grads[number], options["maximize"], options["weight_decay"])
@@ -64,15 +74,29 @@ def _sgd(parameters: Tensors, grads: Tensors, velocities: Tensors, **options: An
             )
             grad = grad + velocity * momentum if options["nesterov"] else velocity
         parameter.sub_(grad * _rate(options["lr"]))
-    return None
 
 
 @composes("_fused_adagrad_")
-def _adagrad(parameters: Tensors, grads: Tensors, sums: Tensors, steps: Tensors, **options: Any) -> Any:
-    if not _is_plain(parameters, options):
-        return NotImplemented
+@_fused
+def _adagrad(parameters: Tensors, grads: Tensors, sums: Tensors, steps: Tensors, **options: Any) -> None:
     for parameter, grad, total, step in zip(parameters, grads, sums, steps):
         grad = _descent(parameter, grad, options["maximize"], options["weight_decay"])
         size = _rate(options["lr"]) / (1 + (step.double().reshape(()) - 1) * options["lr_decay"])
         parameter.sub_(size * grad / (total.addcmul_(grad, grad).sqrt() + options["eps"]))
-    return None
+
+
+@composes("_amp_foreach_non_finite_check_and_unscale_")
+def _unscale(grads: Tensors, overflow: Tensor, factor: Tensor) -> None:
+    for grad in grads:
+        overflow.masked_fill_(~grad.isfinite().all(), 1)
+        grad.copy_(grad.to(torch.promote_types(grad.dtype, torch.float32)) * factor.reshape(()))
+
+
+@composes("_amp_update_scale_")
+def _update_scale(
+    scale: Tensor, streak: Tensor, overflow: Tensor, growth: float, backoff: float, interval: int
+) -> Tensor:
+    failed, due = overflow.reshape(()) != 0, streak.reshape(()) + 1 == interval
+    grown, shrunk = ((scale.double() * factor).float() for factor in (growth, backoff))
+    streak.add_(1).masked_fill_(failed | due, 0)
+    return scale.copy_(torch.where(failed, shrunk, torch.where(due & grown.isfinite(), grown, scale)))

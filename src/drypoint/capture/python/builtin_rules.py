@@ -1,6 +1,7 @@
 """Rules for Python's C functions and classes, other than its containers."""
 
 import abc
+import bisect
 import collections
 import contextvars
 import enum
@@ -243,6 +244,12 @@ def _identity(t: Tracer, _: Any, value: Any) -> int:
     if t.first(value, id):
         t.guard("id({0}) == {1}", t.known[id(value)], id(value), label="{0} is the same object")
     return id(value)
+
+
+@rule(bisect.bisect_left, bisect.bisect_right)
+def _bisect(t: Tracer, function: Any, values: Any, x: Any, /, *bounds: Any, key: Any = None, **named: Any) -> int:
+    ordered = [*map(_ordering(t, key), t.iterable(values))]
+    return function(ordered, _Ordered(t, x), *t.inspected(bounds), **t.inspected(named))
 
 
 @rule(getattr)

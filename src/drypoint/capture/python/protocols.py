@@ -22,6 +22,7 @@ TRANSPARENT |= {operator.attrgetter, operator.itemgetter}
 READERS: dict[type, Callable[[Any, Any], Any]] = {}
 _SEQUENCES = (list, tuple, str, bytes, deque)
 _MATCH_THEMSELVES = (bytearray, bytes, dict, float, frozenset, int, list, set, str, tuple)
+_FEW = 32
 _EQUALS = COMPARISONS[2]
 
 
@@ -175,6 +176,8 @@ class Protocols(Attributes):
         if not any(self.handles(owner, name) for owner, name, _ in attempts):
             return self._built_in(a, b, op)
         for owner, name, other in attempts:
+            if type(owner) in UNKNOWNS and self.class_of(owner) is not str and not isinstance(other, int | float):
+                continue  # a number would decline, whatever its value
             if (method := self.special(owner, name)) is not MISSING:
                 if (result := self.call(method, other)) is not NotImplemented:
                     return result
@@ -217,9 +220,19 @@ class Protocols(Attributes):
         if type(container) is dict and type(item) is str:  # a short cut: Module.__getattr__ does little else
             return self.item(container, item) is not MISSING
         method = self.special(container, "__contains__")
-        if method is not MISSING and type(container) not in (list, *kinds.TUPLES):
+        one_by_one = type(container) in (list, *kinds.TUPLES) or self._is_among_few(item, container)
+        if method is not MISSING and not one_by_one:
             return self.truth(self.call(method, item))
         return any(self._matches(other, item) for other in self.iterable(container))
+
+    def _is_among_few(self, item: Any, container: Any) -> bool:
+        """Whether `item` is a counter, which hashing would fix, and is better compared with each of some integers."""
+        if type(item) not in UNKNOWNS or self.class_of(item) is not int or not isinstance(container, dict | set):
+            return False
+        if any(self.overrides(container, name) for name in ("__contains__", "__iter__")):
+            return False
+        keys = container_base(container).__iter__(self.now(container))
+        return [type(key) is int for key in itertools.islice(keys, _FEW)].count(True) == len(self.now(container))
 
     def iterable(self, value: Any) -> Any:
         """`value`, or an iterator over it, that C code can consume unwatched."""

@@ -73,6 +73,8 @@ class Replay:
         if issubclass(cls, tuple | frozenset):
             new = next(b for b in kinds.mro(cls) if type(vars(b).get("__new__")) is types.BuiltinFunctionType).__new__
             return Source("{0}({1}, {2})", new, cls, self._all(kinds.container_base(value).__iter__(value)))
+        if cls is types.FunctionType:
+            self.state.scope(value.__globals__)
         if cls in _PARTS:
             return Source("{0}(*{1})", cls, self._all([getattr(value, name) for name in _PARTS[cls]]))
         if cls is functools.partial:

@@ -1,0 +1,91 @@
+"""The rule for activation checkpointing. torch's own code runs on the twins, and calls back to have a region recorded.
+
+So the region is recorded once more in each backward pass, with all that it changes, as eager would run it again.
+"""
+
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+from drypoint.capture import torch_internals
+from drypoint.capture.python.builtin_rules import asks
+from drypoint.capture.python.tracer import NAMED, rule
+from drypoint.capture.tensors import Unsupported
+from drypoint.capture.torch_internals import TensorBase
+from drypoint.capture.torch_tracer import TorchTracer
+from drypoint.ir.graph import Value
+
+
+class _Region:
+    """Called with its tensors: once for the forward pass, and again for each backward pass."""
+
+    def __init__(self, t: TorchTracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.t, self.function, self.args, self.kwargs = t, function, [*args], kwargs
+        self.places = [at for at, x in enumerate(args) if issubclass(type(x), TensorBase)]
+        self.random_state: Value | None = None
+        self.results: list[Any] = []
+
+    def __call__(self, *tensors: Any) -> None:
+        t = self.t
+        for at, tensor in zip(self.places, tensors):
+            self.args[at] = t.released(tensor)
+        if not self.results:
+            self.results.append(t.watched(self._run))
+            return
+        outer, late = t.tape.random_state, len(t.symbols.late)
+        t.tape.random_state = t.proxy(self.random_state) if self.random_state else outer
+        t.tape.callbacks += 1
+        try:
+            t.watched(self._run)
+        finally:
+            t.tape.random_state = outer
+            if len(t.symbols.late) > late:
+                raise Unsupported("checkpointing code whose sizes depend on data")
+
+    def _run(self) -> Any:
+        return self.t.call(self.function, *self.args, **self.kwargs)
+
+
+def _checkpoint(t: TorchTracer, _: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    reentrant, keeps_random = kwargs.pop("use_reentrant", None), t.truth(kwargs.pop("preserve_rng_state", True))
+    early_stop, check = t.truth(kwargs.pop("early_stop", True)), kwargs.pop("determinism_check", "default")
+    debug, contexts = kwargs.pop("debug", False), kwargs.pop("context_fn", torch.utils.checkpoint.noop_context_fn)
+    if reentrant is None:  # torch's own warning, by a call that does nothing else
+        t.effects.append((_warn_of_default, (), {}))
+    reentrant = reentrant is None or t.truth(reentrant)
+    unusual = t.truth(debug) or contexts is not torch.utils.checkpoint.noop_context_fn or (reentrant and kwargs)
+    if unusual or asks(t, torch_internals.checkpoint_settings) != (None, None):
+        t.refuse("a checkpoint with these settings")
+    region = _Region(t, function, args, kwargs)
+    tensors = [args[at] for at in region.places]
+    if reentrant and not (torch.is_grad_enabled() and any(t.get_attribute(x, "requires_grad") for x in tensors)):
+        t.call(torch.utils.checkpoint.check_backward_validity, args)
+        return t.call(t.call(torch.no_grad(), function), *args)
+    if not torch.is_grad_enabled():
+        return t.call(function, *args, **kwargs)
+
+    def run(*tensors: Any) -> None:
+        region.random_state = t.inputs.generator(None).held.read() if keeps_random else None
+        outer, t.tape.reentrant = t.tape.reentrant, t.tape.reentrant or reentrant
+        settings = {"early_stop": early_stop and not reentrant, "determinism_check": t.inspected(check)}
+        torch.utils.checkpoint.checkpoint(region, *tensors, use_reentrant=False, preserve_rng_state=False, **settings)
+        t.tape.reentrant = outer
+
+    t.operate(run, *tensors)
+    return region.results[0]
+
+
+def _warn_of_default() -> None:
+    torch.utils.checkpoint.checkpoint(lambda x: None, torch.empty(0, requires_grad=True), preserve_rng_state=False)
+
+
+@rule(torch.is_grad_enabled)
+def _is_grad_enabled(t: TorchTracer, _: Any) -> bool:
+    """A reentrant checkpoint is recorded as the other kind. Only code that asks this could tell the difference."""
+    if t.tape.reentrant:
+        t.refuse("asking for the grad mode inside a reentrant checkpoint")
+    return torch.is_grad_enabled()
+
+
+NAMED["torch.utils.checkpoint", "checkpoint"] = _checkpoint

@@ -1,0 +1,69 @@
+"""What a recording knows of autograd's graph over its tensors, which torch builds out of the recorder's sight."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from drypoint.capture import torch_internals
+from drypoint.capture.tensors import Recorded, Window
+from drypoint.ir.graph import Value
+
+Edge = tuple[Any, int]  # a node of autograd's graph, and which of the outputs of its operator is meant
+
+
+def edge_of(tensor: torch.Tensor) -> Edge:
+    return tensor.grad_fn, tensor.output_nr
+
+
+def nodes_under(roots: Iterable[Any]) -> Iterator[Any]:
+    """The nodes that a backward pass from the nodes `roots` would reach."""
+    pending = [root for root in dict.fromkeys(roots) if root is not None]
+    seen = {None, *pending}
+    while pending:
+        yield (node := pending.pop())
+        for following, _ in node.next_functions:
+            if following not in seen:
+                seen.add(following)
+                pending.append(following)
+
+
+def leaves_under(roots: list[Any]) -> list[Recorded]:
+    """The tensors that a backward pass from the tensors `roots` would end at."""
+    ends = [getattr(node, "variable", None) for node in nodes_under(root.grad_fn for root in roots)]
+    leaves = [*(root for root in roots if root.grad_fn is None), *ends]
+    return [*{id(leaf): leaf for leaf in leaves if type(leaf) is Recorded}.values()]
+
+
+@dataclass(eq=False)
+class Hook:
+    """One that the call has put on a tensor of its own. It is `spent` once a backward pass has freed its node."""
+
+    tensor: Recorded
+    edge: Edge
+    function: Any
+    handle: Any = None
+    spent: bool = False
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.values: dict[Edge, tuple[Value, Window]] = {}  # what the tensor with that history held
+        self.hooks: list[Hook] = []
+        self.accumulating: set[int] = set()  # ids of the tensors from outside whose `.grad` is their twin's just now
+        self.random_state: Recorded | None = None  # in the place of torch's own, while a checkpoint is recomputed
+        self.callbacks = 0  # how often a backward pass has run code of the program's
+        self.reentrant = False  # whether eager would be running this code with gradients off
+
+    def note(self, items: Iterable[Any], fresh: bool = False) -> None:
+        """Unless they are `fresh`, views may be out of date, and asking for their history would make it again."""
+        for item in items if torch.is_grad_enabled() else ():
+            if type(item) is Recorded and item.requires_grad:
+                base = torch_internals.base_of(item) if item.held.cell.epoch else item
+                for tensor in (base, item)[: 1 + fresh]:
+                    if type(tensor) is Recorded and tensor.grad_fn and edge_of(tensor) not in self.values:
+                        self.values[edge_of(tensor)] = tensor.held.read(), tensor.held.window
+                        tensor.held.cell.tracked = True
