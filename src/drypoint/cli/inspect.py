@@ -11,8 +11,9 @@ from typing import Any
 from drypoint._files import replacing
 from drypoint.cli.arrays import output_names
 from drypoint.cli.terminal import printable, size_text, table
-from drypoint.ir.edit import host_calls
-from drypoint.ir.graph import Graph
+from drypoint.ir import control
+from drypoint.ir.edit import every_node, host_calls
+from drypoint.ir.graph import Graph, Node
 from drypoint.ir.printer import print_graph, short_name
 from drypoint.ir.signature import ConstantArgument, CustomObjArgument, InputKind, Interface, SymIntArgument
 from drypoint.ir.verifier import given_symbols
@@ -52,6 +53,14 @@ def main(options: argparse.Namespace) -> None:
         print(f"\n{printable(text)}")
 
 
+def _nodes(graph: Graph) -> Iterator[Node]:
+    """Those in branches and loops too, but not those that an operator is made of."""
+    inside_calls = {
+        node.attrs["body"] for node in every_node(graph) if node.op is control.call and "body" in node.attrs
+    }
+    return every_node(graph, inside_calls)
+
+
 def _facts(archive: Archive, graph: Graph, interface: Interface) -> dict[str, Any]:
     types = {port.value.name: port.value.type for port in graph.inputs}
     changed = {value.name for value in graph.mutations}
@@ -89,7 +98,7 @@ def _facts(archive: Archive, graph: Graph, interface: Interface) -> dict[str, An
         "constraints": [str(rule) for rule in interface.constraints],
         "state": state,
         "parameters": sum(math.prod(item.get("shape", [0])) for item in state if item["kind"] == "parameter"),
-        "operators": dict(Counter(map(short_name, graph.nodes)).most_common()),
+        "operators": dict(Counter(map(short_name, _nodes(graph))).most_common()),
         "custom_operators": [operator_name(target) for target in hosted if not needs_torch(target)],
         "torch_operators": [operator_name(target) for target in hosted if needs_torch(target)],
         "module_calls": [entry.fqn for entry in interface.module_calls if entry.signature and entry.fqn],

@@ -16,8 +16,9 @@ from drypoint.backend.archives import entry_for, platforms
 from drypoint.capture.dtypes import FROM_TORCH, TO_TORCH
 from drypoint.exporting import constants
 from drypoint.exporting.program import ExportedProgram
+from drypoint.ir import control, ops
 from drypoint.ir.edit import host_calls
-from drypoint.ir.graph import Graph, Input, IRError
+from drypoint.ir.graph import Graph, Input, IRError, Value
 from drypoint.ir.inputs import leaves_of_call
 from drypoint.ir.interface_data import to_data
 from drypoint.ir.parser import parse_graph
@@ -61,8 +62,7 @@ def write(program: ExportedProgram, file: File, targets: Any, progress: Callable
         advice = "`drypoint.load` runs this archive; `drypoint.runtime` does only if it is given them in `ops`"
         warnings.warn(f"drypoint.save: these operators need torch: {names}. {advice}.", stacklevel=3)
     described = to_data(interface, constants.describe)
-    specs = filter(is_weight, interface.signature.input_specs)
-    tensors = {WEIGHTS: {str(spec.target): _stored(str(spec.target), program.state(spec)) for spec in specs}}
+    tensors = {WEIGHTS: _stored_weights(program)}
     if (examples := _stored_examples(program)) is not None:
         tensors[EXAMPLES] = examples
     text = print_graph(dataclasses.replace(program.graph, inputs=[Input(port.value) for port in program.graph.inputs]))
@@ -95,6 +95,27 @@ def _stored(name: str, tensor: torch.Tensor) -> Stored:
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
     data = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy() if flat.numel() else np.empty(0, np.uint8)
     return Stored(FROM_TORCH[tensor.dtype], tuple(tensor.shape), data)
+
+
+def _stored_weights(program: ExportedProgram) -> dict[str, Stored]:
+    whole = _read_whole(program.graph)
+    return {
+        str(spec.target): _stored(str(spec.target), program.state(spec))._replace(table=port.value not in whole)
+        for spec, port in zip(program.interface.signature.ports, program.graph.inputs)
+        if is_weight(spec)
+    }
+
+
+def _read_whole(graph: Graph) -> set[Value]:
+    """The values that are used other than by picking some of their rows."""
+    found = set(graph.results())
+    for node in graph.nodes:
+        if node.op is control.call and (body := node.attrs.get("body")):
+            inside = _read_whole(body)
+            found.update(value for value, port in zip(node.inputs, body.inputs) if port.value in inside)
+        else:
+            found.update(node.inputs[1:] if node.op is ops.gather else node.inputs)
+    return found
 
 
 def _stored_examples(program: ExportedProgram) -> dict[str, Stored] | None:

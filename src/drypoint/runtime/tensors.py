@@ -15,18 +15,26 @@ from drypoint.runtime import documents
 _DTYPES = {dtype.name.upper(): dtype for dtype in DType if dtype not in (DType.obj, DType.c128)}
 _METADATA = "__metadata__"
 _MAX_RANK = 64
+_TABLE_PIECE = 64 << 10
 
 
 class Stored(NamedTuple):
-    """`data` is a flat array of the bytes, row-major and little-endian."""
+    """`data` is a flat array of the bytes, row-major and little-endian. Of a `table`, a call reads only some rows."""
 
     dtype: DType
     shape: tuple[int, ...]
     data: np.ndarray
+    table: bool = False
 
     def as_written(self) -> "Stored":
         """The format has no complex128, so that is written as pairs of float64."""
         return Stored(DType.f64, (*self.shape, 2), self.data) if self.dtype is DType.c128 else self
+
+    def pieces(self) -> list[np.ndarray]:
+        """Linux caches a file in blocks as large as the writes were, and maps a whole block to read one row."""
+        if not self.table:
+            return [self.data]
+        return [self.data[start : start + _TABLE_PIECE] for start in range(0, len(self.data), _TABLE_PIECE)]
 
     def as_type(self, dtype: DType) -> "Stored":
         paired = dtype is DType.c128 and self.dtype is DType.f64 and self.shape[-1:] == (2,)
@@ -40,11 +48,11 @@ def write_tensors(tensors: Mapping[str, Stored]) -> list[Any]:
     names = sorted(tensors, key=lambda name: -math.gcd(ALIGNMENT, len(tensors[name].data)))
     entries, end = {}, 0
     for name in names:
-        dtype, shape, data = tensors[name].as_written()
+        dtype, shape, data, _ = tensors[name].as_written()
         entries[name] = {"dtype": dtype.name.upper(), "shape": shape, "data_offsets": [end, end := end + len(data)]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % ALIGNMENT)
-    return [len(text).to_bytes(8, "little") + text, *(tensors[name].data for name in names)]
+    return [len(text).to_bytes(8, "little") + text, *(piece for name in names for piece in tensors[name].pieces())]
 
 
 def header_of(contents: memoryview, name: str) -> bytes:
