@@ -39,7 +39,7 @@ UNSAFE = re.compile(
     r"|requests\.|load_url|from_url|urlopen|urlretrieve|hub\.load|from_pretrained|init_process_group"
 )
 STUBBED = {"matplotlib", "pandas", "scipy", "sklearn", "tensorflow", "torchaudio", "torchtext", "torchvision"}
-TOLERANCE = 1e-3
+TOLERANCE, NUDGES = 1e-3, 8
 SECONDS, BYTES = 60, 8 << 30  # for one module: processor time, and memory
 GOOD = ("native", "whole", "ill-conditioned")
 
@@ -131,14 +131,19 @@ def _error(found, expected):
 
 
 def _sensitivity(model, inputs, expected):
-    """How far eager's own result moves when the inputs and weights move by a rounding error."""
+    """How far eager's own result moves when the inputs and weights move by a few rounding errors, one at a time.
+
+    A gradient jumps when one input of a ReLU changes its sign, so one nudge is not enough to tell.
+    """
 
     def nudged(x):
         return x * (1 + 2e-7 * torch.randn_like(x)) if x.is_floating_point() else x
 
-    for weight in model.parameters():
-        weight.data = nudged(weight.data)
-    return _error(_run(model, pytree.tree_map_only(torch.Tensor, nudged, inputs)), expected)
+    for number in range(NUDGES):
+        _seed(number)
+        for weight in model.parameters():
+            weight.data = nudged(weight.data)
+        yield _error(_run(model, pytree.tree_map_only(torch.Tensor, nudged, inputs)), expected)
 
 
 def _compiled(model, inputs):
@@ -179,7 +184,8 @@ def judge(kind, make_arguments, make_inputs, mode, train=False):
         fast, torch_ops = mode(model, samples[0])
         error, sample = max((_error(_run(fast, samples[i]), expected[i]), i) for i in (0, 0, 0, 1, 1))
         if error > TOLERANCE:
-            excused = error < np.inf and _sensitivity(model, samples[sample], expected[sample]) > error / 10
+            moves = _sensitivity(model, samples[sample], expected[sample])
+            excused = error < np.inf and any(move > error / 10 for move in moves)
             return "ill-conditioned" if excused else "wrong", [f"error of {error:.1e}"]
         return "whole" if torch_ops() else "native", torch_ops()
     except drypoint.CaptureError as error:

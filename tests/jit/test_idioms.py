@@ -214,3 +214,12 @@ def test_a_comprehension_after_a_break_gets_all_its_items():
         return [row + 1 for row in torch.from_numpy(x.numpy()).unbind()]
 
     assert drypoint.explain(compared(lambda: (function, tensors))).graph_breaks
+
+
+def test_a_constant_is_changed_at_a_place_that_varies():
+    def function(x, at):
+        mask = torch.ones(4)
+        mask[at] = 0
+        return x * mask
+
+    assert_native(compared(lambda: (function, lambda number: (torch.rand(4), number)), fullgraph=True))

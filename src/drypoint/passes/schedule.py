@@ -223,7 +223,8 @@ def _update(s: _Scheduler, x: Lazy, part: Lazy, *, strides: Shape, offset: Size)
     # Read the old contents before they are copied. If nothing reads them afterwards, the copy is elided.
     if not touched(part.expr).keys().isdisjoint(touched(x.expr)):
         part = s.copy(part, [])
-    result = s.copy(x, [part], range(len(x.shape)))
+    place = Lazy((*strides, offset), part.expr)  # a constant that is put at a symbolic place gives no constant
+    result = s.copy(x, [part, place], range(len(x.shape)))
     s.assign(s.reshape(result, (sizes.product(x.shape),)).view(part.shape, lambda _: strides, (offset,)), part)
     return result
 
