@@ -133,3 +133,16 @@ def test_ctc_loss_and_its_gradient(flat):
 
     targets = targets[torch.arange(3) < lengths[:, None]] if flat else targets
     assert_same_gradients(Loss(), torch.randn(7, 4, 4, requires_grad=True), targets, times, lengths)
+
+
+def test_grouped_products_and_their_gradients():
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(4, 12, 8))
+
+        def forward(self, x, offsets):
+            return F.grouped_mm(x, self.weight.mT, offs=offsets)
+
+    x = torch.randn(20, 8, requires_grad=True)
+    assert_same_gradients(Experts(), x, torch.tensor([1, 1, 18, 20], dtype=torch.int32))
