@@ -144,5 +144,5 @@ def test_grouped_products_and_their_gradients():
         def forward(self, x, offsets):
             return F.grouped_mm(x, self.weight.mT, offs=offsets)
 
-    x = torch.randn(20, 8, requires_grad=True)
-    assert_same_gradients(Experts(), x, torch.tensor([1, 1, 18, 20], dtype=torch.int32))
+    x = torch.randn(40, 8, requires_grad=True)
+    assert_same_gradients(Experts(), x, torch.tensor([1, 1, 38, 40], dtype=torch.int32))

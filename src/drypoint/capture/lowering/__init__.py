@@ -6,6 +6,7 @@ from drypoint.capture.lowering import (  # noqa: F401
     creation,
     ctc,
     elementwise,
+    experts,
     grids,
     indexing,
     layers,

@@ -1,42 +1,35 @@
 """Products that are a matmul and a little more, and distances."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from drypoint.capture.assumptions import is_at_most
 from drypoint.capture.lowering.elementwise import power
 from drypoint.capture.lowering.indexing import take, untake
-from drypoint.capture.lowering.loops import repeat
 from drypoint.capture.lowering.reductions import norm, reduced
-from drypoint.capture.lowering.shapes import pad, transpose, unsqueeze
+from drypoint.capture.lowering.shapes import transpose, unsqueeze
 from drypoint.capture.lowering.table import (
     Scalar,
     axis_of,
     conform,
     expand,
-    expect,
-    full,
     known,
     lowers,
     merge_axes,
-    narrow,
     only_if,
     promote,
     refit,
     reshape,
     scaled,
     to,
-    widened,
 )
 from drypoint.ir import ops
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Value, broadcast
-from drypoint.ir.sizes import Size, ceil_div, hint
+from drypoint.ir.sizes import Size
 from drypoint.ir.strides import replaced
 
-_MAX_TILE = 128  # rows of one group that are multiplied at a time
 _FEW_POINTS = 25  # with more, eager works out Euclidean distances by a matmul
 
 
@@ -73,48 +66,6 @@ def _activated(bias: Value, a: Value, b: Value, beta: Scalar = 1, alpha: Scalar 
 
 lowers("_int_mm")(lambda a, b: ops.matmul(to(a, DType.i32), to(b, DType.i32)))
 lowers("_weight_int8pack_mm")(lambda x, weight, scales: ops.matmul(x, transpose(to(weight, x.dtype))) * scales)
-
-
-def _by_groups(step: Callable[..., Value], result: Value, a: Value, b: Value, offsets: Value, length: Size) -> Value:
-    """`result = step(result, a, b, group, places, present)` for each tile of places. Groups end at `offsets`."""
-    ends, tile = to(offsets, DType.i64), min(_MAX_TILE, ceil_div(3 * hint(length), 2 * hint(offsets.shape[0])))
-    starts = pad(ends, [1], [-1])
-    expect((starts <= ends) & (ends <= length), "offsets that do not fit their groups")
-    tiles = pw.quotient(pw.relu(pw.minimum(ends, length) - pw.relu(starts)) + (tile - 1), tile)
-    passed = ops.scan(tiles, combine="add", axis=0)
-
-    def body(i: Value, result: Value, a: Value, b: Value, passed: Value, origins: Value, ends: Value) -> list[Value]:
-        group = reduced(to(passed <= i, DType.i64), "add")
-        places = take(origins, 0, group) + i * tile + ops.iota(size=tile)
-        return [step(result, a, b, group, places, places < take(ends, 0, group))]
-
-    return repeat(reduced(tiles, "add"), body, [result], [a, b, passed, starts - (passed - tiles) * tile, ends])[0]
-
-
-def _group_of_rows(result: Value, a: Value, b: Value, group: Value, places: Value, present: Value) -> Value:
-    rows = ops.matmul(widened(take(a, 0, places)), widened(take(b, 0, group)))
-    return ops.scatter(result, rows, pw.where(present, places, a.shape[0]), combine=None)  # the last row is spare
-
-
-def _group_of_terms(result: Value, a: Value, b: Value, group: Value, places: Value, present: Value) -> Value:
-    a, b = (pw.where(unsqueeze(present, 1), widened(take(x, 0, places)), 0) for x in (a, b))
-    return ops.scatter(result, ops.matmul(transpose(a), b), group, combine="add")
-
-
-@lowers("_grouped_mm")
-def _grouped(a: Value, b: Value, offsets: Any = None, bias: Value | None = None, dtype: DType | None = None) -> Value:
-    """A mixture of experts. An operand without an axis of groups is cut into them at `offsets`."""
-    only_if(bias is None and dtype in (None, a.dtype) and all(is_at_most(1, size) for size in a.shape + b.shape))
-    b, computed = conform(b, replaced(b.shape, b.rank - 2, a.shape[-1])), widened(a).dtype
-    if a.rank == 3 and b.rank == 3:
-        return to(ops.matmul(widened(a), widened(b)), a.dtype)
-    if a.rank == 3:
-        return transpose(_grouped(transpose(b), transpose(a, 1, 2), offsets))
-    if b.rank == 2:
-        sums = full((offsets.shape[0], a.shape[0], b.shape[1]), 0, computed)
-        return to(_by_groups(_group_of_terms, sums, transpose(a), b, offsets, b.shape[0]), a.dtype)
-    rows, offsets = full((a.shape[0] + 1, b.shape[2]), 0, computed), conform(offsets, b.shape[:1])
-    return to(narrow(_by_groups(_group_of_rows, rows, a, b, offsets, a.shape[0]), 0, 0, a.shape[0]), a.dtype)
 
 
 @lowers("_trilinear")
