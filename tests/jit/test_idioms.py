@@ -223,3 +223,12 @@ def test_a_constant_is_changed_at_a_place_that_varies():
         return x * mask
 
     assert_native(compared(lambda: (function, lambda number: (torch.rand(4), number)), fullgraph=True))
+
+
+def test_what_a_constant_mask_selects_has_a_fixed_size():
+    def off_diagonal(x):
+        return x[~torch.eye(4, dtype=torch.bool)].view(4, -1)
+
+    assert_native(compared(lambda: (off_diagonal, tensors), fullgraph=True))
+    x = torch.rand(4, 4)
+    assert_same(drypoint.export(off_diagonal, (x,)).module()(x), off_diagonal(x))

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from drypoint.capture.torch_tracer import TorchTracer
 
 aten = torch.ops.aten
+_FOLDED = 1 << 22  # bytes
 _OPERATOR_COST = 120  # in calls of hooks, which take about as long
 
 # Operators that eager runs by calling others, and that never give a view. Where autograd has no need to see the
@@ -120,6 +121,9 @@ class Recorder(torch_internals.DispatchMode):
             if (result := self.listen(composite, args, kwargs)) is not NotImplemented:
                 return result
         call = Call(self.tracer, op, args, kwargs)
+        if op is aten.nonzero.default and self.tracer.evaluator.is_constant(mask := call.values[0]):
+            if (places := self.tracer.really(torch.nonzero, self.tracer.evaluate(mask))).nbytes <= _FOLDED:
+                return self.constant(places)  # so that what a constant mask selects has a fixed size
         self.tracer.tape.note(call.operands)
         if call.written:
             call.require_no_overlap()
