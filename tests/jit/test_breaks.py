@@ -133,3 +133,31 @@ def test_code_cannot_tell_that_it_is_recorded(wrap):
 
     for _ in range(3):
         yield probe(torch.randn(3))
+
+
+@like_eager(whole=False)
+def test_comprehensions_beside_a_break_see_all_their_items(wrap):
+    @wrap
+    def count(*tensors):
+        kept = [x * 2 for x in tensors if x.dim()]
+        tensors[0].numpy().sum()
+        return kept, {x.dim() for x in tensors}, sum(x.sum() for x in kept)
+
+    for _ in range(5):
+        yield count(torch.randn(2), torch.randn(()), torch.randn(3))
+
+
+@torch.no_grad()
+def test_a_long_loop_is_compiled_by_its_body(monkeypatch):
+    monkeypatch.setattr("drypoint.capture.recording.BUDGET", 20_000)
+    net, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.randn(4)
+
+    def iterate(x):
+        for _ in range(200):
+            x = net(x)
+        return x
+
+    fast = drypoint.compile(iterate)
+    assert_same(fast(x), iterate(x))
+    report = drypoint.explain(fast)
+    assert report.compiled_calls > 190 and "so long a call" in str(report.graph_breaks)

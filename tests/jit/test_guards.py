@@ -522,3 +522,12 @@ def test_weights_tied_and_untied(wrap):
         shared.grad = own.grad = None
         F.cross_entropy(fast(torch.randint(6, (5,))), torch.randint(6, (5,))).backward()
         yield shared.grad, own.grad
+
+
+@like_eager
+def test_an_objects_id(wrap):
+    layers = [nn.Identity(), nn.Identity()]
+    chosen = {id(layers[0])}
+    fast = wrap(lambda layer, x: x * (id(layer) in chosen))
+    for number in revisiting(0, 1):
+        yield fast(layers[number], torch.randn(3))

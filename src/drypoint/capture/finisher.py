@@ -14,7 +14,7 @@ from drypoint.capture.inputs import Input, Twin, apart
 from drypoint.capture.numbers import Deferred, node_of
 from drypoint.capture.python.replay import Replay
 from drypoint.capture.python.sources import Guard, Source, items
-from drypoint.capture.tensors import Cell, Recorded, Unsupported, Window
+from drypoint.capture.tensors import Cell, Recorded, Unsupported, Window, overlaps
 from drypoint.capture.texts import Frozen
 from drypoint.capture.torch_internals import TensorBase
 from drypoint.capture.torch_tracer import TorchTracer
@@ -112,7 +112,9 @@ class Finisher:
             if port.cell in cells:
                 assert port.cell
                 if not port.cell.base.dense:
-                    t.symbols.fix_all(port.cell.base[1:3])
+                    t.guard(
+                        "not {1}({0}.shape, {0}.stride())", port.holder, overlaps, label="{0} does not overlap itself"
+                    )
                 self.graph.mutations[port.value] = port.cell.value
         changed = []
         for twin in twins:

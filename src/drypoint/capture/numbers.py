@@ -1,7 +1,7 @@
 """Stand-ins for the Python numbers and strings that a recording must not depend on, and arithmetic on them.
 
-Each is one of: a size; an early float, worked out in Python before the graph runs; a scalar of the graph; or a
-deferred call, made when the effects are replayed. A comparison is decided at once, by a guard or a check.
+Each is one of: a size; a float or a large integer, worked out in Python before the graph runs; a scalar of the graph;
+or a deferred call, made when the effects are replayed. A comparison is decided at once, by a guard or a check.
 """
 
 from __future__ import annotations
@@ -42,10 +42,16 @@ _ON_SIZES: dict[Any, Callable[..., Size]] = {
     **dict.fromkeys((int, round, operator.pos, operator.index, math.floor, math.ceil, math.trunc), lambda x: x),
     min: sizes.minimum,
     max: sizes.maximum,
-    abs: lambda x: sizes.maximum(x, -x),
+    operator.abs: lambda x: sizes.maximum(x, -x),
 }
 _ON_VALUES: dict[Any, Callable[..., Value]] = {
-    **{operator.add: pw.add, operator.sub: pw.sub, operator.mul: pw.mul, operator.neg: pw.neg, abs: pw.absolute},
+    **{
+        operator.add: pw.add,
+        operator.sub: pw.sub,
+        operator.mul: pw.mul,
+        operator.neg: pw.neg,
+        operator.abs: pw.absolute,
+    },
     **{operator.floordiv: pw.floor_divide, operator.mod: pw.remainder, operator.pos: lambda x: x},
     min: lambda a, b: pw.where(b < a, b, a),
     max: lambda a, b: pw.where(a < b, b, a),
@@ -94,11 +100,8 @@ class Numbers:
         return NumberNode(self, kind, value=value if value.dtype is dtype else ops.cast(value, dtype=dtype)).wrapped()
 
     def of_source(self, number: int | float, source: Source) -> Any:
-        if type(number) is float:
-            return NumberNode(self, float, source=source, number=number).wrapped()
-        if abs(number) >= LIMIT:
-            self.tracer.guard("{0} == {1}", source, number)
-            return number
+        if type(number) is float or abs(number) >= LIMIT:
+            return NumberNode(self, type(number), source=source, number=number).wrapped()
         name = self.symbols.name(("number", len(self._results), source.key), "n")
         self._results[name] = self.of_size(self.symbols.early(name, number, source, -LIMIT, LIMIT))
         return self._results[name]
@@ -106,8 +109,7 @@ class Numbers:
     def size(self, node: NumberNode) -> Size:
         """An integer of the graph becomes a symbol only when something needs it as a size."""
         if node.size is None:
-            assert node.value is not None
-            node.size = self.tracer.size_of(node.value)
+            node.size = self.tracer.size_of(node.value) if node.value else self.fixed(node.wrapped())
         return node.size
 
     def as_size(self, number: Any) -> Size:
@@ -120,7 +122,7 @@ class Numbers:
         """`number` as a scalar of the graph."""
         if (node := node_of(number)) is None:
             return scalar(number, dtype or (DType.f64 if type(number) is float else DType.i64))
-        if node.value is None and node.source is not None:
+        if node.value is None and node.source is not None and node.kind is float:
             assert node.number is not None
             node.value = self.tracer.inputs.add_float(node.number, node.source)
         value = node.value or scalar(self.size(node), DType.i64)

@@ -33,11 +33,11 @@ from drypoint.capture.symbols import Knowledge
 from drypoint.capture.torch_tracer import TorchTracer
 from drypoint.ir.graph import Graph
 
-__all__ = ["History", "Options", "Recording", "Refusal", "Refused", "attempt", "record"]
+__all__ = ["BUDGET", "History", "Options", "Recording", "Refusal", "Refused", "attempt", "record"]
 
 T = TypeVar("T")
 _RESTARTS = 64
-_BUDGET = 5_000_000  # some 20,000 operators with their Python. A longer call is a loop, better compiled in parts.
+BUDGET = 5_000_000  # some 20,000 operators with their Python. A longer call is a loop, better compiled in parts.
 
 
 class Options(NamedTuple):
@@ -123,11 +123,12 @@ def record(
     try:
         for count in range(_RESTARTS + 2):
             tracer = TorchTracer(Graph(name), knowledge, history, options.dynamic)
-            tracer.budget = math.inf if options.fullgraph else _BUDGET
+            tracer.budget = math.inf if options.fullgraph else BUDGET
             try:
                 outcome = attempt(tracer, work)
                 learned, speculated = tracer.symbols.learned, tracer.speculated or bool(tracer.symbols.values)
             finally:
+                history.work += 0 if options.fullgraph else BUDGET - tracer.budget
                 tracer.close()
             if isinstance(outcome, Recording):
                 return outcome

@@ -188,12 +188,13 @@ class Symbols:
         """An op needs two sizes to be the same."""
         if self.value(a) == self.value(b):
             self._solve(a - b)
+            self.fix_all(a - b)
         else:  # eager broadcasts a size that happens to be 1, or raises
             self.fix_all(tuple(size for size in (a, b) if self.value(size) == 1))
         raise Unsupported(f"an operator on sizes {self.value(a)} and {self.value(b)}")
 
     def _solve(self, gap: Size) -> None:
-        """Start again, knowing more about why `gap` is zero."""
+        """Start again, knowing more about why `gap` is zero, if there is more to know."""
         if isinstance(gap, int):
             return
         if (last := self._last_symbol(gap)) and (rest := sizes.divide(gap, last[1])) is not None:
@@ -206,7 +207,6 @@ class Symbols:
             elif isinstance(atom.right, int) and atom.right > 1:
                 for symbol in sizes.symbols(atom.left):
                     self._split(symbol, atom.right)
-        self.fix_all(gap)
 
     @staticmethod
     def _replaced(size: Sym, atom: Function, new: Size) -> Size:

@@ -127,7 +127,14 @@ for _names, _function in {
     "floordiv int_floordiv": operator.floordiv,
     "truediv int_truediv float_truediv": operator.truediv,
     "pow float_pow pow_by_natural": operator.pow,
-    **{"sym_min": min, "sym_max": max, "abs": abs, "sym_float": float, "sym_int trunc": int, "sym_sqrt": math.sqrt},
+    **{
+        "sym_min": min,
+        "sym_max": max,
+        "abs": operator.abs,
+        "sym_float": float,
+        "sym_int trunc": int,
+        "sym_sqrt": math.sqrt,
+    },
     **{"floor": math.floor, "ceil": math.ceil},
 }.items():
     for _name in _names.split():

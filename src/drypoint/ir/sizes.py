@@ -160,7 +160,13 @@ def _split(a: Sym, b: int) -> tuple[Size, Size]:
 @_remembered
 def _floor_divide(a: Sym, b: Size) -> Size:
     if not isinstance(b, int) or b <= 0:
-        return _function("//", a, b) if (exact := divide(a, b)) is None else exact
+        if (exact := divide(a, b)) is not None:
+            return exact
+        if isinstance(b, Sym) and len(b.terms) == 1:  # cancel the factors that they share
+            for atom in b.terms[0][0]:
+                if (smaller := divide(a, of(atom))) is not None:
+                    return smaller // (b // of(atom))
+        return _function("//", a, b)
     whole, rest = _split(a, b)
     if isinstance(rest, int):
         return whole

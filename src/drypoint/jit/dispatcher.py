@@ -27,17 +27,15 @@ from drypoint.capture.torch_calls import Diverged
 from drypoint.codegen import host_target
 from drypoint.execution.native import Failure
 from drypoint.ir import control
+from drypoint.jit.allowance import MAX_RECORDINGS, PATIENCE, Allowance
 from drypoint.jit.descent import Family
 from drypoint.jit.entry import matcher
 from drypoint.jit.resuming import in_python
 from drypoint.jit.variant import Variant
 from drypoint.runtime import elf
 
-MAX_RECORDINGS = 16
-_CALLS_PER_RECORDING = 256  # so many compiled calls earn one more recording
 _MAX_VARIANTS = 32
 _MAX_REFUSALS = 6  # after that, any call that matches no variant runs in parts
-_PATIENCE = 8  # with calls that gain nothing from what they try
 _SETTLE = "keep that value the same between calls, pass it as a tensor, or move its use out of the compiled call."
 _Kwargs = dict[str, Any]
 _Miss = tuple[Variant, int | Failure] | None  # the variant that came nearest, and its guard or check that failed
@@ -106,8 +104,9 @@ class Dispatcher:
         self.lock: Any = None  # once a variant has effects, calls take turns, or they would lose each other's
         self.family: Family = self._root or _new_family(self.options)
         self._history = History()
+        self._allowance = Allowance(self._history)
         self._broken: tuple[_Broken, ...] = ()
-        self._refused = self._wasted = self._fruitless = self._hooked_recordings = 0
+        self._refused = self._fruitless = self._hooked_recordings = 0
         try:
             if not bytecode.SUPPORTED:
                 raise elf.LoadError(f"this Python ({sys.implementation.cache_tag}) is not one that it knows")
@@ -232,7 +231,7 @@ class Dispatcher:
         for broken in self._broken:
             if broken.modes == modes and broken.match(function, args, kwargs) == ():
                 return self._in_parts(broken.refusal, function, args, kwargs)
-        if len(self.reasons) >= MAX_RECORDINGS + self.compiled_calls // _CALLS_PER_RECORDING:
+        if not self._allowance.take(self.compiled_calls):
             return self._unsettled(miss, function, args, kwargs)
         reason = self._reason(miss, function, args, kwargs)
         outcome = record(function, args, kwargs, self.name, self.options, self._history)
@@ -300,7 +299,7 @@ class Dispatcher:
     def _in_parts(self, refusal: Refusal | None, function: Any, args: Any, kwargs: _Kwargs) -> Any:
         if journal.is_in_use():
             return in_python(function, args, kwargs)
-        if refusal is None or self._fruitless > _PATIENCE:
+        if refusal is None or self._fruitless > PATIENCE:
             self.is_idle = not self.variants and refusal is not None
             return in_python(function, args, kwargs)
         before = self.family.compiled_calls
@@ -317,8 +316,7 @@ class Dispatcher:
             self.note("is not recorded any more: it" + cause.removeprefix(self.name), _SETTLE)
             self.family.warned = True
             warn(f"{cause}\nCalls that match no recording run in Python from here on.")
-        self._wasted += 1
-        if self._wasted > _PATIENCE + self.compiled_calls:
+        if self._allowance.is_wasteful:
             self.variants = self._broken = ()
         return self._in_parts(Refusal("", "", 0), function, args, kwargs)
 

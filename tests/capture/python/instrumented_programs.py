@@ -17,13 +17,15 @@ import typing
 
 from drypoint.capture.python import bytecode, hooks
 from drypoint.capture.python.instrument import instrumented
+from tests.capture.python.plain_hooks import PlainHooks
 
 COUNT = 0
+PLAIN = PlainHooks()
 
 
-def rewritten(function):
+def rewritten(function, light=False):
     copy = types.FunctionType(
-        instrumented(function.__code__), function.__globals__, None, function.__defaults__, function.__closure__
+        instrumented(function.__code__, light), function.__globals__, None, function.__defaults__, function.__closure__
     )
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
@@ -167,7 +169,7 @@ def check_reads_and_writes_reach_the_hooks():
     class Watching:
         def __getattr__(self, name):
             seen.add(name)
-            return getattr(hooks.PLAIN, name)
+            return getattr(PLAIN, name)
 
     def sample(item, table):
         item.size = len(table) + COUNT
@@ -179,14 +181,30 @@ def check_reads_and_writes_reach_the_hooks():
     try:
         rewritten(sample)(types.SimpleNamespace(), table)
     finally:
-        hooks.active.hooks = hooks.PLAIN
+        hooks.active.hooks = PLAIN
     assert table == {"a": 2 + COUNT, "b": "free"}
     expected = "binary callee get_attribute get_item iterable read_cell read_global set_attribute set_item truth"
     assert seen >= set(expected.split()) and "refuse" not in seen, seen
 
 
+def check_light_code_offers_each_callable_and_changes_nothing_else():
+    def descend(callee):
+        offered.add(getattr(callee, "__name__", ""))
+        return callee
+
+    offered = set()
+    hooks.active.descend = descend
+    try:
+        for function in (operators, control, calls):
+            assert rewritten(function, light=True)(3, 4) == function(3, 4), function
+    finally:
+        hooks.active.descend = None
+    assert offered >= {"append", "join", "add", "range", "decorated"}, offered
+
+
 def main():
     assert bytecode.SUPPORTED
+    hooks.active.hooks = PLAIN
     checks = [check for name, check in globals().items() if name.startswith("check_")]
     for check in checks:
         check()

@@ -133,6 +133,8 @@ class _Rewriter:
         match name:
             case "LOAD_GLOBAL":
                 return [*self.scope(), *self.invoke("read_global", 1, names[arg >> 1]), *self.null(arg & 1)]
+            case "LOAD_FAST" | "LOAD_FAST_BORROW" if self.code.co_varnames[arg : arg + 1] == (".0",):
+                return [old, *self.prepare("iterator", 1)]  # a comprehension's, which it advances without asking
             case "STORE_GLOBAL":
                 return [*self.scope(), *self.perform("write_global", 2, names[arg])]
             case "LOAD_DEREF" if arg >= self.first_free:
