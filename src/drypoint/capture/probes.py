@@ -95,7 +95,7 @@ def like(seen: Window, shape: Shape) -> Window:
     return seen._replace(shape=shape, strides=layout.dense(shape, order), offset=0)
 
 
-def viewed(body: Graph, operand: Window) -> list[tuple[Shape, Size]] | None:
+def viewed(body: Graph, operand: Window, settled: Callable[[Shape], Shape]) -> list[tuple[Shape, Size]] | None:
     """The strides and the offset of each result of a view's body, if they follow from its ops for all sizes."""
     found: dict[Value, tuple[Shape, Size]] = {body.inputs[0].value: (operand.strides, 0)}
     for node in body.nodes:
@@ -107,6 +107,7 @@ def viewed(body: Graph, operand: Window) -> list[tuple[Shape, Size]] | None:
             new = layout.pick(strides, attrs["axes"])
         elif node.op is ops.reshape:
             new = layout.reshape(x.shape, strides, attrs["shape"])
+            new = layout.reshape(*map(settled, (x.shape, strides, attrs["shape"]))) if new is None else new
             new = new and _with_unit_strides(attrs["shape"], new)
         elif node.op is ops.expand:
             lead = len(attrs["shape"]) - x.rank

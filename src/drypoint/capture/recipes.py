@@ -133,7 +133,7 @@ def _view(call: Call, found: Probe) -> Recipe:
     operand, windows = call.windows[0], found.fresh
     body = _body(call, found, False, None)
     if call.symbols:
-        if (places := body and probes.viewed(body, operand)) is None:
+        if (places := body and probes.viewed(body, operand, call.tracer.symbols.settled)) is None:
             call.tracer.symbols.fix_all(tuple(call.symbols))
         assert body and places is not None
         windows = [

@@ -40,7 +40,8 @@ WHOLE = frozenset(
     layer_norm group_norm rms_norm batch_norm scaled_dot_product_attention softmax log_softmax cross_entropy_loss
     max_pool1d max_pool2d max_pool3d adaptive_avg_pool1d adaptive_avg_pool2d upsample_nearest1d upsample_nearest2d
     upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d lstm gru rnn_tanh
-    rnn_relu lstm_cell gru_cell""".split()
+    rnn_relu lstm_cell gru_cell _upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d""".split()
 )
 
 

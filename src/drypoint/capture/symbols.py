@@ -130,6 +130,15 @@ class Symbols:
     def range(self, symbol: Symbol) -> sizes.Range:
         return self._narrowed.get(symbol.name) or (symbol.low, math.inf if symbol.high is None else symbol.high)
 
+    def settled(self, shape: sizes.Shape) -> sizes.Shape:
+        """`shape` without the symbols that have only one value left."""
+
+        def only(symbol: Symbol) -> Size:
+            low, high = self.range(symbol)
+            return int(low) if low == high else sizes.of(symbol)
+
+        return tuple(sizes.substitute(size, only) for size in shape)
+
     def decide(self, relation: str, gap: Size, expected: bool = False) -> bool:
         if (answer := self.known(relation, gap)) is None:
             answer = self._facts[relation, gap] = self.choose(relation, gap, expected)

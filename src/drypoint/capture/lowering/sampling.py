@@ -32,7 +32,7 @@ from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import FLOATS, DType
 from drypoint.ir.graph import Value
 from drypoint.ir.pointwise import where
-from drypoint.ir.sizes import Size, divide
+from drypoint.ir.sizes import Size, ceil_div, divide, maximum
 
 Tap = tuple[Value, Any]  # positions in the source, which `gather` clamps, and their weights (None: 1)
 _MAX_EXACT_DENOMINATOR = 1 << 10  # a size times such a fraction is exact in a double
@@ -89,11 +89,12 @@ def _cubic(source: Size, target: Size, scale: Any, corners: bool, dtype: DType) 
 
 def _smoothed(radius: int, source: Size, target: Size, scale: Any, corners: bool, dtype: DType) -> list[Tap]:
     """With antialiasing: a kernel of `radius` widens to cover what a smaller result would skip."""
-    only_if(not corners and not is_equal(source, target))
-    ratio = 1 / scale if scale else fixed(source) / fixed(target)
-    stretch = max(ratio, 1)
+    only_if(not corners and not (scale and is_equal(source, target)))
+    ratio = _ratio(source, target, scale, False, dtype)
+    stretch = pw.maximum(ratio, 1)
+    reach = math.ceil(radius / scale) if scale else ceil_div(radius * source, target)
     centre = along((to(ops.iota(size=target), dtype) + 0.5) * ratio, 0, 2)
-    index = pw.relu(to(centre - radius * stretch + 0.5, DType.i64)) + ops.iota(size=2 * math.ceil(radius * stretch) + 1)
+    index = pw.relu(to(centre - radius * stretch + 0.5, DType.i64)) + ops.iota(size=2 * maximum(reach, radius) + 1)
     distance = pw.absolute((to(index, dtype) - centre + 0.5) / stretch)
     weights = pw.relu(1 - distance) if radius == 1 else _cubic_kernel(distance, _SMOOTHING_SHARPNESS)
     weights = where(index < source, weights, 0)
