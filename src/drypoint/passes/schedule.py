@@ -1,6 +1,6 @@
 """Turn a graph into kernels: decide what is written to memory, and in which layout."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -61,8 +61,7 @@ class _Scheduler(Program):
         self.graph = graph
         self.status = Buffer("status", DType.i64, 1)
         self.uses: Counter[Value] = Counter()
-        self.factors: Counter[Value] = Counter()  # its uses as the second operand of a matmul
-        self.convolved: set[Value] = set()
+        self.users: dict[Value, list[Node]] = defaultdict(list)
         self.steady: set[Buffer] = set()  # what stays the same in every turn of the loop that is being scheduled
         self.pending: dict[Value, tuple[Location, ...]] = {}  # where the arithmetic that is still lazy came from
 
@@ -92,10 +91,8 @@ class _Scheduler(Program):
         self.uses = Counter(graph.results())
         for node in graph.nodes:
             self.uses.update(set(node.inputs))
-            if node.op is ops.matmul:
-                self.factors[node.inputs[1]] += 1
-            elif node.op is ops.conv or node.op is ops.conv_weight:
-                self.convolved.add(node.inputs[0])
+            for value in set(node.inputs):
+                self.users[value].append(node)
         for node in graph.nodes:
             self.node = node
             pending = [location for value in node.inputs for location in self.pending.get(value, ())]
@@ -234,7 +231,7 @@ def _pad(s: _Scheduler, x: Lazy, *, low: Shape, high: Shape, value: Number) -> L
     fill = literal(x.expr.dtype.convert(value), x.expr.dtype)
     if 0 in x.shape:
         return Lazy(s.shape, fill)
-    if s.node.outputs[0] in s.convolved:
+    if any(user.op in (ops.conv, ops.conv_weight) for user in s.users[s.node.outputs[0]]):
         return _framed(s, x, low, high, fill)
     tests = []
     for axis, size in enumerate(x.shape):
@@ -267,6 +264,9 @@ def _framed(s: _Scheduler, x: Lazy, low: Shape, high: Shape, fill: Expr) -> Lazy
 @_rule(ops.concat)
 def _concat(s: _Scheduler, *parts: Lazy, axis: int) -> Lazy:
     order = max(parts, key=lambda part: hint(part.shape[axis])).order()
+    users = s.users[s.node.outputs[0]]
+    if len(users) == 1 and users[0].op is ops.permute and users[0].attrs["axes"][-1] == order[-1]:
+        order = users[0].attrs["axes"]  # a reshape is likely to follow
     result = s.allocate(parts[0].expr.dtype, s.shape, layout.dense(s.shape, order), parts)
     start: Size = 0
     for part in parts:
@@ -335,7 +335,9 @@ def _argsort(s: _Scheduler, x: Lazy, *, descending: bool) -> Lazy:
 @_rule(ops.matmul)
 def _matmul(s: _Scheduler, a: Lazy, b: Lazy) -> Lazy:
     steady = b.free and b.unwidened().expr.buffer in s.steady
-    return contract.matmul(s, a, b, s.factors[s.node.inputs[1]] * (_TURNS if steady else 1))
+    factor = s.node.inputs[1]
+    uses = sum(user.op is ops.matmul and user.inputs[1] is factor for user in s.users[factor][:_TURNS])
+    return contract.matmul(s, a, b, _TURNS if steady else max(uses, 1))
 
 
 @_rule(ops.conv)
