@@ -152,9 +152,9 @@ def _contract(program: Program, a: Lazy, b: Lazy, rank: int, uses: int, whole: b
 def _depth_parts(p: Problem) -> int:
     """Into how many equal parts to cut the outermost axis of the depth: the batch, in a weight's gradient."""
     size, results = p.a.shape[p.depth[0]], p.count(p.batch) * p.count(p.rows) * p.count(p.columns)
-    if not isinstance(size, int) or results > _FEW_RESULTS or p.b.constant or p.count(p.depth) < 4 * _PART_DEPTH:
+    if not isinstance(size, int) or results > _FEW_RESULTS or p.b.repeats_constant:
         return 1
-    if p.is_dotted and p.count(p.columns) >= 16 * _PARTS:
+    if p.count(p.depth) < max(4 * _PART_DEPTH, 16 * p.count(p.rows), 16 * p.count(p.columns)):
         return 1
     return max(n for n in range(1, min(_PARTS, p.count(p.depth) // _PART_DEPTH) + 1) if size % n == 0)
 

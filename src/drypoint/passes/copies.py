@@ -11,6 +11,7 @@ from drypoint.ir.kernels import (
     Loop,
     Task,
     While,
+    leaves,
     map_leaves,
     parts,
     touched,
@@ -36,11 +37,54 @@ def _whole_copy(step: Task) -> tuple[Buffer, Buffer] | None:
     return (value.buffer, target.buffer) if whole and layout.is_dense(step.shape, value.strides) else None
 
 
-def elide_copies(steps: Sequence[Task]) -> list[Task]:
+def _uses(steps: Sequence[Task]) -> dict[Buffer, list[int]]:
     uses: dict[Buffer, list[int]] = {}
     for position, step in enumerate(steps):
         for buffer in touched(step):
             uses.setdefault(buffer, []).append(position)
+    return uses
+
+
+def _renamed(steps: Sequence[Task], uses: dict[Buffer, list[int]], new: dict[Buffer, Buffer]) -> list[Task]:
+    def rename(leaf: Expr) -> Expr:
+        return leaf._replace(buffer=new[leaf.buffer]) if leaf.buffer in new else leaf
+
+    changed = {position for buffer in new for position in uses[buffer]}
+    return [map_leaves(step, rename) if position in changed else step for position, step in enumerate(steps)]
+
+
+def _is_private(buffer: Buffer) -> bool:
+    return buffer.role == "temp" and not buffer.constant and not buffer.pinned
+
+
+def elide_copies(steps: Sequence[Task]) -> list[Task]:
+    return _finish_in_outputs(_merge_copies(steps))
+
+
+def _finish_in_outputs(steps: Sequence[Task]) -> list[Task]:
+    """A temporary that lasts, until it is changed element by element into an output, lives there from the start.
+
+    So gradients that are clipped take no more memory than those that are not.
+    """
+    uses, new = _uses(steps), dict[Buffer, Buffer]()
+    for position, step in enumerate(steps):
+        if not isinstance(step, Loop) or step.reduced or step.serial:
+            continue
+        target, value, _ = step.stores[0]
+        if target.buffer.role != "output" or uses[target.buffer][0] != position:
+            continue
+        for source in touched(value):
+            lasts = len(uses[source]) > 2 and uses[source][-1] == position and source.size == target.buffer.size
+            twin = target._replace(buffer=source)
+            if lasts and _is_private(source) and all(x == twin for x in leaves(value) if x.buffer is source):
+                new[source] = target.buffer
+                break
+    return _renamed(steps, uses, new)
+
+
+def _merge_copies(steps: Sequence[Task]) -> list[Task]:
+    uses = _uses(steps)
+    original_uses = dict(uses)
     last_failure = max((position for position, step in enumerate(steps) if can_fail(step)), default=-1)
     merged: dict[Buffer, Buffer] = {}
     origin: dict[Buffer, tuple[Buffer, int]] = {}  # temporaries that began as a copy of outside memory, and where
@@ -58,7 +102,7 @@ def elide_copies(steps: Sequence[Task]) -> list[Task]:
         private = target.role == "temp" and not target.pinned and uses[target][0] == position
         if (source.role == "input" or source.pinned) and private:
             origin[target] = (source, position)
-        if source.role != "temp" or source.constant or source.pinned:
+        if not _is_private(source):
             continue
         if private and uses[source][-1] == position:
             merged[target], uses[source] = source, uses[target]
@@ -75,7 +119,5 @@ def elide_copies(steps: Sequence[Task]) -> list[Task]:
             continue
         dropped.add(position)
 
-    def rename(leaf: Expr) -> Expr:
-        return leaf._replace(buffer=find(leaf.buffer)) if leaf.buffer in merged else leaf
-
-    return [map_leaves(step, rename) for position, step in enumerate(steps) if position not in dropped]
+    renamed = _renamed(steps, original_uses, {buffer: find(buffer) for buffer in merged})
+    return [step for position, step in enumerate(renamed) if position not in dropped]

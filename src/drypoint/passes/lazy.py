@@ -51,6 +51,11 @@ class Lazy(NamedTuple):
         return not any(sizes.symbols((self.shape, *((leaf.strides, leaf.offset) for leaf in leaves(self.expr)))))
 
     @property
+    def repeats_constant(self) -> bool:
+        """Whether it is constant, but for the sizes of axes that it does not vary along."""
+        return Lazy(tuple(size for axis, size in enumerate(self.shape) if self.expr.varies(axis)), self.expr).constant
+
+    @property
     def free(self) -> bool:
         """Whether computing it again costs no more than loading it."""
         return not self.unwidened().expr.args

@@ -24,7 +24,7 @@ from drypoint.ir.sizes import Size, hint, product
 from drypoint.passes.copies import can_fail
 
 _MAX_STAGES = 12
-_FEW_ROWS, _LONG_ROW = 4, 1 << 14  # rows that are both few and long would leave threads idle
+_FEW_ROWS, _LONG_ROW = 4, 1 << 14
 
 
 def fuse_rows(steps: Sequence[Task]) -> list[Task]:
@@ -33,9 +33,9 @@ def fuse_rows(steps: Sequence[Task]) -> list[Task]:
     while position < len(steps):
         step, position = steps[position], position + 1
         if isinstance(step, Loop) and step.reduced and not step.across and not step.split:
-            length, row = product(step.shape[: -step.reduced]), product(step.shape[-step.reduced :])
+            length = product(step.shape[: -step.reduced])
             rows = Rows(length, (step,), (len(step.shape) - step.reduced,))
-            if hint(length) >= _FEW_ROWS or hint(row) <= _LONG_ROW:
+            if _is_shareable(step, length):
                 while result and (grown := _join(rows, result[-1], 0)):
                     rows = grown
                     result.pop()
@@ -45,6 +45,11 @@ def fuse_rows(steps: Sequence[Task]) -> list[Task]:
         result.append(step)
     users = Counter(buffer for step in result for buffer in touched(step))
     return [_localise(step, users) if isinstance(step, Rows) else step for step in result]
+
+
+def _is_shareable(stage: Loop, length: Size) -> bool:
+    """Rows that are both few and long would leave threads idle."""
+    return hint(length) >= _FEW_ROWS or hint(product(stage.shape)) <= _LONG_ROW * hint(length)
 
 
 def _join(rows: Rows, step: Task, at: int) -> Rows | None:
@@ -58,7 +63,7 @@ def _join(rows: Rows, step: Task, at: int) -> Rows | None:
     ):
         return None
     outer = next((n for n in range(len(step.shape) + 1) if product(step.shape[:n]) == rows.length), None)
-    if outer is None or (step.reduced and outer != len(step.shape) - step.reduced):
+    if outer is None or not _is_shareable(step, rows.length) or (step.reduced and outer != len(step.shape) - step.reduced):
         return None
     joined = Rows(
         rows.length, (*rows.stages[:at], step, *rows.stages[at:]), (*rows.outer[:at], outer, *rows.outer[at:])
