@@ -105,3 +105,36 @@ def test_a_chain_far_longer_than_the_recursion_limit():
     text = ["graph g(h0: f32[3]):", *(f"h{i + 1} = neg h{i}" for i in range(count)), f"return h{count}"]
     x = torch.randn(3)
     assert_same(NativeGraph("\n".join(text))(x), [x * (-1) ** count])
+
+
+def test_a_cache_that_a_branch_updates_is_not_copied():
+    arms = [
+        f"graph {name}(cache: f32[100, 64], row: f32[64]):\n"
+        f"new = update cache, row, strides=(1,), offset={offset}\nreturn new\n"
+        for name, offset in (("front", 0), ("back", 6336))
+    ]
+    whole = """graph g(p: bool[()], cache: f32[100, 64], row: f32[64]):
+        new = cond p, cache, row, then=graph.front, otherwise=graph.back
+        total = reduce new, combine='add', axes=(0,)
+        cache <- new
+        return total"""
+    graph, cache = NativeGraph("".join(arms) + whole), torch.randn(100, 64)
+    expected = cache.clone()
+    for place in (0, -1):
+        expected[place] = row = torch.randn(64)
+        assert_same([*graph(torch.tensor(place == 0), cache, row), cache], [expected.sum(0, True), expected])
+    assert arena_bytes(graph.plan) == 0
+
+
+def test_repeated_keys_and_values_are_not_copied():
+    graph = NativeGraph("""
+        graph g(q: f32[2, 6, 1, 16], k: f32[2, 2, 1, 50, 16]):
+          each = expand k, shape=(2, 2, 3, 50, 16)
+          keys = reshape each, shape=(2, 6, 50, 16)
+          y = attention q, keys, keys, scale=0.25, causal=False
+          return y
+    """)
+    q, k = torch.randn(2, 6, 1, 16), torch.randn(2, 2, 1, 50, 16)
+    keys = k.expand(2, 2, 3, 50, 16).flatten(1, 2)
+    assert_same(graph(q, k), [(q @ keys.mT / 4).softmax(-1) @ keys])
+    assert arena_bytes(graph.plan) < k.nbytes

@@ -1,26 +1,40 @@
 """Private. From a graph to a plan: simplify, schedule as kernels, fuse, and place in memory."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from drypoint.ir.graph import Graph
 from drypoint.ir.kernels import Branch, Target, Task, While
 from drypoint.ir.plan import Plan
 from drypoint.ir.verifier import given_symbols
+from drypoint.passes.branches import prepare
 from drypoint.passes.copies import elide_copies
 from drypoint.passes.fuse import fuse_pointwise
-from drypoint.passes.hoist import hoist_checks
 from drypoint.passes.memory import plan_memory
 from drypoint.passes.rows import fuse_rows
 from drypoint.passes.schedule import schedule
-from drypoint.passes.simplify import simplify
 
 __all__ = ["make_plan"]
 
 
 def make_plan(graph: Graph, target: Target) -> Plan:
-    program = schedule(hoist_checks(simplify(graph)), target)
-    program.steps = _fuse(program.steps)
-    return plan_memory(program, given_symbols(graph))
+    with _collector_paused():
+        program = schedule(prepare(graph), target)
+        program.steps = _fuse(program.steps)
+        return plan_memory(program, given_symbols(graph))
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The passes make very many small tuples, and each collection would walk all of torch's objects as well."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _fuse(steps: Sequence[Task]) -> list[Task]:

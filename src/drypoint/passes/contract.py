@@ -185,12 +185,13 @@ def _pack(program: Program, x: Lazy, batch: list[int], lanes: list[int], depth: 
     """`x` in panels. The strides of the result locate each batch's first panel."""
     groups = [layout.pick(x.shape, group) for group in (batch, lanes, depth)]
     source = permuted(x.expr, batch + lanes + depth)
-    key = (source, *groups)
-    if key not in program.made:
+    key, whole = (source, *groups), Lazy(sum(groups, ()), source)
+    made = program.folded if whole.constant else program.made
+    if key not in made:
         shape = (*groups[0], round_up(product(groups[1]), program.target.panel(source.dtype)) * product(groups[2]))
-        panels = program.allocate(widened(source.dtype), shape, layout.dense(shape), [Lazy(sum(groups, ()), source)])
-        program.made[key] = panels
+        panels = program.allocate(widened(source.dtype), shape, layout.dense(shape), [whole])
+        made[key] = panels
         program.emit(Pack(groups[0], groups[1], groups[2], (Store(panels.expr, source),)))
-    return program.made[key].view(
+    return made[key].view(
         x.shape, lambda old: tuple(old[batch.index(axis)] if axis in batch else 0 for axis in range(len(x.shape)))
     )

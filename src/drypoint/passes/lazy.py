@@ -145,6 +145,7 @@ class Program:
     steps: list[Task] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     made: dict[object, Lazy] = field(default_factory=dict)  # copies and packings, so that none is made twice
+    folded: dict[object, Lazy] = field(default_factory=dict)  # those that are constant, and so serve every branch
     locations: tuple[Location, ...] = ()  # of the nodes that the next step computes
 
     def emit(self, step: Task) -> None:
@@ -169,10 +170,11 @@ class Program:
         """`x` in memory with these strides."""
         if x.expr.plain and layout.same(x.shape, x.expr.strides, strides):
             return x
-        if (x, strides) not in self.made:
-            self.made[x, strides] = self.allocate(x.expr.dtype, x.shape, strides, [x])
-            self.assign(self.made[x, strides], x)
-        return self.made[x, strides]
+        made = self.folded if x.constant and not any(sizes.symbols(strides)) else self.made
+        if (x, strides) not in made:
+            made[x, strides] = self.allocate(x.expr.dtype, x.shape, strides, [x])
+            self.assign(made[x, strides], x)
+        return made[x, strides]
 
     def realise(self, x: Lazy, order: Sequence[int] | None = None) -> Lazy:
         """`x` in memory: anywhere if it is there already, else (or given an `order`) dense along what varies."""

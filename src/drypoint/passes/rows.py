@@ -63,7 +63,11 @@ def _join(rows: Rows, step: Task, at: int) -> Rows | None:
     ):
         return None
     outer = next((n for n in range(len(step.shape) + 1) if product(step.shape[:n]) == rows.length), None)
-    if outer is None or not _is_shareable(step, rows.length) or (step.reduced and outer != len(step.shape) - step.reduced):
+    if (
+        outer is None
+        or not _is_shareable(step, rows.length)
+        or (step.reduced and outer != len(step.shape) - step.reduced)
+    ):
         return None
     joined = Rows(
         rows.length, (*rows.stages[:at], step, *rows.stages[at:]), (*rows.outer[:at], outer, *rows.outer[at:])

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from drypoint.ir import control, ops, sizes
@@ -34,6 +35,7 @@ from drypoint.ir.plan import Check
 from drypoint.ir.pointwise import Pointwise
 from drypoint.ir.sizes import Shape, Size, hint
 from drypoint.passes import attend, contract
+from drypoint.passes.branches import Fork
 from drypoint.passes.lazy import Lazy, Program, in_memory, index, size_of
 
 _MAX_TERMS = 48  # bounds the depth of expressions, and the size of one kernel
@@ -41,8 +43,8 @@ _MAX_LOCATIONS = 8
 _TURNS = 16  # that a loop is taken to make
 
 
-def schedule(graph: Graph, target: Target) -> Program:
-    return _Scheduler(graph, target).run()
+def schedule(graph: Graph | Fork, target: Target) -> Program:
+    return _Scheduler(target).run(graph)
 
 
 _RULES: dict[Op, Callable[..., Any]] = {}
@@ -56,9 +58,8 @@ def _rule(op: Op) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 class _Scheduler(Program):
     node: Node
 
-    def __init__(self, graph: Graph, target: Target) -> None:
+    def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self.graph = graph
         self.status = Buffer("status", DType.i64, 1)
         self.uses: Counter[Value] = Counter()
         self.users: dict[Value, list[Node]] = defaultdict(list)
@@ -70,21 +71,32 @@ class _Scheduler(Program):
         """Of the current node's result."""
         return self.node.outputs[0].shape
 
-    def run(self) -> Program:
+    def run(self, graph: Graph | Fork) -> Program:
         operands = []
-        for value, strides, frozen in self.graph.inputs:
+        for value, strides, frozen in (graph.test if isinstance(graph, Fork) else graph).inputs:
             strides = layout.dense(value.shape) if strides is None else strides
             self.inputs.append(Buffer("input", value.dtype, layout.span(value.shape, strides), frozen))
             operands.append(in_memory(self.inputs[-1], value.shape, strides))
-        values = self.compute(self.graph, operands)
-        for value, strides, free in self.graph.outputs:
-            strides = layout.dense(value.shape, values[value].order() if free else None) if strides is None else strides
-            buffer = Buffer("output", value.dtype, layout.span(value.shape, strides))
-            self.outputs.append((buffer, value.shape, strides))
-            self.locations = self.pending.get(value, ())
-            self.assign(in_memory(buffer, value.shape, strides), values[value])
-        self.write_back([(values[old], values[new]) for old, new in self.graph.mutations.items()])
+        self.finish(graph, operands)
         return self
+
+    def finish(self, graph: Graph | Fork, operands: Sequence[Lazy]) -> None:
+        """Compute a whole graph, and write its outputs and its mutations."""
+        if isinstance(graph, Fork):
+            condition = self.pinned(self.compute(graph.test, operands)[graph.test.outputs[0].value])
+            ways = [self.apart(partial(self.finish, way, operands)) for way in (graph.then, graph.otherwise)]
+            self.emit(Branch(condition.expr, *ways))
+            return
+        values = self.compute(graph, operands)
+        for number, (value, strides, free) in enumerate(graph.outputs):
+            if number == len(self.outputs):
+                order = values[value].order() if free else None
+                strides = layout.dense(value.shape, order) if strides is None else strides
+                buffer = Buffer("output", value.dtype, layout.span(value.shape, strides))
+                self.outputs.append((buffer, value.shape, strides))
+            self.locations = self.pending.get(value, ())
+            self.assign(in_memory(*self.outputs[number]), values[value])
+        self.write_back([(values[old], values[new]) for old, new in graph.mutations.items()])
 
     def compute(self, graph: Graph, operands: Sequence[Lazy]) -> dict[Value, Lazy]:
         values = dict(zip([port.value for port in graph.inputs], operands))
@@ -111,15 +123,23 @@ class _Scheduler(Program):
         kept = self.realise(narrow)
         return kept if narrow is x else Lazy(x.shape, _apply("cast", DType.f32, kept.expr), 1)
 
-    def block(self, graph: Graph, operands: Sequence[Lazy], targets: Sequence[Lazy]) -> tuple[Task, ...]:
-        """The steps that run a subgraph and leave its results in `targets`."""
+    def apart(self, schedule: Callable[[], None]) -> tuple[Task, ...]:
+        """The steps that `schedule` emits. They share no copy with those around them, unless it is constant."""
         outer = self.steps, self.made, self.uses
         self.steps, self.made = [], {}
-        values = self.compute(graph, operands)
-        self.write_back([(target, values[port.value]) for target, port in zip(targets, graph.outputs)])
+        schedule()
         steps = tuple(self.steps)
         self.steps, self.made, self.uses = outer
         return steps
+
+    def block(self, graph: Graph, operands: Sequence[Lazy], targets: Sequence[Lazy]) -> tuple[Task, ...]:
+        """The steps that run a subgraph and leave its results in `targets`."""
+
+        def schedule() -> None:
+            values = self.compute(graph, operands)
+            self.write_back([(target, values[port.value]) for target, port in zip(targets, graph.outputs)])
+
+        return self.apart(schedule)
 
     def pinned(self, x: Lazy) -> Lazy:
         x = self.realise(x)

@@ -10,7 +10,7 @@ from drypoint.ir import control, ops
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import COMPUTED, HALVES, Number
 from drypoint.ir.edit import inline, prune
-from drypoint.ir.graph import OPS, Graph, Node, Op, Value
+from drypoint.ir.graph import OPS, Graph, Node, Op, Value, add_node
 from drypoint.ir.sizes import at_most
 from drypoint.ir.strides import dense, pick, same
 from drypoint.passes.rewrite import Rule, rewrite, source
@@ -175,6 +175,29 @@ def _there_and_back(node: Node) -> Value | None:
     """A half float that was widened, and is narrowed again."""
     inner = source(node.inputs[0], ops.cast)
     return inner.inputs[0] if inner and inner.inputs[0].dtype is node.attrs["dtype"] in HALVES else None
+
+
+def _before_merging(value: Value) -> Value | None:
+    """The expanded tensor of which `value` merges two axes of the batch, in the dtype of `value`."""
+    widening = source(value, ops.cast)
+    merging = source(widening.inputs[0] if widening else value, ops.reshape)
+    if not merging or not source(whole := merging.inputs[0], ops.expand):
+        return None
+    return (
+        ops.cast(whole, dtype=value.dtype) if whole.rank > value.rank and whole.shape[-2:] == value.shape[-2:] else None
+    )
+
+
+@_rule(ops.attention)
+def _repeated_heads(node: Node) -> list[Value] | None:
+    """Keys and values that are repeated for several heads of queries are read where they are, not copied."""
+    q, k, v, *bias = node.inputs
+    keys, values = _before_merging(k), _before_merging(v)
+    if keys is None or values is None or keys.shape[:-2] != values.shape[:-2]:
+        return None
+    q, *bias = (ops.reshape(x, shape=keys.shape[:-2] + x.shape[-2:]) for x in (q, *bias))
+    results = add_node(ops.attention, [q, keys, values, *bias], node.attrs).outputs
+    return [ops.reshape(result, shape=old.shape) for result, old in zip(results, node.outputs)]
 
 
 @_rule(ops.reduce)

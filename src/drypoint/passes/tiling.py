@@ -80,7 +80,9 @@ def _packing(target: Target, p: Problem) -> Packing:
         if rows <= 2 * target.rows or (abs(hint(down)) * dtype.itemsize <= _NEAR and dtype not in HALVES):
             return "never"
     once = rows <= _STREAMED_ROWS and p.uses == 1 and (elements > _CACHED or rows <= _BROADCASTS)
-    return "inside" if (once or elements > _HUGE or p.b.repeats_constant) and _step(p.a, p.depth) is not None else "ahead"
+    return (
+        "inside" if (once or elements > _HUGE or p.b.repeats_constant) and _step(p.a, p.depth) is not None else "ahead"
+    )
 
 
 def _cheapest_form(target: Target, p: Problem) -> Form:
@@ -98,7 +100,9 @@ def _cheapest_form(target: Target, p: Problem) -> Form:
     def packing(x: Lazy, along: list[int]) -> float:
         cost = _COPY if _step(x, along) == 1 else _TRANSPOSE if contiguous(x) else _GATHER
         elements = p.count(along) * k
-        return 0 if x.repeats_constant and x.expr.dtype not in HALVES else elements * (cost + _MISS * (elements > _CACHED))
+        return (
+            0 if x.repeats_constant and x.expr.dtype not in HALVES else elements * (cost + _MISS * (elements > _CACHED))
+        )
 
     in_place = _packing(target, p) == "never"
     costs: dict[Form, float] = {"direct": tiles(m, n) + (0 if in_place else packing(p.b, p.columns) / p.uses)}
