@@ -26,7 +26,10 @@ def _variable(t: TorchTracer, _: Any, data: Any = None, requires_grad: Any = Fal
     return t.operate(lambda data: data.detach().requires_grad_(requires_grad), data)
 
 
-@rule(torch.jit.ScriptFunction.__call__)  # read through the class, since torch's test utilities replace it
+_SCRIPT_CALL = vars(torch.jit.ScriptFunction)["__call__"]
+
+
+@rule(getattr(_SCRIPT_CALL, "__func__", _SCRIPT_CALL))  # torch's test utilities replace it by a plain function
 def _scripted(t: TorchTracer, _: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """TorchScript's interpreter dispatches its operators as eager does, if it is kept from optimising them."""
     if found := _UNSEEN_IN_SCRIPT.search(t.really(lambda: str(function.inlined_graph))):
