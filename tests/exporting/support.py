@@ -22,11 +22,12 @@ def assert_agrees(program, function, *cases, native=True):
     """For each tuple of arguments, the program gives eager's result, and leaves the arguments as eager does."""
     program.validate()
     assert not (native and host_calls(program.graph)), [node.attrs["target"] for node in host_calls(program.graph)]
-    module = program.module()
+    module, runs = program.module(), program.runner.native_runs
     with torch.no_grad():
         for case in cases:
             ours, theirs = copy.deepcopy(case), copy.deepcopy(case)
             assert_same((module(*ours), ours), (function(*theirs), theirs))
+    assert program.runner.native_runs == runs + len(cases)
 
 
 def assert_exports(function, *cases, native=True, **options):

@@ -98,6 +98,17 @@ def test_sides_may_differ_in_size_and_in_numbers():
     assert_exports(lambda x: (x[:1], 1) if x.sum() > 0 else (x, 2), *SIGNS)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (y := x.sin() if x.sum() > 0 else x.cos())[y > 0.8],
+        lambda x: x[x > 0.5].sum() if x.sum() > 0 else x[x < -0.5].exp().sum() * 2,
+    ],
+)
+def test_sizes_that_depend_on_data_beside_a_branch(function):
+    assert_exports(function, *SIGNS)
+
+
 def test_a_side_that_raises_becomes_an_assertion():
     def function(x):
         if x.min() < 0:

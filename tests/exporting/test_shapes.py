@@ -101,6 +101,7 @@ def test_malformed_declarations(shapes, message):
     [
         lambda x: x.sin() if x.shape[0] > 3 else x.cos() if x.shape[0] % 2 else -x,
         lambda x: x + torch.arange(5.0)[:, None].sum(0) if len(x) == 1 else x[1:],
+        lambda x: x[len(x) // 2 - 2 if len(x) > 1 else 0],
         lambda x: x.view(4)[None] * 2 if len(x) == 1 else x,
         lambda x: x + torch.arange(4.0)[: len(x), None] if len(x) <= 4 else x,
         lambda x: x.view(-1, 8).flip(1).view(-1, 4) if len(x) % 2 == 0 else x,

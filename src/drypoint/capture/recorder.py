@@ -177,6 +177,7 @@ class Recorder(torch_internals.DispatchMode):
             and all(x.cell.serial > cells and x.window.dense and x.window.offset == 0 for x in held)
             and all(cell.serial > cells for cell in self._written[writes:])
             and len(set(call.values)) == len(call.values)
+            and not any(node.op is control.check and not node.attrs["error"] for node in nodes[mark:])
         ):
             return None, result
         body = Graph(call.study.name.strip("_"), outputs=[Output(x.read()) for x in held])

@@ -49,6 +49,8 @@ class Late(NamedTuple):
 
 
 class Symbols:
+    general_layouts = False  # whether torch is kept from the short cuts that only particular sizes allow
+
     def __init__(self, tracer: TorchTracer, knowledge: Knowledge) -> None:
         self.tracer, self.knowledge = tracer, knowledge
         self.values: dict[str, int] = {}  # in this call
@@ -126,6 +128,14 @@ class Symbols:
         if relation == ">=":
             return True if low >= 0 or sizes.at_most(0, gap) else None
         return False if low > 0 or sizes.at_most(1, gap) else True if low == high else None
+
+    def usual(self, relation: str, gap: Size) -> bool:
+        """The answer for most sizes."""
+        if self.general_layouts and relation == "==":
+            return gap == 0
+        if not self.general_layouts and (known := self.known(relation, gap)) is not None:
+            return known
+        return sizes.typical(gap) == 0 if relation == "==" else sizes.typical(gap) >= 0
 
     def range(self, symbol: Symbol) -> sizes.Range:
         return self._narrowed.get(symbol.name) or (symbol.low, math.inf if symbol.high is None else symbol.high)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import torch
 
 from drypoint.capture.python.sources import Source
 from drypoint.ir import sizes
+from drypoint.ir import strides as layout
 from drypoint.ir.graph import Value
 from drypoint.ir.sizes import Size
 
@@ -48,7 +50,8 @@ class _Node:
     is_constant = is_nested_int
 
     def has_hint(self) -> bool:
-        return True
+        """With hints, torch finds out how a tensor lies by asking of each size whether it is 1."""
+        return not self.numbers.symbols.general_layouts
 
     def wrap_int(self, number: int) -> NumberNode:
         return NumberNode(self.numbers, int, size=number)
@@ -143,6 +146,31 @@ for _function in COMPARISONS:
     setattr(NumberNode, _function.__name__, _comparison(_function))
 
 
+def _lies(test: Callable[[sizes.Shape, sizes.Shape], bool]) -> Callable[..., TruthNode]:
+    def method(node: NumberNode, *parts: list[NumberNode]) -> TruthNode:
+        return node.wrap_bool(test(*(tuple(map(node.numbers.size, part)) for part in parts)))
+
+    return method
+
+
+def _in_order(rank: int | None, shape: sizes.Shape, strides: sizes.Shape) -> bool:
+    """Row-major, or with a `rank`, channels last."""
+    order = None if rank is None else (0, *range(2, rank), 1)
+    return rank in (None, len(shape)) and layout.same(shape, strides, layout.dense(shape, order))
+
+
+for _name, _test in {
+    "is_contiguous": functools.partial(_in_order, None),
+    "is_non_overlapping_and_dense": layout.is_dense,
+    **{f"is_channels_last_contiguous_{rank - 2}d": functools.partial(_in_order, rank) for rank in (4, 5)},
+    **{
+        f"is_channels_last_strides_{rank - 2}d": lambda *x, rank=rank: _in_order(rank, *x) and not _in_order(None, *x)
+        for rank in (4, 5)
+    },
+}.items():
+    setattr(NumberNode, _name, _lies(_test))  # type: ignore[arg-type]
+
+
 class TruthNode(_Node):
     """Whether a comparison of sizes, or else `all` or `any` of other such nodes, comes out as `wanted`."""
 
@@ -195,6 +223,10 @@ class TruthNode(_Node):
         )
 
     def guard_bool(self, *place: Any) -> bool:
+        """A compound question is whether a tensor lies in a certain way, and no is right for all sizes."""
+        symbols = self.numbers.symbols
+        if symbols.general_layouts and type(self.relation) is not str and self._answer(symbols.usual) != self.wanted:
+            return not self.wanted
         return self._decide(False)
 
     bool_ = guard_size_oblivious = guard_bool
@@ -203,18 +235,12 @@ class TruthNode(_Node):
         return self._decide(bool(self._now()))
 
     def statically_known_true(self, *place: Any) -> bool:
-        return bool(self._answer(self.numbers.symbols.known))
+        symbols = self.numbers.symbols
+        return bool(self._answer(symbols.known) and self._answer(symbols.usual))
 
     def _guard_or(self, default: bool) -> bool:
         """torch asks this where `default` leads to a path that is right for all sizes, if not the shortest."""
-        symbols = self.numbers.symbols
-
-        def generic(relation: str, gap: Size) -> bool | None:
-            if (known := symbols.known(relation, gap)) is not None:
-                return known
-            return sizes.typical(gap) == 0 if relation == "==" else sizes.typical(gap) >= 0
-
-        return default if default in (self._answer(generic), self._now()) else self._decide(False)
+        return default if default in (self._answer(self.numbers.symbols.usual), self._now()) else self._decide(False)
 
     def guard_or_false(self, *place: Any) -> bool:
         return self._guard_or(False)

@@ -12,14 +12,16 @@ import torch
 
 from drypoint._errors import CaptureError
 from drypoint.capture import probes, torch_internals
+from drypoint.capture.calls import Call
 from drypoint.capture.inputs import History
 from drypoint.capture.numbers import Deferred, Numbers, node_of
+from drypoint.capture.probes import Probe
 from drypoint.capture.python import kinds
 from drypoint.capture.python.state import user_frame
 from drypoint.capture.recording import Refused
 from drypoint.capture.symbols import LIMIT, Knowledge
 from drypoint.capture.symnodes import COMPARISONS
-from drypoint.capture.tensors import Window
+from drypoint.capture.tensors import Recorded, Window
 from drypoint.capture.texts import Frozen
 from drypoint.capture.torch_tracer import TorchTracer
 from drypoint.exporting.paths import Failure
@@ -58,6 +60,7 @@ class DatalessTracer(TorchTracer):
     def __init__(self, graph: Graph, knowledge: Knowledge) -> None:
         super().__init__(graph, knowledge, History(), False)
         self.numbers = _LateNumbers(self)
+        self.probed: Exception | None = None  # what one of torch's real kernels has raised
         self.problem: CaptureError | None = None
 
     def guard(self, template: str, *operands: Any, label: str = "") -> None:
@@ -109,6 +112,12 @@ class DatalessTracer(TorchTracer):
         self.refuse(str(error))
 
     def failed(self, error: Exception, operands: list[Any]) -> NoReturn:
+        shapes = tuple(x.held.window.shape for x in operands if type(x) is Recorded)
+        ones = [
+            s for s in sizes.symbols(shapes) if self.symbols.values[s.name] == 1 and s.name not in self.symbols.late
+        ]
+        if self.refusal is None and error is not self.probed:
+            self.symbols.fix_all(tuple(ones))  # eager may broadcast them
         if isinstance(error, RuntimeError | IndexError | ValueError) and not _SYMBOLIC.search(str(error)):
             self.eager_raises(error)
         super().failed(error, operands)
@@ -134,6 +143,13 @@ class DatalessTracer(TorchTracer):
                 if (found := super().evaluate(value)).shape == tuple(map(self.symbols.value, value.shape)):
                     return found
         return self.really(probes.blank, Window.of(value.type), self.symbols.value, 1, torch.device("cpu"))
+
+    def probe_on_data(self, call: Call) -> Probe:
+        try:
+            return super().probe_on_data(call)
+        except Exception as error:
+            self.probed = error
+            raise
 
     def fix_value(self, value: Value) -> torch.Tensor:
         if not self.evaluator.is_constant(value):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from drypoint._errors import ConstraintError
 from drypoint.capture.symbols import Knowledge
@@ -54,6 +55,7 @@ class Findings:
     constraints: dict[Condition, Reason] = field(default_factory=dict)
     reserved: set[str] = field(default_factory=set)  # the names of the user's dims
     lessons: int = 0  # how often the inputs' sizes have been written anew, which changes what the paths are
+    late: dict[Hashable, dict[str, Any]] = field(default_factory=dict)  # what paths know of their late symbols
     guesses: dict[str, int] = field(default_factory=dict)  # the first value that each late symbol had
 
     def declare(self, entry: Declared, size: int, path: str) -> Size:

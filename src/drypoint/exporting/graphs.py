@@ -1,11 +1,11 @@
 """Small tools for the graphs of programs: copy one, compare its nodes, name its values."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
-from drypoint.ir import control
+from drypoint.ir import control, sizes
 from drypoint.ir.edit import subgraphs
-from drypoint.ir.graph import Graph, Node, Output, TensorType, Value
+from drypoint.ir.graph import Graph, Node, Op, Output, TensorType, Value
 from drypoint.ir.parser import parse_graph
 from drypoint.ir.printer import Names, print_graph, short_name
 
@@ -46,18 +46,43 @@ def copied_nodes(nodes: Iterable[Node], new: dict[Value, Value]) -> list[Node]:
     return copies
 
 
-def meaning(node: Node) -> Hashable:
-    """Equal for two nodes that compute the same from the same inputs. `repr` tells 1 from 1.0, and 0.0 from -0.0."""
-    operator = node.op is control.call and node.attrs["target"].startswith("aten.")
-    inner = () if operator else tuple(map(_structure, subgraphs(node)))
-    return node.op, inner, repr([item for item in sorted(node.attrs.items()) if not isinstance(item[1], Graph)])
+def rename_symbols(graph: Graph, new: Mapping[sizes.Symbol, sizes.Size]) -> None:
+    """In place, but for its subgraphs, which are copied. Its nodes keep their values."""
+
+    def changed(item: Any) -> Any:
+        if isinstance(item, sizes.Sym):
+            return sizes.substitute(item, lambda symbol: new.get(symbol, sizes.of(symbol)))
+        if isinstance(item, Graph):
+            rename_symbols(item := copied(item, Graph), new)
+        return tuple.__new__(type(item), map(changed, item)) if isinstance(item, tuple) else item
+
+    for node in graph.nodes:
+        node.attrs = {name: changed(attr) for name, attr in node.attrs.items()}
+    for value in (*(port.value for port in graph.inputs), *(value for node in graph.nodes for value in node.outputs)):
+        value.type = changed(value.type)
+        value.shape = value.type.shape
 
 
-def _structure(graph: Graph) -> Hashable:
-    values = [*(port.value for port in graph.inputs), *(value for node in graph.nodes for value in node.outputs)]
-    number = {value: position for position, value in enumerate(values)}
-    nodes = tuple((meaning(node), *map(number.get, node.inputs)) for node in graph.nodes)
-    return len(graph.inputs), nodes, tuple(map(number.get, graph.results()))
+class Meanings:
+    """Numbers that are equal for nodes which compute the same from the same inputs."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+        self._known: dict[tuple[Op, int], tuple[Any, int]] = {}  # nodes of one recipe share their attributes
+
+    def __call__(self, node: Node) -> int:
+        if (key := (node.op, id(node.attrs))) not in self._known:
+            # `repr` tells 1 from 1.0, and 0.0 from -0.0.
+            plain = repr([item for item in sorted(node.attrs.items()) if not isinstance(item[1], Graph)])
+            meaning = node.op, plain, *map(self._structure, subgraphs(node))
+            self._known[key] = node.attrs, self._numbers.setdefault(meaning, len(self._numbers))
+        return self._known[key][1]
+
+    def _structure(self, graph: Graph) -> Hashable:
+        values = [*(port.value for port in graph.inputs), *(value for node in graph.nodes for value in node.outputs)]
+        number = {value: position for position, value in enumerate(values)}
+        nodes = tuple((self(node), *map(number.get, node.inputs)) for node in graph.nodes)
+        return len(graph.inputs), nodes, tuple(map(number.get, graph.results()))
 
 
 def name_values(graph: Graph, taken: Sequence[str] = ()) -> None:

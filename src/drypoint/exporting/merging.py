@@ -9,10 +9,10 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from drypoint.exporting.boundaries import edge
-from drypoint.exporting.graphs import meaning
+from drypoint.exporting.graphs import Meanings, rename_symbols
 from drypoint.ir import control, sizes
 from drypoint.ir.dtypes import DType
-from drypoint.ir.edit import bound_symbols, captured, close, needed_for, retyped
+from drypoint.ir.edit import bound_symbols, captured, close, every_node, needed_for, retyped
 from drypoint.ir.graph import Graph, Node, Output, Value, add_node, building, cursor, scalar
 from drypoint.ir.pointwise import maximum, where
 
@@ -40,8 +40,11 @@ def merge(yes: Path, no: Path, forks: tuple[Node, Node], names: Iterator[str], z
         path._replace(nodes=needed_for(path.nodes, path.results, lambda node: node.ordered or bool(edge(node))))
         for path in (yes, no)
     )
-    same = _shared(yes.nodes, no.nodes, forks, given)
+    meaning = Meanings()
+    same = _shared(yes.nodes, no.nodes, forks, given, meaning)
     shared = {twin for twin in same.values() if isinstance(twin, Node)}
+    if same.get(forks[1].inputs[0], forks[1].inputs[0]) is not forks[0].inputs[0]:
+        raise Irreconcilable("the code does not come to the same branch each time")
     before = [node for node in yes.nodes if node in shared]
     sides = [[n for n in yes.nodes if n not in shared and n is not forks[0]], []]
     for node in no.nodes:
@@ -49,20 +52,23 @@ def merge(yes: Path, no: Path, forks: tuple[Node, Node], names: Iterator[str], z
             node.inputs = tuple([same.get(value, value) for value in node.inputs])
             sides[1].append(node)
     results = [(a, same.get(b, b)) for a, b in zip(yes.results, no.results)]
-    local = {*bound_symbols(sides[0] + sides[1])} - given - {*bound_symbols(before)}
-    after, differing = _common_tail(sides, results, local)
+    known = given | {*bound_symbols(before)}
+    local = {*bound_symbols(sides[0] + sides[1])} - known
+    after, differing = _common_tail(sides, results, local, meaning)
     new: dict[Pair, Value] = {}
     graph = Graph("", nodes=before)
     with building(graph):
         cursor.location = forks[0].location
         if differing or any(node.ordered for side in sides for node in side):
-            new.update(zip(differing, _branch(forks[0].inputs[0], sides, differing, local, names, zero)))
+            new.update(zip(differing, _branch(forks[0].inputs[0], sides, differing, known, names, zero)))
     for a, b in after:
         a.inputs = tuple([new.get(pair, pair[0]) for pair in zip(a.inputs, b.inputs)])
     return Path(graph.nodes + [a for a, _ in after], [new.get(pair, pair[0]) for pair in results])
 
 
-def _shared(yes: Sequence[Node], no: Sequence[Node], forks: tuple[Node, Node], given: set[sizes.Symbol]) -> dict:
+def _shared(
+    yes: Sequence[Node], no: Sequence[Node], forks: tuple[Node, Node], given: set[sizes.Symbol], meaning: Meanings
+) -> dict:
     """For each node of `no` that `yes` has too, and for each of its results: the twin in `yes`."""
     pure: dict[Hashable, collections.deque[Node]] = collections.defaultdict(collections.deque)
     for node in yes:
@@ -92,7 +98,7 @@ def _shared(yes: Sequence[Node], no: Sequence[Node], forks: tuple[Node, Node], g
 
 
 def _common_tail(
-    sides: list[list[Node]], results: list[Pair], local: set[sizes.Symbol]
+    sides: list[list[Node]], results: list[Pair], local: set[sizes.Symbol], meaning: Meanings
 ) -> tuple[list[tuple[Node, Node]], list[Pair]]:
     """Take the nodes that end both sides alike off them. Gives those, and the pairs of values that they need."""
     partners: dict[Value, dict[Pair, None]] = collections.defaultdict(dict)
@@ -145,12 +151,17 @@ def _branch(
     predicate: Value,
     sides: list[list[Node]],
     pairs: list[Pair],
-    local: set[sizes.Symbol],
+    known: set[sizes.Symbol],
     names: Iterator[str],
     zero: sizes.Size,
 ) -> Sequence[Value]:
     """Add the `cond`. A size on which its arms differ gets a symbol, bound before it."""
     arms = [Graph(name, nodes=nodes) for name, nodes in zip(("then", "otherwise"), sides)]
+    first, second = ([s for s in dict.fromkeys(bound_symbols(every_node(arm))) if s not in known] for arm in arms)
+    twice = [symbol for symbol in second if any(symbol.name == other.name for other in first)]
+    if fresh := {s: sizes.symbol(next(names), s.low, s.high, s.hint) for s in twice}:
+        rename_symbols(arms[1], fresh)
+    local = {*first, *second, *sizes.symbols((*fresh.values(),))}
     chosen: dict[tuple[sizes.Size, sizes.Size], sizes.Size] = {}
     for a, b in pairs:
         problem = f"one side of a branch gives {a.type}, and the other {b.type}"

@@ -99,34 +99,50 @@ class Explorer:
         self.count += isinstance(outcome, Recording)
         if len(forks) > MAX_FORKS or self.count > MAX_PATHS:
             self._give_up(forks)
-        for number in reversed(range(len(plan.answers), len(forks))):
-            fork = forks[number]
-            if isinstance(outcome, Failure) and (fork.faithful or not outcome.eager):
-                continue
-            values: dict[str, int] | None = fork.values
-            if fork.condition:
-                values = satisfying([*fork.facts, fork.condition.taken(not fork.answer)], fork.values)
-            if values is None:
-                outcome = _asserted(outcome, number, fork.answer, f"sizes with {fork.condition} were not recorded")
-            else:
-                other = self._explore(Plan((*(each.answer for each in forks[:number]), not fork.answer), values))
-                outcome = self._join(fork, number, outcome, other)
+        if isinstance(outcome, Failure) and not outcome.eager:
+            return outcome
+        others: dict[int, Outcome | None] = {}
+        for number, fork in [*enumerate(forks)][len(plan.answers) :]:
+            if isinstance(outcome, Recording) or not fork.faithful:
+                others[number] = other = self._other_side(forks[: number + 1])
+                if isinstance(other, Failure) and fork.faithful:
+                    self._exclude(fork, other)
+        for number, other in reversed(others.items()):
+            outcome = self._join(forks[number], number, outcome, other)
         return outcome
 
-    def _join(self, fork: Fork, number: int, taken: Outcome, other: Outcome) -> Outcome:
-        if isinstance(taken, Recording) and isinstance(other, Recording):
+    def _other_side(self, forks: list[Fork]) -> Outcome | None:
+        """Of the last of `forks`. None if no sizes seem to lead there."""
+        *before, fork = forks
+        values: dict[str, int] | None = fork.values
+        if fork.condition:
+            values = satisfying([*fork.facts, fork.condition.taken(not fork.answer)], fork.values)
+        answers = (*(each.answer for each in before), not fork.answer)
+        return None if values is None else self._explore(Plan(answers, values))
+
+    def _exclude(self, fork: Fork, other: Failure) -> NoReturn:
+        """Restrict the inputs' sizes to the example's side. That two dims are one is no shortfall."""
+        assert fork.condition
+        kept = fork.condition.taken(fork.answer)
+        shortfall = not other.eager and not (kept.relation == "==" and len(kept.symbols) > 1)
+        self.findings.assumed[kept] = Reason(fork.place, f"where {kept.opposite}, {_summary(other.error)}", shortfall)
+        raise Restart
+
+    def _join(self, fork: Fork, number: int, taken: Outcome, other: Outcome | None) -> Outcome:
+        if other is None:
+            return _asserted(taken, number, fork.answer, f"sizes with {fork.condition} were not recorded")
+        if isinstance(taken, Failure):
+            if isinstance(other, Failure) or not taken.eager:
+                return other if taken.eager and isinstance(other, Failure) and not other.eager else taken
+            return _asserted(other, number, not fork.answer, _summary(taken.error))
+        if isinstance(other, Recording):
             try:
                 return self._merged(fork, number, *((taken, other) if fork.answer else (other, taken)))
             except Irreconcilable as error:
                 hint = "make both sides give the same structure, dtypes and ranks."
                 other = Failure(error_at("unequal-branches", str(error), fork.place, hint), False)
-        if isinstance(other, Recording):
-            assert isinstance(taken, Failure)
-            return _asserted(other, number, not fork.answer, _summary(taken.error))
-        if fork.condition and fork.faithful:
-            problem = f"where {fork.condition.taken(not fork.answer)}, {_summary(other.error)}"
-            self.findings.assumed[fork.condition.taken(fork.answer)] = Reason(fork.place, problem, not other.eager)
-            raise Restart
+        if fork.faithful:
+            self._exclude(fork, other)
         return _asserted(taken, number, fork.answer, _summary(other.error)) if other.eager else other
 
     def _merged(self, fork: Fork, number: int, yes: Recording, no: Recording) -> Recording:

@@ -6,6 +6,7 @@ No data depends on the symbols' values, so a path that the example does not take
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, NoReturn
 
@@ -32,6 +33,7 @@ def _rewritten(size: Size, new: dict[Symbol, Size]) -> Size:
 
 class PathSymbols(Symbols):
     tracer: ExportTracer
+    general_layouts = True
 
     def __init__(self, tracer: ExportTracer, findings: Findings, plan: Plan) -> None:
         shared = findings.knowledge
@@ -43,6 +45,7 @@ class PathSymbols(Symbols):
         self._special: dict[Symbol, Size] = {}  # what the cases that hold on this path make of the inputs' symbols
         self._formulas: dict[Symbol, Size] = {}
         self._general: dict[Size, Size] = {}
+        self._origins: dict[str, Hashable] = {}
         self._reason: Reason | None = None
 
     # The sizes of the inputs
@@ -63,9 +66,6 @@ class PathSymbols(Symbols):
                 self._enter(case)
 
     def name(self, key: Hashable, stem: str = "s") -> str:
-        """Paths share a late symbol only if they part after it is bound."""
-        if stem == "u":
-            key = key, self.findings.lessons, *(fork.answer for fork in self.tracer.forks)
         names = self.knowledge.names
         if key not in names:
             taken = {*names.values(), *self.findings.variables}
@@ -73,6 +73,11 @@ class PathSymbols(Symbols):
         return names[key]
 
     def bound_later(self, value: int, low: int, high: int | None = None) -> Late:
+        """Paths name their late symbols alike, so that they can merge, but each finds out about them for itself."""
+        name = self.name(("late", len(self.late)), "u")
+        self._origins[name] = name, self.findings.lessons, *(fork.answer for fork in self.tracer.forks)
+        for table, found in self.findings.late.get(self._origins[name], {}).items():
+            getattr(self.knowledge, table)[name] = found
         late = super().bound_later(value, low, high)
         (symbol,) = sizes.symbols(late.symbol)
         return late._replace(
@@ -186,7 +191,19 @@ class PathSymbols(Symbols):
     def fix_all(self, item: object) -> None:
         if self.is_late(item):
             self.tracer.needs_data("a size that depends on data is needed as a fixed number")
-        super().fix_all(item)
+        found = list(dict.fromkeys(sizes.symbols(item)))
+        settled = [symbol for symbol in found if self.known("==", sizes.of(symbol) - self.values[symbol.name])]
+        if not settled and self.faithful:
+            self._equate(found)
+        super().fix_all(tuple(settled or found))
+
+    def _equate(self, found: list[Symbol]) -> None:
+        """Sizes that are equal in the example may only need to be equal. Those of one axis are tried first."""
+        variables = self.findings.variables
+        ordered = [symbol for name in self.declared for symbol in found if symbol.name == name]
+        pairs = [pair for pair in itertools.combinations(ordered, 2) if pair[0].hint == pair[1].hint]
+        for first, second in sorted(pairs, key=lambda pair: len({variables[s.name].path[-3:] for s in pair})):
+            self.define(second, sizes.of(first))
 
     def unify(self, a: Size, b: Size) -> NoReturn:
         if self.is_late((a, b)) and not self.known("==", a - b):
@@ -202,31 +219,42 @@ class PathSymbols(Symbols):
 
     def _learn(self, reason: Reason) -> NoReturn:
         """The recorder has added to this path's knowledge. That holds for all paths, or is a case, or is too much."""
-        shared, own = self.findings.knowledge, self.knowledge
-        names = [name for name in own.definitions if name not in shared.definitions]
-        names += [name for name, limits in own.ranges.items() if shared.ranges.get(name) != limits]
-        case = self._as_case(names)
-        implied = bool(self.facts) and not any(
-            satisfying([*self.facts, c.opposite], self.values) for c in case.conditions
-        )
+        findings, own = self.findings, self.knowledge
+        learned = {
+            (name, table): found
+            for table in ("definitions", "ranges")
+            for name, found in getattr(own, table).items()
+            if found != self._held(name, table)
+        }
+        case = self._as_case([name for name, _ in learned])
+        opposites = ([*self.facts, condition.opposite] for condition in case.conditions)
+        implied = bool(self.facts) and not any(satisfying(each, self.values) for each in opposites)
         if self.is_late(tuple(case.definitions)):
             if implied:
                 self.tracer.needs_data("a size that depends on data must be written otherwise on one side of a branch")
-        elif implied and names and case not in self.findings.cases:
-            self.findings.cases.append(case)
-            self.findings.lessons += 1
+            for (name, table), found in learned.items():
+                findings.late.setdefault(self._origins.get(name), {})[table] = found
             self.tracer.start_again()
-        elif not all(map(self._is_global, case.conditions)):
-            raise Unsupported(f"sizes other than those with {' and '.join(map(str, case.conditions))}")
+        if implied and case not in findings.cases:
+            findings.cases.append(case)
+        elif all(map(self._is_global, case.conditions)):
+            findings.cases.clear()
+            for name, formula in own.formulas.items():
+                findings.example.setdefault(name, sizes.evaluate(formula, lambda symbol: findings.example[symbol.name]))
+            findings.knowledge.formulas |= own.formulas
+            for (name, table), found in learned.items():
+                getattr(findings.knowledge, table)[name] = found
+                findings.note(name, reason)
         else:
-            self.findings.cases.clear()
-            self.findings.lessons += 1
-        for name, formula in own.formulas.items():
-            self.findings.example.setdefault(name, sizes.evaluate(formula, lambda s: self.findings.example[s.name]))
-        for name in names:
-            self.findings.note(name, reason)
-        self.findings.knowledge = own
+            raise Unsupported(f"sizes other than those with {' and '.join(map(str, case.conditions))}")
+        findings.lessons += 1
         self.tracer.start_again()
+
+    def _held(self, name: str, table: str) -> object:
+        """What was known of a symbol when this path began."""
+        if name in self.late:
+            return self.findings.late.get(self._origins[name], {}).get(table)
+        return getattr(self.findings.knowledge, table).get(name)
 
     def _as_case(self, names: list[str]) -> Case:
         conditions: list[Condition] = []

@@ -19,7 +19,7 @@ from drypoint.capture.torch_internals import TensorBase
 from drypoint.exporting import changes, modules
 from drypoint.exporting.changes import Change
 from drypoint.exporting.dataless import DatalessTracer
-from drypoint.exporting.graphs import meaning
+from drypoint.exporting.graphs import Meanings
 from drypoint.exporting.paths import MAX_FORKS, Fork, Plan, Recording
 from drypoint.exporting.sizing import PathSymbols
 from drypoint.ir import control, edit, sizes
@@ -86,6 +86,7 @@ class ExportTracer(DatalessTracer):
         self.restarting = False
         self._answers: dict[int, bool] = {}
         self._numbers: dict[Hashable, int] = {}  # equal for values that are computed alike
+        self._meaning = Meanings()
         self._blind: set[Hashable] = set()  # places that were written before they were read
         self._parts_set: dict[Hashable, tuple[Any, Any, Any]] = {}  # the owner, the key and the old value
         self._presets: dict[Hashable, Any] = {}
@@ -151,7 +152,7 @@ class ExportTracer(DatalessTracer):
         numbers = self._numbers
         for node in ancestors([condition], numbers):
             operands = [numbers.setdefault(value, len(numbers)) for value in node.inputs]
-            key = node if node.ordered and "body" not in node.attrs else (meaning(node), *operands)
+            key = node if node.ordered and "body" not in node.attrs else (self._meaning(node), *operands)
             for position, value in enumerate(node.outputs):
                 numbers[value] = numbers.setdefault((key, position), len(numbers))
         if (number := numbers.setdefault(condition, len(numbers))) not in self._answers:
