@@ -22,6 +22,7 @@ import signal
 import socket
 import sys
 import tempfile
+import time
 import traceback
 import types
 from collections import Counter
@@ -166,14 +167,17 @@ def _exported(model, inputs):
     return program.module(), lambda: sorted({node.attrs["target"] for node in host_calls(program.graph)})
 
 
-def judge(kind, make_arguments, make_inputs, mode, train=False):
-    """The verdict on one module, and what lies behind it. None if it is not deterministic in eager."""
+def judge(kind, make_arguments, make_inputs, options):
+    """The verdict on one module, and what lies behind it. None if eager is not deterministic, or too slow."""
     try:
         _seed(1)
         args, kwargs = make_arguments()
         model, samples = kind(*args, **kwargs), [make_inputs(), make_inputs()]
-        model.train(train)
-        expected = [_run(model, inputs) for inputs in samples]
+        model.train(options.train)
+        start, expected = time.process_time(), [_run(model, samples[0])]
+        if time.process_time() - start > options.slowest:
+            return None
+        expected.append(_run(model, samples[1]))
         if any(isinstance(leaf, mock.Mock) for leaf in expected[0]):
             return None
         if any(_error(_run(model, inputs), result) for inputs, result in zip(samples, expected)):
@@ -181,7 +185,7 @@ def judge(kind, make_arguments, make_inputs, mode, train=False):
     except Exception:
         return None
     try:
-        fast, torch_ops = mode(model, samples[0])
+        fast, torch_ops = MODES[options.mode](model, samples[0])
         error, sample = max((_error(_run(fast, samples[i]), expected[i]), i) for i in (0, 0, 0, 1, 1))
         if error > TOLERANCE:
             moves = _sensitivity(model, samples[sample], expected[sample])
@@ -220,7 +224,7 @@ def _run_file(path, options, pipe):
             signal.setitimer(signal.ITIMER_PROF, SECONDS)
             pipe.send((name, ("crashed", [])))  # stands unless a verdict follows
             with torch.set_grad_enabled(options.grad):
-                pipe.send((name, judge(kind, make_arguments, make_inputs, MODES[options.mode], options.train)))
+                pipe.send((name, judge(kind, make_arguments, make_inputs, options)))
 
 
 def run_file(path, options):
@@ -258,6 +262,10 @@ def main():
     parser.add_argument("--mode", choices=MODES, default="compile")
     parser.add_argument("--files", default="test_[a-l]*.py", help="a glob")
     parser.add_argument("--every", type=int, default=1, help="take one file in so many")
+    parser.add_argument("--first", type=int, default=0, help="start at the file of this number")
+    parser.add_argument(
+        "--slowest", type=float, default=SECONDS, help="skip modules whose eager call takes more seconds"
+    )
     parser.add_argument("--grad", action="store_true", help="leave autograd on, and compare gradients too")
     parser.add_argument("--train", action="store_true", help="put the modules in training mode")
     parser.add_argument("--json", type=Path, help="write the verdicts here as they come")
@@ -284,8 +292,8 @@ def main():
         os.environ.update(HOME=scratch, DRYPOINT_CACHE_DIR=scratch)
         with torch.no_grad():  # so that each child finds the compiler imported
             warm = torch.nn.Linear(2, 2), lambda: ([torch.ones(2)], {})
-            judge(lambda: warm[0], lambda: ([], {}), warm[1], MODES[options.mode])
-        for path in paths[:: options.every]:
+            judge(lambda: warm[0], lambda: ([], {}), warm[1], options)
+        for path in paths[options.first :: options.every]:
             for name, (verdict, details) in (found := run_file(path, options)).items():
                 if verdict not in GOOD:
                     print(f"{verdict} {name}: {' '.join(details)}", flush=True)

@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch import distributions, nn
 from torch.autograd import Variable
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import drypoint
 from tests.helpers import assert_native, assert_same, snapshot
@@ -55,7 +56,20 @@ def quietly(x):
         return x + 1
 
 
+def with_settings(x):
+    with torch.backends.cudnn.flags(enabled=False), sdpa_kernel([SDPBackend.MATH]):
+        return nn.functional.scaled_dot_product_attention(x, x, x) + torch.backends.cudnn.enabled
+
+
+def on_a_side_stream(x):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(1)
+        return x + torch.rand(4)
+
+
 WHOLE = {
+    "backend settings": with_settings,
+    "forked stream": on_a_side_stream,
     "variable": lambda x: Variable(x.data) * Variable(torch.ones(4), requires_grad=False),
     "distribution": lambda x: distributions.Categorical(logits=x).entropy(),
     "ordered subclass": lambda x: Output({"a": x + 1}, b=2).a,

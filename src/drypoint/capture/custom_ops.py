@@ -93,7 +93,8 @@ class Operators:
         return False
 
     def refuse_access(self, owner: Any, doing: str, name: str) -> None:
-        if id(owner) in self.references and name != "__class__":
+        ours = type(owner) is torch.Generator  # torch registers it as opaque, but its methods have rules
+        if id(owner) in self.references and name != "__class__" and not ours:
             self.tracer.refuse(f"{doing} the attribute {name} of the opaque reference object {type(owner).__name__}")
 
     def operand(self, call: Call, value: Any) -> Any:

@@ -7,6 +7,7 @@ import torch
 
 from drypoint.capture import torch_internals
 from drypoint.capture.python import kinds
+from drypoint.capture.python.builtin_rules import reads
 from drypoint.capture.python.tracer import rule
 from drypoint.capture.tensors import Recorded
 from drypoint.capture.torch_tracer import TorchTracer
@@ -42,7 +43,8 @@ def _scripted(t: TorchTracer, _: Any, function: Any, /, *args: Any, **kwargs: An
     return t.operate(run, *args, **kwargs)
 
 
-kinds.PINNED.add(torch.jit.ScriptFunction)
+kinds.PINNED.update((torch.jit.ScriptFunction, torch_internals.SDPBackend))
+rule(*(vars(torch_internals.SDPBackend)[f"__{name}__"].__func__ for name in ("eq", "ne", "hash", "int")))(reads)
 rule(torch_internals.shape_as_tensor)(
     lambda t, _, x: t.call(torch.tensor, t.get_attribute(x, "shape"), dtype=torch.int64)
 )

@@ -37,12 +37,26 @@ bump_versions = _C._increment_version
 counted_version = operator.attrgetter("_version")  # an inference tensor has none
 profiler_enabled = _C._autograd._profiler_enabled
 
+_ATTENTIONS = ("cudnn", "flash", "mem_efficient", "math", "overrideable")
+_CUDNN_FLAGS = ("enabled", "benchmark", "deterministic", "allow_tf32", "depthwise_kernel")
+
 # C callables whose answer follows from their arguments and from `modes()`, or that change nothing lasting.
 HARMLESS = (
     *(_C._has_torch_function, _C._has_torch_function_unary, _C._has_torch_function_variadic, _C._log_api_usage_once),
     *(_C._is_torch_function_mode_enabled, _C._get_tracing_state, _C._is_tracing, _C._len_torch_dispatch_stack),
     *(_C._are_functorch_transforms_active, _C._functorch.is_batchedtensor, _C._is_any_autocast_enabled),
 )
+# The getters and setters of what `cudnn.flags` and `sdpa_kernel` change. They choose among kernels that agree.
+BACKEND_SETTINGS = [
+    (getattr(_C, getter), getattr(_C, setter))
+    for getter, setter in (
+        ("_get_fp32_precision_getter", "_set_fp32_precision_setter"),
+        *((f"_get_{name}_sdp_enabled", f"_set_sdp_use_{name}") for name in _ATTENTIONS),
+        *((f"_get_cudnn_{name}", f"_set_cudnn_{name}") for name in _CUDNN_FLAGS),
+    )
+    if hasattr(_C, getter) and hasattr(_C, setter)
+]
+SDPBackend = _C._SDPBackend
 # Python of torch's that only steers its own compiler or profiler, by module and name.
 ANNOTATIONS = (
     ("torch.autograd.profiler", "record_function.__enter__"),

@@ -344,6 +344,8 @@ def _setting(getter: Any, setter: Any, default: tuple[str, ...] = ()) -> None:
 _setting(torch.is_autocast_enabled, torch.set_autocast_enabled, ("cuda",))
 _setting(torch.get_autocast_dtype, torch.set_autocast_dtype)
 _setting(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled)
+for _getter, _setter in torch_internals.BACKEND_SETTINGS:
+    _setting(_getter, _setter)
 rule(torch.clear_autocast_cache)(builtin_rules.reads)
 rule(torch_internals.set_grad_enabled, torch.get_default_dtype)(builtin_rules.reads)
 rule(torch.is_inference_mode_enabled)(lambda t, _: t.inference)
