@@ -14,7 +14,6 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = ("ir", "runtime", "passes", "codegen", "backend", "cli")
-FILES = ("__init__.py", "__main__.py", "_errors.py", "_files.py", "py.typed")
 
 
 def _pyproject() -> str:
@@ -43,8 +42,8 @@ def build(folder: Path) -> Path:
         source, staged = ROOT / "src" / "drypoint", Path(scratch) / "src" / "drypoint"
         for name in PACKAGES:
             shutil.copytree(source / name, staged / name, ignore=shutil.ignore_patterns("__pycache__"))
-        for name in FILES:
-            shutil.copy(source / name, staged)
+        for path in filter(Path.is_file, source.iterdir()):
+            shutil.copy(path, staged)
         shutil.copy(ROOT / "LICENSE", scratch)
         Path(scratch, "pyproject.toml").write_text(_pyproject())
         done = subprocess.run(

@@ -12,7 +12,6 @@ from drypoint.ir import plan
 from drypoint.ir.dtypes import DType
 
 _EQUALS = 2  # Py_EQ
-_FEW = 512  # so many registers fit on the stack
 
 
 class _Entry:
@@ -23,7 +22,7 @@ class _Entry:
         self.edges: dict[str, list[str]] = {"push": [], "judge": [], "exit": []}
         self.result, self.sizes, self.strides, self.few_registers = (
             Pointer(k, k.emit(f"alloca i64, i32 {count}"), DType.i64)
-            for count in (1, words.MAX_RANK, words.MAX_RANK, _FEW)
+            for count in (1, words.MAX_RANK, words.MAX_RANK, words.FEW_REGISTERS)
         )
         self.table = self.pointer("PyByteArray_AsString", self.pointer("PyTuple_GetItem", "ptr %self", 0))
         self.pc, self.count = Pointer(k, "%pc", DType.i64), Int(k, "%count")
@@ -116,7 +115,7 @@ class _Entry:
         k = self.k
         self.unless(k.test(Int(k, "%given"), "eq", self.header(words.ROOTS)), "misused")
         place = [k.scalar(self.address(self.few_registers))]
-        with k.when(k.test(self.header(words.REGISTERS), "sgt", _FEW), place):
+        with k.when(k.test(self.header(words.REGISTERS), "sgt", words.FEW_REGISTERS), place):
             place[0] = k.scalar(self.address(self.pointer("PyMem_Malloc", self.header(words.REGISTERS) * 8)))
         registers = Pointer(k, k.emit(f"inttoptr {place[0]} to ptr"), DType.i64)
         self.unless(~self.same(registers, "null"), "starved")
@@ -131,13 +130,18 @@ class _Entry:
         before = k.block
         k.do("br label %dispatch")
         self.label("dispatch")
-        k.do(f"%pc = phi ptr [{first.text}, %{before}], [%following, %passed], [%following, %pushed]")
-        k.do(f"%top = phi i64 [%given, %{before}], [%top, %passed], [%higher, %pushed]")
+        k.do(f"%pc = phi ptr [{first.text}, %{before}], [%following, %passed], [%following, %advance]")
+        k.do(f"%top = phi i64 [%given, %{before}], [%top, %passed], [%higher, %advance]")
         k.do("%word = load i64, ptr %pc\n%op = and i64 %word, 255")
         k.do("%shifted = lshr i64 %word, 8\n%count = and i64 %shifted, 16777215")
         k.do(f"%following = getelementptr i64, ptr %pc, i64 {self.count + 1}")
         cases = " ".join(f"i64 {op.value}, label %{op.name}" for op in Op)
         k.do(f"switch i64 %op, label %impossible [{cases}]\nimpossible:\nunreachable")
+
+    def _trail(self) -> Iterator[Pointer]:
+        """A block for tables that have one, with the next register's place in it."""
+        with self.k.when(self.k.test(self.header(words.TRAIL), "ne", 0)):
+            yield (self.table + words.TRAIL).load_pointer(DType.i64) + Int(self.k, "%top") * 2
 
     def _join(self) -> None:
         k = self.k
@@ -146,7 +150,12 @@ class _Entry:
         k.do("br i1 %null, label %failed, label %pushed")
         self.label("pushed")
         self.put(self.registers + Int(k, "%top"), Pointer(k, "%value", DType.i64))
-        k.do("%higher = add i64 %top, 1\nbr label %dispatch")
+        for trail in self._trail():
+            self.put(trail, Pointer(k, "%value", DType.i64))
+            coming, tensor = ((trail + (2 * words.AHEAD + part)).load_pointer(DType.u8) for part in range(2))
+            for line in (coming + -24, coming + 24, tensor + 16, tensor + 80, tensor + 160, self.pc + 256):
+                k.call("void", "llvm.prefetch.p0", line, "i32 0", "i32 3", "i32 1")
+        k.do("br label %advance\nadvance:\n%higher = add i64 %top, 1\nbr label %dispatch")
 
         self.label("judge")
         k.do(f"%answer = phi i64 {', '.join(self.edges['judge'])}")
@@ -168,6 +177,7 @@ class _Entry:
         self.label("exit")
         k.do(f"%outcome = phi ptr {', '.join(self.edges['exit'])}")
         for number in k.loop(0, Int(k, "%top")):
+            (self.registers + k.min(number + words.AHEAD, Int(k, "%top") - 1)).load_pointer(DType.u8).prefetch()
             self.c("void", "Py_DecRef", (self.registers + number).load_pointer(DType.i64))
         with k.when(~self.same(self.registers, self.few_registers)):
             self.c("void", "PyMem_Free", self.registers)
@@ -354,6 +364,8 @@ class _Entry:
         handle = tensor.to(DType.u8) + self.header(words.HANDLE_OFFSET)
         keys = (handle.load_pointer(DType.u8) + self.header(words.KEYS_OFFSET)).to(DType.i64).load_index()
         self.unless(among(keys, words.KEYS), otherwise.name)
+        for trail in self._trail():
+            self.put(trail + 1, handle.load_pointer(DType.u8))
         return handle
 
     def _ask(self, name: str, *arguments: Any) -> Pointer:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from drypoint._collector import paused
 from drypoint.backend import compiled_text
 from drypoint.capture import torch_internals
 from drypoint.capture.python.sources import Guard, Source, compile_guards, items
@@ -71,10 +72,12 @@ class Machine:
 
     def function(self, table: Table, result: int) -> Entry:
         """It follows `table`, and then returns what the word `result` stands for."""
-        header = self._header | {words.REGISTERS: table.registers}
+        trail = array.array("q", [id(None)]) * (2 * (table.registers + words.AHEAD))
+        large = table.registers > words.FEW_REGISTERS
+        header = self._header | {words.REGISTERS: table.registers, words.TRAIL: trail.buffer_info()[0] * large}
         data = array.array("q", [header[word] for word in range(words.HEADER)]) + table.words
         data.extend((Op.RETURN | 1 << 8, result))
-        return self._new_function(ctypes.addressof(self._definition), (bytearray(data), tuple(table.kept)), None)
+        return self._new_function(ctypes.addressof(self._definition), (bytearray(data), tuple(table.kept), trail), None)
 
     def empty(self, table: Table, dtype: torch.dtype, shape: Any, strides: Any) -> int:
         """The word for a new tensor. `shape` and `strides` are tuples, or sources of them."""
@@ -112,9 +115,10 @@ def _dicts_have_versions() -> bool:
 def guarded(guards: Sequence[Guard]) -> Table:
     """A table that returns the number of the first guard that fails, and else goes on."""
     table = Table()
-    for number, guard in enumerate(guards):
-        table.owner = number
-        table.test(guard.test)
+    with paused():
+        for number, guard in enumerate(guards):
+            table.owner = number
+            table.test(guard.test)
     return table
 
 

@@ -18,6 +18,8 @@ from drypoint.capture.python.sources import Source, distinct, items
 from drypoint.codegen.entry import Op, sorter
 
 ROOTS = ("function", "args", "kwargs")
+_LONG = 8  # a tuple of more items is not worth parsing
+_GIVE_VALUES = frozenset(op for op in Op if op.gives_value)
 
 # What ops on a tensor do with one that is not plain.
 _IN_PYTHON: dict[Op, Callable[..., Any]] = {
@@ -187,7 +189,8 @@ class Table:
         self._roots = [8 * number + 1 for number in range(len(ROOTS))]
         self._values, self._widest = len(ROOTS), 0
         self._known: dict[int, int] = {}
-        self._strings: set[int] = set()
+        self.strings: set[int] = set()
+        self.shapes: dict[Any, int] = {}  # for a tuple of ints, or its word: the word of the first such
         self._sources: list[Source] = []  # while they live, their ids are theirs
 
     @property
@@ -197,17 +200,13 @@ class Table:
 
     def emit(self, op: Op, *operands: int) -> int:
         """The word for the op's value, if it gives one."""
-        if op is Op.ITEM and operands[1] in self._strings:
-            op, operands = Op.VALUE, (*operands, 0, 0)
-        elif op is Op.ABSENT and operands[1] in self._strings:
-            op, operands = Op.LACKS, (*operands, 0)
-        elif op is Op.CALL and operands[0] == id(own_dict):
-            op, operands = Op.NAMESPACE, operands[1:]
+        if op in _SPECIALISED:
+            op, operands = _SPECIALISED[op](self, operands) or (op, operands)
         self.words.append(op | len(operands) << 8 | self.owner << 32)
         self.words.extend(operands)
         if len(operands) > self._widest:
             self._widest = len(operands)
-        if op > Op.RUN:
+        if op not in _GIVE_VALUES:
             return 0
         self._values += 1
         return 8 * self._values - 7
@@ -223,7 +222,9 @@ class Table:
                 self.kept.append(item)
                 word = id(item)
                 if type(item) is str:
-                    self._strings.add(word)
+                    self.strings.add(word)
+                elif type(item) is tuple and all(type(size) is int for size in item):
+                    self.shapes[word] = self.shapes.setdefault(item, word)
             self._known[id(item)] = word
         return word
 
@@ -242,16 +243,15 @@ class Table:
     def after(self, tests: "Table") -> "Table":
         """A copy, which begins with `tests`. Those must fill no register."""
         assert tests._values == len(ROOTS)
-        both = copy.copy(self)
+        both = Table()
+        vars(both).update({name: copy.copy(part) for name, part in vars(self).items()})
         both.words, both.kept = tests.words + self.words, tests.kept + self.kept
-        both._known, both._strings, both._sources = self._known.copy(), self._strings.copy(), self._sources.copy()
         both._widest = max(tests._widest, self._widest)
         return both
 
     def _follow(self, source: Source, is_test: bool) -> int:
-        if source.template.startswith("({0}, {1}, {2}, ") and source.template == items(source.operands).template:
-            if not is_test:  # a long tuple is not worth parsing
-                return self.emit(Op.TUPLE, *map(self.operand, source.operands))
+        if len(source.operands) > _LONG and not is_test and source.template == items(source.operands).template:
+            return self.emit(Op.TUPLE, *map(self.operand, source.operands))
         steps, result = _recipe(source.template, len(source.operands), is_test)
         slots = [*self._roots, *map(self.operand, source.operands)]
         for op, operands in steps:
@@ -260,3 +260,29 @@ class Table:
             elif word := self.emit(op, *[slots[slot] for slot in operands]):
                 slots.append(word)
         return slots[result]
+
+
+_Instruction = tuple[Op, tuple[int, ...]] | None
+
+
+def _by_string(op: Op, memory: tuple[int, ...]) -> Callable[[Table, tuple[int, ...]], _Instruction]:
+    return lambda table, operands: (op, operands + memory) if operands[1] in table.strings else None
+
+
+def _by_shape(op: Op) -> Callable[[Table, tuple[int, ...]], _Instruction]:
+    """One tuple for all that are equal stays in the processor's cache."""
+    return lambda table, operands: (op, (*operands[:2], table.shapes.get(operands[2], operands[2])))
+
+
+def _by_function(table: Table, operands: tuple[int, ...]) -> _Instruction:
+    return (Op.NAMESPACE, operands[1:]) if operands[0] == id(own_dict) else None
+
+
+# A better instruction, if the operands are constants of some kind.
+_SPECIALISED = {
+    Op.ITEM: _by_string(Op.VALUE, (0, 0)),
+    Op.ABSENT: _by_string(Op.LACKS, (0,)),
+    Op.SHAPE_IS: _by_shape(Op.SHAPE_IS),
+    Op.STRIDES_ARE: _by_shape(Op.STRIDES_ARE),
+    Op.CALL: _by_function,
+}
