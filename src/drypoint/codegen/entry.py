@@ -26,7 +26,7 @@ WRAP, REQUIRES_GRAD = "wrap_tensor", "tensor_requires_grad"  # two more, which t
 ROOTS, REGISTERS, EXCEPTION, INT, TYPE_OFFSET, HANDLE_OFFSET, KEYS_OFFSET, DTYPES, VERSIONED, VERSION_OFFSET = range(10)
 BOOLS, CLASSES, KEYS = 10, 12, 14  # pairs
 # Between two calls, a model's weights push all its objects out of the caches. So a large table has a `TRAIL`: for each
-# register, the object that it last held and the C++ tensor that was read next. They are fetched `AHEAD` registers early.
+# register, the object that it last held and the C++ tensor that was read next, to fetch `AHEAD` registers early.
 TRAIL, HEADER = 16, 17
 FEW_REGISTERS, AHEAD = 512, 24
 # What `RUN` is given, as bytes: the driver, its three arguments, and the most threads that the frame has room for.

@@ -198,6 +198,7 @@ class Dispatcher:
                 continue
             if variant.native.executable is None and not self._build(variant, values[0]):
                 break
+            variant.add_shortcut(_USUAL + _UNHOOKED * (torch.is_grad_enabled() or modes[0] is _HOOKED))
             try:
                 outputs = variant.run(values)
             except Failure as failure:
@@ -206,7 +207,6 @@ class Dispatcher:
                 if _is_for_eager(failure):
                     break
                 continue
-            variant.add_shortcut(_USUAL + _UNHOOKED * (torch.is_grad_enabled() or modes[0] is _HOOKED))
             variant.hits += 1
             self.compiled_calls += 1
             self.family.compiled_calls += 1
