@@ -19,7 +19,9 @@ import tempfile
 import traceback
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -35,8 +37,16 @@ _CALLS = 3  # the second may find that an operator has to be left to torch
 SECONDS = 600  # for one operator
 # Their results hold whatever was in the memory, so only the sizes, strides and dtypes count.
 UNINITIALISED = ("empty*", "new_empty*", "resize_", "resize_as_")
-# They take the sizes of a storage on trust, so eager itself reads out of bounds at other sizes.
-TRUSTING = ("as_strided*", "_unsafe_*", "_segment_reduce*", "*batch_norm*", "*ctc_loss", "*embedding_bag", "lu_*")
+# At other sizes eager itself reads out of bounds, or, for the last, factors nothing but rounding errors.
+FIXED_SIZES = (
+    "as_strided*",
+    "_unsafe_*",
+    "_segment_reduce*",
+    "*batch_norm*",
+    "*ctc_loss",
+    "*embedding_bag",
+    "*_lowrank",
+)
 # They sum in another order than eager, or multiply by zeros of padding, so an infinity may come out as NaN or the
 # reverse. LAPACK's own results on such values are undefined.
 FINITE_ONLY = (
@@ -161,14 +171,29 @@ def _differentiated(function, order):
     return run
 
 
-# For each mode: how often to differentiate, and how to vary a sample once it is compiled.
+def _more_samples(info, *args, **kwargs):
+    """Those with mixed dtypes, odd layouts and extreme values too. Each is given other strides half the time."""
+    return [x.noncontiguous() if number % 2 else x for number, x in enumerate(info.reference_inputs(*args, **kwargs))]
+
+
+class Mode(NamedTuple):
+    """`order` is how often to differentiate, and `vary` changes a sample once it is compiled."""
+
+    order: int = 0
+    vary: Callable | None = None
+    operator: Callable = samples_module.OpInfo.get_op
+    samples: Callable = samples_module.OpInfo.sample_inputs
+
+
 MODES = {
-    "samples": (0, None),
-    "edges": (0, _with_edge_values),
-    "sizes": (0, _resized),
-    "gradients": (1, None),
-    "gradient-sizes": (1, _resized),
-    "second-gradients": (2, None),
+    "samples": Mode(),
+    "more-samples": Mode(samples=_more_samples),
+    "in-place": Mode(operator=samples_module.OpInfo.get_inplace),
+    "edges": Mode(vary=_with_edge_values),
+    "sizes": Mode(vary=_resized),
+    "gradients": Mode(order=1),
+    "gradient-sizes": Mode(order=1, vary=_resized),
+    "second-gradients": Mode(order=2),
 }
 
 
@@ -180,8 +205,7 @@ def _brief(inputs):
 
 
 def _judge_sample(info, inputs, mode, rng):
-    order, vary = MODES[mode]
-    operator = info.get_op()
+    order, vary, operator = mode.order, mode.vary, mode.operator(info)
 
     def call(*args, **kwargs):
         return operator(*args, **kwargs)
@@ -190,7 +214,7 @@ def _judge_sample(info, inputs, mode, rng):
     if isinstance(_outcome(function, inputs)[0], Exception):
         return None
     fast, trials = drypoint.compile(function, dynamic=vary is _resized), [inputs] * _CALLS
-    if vary and not is_among(info, TRUSTING if vary is _resized else FINITE_ONLY):
+    if vary and not is_among(info, FIXED_SIZES if vary is _resized else FINITE_ONLY):
         trials += [vary(inputs, rng) for _ in range(4)]
     for number, trial in enumerate(trials):
         expected = _outcome(function, trial)
@@ -210,13 +234,14 @@ def _judge_sample(info, inputs, mode, rng):
 
 def judge(info, dtype, mode="samples", limit=None, seed=0):
     """The worst verdict on `limit` of an operator's samples, and what lies behind it. None if none of them runs."""
-    order, rng = MODES[mode][0], random.Random(f"{name_of(info)} {seed}")
-    if not info.supports_dtype(dtype, "cpu") or (order and not (info.supports_autograd and dtype.is_floating_point)):
+    mode, rng = MODES[mode], random.Random(f"{name_of(info)} {seed}")
+    differentiable = info.supports_autograd and dtype.is_floating_point
+    if not info.supports_dtype(dtype, "cpu") or not mode.operator(info) or (mode.order and not differentiable):
         return None
     # Random operators come wrapped in a function that seeds the generator. That is done around the whole call here.
     unseeded = mock.patch.object(samples_module, "wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs))
     with warnings.catch_warnings(action="ignore"), unseeded:
-        samples = list(info.sample_inputs("cpu", dtype, requires_grad=bool(order)))
+        samples = list(mode.samples(info, "cpu", dtype, requires_grad=bool(mode.order)))
         samples = rng.sample(samples, limit) if limit and limit < len(samples) else samples
         verdicts = [_judge_sample(info, ((x.input, *x.args), x.kwargs), mode, rng) for x in samples]
     verdicts = [verdict for verdict in verdicts if verdict]

@@ -14,6 +14,7 @@ import torch
 from drypoint.capture import custom_rules, torch_internals
 from drypoint.capture.lowering import COMPOSITES
 from drypoint.capture.lowering.recurrent import CELLS
+from drypoint.capture.lowering.stand_ins import STAND_INS
 from drypoint.capture.numbers import node_of
 from drypoint.capture.python import builtin_rules, container_rules, kinds, protocols
 from drypoint.capture.python.sources import MISSING
@@ -64,6 +65,8 @@ def _named_operator(t: TorchTracer, name: str, function: Any, args: tuple[Any, .
     elif name.startswith(("_foreach_", "_fused_")) and name in COMPOSITES:  # their C++ takes only plain numbers
         if (result := t.operate(COMPOSITES[name], *args, **kwargs)) is not NotImplemented:
             return args[0] if result is None and name.startswith("_foreach_") else result
+    elif name in STAND_INS:
+        function = functools.partial(_for_any_sizes, STAND_INS[name], function)
     elif name in _PACKING or name in CELLS:
         function = functools.partial(_on_sequences, t, name, function)
     elif name in _FROM_LISTS or isinstance(function, type):
@@ -81,6 +84,14 @@ def _whole(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     with torch_internals.below_autograd():
         return function(*args, **kwargs)
+
+
+def _for_any_sizes(stand_in: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    symbolic = any(node_of(size) for x in tensors_in([*args, *kwargs.values()]) for size in x.shape)
+    if symbolic and "out" not in kwargs and not torch.is_autocast_enabled("cpu"):
+        if (result := stand_in(*args, **kwargs)) is not NotImplemented:
+            return result
+    return function(*args, **kwargs)
 
 
 def _on_sequences(t: TorchTracer, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -31,6 +31,20 @@ def test_a_recurrent_layer_is_one_loop_for_all_lengths(name):
     assert drypoint.explain(fast).recordings == 1
 
 
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
+def test_a_cell_serves_any_batch(kind):
+    cell = kind(5, 6)
+
+    def step(x):
+        state = cell(x, cell(x))
+        return state, x.take_along_dim(x.argsort(0)[:, :1] - 1, 0), x.kron(x[0])
+
+    fast = assert_compiles(step, torch.randn(4, 5), options={"dynamic": True})
+    with torch.no_grad():
+        assert_same(fast(x := torch.randn(9, 5)), step(x))
+    assert drypoint.explain(fast).recordings == 1
+
+
 @pytest.mark.parametrize("name", ["lstm", "gru"])
 def test_packed_sequences(name):
     layer = RECURRENT[name]()

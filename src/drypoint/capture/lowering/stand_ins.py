@@ -1,0 +1,65 @@
+"""Functions whose C++ would fix symbolic sizes. Where there are any, these run in their place, above autograd.
+
+Each takes the arguments of torch's function of that name, and may give `NotImplemented`.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
+    if dim is None:
+        return input.reshape(-1).gather(0, indices.reshape(-1))
+    if input.dim() != indices.dim() or indices.dtype is not torch.int64 or not -input.dim() <= dim < input.dim():
+        return NotImplemented
+    # Along the other axes the two are broadcast.
+    shape = list(torch.broadcast_tensors(*(x.sum(dim, keepdim=True) for x in (input.detach(), indices)))[0].shape)
+    shape[dim] = -1
+    return input.expand(shape).gather(dim, indices.expand(shape) % input.shape[dim])
+
+
+def _kron(input: Tensor, other: Tensor) -> Tensor:
+    rank = max(input.dim(), other.dim())
+    outer, inner = ([1] * (rank - x.dim()) + list(x.shape) for x in (input, other))
+    input = input.reshape([part for size in outer for part in (size, 1)])
+    other = other.reshape([part for size in inner for part in (1, size)])
+    return (input * other).contiguous().view([a * b for a, b in zip(outer, inner)])
+
+
+def _projections(x: Tensor, hidden: Tensor, *weights: Any) -> tuple[Tensor, Tensor]:
+    if x.shape[0] != hidden.shape[0]:
+        raise RuntimeError("the input and the hidden state have different batch sizes")
+    return functional.linear(x, *weights[0::2]), functional.linear(hidden, *weights[1::2])
+
+
+def _lstm_cell(x: Tensor, states: Sequence[Tensor], *weights: Any) -> tuple[Tensor, Tensor]:
+    if states[0].shape != states[1].shape:
+        raise RuntimeError("the two states have different shapes")
+    admit, keep, news, emit = torch.add(*_projections(x, states[0], *weights)).chunk(4, 1)
+    memory = keep.sigmoid() * states[1] + admit.sigmoid() * news.tanh()
+    return emit.sigmoid() * memory.tanh(), memory
+
+
+def _gru_cell(x: Tensor, hidden: Tensor, *weights: Any) -> Tensor:
+    given, recalled = (part.chunk(3, 1) for part in _projections(x, hidden, *weights))
+    news = (given[2] + (given[0] + recalled[0]).sigmoid() * recalled[2]).tanh()
+    return (hidden - news) * (given[1] + recalled[1]).sigmoid() + news
+
+
+def _plain_cell(activation: Callable[[Tensor], Tensor], x: Tensor, hidden: Tensor, *weights: Any) -> Tensor:
+    return activation(torch.add(*_projections(x, hidden, *weights)))
+
+
+STAND_INS: dict[str, Callable[..., Any]] = {
+    "take_along_dim": _take_along_dim,
+    "kron": _kron,
+    "lstm_cell": _lstm_cell,
+    "gru_cell": _gru_cell,
+    "rnn_tanh_cell": functools.partial(_plain_cell, torch.tanh),
+    "rnn_relu_cell": functools.partial(_plain_cell, torch.relu),
+}
