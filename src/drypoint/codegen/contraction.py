@@ -17,7 +17,7 @@ from drypoint.ir.sizes import Size, at_most, ceil_div, hint, maximum, product, r
 from drypoint.ir.strides import dense
 
 _RESIDENT = 1 << 19  # bytes of an operand that stay in a core's cache while the other one passes
-_STREAMED = 1 << 17  # bytes from which the operand of dot products is taken to come from main memory
+_SMALL = 1 << 17  # bytes of an operand that is not worth prefetching
 _DOT_ROWS, _DOT_SUMS = 4, 8
 
 _Block = tuple[Pointer, int]  # of results: where it begins, and the distance between its rows
@@ -36,6 +36,10 @@ class _Side(NamedTuple):
     @property
     def resident(self) -> bool:
         return hint(self.free.size * self.depth.size) * self.base.dtype.itemsize <= _RESIDENT
+
+    @property
+    def small(self) -> bool:
+        return hint(self.free.size * self.depth.size) * self.base.dtype.itemsize <= _SMALL
 
 
 def emit_contraction(k: KernelFunction, kernel: Contraction) -> Launch:
@@ -154,7 +158,7 @@ def _vectors(
         panels = Vectors(base, side.extent, side.free.size, width, total * width)
         distance = k.choose(more, count * width, total * side.block - start * width)
         coming = Coming(base + distance, width, width * width, total * width)
-        return panels, None if side.resident and tiling.form == "swapped" else coming
+        return panels, None if side.small or (side.resident and tiling.form == "swapped") else coming
     down, across = (k.size(axes.collapsed().strides[-1]) for axes in (side.depth, side.free))
     base = side.base + (side.first * across + start * down)
     following = base + k.choose(more, count * down, across * side.block - start * down)
@@ -164,7 +168,7 @@ def _vectors(
     space = k.allocate(widened(dtype), round_up(side.block, width) * capacity)
     lanes = (side.free, side.first, side.extent)
     pack_block(side.base, *lanes, side.depth, start, start + count, space + start * -width, capacity * width)
-    return Vectors(space, side.extent, side.free.size, width, capacity * width), coming
+    return Vectors(space, side.extent, side.free.size, width, capacity * width), None if side.small else coming
 
 
 def _dots(k: KernelFunction, a: _Side, b: _Side, block: _Block) -> None:
@@ -174,7 +178,7 @@ def _dots(k: KernelFunction, a: _Side, b: _Side, block: _Block) -> None:
     height = min(hint(a.free.size), _DOT_ROWS * k.target.vectors // 4) if isinstance(a.free.size, int) else 1
     group = min(lanes, _DOT_SUMS if height == 1 else _DOT_SUMS // 2)
     # The columns of a large `b` that go together lie far apart, so that each is a long stream for the prefetcher.
-    streamed = hint(b.free.size * b.depth.size) * b.base.dtype.itemsize > _STREAMED
+    streamed = not b.small
     groups = (b.extent + (group - 1)) // group
 
     def starts(side: _Side, first: Index, count: int, apart: Index = 1) -> list[Pointer]:

@@ -178,8 +178,8 @@ def _emit_windows(k: KernelFunction, loop: Loop, ways: int) -> Launch:
             totals = identities * ways
             for place in k.nest(window[:-1], totals):
                 at = Point(k, [*point, number * ways, index, *place], None, axis, width, mask)
-                for tap, way in itertools.product(range(hint(window[-1])), range(ways)):
-                    _accumulate(shifted(way, tap), at, totals, way)
+                for tap, slot in itertools.product(range(hint(window[-1])), range(ways)):
+                    _accumulate(shifted(slot, tap), at, totals, slot)
             for slot, total in enumerate(totals):
                 (results + slot * width).store(total)
             for way in k.loop(0, ways):

@@ -29,6 +29,12 @@ def runs_here(target: Target) -> bool:
     return all(present.get(feature) for feature in target.features)
 
 
+@functools.cache
+def _cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(max(allowed or 0, 2), 32)
+
+
 def host_target() -> Target:
     """The one that `DRYPOINT_CPU` names, else the best that this CPU runs."""
     usable = {name: target for name, target in TARGETS.items() if runs_here(target)}
@@ -36,4 +42,4 @@ def host_target() -> Target:
     if name not in usable:
         problem = "needs instructions that this CPU lacks" if name in TARGETS else "is not a known CPU"
         raise ValueError(f"DRYPOINT_CPU={name} {problem}; choose from {', '.join(usable)}")
-    return usable[name]._replace(tasks=min(max(8, 4 * (os.cpu_count() or 1)), 128))
+    return usable[name]._replace(cores=_cores())

@@ -109,7 +109,7 @@ def _tile(module: Module, name: str, a_type: DType, b_type: DType, height: int, 
     for row in k.loop(first_row, last_row, height):
         table = pointer("rows", DType.i64) + row
         a = [pointer("a", a_type) + (table + i).load_index() for i in range(height)]
-        first_piece = row // k.target.rows * number("share")
+        first_piece = (row + (k.target.rows - 1)) // k.target.rows * number("share")
         for panel in k.loop(first_panel, last_panel):
             state = [k.scalar(first_piece), k.scalar(panel * number("panel_step"))]  # and then the sums
             state += [k.literal(0, dtype).widen(lanes)] * (height * vectors)
@@ -174,6 +174,10 @@ def multiply_block(
     # Rows that do not fill a tile take a lower one. Of an unknown number, an odd one out repeats the last.
     heights = [a.total % height] if isinstance(a.total, int) else [*range(2, height + 1, 2)]
     rows = _cut(k, a.size, a.total, height, heights, 1)
+    if isinstance(a.total, int) and a.total > height and 0 < 2 * heights[0] < height:
+        # So low a tile would wait on its own sums. It takes rows from the one before.
+        split = k.max(a.size // height - k.min(a.size % height, 1), 0) * height
+        rows = [(0, split, [height], height), (split, a.size, [(height + heights[0] + 1) // 2], height)]
     spare = -(-(b.total % (vectors * lanes)) // lanes) if isinstance(b.total, int) else None
     widths = [*range(1, vectors)] if spare is None else [spare % vectors]
     panels = _cut(k, needed, -(-b.total // lanes) if isinstance(b.total, int) else b.total, vectors, widths, vectors)

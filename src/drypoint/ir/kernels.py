@@ -15,7 +15,7 @@ from drypoint.ir.sizes import Shape, Size, Symbol
 class Target(NamedTuple):
     """A kind of CPU. A matmul tile is `rows` by `vectors` registers of `vector_bytes`, and sums `depth` at a time.
 
-    With `pairs`, it multiplies bfloat16 two at a time. A kernel is cut into `tasks` or more, if it has the work.
+    With `pairs`, it multiplies bfloat16 two at a time. A kernel is cut up for `cores`, but runs on any number.
     """
 
     name: str
@@ -25,7 +25,7 @@ class Target(NamedTuple):
     vectors: int
     depth: int = 256
     pairs: bool = False
-    tasks: int = 16
+    cores: int = 4
 
     def lanes(self, dtype: DType) -> int:
         return max(1, self.vector_bytes // max(dtype.itemsize, 4))

@@ -70,6 +70,15 @@ def _even(total: int, limit: int, multiple: int) -> int:
     return _round_up(-(-total // -(-total // _round_up(limit, multiple))), multiple)
 
 
+def _balanced(target: Target, total: Size, block: int, multiple: int, tasks: int) -> int:
+    """A slightly smaller block, if a few tasks then come out even among the cores."""
+    if not isinstance(total, int) or not target.cores < tasks < 8 * target.cores:
+        return block
+    others = tasks // -(-total // block)
+    sizes = range(block, block * 2 // 3, -multiple)
+    return next((size for size in sizes if others * -(-total // size) % target.cores == 0), block)
+
+
 def _packing(target: Target, p: Problem) -> Packing:
     """Of `b`, in the direct form."""
     dtype, down, rows = p.b.expr.dtype, _step(p.b, p.depth), p.count(p.rows)
@@ -127,7 +136,7 @@ def choose_tiling(target: Target, p: Problem) -> Tiling:
     lanes, panel, m, n, k = target.lanes(dtype), target.panel(dtype), *map(p.count, (p.rows, p.columns, p.depth))
     if form == "dot":
         rows = min(m, _BROADCASTS)
-        columns = min(256, max(_TASK_WORK // 4 // (rows * k), n // max(1, target.tasks // 2), lanes))
+        columns = min(256, max(_TASK_WORK // 4 // (rows * k), n // (2 * target.cores), lanes))
         return Tiling(form, rows, _even(n, columns, lanes), 0, "never")
     packing = "ahead" if form == "swapped" else _packing(target, p)
     tall, wide = (p.columns, p.rows) if form == "swapped" else (p.rows, p.columns)
@@ -149,14 +158,18 @@ def choose_tiling(target: Target, p: Problem) -> Tiling:
     def tasks() -> int:
         return p.count(p.batch) * -(-broadcasts // rows) * -(-vectors // columns)
 
-    while tasks() < target.tasks and min(rows, broadcasts) * min(columns, vectors) * k > 2 * _TASK_WORK:
+    while tasks() < 4 * target.cores and min(rows, broadcasts) * min(columns, vectors) * k > 2 * _TASK_WORK:
         can_shorten = rows > max(multiple, 2 * target.rows) and broadcasts > multiple
         if columns > max(panel, _VECTORS // (2 if strips else 4)) and ((streamed and not strips) or not can_shorten):
             columns = _even(vectors, max(panel, min(columns, vectors) // 2), panel)
-        elif can_shorten and not ((streamed or strips) and tasks() >= target.tasks // 2):
+        elif can_shorten and not ((streamed or strips) and tasks() >= 2 * target.cores):
             rows = _even(broadcasts, min(rows, broadcasts) // 2 // multiple * multiple or multiple, multiple)
         else:
             break
+    if streamed:
+        columns = _balanced(target, p.size(wide), columns, panel, tasks())
+    else:
+        rows = _balanced(target, p.size(tall), rows, multiple, tasks())
     depth = min(target.depth, _round_up(room // (columns + rows * strips), 128))
     return Tiling(form, *((columns, rows) if form == "swapped" else (rows, columns)), depth, packing, strips)
 
@@ -174,4 +187,6 @@ def winograd_tiling(target: Target, squares: Size, filters: Size, channels: Size
     panel = target.vector_bytes // 4 * target.vectors
     rows = _even(squares, _SQUARES * 9 // 8, target.rows) if isinstance(squares, int) else _SQUARES
     columns = _even(filters, _FILTERS, panel)
+    if isinstance(squares, int) and -(-squares // rows) * -(-filters // columns) < target.cores:
+        rows, columns = _even(squares, _SQUARES // 2, target.rows), _even(filters, _FILTERS // 2, panel)
     return Tiling("winograd", rows, columns, chunk, "ahead") if chunk else None
