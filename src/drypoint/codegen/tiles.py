@@ -160,7 +160,7 @@ def multiply_block(
     lanes, settings = k.target.lanes(c.dtype), k.allocate(DType.i64, len(_SETTINGS))
     strips, needed = k.max((a.size + (height - 1)) // height, 1), (b.size + (lanes - 1)) // lanes
     # Each strip fetches its share of what is coming, a few pieces before each group of steps.
-    group = _GROUP if a.streamed else k.min(strips, 4) * _GROUP if coming else k.max(depth, 1)
+    group = _GROUP if a.streamed else k.min((strips + 5) // 6, 4) * _GROUP if coming else k.max(depth, 1)
     quota = (group + strips - 1) // strips if coming else 0
     share = (depth + group - 1) // group * a.run_count * quota
     fetch = [step * coming.base.dtype.itemsize for step in coming[1:]] if coming else [0, 0, 0]

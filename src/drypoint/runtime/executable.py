@@ -5,13 +5,11 @@ import struct
 from collections.abc import Sequence
 from typing import Protocol
 
-import numpy as np
-
 from drypoint.ir import plan as words
 from drypoint.ir.plan import Address, BindStep, HostStep, Image, Plan
-from drypoint.ir.sizes import evaluate, hint
+from drypoint.ir.sizes import evaluate
 from drypoint.runtime.elf import Library
-from drypoint.runtime.frames import Block, Frame, Layout
+from drypoint.runtime.frames import Frame, Layout, place_constants
 
 _Driver = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 HOST_FAILED = -1
@@ -47,10 +45,8 @@ class Executable:
         self._first_output = words.HEADER + len(inputs)
         self._bind = struct.Struct(f"{1 + len(inputs) + len(plan.outputs)}q").pack_into
         self.idle: list[Call] = []
-        self._constants = {word: Block(hint(region.sizes[0])) for word, region in plan.constants.items()}
-        for word, block in self._constants.items():
-            block.bytes[: len(plan.constants[word].data)] = np.frombuffer(plan.constants[word].data, np.uint8)
-        self._fixed = {words.PARALLEL: parallel} | {word: block.address for word, block in self._constants.items()}
+        self._constants, addresses = place_constants(plan.constants)
+        self._fixed = {words.PARALLEL: parallel} | addresses
         launches = [(self.library.symbols[words.kernel_name(i)], launch) for i, launch in enumerate(image.launches)]
         self.layout = Layout(plan.steps, plan.arena, launches, plan.late)
         for number, output in enumerate(plan.outputs):

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import mmap
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from drypoint.ir import plan as words
 from drypoint.ir.plan import ALIGNMENT, Address, Jump, Launch, Region, Step, stage_of
-from drypoint.ir.sizes import Size, evaluator, of, substitute
+from drypoint.ir.sizes import Size, evaluator, hint, of, round_up, substitute
 
 _PAGE, _HUGE_PAGE = 4096, 2 << 20
 
@@ -36,6 +37,15 @@ class Block:
 
     def at_least(self, size: int) -> "Block":
         return self if size <= self.size else Block(max(size, self.size + self.size // 2))
+
+
+def place_constants(regions: Mapping[int, Region]) -> tuple[Block, dict[int, int]]:
+    """One block for them all, so that they share huge pages, and the address for each one's word."""
+    starts = [0, *itertools.accumulate(hint(round_up(region.sizes[0], ALIGNMENT)) for region in regions.values())]
+    block = Block(starts[-1])
+    for start, region in zip(starts, regions.values()):
+        block.bytes[start : start + len(region.data)] = np.frombuffer(region.data, np.uint8)
+    return block, {word: block.address + start for word, start in zip(regions, starts)}
 
 
 class Stage:
