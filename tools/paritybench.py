@@ -10,6 +10,7 @@ sockets are skipped. That guards against accidents only: use a machine that you 
 
 import argparse
 import copy
+import gc
 import importlib.abc
 import importlib.util
 import json
@@ -290,9 +291,12 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         os.environ.update(HOME=scratch, DRYPOINT_CACHE_DIR=scratch)
-        with torch.no_grad():  # so that each child finds the compiler imported
+        with torch.set_grad_enabled(options.grad):  # so that each child finds all that it needs imported
             warm = torch.nn.Linear(2, 2), lambda: ([torch.ones(2)], {})
-            judge(lambda: warm[0], lambda: ([], {}), warm[1], options)
+            judge(
+                lambda: warm[0], lambda: ([], {}), warm[1], argparse.Namespace(**vars(options) | {"slowest": SECONDS})
+            )
+        gc.freeze()
         for path in paths[options.first :: options.every]:
             for name, (verdict, details) in (found := run_file(path, options)).items():
                 if verdict not in GOOD:
