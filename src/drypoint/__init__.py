@@ -11,7 +11,7 @@ import typing as _t
 from drypoint._errors import ArchiveError, CaptureError, ConstraintError, InputError, VerificationError
 
 if _t.TYPE_CHECKING:
-    from drypoint._extending import custom_op
+    from drypoint._extending import allow_in_graph, custom_op, mark_strict
     from drypoint.capture.control_flow import cond, map, while_loop
     from drypoint.capture.opaque import (
         get_opaque_type_name,
@@ -35,7 +35,7 @@ _MODULES = {
     "exporting.decompositions": "default_decompositions",
     "exporting.dims": "Dim",
     "exporting.program": "ExportedProgram",
-    "_extending": "custom_op",
+    "_extending": "allow_in_graph custom_op mark_strict",
     "capture.opaque": "register_opaque_type get_opaque_type_name "
     "is_opaque_type is_opaque_reference_type is_opaque_value_type",
     "exporting.saving": "load save",
@@ -55,6 +55,7 @@ __all__ = [
     "InputKind",
     "OutputKind",
     "VerificationError",
+    "allow_in_graph",
     "check",
     "compile",
     "cond",
@@ -69,6 +70,7 @@ __all__ = [
     "is_opaque_value_type",
     "load",
     "map",
+    "mark_strict",
     "register_meta",
     "register_opaque_type",
     "reset",

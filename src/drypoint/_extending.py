@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from drypoint.capture import opaque, torch_internals
+from drypoint.capture import opaque, regions, torch_internals
 
 
 def custom_op(
@@ -72,3 +72,41 @@ def _schema(body: Callable[..., Any], mutates_args: str | Iterable[str]) -> tupl
     made = iter([result is not int for result in results if _without_objects(result) is int])
     gives = re.sub(r"SymInt(?!\[)", lambda found: torch_internals.any_object() if next(made) else found[0], gives)
     return f"{given} -> {gives}", re.findall(r"!\)[\[\]?]* (\w+)", given)
+
+
+def allow_in_graph(fn: Any) -> Any:
+    """Keep each call of `fn` as one node of an exported graph, until `run_decompositions` inlines it. Gives `fn`.
+
+    It is also your promise that the Python in `fn` depends on its arguments alone and changes nothing. Where that
+    cannot be recorded, it runs only while the call is recorded, and its operators are kept.
+
+    Args:
+        fn: A function, an autograd Function, a tensor subclass or its constructor; or a list of those.
+    """
+    if isinstance(fn, list | tuple):
+        return [allow_in_graph(each) for each in fn]
+    marked = fn.__func__ if isinstance(fn, staticmethod) else fn
+    if inspect.ismethod(marked) and marked.__func__ is regions.APPLY:
+        marked = marked.__self__
+    is_class = isinstance(marked, type) and issubclass(marked, torch.autograd.Function | torch.Tensor)
+    if not (is_class or inspect.isfunction(marked)):
+        shown = f"the class {fn.__name__}" if isinstance(fn, type) else f"a {type(fn).__name__}"
+        takes = "a Python function, an autograd Function, or a tensor subclass or its constructor"
+        raise TypeError(f"drypoint.allow_in_graph takes {takes}, not {shown}")
+    setattr(marked, regions.ALLOWED, True)
+    return fn
+
+
+def mark_strict(region: Any) -> Any:
+    """Under `compile` and `export`, make it an error if a module class's `forward`, or a function, is not one graph.
+
+    The region must be recorded whole, change none of Python's objects, print nothing, and use no tensor that is neither
+    among its arguments nor its module's own. Gives the class, or a function to use in the place of `region`.
+    """
+    if isinstance(region, type) and issubclass(region, torch.nn.Module):
+        region.forward = regions.strictly(region.forward)  # type: ignore[method-assign]
+        return region
+    if not (inspect.isfunction(region) or inspect.ismethod(region)):
+        shown = f"the class {region.__name__}" if isinstance(region, type) else f"a {type(region).__name__}"
+        raise TypeError(f"drypoint.mark_strict takes a subclass of torch.nn.Module or a function, not {shown}")
+    return regions.strictly(region)

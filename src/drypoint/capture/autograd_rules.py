@@ -12,14 +12,16 @@ import torch
 from drypoint.capture import torch_internals
 from drypoint.capture.inputs import Twin
 from drypoint.capture.python.builtin_rules import asks
+from drypoint.capture.python.hooks import Abandoned
 from drypoint.capture.python.tracer import rule
 from drypoint.capture.tape import Hook, edge_of, leaves_under
-from drypoint.capture.tensors import Recorded, Unsupported, Window
+from drypoint.capture.tensors import Recorded, Unsupported, Window, is_wrapper
 from drypoint.capture.torch_calls import tensors_in
 from drypoint.capture.torch_internals import TensorBase
 from drypoint.capture.torch_tracer import TorchTracer
 from drypoint.ir import control, edit
-from drypoint.ir.graph import Graph, Node, Output, add_node, cursor
+from drypoint.ir.dtypes import DType
+from drypoint.ir.graph import Graph, Node, Output, add_node, cursor, scalar
 
 
 def _reached(t: TorchTracer, roots: Any) -> list[Twin]:
@@ -215,12 +217,16 @@ class _Application:
         self.t, self.cls, self.args = t, cls, args
         self.places = [at for at, x in enumerate(args) if issubclass(type(x), TensorBase)]
         self.context = _Context(())
+        self.for_all = False  # whether every float is taken to need a gradient
         self.result: Any = None
         self.saved: tuple[Any, ...] = ()
 
+    def needs_gradient(self, tensor: Recorded) -> bool:
+        return tensor.requires_grad or (self.for_all and tensor.is_floating_point() and not is_wrapper(tensor))
+
     def forward(self, tensors: Sequence[Recorded]) -> tuple[Any, ...]:
         t, context = self.t, self.context
-        needed = {at for at, x in zip(self.places, tensors) if x.requires_grad}
+        needed = {at for at, x in zip(self.places, tensors) if self.needs_gradient(x)}
         context.needs_input_grad = tuple(at in needed for at in range(len(self.args)))
         self.result = t.watched(self._forward)
         self.saved = t.lifted(context.saved_tensors)
@@ -270,9 +276,11 @@ def apply_function(t: TorchTracer, _: Any, cls: Any, /, *args: Any, **kwargs: An
     application = _Application(t, cls, args)
 
     def run(*tensors: Recorded) -> tuple[Recorded, ...]:
-        before = [x.held.read() for x in tensors]
+        before = [None if is_wrapper(x) else x.held.read() for x in tensors]
+        # Whoever calls an exported program may want gradients that the example did not.
+        application.for_all = t.exports and not t.tape.attaching and (torch.is_grad_enabled() or not t.differentiable)
         results = _Custom.apply(application, *tensors)
-        if t.differentiable and torch.is_grad_enabled():
+        if application.for_all or (t.differentiable and torch.is_grad_enabled()):
             _attach_backward(t, application, tensors, before, results)
         return results
 
@@ -281,24 +289,49 @@ def apply_function(t: TorchTracer, _: Any, cls: Any, /, *args: Any, **kwargs: An
     return parts if type(application.result) is tuple else parts[0]
 
 
+def _gradients(t: TorchTracer, application: _Application, tangents: list[Any]) -> list[Any]:
+    """A backward that cannot be exported becomes an error, for when a gradient is asked of the program."""
+    name, effects, outer = application.cls.__name__, len(t.effects), t.tape.attaching
+    if (note := ("no backward", name)) in t.notes:
+        control.check(scalar(False, DType.bool), error=True, message=f"{name}.backward could not be exported")
+        return [None] * len(application.places)
+    t.tape.attaching = True
+    try:
+        found = application.backward(application.saved, tangents)
+        if len(t.effects) > effects:
+            raise Unsupported(f"{name}.backward, which changes Python objects,")
+        return found
+    except (Abandoned, Exception):
+        if not t.exports or t.has_learned() or t.interruption:
+            raise
+        t.refusal = None
+        t.start_again_knowing(note)
+    finally:
+        t.tape.attaching = outer
+
+
 def _attach_backward(t: TorchTracer, application: _Application, tensors: Any, before: Any, results: Any) -> None:
     """Put the Function's own backward in the graph, for whoever differentiates that."""
-    tracked = [x for x in results if x.requires_grad]
-    wanted = [at for at, x in enumerate(tensors) if x.requires_grad]
-    if not tracked:
+    constant = t.lifted(application.context._marks.get("mark_non_differentiable", ()))
+    tracked = [x for x in results if application.needs_gradient(x) and not any(x is other for other in constant)]
+    wanted = [at for at, x in enumerate(tensors) if application.needs_gradient(x)]
+    if not (tracked and wanted):
         return
-    values, effects = [x.held.read() for x in tracked], len(t.effects)
+    if any(map(is_wrapper, [*tracked, *(tensors[at] for at in wanted)])):
+        if t.exports:
+            raise Unsupported(f"{application.cls.__name__}.backward, which has gradients of a tensor subclass,")
+        t.differs_from_autograd = "a custom backward has gradients of a tensor subclass"
+        return
+    values = [x.held.read() for x in tracked]
     with t.inside(Graph("backward")) as backward:
         tangents = {id(x): t.proxy(backward.add_input("gradient", x.held.window.type)) for x in tracked}
         given = [tangents[id(x)] if id(x) in tangents else torch.zeros_like(x) for x in results]
-        found = application.backward(application.saved, given)
+        found = _gradients(t, application, given)
         for at in wanted:
             like = Window.of(before[at].type)
             shape = [*map(t.numbers.of_size, like.shape)]
             grad = torch.zeros(shape) if found[at] is None else found[at].sum_to_size(shape)
             backward.outputs.append(Output(grad.to(like.dtype).held.read()))
-    if len(t.effects) > effects:
-        raise Unsupported(f"{application.cls.__name__}.backward, which changes Python objects,")
     operands = [*values, *(before[at] for at in wanted)]
     operands += [value for value in edit.captured(backward) if value not in operands]
     seeds, backward.inputs = backward.inputs, []

@@ -13,7 +13,7 @@ from drypoint.capture.lowering.table import full
 from drypoint.capture.numbers import node_of
 from drypoint.capture.python import kinds
 from drypoint.capture.python.tracer import rule
-from drypoint.capture.tensors import GENERATOR_STATE, Cell, Unsupported
+from drypoint.capture.tensors import GENERATOR_STATE, Cell, Unsupported, is_wrapper
 from drypoint.capture.torch_tracer import TorchTracer
 from drypoint.ir import control, edit, ops, sizes, trees
 from drypoint.ir import pointwise as pw
@@ -67,13 +67,23 @@ def _mapped(f: Any, xs: Any, args: Sequence[Any], run: Callable[..., Any]) -> An
     return results[0][1].unflatten([run(torch.stack, parts) for parts in zip(*[parts for parts, _ in results])])
 
 
-def taken_apart(t: TorchTracer, value: Any) -> tuple[list[Any], Tree]:
-    """The leaves of a value of the program's, as it is by now. An object from outside is a leaf, unless a container."""
+def taken_apart(t: TorchTracer, value: Any, unwrap: bool = False) -> tuple[list[Any], Tree]:
+    """The leaves of a value of the program's, as it is by now. An object from outside is a leaf, unless a container.
+
+    With `unwrap`, a wrapper tensor subclass is taken apart too.
+    """
+
+    def is_wrapped(part: Any) -> bool:
+        return unwrap and (is_wrapper(part) or trees.is_wrapper(part))
 
     def is_leaf(part: Any) -> bool:
+        if is_wrapped(part) or id(part) in t.operators.references:
+            return not is_wrapped(part)
         return _is_leaf(part) or (id(part) in t.known and not kinds.container_base(part))
 
     def now(part: Any) -> Any:
+        if is_wrapped(part):
+            return t.watched(t.subclasses.unwrapped, part)
         if id(part) not in t.known or not kinds.container_base(part):
             return part
         opened = t.open(part)

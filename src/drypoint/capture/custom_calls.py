@@ -10,7 +10,16 @@ import torch
 from drypoint.capture import journal, opaque
 from drypoint.capture.dtypes import TO_TORCH
 from drypoint.capture.journal import Entry
-from drypoint.capture.torch_calls import Diverged, drawing_from, flatten, laid_out, number_operands, operator, revive
+from drypoint.capture.torch_calls import (
+    Diverged,
+    drawing_from,
+    flatten,
+    is_operator,
+    laid_out,
+    number_operands,
+    operator,
+    revive,
+)
 from drypoint.ir import control, sizes
 from drypoint.ir.control import Arguments
 from drypoint.ir.dtypes import DType
@@ -66,7 +75,7 @@ def perform(attrs: Mapping[str, Any], operands: Sequence[Any], values: dict[str,
                 stack.enter_context(torch.autocast("cpu", dtype, enabled=bool(dtype)))
             if attrs.get("no_grad"):
                 stack.enter_context(torch.no_grad())
-            result = operator(target)(*args, **kwargs)
+            result = _defined(target)(*args, **kwargs)
         return Entry(target, result, tuple(given[number] for number in arguments.written), *state)
 
     target, arguments, log = attrs["target"], Arguments(*attrs["arguments"]), journal.current()
@@ -74,6 +83,12 @@ def perform(attrs: Mapping[str, Any], operands: Sequence[Any], values: dict[str,
     if entry.state is not None and not arguments.seeded:
         resume_drawing(entry)
     return entry
+
+
+def _defined(target: str) -> Any:
+    if not is_operator(target):
+        raise RuntimeError(f"the program calls the custom operator {shown_name(target)}: import what defines it first")
+    return operator(target)
 
 
 def resume_drawing(entry: Entry) -> None:

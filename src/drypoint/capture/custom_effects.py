@@ -13,7 +13,7 @@ from drypoint.capture.python import changes, kinds, world_rules
 from drypoint.capture.python.changes import Effect
 from drypoint.capture.python.replay import Replay
 from drypoint.capture.python.sources import Source, items
-from drypoint.capture.tensors import Recorded
+from drypoint.capture.tensors import Recorded, is_wrapper
 from drypoint.capture.texts import Frozen
 from drypoint.ir import control
 from drypoint.ir import strides as layout
@@ -67,6 +67,8 @@ class _Drafts(Replay):
         return Source("outputs[{0}]", len(self.operands) - 1)
 
     def _stand_in(self, value: Any) -> Source | None:
+        if is_wrapper(value):
+            return self.tracer.subclasses.rebuilding(value, self, self._size)
         if type(value) is Recorded:
             return self._operand(value.held.read())
         if type(value) is Deferred:
@@ -86,14 +88,21 @@ class _Drafts(Replay):
 class Effects:
     def __init__(self, tracer: TorchTracer) -> None:
         self.tracer = tracer
+        self.flushed: list[Effect] = []
         self._changes: list[tuple[Any, ...]] = []  # the arguments of those that are made early
+
+    def pending(self) -> list[Effect]:
+        """Those on Python's objects, and output."""
+        return [
+            effect for effect in self.tracer.effects if changes.is_change(effect) or world_rules.is_output(effect[0])
+        ]
 
     def flush(self) -> None:
         """Add a node that makes the effects so far. They are no longer among those at the end of the call."""
         t = self.tracer
-        early = [effect for effect in t.effects if changes.is_change(effect) or world_rules.is_output(effect[0])]
-        if not early:
+        if not (early := self.pending()):
             return
+        self.flushed += early
         taken = set(map(id, early))
         t.effects[:] = [effect for effect in t.effects if id(effect) not in taken and effect[0] is not _settle]
         self._changes += [(*args[1:], *named.values()) for _, args, named in filter(changes.is_change, early)]

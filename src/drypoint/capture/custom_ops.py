@@ -68,7 +68,7 @@ class Operators:
         self._kinds: dict[int, str] = {}  # by the id of a class
         self._inputs: dict[int, Value] = {}
         self._value_sources: set[int] = set()
-        self._recorded = self._unseeded = False
+        self._recorded = self._unseeded = self._draws = False
         self._done: set[Node] = set()
         journal.restart()
 
@@ -152,9 +152,8 @@ class Operators:
     def drawing(self) -> None:
         """The graph is about to draw random numbers. An operator may do so too, and must then take its turn."""
         if self._unseeded:
-            self.tracer.symbols.knowledge.notes.add(_DRAWS)
-            self.tracer.symbols.restart()
-        self.tracer.symbols.knowledge.notes.add(_DRAWS)
+            self.tracer.start_again_knowing(_DRAWS)
+        self._draws = True
 
     def record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         t = self.tracer
@@ -173,7 +172,7 @@ class Operators:
             t.differs_from_autograd = f"the call runs {shown_name(str(op))}, which cannot be repeated"
             if self.journal and cursor.graph is t.graph:
                 self.effects.flush()
-        state = [t.inputs.generator(None)] if _DRAWS in t.symbols.knowledge.notes else []
+        state = [t.inputs.generator(None)] if self._draws or _DRAWS in t.notes else []
         self._recorded, self._unseeded = True, self._unseeded or not state
         result, parts = self._add_node(call, state)
         if asked:
@@ -296,7 +295,7 @@ class Operators:
     def _result(self, part: Any, seen: Window | None, value: Value) -> Any:
         t = self.tracer
         if seen is None:
-            stand_in = object.__new__(type(part))
+            stand_in = opaque.stand_in(part)
             self.references.add(id(stand_in))
             self.made[id(stand_in)] = stand_in, value
             return stand_in

@@ -44,7 +44,7 @@ def _any_tracked(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 def _through_dispatcher(t: TorchTracer, op: Any, args: Any, kwargs: dict[str, Any], direct: bool) -> Any:
     """It takes and gives only plain floats. If no other code lies `direct`ly on the way, stand-ins go round it."""
-    operators = t.operators
+    operators, direct = t.operators, direct and not t.subclasses.in_use
 
     def placeholder(value: Any) -> Any:
         if not direct or type(value) is not torch.SymFloat:

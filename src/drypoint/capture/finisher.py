@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from drypoint.capture import opaque, torch_internals
+from drypoint.capture import opaque, subclass_gradients, torch_internals
 from drypoint.capture.histories import Differentiable, Differentiator
 from drypoint.capture.inputs import Input, Twin, apart
 from drypoint.capture.numbers import Deferred, node_of
 from drypoint.capture.python.replay import Replay
 from drypoint.capture.python.sources import Guard, Source, items
-from drypoint.capture.tensors import Cell, Recorded, Unsupported, Window, overlaps
+from drypoint.capture.tensors import Cell, Recorded, Unsupported, Window, is_wrapper, overlaps
 from drypoint.capture.texts import Frozen
 from drypoint.capture.torch_internals import TensorBase
 from drypoint.capture.torch_tracer import TorchTracer
@@ -60,6 +60,8 @@ class Finisher:
         self.wanted: list[Any] = [None] * 3
         self.replay = Replay(tracer, self.wanted, self._special)
         self.sources: dict[int, Source] = {}  # for the tensors that the call lets out
+        self._split: dict[int, tuple[Recorded, ...]] = {}
+        self._own_leaves: list[Recorded] = []
         self._numbers: dict[Any, Source] = {}
         self.output_numbers: dict[Value, int] = {}
         self._other_mode: set[int] = set()
@@ -79,6 +81,8 @@ class Finisher:
         tensors = self._let_out([result, *copies.values(), differentiator.outliving()])
         for cell, group in _by_cell(tensors).items():
             self._place(cell, group)
+        if self._own_leaves and self.tracked:
+            raise Unsupported("letting out a tensor subclass that the call has made a leaf, beside a gradient history,")
         differentiable = differentiator.run(tensors, twins, written)
         for twin, copy in copies.items():
             self.first.append(Source("{0}({1}, {2})", _overwrite, self.replay.build(twin.real), self.sources[id(copy)]))
@@ -169,7 +173,7 @@ class Finisher:
 
         def note(replay: Replay, value: Any) -> Source | None:
             if type(value) is Recorded:
-                found.append(value)
+                found.extend(self._carriers(value) if is_wrapper(value) else [value])
                 replay.build((vars(value), self._grad_of(value)))
             elif type(value) is Deferred or type(value) is Frozen:
                 replay.build(value.args if type(value) is Deferred else value.tensor)
@@ -179,6 +183,14 @@ class Finisher:
 
         Replay(self.t, [], note).visit(result)
         return found
+
+    def _carriers(self, wrapper: Recorded) -> tuple[Recorded, ...]:
+        """The plain tensors that have its gradient history."""
+        if wrapper.is_leaf and wrapper.requires_grad:
+            self._own_leaves.append(wrapper)
+        elif wrapper.grad_fn is not None:
+            self._split[id(wrapper)] = subclass_gradients.split(self.t, wrapper)
+        return self._split.get(id(wrapper), ())
 
     def _grad_of(self, tensor: Recorded) -> Any:
         return self.t.released(tensor.grad) if tensor.is_leaf or tensor.retains_grad else None
@@ -263,9 +275,12 @@ class Finisher:
 
     def _special(self, replay: Replay, value: Any) -> Source | None:
         if type(value) is Recorded:
-            source = self.sources[id(value)]
-            replay.note(value, source)
-            replay.fill_attributes(value, source)
+            if is_wrapper(value):
+                source = self.t.subclasses.rebuilding(value, replay, self.size)
+                if carriers := [self.sources[id(x)] for x in self._split.get(id(value), ())]:
+                    replay.do("{0}({1}, *{2})", subclass_gradients.join, source, items(carriers))
+            else:
+                replay.fill_attributes(value, source := replay.note(value, self.sources[id(value)]))
             if (grad := self._grad_of(value)) is not None:
                 replay.do("{0}.grad = {1}", source, replay.build(grad))
             return source

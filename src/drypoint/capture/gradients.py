@@ -17,8 +17,9 @@ from drypoint.capture import torch_internals
 from drypoint.capture.calls import study
 from drypoint.capture.interpreter import ancestors
 from drypoint.capture.lowering.table import full
+from drypoint.capture.subclass_gradients import Parts, parts_of
 from drypoint.capture.tape import Edge, edge_of, leaves_under, nodes_under
-from drypoint.capture.tensors import Recorded, Unsupported, Window
+from drypoint.capture.tensors import Recorded, Unsupported, Window, is_wrapper
 from drypoint.capture.torch_calls import is_operator, operator
 from drypoint.ir import control, edit, ops
 from drypoint.ir import strides as layout
@@ -90,6 +91,8 @@ class Backward:
         self._stage_of = self._divide([node for node, _ in self.results], [node for node, _ in hooked])
         self.stages = [*dict.fromkeys(self._stage_of.values())][::-1]
         self._sums: dict[Stage, dict[int, Recorded]] = {stage: {} for stage in self.stages}
+        # The gradients that are wrapper subclasses, with their leaves. Each inner tensor counts as a further leaf.
+        self.wrapped: list[tuple[int, Parts]] = []
         self._graph, self._seen = Graph("backward"), 0
         effects, late = len(t.effects), set(t.symbols.late)
         with t.inside(self._graph):
@@ -126,6 +129,10 @@ class Backward:
                 handle.remove()
         strides = {~number: seed.strides for stage in self.stages for number, seed in stage.seeds.items()}
         for stage, sums in self._sums.items():
+            for key in [key for key, grad in sums.items() if key >= 0 and is_wrapper(grad)]:
+                first = len(self._leaves) + sum(len(parts.tensors) for _, parts in self.wrapped)
+                self.wrapped.append((key, parts_of(self.t, sums.pop(key))))
+                sums.update(enumerate(self.wrapped[-1][1].tensors, first))
             for key, grad in sums.items():
                 stage.grads[key] = Output(grad.held.read(), strides.get(key) or _dense(grad.held.window).strides)
 

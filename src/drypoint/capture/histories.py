@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from drypoint.capture import torch_internals
+from drypoint.capture import subclass_gradients, torch_internals
 from drypoint.capture.gradients import Backward, Stage
 from drypoint.capture.inputs import Twin
 from drypoint.capture.python.sources import Source, items
 from drypoint.capture.tape import leaves_under
-from drypoint.capture.tensors import Cell, Recorded, Unsupported
+from drypoint.capture.tensors import Cell, Recorded, Unsupported, is_wrapper
 from drypoint.ir import edit, sizes
 from drypoint.ir.graph import Graph, Value
 from drypoint.ir.sizes import Shape
@@ -72,6 +72,9 @@ class Differentiator:
             ]
             if backward := self._try_backward(results, leaves):
                 starts = [finisher.sources.get(id(x)) or finisher.replay.build(reals[id(x)]) for x in leaves]
+                for number, parts in backward.wrapped:
+                    starts += subclass_gradients.carriers(finisher, starts[number], parts)
+                    leaves += parts.tensors
                 moved = written | {twin.cell for twin in twins if twin.tensor.held.cell is not twin.cell}
                 return self._describe(backward, leaves, starts, moved)
             self._drop_spent()
@@ -89,7 +92,9 @@ class Differentiator:
         backward.complete()
         if any(hook.spent and hook.edge in backward.results for hook in t.tape.hooks):
             raise Unsupported("a hook that runs in backward passes both inside and outside the call")
-        if any(x.held.cell in moved or x.held.cell.epoch for x in leaves):
+        if any(map(is_wrapper, leaves)):
+            t.differs_from_autograd = subclass_gradients.INEXACT
+        elif any(x.held.cell in moved or x.held.cell.epoch for x in leaves):
             t.differs_from_autograd = "a tensor that needs a gradient is changed in place"
         results = [result.value for result in backward.results.values()]
         sources = [source for _, source in finisher.tracked]
@@ -99,7 +104,7 @@ class Differentiator:
         kept = {value: self._keep(value, moved) for value in (*(x for s in backward.stages for x in s.saved), *inputs)}
         described = Differentiable(
             backward.stages,
-            [x.held.cell.value if x.held.outside is not None else x.held.read() for x in leaves],
+            [*map(_start_of, leaves)],
             results,
             [*kept],
             {value: strides for value, (_, strides) in kept.items()},
@@ -145,6 +150,12 @@ class Differentiator:
                 finisher.first.append(Source("outputs.__setitem__({2}, {0}(outputs[{2}], {1}))", *operands))
         if len(finisher.tracked) == count:
             raise Unsupported(f"a backward pass that raises ({self._error})")
+
+
+def _start_of(leaf: Recorded) -> Value:
+    if is_wrapper(leaf):
+        return Value(leaf.held.window.type)
+    return leaf.held.read() if leaf.held.outside is None else leaf.held.cell.value
 
 
 def _symbols(described: Differentiable, forward: list[Any]) -> list[sizes.Symbol]:

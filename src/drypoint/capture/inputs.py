@@ -163,10 +163,11 @@ class Inputs:
             raise Unsupported("a tensor from a place that cannot be guarded")
         plain = cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         if cls is not torch.Tensor and not (plain and cls.__torch_function__ is torch_internals.NO_TORCH_FUNCTION):
-            raise Unsupported(f"the tensor subclass {cls.__name__}")
+            self._add_twin(real, *tracer.subclasses.lift(real, source))
+            return
         if torch.nn.parameter.is_lazy(real):
             raise Unsupported("a lazy module's uninitialised parameter")
-        self._guard_kind(real, source)
+        self.guard_kind(real, source)
         tracer.guard("{0}.requires_grad is {1}", source, real.requires_grad)
         if id(real) in tracer.symbols.knowledge.shared:
             self._lift_shared(real, source)
@@ -174,7 +175,7 @@ class Inputs:
             seen = self.layout(real, source)._replace(device=tracer.shown_device(real.device))
             self._add_twin(real, self._cell(real, seen, str(source)), seen)
 
-    def _guard_kind(self, real: torch.Tensor, source: Source) -> None:
+    def guard_kind(self, real: torch.Tensor, source: Source) -> None:
         tracer = self.tracer
         tracer.guard("{0}.is_cpu is {1}", source, real.is_cpu)
         tracer.require_device(real.device)

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import torch
 
 from drypoint.capture import torch_internals
-from drypoint.capture.python.kinds import CONTAINERS, mro
+from drypoint.capture.python.kinds import CONTAINERS, mro, native_base
 from drypoint.ir.value_text import dotted_name, rebuilt
 
 REFERENCE, VALUE = "reference", "value"
@@ -174,17 +174,17 @@ def text_of(value: Any) -> str:
 
 def value_of(text: str) -> Any:
     """Raises `ValueError` unless the text has only literals and registered value types in it."""
-    return rebuilt(text, _value_type, _constant)
+    return rebuilt(text, value_type, constant)
 
 
-def _value_type(name: str) -> type:
+def value_type(name: str) -> type:
     for cls in (*_by_name.values(), *reversed(list(torch_internals.opaque_types()))):
         if dotted_name(qualified_name(cls)) == name and kind_of(cls) == VALUE and cls is not enum.Enum:
             return cls
     raise ValueError(f"{name} is not registered: call drypoint.register_opaque_type(..., typ='value') on it first")
 
 
-def _constant(name: str) -> Any:
+def constant(name: str) -> Any:
     path, _, member = name.rpartition(".")
     if path == "torch" and type(vars(torch).get(member)) in _OF_TORCH:
         return vars(torch)[member]
@@ -211,6 +211,17 @@ class _Box:
 
 
 _boxes: weakref.WeakValueDictionary[int, _Box] = weakref.WeakValueDictionary()
+
+
+def stand_in(reference: Any) -> Any:
+    """Another object of its class, for a recording to tell from it. Nothing of it is copied."""
+    cls = type(reference)
+    if native_base(cls) is not object or hasattr(cls, "__del__"):
+        return reference
+    made = object.__new__(cls)
+    if cls.__dictoffset__:
+        object.__setattr__(made, "__dict__", object.__getattribute__(reference, "__dict__"))
+    return made
 
 
 def handle(content: Any) -> torch.Tensor:

@@ -54,7 +54,7 @@ class Recorder(torch_internals.DispatchMode):
         self.dispatched = 0
         self.intercept: Callable[[Any, Any, dict[str, Any]], Any] | None = None  # is asked first about each operator
         self._recipes: dict[Any, Recipe] = {}
-        self._cells = 0
+        self.cells_made = 0
         self._written: list[Cell] = []
         # While a branch is recorded: the cells from around it that it writes to, with their graphs and old values.
         self.borrowed: dict[Cell, tuple[Graph, Value]] | None = None
@@ -72,8 +72,8 @@ class Recorder(torch_internals.DispatchMode):
         return tensor
 
     def cell(self, seen: Window, value: Value) -> Cell:
-        self._cells += 1
-        cell = Cell(seen, value, cursor.graph, self._cells, inference=self.tracer.inference)
+        self.cells_made += 1
+        cell = Cell(seen, value, cursor.graph, self.cells_made, inference=self.tracer.inference)
         self.tracer.evaluator.cells.append(weakref.ref(cell))
         self.tracer.symbols.shaping.update(symbol.name for symbol in sizes.symbols(seen.shape))
         return cell
@@ -110,6 +110,9 @@ class Recorder(torch_internals.DispatchMode):
 
     def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.intercept and (result := self.intercept(op, args, kwargs)) is not NotImplemented:
+            return result
+        subclasses = self.tracer.subclasses
+        if subclasses.in_use and (result := subclasses.dispatch(op, args, kwargs)) is not NotImplemented:
             return result
         if op.namespace != "aten":
             return self.tracer.foreign_operator(op, args, kwargs)
@@ -166,7 +169,7 @@ class Recorder(torch_internals.DispatchMode):
     def _compose(self, call: Call, kernel: Callable[..., Any]) -> tuple[Recipe | None, Any]:
         """Record the parts of an operator. If all they do is make new tensors, they become the body of one node."""
         nodes, symbols = cursor.graph.nodes, self.tracer.symbols
-        mark, cells, writes, late = len(nodes), self._cells, len(self._written), len(symbols.late)
+        mark, cells, writes, late = len(nodes), self.cells_made, len(self._written), len(symbols.late)
         result = self.listen(kernel, call.args, call.kwargs)
         form, tensors = probes.formed(result, [])
         held = [x.held for x in tensors if type(x) is Recorded]

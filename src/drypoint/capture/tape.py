@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from drypoint.capture import torch_internals
-from drypoint.capture.tensors import Recorded, Window
+from drypoint.capture.tensors import Recorded, Window, is_wrapper
 from drypoint.ir.graph import Value
 
 Edge = tuple[Any, int]  # a node of autograd's graph, and which of the outputs of its operator is meant
@@ -56,12 +56,13 @@ class Tape:
         self.accumulating: set[int] = set()  # ids of the tensors from outside whose `.grad` is their twin's just now
         self.random_state: Recorded | None = None  # in the place of torch's own, while a checkpoint is recomputed
         self.callbacks = 0  # how often a backward pass has run code of the program's
+        self.attaching = False  # whether a custom backward is being recorded for the graph to carry
         self.reentrant = False  # whether eager would be running this code with gradients off
 
     def note(self, items: Iterable[Any], fresh: bool = False) -> None:
         """Unless they are `fresh`, views may be out of date, and asking for their history would make it again."""
         for item in items if torch.is_grad_enabled() else ():
-            if type(item) is Recorded and item.requires_grad:
+            if type(item) is Recorded and item.requires_grad and not is_wrapper(item):
                 base = torch_internals.base_of(item) if item.held.cell.epoch else item
                 for tensor in (base, item)[: 1 + fresh]:
                     if type(tensor) is Recorded and tensor.grad_fn and edge_of(tensor) not in self.values:

@@ -85,6 +85,29 @@ class Cell:
     before_write: list[Callable[[], None]] = field(default_factory=list)  # what a write would make a difference to
 
 
+class Outline(Cell):
+    """Stands for the memory of a wrapper subclass `cls`, which has none: its contents are in its inner tensors."""
+
+    def __init__(self, base: Window, cls: type, outside: torch.Tensor | None = None) -> None:
+        self.base, self.cls, self.outside, self.graph, self.serial, self.before_write = (
+            base,
+            cls,
+            outside,
+            cursor.graph,
+            0,
+            [],
+        )
+
+    def _refuse(self, *_: Any) -> Any:
+        raise Unsupported(f"using the tensor subclass {self.cls.__name__} where only a plain tensor can be")
+
+    value: Any = property(_refuse, _refuse)
+
+
+def is_wrapper(value: Any) -> bool:
+    return type(value) is Recorded and type(value.held.cell) is Outline
+
+
 @dataclass(eq=False, slots=True)
 class Held:
     cell: Cell
@@ -136,6 +159,11 @@ class Recorded(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise RuntimeError(f"{op} was given a tensor that exists only in a recording")
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `super()` works in the methods of a wrapper subclass."""
+        return getattr(getattr(getattr(self, "held", None), "cell", None), "cls", Recorded)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<recorded {self.held.window.type}>"

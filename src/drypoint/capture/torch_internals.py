@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -409,3 +410,25 @@ def checkpoint_settings() -> tuple[Any, Any]:
 def ends_recomputation(error: Exception) -> bool:
     """Whether it is how a checkpoint stops running its function again, once it has all that it needs."""
     return isinstance(error, torch.utils.checkpoint._StopRecomputationError)
+
+
+def allowed_in_graph() -> Any:
+    """The ids of what `torch.compiler.allow_in_graph` has been given."""
+    rules = sys.modules.get("torch._dynamo.trace_rules")
+    return getattr(getattr(rules, "_allowed_callable_ids", None), "function_ids", None) or ()
+
+
+# Tensor subclasses
+
+make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
+return_and_correct_aliasing = _python_dispatch.return_and_correct_aliasing
+without_function_overrides = _C.DisableTorchFunctionSubclass
+OVERRIDES_OFF = (_C.DisableTorchFunctionSubclass, _C.DisableTorchFunction)
+HAS_OVERRIDE = (_C._has_torch_function, _C._has_torch_function_unary, _C._has_torch_function_variadic)
+
+
+def returns_alias(op: Any) -> bool:
+    return any(result.alias_info for result in op._schema.returns)
+
+
+ITEM = torch.ops.aten._local_scalar_dense.default

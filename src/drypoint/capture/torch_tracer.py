@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NoReturn
 
 import torch
 
-from drypoint.capture import assumptions, opaque, probes, torch_internals
+from drypoint.capture import assumptions, opaque, probes, regions, torch_internals
 from drypoint.capture.calls import Call
 from drypoint.capture.custom_ops import Operators
 from drypoint.capture.inputs import History, Inputs, set_generator_state
@@ -22,9 +23,10 @@ from drypoint.capture.python.sources import MISSING, Source
 from drypoint.capture.python.state import user_frame
 from drypoint.capture.python.tracer import Tracer
 from drypoint.capture.recorder import Recorder, literal
+from drypoint.capture.subclasses import Subclasses
 from drypoint.capture.symbols import LIMIT, Knowledge, Symbols
 from drypoint.capture.tape import Tape
-from drypoint.capture.tensors import Recorded, Unsupported
+from drypoint.capture.tensors import Recorded, Unsupported, is_wrapper
 from drypoint.capture.texts import Frozen
 from drypoint.capture.torch_calls import flatten, laid_out, number_operands
 from drypoint.capture.torch_internals import TensorBase
@@ -42,6 +44,7 @@ class TorchTracer(Tracer):
 
     library = os.path.dirname(torch.__file__) + os.sep
     faults = (Unsupported, IRError)
+    exports = False  # whether the graph will stand alone, with none of the program's Python to fall back on
     blank_device: torch.device | None = None  # where probes run, if not on their operands' device
 
     def __init__(self, graph: Graph, knowledge: Knowledge, history: History, dynamic: bool | None = None) -> None:
@@ -52,7 +55,10 @@ class TorchTracer(Tracer):
         self.numbers = Numbers(self)
         self.inputs = Inputs(self)
         self.recorder = Recorder(self)
-        self.operators = Operators(self)
+        self.operators, self.subclasses = Operators(self), Subclasses(self)
+        self.notes = knowledge.notes
+        self.on_trust = False  # whether a function of the program's is running unwatched
+        self._torch_allows = torch_internals.allowed_in_graph()
         self.tape = Tape()
         self.evaluator = Evaluator(self.symbols.values, self.inputs.given)
         self.differentiable = torch.is_grad_enabled()  # whether the graph itself may come to be differentiated
@@ -105,6 +111,14 @@ class TorchTracer(Tracer):
 
     def really(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return self.unwatched(torch_internals.without_mode, function, *args, **kwargs)
+
+    def start_again_knowing(self, note: Hashable) -> NoReturn:
+        self.notes.add(note)
+        self.symbols.restart()
+
+    def has_learned(self) -> bool:
+        """Whether the refusal only asks for another attempt."""
+        return self.symbols.learned
 
     # Devices, and operators that are not torch's own
 
@@ -170,6 +184,8 @@ class TorchTracer(Tracer):
         return size
 
     def number_in(self, tensor: torch.Tensor) -> Any:
+        if is_wrapper(tensor):
+            return torch_internals.without_mode(self.recorder.dispatch, torch_internals.ITEM, (tensor,), {})
         held = (tensor if type(tensor) is Recorded else self.stray(tensor)).held
         if not all(assumptions.is_equal(size, 1) for size in held.window.shape):
             raise RuntimeError("a tensor with several elements is not a number")
@@ -233,6 +249,10 @@ class TorchTracer(Tracer):
         """A real tensor that reaches an operator: torch's C++ has made it from a number."""
         if id(real) in self.known:
             return self.inputs.twin(real)
+        if self.on_trust:
+            raise Unsupported(
+                "a tensor that is no argument of a function which is allowed in the graph, but unrecordable,"
+            )
         return self.recorder.constant(real)
 
     def locate(self) -> None:
@@ -301,8 +321,22 @@ class TorchTracer(Tracer):
     def meet(self, value: Any, source: Source) -> None:
         if issubclass(type(value), torch.nn.Module):
             self.inputs.buffers.update(map(id, torch_internals.module_buffers(value).values()))
+        elif issubclass(type(value), TensorBase) and type(value) not in (torch.Tensor, torch.nn.Parameter):
+            self.subclasses.meet(type(value))
         self.operators.meet(value, source)
         super().meet(value, source)
+
+    def callee(self, function: Any) -> Any:
+        found = super().callee(function)
+        if name := regions.allowed_name(function, self._torch_allows):
+            return self.as_one_node(name, functools.partial(regions.call_allowed, self, function, found))
+        if self.subclasses.overriding and self.subclasses.may_be_overridden(function):
+            return functools.partial(self.subclasses.through_overrides, function, found)
+        return found
+
+    def as_one_node(self, name: str, run: Callable[..., Any]) -> Callable[..., Any]:
+        """What to call for a function that is allowed in the graph. Only a graph that users see needs the node."""
+        return run
 
     def find(self, getter: Any, owner: Any, name: str) -> Any:
         if id(owner) in self.operators.references:
@@ -354,7 +388,7 @@ class TorchTracer(Tracer):
 
     def is_late(self, value: Any) -> bool:
         if issubclass(type(value), TensorBase):
-            return type(value) is Recorded or type(value) in (torch.Tensor, torch.nn.Parameter)
+            return self.class_of(value) in (torch.Tensor, torch.nn.Parameter)
         if type(value) in kinds.CONTAINERS or type(value) in kinds.TUPLES:
             now = self.open(value)
             return any(
@@ -384,11 +418,15 @@ class TorchTracer(Tracer):
         return self.mapped(value, self.fixed_snapshot) if kinds.container_base(value) else value
 
     def read_slot(self, instance: Any, descriptor: Any, name: str) -> Any:
+        if self.subclasses.in_use and (found := self.subclasses.read(instance, descriptor, name)) is not MISSING:
+            return found
         if getattr(descriptor, "__objclass__", None) is TensorBase and name != "__dict__":
             return TENSOR_SLOTS["read"](self, instance, descriptor, name)
         return super().read_slot(instance, descriptor, name)
 
     def write_slot(self, setter: Any, owner: Any, name: str, *value: Any) -> None:
+        if is_wrapper(owner) and value and kinds.is_declared_slot(self.lookup(owner.held.cls, name)):
+            return vars(owner).update({name: value[0]})
         if issubclass(type(owner), TensorBase):
             return TENSOR_SLOTS["write"](self, owner, name, *value)
         return super().write_slot(setter, owner, name, *value)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from drypoint.capture import opaque, subclasses
 from drypoint.ir import trees
 
 
@@ -17,7 +18,9 @@ def signature_of(function: Any) -> inspect.Signature:
 
 
 def is_leaf(part: Any) -> bool:
-    return isinstance(part, torch.Tensor) or callable(part)
+    if isinstance(part, torch.Tensor):
+        return bool(subclasses.lacking(type(part)))
+    return callable(part) or bool(opaque.kind_of(type(part)))
 
 
 class Arguments:

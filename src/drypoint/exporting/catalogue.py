@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import inspect
 import re
@@ -12,14 +13,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from drypoint.capture import torch_internals
+from drypoint.capture import opaque, subclasses, torch_internals
 from drypoint.capture.python.state import cell_contents
 from drypoint.capture.tensors import window_of
-from drypoint.ir.graph import Input, Value
+from drypoint.ir import trees
+from drypoint.ir.dtypes import DType
+from drypoint.ir.graph import Input, TensorType, Value
 from drypoint.ir.printer import Names
-from drypoint.ir.signature import InputKind, InputSpec, TensorArgument
+from drypoint.ir.signature import CustomObjArgument, InputKind, InputSpec, TensorArgument
 
-_PREFIXES = {InputKind.PARAMETER: "p_", InputKind.BUFFER: "b_", InputKind.CONSTANT_TENSOR: "c_"}
+_PREFIXES = {
+    InputKind.PARAMETER: "p_",
+    InputKind.BUFFER: "b_",
+    InputKind.CONSTANT_TENSOR: "c_",
+    InputKind.CUSTOM_OBJ: "obj_",
+}
+_COMMON = (type(None), bool, int, float, str, tuple, dict, set, collections.OrderedDict)
+OBJECT = TensorType(DType.obj, ())
 
 
 @dataclass(eq=False)
@@ -32,13 +42,24 @@ class Entry:
     persistent: bool | None = None
     listed: bool = False
     port: Input | None = None
+    wrapper: Any = None  # the outermost tensor subclass that it is an inner tensor of
 
     def spec(self, written: bool) -> InputSpec:
         assert self.port
+        if self.kind is InputKind.CUSTOM_OBJ:
+            custom = CustomObjArgument(self.port.value.name, opaque.get_opaque_type_name(type(self.real)))
+            return InputSpec(self.kind, custom, self.names[0], aliases=tuple(self.names[1:]))
         promoted = written and self.kind is InputKind.CONSTANT_TENSOR
         kind, persistent = (InputKind.BUFFER, False) if promoted else (self.kind, self.persistent)
-        arg, trains = TensorArgument(self.port.value.name), kind is InputKind.PARAMETER and self.real.requires_grad
+        arg, trains = TensorArgument(self.port.value.name), kind is InputKind.PARAMETER and self._is_trained()
         return InputSpec(kind, arg, self.names[0], persistent, tuple(self.names[1:]), trains)
+
+    def _is_trained(self) -> bool:
+        return (
+            self.real.requires_grad
+            if self.wrapper is None
+            else self.wrapper.requires_grad and self.real.is_floating_point()
+        )
 
 
 def _reached(function: Any) -> Iterator[tuple[str, Any]]:
@@ -84,11 +105,19 @@ class Catalogue:
                     if isinstance(real, torch.Tensor):
                         persistent = name not in transient if kind is InputKind.BUFFER else None
                         self._list(real, kind, f"{path}.{name}" if path else name, persistent)
+                    elif type(real) not in _COMMON and opaque.is_opaque_reference_type(type(real)):
+                        self._list(real, InputKind.CUSTOM_OBJ, f"{path}.{name}" if path else name, None)
 
-    def _list(self, real: torch.Tensor, kind: InputKind, name: str, persistent: bool | None) -> None:
-        entry, listed = self.entries.get(id(real)), kind is not InputKind.CONSTANT_TENSOR
+    def _list(self, real: Any, kind: InputKind, name: str, persistent: bool | None, wrapper: Any = None) -> None:
+        if trees.is_wrapper(real) and not subclasses.lacking(type(real)):
+            for part in real.__tensor_flatten__()[0]:
+                self._list(
+                    getattr(real, part), kind, f"{name}.{part}", persistent, real if wrapper is None else wrapper
+                )
+            return
+        entry, listed = self.entries.get(id(real)), kind in (InputKind.PARAMETER, InputKind.BUFFER)
         if entry is None or (listed and not entry.listed and entry.port is None):
-            entry = self.entries[id(real)] = Entry(real, kind, [], persistent, listed)
+            entry = self.entries[id(real)] = Entry(real, kind, [], persistent, listed, wrapper=wrapper)
         if entry.listed == listed:
             entry.names.append(name)
             entry.persistent = entry.persistent or persistent
@@ -107,10 +136,13 @@ class Catalogue:
     def entry(self, real: torch.Tensor, label: str, owner: str = "") -> Entry:
         if id(real) not in self.entries:
             kind = InputKind.PARAMETER if isinstance(real, nn.Parameter) else InputKind.CONSTANT_TENSOR
+            kind = kind if isinstance(real, torch.Tensor) else InputKind.CUSTOM_OBJ
             self.entries[id(real)] = Entry(real, kind, [self.unused(label, owner)])
         return self.entries[id(real)]
 
     def port(self, entry: Entry) -> Input:
+        if entry.port is None and entry.kind is InputKind.CUSTOM_OBJ:
+            entry.port = Input(Value(OBJECT, None, self.names.give(entry, _PREFIXES[entry.kind] + entry.names[0])))
         if entry.port is None:
             seen = window_of(entry.real)
             name = self.names.give(entry, _PREFIXES[entry.kind] + entry.names[0])

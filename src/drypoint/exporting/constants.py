@@ -1,7 +1,7 @@
 """Constants among a program's arguments and results that are no Python literals, as text for a file, and back.
 
-Reading imports nothing and calls no code that the file chooses. What cannot be rebuilt stays a `Foreign`, which an
-argument matches by its class and its `repr`.
+Reading imports nothing, and calls only the constructors of registered value types. What cannot be rebuilt stays a
+`Foreign`, which an argument matches by its class and its `repr`.
 """
 
 import contextlib
@@ -13,13 +13,20 @@ from typing import Any
 import torch
 
 from drypoint._errors import ArchiveError
+from drypoint.capture import opaque
 from drypoint.ir.signature import Foreign
 from drypoint.ir.trees import class_name
+from drypoint.ir.value_text import VALUE_OBJECT, value_in_file
 
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 
 
 def describe(value: Any) -> Foreign:
+    if opaque.is_opaque_value_type(type(value)) and not isinstance(value, enum.Enum):
+        try:
+            return Foreign(VALUE_OBJECT, opaque.text_of(value))
+        except TypeError as error:
+            raise ArchiveError(str(error)) from None
     text = repr(value)
     if f"{id(value):x}" in text:
         problem = f"the program has {text} among its constant arguments or results, and no file can hold that"
@@ -28,6 +35,8 @@ def describe(value: Any) -> Foreign:
 
 
 def revive(stored: Foreign) -> Any:
+    if stored.type == VALUE_OBJECT:
+        return value_in_file(stored.text, opaque.value_of)
     return next((value for value in _candidates(stored) if (class_name(type(value)), repr(value)) == stored), stored)
 
 

@@ -52,6 +52,7 @@ def _is_exporting(t: TorchTracer) -> bool:
 
 
 class DatalessTracer(TorchTracer):
+    exports = True
     trusted = (*TorchTracer.trusted, os.path.dirname(__file__) + os.sep)
     answers: ClassVar[dict[int, Callable[..., Any]]] = {
         id(function): _is_exporting for function in (torch.compiler.is_compiling, torch.compiler.is_exporting)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import keyword
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -145,10 +145,26 @@ def _of_leaf(spec: Any, leaf: Any, path: str) -> list[Declared]:
     return axes
 
 
-def _spread(spec: Any, tree: Tree, path: str) -> list[Any]:
+def _of_wrapper(spec: Any, tree: Tree, path: str, leaves: list[Any]) -> list[Any]:
+    """An inner tensor shares each axis of a wrapper subclass at which it has the same size."""
+    shape = leaves[len(leaves) - tree.children[-1].num_leaves :]
+    axes = dict(enumerate(spec)) if isinstance(spec, list | tuple) else spec
+    _of_leaf(spec, torch.empty(shape, device="meta"), path)
+    axes = {axis % len(shape): entry for axis, entry in axes.items()}
+    entries, rest = [], iter(leaves)
+    for child in tree.children[:-2]:
+        own = [next(rest) for _ in range(child.num_leaves)]
+        sizes = own[len(own) - child.children[-1].num_leaves :] if child.is_wrapper else getattr(own[0], "shape", ())
+        shared = {axis: entry for axis, entry in axes.items() if tuple(sizes[axis : axis + 1]) == (shape[axis],)}
+        entries += _of_wrapper(shared, child, path, own) if child.is_wrapper else [shared or None]
+    return [*entries, *[None] * tree.children[-2].num_leaves, *map(axes.get, range(len(shape)))]
+
+
+def _spread(spec: Any, tree: Tree, path: str, leaves: Iterator[Any]) -> list[Any]:
     """The entry of each leaf."""
-    if tree.kind == "leaf" or spec is None:
-        return [spec] * tree.num_leaves
+    if tree.kind == "leaf" or spec is None or tree.is_wrapper:
+        own = [next(leaves) for _ in range(tree.num_leaves)]
+        return _of_wrapper(spec, tree, path, own) if tree.is_wrapper and spec is not None else [spec] * len(own)
     names = (*tree.keys, *tree.attributes)
     if isinstance(spec, Mapping) and len(names) == len(tree.children):
         if unknown := [key for key in spec if key not in names]:
@@ -164,7 +180,7 @@ def _spread(spec: Any, tree: Tree, path: str) -> list[Any]:
     return [
         leaf
         for part, *child in zip(parts, tree.children, tree.steps)
-        for leaf in _spread(part, child[0], path + child[1])
+        for leaf in _spread(part, child[0], path + child[1], leaves)
     ]
 
 
@@ -194,7 +210,8 @@ def read_dynamic_shapes(
             by_name.update(part if isinstance(part, Mapping) else zip(group, part))
     if unknown := [name for name in by_name if name not in arguments]:
         raise malformed(f"dynamic_shapes names {unknown[0]!r}, which is no argument", f"name some of {[*arguments]}.")
-    entries = [leaf for name, tree in arguments.items() for leaf in _spread(by_name.get(name), tree, name)]
+    rest = iter(leaves)
+    entries = [leaf for name, tree in arguments.items() for leaf in _spread(by_name.get(name), tree, name, rest)]
     paths = [path for name, tree in arguments.items() for path in tree.paths(name)]
     return [_of_leaf(*each) for each in zip(entries, leaves, paths)]
 

@@ -23,12 +23,13 @@ from drypoint.ir.signature import (
     ScalarArgument,
     TokenArgument,
 )
+from drypoint.ir.trees import is_wrapper
 
 _LONG_NAMES = {theirs: ours.long_name for ours, theirs in TO_TORCH.items()}
 
 
 def adopt(leaf: Any, dtype: DType) -> tuple[Any, str, Sequence[int]] | None:
-    if not isinstance(leaf, torch.Tensor):
+    if not isinstance(leaf, torch.Tensor) or is_wrapper(leaf):
         return None
     name = _LONG_NAMES.get(leaf.dtype) or str(leaf.dtype)
     usable = leaf.is_cpu and leaf.layout is torch.strided

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import enum
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from drypoint._errors import CaptureError
-from drypoint.capture import torch_internals
+from drypoint.capture import opaque, torch_internals
 from drypoint.capture.dtypes import FROM_TORCH
 from drypoint.capture.recording import Refused, attempt
 from drypoint.capture.tensors import GENERATOR_STATE, Unsupported
 from drypoint.exporting.arguments import Arguments
 from drypoint.exporting.assembly import assemble
-from drypoint.exporting.catalogue import Catalogue, Entry
+from drypoint.exporting.catalogue import OBJECT, Catalogue, Entry
 from drypoint.exporting.changes import STEADY, Later
 from drypoint.exporting.dims import Dim, read_dynamic_shapes
 from drypoint.exporting.findings import Findings
@@ -32,6 +34,7 @@ from drypoint.ir.signature import (
     CallSpec,
     ConstantArgument,
     Constraint,
+    CustomObjArgument,
     GeneratorArgument,
     GraphSignature,
     InputKind,
@@ -98,6 +101,15 @@ class Export:
         if (at := self.tensors.get(id(real))) is None:
             return self.catalogue.port(self.catalogue.entry(real, label)).value
         return self._user_port(at, tuple(map(symbols.general, self.shapes[at])))
+
+    def object_port(self, reference: Any, label: str) -> Value:
+        at = next((at for at, leaf in enumerate(self.given) if leaf is reference), None)
+        if at is None:
+            return self.catalogue.port(self.catalogue.entry(reference, label)).value
+        return self._object_input(at)
+
+    def _object_input(self, at: int) -> Value:
+        return self._ports.setdefault((at, OBJECT), Value(OBJECT, None, self.input_names[at]))
 
     def _user_port(self, at: int, shape: sizes.Shape) -> Value:
         if self.given[at].dtype not in FROM_TORCH:
@@ -178,6 +190,9 @@ class Export:
         if isinstance(self.given[at], torch.Tensor):
             graph.inputs.append(Input(self._user_port(at, shape)))
             return TensorArgument(self.input_names[at])
+        if opaque.is_opaque_reference_type(cls := type(self.given[at])):
+            graph.inputs.append(Input(self._object_input(at)))
+            return CustomObjArgument(self.input_names[at], opaque.get_opaque_type_name(cls))
         if any(sizes.symbols(shape)):
             return SymIntArgument(self.input_names[at], shape[0])
         return ConstantArgument(self.input_names[at], self.given[at])
@@ -199,4 +214,6 @@ class Export:
 
 def _own(leaf: Any) -> Any:
     """A tensor of its own for each argument, so that one that is given twice, or is state too, is a separate input."""
+    if not isinstance(leaf, enum.Enum) and (kind := opaque.kind_of(type(leaf))):
+        return opaque.stand_in(leaf) if kind == opaque.REFERENCE else copy.deepcopy(leaf)
     return leaf.detach().requires_grad_(leaf.requires_grad) if isinstance(leaf, torch.Tensor) else leaf

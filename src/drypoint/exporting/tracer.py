@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
+from drypoint.capture import opaque
 from drypoint.capture.control_flow import taken_apart
 from drypoint.capture.inputs import Input, Inputs, apart
 from drypoint.capture.interpreter import ancestors
@@ -16,7 +18,7 @@ from drypoint.capture.python import kinds
 from drypoint.capture.python.sources import MISSING, Source
 from drypoint.capture.tensors import Cell, Recorded, Unsupported, Window, window_of
 from drypoint.capture.torch_internals import TensorBase
-from drypoint.exporting import changes, modules
+from drypoint.exporting import allowed, changes, modules
 from drypoint.exporting.changes import Change
 from drypoint.exporting.dataless import DatalessTracer
 from drypoint.exporting.graphs import Meanings
@@ -26,7 +28,7 @@ from drypoint.ir import control, edit, sizes
 from drypoint.ir import strides as layout
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, Node, Value, building, cursor, scalar
-from drypoint.ir.signature import Argument, ConstantArgument, ScalarArgument, TensorArgument
+from drypoint.ir.signature import Argument, ConstantArgument, CustomObjArgument, ScalarArgument, TensorArgument
 
 if TYPE_CHECKING:
     from drypoint.exporting.session import Export
@@ -56,6 +58,9 @@ class _Inputs(Inputs):
         order = layout.memory_order(seen.strides) if seen.dense and not real.is_contiguous() else None
         return seen._replace(shape=shape, strides=layout.dense(shape, order))
 
+    def add_object(self, handle: torch.Tensor, holder: Source, name: str) -> Value:
+        return self.tracer.export.object_port(self.tracer.really(opaque.content, handle), name)
+
     def _cell(self, real: torch.Tensor, seen: Window, name: str) -> Cell:
         tracer, source = self.tracer, self.tracer.known[id(real)]
         port = tracer.export.generator if real is self._states.get(id(torch.default_generator)) else None
@@ -83,7 +88,8 @@ class ExportTracer(DatalessTracer):
         self.markers: list[Node] = []
         self.module_calls: dict[str, Any] = {}
         self.call_counts: collections.Counter[str] = collections.Counter()
-        self.restarting = False
+        self.restarting = self.in_allowed_call = False
+        self.allowed_calls: list[allowed.AllowedCall] = []
         self._answers: dict[int, bool] = {}
         self._numbers: dict[Hashable, int] = {}  # equal for values that are computed alike
         self._meaning = Meanings()
@@ -94,6 +100,16 @@ class ExportTracer(DatalessTracer):
     def start_again(self) -> NoReturn:
         self.restarting = self.refusal is None
         self.refuse("what has been found out")
+
+    def start_again_knowing(self, note: Hashable) -> NoReturn:
+        self.notes.add(note)
+        self.start_again()
+
+    def has_learned(self) -> bool:
+        return self.restarting
+
+    def as_one_node(self, name: str, run: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.partial(allowed.record_call, self, name, run)
 
     def require_device(self, device: torch.device) -> None:
         if device.type == "meta" and self.blank_device is None:
@@ -231,7 +247,7 @@ class ExportTracer(DatalessTracer):
         export = self.export
         self.symbols.start()
         leaves = [self._given(number) for number in range(len(export.given))]
-        args, kwargs = export.arguments.tree.unflatten(leaves)
+        args, kwargs = export.arguments.tree.unflatten(leaves, wrap=self.subclasses.wrapped)
         started = export.started is not None and self._is_started()
         unknown = changes.transplant(self, export.later) if started else []
         self.learn(export.function, Source("function", export.label, label="{0!s}"))
@@ -244,6 +260,8 @@ class ExportTracer(DatalessTracer):
         recording = self._outputs(result)
         self._note_changed_arguments((args, kwargs), leaves, result)
         self._mutations(recording.results, started)
+        if self.allowed_calls:
+            allowed.fold(self.graph, self.allowed_calls, self.markers, recording.results.values())
         return recording
 
     def _is_started(self) -> bool:
@@ -261,7 +279,7 @@ class ExportTracer(DatalessTracer):
         return leaf
 
     def _outputs(self, result: Any) -> Recording:
-        leaves, tree = taken_apart(self, result)
+        leaves, tree = taken_apart(self, result, unwrap=True)
         arguments: list[Argument] = []
         values: dict[Hashable, Value] = {}
         for position, leaf in enumerate(leaves):
@@ -269,6 +287,9 @@ class ExportTracer(DatalessTracer):
                 value = self.value(leaf)
                 values[position] = edit.retyped(value, tuple(map(self.symbols.generalised, value.shape)))
                 arguments.append(TensorArgument(""))
+            elif id(leaf) in self.operators.references:
+                values[position] = self.operators.reference(leaf)
+                arguments.append(CustomObjArgument("", opaque.get_opaque_type_name(type(leaf))))
             elif node_of(leaf):
                 values[position] = self.numbers.value(leaf)
                 arguments.append(ScalarArgument(""))
@@ -281,10 +302,10 @@ class ExportTracer(DatalessTracer):
         return Recording(self.graph.nodes, self.markers, tree, arguments, values, self.module_calls)
 
     def _note_changed_arguments(self, given: tuple[Any, Any], leaves: list[Any], result: Any) -> None:
-        returned = set(map(id, taken_apart(self, result)[0]))
+        returned = set(map(id, taken_apart(self, result, unwrap=True)[0]))
         old = iter(leaves)
         for (name, tree), argument in zip(self.export.arguments.by_name.items(), (*given[0], *given[1].values())):
-            before, (after, now) = [next(old) for _ in range(tree.num_leaves)], taken_apart(self, argument)
+            before, (after, now) = [next(old) for _ in range(tree.num_leaves)], taken_apart(self, argument, unwrap=True)
             new = {id(leaf) for leaf in after if type(leaf) is Recorded} - returned
             if new or (len(after) < len(before) and now != tree):
                 self.export.warnings[f"the code changes what the argument {name} holds, and the program will not"] = (

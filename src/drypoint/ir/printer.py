@@ -117,6 +117,8 @@ def call_text(node: Node, operands: list[str]) -> str:
                 return operands[number]
             case ("list", *parts):
                 return f"[{', '.join(map(show, parts))}]"
+            case ("dict", *entries):
+                return "{" + ", ".join(f"{key!r}: {show(part)}" for _, key, part in entries) + "}"
             case ("torch", name):
                 return f"torch.{name}"
             case ("device" | "value", text):

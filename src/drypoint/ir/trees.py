@@ -6,15 +6,17 @@ import collections
 import dataclasses
 import enum
 import functools
+import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from drypoint._errors import InputError
 
 KINDS = ("leaf", "tuple", "list", "dict", "object")
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_OF_WRAPPERS = ("__context__", "__shape__")  # the last attributes in the tree of an `Unwrapped`
 _PLAIN: dict[str, type] = {"tuple": tuple, "list": list, "dict": dict}
 
 
@@ -30,6 +32,35 @@ class Record(dict[Any, Any]):
         if not isinstance(key, int | slice):
             raise KeyError(key)
         return tuple(self.values())[key]
+
+
+class Unwrapped(NamedTuple):
+    """A wrapper tensor subclass, as its `__tensor_flatten__` describes it."""
+
+    cls: Any
+    inner: dict[str, Any]
+    context: Any
+    shape: tuple[Any, ...]
+
+    def wrapped(self, call: Callable[..., Any] = operator.call) -> Any:
+        """It is laid out as the first of its inner tensors that has its rank, or else row-major."""
+        like = next((x for x in self.inner.values() if x.dim() == len(self.shape)), None)
+        order = sorted(range(len(self.shape)), key=lambda axis: _stride_hint(like, axis) or -axis)
+        strides, extent = [1] * len(self.shape), 1
+        for axis in order:
+            strides[axis], extent = extent, extent * self.shape[axis]
+        return call(self.cls.__tensor_unflatten__, self.inner, self.context, self.shape, tuple(strides))
+
+
+_Wrap = Callable[[Unwrapped], Any]
+
+
+def _stride_hint(like: Any, axis: int) -> int:
+    return 0 if like is None or like.is_contiguous() else like.stride(axis) + 1
+
+
+def is_wrapper(value: Any) -> bool:
+    return hasattr(type(value), "__tensor_flatten__") and hasattr(type(value), "__tensor_unflatten__")
 
 
 @dataclass(frozen=True)
@@ -52,6 +83,10 @@ class Tree:
     def num_leaves(self) -> int:
         return 1 if self.kind == "leaf" else sum(child.num_leaves for child in self.children)
 
+    @property
+    def is_wrapper(self) -> bool:
+        return self.attributes[-2:] == _OF_WRAPPERS
+
     @functools.cached_property
     def steps(self) -> tuple[str, ...]:
         """How Python gets from the value to each child."""
@@ -67,14 +102,14 @@ class Tree:
             return [root]
         return [path for child, step in zip(self.children, self.steps) for path in child.paths(root + step)]
 
-    def unflatten(self, leaves: Iterable[Any], classes: bool = True) -> Any:
+    def unflatten(self, leaves: Iterable[Any], classes: bool = True, wrap: _Wrap = Unwrapped.wrapped) -> Any:
         """No constructor is called. Without `classes`, stand-ins take the place of all but the plain containers."""
-        return self._build(iter(leaves), classes)
+        return self._build(iter(leaves), classes, wrap)
 
-    def _build(self, leaves: Iterator[Any], classes: bool) -> Any:
+    def _build(self, leaves: Iterator[Any], classes: bool, wrap: _Wrap) -> Any:
         if self.kind == "leaf":
             return next(leaves)
-        parts = [child._build(leaves, classes) for child in self.children]
+        parts = [child._build(leaves, classes, wrap) for child in self.children]
         split = len(parts) - len(self.attributes)
         items, attributes = parts[:split], dict(zip(self.attributes, parts[split:]))
         cls: Any = (self.cls or _imported(self.name, self.kind)) if classes and self.name else None
@@ -82,6 +117,8 @@ class Tree:
             if self.kind in ("tuple", "list"):
                 return _named_tuple(self.keys)(*items) if self.keys else _PLAIN[self.kind](items)
             return (Record if self.name else dict)(zip((*self.keys, *self.attributes), parts))
+        if self.is_wrapper and hasattr(cls, "__tensor_unflatten__"):
+            return wrap(Unwrapped(cls, dict(zip(self.attributes, parts[:-2])), *parts[-2:]))
         if self.kind == "tuple":
             built = tuple.__new__(cls, items) if _written_in_python(cls) else cls(items)
         else:
@@ -182,6 +219,12 @@ def _split(value: Any) -> tuple[Tree, list[Any]] | None:
         return Tree(cls.__name__), list(value)
     if cls is dict:
         return Tree("dict", keys=tuple(value)), list(value.values())
+    if is_wrapper(value):
+        names, context = value.__tensor_flatten__()
+        value = Unwrapped(cls, {name: getattr(value, name) for name in names}, context, tuple(value.shape))
+    if type(value) is Unwrapped:
+        tree = Tree("object", (), (), (*value.inner, *_OF_WRAPPERS), class_name(value.cls), cls=value.cls)
+        return tree, [*value.inner.values(), value.context, value.shape]
     keys: tuple[Any, ...] = ()
     if issubclass(cls, tuple):
         kind, items, keys = "tuple", list(value), tuple(getattr(cls, "__match_args__", ()))
@@ -215,4 +258,5 @@ def _imported(name: str, kind: str) -> type | None:
     if not isinstance(found, type) or hasattr(found, "__del__") or not issubclass(found, _PLAIN.get(kind, object)):
         return None
     named = kind == "tuple" and hasattr(found, "__match_args__")
+    named = named or (kind == "object" and hasattr(found, "__tensor_unflatten__"))
     return found if named or dataclasses.is_dataclass(found) or found is collections.OrderedDict else None

@@ -7,6 +7,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from drypoint._errors import ArchiveError
+
+VALUE_OBJECT = "value"  # in the place of its class's name, where a signature holds one
 _BUILT_IN: dict[str, Any] = {"inf": math.inf, "nan": math.nan}
 _CONVERSIONS: dict[str, Any] = {"float": float, "complex": complex, "frozenset": frozenset, "set": set}
 
@@ -57,3 +60,19 @@ def rebuilt(text: str, find_type: Callable[[str], type], find_constant: Callable
         return _BUILT_IN[name] if name in _BUILT_IN else find_constant(name)
 
     return build(_parsed(text))
+
+
+def value_in_file(text: str, build: Callable[[str], Any]) -> Any:
+    try:
+        return build(text)
+    except Exception as error:
+        raise ArchiveError(f"the value object {text[:200]} cannot be rebuilt: {error}") from None
+
+
+def texts_in(arguments: Any) -> list[str]:
+    """Those of the value objects in the `Arguments` of a call."""
+    if not isinstance(arguments, tuple):
+        return []
+    if len(arguments) == 2 and arguments[0] == "value" and isinstance(arguments[1], str):
+        return [arguments[1]]
+    return [text for part in arguments for text in texts_in(part)]

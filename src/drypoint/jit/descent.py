@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from drypoint.capture import torch_internals
+from drypoint.capture import regions, torch_internals
 from drypoint.capture.python.hooks import active
 from drypoint.capture.python.instrument import instrumented
 from drypoint.capture.python.tracer import DISABLING
@@ -66,6 +66,13 @@ class Family:
             children[key] = children[key][0], self.make(name)
         return children[key][1]
 
+    def _strict_child(self, function: Any) -> Dispatcher:
+        """It is recorded from its first call on, and may not fall back on Python."""
+        child = self.child(function, None, function.__qualname__) or self.child(function, None, function.__qualname__)
+        child = child or self.make(function.__qualname__)
+        child.options = child.options._replace(fullgraph=True)
+        return child
+
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], broken: Collection[CodeType]) -> Any:
         """`broken` is the code that was running when the recording was refused."""
         outer, active.descend = active.descend, functools.partial(self._callee, broken)
@@ -81,6 +88,8 @@ class Family:
             if vars(function).get("_drypoint_disable") is False:
                 inner = lightly(vars(function)["__wrapped__"])
                 return MethodType(inner, callee.__self__) if type(callee) is MethodType else inner
+            if code is regions.STRICT:
+                return functools.partial(_call, self._strict_child(function), callee)
             if not _is_entered(module) or code.co_flags & _SUSPENDS or not DISABLING.isdisjoint(function.__dict__):
                 return callee
             comprehension = code.co_varnames[:1] == (".0",)  # its argument is an iterator, which it advances unseen

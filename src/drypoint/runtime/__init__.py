@@ -11,6 +11,7 @@ from drypoint.runtime import archive as _archive
 from drypoint.runtime import code as _code
 from drypoint.runtime import elf as _elf
 from drypoint.runtime import threads as _threads
+from drypoint.runtime import values as _values
 from drypoint.runtime.model import Model
 
 __all__ = ["ArchiveError", "InputError", "Model", "load"]
@@ -46,7 +47,7 @@ def load(
         raise ValueError(f"threads must be from 1 to {_MAX_THREADS}, not {threads!r}")
     with _archive.naming(file):
         opened = _archive.Archive(file, verify)
-        interface = opened.interface()
+        interface = opened.interface(_values.Values(objects or {}).revive)
         try:
             _elf.require_support()
             if not rebuild and (entry := _code.best_entry(opened)):

@@ -20,7 +20,8 @@ from drypoint.runtime.code import Code
 from drypoint.runtime.executable import Executable
 from drypoint.runtime.failures import failure
 from drypoint.runtime.generator import seeded_state
-from drypoint.runtime.operators import Host, Operators, bind_operators
+from drypoint.runtime.operators import Host, Operators, bind_operators, bind_values
+from drypoint.runtime.values import Values
 
 
 class Model:
@@ -44,6 +45,7 @@ class Model:
         self._interface, self._threads, self._pool_code, self._seed = interface, threads, pool_code, 0
         self._checker = InputChecker(code.ports, interface)
         self._operators = bind_operators(code.plan, operators)
+        self._values = bind_values(code.plan, Values(objects))
         self._specs, self._dtypes = interface.signature.ports, [port.value.dtype for port in code.ports.inputs]
         self._given = [number for number, spec in enumerate(self._specs) if spec.kind is InputKind.USER_INPUT]
         self._mutated = {number for number, port in enumerate(code.ports.inputs) if port.value in code.ports.mutations}
@@ -115,7 +117,7 @@ class Model:
             outputs[number] = np.empty(shape(sizes), dtype)
             addresses[len(self._specs) + number] = address_of(outputs[number])
         executable, turn = self._executable, self._turn()
-        host = Host(executable.plan, self._operators, outputs, objects) if self._pauses else None
+        host = Host(executable.plan, self._operators, self._values, outputs, objects) if self._pauses else None
         if self._stateful:
             with turn:
                 status = executable.run(addresses, self._threads, sizes, host)

@@ -13,6 +13,7 @@ from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import TensorType
 from drypoint.ir.plan import HostStep, Plan
 from drypoint.ir.sizes import Sym, Symbol
+from drypoint.ir.value_text import texts_in
 from drypoint.runtime.arrays import RAW, adopt, from_raw, to_raw
 
 Operators = Mapping[str, Callable[..., Any]]
@@ -44,6 +45,12 @@ def bind_operators(plan: Plan, given: Operators) -> Operators:
     return {target: known[operator_name(target)] for target in needed}
 
 
+def bind_values(plan: Plan, rebuild: Callable[[str], Any]) -> Mapping[str, Any]:
+    """The value objects that operators are given, by their texts."""
+    calls = [step.attrs["arguments"] for step in plan.steps if isinstance(step, HostStep)]
+    return {text: rebuild(text) for arguments in calls for text in texts_in(arguments)}
+
+
 def _values(shape: Iterable[Any], sizes: Mapping[str, int]) -> tuple[int, ...]:
     return tuple(symbolic.evaluate(size, lambda symbol: sizes[symbol.name]) for size in shape)
 
@@ -68,7 +75,10 @@ def _flattened(result: Any) -> Iterator[Any]:
 class Host:
     """For one call. An operand of `DType.obj` holds a position in `objects`."""
 
-    def __init__(self, plan: Plan, operators: Operators, outputs: list[Any], objects: list[Any]) -> None:
+    def __init__(
+        self, plan: Plan, operators: Operators, values: Mapping[str, Any], outputs: list[Any], objects: list[Any]
+    ) -> None:
+        self._value_objects = values
         self._plan, self._operators, self._outputs, self._objects = plan, operators, outputs, objects
         self._results: dict[tuple[int, ...], list[np.ndarray]] = {}
 
@@ -95,6 +105,8 @@ class Host:
                     return [revive(part) for part in parts]
                 case ("complex", real, imaginary):
                     return complex(real, imaginary)
+                case ("value", text):
+                    return self._value_objects[text]
                 case (_, text):  # a dtype, a layout or a device, by its name
                     return text
             return _values([argument], sizes)[0] if isinstance(argument, Sym) else argument
@@ -103,6 +115,7 @@ class Host:
         result = function(*map(revive, arguments.positional), **{key: revive(value) for key, value in arguments.named})
         written = [operands[number] for number in arguments.written]
         results = written + [part for part in _flattened(result) if not any(part is other for other in written)]
+        results += operands[-1:] * arguments.seeded  # here an operator has no share in the program's random numbers
         types, layouts = step.attrs["results"], step.attrs["strides"][len(operands) :]
         if len(results) != len(types):
             raise RuntimeError(f"{name} gave {len(results) - len(written)} results, not {len(types) - len(written)}")

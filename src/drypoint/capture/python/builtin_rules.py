@@ -158,7 +158,7 @@ def _construct(t: Tracer, call: Any, cls: Any, /, *args: Any, **kwargs: Any) -> 
     if t.lookup(cls, "__del__") is not MISSING:
         t.refuse(f"making a {cls.__name__}, which has __del__,")
     instance = t.call(t.bind(t.lookup(cls, "__new__"), MISSING, cls, "__new__"), cls, *args, **kwargs)
-    if cls in kinds.mro(type(instance)):
+    if cls in kinds.mro(t.class_of(instance)):
         t.call(t.special(instance, "__init__"), *args, **kwargs)
     return instance
 

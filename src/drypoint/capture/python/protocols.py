@@ -205,6 +205,8 @@ class Protocols(Attributes):
             return value
         method = self.special(owner, "__getitem__")
         if method is MISSING and issubclass(type(owner), type):
+            if kinds.class_dict(owner).get("__module__") == "collections.abc":  # an annotation, which may hold a list
+                return self.unwatched(operator.getitem, owner, self.inspected(key, identity=False))
             return self.query(operator.getitem, owner, key)
         return owner[key] if method is MISSING else self.call(method, key)
 
@@ -306,6 +308,9 @@ class Protocols(Attributes):
     def manager(self, value: Any) -> Any:
         enter, leave = self.special(value, "__enter__"), self.special(value, "__exit__")
         return value if enter is MISSING or leave is MISSING else _Manager(self.callee(enter), self.callee(leave))
+
+    def unwatched(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
 
     def query(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError

@@ -32,7 +32,12 @@ DISABLING: set[str] = {"_drypoint_disable"}  # attributes that keep a function f
 PURE_CODE: set[int] = set()  # ids of code that may run unseen: rules, and what depends on identity alone
 
 _OWN_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_OWN_MODULES = ("drypoint.capture.", "drypoint.ir.", "namedtuple_")  # with the methods generated for their classes
+_OWN_MODULES = (
+    "drypoint.capture.",
+    "drypoint.ir.",
+    "drypoint._errors",
+    "namedtuple_",
+)  # with the methods generated for their classes
 
 
 def rule(*functions: Any) -> Callable[[Rule], Rule]:
