@@ -269,7 +269,7 @@ class _Custom(torch.autograd.Function):
         return None, *ctx.application.backward(ctx.saved_tensors, tangents)
 
 
-@rule(vars(torch.autograd.Function)["apply"].__func__)
+@rule(torch_internals.apply_function)
 def apply_function(t: TorchTracer, _: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     if kwargs:
         t.refuse(f"keyword arguments to {cls.__name__}.apply")

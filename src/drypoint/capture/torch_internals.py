@@ -27,6 +27,8 @@ InferenceMode = _C._InferenceMode
 set_grad_enabled = _C._set_grad_enabled
 keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 group_tensors = _C._group_tensors_by_device_and_dtype
+_apply = vars(torch.autograd.Function)["apply"]
+apply_function = getattr(_apply, "__func__", _apply)  # in C from torch 2.14 on
 infer_size = _C._infer_size
 make_subclass = torch.Tensor._make_subclass
 check = torch._check
@@ -66,6 +68,10 @@ ANNOTATIONS = (
 )
 HIDDEN_FROM_DYNAMO = ("torch._compile", "_disable_dynamo.<locals>.inner")
 REGISTRIES = ("_parameters", "_buffers", "_modules")  # where a module looks for an attribute, in order
+ATTENTION_SETTINGS = [  # which kernels attention may use: each getter, with its setter
+    (getattr(_C, f"_get_{name}_sdp_enabled"), getattr(_C, f"_set_sdp_use_{name}"))
+    for name in ("cudnn", "flash", "mem_efficient", "math", "overrideable")
+]
 DISABLED = "_torchdynamo_disable"  # the attribute that `torch.compiler.disable` gives a function
 CALL_WRAPPERS = ("torch.nn.modules.module", "torch.utils._contextlib", "torch.amp.autocast_mode")
 QUERY_PREFIXES = ("_get_", "_is_", "_has_", "is_", "get_", "_cuda_is", "_cuda_getDeviceCount", "_accelerator_getAcc")

@@ -100,6 +100,15 @@ def descriptor_of(method: Any) -> Any:
     return None
 
 
+def class_method_of(method: Any) -> Any:
+    """The unbound form of a C method that is bound to a class, or `method` itself."""
+    owner = getattr(method, "__self__", None)
+    for cls in mro(owner) if issubclass(type(owner), type) else ():
+        if type(found := _class_dict(cls).get(method.__name__)) is types.ClassMethodDescriptorType:
+            return found
+    return method
+
+
 def is_mutable_class(cls: type) -> bool:
     return not _flags(cls) & _IMMUTABLE_TYPE
 

@@ -229,6 +229,8 @@ class Tracer(Protocols):
         if kind in C_CALLABLES:
             if kinds.is_bound(function):
                 return functools.partial(self.callee(kinds.descriptor_of(function)), function.__self__)
+            if id(descriptor := kinds.class_method_of(function)) in RULES:
+                return functools.partial(self.callee(descriptor), function.__self__)
             return self.native(function)
         if function is super or function is None:  # `super()` reads its caller's frame
             return function
