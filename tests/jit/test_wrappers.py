@@ -246,3 +246,16 @@ def test_an_unknown_cpu_is_named(monkeypatch, x):
     monkeypatch.setenv("DRYPOINT_CPU", "z80")
     with pytest.raises(ValueError, match="z80 is not a known CPU"):
         assert_compiles(torch.sin, x)
+
+
+def test_a_torch_without_a_name_that_we_need_warns_once_and_runs_eagerly():
+    code = """
+        import warnings, torch, drypoint
+        del torch._C._AutoDispatchBelowAutograd
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            print([drypoint.compile(torch.neg)(torch.ones(())).item() for _ in range(2)])
+        print([str(warning.message) for warning in caught])
+    """
+    results, messages = run_python(code).splitlines()
+    assert results == "[-1.0, -1.0]" and messages.count("_AutoDispatchBelowAutograd") == 1

@@ -68,10 +68,6 @@ ANNOTATIONS = (
 )
 HIDDEN_FROM_DYNAMO = ("torch._compile", "_disable_dynamo.<locals>.inner")
 REGISTRIES = ("_parameters", "_buffers", "_modules")  # where a module looks for an attribute, in order
-ATTENTION_SETTINGS = [  # which kernels attention may use: each getter, with its setter
-    (getattr(_C, f"_get_{name}_sdp_enabled"), getattr(_C, f"_set_sdp_use_{name}"))
-    for name in ("cudnn", "flash", "mem_efficient", "math", "overrideable")
-]
 DISABLED = "_torchdynamo_disable"  # the attribute that `torch.compiler.disable` gives a function
 CALL_WRAPPERS = ("torch.nn.modules.module", "torch.utils._contextlib", "torch.amp.autocast_mode")
 QUERY_PREFIXES = ("_get_", "_is_", "_has_", "is_", "get_", "_cuda_is", "_cuda_getDeviceCount", "_accelerator_getAcc")

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend
 
 from drypoint.capture import custom_rules, torch_internals
 from drypoint.capture.lowering import COMPOSITES
@@ -356,7 +355,7 @@ def _setting(getter: Any, setter: Any, default: tuple[str, ...] = ()) -> None:
 _setting(torch.is_autocast_enabled, torch.set_autocast_enabled, ("cuda",))
 _setting(torch.get_autocast_dtype, torch.set_autocast_dtype)
 _setting(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled)
-for _getter, _setter in (*torch_internals.BACKEND_SETTINGS, *torch_internals.ATTENTION_SETTINGS):
+for _getter, _setter in torch_internals.BACKEND_SETTINGS:
     _setting(_getter, _setter)
 rule(torch.clear_autocast_cache)(builtin_rules.reads)
 rule(torch_internals.set_grad_enabled, torch.get_default_dtype)(builtin_rules.reads)
@@ -432,8 +431,6 @@ NAMED[torch_internals.HIDDEN_FROM_DYNAMO] = _unwrapped
 PURE_CODE.add(id(torch.Tensor.__hash__.__code__))
 kinds.SCALARS.update((torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo))
 kinds.PINNED.update((torch_internals.OpOverload, torch_internals.OpOverloadPacket))
-kinds.PINNED.add(SDPBackend)
-rule(*(vars(SDPBackend)[name].__func__ for name in ("__eq__", "__ne__", "__hash__", "__int__")))(builtin_rules.reads)
 protocols.TRANSPARENT.update((TensorBase, torch.Generator))
 container_rules.declare_tuple(torch.Size)
 rule(*torch_internals.HARMLESS)(_harmless)

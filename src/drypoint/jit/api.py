@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from drypoint.jit.report import Report
 
 F = TypeVar("F", bound=Callable[..., Any])
-_noticed: list[bool] = []
+_noticed: set[str] = set()  # what has been warned of
 
 
 class _Settings(TypedDict, total=False):
@@ -63,17 +63,24 @@ def compile(  # type: ignore[misc]
     for name, value in flags.items():
         if not isinstance(value, bool) and (name, value) != ("dynamic", None):
             raise TypeError(f"drypoint.compile: {name} must be True or False, not {value!r}")
-    if any(value is not None for value in (mode, backend, options)) and not _noticed:
-        _noticed.append(True)
+    if any(value is not None for value in (mode, backend, options)) and "options" not in _noticed:
+        _noticed.add("options")
         warnings.warn("drypoint: mode, backend and options are torch.compile's, and have no effect here", stacklevel=2)
     if f is None:
         return functools.partial(compile, fullgraph=fullgraph, dynamic=dynamic, freeze=freeze, disable=disable)
     if (disable or _turned_off()) and callable(f):
         return f
-    with _collector.paused():
-        from drypoint.capture.recording import Options
-        from drypoint.jit.wrappers import wrap
-
+    try:
+        with _collector.paused():
+            from drypoint.capture.recording import Options
+            from drypoint.jit.wrappers import wrap
+    except (AttributeError, ImportError, OSError) as error:  # a torch that has moved a private name, or no LLVM
+        if "torch" not in sys.modules or not callable(f):
+            raise
+        if str(error) not in _noticed:
+            _noticed.add(str(error))
+            warnings.warn(f"drypoint: running eagerly, because it cannot start here: {error}", RuntimeWarning, 2)
+        return f
     return wrap(f, Options(fullgraph, dynamic, freeze))
 
 
