@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from drypoint._errors import CaptureError
+from drypoint.capture import torch_internals
 from drypoint.capture.python import kinds
 from drypoint.capture.python.hooks import Abandoned
 from drypoint.capture.python.tracer import NAMED, rule
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from drypoint.capture.torch_tracer import TorchTracer
 
 ALLOWED = "_drypoint_allowed"  # the attribute of a function or a class that is allowed in the graph
-APPLY = vars(torch.autograd.Function)["apply"].__func__
+APPLY = torch_internals.apply_function
 _CONSTRUCTORS = ("__new__", "__init__")
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
-from drypoint.capture import opaque
+from drypoint.capture import opaque, torch_internals
 from drypoint.capture.control_flow import taken_apart
 from drypoint.capture.inputs import Input, Inputs, apart
 from drypoint.capture.interpreter import ancestors
@@ -37,7 +37,7 @@ _BACKWARD = {id(torch.autograd.backward), id(torch.autograd.grad)}
 _HISTORY = _BACKWARD | {
     id(function)
     for function in (
-        vars(torch.autograd.Function)["apply"].__func__,
+        torch_internals.apply_function,
         torch.Tensor.register_hook,
         TensorBase.retain_grad,
     )
