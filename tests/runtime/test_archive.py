@@ -172,6 +172,26 @@ def test_rebuild_and_load_use_none_of_the_code(archive):
         assert_right(resealed(members))
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "y = slice table, axis=0, size=n, start=2, step=1",
+        "y = slice table, axis=0, size=n, start=3, step=-1",
+        "y = strided table, offset=0, shape=(2,), strides=(n + 1,)",
+        "y = update table, x, offset=2, strides=(1,)",
+        "y = pad x, high=(4 - n,), low=(0,), value=0",
+        "y = iota size=4 - n",
+    ],
+)
+def test_rebuilt_code_stays_inside_its_tensors(line):
+    text = f"graph f(table: f32[6], x: f32[n]) where 1 <= n:\n {line}\n return y"
+    edited = saved(programs.program_of(text, {"table": torch.arange(6.0)}), targets=[])
+    model, x = runtime.load(io.BytesIO(edited), rebuild=True), np.ones(4, np.float32)
+    np.testing.assert_equal(model(x), runtime.load(io.BytesIO(edited))(x))
+    with pytest.raises((RuntimeError, ValueError), match=r"reaches outside a tensor|negative dimensions"):
+        model(np.ones(5, np.float32))
+
+
 def changed(name, change, seal=zipped, **options):
     def damage(archive):
         members = members_of(archive)
