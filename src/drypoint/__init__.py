@@ -27,7 +27,7 @@ if _t.TYPE_CHECKING:
     from drypoint.exporting.saving import load, save
     from drypoint.exporting.unflatten import unflatten
     from drypoint.ir.signature import InputKind, OutputKind
-    from drypoint.jit.api import check, compile, disable, explain, reset
+    from drypoint.jit.api import check, compile, disable, explain, mark_static_address, reset
 
 _MODULES = {
     "capture.control_flow": "cond map while_loop",
@@ -41,7 +41,7 @@ _MODULES = {
     "exporting.saving": "load save",
     "exporting.unflatten": "unflatten",
     "ir.signature": "InputKind OutputKind",
-    "jit.api": "check compile disable explain reset",
+    "jit.api": "check compile disable explain mark_static_address reset",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
@@ -70,6 +70,7 @@ __all__ = [
     "is_opaque_value_type",
     "load",
     "map",
+    "mark_static_address",
     "mark_strict",
     "register_meta",
     "register_opaque_type",

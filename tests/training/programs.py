@@ -12,7 +12,7 @@ def follows_eager(program, recordings, calls=1, breaks=(), torch_ops=(), toleran
     """`program(compile)` yields what is to be compared. Gives the reports of what it compiled.
 
     Over those, it must take so many `recordings`, make at least so many compiled `calls`, break only for causes that
-    contain one of `breaks`, and leave exactly `torch_ops` to torch.
+    contain one of `breaks`, and leave exactly `torch_ops` to torch. None stands for any.
     """
     compiled = []
 
@@ -31,7 +31,7 @@ def follows_eager(program, recordings, calls=1, breaks=(), torch_ops=(), toleran
     causes = [str(cause) for report in reports for cause in report.graph_breaks]
     assert all(any(part in cause for part in breaks) for cause in causes), text
     assert all(any(part in cause for cause in causes) for part in breaks), text
-    assert {name for report in reports for name in report.torch_ops} == set(torch_ops), text
+    assert torch_ops is None or {name for report in reports for name in report.torch_ops} == set(torch_ops), text
     assert sum(report.compiled_calls for report in reports) >= calls, text
     assert recordings is None or sum(report.recordings for report in reports) == recordings, text
     return reports

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from drypoint.capture.torch_tracer import TorchTracer
 
 # Operators that write to these arguments in training (their sixth argument), though their schemas do not say so.
-_UNDECLARED_WRITES = {"native_batch_norm": (3, 4)}
+_UNDECLARED_WRITES = dict.fromkeys(("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"), (3, 4))
 
 
 class Operator(NamedTuple):

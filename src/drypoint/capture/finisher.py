@@ -41,6 +41,7 @@ class Recording:
     other_mode: frozenset[int]
     stateful: bool
     differentiable: Differentiable | None
+    device: torch.device | None = None  # the accelerator, if it uses one
 
 
 def _view(base: torch.Tensor, shape: Any, strides: Any, shift: int, history: str) -> torch.Tensor:

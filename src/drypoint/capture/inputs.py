@@ -138,7 +138,8 @@ class Inputs:
                 return tracer.tape.random_state
             tracer.pin(generator)
             tracer.operators.drawing()
-        tracer.require_device(generator.device)
+        if generator.device.type != "cpu":
+            raise Unsupported(f"drawing from a generator on {generator.device.type}")
         if id(generator) not in tracer.known:
             if id(generator) not in self._own_states:
                 start = tracer.recorder.constant(tracer.really(generator_state, generator))
@@ -179,6 +180,10 @@ class Inputs:
         tracer = self.tracer
         tracer.guard("{0}.is_cpu is {1}", source, real.is_cpu)
         tracer.require_device(real.device)
+        if not real.is_cpu:
+            tracer.guard("{0}.device == {1}", source, real.device)
+        if torch_internals.static_mark(real) == "guarded":
+            tracer.guard("{0}.data_ptr() == {1}", source, real.data_ptr(), label="{0} is at its static address")
         tracer.guard("{0}.dtype is {1}", source, real.dtype)
         if real.layout is not torch.strided or real.is_nested or real.is_conj() or real.is_neg():
             kind = (real.layout, real.is_nested, real.is_conj(), real.is_neg())

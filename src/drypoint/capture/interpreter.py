@@ -33,11 +33,14 @@ def run_graph(graph: Graph, inputs: Sequence[Any], symbols: dict[str, int]) -> l
     return [values[value] for value in graph.results()]
 
 
-def run_nodes(nodes: Sequence[Node], values: dict[Value, Any], symbols: dict[str, int], kept: Container[Value]) -> None:
+def run_nodes(
+    nodes: Sequence[Node], values: dict[Value, Any], symbols: dict[str, int], kept: Container[Value], run: Any = None
+) -> None:
     """Results go into `values`. Those that are not `kept` leave it again after their last use."""
+    run = run or run_node
     uses = Counter(value for node in nodes for value in node.inputs)
     for node in nodes:
-        values.update(zip(node.outputs, run_node(node, [values[value] for value in node.inputs], symbols)))
+        values.update(zip(node.outputs, run(node, [values[value] for value in node.inputs], symbols)))
         uses.subtract(node.inputs)
         for value in (*node.inputs, *node.outputs):
             if not uses[value] and value.node is not None and value not in kept:

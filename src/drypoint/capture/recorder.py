@@ -87,6 +87,9 @@ class Recorder(torch_internals.DispatchMode):
         """A tensor that the call made from Python's values."""
         seen = window_of(real)
         self.tracer.require_device(seen.device)
+        if not real.is_cpu and seen.device == self.tracer.device:
+            on_host = self.constant(self.tracer.really(real.cpu))
+            return self.dispatch(aten._to_copy.default, (on_host,), {"device": seen.device})
         return self.tensor(self.tracer.really(literal, real), probes.like(seen, seen.shape))
 
     def become(self, tensor: Recorded, other: Recorded) -> Recorded:
@@ -275,7 +278,7 @@ def literal(real: torch.Tensor) -> Value:
     dtype, shape = window_of(real).type
     if real.numel() == 1 and dtype in COMPUTED:
         return ops.full(value=real.item(), shape=shape, dtype=dtype)
-    real = real.detach().resolve_conj().resolve_neg().contiguous()
+    real = real.detach().resolve_conj().resolve_neg().contiguous().cpu()
     return ops.constant(data=ctypes.string_at(real.data_ptr(), real.nbytes), shape=shape, dtype=dtype)
 
 

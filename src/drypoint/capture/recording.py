@@ -13,7 +13,9 @@ from drypoint import _collector
 from drypoint.capture import (  # noqa: F401
     autograd_rules,
     checkpoints,
+    collectives,
     control_flow,
+    devices,
     idiom_rules,
     numpy_rules,
     random_rules,
@@ -118,14 +120,20 @@ def record(
         left = any(getter(*key) != old for (getter, *key), (_, old) in tracer.settings.items())
         if left or tracer.inference != inference or any(tracer.pending.values()):
             tracer.refuse("leaving a mode of torch's, or a context variable, changed")
-        return Finisher(tracer, inference).finish(result, options.freeze)
+        recording = Finisher(tracer, inference).finish(result, options.freeze)
+        if tracer.device:
+            devices.close(tracer, recording.differentiable)
+            recording.device = tracer.device
+        return recording
 
     try:
         for count in range(_RESTARTS + 2):
             tracer = TorchTracer(Graph(name), knowledge, history, options.dynamic)
             tracer.budget = math.inf if options.fullgraph else BUDGET
+            tracer.accelerators = devices.ACCELERATORS
             try:
-                outcome = attempt(tracer, work)
+                with devices.undoing_draws(always=True):
+                    outcome = attempt(tracer, work)
                 learned, speculated = tracer.symbols.learned, tracer.speculated or bool(tracer.symbols.values)
             finally:
                 history.work += 0 if options.fullgraph else BUDGET - tracer.budget

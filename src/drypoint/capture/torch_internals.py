@@ -203,6 +203,18 @@ def version(tensor: torch.Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
+def versions(tensors: Any) -> list[int]:
+    try:
+        return [*map(counted_version, tensors)]
+    except RuntimeError:
+        return [*map(version, tensors)]
+
+
+def bare_apply(function: Any) -> Any:
+    """The `apply` of an autograd Function, without the Python that serves function transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def identity(generator: Any) -> int:
     return generator._cdata
 
@@ -434,3 +446,21 @@ def returns_alias(op: Any) -> bool:
 
 
 ITEM = torch.ops.aten._local_scalar_dense.default
+# Static addresses, and collectives
+
+STATIC_MARK = "_dynamo_static_input_type"  # the attribute that `mark_static_address` sets: "guarded" or "unguarded"
+
+
+def static_mark(tensor: torch.Tensor) -> str | None:
+    return vars(tensor).get(STATIC_MARK)
+
+
+def process_group(name: str) -> Any:
+    return _C._distributed_c10d._resolve_process_group(name)
+
+
+def finished_work(result: Any) -> Any:
+    """What a collective operator gives beside its tensors, once it is over."""
+    future: Any = torch.futures.Future()
+    future.set_result(result)
+    return _C._distributed_c10d._create_work_from_future(future).boxed()

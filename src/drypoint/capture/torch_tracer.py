@@ -45,6 +45,8 @@ class TorchTracer(Tracer):
     library = os.path.dirname(torch.__file__) + os.sep
     faults = (Unsupported, IRError)
     exports = False  # whether the graph will stand alone, with none of the program's Python to fall back on
+    accelerators: frozenset[str] = frozenset()  # the types of device, beside the CPU, that a tensor may be on
+    device: torch.device | None = None  # the one accelerator that the call uses
     blank_device: torch.device | None = None  # where probes run, if not on their operands' device
 
     def __init__(self, graph: Graph, knowledge: Knowledge, history: History, dynamic: bool | None = None) -> None:
@@ -82,6 +84,7 @@ class TorchTracer(Tracer):
             torch_internals.outside_inference_mode(),
             torch_internals.without_saving_hooks(),
             torch.set_grad_enabled(grad),
+            torch.autograd.set_multithreading_enabled(False),  # or a device's backward pass has a thread of its own
         ):
             assumptions.current.oracle, cursor.location = self.symbols, None
             torch_internals.push_mode(self.recorder)
@@ -123,7 +126,9 @@ class TorchTracer(Tracer):
     # Devices, and operators that are not torch's own
 
     def require_device(self, device: torch.device) -> None:
-        if device.type != "cpu" and device != self.blank_device:
+        if device.type in self.accelerators and self.device in (None, device):
+            self.device = device
+        elif device.type != "cpu" and device != self.blank_device:
             raise Unsupported(f"a tensor on {device.type}")
 
     def shown_device(self, device: torch.device) -> torch.device:

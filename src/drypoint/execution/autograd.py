@@ -1,6 +1,8 @@
 """Give a compiled call's results a gradient history whose backward pass is native code too."""
 
-from collections.abc import Sequence
+import itertools
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,41 +16,48 @@ from drypoint.capture.interpreter import ancestors, run_graph, run_nodes
 from drypoint.execution.native import Failure, Native
 from drypoint.ir import edit, sizes
 from drypoint.ir import strides as layout
-from drypoint.ir.graph import Graph, Value
+from drypoint.ir.graph import Value
 from drypoint.ir.printer import print_graph
 
 _Tensors = Sequence[Any]
+_Shortcuts = Callable[[Native], Any]  # gives a function that runs a built graph with no Python in between, or None
+_LAYOUT = "compile the code that uses the result as well: a sum or a transpose lays its gradient out differently."
 _EXCLUDE = "Exclude the call from compilation with drypoint.disable."
 
 
 class Link:
     """The backward pass of one recording. A stage's code is generated for each set of results that gets gradients."""
 
-    def __init__(self, recorded: Differentiable, forward: Native) -> None:
-        self.forward = forward
+    def __init__(self, recorded: Differentiable, forward: Native, make_shortcut: _Shortcuts) -> None:
+        self.forward, self._make_shortcut = forward, make_shortcut
         self.natives: dict[str, Native] = {}  # by their text, so that the stages of like layers share one
         self._parts: dict[tuple[int, ...], _Part] = {}
         first = len(recorded.leaves)
         places = {value: at for at, value in enumerate(recorded.values, first + len(recorded.results))}
         self.inputs = {value: at for value, at in places.items() if value.node is None}
+        self._pick_inputs = _picker([*self.inputs.values()])
         self._stages = [
             (
                 stage,
-                [key if key >= 0 else first + ~key for key in stage.grads],
-                [places[value] for value in stage.saved],
-                [first + number for number in stage.seeds],
+                _picker([key if key >= 0 else first + ~key for key in stage.grads]),
+                _picker([places[value] for value in stage.saved]),
+                _picker([first + number for number in stage.seeds]),
             )
             for stage in recorded.stages
         ]
 
     def __call__(self, recorded: Differentiable, tensors: _Tensors, symbols: dict[str, int]) -> None:
-        inputs = _Versioned([tensors[at] for at in self.inputs.values()])
-        with torch.enable_grad():
-            for stage, *places in self._stages:
-                edges, saved, results = ([tensors[at] for at in part] for part in places)
-                anchor = () if edges else (torch.empty(0, requires_grad=True),)
+        inputs, was_on = _Versioned(self._pick_inputs(tensors)), torch.is_grad_enabled()
+        try:
+            torch_internals.set_grad_enabled(True)
+            for stage, pick_edges, pick_saved, pick_results in self._stages:
+                edges = pick_edges(tensors)
                 share = _Pass(self, recorded, stage, symbols, (inputs, _Versioned(edges)))
-                CompiledFunction.apply((share, saved, results), *edges, *anchor)
+                _apply(
+                    (share, pick_saved(tensors), pick_results(tensors)), *edges or [torch.empty(0, requires_grad=True)]
+                )
+        finally:
+            torch_internals.set_grad_enabled(was_on)
 
     def part(self, recorded: Differentiable, stage: Stage, results: tuple[int, ...]) -> "_Part":
         if results not in self._parts:
@@ -63,17 +72,18 @@ class Link:
             used = edit.used_symbols(graph)
             graph.symbols = sorted((symbol for symbol in used if symbol.name not in recorded.own_symbols), key=repr)
             native = self.natives.setdefault(print_graph(graph), self.forward.like(graph))
-            self._parts[results] = _Part(native, graph, stage, keys, saved)
+            self._parts[results] = _Part(native, stage, keys, saved, self._make_shortcut)
         return self._parts[results]
 
 
 class _Part:
     """The code of a stage, given the gradients of some of its results."""
 
-    def __init__(self, native: Native, graph: Graph, stage: Stage, keys: list[int], saved: list[Value]) -> None:
-        self.native = native
+    def __init__(self, native: Native, stage: Stage, keys: list[int], saved: list[Value], make: _Shortcuts) -> None:
+        self.native, self._make_shortcut, graph = native, make, native.graph
+        self._shortcut: Any = None
         outputs, places = {key: at for at, key in enumerate(keys)}, {value: at for at, value in enumerate(stage.saved)}
-        self.outputs, self.saved = [*map(outputs.get, stage.grads)], [places[value] for value in saved]
+        self.outputs, self._pick = [*map(outputs.get, stage.grads)], _picker([places[value] for value in saved])
         shapes = [
             (value.shape, layout.dense(value.shape) if given is None else given) for value, given, _ in graph.inputs
         ]
@@ -81,28 +91,49 @@ class _Part:
         self._shapes = sizes.evaluator(tuple(size for shape, _ in shapes for size in shape))
         self._strides = sizes.evaluator(tuple(step for _, strides in shapes for step in strides))
 
-    def run(self, inputs: _Tensors, symbols: dict[str, int]) -> list[Any]:
+    def run(self, tangents: _Tensors, saved: _Tensors, symbols: dict[str, int]) -> list[Any]:
+        inputs = (*[self._spread(x) if x.is_sparse or 0 in x.stride() else x for x in tangents], *self._pick(saved))
+        if self._shortcut and type(outcome := self._shortcut(None, inputs, symbols)) is tuple:
+            return outcome[0]
         shapes, dtypes = tuple([size for x in inputs for size in x.shape]), [x.dtype for x in inputs]
         if (shapes, dtypes) != (self._shapes(symbols), self._dtypes):
             raise RuntimeError("a tensor that a compiled call has saved now has another shape or dtype")
-        if not torch_internals.modes()[-1] and all(map(self.native.can_read, inputs)):
-            try:
-                if tuple([step for x in inputs for step in x.stride()]) == self._strides(symbols):
-                    return self.native.run([x.data_ptr() for x in inputs], dict(symbols), inputs)
-                return self.native.run_on(inputs, dict(symbols))
-            except Failure:
-                pass
-        return run_graph(self.native.graph, inputs, dict(symbols))
+        if torch_internals.modes()[-1] or not all(map(self.native.can_read, inputs)):
+            return run_graph(self.native.graph, inputs, dict(symbols))
+        wanted = iter(self._strides(symbols))
+        for x in inputs:
+            if not layout.same(x.shape, x.stride(), tuple(itertools.islice(wanted, x.dim()))):
+                self._note_copy(x)
+        try:
+            outputs = self.native.run_on(inputs, dict(symbols))
+        except Failure:
+            return run_graph(self.native.graph, inputs, dict(symbols))
+        self._shortcut = self._shortcut or self._make_shortcut(self.native)
+        return outputs
+
+    def _spread(self, tangent: torch.Tensor) -> torch.Tensor:
+        """The gradient that a sum gives is one number, expanded."""
+        if (spread := (tangent.to_dense() if tangent.is_sparse else tangent.contiguous())) is not tangent:
+            self._note_copy(tangent)
+        return spread
+
+    def _note_copy(self, tensor: torch.Tensor) -> None:
+        axes = f"{tensor.dim()}-dimensional"
+        self.native.notes[f"copies a {axes} gradient in its backward pass, because of its strides"] = _LAYOUT
+
+
+def _picker(places: Sequence[int]) -> Callable[[_Tensors], _Tensors]:
+    return operator.itemgetter(*places) if len(places) > 1 else lambda tensors: [tensors[at] for at in places]
 
 
 class _Versioned:
     """Tensors that are kept for second derivatives. Eager may not save them, so a change is no error until then."""
 
     def __init__(self, tensors: _Tensors) -> None:
-        self._tensors, self._versions = tensors, [*map(torch_internals.version, tensors)]
+        self._tensors, self._versions = tensors, torch_internals.versions(tensors)
 
     def unchanged(self) -> _Tensors:
-        if [*map(torch_internals.version, self._tensors)] != self._versions:
+        if torch_internals.versions(self._tensors) != self._versions:
             problem = "a tensor that a compiled call read has been modified by an inplace operation"
             raise RuntimeError(f"{problem}. {_EXCLUDE}")
         return self._tensors
@@ -127,7 +158,7 @@ class _Pass:
         if not torch_internals.keeps_graph():
             self.kept = None
         part = self.link.part(self.recorded, self.stage, tuple(present))
-        grads = part.run([*present.values(), *map(saved.__getitem__, part.saved)], self.symbols)
+        grads = part.run([*present.values()], saved, self.symbols)
         return [None if at is None else grads[at] for at in part.outputs]
 
     def _differentiably(self, present: dict[int, Any]) -> list[Any]:
@@ -165,3 +196,6 @@ class CompiledFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *tangents: Any) -> Any:
         return None, *(ctx.stage.backward(ctx.saved_tensors, tangents) or [None])
+
+
+_apply = torch_internals.bare_apply(CompiledFunction)

@@ -68,6 +68,7 @@ class Native:
         self.executable: Executable | None = None
         self._layouts: list[tuple[Any, int, torch.dtype]] = []
         self._early: list[bool] = []
+        self.notes: dict[str, str] = {}  # for `explain`, each with its fix
 
     def build(self, addresses: Sequence[int]) -> Executable:
         """Frozen inputs are read now."""
@@ -82,6 +83,10 @@ class Native:
                 self._early = [stage_of(output, plan.late) < 0 for output in plan.outputs]
                 self.executable = Executable(plan, image, addresses, torch_internals.openmp_parallel(), threads())
             return self.executable
+
+    @property
+    def is_built(self) -> bool:
+        return self.executable is not None
 
     @property
     def runs_alone(self) -> bool:

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 from drypoint import _collector
 
 if TYPE_CHECKING:
+    import torch
+
     from drypoint.jit.checking import Comparison
     from drypoint.jit.report import Report
 
@@ -110,6 +112,24 @@ def disable(f: Any = None, recursive: bool = True, *, reason: str | None = None)
 
     vars(excluded)["_drypoint_disable"] = recursive
     return excluded
+
+
+def mark_static_address(t: "torch.Tensor", guard: bool = True) -> None:
+    """Promise that the memory of `t` stays where it is from call to call. Mark it before its first compiled call.
+
+    A CUDA graph then reads it in place, and never through a copy. Native code reads every tensor in place anyway.
+
+    Args:
+        t: The tensor.
+        guard: Whether a move leads to a new recording. If not, the recording is only bound to the new address.
+    """
+    import torch
+
+    from drypoint.capture.torch_internals import STATIC_MARK
+
+    if not isinstance(t, torch.Tensor):
+        raise TypeError(f"drypoint.mark_static_address takes a tensor, not a {type(t).__name__}")
+    setattr(t, STATIC_MARK, "guarded" if guard else "unguarded")
 
 
 def reset() -> None:

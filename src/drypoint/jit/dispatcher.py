@@ -196,7 +196,7 @@ class Dispatcher:
                 if miss is None or (type(miss[1]) is int and values > miss[1]):
                     miss = variant, values
                 continue
-            if variant.native.executable is None and not self._build(variant, values[0]):
+            if not variant.native.is_built and not self._build(variant, values[0]):
                 break
             variant.add_shortcut(_USUAL + _UNHOOKED * (torch.is_grad_enabled() or modes[0] is _HOOKED))
             try:
@@ -343,7 +343,7 @@ class Dispatcher:
             self._remember(variant.modes, variant.guards, None)
             self.note(f"runs eagerly, because of a fault in the compiler: {error!r}")
             warn(f"running {self.name} eagerly, because of a fault in the compiler: {error!r}")
-        return variant.native.executable is not None
+        return variant.native.is_built
 
 
 def _new_family(options: Options) -> Family:

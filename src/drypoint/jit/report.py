@@ -168,9 +168,11 @@ def report(name: str, dispatchers: Sequence[Dispatcher]) -> Report:
     on_torch = [*{Entry(node.attrs["target"], *(node.location or ())[:2]): None for node in nodes}]
     on_torch[-1:] = [entry._replace(fix=_ON_TORCH) for entry in on_torch[-1:]]
     breaks = _breaks(dispatchers)
+    notes = [(one.name, one.notes) for one in dispatchers]
+    notes += [(name, native.notes) for name, variant in kept for native in variant.natives]
     sections = {
         "Graph breaks (these frames ran in Python, and what they call is compiled)": breaks,
-        "Notes": [_placed(f"{one.name} {note}", fix) for one in dispatchers for note, fix in one.notes.items()],
+        "Notes": [_placed(f"{name} {note}", fix) for name, found in notes for note, fix in found.items()],
         "Left to torch": on_torch,
         "Recorded": [*_recordings(dispatchers)],
     }

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from drypoint.capture import journal, torch_internals
+from drypoint.capture import collectives, journal, torch_internals
 from drypoint.capture.calls import study
 from drypoint.capture.custom_calls import resume_drawing
 from drypoint.capture.journal import Journal
@@ -31,6 +31,9 @@ class _Consuming(torch_internals.DispatchMode):
                 return kernel(*args, **kwargs)
         if log.position == len(log.entries) - 1:
             log.changes.catch_up()
+        if str(op) == collectives.EAGER_TARGET:
+            args[0][0].detach().copy_(*log.next(collectives.TARGET, _unreachable).written)
+            return args[0], torch_internals.finished_work(args[0])
         entry, given = log.next(str(op), _unreachable), {**dict(enumerate(args)), **kwargs}
         written = dict(zip(map(id, entry.written), tensors_in([given.get(at) for at in study(op).written])))
         for copy in entry.written:

@@ -38,7 +38,7 @@ def whole_call(guards: Table, recording: Recording, native: Native, conditions: 
 
     addresses, _, values = (part.operands for part in recording.wanted.operands[:3])
     for_finish = table.operand(items([None, None, None, *recording.wanted.operands[3:]]))
-    shape_source = _ShapeSources(dict(zip(recording.symbols, values)))
+    shape_source = ShapeSources(dict(zip(recording.symbols, values)))
     outputs = [loaded.empty(table, dtype, shape_source(shape), shape_source(steps)) for dtype, shape, steps in layouts]
     words = [*map(table.operand, addresses), *(table.address(output) for output in outputs)]
     threads = call(thread_counter())
@@ -56,7 +56,7 @@ def whole_call(guards: Table, recording: Recording, native: Native, conditions: 
     return loaded.function(table, table.emit(Op.TUPLE, result))
 
 
-class _ShapeSources:
+class ShapeSources:
     """Equal shapes and sizes have one source, so that each is worked out once."""
 
     def __init__(self, symbols: dict[str, Source]) -> None:

@@ -6,9 +6,11 @@ from typing import Any
 from drypoint.capture.python.sources import compile_guards
 from drypoint.capture.recording import Recording
 from drypoint.execution.autograd import Link
+from drypoint.execution.devices import OnDevice
 from drypoint.execution.native import Native
 from drypoint.ir.graph import Node
 from drypoint.ir.kernels import Target
+from drypoint.jit.backward import backward_shortcut
 from drypoint.jit.entry import Entry, guarded, machine
 from drypoint.jit.shortcut import Condition, whole_call
 from drypoint.jit.tables import Table
@@ -31,11 +33,12 @@ class Variant:
             self.match = loaded.function(table, table.operand(recording.wanted))
         else:
             self.match = compile_guards(recording.guards, recording.wanted)
-        self.native = Native(recording.graph, target, recording.other_mode)
+        arguments = recording.graph, target, recording.other_mode
+        self.native = OnDevice(*arguments, recording.device) if recording.device else Native(*arguments)
         self.hits = 0
         self.link = None
         if recording.differentiable:
-            self.link = recording.differentiable.link = Link(recording.differentiable, self.native)
+            self.link = recording.differentiable.link = Link(recording.differentiable, self.native, backward_shortcut)
 
     @property
     def natives(self) -> list[Native]:
