@@ -177,6 +177,7 @@ def training_on(device, steps=10, whole=True, between=lambda number, model: None
             x, y = (part.to(device) for part in batch())
             seen.append((x, y, step(x, y)))  # so that no address comes twice, and old results are compared again
             scheduler.step()
+            torch.manual_seed(number)  # the stand-in has no generator of its own to move on
             yield seen, state(model, optimizer)
             between(number, model)
 
