@@ -174,7 +174,7 @@ class Inputs:
             self._lift_shared(real, source)
         else:
             seen = self.layout(real, source)._replace(device=tracer.shown_device(real.device))
-            self._add_twin(real, self._cell(real, seen, str(source)), seen)
+            self._add_twin(real, self._cell(real, seen, source), seen)
 
     def guard_kind(self, real: torch.Tensor, source: Source) -> None:
         tracer = self.tracer
@@ -191,9 +191,9 @@ class Inputs:
             raise Unsupported("a sparse, nested or lazily conjugated tensor")
         tracer.guard("not ({0}.is_neg() or {0}.is_conj())" if real.is_complex() else "not {0}.is_neg()", source)
 
-    def _cell(self, real: torch.Tensor, seen: Window, name: str) -> Cell:
+    def _cell(self, real: torch.Tensor, seen: Window, name: str | Source) -> Cell:
         tracer = self.tracer
-        source, value = tracer.known[id(real)], tracer.graph.add_input(name, seen.type, seen.strides)
+        source, value = tracer.known[id(real)], tracer.graph.add_input(str(name), seen.type, seen.strides)
         with building(tracer.graph):
             cell = tracer.recorder.cell(seen, value)
         cell.outside, cell.serial, cell.inference = real, 0, real.is_inference()

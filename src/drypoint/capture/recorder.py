@@ -18,7 +18,7 @@ from drypoint.capture.assumptions import assume_at_most, is_at_most, is_equal
 from drypoint.capture.calls import Call, study
 from drypoint.capture.lowering import COMPOSITES, LOWERINGS
 from drypoint.capture.numbers import node_of
-from drypoint.capture.recipes import NumberNeeded, Recipe, attributes, recipe_for
+from drypoint.capture.recipes import NumberNeeded, Recipe, attributes
 from drypoint.capture.tensors import Cell, Held, Recorded, Unsupported, Window, window_of
 from drypoint.capture.torch_calls import flatten
 from drypoint.ir import control, edit, ops, sizes
@@ -139,7 +139,7 @@ class Recorder(torch_internals.DispatchMode):
             late, kernel = len(self.tracer.symbols.late), torch_internals.composite_kernel(op)
             try:
                 if not kernel or (facts.name in WHOLE and facts.name in LOWERINGS):
-                    recipe = recipe_for(call, host=not kernel)
+                    recipe = self.tracer.recipe(call, key, host=not kernel)
             except NumberNeeded:
                 return self.dispatch(op, *self._with_known_numbers((args, kwargs)))
             if recipe is None:

@@ -171,6 +171,13 @@ for _name, _test in {
     setattr(NumberNode, _name, _lies(_test))  # type: ignore[arg-type]
 
 
+def _evident(relation: str, gap: Size) -> bool | None:
+    """What follows from the symbols' declared ranges alone."""
+    if sizes.at_most(gap, -1) or (relation == "==" and sizes.at_most(1, gap)):
+        return False
+    return (gap == 0 if relation == "==" else sizes.at_most(0, gap)) or None
+
+
 class TruthNode(_Node):
     """Whether a comparison of sizes, or else `all` or `any` of other such nodes, comes out as `wanted`."""
 
@@ -236,7 +243,7 @@ class TruthNode(_Node):
 
     def statically_known_true(self, *place: Any) -> bool:
         symbols = self.numbers.symbols
-        return bool(self._answer(symbols.known) and self._answer(symbols.usual))
+        return bool(self._answer(_evident if symbols.general_layouts else symbols.known))
 
     def _guard_or(self, default: bool) -> bool:
         """torch asks this where `default` leads to a path that is right for all sizes, if not the shortest."""

@@ -255,6 +255,17 @@ def decomposition(op: Any) -> Callable[..., Any] | None:
     return decomposition_table.get(op)
 
 
+_HOOKS = ("_backward_hooks", "_backward_pre_hooks", "_forward_hooks", "_forward_pre_hooks")
+
+
+def hook_tables(module: torch.nn.Module) -> list[Any] | None:
+    """A call of the module is one of its `forward` while these are all empty. None if that is not so."""
+    own, shared = vars(module), vars(torch.nn.modules.module)
+    if module._compiled_call_impl or "_call_impl" in own or type(module)._call_impl is not torch.nn.Module._call_impl:
+        return None
+    return [*(own.get(name, True) for name in _HOOKS), *(shared[f"_global{name}"] for name in _HOOKS)]
+
+
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], set[str]]:
     """Its own parameters and buffers, and the names of the buffers that are not persistent."""
     return module._parameters, module._buffers, module._non_persistent_buffers_set

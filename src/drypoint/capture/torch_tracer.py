@@ -22,6 +22,7 @@ from drypoint.capture.python import kinds
 from drypoint.capture.python.sources import MISSING, Source
 from drypoint.capture.python.state import user_frame
 from drypoint.capture.python.tracer import Tracer
+from drypoint.capture.recipes import Recipe, recipe_for
 from drypoint.capture.recorder import Recorder, literal
 from drypoint.capture.subclasses import Subclasses
 from drypoint.capture.symbols import LIMIT, Knowledge, Symbols
@@ -200,6 +201,10 @@ class TorchTracer(Tracer):
         if self.symbols.knowledge.static:
             return self.really(TensorBase.item, self.fix_value(held.read()))
         return self.numbers.of_value(held.read())
+
+    def recipe(self, call: Call, key: Hashable, host: bool) -> Recipe | None:
+        """`key` is equal for calls of one operator with the same layouts and arguments."""
+        return recipe_for(call, host)
 
     def probe_on_data(self, call: Call) -> Probe:
         size, numbers = self.symbols.value, set(number_operands(call.arguments[:2]))

@@ -133,11 +133,11 @@ class Catalogue:
         self._taken.add(name)
         return name
 
-    def entry(self, real: torch.Tensor, label: str, owner: str = "") -> Entry:
+    def entry(self, real: torch.Tensor, label: object, owner: str = "") -> Entry:
         if id(real) not in self.entries:
             kind = InputKind.PARAMETER if isinstance(real, nn.Parameter) else InputKind.CONSTANT_TENSOR
             kind = kind if isinstance(real, torch.Tensor) else InputKind.CUSTOM_OBJ
-            self.entries[id(real)] = Entry(real, kind, [self.unused(label, owner)])
+            self.entries[id(real)] = Entry(real, kind, [self.unused(str(label), owner)])
         return self.entries[id(real)]
 
     def port(self, entry: Entry) -> Input:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 import os
 import re
 from collections.abc import Callable
@@ -17,6 +19,8 @@ from drypoint.capture.inputs import History
 from drypoint.capture.numbers import Deferred, Numbers, node_of
 from drypoint.capture.probes import Probe
 from drypoint.capture.python import kinds
+from drypoint.capture.python.hooks import INERT, active
+from drypoint.capture.python.sources import Source
 from drypoint.capture.python.state import user_frame
 from drypoint.capture.recording import Refused
 from drypoint.capture.symbols import LIMIT, Knowledge
@@ -51,11 +55,19 @@ def _is_exporting(t: TorchTracer) -> bool:
     return not (frame and frame.f_code.co_filename.startswith(_OPTIMIZERS))
 
 
+def _signature(t: TorchTracer, function: Any, **options: Any) -> inspect.Signature:
+    """Libraries ask this in every layer, and it changes nothing."""
+    if options or id(getattr(function, "__func__", function)) not in t.known:
+        t.pin(inspect.signature)
+        return t.twin(inspect.signature)(function, **options)
+    return t.learn(t.really(inspect.signature, function), Source("signature"))
+
+
 class DatalessTracer(TorchTracer):
     exports = True
-    trusted = (*TorchTracer.trusted, os.path.dirname(__file__) + os.sep)
     answers: ClassVar[dict[int, Callable[..., Any]]] = {
-        id(function): _is_exporting for function in (torch.compiler.is_compiling, torch.compiler.is_exporting)
+        **dict.fromkeys(map(id, (torch.compiler.is_compiling, torch.compiler.is_exporting)), _is_exporting),
+        id(inspect.signature): _signature,
     }
 
     def __init__(self, graph: Graph, knowledge: Knowledge) -> None:
@@ -73,13 +85,27 @@ class DatalessTracer(TorchTracer):
     def variable(self, number: int | float, source: Any) -> Any:
         self.refuse("drawing from Python's own random generator")
 
+    def _switch(self, on: bool) -> None:
+        """No frame is watched: a function that C calls back may read what it likes, with no guards to miss it."""
+        active.hooks = self if on and self.refusal is None else INERT
+
     def callee(self, function: Any) -> Any:
         if answer := self.answers.get(id(function)):
-            return lambda: answer(self)
+            return functools.partial(answer, self)
         if type(function) is type and issubclass(function, BaseException):
             make = super().callee(function)
             return lambda *args, **kwargs: make(*self.unwatched(lambda: [*map(self._shown, args)]), **kwargs)
         return super().callee(function)
+
+    def call_module(self, module: torch.nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """With no guards to write, a module that has no hooks need not be asked for them step by step."""
+        tables = torch_internals.hook_tables(module)
+        if tables and not any(tables) and (not self.dirty or self.dirty.isdisjoint(map(id, (vars(module), *tables)))):
+            return super().call_module(module, self._forward, args, kwargs)
+        return super().call_module(module, run, args, kwargs)
+
+    def _forward(self, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return self.callee(self.get_attribute(module, "forward"))(*args, **kwargs)
 
     def _shown(self, part: Any) -> Any:
         """A part of an exception's message. Nothing is fixed for its sake."""

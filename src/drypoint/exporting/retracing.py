@@ -48,7 +48,7 @@ class _Inputs(Inputs):
             raise Unsupported("drawing random numbers in the place of an operator that draws none")
         return self.state
 
-    def _cell(self, real: torch.Tensor, seen: Window, name: str) -> Cell:
+    def _cell(self, real: torch.Tensor, seen: Window, name: str | Source) -> Cell:
         value, source = self.constant(real), self.tracer.known[id(real)]
         cell = self.tracer.recorder.cell(seen, value)
         cell.outside, cell.serial = real, 0

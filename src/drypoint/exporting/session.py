@@ -97,7 +97,7 @@ class Export:
             raise ValueError(f"preserve_module_call_signature: there is no submodule {path!r}; there are {some}")
         return self.catalogue.modules[path]
 
-    def port(self, real: torch.Tensor, label: str, symbols: PathSymbols) -> Value:
+    def port(self, real: torch.Tensor, label: object, symbols: PathSymbols) -> Value:
         if (at := self.tensors.get(id(real))) is None:
             return self.catalogue.port(self.catalogue.entry(real, label)).value
         return self._user_port(at, tuple(map(symbols.general, self.shapes[at])))

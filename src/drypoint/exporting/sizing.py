@@ -46,6 +46,7 @@ class PathSymbols(Symbols):
         self._formulas: dict[Symbol, Size] = {}
         self._general: dict[Size, Size] = {}
         self._origins: dict[str, Hashable] = {}
+        self.asked = 0  # how often something has depended on the facts of this path
         self._reason: Reason | None = None
 
     # The sizes of the inputs
@@ -125,7 +126,12 @@ class PathSymbols(Symbols):
 
     # Questions
 
+    def range(self, symbol: Symbol) -> sizes.Range:
+        self.asked += 1
+        return super().range(symbol)
+
     def decide(self, relation: str, gap: Size, expected: bool = False) -> bool:
+        self.asked += 1
         if (answer := self.known(relation, gap)) is None:
             condition = Condition(relation, gap)
             if expected or condition in self.findings.assumed:
@@ -183,6 +189,7 @@ class PathSymbols(Symbols):
         return True
 
     def fix(self, size: Size) -> int:
+        self.asked += 1
         if not self.known("==", size - self.value(size)):
             self._reason = Reason(self.tracer.place(), "Python needs its value", True)
             self.fix_all(size)

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 
 from drypoint.capture import opaque, torch_internals
+from drypoint.capture.calls import Call
 from drypoint.capture.control_flow import taken_apart
 from drypoint.capture.inputs import Input, Inputs, apart
 from drypoint.capture.interpreter import ancestors
 from drypoint.capture.numbers import Deferred, node_of
 from drypoint.capture.python import kinds
 from drypoint.capture.python.sources import MISSING, Source
+from drypoint.capture.recipes import Recipe
 from drypoint.capture.tensors import Cell, Recorded, Unsupported, Window, window_of
 from drypoint.capture.torch_internals import TensorBase
 from drypoint.exporting import allowed, changes, modules
@@ -42,6 +44,8 @@ _HISTORY = _BACKWARD | {
         TensorBase.retain_grad,
     )
 }
+_REMEMBERED = 4096
+_recipes: dict[Hashable, Recipe] = {}
 
 
 class _Inputs(Inputs):
@@ -61,7 +65,7 @@ class _Inputs(Inputs):
     def add_object(self, handle: torch.Tensor, holder: Source, name: str) -> Value:
         return self.tracer.export.object_port(self.tracer.really(opaque.content, handle), name)
 
-    def _cell(self, real: torch.Tensor, seen: Window, name: str) -> Cell:
+    def _cell(self, real: torch.Tensor, seen: Window, name: str | Source) -> Cell:
         tracer, source = self.tracer, self.tracer.known[id(real)]
         port = tracer.export.generator if real is self._states.get(id(torch.default_generator)) else None
         if port is None and any(real is state for state in self._states.values()):
@@ -119,6 +123,18 @@ class ExportTracer(DatalessTracer):
 
     def has_data(self) -> bool:
         return self.blank_device is None and self.symbols.faithful
+
+    def recipe(self, call: Call, key: Hashable, host: bool) -> Recipe | None:
+        """One that was made without a question about sizes serves other paths and other exports as well."""
+        key = key, self.blank_device, torch.get_default_dtype(), *call.symbols
+        if (recipe := _recipes.get(key)) is None:
+            asked = self.symbols.asked
+            recipe = super().recipe(call, key, host)
+            if recipe and "body" in (recipe.attrs or ()) and asked == self.symbols.asked and not call.study.reads_data:
+                if len(_recipes) >= _REMEMBERED:
+                    _recipes.clear()
+                _recipes[key] = recipe
+        return recipe
 
     def is_visible(self, effect: Callable[..., Any]) -> bool:
         return effect is not print and super().is_visible(effect)
