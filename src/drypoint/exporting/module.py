@@ -53,10 +53,10 @@ class Holder(nn.Module):
         super().__init__()
         self.training = False
 
-    def place(self, spec: InputSpec, value: Any) -> None:
+    def _place(self, spec: InputSpec, value: Any) -> None:
         for name in (spec.target or "", *spec.aliases):
             *path, last = name.split(".")
-            owner = self.child(path)
+            owner = self._child(path)
             if spec.kind is InputKind.PARAMETER:
                 owner._parameters[last] = (
                     value if isinstance(value, nn.Parameter) else nn.Parameter(value, spec.requires_grad)
@@ -65,20 +65,20 @@ class Holder(nn.Module):
                 owner._buffers[last] = value
                 owner._non_persistent_buffers_set.update([] if spec.persistent else [last])
             else:
-                owner.held_constants()[last] = value
+                owner._held_constants()[last] = value
 
-    def child(self, path: Sequence[str]) -> "Holder":
+    def _child(self, path: Sequence[str]) -> "Holder":
         owner: Any = self
         for name in path:
             if name not in owner._modules:
-                owner._modules[name] = self.new_child()
+                owner._modules[name] = self._new_child()
             owner = owner._modules[name]
         return owner
 
-    def new_child(self) -> "Holder":
+    def _new_child(self) -> "Holder":
         return Holder()
 
-    def held_constants(self) -> dict[str, Any]:
+    def _held_constants(self) -> dict[str, Any]:
         return vars(self).setdefault("_constants", {})
 
     def __getattr__(self, name: str) -> Any:
@@ -87,7 +87,7 @@ class Holder(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_constants", ()):
-            self.held_constants()[name] = value
+            self._held_constants()[name] = value
         else:
             super().__setattr__(name, value)
 
@@ -137,7 +137,7 @@ class ProgramModule(FixedMode, Holder):
         super().__init__()
         self._program = _Call(graph, interface, runner)
         for spec, value in state.items():
-            self.place(spec, value)
+            self._place(spec, value)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._program(self, args, kwargs)

@@ -141,14 +141,14 @@ class ExportTracer(DatalessTracer):
 
     # Autograd watches only if the code turns out to ask it something. Without it, more operators stay whole.
 
-    def _needs_autograd(self) -> None:
-        if not self.export.autograd and torch.is_grad_enabled():
+    def _needs_autograd(self, surely: bool = False) -> None:
+        if not self.export.autograd and (surely or torch.is_grad_enabled()):
             self.export.autograd = True
             self.start_again()
 
     def callee(self, function: Any) -> Any:
         if id(function) in _HISTORY:
-            self._needs_autograd()
+            self._needs_autograd(id(function) in _BACKWARD)
             self.export.trains |= id(function) == id(torch.autograd.backward)
         return super().callee(function)
 
@@ -324,8 +324,8 @@ class ExportTracer(DatalessTracer):
             before, (after, now) = [next(old) for _ in range(tree.num_leaves)], taken_apart(self, argument, unwrap=True)
             new = {id(leaf) for leaf in after if type(leaf) is Recorded} - returned
             if new or (len(after) < len(before) and now != tree):
-                self.export.warnings[f"the code changes what the argument {name} holds, and the program will not"] = (
-                    None
+                self.export.warnings.setdefault(
+                    f"the code changes what the argument {name} holds; the program will not"
                 )
 
     def _mutations(self, results: dict[Hashable, Value], started: bool) -> None:

@@ -47,11 +47,11 @@ def unflatten(program: ExportedProgram) -> nn.Module:
         raise TypeError(f"drypoint.unflatten takes an ExportedProgram, not a {type(program).__name__}")
     root = Unflattened()
     for entry in program.module_call_graph[1:]:
-        root.child(entry.fqn.partition("@")[0].split("."))
+        root._child(entry.fqn.partition("@")[0].split("."))
     for spec in program.state_specs:
-        root.place(spec, program.state(spec))
+        root._place(spec, program.state(spec))
     for call in _cut(program):
-        module = root.child(call.path)
+        module = root._child(call.path)
         vars(module).setdefault("_calls", []).append(call)
     for path, module in root.named_modules():
         vars(module).update(_root=(root,), _path=path)
@@ -62,7 +62,7 @@ class Unflattened(Holder):
     _root: tuple[nn.Module]
     _path: str
 
-    def new_child(self) -> Holder:
+    def _new_child(self) -> Holder:
         return Unflattened()
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
