@@ -38,7 +38,9 @@ def custom_op(
         return functools.partial(custom_op, name, mutates_args=mutates_args, device_types=device_types)
     schema, mutated = _schema(fn, mutates_args)
     devices: Any = device_types
-    return torch.library.custom_op(name, fn, mutates_args=mutated, device_types=devices, schema=schema)
+    definition = torch.library.custom_op(name, fn, mutates_args=mutated, device_types=devices, schema=schema)
+    torch_internals.call_body_directly(definition, fn)
+    return definition
 
 
 def _without_objects(annotation: Any) -> Any:
@@ -66,11 +68,12 @@ def _schema(body: Callable[..., Any], mutates_args: str | Iterable[str]) -> tupl
     vars(prototype)["__signature__"] = inspect.Signature(parameters, return_annotation=_without_objects(returned))
     tensors = mutates_args if isinstance(mutates_args, str) else [x for x in mutates_args if x not in objects]
     given, _, gives = torch.library.infer_schema(prototype, mutates_args=tensors).rpartition(" -> ")
+    any_object = torch_internals.allow_in_schemas("drypoint.Object")
     for each in objects:
-        given = re.sub(rf"SymInt(?=[\[\]?]* {each}\b)", torch_internals.any_object(), given)
+        given = re.sub(rf"SymInt(?=[\[\]?]* {each}\b)", any_object, given)
     results = typing.get_args(returned) if typing.get_origin(returned) is tuple else (returned,)
     made = iter([result is not int for result in results if _without_objects(result) is int])
-    gives = re.sub(r"SymInt(?!\[)", lambda found: torch_internals.any_object() if next(made) else found[0], gives)
+    gives = re.sub(r"SymInt(?!\[)", lambda found: any_object if next(made) else found[0], gives)
     return f"{given} -> {gives}", re.findall(r"!\)[\[\]?]* (\w+)", given)
 
 
@@ -86,8 +89,7 @@ def allow_in_graph(fn: Any) -> Any:
     if isinstance(fn, list | tuple):
         return [allow_in_graph(each) for each in fn]
     marked = fn.__func__ if isinstance(fn, staticmethod) else fn
-    if inspect.ismethod(marked) and marked.__func__ is regions.APPLY:
-        marked = marked.__self__
+    marked = regions.applied_class(marked) or marked
     is_class = isinstance(marked, type) and issubclass(marked, torch.autograd.Function | torch.Tensor)
     if not (is_class or inspect.isfunction(marked)):
         shown = f"the class {fn.__name__}" if isinstance(fn, type) else f"a {type(fn).__name__}"
@@ -104,7 +106,7 @@ def mark_strict(region: Any) -> Any:
     among its arguments nor its module's own. Gives the class, or a function to use in the place of `region`.
     """
     if isinstance(region, type) and issubclass(region, torch.nn.Module):
-        region.forward = regions.strictly(region.forward)  # type: ignore[method-assign]
+        region.forward = regions.strictly(region.forward)
         return region
     if not (inspect.isfunction(region) or inspect.ismethod(region)):
         shown = f"the class {region.__name__}" if isinstance(region, type) else f"a {type(region).__name__}"

@@ -56,6 +56,12 @@ def study(op: Any) -> Operator:
     )
 
 
+def changed_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Those that the operator's schema says it writes to."""
+    given: dict[Any, Any] = dict([*enumerate(args), *kwargs.items()])
+    return [given.get(at) for at in study(op).written]
+
+
 class Call:
     """`operands`: its distinct tensors and run-time numbers. `values`: what they hold. `written`: those it changes."""
 

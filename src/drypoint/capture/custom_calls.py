@@ -76,7 +76,7 @@ def perform(attrs: Mapping[str, Any], operands: Sequence[Any], values: dict[str,
             if attrs.get("no_grad"):
                 stack.enter_context(torch.no_grad())
             result = _defined(target)(*args, **kwargs)
-        return Entry(target, result, tuple(given[number] for number in arguments.written), *state)
+        return Entry(target, result, tuple(given[number] for number in arguments.written), next(iter(state), None))
 
     target, arguments, log = attrs["target"], Arguments(*attrs["arguments"]), journal.current()
     entry = log.next(target, run) if log else run()

@@ -172,8 +172,12 @@ class Operators:
             t.differs_from_autograd = f"the call runs {shown_name(str(op))}, which cannot be repeated"
             if self.journal and cursor.graph is t.graph:
                 self.effects.flush()
-        state = [t.inputs.generator(None)] if self._draws or _DRAWS in t.notes else []
-        self._recorded, self._unseeded = True, self._unseeded or not state
+        self._recorded, state = True, []
+        if (
+            cursor.graph is t.graph or t.recorder.borrowed is not None
+        ):  # a later backward pass has torch's own generator
+            state = [t.inputs.generator(None)] if self._draws or _DRAWS in t.notes else []
+            self._unseeded |= not state
         result, parts = self._add_node(call, state)
         if asked:
             self.numbers = [part for part in parts if node_of(part)]

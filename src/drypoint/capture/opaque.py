@@ -6,6 +6,7 @@ import enum
 import functools
 import sys
 import weakref
+from collections.abc import Hashable
 from typing import Any, Literal
 
 import torch
@@ -50,6 +51,7 @@ def register_opaque_type(cls: type, typ: Literal["reference", "value"] = "refere
     if typ == VALUE and not issubclass(cls, enum.Enum):
         _require_value_methods(cls)
     _kinds[cls], _by_name[qualified_name(cls)] = typ, cls
+    torch_internals.allow_in_schemas(qualified_name(cls))
 
 
 def _require_value_methods(cls: Any) -> None:
@@ -73,7 +75,7 @@ def _registration(cls: type | str) -> tuple[type, str] | None:
         named = [_by_name[cls]] if cls in _by_name else [each for each in theirs if qualified_name(each) == cls]
         return _registration(named[-1]) if named else None
     for base in mro(cls) if isinstance(cls, type) else ():
-        if type(base).__hash__ and (kind := _kinds.get(base) or torch_internals.opaque_kind(base)):
+        if isinstance(base, Hashable) and (kind := _kinds.get(base) or torch_internals.opaque_kind(base)):
             return base, kind
     return None
 
@@ -184,13 +186,17 @@ def value_type(name: str) -> type:
     raise ValueError(f"{name} is not registered: call drypoint.register_opaque_type(..., typ='value') on it first")
 
 
+def _member(owner: Any, name: str) -> Any:
+    return getattr(owner, "__dict__", {}).get(name)
+
+
 def constant(name: str) -> Any:
     path, _, member = name.rpartition(".")
     if path == "torch" and type(vars(torch).get(member)) in _OF_TORCH:
         return vars(torch)[member]
     parts = path.split(".")
     imported = (
-        functools.reduce(lambda owner, part: getattr(owner, "__dict__", {}).get(part), parts[split:], module)
+        functools.reduce(_member, parts[split:], module)
         for split in range(1, len(parts))
         if (module := sys.modules.get(".".join(parts[:split])))
     )

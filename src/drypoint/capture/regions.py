@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from types import FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from drypoint._errors import CaptureError
-from drypoint.capture import torch_internals
 from drypoint.capture.python import kinds
 from drypoint.capture.python.hooks import Abandoned
 from drypoint.capture.python.tracer import NAMED, rule
@@ -21,17 +20,23 @@ if TYPE_CHECKING:
     from drypoint.capture.torch_tracer import TorchTracer
 
 ALLOWED = "_drypoint_allowed"  # the attribute of a function or a class that is allowed in the graph
-APPLY = torch_internals.apply_function
 _CONSTRUCTORS = ("__new__", "__init__")
 
 
 # allow_in_graph
 
 
+def applied_class(callee: Any) -> Any:
+    """The autograd Function whose `apply` it is, or None."""
+    if type(callee) not in (MethodType, BuiltinFunctionType) or not issubclass(type(cls := callee.__self__), type):
+        return None
+    return cls if issubclass(cls, torch.autograd.Function) and getattr(callee, "__name__", "") == "apply" else None
+
+
 def allowed_name(callee: Any, by_torch: Any) -> str:
     """The name of the node for a call of `callee`, if it is to have one. `by_torch` has the ids that torch allows."""
-    if type(callee) is MethodType and callee.__func__ is APPLY:
-        marked = [callee := callee.__self__]
+    if cls := applied_class(callee):
+        marked = [callee := cls]
     elif type(callee) is FunctionType and callee.__name__ not in _CONSTRUCTORS:
         marked = [callee]
     elif issubclass(type(callee), type) and issubclass(callee, torch.Tensor):

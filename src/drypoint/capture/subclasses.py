@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from drypoint.capture import torch_internals
-from drypoint.capture.calls import study
+from drypoint.capture.calls import changed_arguments, study
 from drypoint.capture.python import kinds
 from drypoint.capture.python.replay import Replay
 from drypoint.capture.python.sources import MISSING, Source, items
@@ -97,11 +97,13 @@ class Subclasses:
             if t.lookup(cls, "__torch_function__") is not torch_internals.NO_TORCH_FUNCTION:
                 self.overriding.add(cls)
 
-    def lift(self, real: torch.Tensor, source: Source) -> tuple[Outline, Window]:
+    def lift(self, real: Any, source: Source) -> tuple[Outline, Window]:
         """Guard the sizes of a wrapper from outside. Its inner tensors become inputs when its class reads them."""
         t, cls = self.tracer, type(real)
         _require_protocol(cls)
         self.meet(cls)
+        if isinstance(real, torch.nn.Parameter) or id(real) in t.inputs.buffers:
+            t.inputs.buffers.update(id(getattr(real, name)) for name in real.__tensor_flatten__()[0])
         shown = real
         if cls in self.overriding:
             shown, source = _bare(real), Source("{1}({0})", source, _bare, label="{0}")
@@ -148,8 +150,7 @@ class Subclasses:
         # Eager takes these apart on their way through autograd, which the recorder may have gone round.
         if not t.inference and (kernel := torch_internals.composite_kernel(op)):
             return t.recorder.listen(kernel, args, kwargs)
-        given = {**dict(enumerate(args)), **kwargs}
-        for written in tensors_in([given.get(at) for at in study(op).written]):
+        for written in tensors_in(changed_arguments(op, args, kwargs)):
             self._note_change(op, written, [*args, *kwargs.values()])
         classes = _in_order([x.held.cell.cls for x in wrappers])
         t.pin(op)
@@ -300,7 +301,7 @@ def _make_wrapper(t: TorchTracer, _: Any, cls: type, /, *args: Any, **kwargs: An
         pin_memory: bool = False,
         requires_grad: bool = False,
         **more: Any,
-    ) -> Recorded:
+    ) -> torch.Tensor:
         unusual = more.pop("layout", layout_) not in (None, torch.strided) or any(more.values())
         if unusual or memory_format not in (None, torch.contiguous_format):
             raise Unsupported(f"the tensor subclass {cls.__name__}, which has a layout or sizes of its own,")
@@ -320,8 +321,7 @@ def _with_aliasing(t: TorchTracer, _: Any, func: Any, args: Any, kwargs: Any, ou
     facts = t.unwatched(study, func)
     if facts.reshapes:
         t.refuse(f"{func} on a tensor subclass")
-    given = {**dict(enumerate(t.iterable(args))), **t.mapping(kwargs or {})}
-    written = [given[at] for at in facts.written]
+    written = t.unwatched(changed_arguments, func, t.iterable(args), t.mapping(kwargs or {}))
     if out is None or not written or not t.unwatched(torch_internals.returns_alias, func):
         return out
     return written[0] if len(written) == 1 else type(out)(written)

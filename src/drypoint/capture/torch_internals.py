@@ -377,10 +377,16 @@ def fake_context(context: Any) -> Any:
 
 
 @functools.cache
-def any_object() -> str:
-    """The word for any Python object in an operator's schema."""
-    _C._register_opaque_type("drypoint.Object")
-    return "drypoint.Object"
+def allow_in_schemas(name: str) -> str:
+    """Make `name` a word for any Python object in an operator's schema."""
+    _C._register_opaque_type(name)
+    return name
+
+
+def call_body_directly(definition: Any, body: Callable[..., Any]) -> None:
+    """torch would wrap it in a function that imports Dynamo, to hide it from that."""
+    if None in definition._backend_fns:
+        definition._backend_fns[None] = body
 
 
 def opaque_types() -> Any:

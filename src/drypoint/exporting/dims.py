@@ -151,7 +151,7 @@ def _of_wrapper(spec: Any, tree: Tree, path: str, leaves: list[Any]) -> list[Any
     axes = dict(enumerate(spec)) if isinstance(spec, list | tuple) else spec
     _of_leaf(spec, torch.empty(shape, device="meta"), path)
     axes = {axis % len(shape): entry for axis, entry in axes.items()}
-    entries, rest = [], iter(leaves)
+    entries, rest = list[Any](), iter(leaves)
     for child in tree.children[:-2]:
         own = [next(rest) for _ in range(child.num_leaves)]
         sizes = own[len(own) - child.children[-1].num_leaves :] if child.is_wrapper else getattr(own[0], "shape", ())
@@ -179,8 +179,8 @@ def _spread(spec: Any, tree: Tree, path: str, leaves: Iterator[Any]) -> list[Any
             raise malformed(f"dynamic_shapes for {error}", "give it the structure of the inputs.") from None
     return [
         leaf
-        for part, *child in zip(parts, tree.children, tree.steps)
-        for leaf in _spread(part, child[0], path + child[1], leaves)
+        for part, child, step in zip(parts, tree.children, tree.steps)
+        for leaf in _spread(part, child, path + step, leaves)
     ]
 
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from drypoint.capture import journal
 from drypoint.capture.interpreter import run_nodes
 from drypoint.capture.python.sources import compile_guards
 from drypoint.capture.recording import History, Options, Recording, parameter_names, record
@@ -22,6 +23,7 @@ from drypoint.ir import control, edit
 from drypoint.ir.dtypes import HALVES
 from drypoint.ir.graph import Graph, Node, Output
 from drypoint.jit.descent import Family
+from drypoint.jit.resuming import in_python
 from drypoint.jit.snapshot import Snapshot, walk
 from drypoint.jit.wrappers import dispatchers, original, wrap
 
@@ -142,6 +144,7 @@ def _first_divergence(recording: Recording, given: Any, tolerance: float) -> _Cu
         needed = {*graph.results(), *(value for node in graph.nodes[count:] for value in node.inputs)}
         shown = [value for node in graph.nodes[:count] for value in node.outputs if every or value in needed]
         part = Graph(graph.name, graph.inputs, graph.nodes[:count], [*map(Output, shown)], {}, graph.symbols)
+        journal.restart()
         for value, found in zip(shown, Native(part).run_on(inputs, dict(sizes))):
             if value.node and (error := difference(found, values[value])) > tolerance:
                 return _Culprit(value.node, error)
@@ -159,7 +162,7 @@ def _first_divergence(recording: Recording, given: Any, tolerance: float) -> _Cu
 class _Search(Family):
     """Runs a call eagerly, and first examines each part of it that can be recorded."""
 
-    is_idle = False
+    is_idle, options = False, Options()
 
     def __init__(self, tolerance: float) -> None:
         super().__init__(lambda name: self)  # type: ignore[arg-type, return-value]
@@ -170,14 +173,19 @@ class _Search(Family):
         return self
 
     def __call__(self, function: Any, args: tuple[Any, ...], kwargs: _Kwargs) -> Any:
+        return journal.under(journal.Journal(), self._examine, function, args, kwargs)
+
+    def _examine(self, function: Any, args: tuple[Any, ...], kwargs: _Kwargs) -> Any:
         if self.culprit is None:
             outcome = record(function, args, kwargs, "checked", Options(), History())
+            journal.restart()
             if not isinstance(outcome, Recording):
-                return self.run(function, args, kwargs, outcome.refusal.stack)
-            if type(given := compile_guards(outcome.guards, outcome.wanted)(function, args, kwargs)) is tuple:
+                if not journal.is_in_use():
+                    return journal.under(None, self.run, function, args, kwargs, outcome.refusal.stack)
+            elif type(given := compile_guards(outcome.guards, outcome.wanted)(function, args, kwargs)) is tuple:
                 with torch.no_grad(), contextlib.suppress(Failure):
                     self.culprit = _first_divergence(outcome, given, self.tolerance)
-        return function(*args, **kwargs)
+        return in_python(function, args, kwargs)
 
 
 def _tolerance(compiled: Any) -> float:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from drypoint.capture import collectives, journal, torch_internals
-from drypoint.capture.calls import study
+from drypoint.capture.calls import changed_arguments
 from drypoint.capture.custom_calls import resume_drawing
 from drypoint.capture.journal import Journal
 from drypoint.capture.python import world_rules
@@ -34,8 +34,8 @@ class _Consuming(torch_internals.DispatchMode):
         if str(op) == collectives.EAGER_TARGET:
             args[0][0].detach().copy_(*log.next(collectives.TARGET, _unreachable).written)
             return args[0], torch_internals.finished_work(args[0])
-        entry, given = log.next(str(op), _unreachable), {**dict(enumerate(args)), **kwargs}
-        written = dict(zip(map(id, entry.written), tensors_in([given.get(at) for at in study(op).written])))
+        entry = log.next(str(op), _unreachable)
+        written = dict(zip(map(id, entry.written), tensors_in(changed_arguments(op, args, kwargs))))
         for copy in entry.written:
             written[id(copy)].copy_(copy)
         resume_drawing(entry)
