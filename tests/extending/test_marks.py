@@ -226,3 +226,10 @@ def test_a_strict_function_may_not_use_its_callers_tensors():
     assert_compiles(function, x, False)
     with pytest.raises(drypoint.CaptureError, match="neither an argument"):
         drypoint.compile(function)(x, True)
+
+
+def test_an_allowed_function_that_branches_on_a_value_is_inlined():
+    signed = drypoint.allow_in_graph(lambda x: x if x.sum() > 0 else -x)
+    module = drypoint.export(lambda x: signed(x) + blended(x, x[:, 0].clone()), (torch.ones(2, 3),)).module()
+    for x in (torch.ones(2, 3), -torch.ones(2, 3)):
+        assert_same(module(x), signed(x) + blended(x, x[:, 0].clone()))

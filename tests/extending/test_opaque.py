@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import Tensor, nn
 from torch._library import opaque_object
+from torch._opaque_base import OpaqueBase
 
 import drypoint
 from drypoint.capture import opaque
@@ -96,7 +97,7 @@ def test_nothing_is_kept_alive():
     assert [reference() for reference in references] == [None, None] and not drypoint.is_opaque_type(name)
 
 
-class Counter(opaque_object.OpaqueBase):
+class Counter(OpaqueBase):
     count = 0
 
 

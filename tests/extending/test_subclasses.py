@@ -167,3 +167,30 @@ def test_a_subclass_that_cannot_be_traced(x, lacks):
     assert lacks in drypoint.explain(fast).graph_breaks[0]
     with pytest.raises(drypoint.CaptureError, match=lacks):
         drypoint.export(lambda x: x * 2, (x,))
+
+
+def test_the_runtime_takes_and_gives_inner_arrays():
+    x, file = pair(3), io.BytesIO()
+    drypoint.save(drypoint.export(lambda x: x * 2, (x,)), file, targets=[])
+    given = {"left": x.left.numpy(), "right": x.right.numpy(), "__context__": {"label": "pair"}, "__shape__": (3,)}
+    result = drypoint.runtime.load(io.BytesIO(file.getvalue()))(given)
+    assert_same([result.left, result.right], [x.left.numpy() * 2, x.right.numpy() * 2])
+
+
+@like_eager(whole=False)
+def test_results_that_share_a_history(wrap):
+    fast = wrap(lambda x: ((y := x.sin()), y * 2))
+    for _ in range(3):
+        x = pair(3).requires_grad_()
+        first, second = fast(x)
+        torch.autograd.backward([first, second], [pair(3), pair(3)])
+        yield opened(x.grad)
+
+
+def test_an_exported_parameter_is_trained_through_its_inner_tensors():
+    model, x = nn.Linear(4, 3), torch.randn(2, 4)
+    model.weight = nn.Parameter(pair(3, 4))
+    module = drypoint.export(model, (x,)).module()
+    model(x).square().sum().backward()
+    module(x).left.square().sum().backward()
+    assert_same(module.weight.left.grad, model.weight.grad.left)

@@ -394,7 +394,8 @@ def opaque_types() -> Any:
 
 
 def opaque_kind(cls: type) -> str:
-    return found.opaque_typ if (found := opaque_types().get(cls)) else ""
+    kind = found.opaque_typ if (found := opaque_types().get(cls)) else ""
+    return {"symbolic": "reference", "constant": "value"}.get(kind, kind)  # their names from torch 2.14 on
 
 
 def is_pytree_node(cls: type) -> bool:
