@@ -23,8 +23,10 @@ def parse(text):
 class NativeGraph:
     """Takes one tensor for each input, laid out as the graph declares, and the value of each symbol by keyword."""
 
-    def __init__(self, graph):
-        target = host_target()
+    threads = 2
+
+    def __init__(self, graph, target=None):
+        target = target or host_target()
         self.plan = make_plan(parse(graph) if isinstance(graph, str) else graph, target)
         self.image = build_image(self.plan.kernels, target)
         self.executable = None
@@ -36,7 +38,7 @@ class NativeGraph:
         for number, output in enumerate(self.plan.outputs):
             known = all(symbol.name in symbols for symbol in sizes.symbols(output))
             addresses.append(self.allocate(number, symbols) if known else 0)
-        if status := self.executable.run(addresses, 2, symbols, self):
+        if status := self.executable.run(addresses, self.threads, symbols, self):
             raise CheckFailed(self.plan.checks[status - 1].message if status > 0 else "a size is out of range")
         return [self.outputs[number] for number in range(len(self.outputs))]
 

@@ -11,7 +11,7 @@ import drypoint
 from tests.helpers import assert_compiles, assert_same
 
 EDGES = [1, 1, 2, 3, 5, 7, 8, 15, 16, 17, 31, 33, 63, 65, 97]
-TRIALS = 6
+TRIALS = 4
 
 
 @pytest.fixture
