@@ -84,6 +84,20 @@ def test_a_matmul_whose_every_size_is_symbolic(layout):
         assert_same(graph(x, y, b=b, m=m, k=k, n=n), [x @ y])
 
 
+@pytest.mark.parametrize(("rows", "name"), [(1, "f32"), (3, "bf16"), ("m", "f32")])
+def test_few_rows_by_a_large_row_major_matrix(rows, name):
+    graph = NativeGraph(f"""
+        graph g(x: f32[{rows}, 203], w: {name}[203, 1001]){" where 1 <= m" * (rows == "m")}:
+          wide = cast w, dtype=f32
+          y = matmul x, wide
+          return y
+    """)
+    w = torch.randn(203, 1001).to(torch.float32 if name == "f32" else torch.bfloat16)
+    for m in [1, 3, 4, 290] if rows == "m" else [rows]:
+        x = torch.randn(m, 203)
+        assert_same(graph(x, w, m=m), [x @ w.float()])
+
+
 def test_a_convolution_at_any_size():
     graph = NativeGraph("""
         graph g(x: f32[b, 5, h, w], weight: f32[18, 5, 3, 3]) where 1 <= b, 1 <= h, 1 <= w:

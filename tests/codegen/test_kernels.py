@@ -85,6 +85,12 @@ def test_norms_and_softmax(rng):
         assert_compiles(f, scattered(rng, *shape), scattered(rng, shape[-1]), rng.randrange(len(shape)))
 
 
+def test_a_group_norm_with_channels_last(rng):
+    for groups, each in [(8, 2), (3, 10)]:
+        x = torch.randn(2, groups * each, 9, rng.choice([7, 40])).contiguous(memory_format=torch.channels_last)
+        assert_compiles(torch.nn.GroupNorm(groups, groups * each), x)
+
+
 @pytest.mark.parametrize("freeze", [False, True])
 def test_linear_layers(rng, freeze):
     def f(x, weight, bias):

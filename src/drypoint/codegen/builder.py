@@ -123,6 +123,12 @@ class Reg(Operand):
         return self.derive(f"{instruction} {self} to {type_of(dtype, self.width)}", dtype)
 
 
+class _FirstLanes(Reg):
+    """A mask whose first `count` lanes are on."""
+
+    count: int
+
+
 class Pointer:
     """The address of an element of `dtype`. Adding an index moves by that many elements."""
 
@@ -175,6 +181,8 @@ class Pointer:
 
     def store(self, value: Reg, mask: Reg | None = None, offsets: Reg | None = None) -> None:
         value = value.convert("zext", DType.u8) if self.dtype is DType.bool else value
+        if isinstance(mask, _FirstLanes) and offsets is None and self.k.target.vector_bytes < 64:
+            value, mask = value.shuffle(value, range(mask.count)), None  # masked stores are slow before AVX-512
         if mask is None and offsets is None:
             self.k.do(f"store {value}, {self}, align {self.stored.itemsize}")
         else:
@@ -233,7 +241,10 @@ class Function:
 
     def first_lanes(self, count: Index, width: int) -> Reg:
         if isinstance(count, int):
-            return Reg(self, f"<{', '.join(f'i1 {int(lane < count)}' for lane in range(width))}>", DType.bool, width)
+            lanes = ", ".join(f"i1 {int(lane < count)}" for lane in range(width))
+            mask = _FirstLanes(self, f"<{lanes}>", DType.bool, width)
+            mask.count = min(count, width)
+            return mask
         return self.ramp(width, DType.i32) < self.scalar(self.min(count, width)).convert("trunc", DType.i32)
 
     def min(self, a: Index, b: Index) -> Index:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from drypoint.codegen.builder import Index, Pointer
 from drypoint.codegen.dots import dot_products
+from drypoint.codegen.halves import load_wide
 from drypoint.codegen.kernel import KernelFunction
 from drypoint.codegen.loops import collapsed, map_results
 from drypoint.codegen.pack import Axes, pack_block, pack_strips
@@ -13,6 +14,7 @@ from drypoint.codegen.winograd import emit_winograd
 from drypoint.ir.dtypes import DType
 from drypoint.ir.kernels import FEW_ROWS, Contraction, Expr, Tiling, restride, summed_in, widened
 from drypoint.ir.plan import Launch
+from drypoint.ir.pointwise import fma
 from drypoint.ir.sizes import Size, at_most, ceil_div, hint, maximum, product, round_up
 from drypoint.ir.strides import dense
 
@@ -68,7 +70,9 @@ def emit_contraction(k: KernelFunction, kernel: Contraction) -> Launch:
         if kernel.in_place:
             with k.when(few := k.test(a.extent, "sle", FEW_ROWS)):
                 plain_a, plain_b = kernel.in_place
-                _dots(k, side(plain_a, rows, row_block, a.block), side(plain_b, columns, column_block, b.block), block)
+                _few_rows(
+                    k, side(plain_a, rows, row_block, a.block), side(plain_b, columns, column_block, b.block), block
+                )
             with k.when(~few):
                 _multiply(k, a, b, tiling, block)
         else:
@@ -79,13 +83,13 @@ def emit_contraction(k: KernelFunction, kernel: Contraction) -> Launch:
             map_results(k, stores, point, result + row * step, b.first, b.extent, shape[-1])
     work = min(tiling.rows, hint(product(shape[rows]))) * min(tiling.columns, hint(shape[-1]))
     cycles = work * (hint(product(kernel.depth)) + 8) / k.target.lanes(kernel.a.dtype)
-    return k.finish(product(items), cycles * (2 if tiling.form == "dot" else 0.5))
+    return k.finish(product(items), cycles * (2 if tiling.form in ("dot", "scaled") else 0.5))
 
 
 def _multiply(k: KernelFunction, a: _Side, b: _Side, tiling: Tiling, block: _Block) -> None:
     tiles = _tiles_of_strips if tiling.strips else _tiles
-    if tiling.form == "dot":
-        _dots(k, a, b, block)
+    if tiling.form in ("dot", "scaled"):
+        _few_rows(k, a, b, block)
     elif tiling.form == "direct":
         tiles(k, a, b, tiling, block)
     else:
@@ -171,8 +175,38 @@ def _vectors(
     return Vectors(space, side.extent, side.free.size, width, capacity * width), None if side.small else coming
 
 
+def _few_rows(k: KernelFunction, a: _Side, b: _Side, block: _Block) -> None:
+    """Both operands are read in place, in whichever way suits the layout of `b`."""
+    dotted = all(side.depth.collapsed().strides == (1,) for side in (a, b))
+    (_dots if dotted else _scaled_rows)(k, a, b, block)
+
+
+def _scaled_rows(k: KernelFunction, a: _Side, b: _Side, block: _Block) -> None:
+    """Rows of `b` that lie far apart go together, so that each is a long stream for the prefetcher."""
+    (result, step), depth, down = block, k.size(b.depth.size), k.size(b.depth.strides[-1])
+    lanes, each = k.target.lanes(result.dtype), depth // _DOT_SUMS
+    for index in k.loop(0, a.extent * step, lanes):
+        (result + index).store(k.literal(0, result.dtype).widen(lanes))
+
+    def add(depths: list[Index]) -> None:
+        lines = [b.base + (b.first + d * down) for d in depths]
+        for row in k.loop(0, a.extent):
+            start = a.base + a.free.offset(k, a.first + row)
+            scales = [(start + a.depth.offset(k, d)).load().widen(lanes) for d in depths]
+            for column, mask in k.vectors(0, b.extent, lanes, b.free.size):
+                total = (place := result + (row * step + column)).load(lanes)
+                for scale, line in zip(scales, lines):
+                    (line + (column + down)).prefetch()
+                    total = fma(scale, load_wide(line + column, lanes, mask), total)
+                place.store(total)
+
+    for d in k.loop(0, each):
+        add([d + each * i for i in range(_DOT_SUMS)])
+    for d in k.loop(each * _DOT_SUMS, depth):
+        add([d])
+
+
 def _dots(k: KernelFunction, a: _Side, b: _Side, block: _Block) -> None:
-    """For few rows: both operands are read in place, along the depth."""
     result, step = block
     lanes = k.target.lanes(result.dtype)
     height = min(hint(a.free.size), _DOT_ROWS * k.target.vectors // 4) if isinstance(a.free.size, int) else 1

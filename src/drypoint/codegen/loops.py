@@ -20,7 +20,7 @@ from drypoint.ir.sizes import Shape, Size, ceil_div, hint, product
 
 _CHUNK = 2048  # a longer innermost axis is cut into items of this many elements
 _LONG_SUM = 2048  # a float32 accumulator that would take more terms than this is a float64
-_SHORT_WINDOW = 11
+_SHORT_WINDOW, _SHORT_ITEM = 11, 32
 _SQUARE = 64  # whole panels on every target
 _ACCUMULATORS = 4  # independent ones hide the latency of a reduction
 _CHEAP = frozenset(
@@ -80,6 +80,11 @@ def emit_loop(k: KernelFunction, loop: Loop) -> Launch:
         return _emit_turned(k, Loop(kept, stores), turned)
     if not parts and (ways := _window_ways(stores, kept, reduced)):
         return _emit_windows(k, loop._replace(shape=kept + reduced, stores=stores, reduced=len(reduced)), ways)
+    if not loop.reduced and (inner := _short_axes(kept)) > 1:
+        for point in k.items(kept[:-inner]):
+            _map(k, stores, point, kept[-inner:])
+        rows = hint(product(kept[-inner:-1]))
+        return k.finish(product(kept[:-inner]), rows * _cycles(k, loop, kept[-1]))
     *outer, length = parts + kept
     chunk = sizes.round_up(max(1, _CHUNK // max(1, hint(terms))), _ACCUMULATORS * _width(k, stores))
     whole = sizes.at_most(length, chunk)
@@ -92,6 +97,16 @@ def emit_loop(k: KernelFunction, loop: Loop) -> Launch:
         else:
             _map_row(k, stores, point, start, stop, length)
     return k.finish(product(items), _cycles(k, loop, min(hint(length), hint(chunk)) * terms))
+
+
+def _short_axes(shape: Shape) -> int:
+    """How many of the last axes one item takes, so that working out its place is a small part of its cost."""
+    count = 1
+    while count < len(shape) and sizes.at_most(product(shape[-count:]), _SHORT_ITEM):
+        if hint(product(shape[-count - 1 :])) > _CHUNK:
+            break
+        count += 1
+    return count
 
 
 def _turned(k: KernelFunction, stores: Sequence[Store], shape: Shape) -> list[Expr]:

@@ -141,7 +141,7 @@ class Rows(NamedTuple):
     outer: tuple[int, ...]
 
 
-Form = Literal["direct", "swapped", "dot", "winograd"]
+Form = Literal["direct", "swapped", "dot", "scaled", "winograd"]
 Packing = Literal["ahead", "inside", "never"]
 
 
@@ -149,7 +149,7 @@ class Tiling(NamedTuple):
     """How a `Contraction` runs. One task covers `rows` by `columns` of the result, `depth` at a time.
 
     `direct` broadcasts elements of `a` against vectors of `b`; `swapped` is the reverse; `dot` runs vectors along the
-    depth. The operand that supplies vectors is packed `ahead`, block by block `inside` each task, or `never`.
+    depth; `scaled` adds up rows of `b`. The operand that supplies vectors is packed `ahead`, block by block `inside` each task, or `never`.
     With `strips`, each task also copies the broadcast operand, whose rows are contiguous and whose depth is not.
     `winograd` is `direct` for a 3 by 3 convolution, whose `rows` count squares of 2 by 2 results.
     """

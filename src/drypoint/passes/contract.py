@@ -34,6 +34,12 @@ def reduce(program: Program, x: Lazy, combine: str, axes: Sequence[int]) -> Lazy
         result = program.allocate(x.expr.dtype, shape, layout.dense(shape, kept), [x])
         program.assign(result, x)
         return result
+    within = order[order.index(kept[-1]) + 1 :] if kept else order
+    around = [axis for axis in reduced if axis not in within]
+    if within and hint(product(layout.pick(x.shape, within))) < 32 <= hint(product(layout.pick(x.shape, around))):
+        return reduce(program, reduce(program, x, combine, around), combine, within)  # long vectors first
+    if order[-1] in kept:
+        x = program.lengthen_rows(x, reduced + kept) if len(kept) > 1 else x
     across = bool(kept) and (order[-1] in kept or hint(x.shape[order[-1]]) < min(_SHORT_ROW, hint(shape[kept[-1]])))
     results, work = hint(product(shape)), hint(product(x.shape))
     parts = min(_PARTS, work // _PART_TERMS, work // max(results, 1) // 32)
@@ -172,7 +178,8 @@ def _emit(program: Program, p: Problem, rank: int, tiling: Tiling) -> Lazy:
     elif tiling.packing == "ahead":
         b = _pack(program, b, p.batch, p.columns, depth)
     packs_each_call = tiling.form == "swapped" or (tiling.packing == "inside" and tiling.form == "direct")
-    may_be_few = not isinstance(rows, int) and not at_most(FEW_ROWS + 1, rows) and p.is_dotted and packs_each_call
+    may_be_few = not isinstance(rows, int) and not at_most(FEW_ROWS + 1, rows) and packs_each_call
+    may_be_few &= p.is_dotted or p.is_scaled
     stores = permuted((Store(result.expr, Expr("result", dtype)),), order)
     operands = permuted((a.expr, b.expr), order + depth)
     in_place = permuted((p.a.expr, p.b.expr), order + p.depth) if may_be_few and len(depth) == 1 else ()

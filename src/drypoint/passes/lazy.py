@@ -34,6 +34,8 @@ from drypoint.ir.kernels import (
 from drypoint.ir.plan import Check
 from drypoint.ir.sizes import Shape, Size, hint
 
+_SHORT_ROW = 32
+
 
 class Lazy(NamedTuple):
     """`expr` at each point of `shape`. `terms` counts its operations, as a tree."""
@@ -164,7 +166,31 @@ class Program:
         strides = target.expr.strides
         axes = [axis for axis in layout.memory_order(strides) if strides[axis] != 0]
         if 0 not in target.shape:
+            value = self.lengthen_rows(value, axes)
             self.emit(Loop(layout.pick(target.shape, axes), permuted((Store(target.expr, value.expr),), axes)))
+
+    def lengthen_rows(self, x: Lazy, axes: Sequence[int]) -> Lazy:
+        """If the last of `axes` is short, repeat small operands along it, so that it joins the axis before it.
+
+        A group norm with channels last needs this for its statistics.
+        """
+        if len(axes) < 3 or not isinstance(length := x.shape[axes[-1]], int) or length >= _SHORT_ROW:
+            return x
+        outer, inner = axes[-2:]
+        blocking = [leaf for leaf in leaves(x.expr) if leaf.strides[outer] != leaf.strides[inner] * length]
+
+        def is_small(leaf: Expr) -> bool:
+            repeats = sizes.product(x.shape[axis] for axis in axes[:-1] if leaf.strides[axis] == 0)
+            return leaf.plain and leaf.strides[inner] == 0 and hint(repeats) >= _SHORT_ROW
+
+        if not blocking or not all(map(is_small, blocking)):
+            return x
+        new = {}
+        for leaf in blocking:
+            kept = [axis for axis in axes if axis == inner or leaf.strides[axis] != 0]
+            shape = tuple(size if axis in kept else 1 for axis, size in enumerate(x.shape))
+            new[leaf] = self.place(Lazy(shape, leaf), layout.dense(shape, kept)).expr
+        return x._replace(expr=map_leaves(x.expr, lambda leaf: new.get(leaf, leaf)))
 
     def place(self, x: Lazy, strides: Shape) -> Lazy:
         """`x` in memory with these strides."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from drypoint.ir import strides as layout
 from drypoint.ir.dtypes import HALVES
-from drypoint.ir.kernels import Form, Packing, Target, Tiling, summed_in
+from drypoint.ir.kernels import FEW_ROWS, PAIR, Form, Packing, Target, Tiling, summed_in
 from drypoint.ir.sizes import Size, hint, product
 from drypoint.passes.lazy import Lazy
 
@@ -18,6 +18,7 @@ _VECTORS, _BROADCASTS, _STREAMED_ROWS = 128, 96, 288
 _TASK_WORK = 1 << 17  # products; a block is not cut up below this
 _CACHED = 1 << 17  # an operand with more elements is packed block by block, where it can be, to stay in cache
 _HUGE = 1 << 22  # an operand with more elements is never copied whole at each call
+_LONG_RUN = 2048  # columns of a row that one task reads, in the `scaled` form
 _FAR = 256  # bytes along the depth between elements that are broadcast, from which they are copied first
 _NEAR = 1024  # bytes between the rows of an operand that a tile can read as fast as a packed one
 
@@ -52,6 +53,11 @@ class Problem(NamedTuple):
     def is_dotted(self) -> bool:
         """Whether both operands are contiguous along the depth."""
         return _step(self.a, self.depth) == 1 and _step(self.b, self.depth) == 1
+
+    @property
+    def is_scaled(self) -> bool:
+        """Whether `b` is whole rows, which may be scaled by the elements of `a` and added."""
+        return len(self.depth) == 1 and _step(self.b, self.columns) == 1 and self.b.expr.dtype is not PAIR
 
 
 def _step(x: Lazy, axes: list[int]) -> Size | None:
@@ -113,6 +119,8 @@ def _cheapest_form(target: Target, p: Problem) -> Form:
             0 if x.repeats_constant and x.expr.dtype not in HALVES else elements * (cost + _MISS * (elements > _CACHED))
         )
 
+    if m <= FEW_ROWS and p.is_scaled and n * k > _CACHED:
+        return "scaled"
     in_place = _packing(target, p) == "never"
     costs: dict[Form, float] = {"direct": tiles(m, n) + (0 if in_place else packing(p.b, p.columns) / p.uses)}
     if p.b.expr.dtype not in HALVES and p.rows:
@@ -134,6 +142,8 @@ def _needs_strips(target: Target, x: Lazy, rows: list[int], p: Problem) -> bool:
 def choose_tiling(target: Target, p: Problem) -> Tiling:
     form, dtype = _cheapest_form(target, p), summed_in(p.a.expr.dtype)
     lanes, panel, m, n, k = target.lanes(dtype), target.panel(dtype), *map(p.count, (p.rows, p.columns, p.depth))
+    if form == "scaled":
+        return Tiling(form, m, _even(n, min(_LONG_RUN, -(-n // target.cores)), panel), 0, "never")
     if form == "dot":
         rows = min(m, _BROADCASTS)
         columns = min(256, max(_TASK_WORK // 4 // (rows * k), n // (2 * target.cores), lanes))
