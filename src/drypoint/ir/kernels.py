@@ -149,8 +149,9 @@ class Tiling(NamedTuple):
     """How a `Contraction` runs. One task covers `rows` by `columns` of the result, `depth` at a time.
 
     `direct` broadcasts elements of `a` against vectors of `b`; `swapped` is the reverse; `dot` runs vectors along the
-    depth; `scaled` adds up rows of `b`. The operand that supplies vectors is packed `ahead`, block by block `inside` each task, or `never`.
-    With `strips`, each task also copies the broadcast operand, whose rows are contiguous and whose depth is not.
+    depth; `scaled` adds up rows of `b`. The operand that supplies vectors is packed `ahead`, block by block `inside`
+    each task, or `never`. With `strips`, each task also copies the broadcast operand, which is not contiguous along
+    the depth.
     `winograd` is `direct` for a 3 by 3 convolution, whose `rows` count squares of 2 by 2 results.
     """
 

@@ -1,9 +1,8 @@
 """Private. From a graph to a plan: simplify, schedule as kernels, fuse, and place in memory."""
 
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
+from drypoint._collector import paused
 from drypoint.ir.graph import Graph
 from drypoint.ir.kernels import Branch, Target, Task, While
 from drypoint.ir.plan import Plan
@@ -18,23 +17,11 @@ from drypoint.passes.schedule import schedule
 __all__ = ["make_plan"]
 
 
+@paused()
 def make_plan(graph: Graph, target: Target) -> Plan:
-    with _collector_paused():
-        program = schedule(prepare(graph), target)
-        program.steps = _fuse(program.steps)
-        return plan_memory(program, given_symbols(graph))
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The passes make very many small tuples, and each collection would walk all of torch's objects as well."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
+    program = schedule(prepare(graph), target)
+    program.steps = _fuse(program.steps)
+    return plan_memory(program, given_symbols(graph))
 
 
 def _fuse(steps: Sequence[Task]) -> list[Task]:
