@@ -297,3 +297,15 @@ def test_bad_definitions_are_explained():
         drypoint.custom_op("scale")
     with pytest.raises(ValueError, match="other has unsupported type"):
         drypoint.custom_op("testing::bad")(body)
+
+
+def test_an_operator_may_be_defined_again():
+    fast = drypoint.compile(lambda x: torch.ops.testing.again(x), fullgraph=True)
+    for size in (1, 2):
+
+        @drypoint.custom_op("testing::again")
+        def again(x: Tensor) -> Tensor:
+            return x.repeat(size)  # noqa: B023
+
+        again.register_fake(lambda x, size=size: x.new_empty(size))
+        assert [fast(torch.ones(1)).tolist() for _ in range(2)] == [[1.0] * size] * 2

@@ -181,7 +181,8 @@ class Subclasses:
     def may_be_overridden(function: Any) -> bool:
         kind = type(function)
         if kind is BuiltinFunctionType:
-            return not kinds.is_bound(function) and (function.__module__ or "torch").partition(".")[0] == "torch"
+            named = (getattr(space, function.__name__, None) for space in torch_internals.OPERATOR_NAMESPACES)
+            return any(function is known for known in (*named, *torch_internals.HAS_OVERRIDE))
         if kind in kinds.C_CALLABLES:
             return getattr(function, "__objclass__", None) is TensorBase and kind is not MethodWrapperType
         return kind is torch_internals.OpOverload or kind is torch_internals.OpOverloadPacket
@@ -193,11 +194,7 @@ class Subclasses:
         owners = [x for x in flatten(opened) if self.is_overriding(x)]
         if any(function is query for query in torch_internals.HAS_OVERRIDE):
             return bool(owners) or (not self.overrides_are_off and plainly(*args))
-        if (
-            function is torch_internals.make_wrapper_subclass
-            or not owners
-            or (heard := t.really(_as_heard, function, opened[: len(args)], kwargs)) is None
-        ):
+        if not owners or (heard := t.really(_as_heard, function, opened[: len(args)], kwargs)) is None:
             return plainly(*args, **kwargs)
         return self._override(owners, *heard)
 

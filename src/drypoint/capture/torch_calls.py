@@ -81,8 +81,8 @@ def scalars(result: Any) -> str:
     return repr(found) if found else ""
 
 
-@functools.cache
 def operator(target: str) -> Any:
+    """Not cached: a custom operator may be defined again, and calling the old one then reads freed memory."""
     return functools.reduce(getattr, target.split("."), torch.ops)
 
 

@@ -8,7 +8,7 @@ import functools
 import gc
 import re
 import types
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -27,7 +27,7 @@ PINNED: set[type] = {
     *(type, types.ModuleType, types.CodeType, enum.Enum, re.Pattern, contextvars.ContextVar, np.ufunc),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, TupleField),
-    *(types.GenericAlias, types.UnionType),
+    *(types.GenericAlias, types.UnionType, TypeVar, ParamSpec),
 }
 CONTAINERS: tuple[type, ...] = (collections.OrderedDict, dict, list, tuple, set, frozenset, collections.deque)
 VIEWS = frozenset(type(view) for d in ({}, collections.OrderedDict()) for view in (d.keys(), d.values(), d.items()))  # type: ignore[var-annotated]
