@@ -6,7 +6,6 @@ import enum
 import functools
 import sys
 import weakref
-from collections.abc import Hashable
 from typing import Any, Literal
 
 import torch
@@ -75,7 +74,7 @@ def _registration(cls: type | str) -> tuple[type, str] | None:
         named = [_by_name[cls]] if cls in _by_name else [each for each in theirs if qualified_name(each) == cls]
         return _registration(named[-1]) if named else None
     for base in mro(cls) if isinstance(cls, type) else ():
-        if isinstance(base, Hashable) and (kind := _kinds.get(base) or torch_internals.opaque_kind(base)):
+        if type(base).__hash__ is not None and (kind := _kinds.get(base) or torch_internals.opaque_kind(base)):
             return base, kind
     return None
 
