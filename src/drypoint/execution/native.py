@@ -125,7 +125,7 @@ class Native:
         everything = (*addresses, *[0 if x is None else x.data_ptr() for x in outputs])
         host = _Host(self, outputs, dict(zip(addresses, owners))) if self.torch_nodes or executable.plan.late else None
         if status := executable.run(everything, threads(), values, host):
-            raise self.failure(status, host and host.error)
+            raise self.failure(status, host.error if host else None)
         return outputs
 
     def failure(self, status: int, error: Exception | None = None) -> Failure:

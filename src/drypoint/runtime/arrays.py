@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from drypoint._errors import InputError
 from drypoint.ir.dtypes import DType
 from drypoint.runtime.tensors import Stored
 
@@ -31,7 +30,7 @@ def adopt(leaf: Any, dtype: DType) -> tuple[np.ndarray, str, tuple[int, ...]] | 
         try:
             array = np.from_dlpack(leaf)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
-            raise InputError(f"a {type(leaf).__name__} cannot be taken through DLPack: {error}") from None
+            return np.empty(0), f"a {type(leaf).__name__} that NumPy cannot take through DLPack ({error})", ()
     elif hasattr(leaf, "__array__") or hasattr(leaf, "__array_interface__") or isinstance(leaf, memoryview):
         array = np.asarray(leaf)
     else:

@@ -168,5 +168,8 @@ class Model:
                 if isinstance(self._specs[number].arg, GeneratorArgument):
                     state[...] = seeded_state(self._seed)
 
+    def __reduce__(self) -> Any:
+        raise TypeError("a Model cannot be copied or pickled: load the archive again, which shares its weights")
+
     def __repr__(self) -> str:
         return f"<drypoint.runtime.Model({', '.join(self._interface.arguments)}), {self._threads} thread(s)>"
