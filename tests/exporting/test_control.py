@@ -34,6 +34,7 @@ CONTROL = {
     "while_loop": looping,
     "torch.while_loop": lambda x: looping(x, torch.while_loop),
     "map": mapping,
+    "counting loop": lambda x: drypoint.while_loop(lambda i, y: i < len(x), lambda i, y: (i + 1, y + x[i]), (0, x[0])),
     "cond that writes": lambda x: drypoint.cond(x.sum() > 0, lambda: x[0].add_(1)[:2], lambda: x[0] * 2),
     "cond on a size": lambda x: drypoint.cond(x.shape[0] > 2, torch.sin, torch.cos, (x,)),
 }

@@ -102,6 +102,7 @@ def test_malformed_declarations(shapes, message):
         lambda x: x.sin() if x.shape[0] > 3 else x.cos() if x.shape[0] % 2 else -x,
         lambda x: x + torch.arange(5.0)[:, None].sum(0) if len(x) == 1 else x[1:],
         lambda x: x[len(x) // 2 - 2 if len(x) > 1 else 0],
+        lambda x: nn.functional.pad(x, (0, 0, 0, -len(x) % 3)).view(-1, 3, 4),
         lambda x: x.view(4)[None] * 2 if len(x) == 1 else x,
         lambda x: x + torch.arange(4.0)[: len(x), None] if len(x) <= 4 else x,
         lambda x: x.view(-1, 8).flip(1).view(-1, 4) if len(x) % 2 == 0 else x,
@@ -130,6 +131,10 @@ def test_sizes_that_depend_on_data():
     assert len(assert_exports(function, *cases, dynamic_shapes=ROWS).range_constraints) == 3
 
 
+def test_a_branch_on_a_size_that_depends_on_data():
+    assert_exports(lambda x: y.max() if (y := x[x > 1]).numel() else x.sum(), (torch.zeros(3),), (torch.arange(3.0),))
+
+
 def test_a_check_on_a_value_is_honoured():
     def function(x, count):
         n = count.item()
@@ -139,6 +144,7 @@ def test_a_check_on_a_value_is_honoured():
 
     x = torch.randn(5, 4)
     program = assert_exports(function, *((x, torch.tensor(n)) for n in (3, 1, 5)))
+    assert [*program.range_constraints.values()] == [(1, 5)]
     for bad in (0, 6):
         with pytest.raises(RuntimeError):
             program.module()(x, torch.tensor(bad))

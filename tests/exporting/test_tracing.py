@@ -40,6 +40,15 @@ def test_weights_can_be_loaded_into_a_program_of_a_meta_model():
     assert_agrees(program, real, (ids,))
 
 
+def test_an_export_inside_the_meta_device_is_that_of_the_real_model():
+    real = nn.BatchNorm1d(4).eval()
+    with torch.device("meta"):
+        program = drypoint.export(nn.BatchNorm1d(4).eval(), (torch.empty(2, 4),))
+        assert torch.empty(1).is_meta
+    program.load_state_dict(real.state_dict())
+    assert_agrees(program, real, *rows(2))
+
+
 def test_trace_takes_concrete_arguments_and_keeps_leaves():
     model, ids = Net(), torch.randint(10, (2, 3))
     program = drypoint.trace(model, {"ids": ids.to("meta")}, {"squash": True}, leaves=(Norm,))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +22,7 @@ from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, Output, TensorType, Value, add_node, building, scalar
 from drypoint.ir.trees import Tree
 
+_MAX_COMPARISONS = 6
 _NUMBERS = {int: DType.i64, float: DType.f64}
 
 
@@ -252,6 +254,30 @@ def _on_copies(t: TorchTracer, function: Any, tree: Tree, leaves: list[Any], *ar
     return result
 
 
+def _as_one_predicate(t: TorchTracer, test: Callable[[], Any], answers: tuple[bool, ...]) -> Value:
+    """Python makes a bool of `i < n` at once, so `test` runs for each answer. `answers` are those settled so far."""
+    asked: list[Value] = []
+
+    def suppose(condition: Value) -> bool:
+        asked.append(condition)
+        if len(asked) > _MAX_COMPARISONS:
+            raise Unsupported("a loop's test with so many branches")
+        return answers[len(asked) - 1] if len(asked) <= len(answers) else True
+
+    nodes = t.scope_graph.nodes
+    mark, outer, t.numbers.supposing = len(nodes), t.numbers.supposing, suppose
+    try:
+        result = _truth(t, test())
+    finally:
+        t.numbers.supposing = outer
+    if asked and any(node.ordered for node in nodes[mark:]):
+        raise Unsupported("a loop's test that both branches in Python and may raise")
+    for at in reversed(range(len(answers), len(asked))):
+        other = _as_one_predicate(t, test, (*answers, *[True] * (at - len(answers)), False))
+        result = pw.where(asked[at], result, other)
+    return result
+
+
 @rule(while_loop, torch.while_loop)
 @_unwatched
 def _while_loop(t: TorchTracer, cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any:
@@ -261,16 +287,15 @@ def _while_loop(t: TorchTracer, cond_fn: Any, body_fn: Any, carried_inputs: Any)
         raise Unsupported("a loop that carries something other than tensors, ints and floats")
     start = [_value_of(t, leaf) or scalar(leaf, _NUMBERS[type(leaf)]) for leaf in leaves]
 
-    def step(function: Any, graph: Graph) -> Any:
-        def given() -> list[Any]:
-            return [_leaf_of(t, graph.add_input(f"carried{at}", start[at].type), x) for at, x in enumerate(leaves)]
-
-        return _on_copies(t, function, tree, t.unwatched(given))
+    def given(graph: Graph) -> list[Any]:
+        return [_leaf_of(t, graph.add_input(f"carried{at}", start[at].type), x) for at, x in enumerate(leaves)]
 
     def holds(graph: Graph) -> None:
-        graph.outputs.append(Output(t.unwatched(_truth, t, step(cond_fn, graph))))
+        inputs = t.unwatched(given, graph)
+        test = functools.partial(t.watched, _on_copies, t, cond_fn, tree, inputs)
+        graph.outputs.append(Output(t.unwatched(_as_one_predicate, t, test, ())))
 
-    body = region(t, "body", lambda graph: _as_tuple(step(body_fn, graph)))
+    body = region(t, "body", lambda graph: _as_tuple(_on_copies(t, body_fn, tree, t.unwatched(given, graph))))
     if torch.is_grad_enabled() and (body.tracked or any(getattr(t.lifted(x), "requires_grad", 0) for x in leaves)):
         while t.watched(lambda now: t.truth(t.call(cond_fn, *now)), carried):
             carried = _as_tuple(t.watched(t.call, body_fn, *carried))

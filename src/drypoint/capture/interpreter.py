@@ -119,6 +119,9 @@ class Evaluator:
             self.values = {value: x for value, x in self.values.items() if value in _Kept(live)}
         return [self.values[value] for value in wanted]
 
+    def take_as_varying(self, value: Value) -> None:
+        self._constant[value] = False
+
     def is_constant(self, value: Value) -> bool:
         """Whether it is the same in every run."""
         pending, seen = [value], set()

@@ -78,6 +78,7 @@ class Numbers:
 
     def __init__(self, tracer: TorchTracer) -> None:
         self.tracer, self.symbols = tracer, tracer.symbols
+        self.supposing: Callable[[Value], bool] | None = None  # answers in the place of the tracer, if set
         self._results: dict[Any, Any] = {}
         self._wrapped: dict[Sym, torch.SymInt] = {}
 
@@ -92,7 +93,7 @@ class Numbers:
         """The Python number in a tensor of one element."""
         value = ops.reshape(value, shape=()) if value.shape else value
         if value.dtype is DType.bool:
-            return self.tracer.decide(value)
+            return (self.supposing or self.tracer.decide)(value)
         if self.tracer.evaluator.is_constant(value):
             return self._item(self.tracer.evaluate(value))
         value = ops.cast(value, dtype=DType.f32) if value.dtype.kind == "h" else value
@@ -217,7 +218,7 @@ class Numbers:
         floats = [self.value(x, DType.f64) for x in args]
         values = [self.value(x, DType.i64) for x in args] if whole else floats
         if function in _TESTS:
-            return self.tracer.decide(_TESTS[function](*(values if len(args) == 2 else floats)))
+            return (self.supposing or self.tracer.decide)(_TESTS[function](*(values if len(args) == 2 else floats)))
         if function in _ROUNDINGS and len(args) == 1:
             self._insist(pw.absolute(floats[0]) < 2.0**62)
             return self.of_value(ops.cast(_ROUNDINGS[function](floats[0]), dtype=DType.i64))

@@ -213,7 +213,9 @@ def _fitted(call: Call, found: Probe, values: list[Value], seen: list[Window], w
             value = to(value, window.type.dtype)
         if written and 0 not in (shape := call.windows[call.arguments.written[number]].shape):
             value = expand(value, shape)
-        if (value.dtype, tuple(map(found.size, value.shape))) != window.type:
+        # Where a meta kernel and the CPU's give unlike sizes, the lowering follows the CPU's.
+        trusted = call.tracer.blank_device and (value.dtype, value.rank) == (window.type.dtype, len(window.shape))
+        if (value.dtype, tuple(map(found.size, value.shape))) != window.type and not trusted:
             raise NotNative
         yield value
 

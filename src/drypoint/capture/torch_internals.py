@@ -120,6 +120,19 @@ def without_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
         push_mode(mode)
 
 
+@contextlib.contextmanager
+def without_default_device() -> Iterator[None]:
+    """Undo `with torch.device(...)` for a while."""
+    modes = []
+    while (count := _C._len_torch_function_stack()) and hasattr(_C._get_function_stack_at(count - 1), "device"):
+        modes.append(_C._pop_torch_function_stack())
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            _C._push_on_torch_function_stack(mode)
+
+
 def without_autocast() -> Any:
     return _C._DisableAutocast()
 

@@ -74,7 +74,8 @@ def trace(
 
 def _finish(session: Export) -> ExportedProgram:
     try:
-        return session.program()
+        with torch_internals.without_default_device():
+            return session.program()
     finally:
         for message in session.warnings:
             warnings.warn(f"drypoint: {message}", stacklevel=3)

@@ -63,6 +63,14 @@ def _signature(t: TorchTracer, function: Any, **options: Any) -> inspect.Signatu
     return t.learn(t.really(inspect.signature, function), Source("signature"))
 
 
+def _harmless(seen: Window, size: Callable[[sizes.Size], int]) -> torch.Tensor:
+    """Contents that operators accept: ones, with more on the diagonal of a matrix, which is then positive definite."""
+    tensor = probes.blank(seen, size, 1, seen.device)
+    if tensor.is_floating_point() and tensor.dim() > 1:
+        tensor.diagonal(0, -2, -1).fill_(2)
+    return tensor
+
+
 class DatalessTracer(TorchTracer):
     exports = True
     answers: ClassVar[dict[int, Callable[..., Any]]] = {
@@ -73,6 +81,8 @@ class DatalessTracer(TorchTracer):
     def __init__(self, graph: Graph, knowledge: Knowledge) -> None:
         super().__init__(graph, knowledge, History(), False)
         self.numbers = _LateNumbers(self)
+        self.computing = False  # whether it is Python that asks about numbers, and not an operator
+        self._blind_guess = False
         self.probed: Exception | None = None  # what one of torch's real kernels has raised
         self.problem: CaptureError | None = None
 
@@ -88,6 +98,13 @@ class DatalessTracer(TorchTracer):
     def _switch(self, on: bool) -> None:
         """No frame is watched: a function that C calls back may read what it likes, with no guards to miss it."""
         active.hooks = self if on and self.refusal is None else INERT
+
+    def compute(self, function: Any, *args: Any) -> Any:
+        outer, self.computing = self.computing, True
+        try:
+            return super().compute(function, *args)
+        finally:
+            self.computing = outer
 
     def callee(self, function: Any) -> Any:
         if answer := self.answers.get(id(function)):
@@ -165,13 +182,21 @@ class DatalessTracer(TorchTracer):
     def evaluate(self, value: Value) -> torch.Tensor:
         if self.evaluator.is_constant(value):
             return super().evaluate(value)
-        if self.has_data():
+        if self.has_data() and not self._blind_guess:
             with contextlib.suppress(Exception):
                 if (found := super().evaluate(value)).shape == tuple(map(self.symbols.value, value.shape)):
                     return found
-        return self.really(probes.blank, Window.of(value.type), self.symbols.value, 1, torch.device("cpu"))
+        return self.really(_harmless, Window.of(value.type), self.symbols.value)
 
     def probe_on_data(self, call: Call) -> Probe:
+        """Sizes that depend on data are guessed without it if they can be, so that every path guesses alike."""
+        if call.study.reads_data and not self._blind_guess:
+            self._blind_guess = True
+            try:
+                with contextlib.suppress(RuntimeError, IndexError, ValueError):
+                    return super().probe_on_data(call)
+            finally:
+                self._blind_guess = False
         try:
             return super().probe_on_data(call)
         except Exception as error:

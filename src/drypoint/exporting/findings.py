@@ -85,6 +85,19 @@ class Findings:
     def note(self, name: str, reason: Reason) -> None:
         self.reasons.setdefault(name, []).append(reason)
 
+    def tied(self, final: dict[str, Size]) -> Findings | None:
+        """Findings to start again with, if hinted dims of one axis were fixed alike: they may need to be equal."""
+        groups: dict[Hashable, list[str]] = {}
+        for name, variable in self.variables.items():
+            if variable.kind and isinstance(final[name], int):
+                groups.setdefault((final[name], variable.path.rpartition("[")[2]), []).append(name)
+        definitions: dict[str, Size] = {}
+        for first, *others in groups.values():
+            symbol = sizes.symbol(first, self.variables[first].low, self.variables[first].high, self.example[first])
+            definitions |= dict.fromkeys(others, symbol)
+        example = {name: self.example[name] for name in self.variables}
+        return Findings(Knowledge(definitions=definitions), self.variables, example) if definitions else None
+
     def _origins(self, name: str, final: dict[str, Size]) -> list[str]:
         """The names whose reasons explain what has become of a declared symbol."""
         parts = [symbol.name for symbol in sizes.symbols(final[name]) if symbol.name not in self.variables]
@@ -97,6 +110,8 @@ class Findings:
             reasons = [reason for each in self._origins(name, final) for reason in self.reasons.get(each, ())]
             if variable.kind == "DYNAMIC" and not isinstance(final[name], int):
                 reasons = [reason for reason in reasons if reason.shortfall]
+            elif isinstance(final[name], int) and not reasons:  # it was tied to another
+                reasons = [reason for each in self.reasons.values() for reason in each]
             if reasons and variable.kind != "AUTO":
                 broken[name] = reasons
         for condition, reason in self.constraints.items():

@@ -154,6 +154,8 @@ class Explorer:
         zero = fork.condition.gap if fork.condition and fork.condition.relation == "==" else 0
         markers = yes.markers[number], no.markers[number]
         nodes, results = merge(*paths, markers, self.names, zero)
+        if not {*yes.markers[:number]} <= {*nodes}:
+            raise Irreconcilable("the code does not come to the same branch each time")
         modules = no.modules | yes.modules
         return Recording(nodes, yes.markers[:number], yes.structure, leaves, dict(zip(keys, results)), modules)
 

@@ -142,6 +142,9 @@ class Export:
 
     def program(self) -> ExportedProgram:
         recording = Explorer(self.findings, self.record).run()
+        if tied := self.findings.tied(self._sizes):
+            self.findings = tied
+            recording = Explorer(tied, self.record).run()
         self.findings.verify(self._sizes)
         graph = Graph(self.name, nodes=recording.nodes)
         graph.outputs = [Output(recording.results[at]) for at, arg in enumerate(recording.leaves) if arg.in_graph]

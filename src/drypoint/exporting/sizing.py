@@ -24,6 +24,7 @@ from drypoint.ir.sizes import Size, Symbol
 if TYPE_CHECKING:
     from drypoint.exporting.tracer import ExportTracer
 
+_MAX_CASES = 16
 _NOWHERE = Source("None")  # an export has no guards, so no symbol needs a source
 
 
@@ -47,6 +48,7 @@ class PathSymbols(Symbols):
         self._general: dict[Size, Size] = {}
         self._origins: dict[str, Hashable] = {}
         self.asked = 0  # how often something has depended on the facts of this path
+        self._identity = False
         self._reason: Reason | None = None
 
     # The sizes of the inputs
@@ -89,7 +91,7 @@ class PathSymbols(Symbols):
         """A symbol is the same on every path, and so is its hint."""
         hints = self.findings.guesses if name in self.late else self.findings.example
         size = super()._new(name, hints.setdefault(name, value), low, high)
-        self.values[name] = self.plan.values.get(name, value)
+        self.values[name] = value if name in self.late else self.plan.values.get(name, value)
         return size
 
     def _enter(self, case: Case) -> None:
@@ -138,6 +140,9 @@ class PathSymbols(Symbols):
                 answer = self._require(condition)
             elif condition.opposite in self.findings.assumed:
                 answer = not self._require(condition.opposite)
+            elif self.is_late(gap) and self.tracer.scope_graph is not self.tracer.graph and not self.tracer.computing:
+                answer = condition.holds(self.values)  # an operator asks, where nothing can fork
+                self._require(condition.taken(answer))
             else:
                 answer = self._fork(condition)
             self.facts.append(condition.taken(answer))
@@ -159,7 +164,12 @@ class PathSymbols(Symbols):
         details = (condition, self.faithful and not late, tuple(self.facts), dict(self.values))
         with building(self.tracer.scope_graph if self.is_late(condition.gap) else self.tracer.graph):
             fork = Fork(condition.holds(self.values), self.tracer.place(), *details)
-            return self.tracer.fork(condition.predicate(), fork)
+            answer = self.tracer.fork(condition.predicate(), fork)
+        if answer != fork.answer:  # a late symbol has had its first value until now
+            if not (values := satisfying([*self.facts, condition.taken(answer)], self.values)):
+                raise Unsupported(f"sizes with {condition.taken(answer)}")
+            self.values.update(values)
+        return answer
 
     def _require(self, condition: Condition) -> bool:
         if not condition.holds(self.values):
@@ -221,6 +231,12 @@ class PathSymbols(Symbols):
 
     # Lessons
 
+    def _solve(self, gap: Size) -> None:
+        """What seems to be zero for all sizes is no restriction. It may be shown case by case."""
+        if len(self.findings.cases) < _MAX_CASES and not self.is_late(gap):
+            self._identity = satisfying([*self.facts, Condition("!=", gap)], self.values) is None
+        super()._solve(gap)
+
     def restart(self) -> NoReturn:
         self._learn(self._reason or Reason(self.tracer.place()))
 
@@ -236,6 +252,7 @@ class PathSymbols(Symbols):
         case = self._as_case([name for name, _ in learned])
         opposites = ([*self.facts, condition.opposite] for condition in case.conditions)
         implied = bool(self.facts) and not any(satisfying(each, self.values) for each in opposites)
+        implied |= self._identity and bool(case.formulas)
         if self.is_late(tuple(case.definitions)):
             if implied:
                 self.tracer.needs_data("a size that depends on data must be written otherwise on one side of a branch")

@@ -175,6 +175,12 @@ class ExportTracer(DatalessTracer):
             self.refuse("so many branches")
         return fork.answer
 
+    def number_in(self, tensor: torch.Tensor) -> Any:
+        """A counter that a first call has just made is not folded, so that later calls can share its nodes."""
+        if self.export.started is not None and type(tensor) is Recorded and tensor.held.cell.epoch:
+            self.evaluator.take_as_varying(tensor.held.read())
+        return super().number_in(tensor)
+
     def decide(self, condition: Value) -> bool:
         return self.unwatched(self._decide, condition)
 
