@@ -283,3 +283,8 @@ def test_an_exported_operator_needs_a_fake_kernel_and_is_held_to_it():
     doubled.register_fake(torch.empty_like)
     with pytest.raises(RuntimeError, match=r"testing::doubled gave torch.float32 of shape \[4\]"):
         drypoint.export(lambda x: doubled(x), (torch.ones(2),)).module()(torch.ones(2))
+
+
+def test_a_saved_program_returns_value_objects():
+    program = drypoint.export(lambda x, by: (scale(x, by), Scale(x.shape[0]), by), (torch.ones(2), Scale(3)))
+    assert drypoint.load(saved(program)).module()(torch.ones(2), Scale(3))[1:] == (Scale(2), Scale(3))

@@ -309,3 +309,13 @@ def test_an_operator_may_be_defined_again():
 
         again.register_fake(lambda x, size=size: x.new_empty(size))
         assert [fast(torch.ones(1)).tolist() for _ in range(2)] == [[1.0] * size] * 2
+
+
+def test_a_float_is_never_cut_to_the_int_that_a_fake_kernel_gives():
+    @drypoint.custom_op("testing::half")
+    def half(x: Tensor) -> float:
+        return 0.5
+
+    half.register_fake(lambda x: 0)
+    with pytest.raises(RuntimeError, match=r"testing::half gave torch\.float64"):
+        drypoint.compile(lambda x: x * half(x), fullgraph=True)(torch.ones(1))

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from drypoint.capture import opaque
 from drypoint.capture.lowering.table import full
 from drypoint.capture.numbers import node_of
 from drypoint.capture.python import kinds
@@ -79,7 +80,7 @@ def taken_apart(t: TorchTracer, value: Any, unwrap: bool = False) -> tuple[list[
         return unwrap and (is_wrapper(part) or trees.is_wrapper(part))
 
     def is_leaf(part: Any) -> bool:
-        if is_wrapped(part) or id(part) in t.operators.references:
+        if is_wrapped(part) or opaque.kind_of(type(part)):
             return not is_wrapped(part)
         return _is_leaf(part) or (id(part) in t.known and not kinds.container_base(part))
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from drypoint.capture.torch_calls import (
     Diverged,
     drawing_from,
     flatten,
-    is_operator,
     laid_out,
     number_operands,
     operator,
@@ -30,6 +29,7 @@ from drypoint.ir.graph import Graph, Node, TensorType
 FLUSH = "drypoint.effects"
 # Among the words in `Arguments.scalars`: the results are only what they were when the call was recorded.
 MEASURED = "measured"
+NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}  # how a graph holds such a result
 AUTOCASTS = {"autocast_bfloat16": torch.bfloat16, "autocast_float16": torch.float16}
 
 
@@ -51,6 +51,13 @@ def _tagged(item: Any, tag: str) -> list[Any]:
     return [item[1]] if len(item) == 2 and item[0] == tag else [x for part in item for x in _tagged(part, tag)]
 
 
+@functools.lru_cache(maxsize=1024)
+def _conversions(arguments: Arguments) -> dict[int, Callable[[torch.Tensor], Any]]:
+    """For the operands that the operator does not get as tensors."""
+    numbers = dict.fromkeys(number_operands(arguments[:2]), torch.Tensor.item)
+    return {**numbers, **dict.fromkeys(_tagged(arguments[:2], "object"), opaque.content)}
+
+
 def perform(attrs: Mapping[str, Any], operands: Sequence[Any], values: dict[str, int]) -> Entry:
     """Run the operator, unless this call has done so already. It may keep its operands."""
 
@@ -63,10 +70,8 @@ def perform(attrs: Mapping[str, Any], operands: Sequence[Any], values: dict[str,
             for number, (x, strides) in enumerate(zip(operands, attrs["strides"]))
         ]
         converted: list[Any] = list(given)
-        for number in number_operands(arguments[:2]):
-            converted[number] = given[number].item()
-        for number in _tagged(arguments[:2], "object"):
-            converted[number] = opaque.content(given[number])
+        for number, convert in _conversions(arguments).items():
+            converted[number] = convert(given[number])
         args, kwargs = revive(arguments, converted, size)
         dtype = next((AUTOCASTS[word] for word in arguments.scalars.split() if word in AUTOCASTS), None)
         with contextlib.ExitStack() as stack:
@@ -86,9 +91,11 @@ def perform(attrs: Mapping[str, Any], operands: Sequence[Any], values: dict[str,
 
 
 def _defined(target: str) -> Any:
-    if not is_operator(target):
-        raise RuntimeError(f"the program calls the custom operator {shown_name(target)}: import what defines it first")
-    return operator(target)
+    try:
+        return operator(target)
+    except AttributeError:
+        name = shown_name(target)
+        raise RuntimeError(f"the program calls the custom operator {name}: import what defines it first") from None
 
 
 def resume_drawing(entry: Entry) -> None:
@@ -131,8 +138,8 @@ def _as_tensor(part: Any, declared: TensorType) -> Any:
         if log := journal.current():
             log.kept.append(made)
         return made
-    if type(part) in (bool, int, float) and not declared.shape:
-        return torch.tensor(part, dtype=TO_TORCH[declared.dtype], device="cpu")
+    if type(part) in NUMBERS:
+        return torch.scalar_tensor(part, dtype=NUMBERS[type(part)], device="cpu")
     return part
 
 

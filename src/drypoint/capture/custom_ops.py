@@ -14,7 +14,7 @@ import torch
 
 from drypoint.capture import journal, opaque, probes, torch_internals
 from drypoint.capture.calls import Call
-from drypoint.capture.custom_calls import AUTOCASTS, MEASURED, has_custom_calls, parts_of, perform, shown_name
+from drypoint.capture.custom_calls import AUTOCASTS, MEASURED, NUMBERS, has_custom_calls, parts_of, perform, shown_name
 from drypoint.capture.custom_effects import Effects
 from drypoint.capture.interpreter import ancestors, run_node
 from drypoint.capture.numbers import node_of
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 
 _CPU = torch.device("cpu")
 _OBJECT = Window(torch.int64, (), (), 0, _CPU)
-_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _DRAWS = "custom operators share the generator with the graph"
 
 
@@ -103,7 +102,7 @@ class Operators:
             return None
         if kind == opaque.REFERENCE:
             return call.add_operand("object", value, self.reference(value), _OBJECT)
-        settled = self._settled(value)
+        settled = self.settled(value)
         try:
             if not self.journal:
                 return "value", t.really(opaque.text_of, settled)
@@ -126,7 +125,7 @@ class Operators:
             self._inputs[id(value)] = t.inputs.add_object(t.really(opaque.handle, value), holder, str(source))
         return self._inputs[id(value)]
 
-    def _settled(self, value: Any) -> Any:
+    def settled(self, value: Any) -> Any:
         """A copy of a value object as it is by now, with no stand-in in it."""
         t, cls = self.tracer, type(value)
         if cls in kinds.UNKNOWNS:
@@ -136,15 +135,15 @@ class Operators:
         if issubclass(cls, torch.Tensor) or id(value) in self.references:
             raise Unsupported("a value object that holds a tensor or a reference object")
         if kinds.container_base(value):
-            return t.mapped(value, self._settled, copy=True)
+            return t.mapped(value, self.settled, copy=True)
         if kinds.native_base(cls) is not object or (id(value) in t.known and not t.effects and opaque.kind_of(cls)):
             return t.really(copy.deepcopy, value)
         made = object.__new__(cls)
         if cls.__dictoffset__:
-            vars(made).update(self._settled(t.namespace(value)))
+            vars(made).update(self.settled(t.namespace(value)))
         for name, slot in (pair for base in kinds.mro(cls) for pair in vars(base).items()):
             if kinds.is_declared_slot(slot) and (part := t.slot(value, slot, name)) is not MISSING:
-                slot.__set__(made, self._settled(part))
+                slot.__set__(made, self.settled(part))
         return made
 
     # Calls
@@ -240,7 +239,7 @@ class Operators:
                 if isinstance(item, list | tuple):
                     return type(item)(map(given, item))
                 is_value = opaque.kind_of(type(item)) == opaque.VALUE
-                return self._settled(item) if is_value else blanks.get(id(item), item)
+                return self.settled(item) if is_value else blanks.get(id(item), item)
 
             named = {name: given(item) for name, item in call.kwargs.items()}
             result = t.recorder.listen(fake, given(call.args), named)
@@ -254,8 +253,8 @@ class Operators:
         if isinstance(part, torch.Tensor):
             seen = part.held.window if type(part) is Recorded else window_of(part)
             return probes.like(seen, seen.shape)._replace(device=_CPU)
-        if (kind := self.tracer.class_of(part)) in _NUMBERS or kind is torch.SymBool:
-            return Window(_NUMBERS.get(kind, torch.bool), (), (), 0, _CPU)
+        if (kind := self.tracer.class_of(part)) in NUMBERS or kind is torch.SymBool:
+            return Window(NUMBERS.get(kind, torch.bool), (), (), 0, _CPU)
         if opaque.kind_of(kind) != opaque.REFERENCE:
             raise Unsupported(f"a {kind.__name__} as the result of a custom operator")
         return None

@@ -233,7 +233,9 @@ def handle(content: Any) -> torch.Tensor:
     """What a value of `DType.obj` holds: a number that leads to `content` for as long as this tensor lives."""
     box = _Box(content)
     _boxes[id(box)] = box
-    return holding(torch.tensor(id(box), dtype=torch.int64, device="cpu"))
+    made = torch.scalar_tensor(id(box), dtype=torch.int64, device="cpu")
+    vars(made)["box"] = box
+    return made
 
 
 def holding(copy: torch.Tensor) -> torch.Tensor:

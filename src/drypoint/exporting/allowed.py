@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from drypoint.capture import opaque
 from drypoint.capture.control_flow import taken_apart
 from drypoint.capture.numbers import node_of
 from drypoint.capture.python import kinds
@@ -46,6 +47,10 @@ def _arguments(t: ExportTracer, args: Any, kwargs: dict[str, Any]) -> tuple[cont
     def leaf(part: Any) -> Any:
         if isinstance(part, torch.Tensor):
             return "tensor", operands.setdefault(t.value(part), len(operands))
+        if id(part) in t.operators.references:
+            return "object", operands.setdefault(t.operators.reference(part), len(operands))
+        if opaque.is_opaque_value_type(type(part)):
+            return "value", t.really(opaque.text_of, t.operators.settled(part))
         if node := node_of(part):
             return node.size or ("number", operands.setdefault(t.numbers.value(part), len(operands)))
         if part is None or type(part) in (bool, int, float, str):

@@ -312,6 +312,8 @@ class ExportTracer(DatalessTracer):
             elif id(leaf) in self.operators.references:
                 values[position] = self.operators.reference(leaf)
                 arguments.append(CustomObjArgument("", opaque.get_opaque_type_name(type(leaf))))
+            elif opaque.is_opaque_value_type(type(leaf)):
+                arguments.append(ConstantArgument("", self.operators.settled(leaf)))
             elif node_of(leaf):
                 values[position] = self.numbers.value(leaf)
                 arguments.append(ScalarArgument(""))
