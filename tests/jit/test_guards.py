@@ -2,6 +2,7 @@
 
 import collections
 import contextvars
+import copy
 import dataclasses
 import enum
 import functools
@@ -215,6 +216,31 @@ def dataclass_named_tuple_and_enum():
     settings.pair = pair(2, kind.A)
     yield
     settings.pair = pair(2, kind.B)
+    yield
+
+
+@reads
+def copied_objects():
+    class Settings:
+        __slots__ = ("__dict__", "gain")
+
+    settings = Settings()
+    settings.gain, settings.terms = 2, [1]
+    copy.copy(settings)  # so that the copy module has nothing left to find out about the class
+    yield lambda x: x * copy.copy(settings).gain + sum(copy.deepcopy(settings).terms)
+    settings.gain = 3
+    yield
+    settings.terms.append(5)
+    yield
+    settings.terms = [7]
+    yield
+
+
+@reads
+def a_partial_of_a_partial():
+    scale = functools.partial(torch.add, alpha=2)
+    yield lambda x: functools.partial(scale, x)(x)
+    scale.keywords["alpha"] = 5
     yield
 
 

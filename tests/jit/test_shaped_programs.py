@@ -80,7 +80,7 @@ def run(seed):
 
 
 @pytest.mark.filterwarnings("ignore:drypoint")
-@pytest.mark.parametrize("first", range(0, int(os.environ.get("DRYPOINT_TEST_PROGRAMS", "20")), 10))
+@pytest.mark.parametrize("first", range(0, int(os.environ.get("DRYPOINT_TEST_PROGRAMS", "30")), 10))
 def test_generated_programs(first):
     reports = [run(seed) for seed in range(first, first + 10)]
     assert sum(report.compiled_calls for report in reports) >= 60

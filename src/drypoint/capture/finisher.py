@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from drypoint.capture import opaque, subclass_gradients, torch_internals
+from drypoint.capture import opaque, small_sizes, subclass_gradients, torch_internals
 from drypoint.capture.histories import Differentiable, Differentiator
 from drypoint.capture.inputs import Input, Twin, apart
 from drypoint.capture.numbers import Deferred, node_of
@@ -308,6 +308,7 @@ def _by_cell(tensors: Sequence[Recorded]) -> dict[Cell, list[Recorded]]:
     groups: dict[Cell, list[Recorded]] = {}
     for tensor in tensors:
         groups.setdefault(tensor.held.cell, []).append(tensor)
+    small_sizes.note_let_out(list(groups))
     origins = [cell.copy_of for cell in groups if cell.copy_of]
     if len(set(origins)) < len(origins) or any(cell in groups or cell.outside is not None for cell in origins):
         raise Unsupported("letting out a view that has another dtype, or a lazy sign,")

@@ -6,14 +6,13 @@ Calls of one operator with the same layouts and arguments share a recipe, so eac
 from __future__ import annotations
 
 import ctypes
-import functools
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from drypoint.capture import probes, torch_internals
+from drypoint.capture import probes, small_sizes, torch_internals
 from drypoint.capture.assumptions import assume_at_most, is_at_most, is_equal
 from drypoint.capture.calls import Call, study
 from drypoint.capture.lowering import COMPOSITES, LOWERINGS
@@ -215,26 +214,20 @@ class Recorder(torch_internals.DispatchMode):
         tensors += [self.tensor(value, seen) for value, seen in [*zip(values, recipe.windows)][len(tensors) :]]
         if call.study.is_view and not torch_internals.composite_kernel(call.op):  # else it has made a copy
             _share(call.operands[0].held.cell, tensors, f"changing a tensor that shares memory through {call.op}")
-        elif call.op is aten.clone.default:
-            self._mind_small_sizes(call.operands[0], tensors[0])
+        elif call.op is aten.clone.default and type(call.operands[0]) is Recorded:
+            small_sizes.note_copy(call.operands[0].held, tensors[0].held)
         return probes.filled(recipe.form, tensors)
 
     def _views(self, call: Call, recipe: Recipe, values: Any) -> Any:
         base = call.operands[0]
         base = (base if type(base) is Recorded else self.tracer.stray(base)).held
+        if call.op is aten._unsafe_view.default and self.tracer.numbers.early:  # an exported program holds for size 1
+            small_sizes.note_reshape(base.cell, recipe.windows[0].shape)
         views = [
             self.wrap(Held(base.cell, seen._replace(offset=base.window.offset + seen.offset), value, base.cell.epoch))
             for seen, value in zip(recipe.windows, values)
         ]
         return probes.filled(recipe.form, views)
-
-    @staticmethod
-    def _mind_small_sizes(source: Any, copy: Recorded) -> None:
-        """Where a size is 1, eager may give a view in place of this copy. That matters once either is changed."""
-        if type(source) is Recorded and not layout.same(*source.held.window[1:3], copy.held.window.strides):
-            if doubtful := [size for size in copy.held.window.shape if type(size) is sizes.Sym]:
-                for cell in (source.held.cell, copy.held.cell):
-                    cell.before_write += [functools.partial(_is_small, size) for size in doubtful]
 
     @staticmethod
     def _own(tensor: Recorded, op: Any) -> Recorded:
@@ -255,11 +248,6 @@ class Recorder(torch_internals.DispatchMode):
         elif name != "set" and (view := torch_internals.sibling(op, name)):
             return self.become(tensor, self.dispatch(view, args, kwargs))
         raise Unsupported(str(op))
-
-
-def _is_small(size: sizes.Size) -> None:
-    if is_at_most(size, 1):
-        is_equal(size, 1)
 
 
 def _share(cell: Cell, copies: list[Recorded], cause: str) -> None:

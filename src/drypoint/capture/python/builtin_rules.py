@@ -91,7 +91,7 @@ def _format(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
 
 
 for _roles, _functions in {
-    "-": (object, slice, types.MethodType, types.SimpleNamespace, functools.partial, itertools.repeat, sys.exc_info),
+    "-": (object, slice, types.MethodType, types.SimpleNamespace, itertools.repeat, sys.exc_info),
     "r": (
         range,
         complex,
@@ -144,6 +144,8 @@ def _immutable(function: Any) -> Rule | None:
         return lambda t, function, owner, name: t.find(function, owner, name)
     if name in ("__setattr__", "__delattr__"):
         return lambda t, function, owner, name, *value: t.change(function, owner, name, *value)
+    if owner is object and name in ("__reduce__", "__dir__", "__sizeof__"):  # they read its attributes
+        return None
     if owner is math or owner is re.Pattern or owner is re.Match or owner is slice or owner is object:
         return stores if name == "__new__" else _on_numbers if owner is math else reads
     if not isinstance(owner, type):
@@ -164,6 +166,14 @@ def _construct(t: Tracer, call: Any, cls: Any, /, *args: Any, **kwargs: Any) -> 
     if cls in kinds.mro(t.class_of(instance)):
         t.call(t.special(instance, "__init__"), *args, **kwargs)
     return instance
+
+
+@rule(functools.partial)
+def _make_partial(t: Tracer, cls: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if type(function) is cls:  # C would take it apart unseen
+        function, first, named = [t.field(function, name) for name in ("func", "args", "keywords")]
+        args, kwargs = (*first, *args), t.mapping(named) | kwargs
+    return cls(function, *args, **kwargs)
 
 
 @rule(functools.partial.__call__)

@@ -2,13 +2,16 @@
 
 import bisect
 import collections
+import copyreg
 import heapq
 import operator
 import warnings
 from collections import OrderedDict
 from typing import Any
 
+from drypoint.capture.python import kinds
 from drypoint.capture.python.builtin_rules import asks, prepared, reads, stores
+from drypoint.capture.python.sources import MISSING
 from drypoint.capture.python.state import user_frame
 from drypoint.capture.python.tracer import RULES, Rule, Tracer, rule
 
@@ -53,6 +56,35 @@ def _entry_by_entry(plain: Rule) -> Rule:
 
 for _method in (OrderedDict.__init__, OrderedDict.update):
     rule(_method)(_entry_by_entry(RULES[id(_method)][1]))
+
+
+@rule(object.__reduce_ex__)
+def _reduce(t: Tracer, _: Any, value: Any, protocol: Any) -> Any:
+    """How `copy` takes an object apart."""
+    cls = t.class_of(value)
+    if t.lookup(cls, "__reduce__") is not object.__reduce__:
+        return t.call(t.get_attribute(value, "__reduce__"))
+    plain = kinds.native_base(cls) in (object, dict, list, tuple) and t.lookup(cls, "__getnewargs_ex__") is MISSING
+    if t.inspected(protocol) < 2 or not plain:
+        t.refuse(f"copying a {cls.__name__}")
+    arguments = () if (method := t.special(value, "__getnewargs__")) is MISSING else t.call(method)
+    state = t.call(t.get_attribute(value, "__getstate__"))
+    items = t.call(iter, value) if issubclass(cls, list) else None
+    entries = t.call(iter, t.call(t.get_attribute(value, "items"))) if issubclass(cls, dict) else None
+    return vars(copyreg)["__newobj__"], (cls, *t.iterable(arguments)), state, items, entries
+
+
+@rule(object.__getstate__)
+def _state(t: Tracer, _: Any, value: Any) -> Any:
+    names = t.namespace(value)
+    attributes = None if names is MISSING else dict(t.open(names)) or None
+    descriptors = [found for cls in kinds.mro(type(value)) for found in kinds.class_dict(cls).values()]
+    slots = {
+        found.__name__: t.slot(value, found, found.__name__) for found in filter(kinds.is_declared_slot, descriptors)
+    }
+    slots = {name: held for name, held in slots.items() if held is not MISSING}
+    return (attributes, slots) if slots else attributes
+
 
 # Filters of warnings change only when the effects are replayed. That is all one while no warning is an error.
 
