@@ -84,6 +84,9 @@ def recipe_for(call: Call, host: bool = True) -> Recipe | None:
 def _result(call: Call, seen: Window, shape: Shape) -> Window:
     if call.study.name.endswith("empty_strided") and seen.overlaps_itself:
         raise Unsupported("a new tensor whose elements share memory")
+    if shape != seen.shape and 0 not in seen.shape and not (seen.dense or seen.overlaps_itself):
+        if not call.tracer.symbols.is_late(tuple(call.symbols)):  # how its gaps depend on the sizes is not known
+            call.tracer.symbols.fix_all(tuple(call.symbols))
     for size in shape:
         assume_at_most(0, size)
     return probes.like(seen, shape)._replace(device=call.tracer.shown_device(seen.device))
