@@ -64,7 +64,9 @@ def _named_operator(t: TorchTracer, name: str, function: Any, args: tuple[Any, .
         t.refuse(f"Tensor.{name}")
     elif name.startswith(("_foreach_", "_fused_")) and name in COMPOSITES:  # their C++ takes only plain numbers
         if (result := t.operate(COMPOSITES[name], *args, **kwargs)) is not NotImplemented:
-            return args[0] if result is None and name.startswith("_foreach_") else result
+            if not name.startswith("_foreach_") or type(function) is not type(torch.add):
+                return result
+            return args[0] if result is None else tuple(result)  # as torch's Python bindings give them
     elif name in STAND_INS:
         function = functools.partial(_for_any_sizes, STAND_INS[name], function)
     elif name in _PACKING or name in CELLS:

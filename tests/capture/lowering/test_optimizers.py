@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import drypoint
-from tests.helpers import assert_native, assert_same
+from tests.helpers import assert_compiles, assert_native, assert_same
 
 OPTIMIZERS = [
     ("Adam", {"fused": True, "amsgrad": True, "weight_decay": 0.1}),
@@ -39,3 +39,11 @@ def test_operators_on_lists_of_parameters(name, options):
     fast, found = train(parameters, drypoint.compile(fullgraph=True))
     assert_same(found, expected)
     assert_native(fast)
+
+
+def test_operands_given_by_keyword():
+    def combine(a, b):
+        mixed = torch._foreach_addcmul(a, tensor2=a, tensor1=b, scalars=[2, 3])
+        return mixed, torch._foreach_sub(a, other=b, alpha=2), torch._foreach_norm(a, ord=1), torch._foreach_pow(2, a)
+
+    assert_compiles(combine, [torch.randn(3), torch.randn(2, 2)], [torch.randn(3), torch.randn(2, 2)])

@@ -32,6 +32,10 @@ def require(condition: Tensor, message: str) -> None:
 # Operators on lists of tensors
 
 
+# In order, the names by which a caller from Python may give what is positional in the schemas.
+_OPERANDS = "self tensor1 tensors1 tensor2 other src exponent weight weights scalar scalars".split()
+
+
 def _for_each(function: Callable[..., Tensor], in_place: bool, *args: Any, **kwargs: Any) -> list[Tensor] | None:
     lengths = {len(arg) for arg in args if isinstance(arg, list | tuple)}
     if len(lengths) != 1 or 0 in lengths:
@@ -48,6 +52,7 @@ def _method(name: str, x: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _for_each_method(name: str, *args: Any, **kwargs: Any) -> list[Tensor] | None:
+    args = (*args, *(kwargs.pop(key) for key in _OPERANDS if key in kwargs))
     if name.startswith("addc") and len(args) == 4 and isinstance(args[3], Tensor):  # it holds a number for each
         args = (*args[:3], [number.item() for number in args[3]])
     return _for_each(functools.partial(_method, name), name.endswith("_"), *args, **kwargs)
@@ -69,13 +74,13 @@ for _name in ("zero_", "copy_", "clone", "max", "mm"):
 
 
 @composes("_foreach_norm")
-def _norms(tensors: Sequence[Tensor], order: Any = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
-    return [torch.linalg.vector_norm(x, order, dtype=dtype) for x in tensors]
+def _norms(tensors: Sequence[Tensor], ord: Any = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
+    return [torch.linalg.vector_norm(x, ord, dtype=dtype) for x in tensors]
 
 
 @composes("_foreach_powsum")
-def _power_sums(tensors: Sequence[Tensor], order: Any = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
-    return [x.to(dtype or x.dtype).abs().pow(order).sum() for x in tensors]
+def _power_sums(tensors: Sequence[Tensor], ord: Any = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
+    return [x.to(dtype or x.dtype).abs().pow(ord).sum() for x in tensors]
 
 
 # Masks, as the positions at which they hold
