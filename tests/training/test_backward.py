@@ -255,6 +255,21 @@ def test_results_that_share_a_trunk():
     follows_eager(program, 1, 2)
 
 
+def test_second_derivatives_through_results_that_share_inner_tensors():
+    def program(compile):
+        cell = nn.LSTMCell(5, 4).double()
+        forward = compile(lambda x: cell(x, cell(x)))
+        for _ in range(2):
+            x = batch()[0].requires_grad_()
+            hidden, memory = forward(x)
+            (slope,) = torch.autograd.grad(hidden.sum() + memory.square().sum(), x, create_graph=True)
+            slope.square().sum().backward()
+            forward(x)[1].sum().backward()
+            yield gradients(cell)
+
+    follows_eager(program, 1, 3)
+
+
 def test_independent_results_have_separate_backward_passes():
     def program(compile):
         actor, critic = network(), network()

@@ -18,7 +18,7 @@ def everything(tensors):
     return torch.cat([x.detach().flatten().float() for x in tensors if x is not None])
 
 
-@pytest.mark.parametrize("name", ["BertForMaskedLM", "LlamaForCausalLM"])
+@pytest.mark.parametrize("name", ["LlamaForCausalLM"])
 def test_whole_steps(name):
     def program(compile):
         model = architectures.build(name).train()

@@ -4,6 +4,7 @@ import copy
 import inspect
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -77,6 +78,25 @@ def test_a_tensor_as_the_rate(fused):
         return optim.Adam(model.parameters(), lr=torch.tensor(0.05), fused=fused)
 
     follows_eager(lambda compile: train(compile, make, 5, decay), 2, 3, tolerance=1e-6)
+
+
+def test_a_rate_from_numpy_and_other_settings_that_change():
+    def change(number, model, optimizer):
+        optimizer.param_groups[0].update(
+            lr=np.cos(number / 9) / 10, weight_decay=0.1 / (number + 2), eps=number / 100 + 0.1
+        )
+
+    def make(model):
+        return optim.AdamW(model.parameters(), lr=0.05)
+
+    follows_eager(lambda compile: train(compile, make, 6, change), 2, 4)
+
+
+def test_a_fused_optimizer_on_half_floats():
+    def make(model):
+        return optim.AdamW(model.parameters(), lr=0.05, fused=True)
+
+    follows_eager(lambda compile: train(compile, make, 4, decay, torch.bfloat16), 2, 2)
 
 
 SCHEDULERS = {

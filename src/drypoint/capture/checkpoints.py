@@ -61,7 +61,7 @@ def _checkpoint(t: TorchTracer, _: Any, function: Any, /, *args: Any, **kwargs: 
     tensors = [args[at] for at in region.places]
     if reentrant and not (torch.is_grad_enabled() and any(t.get_attribute(x, "requires_grad") for x in tensors)):
         t.call(torch.utils.checkpoint.check_backward_validity, args)
-        return t.call(t.call(torch.no_grad(), function), *args)
+        return t.call(t.call(t.call(torch.no_grad), function), *args)
     if not torch.is_grad_enabled():
         return t.call(function, *args, **kwargs)
 

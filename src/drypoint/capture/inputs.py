@@ -39,7 +39,8 @@ class History:
 
     def changed(self, key: Hashable, value: Any) -> bool:
         first = self._first[key] if key in self._first else self._pending.setdefault(key, value)
-        if key in self._first and first != value and type(first) is type(value) and (first == first or value == value):
+        alike = type(first) is type(value) or (isinstance(first, float) and isinstance(value, float))
+        if key in self._first and alike and first != value and (first == first or value == value):
             self._changed.add(key)
         return key in self._changed
 
@@ -127,7 +128,7 @@ class Inputs:
         if value not in self.ports:
             raise Unsupported("using in Python a value that is known only in a branch, a loop or a backward pass")
         real = self.ports[value].real
-        return torch.tensor(real, dtype=torch.float64) if type(real) is float else real.detach()
+        return torch.tensor(real, dtype=torch.float64) if isinstance(real, float) else real.detach()
 
     def generator(self, generator: torch.Generator | None) -> Recorded:
         """A copy of its state is an input, which the graph changes and an effect puts back."""

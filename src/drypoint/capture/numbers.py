@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from drypoint.capture.python import kinds
@@ -101,8 +102,8 @@ class Numbers:
         return NumberNode(self, kind, value=value if value.dtype is dtype else ops.cast(value, dtype=dtype)).wrapped()
 
     def of_source(self, number: int | float, source: Source) -> Any:
-        if type(number) is float or abs(number) >= LIMIT:
-            return NumberNode(self, type(number), source=source, number=number).wrapped()
+        if isinstance(number, float) or abs(number) >= LIMIT:
+            return NumberNode(self, int if type(number) is int else float, source=source, number=number).wrapped()
         name = self.symbols.name(("number", len(self._results), source.key), "n")
         self._results[name] = self.of_size(self.symbols.early(name, number, source, -LIMIT, LIMIT))
         return self._results[name]
@@ -122,7 +123,7 @@ class Numbers:
     def value(self, number: Any, dtype: DType | None = None) -> Value:
         """`number` as a scalar of the graph."""
         if (node := node_of(number)) is None:
-            return scalar(number, dtype or (DType.f64 if type(number) is float else DType.i64))
+            return scalar(number, dtype or (DType.f64 if isinstance(number, float) else DType.i64))
         if node.value is None and node.source is not None and node.kind is float:
             assert node.number is not None
             node.value = self.tracer.inputs.add_float(node.number, node.source)
@@ -170,7 +171,9 @@ class Numbers:
         sources = [self.source(x) if node_of(x) else x for x in args]
         if self.early and all(source is not None or x is None for source, x in zip(sources, args)):
             return self._before(function, args, sources)
-        if all(node_of(x) or type(x) is float or (type(x) in (int, bool) and abs(x) < 2**53) for x in args):
+        if all(
+            node_of(x) or type(x) in (float, np.float64) or (type(x) in (int, bool) and abs(x) < 2**53) for x in args
+        ):
             if (result := self._in_graph(function, args)) is not None:
                 return result
         if function is round and len(args) == 2:
@@ -202,7 +205,7 @@ class Numbers:
             label = f"{function.__name__}({', '.join(f'{{{i}}}' for i in range(len(args)))})"
             template = f"{{{len(args)}}}{items(sources).template}"
             source = Source(template, *sources, function, label=label)
-            if type(result) in (int, float):
+            if type(result) in kinds.VARYING:
                 self.tracer.guard("type({0}) is {1}", source, type(result))
                 self._results[key] = self.of_source(result, source)
             else:
@@ -210,7 +213,7 @@ class Numbers:
         return self._results[key]
 
     def _in_graph(self, function: Any, args: tuple[Any, ...]) -> Any:
-        whole = all(self.tracer.class_of(x) is not float for x in args)
+        whole = not any(issubclass(self.tracer.class_of(x), float) for x in args)
         if function is float or (function in _ROUNDINGS and whole and len(args) == 1):
             return self.of_value(self.value(args[0], DType.f64 if function is float else DType.i64))
         if function is operator.pow and whole:

@@ -363,7 +363,9 @@ class TorchTracer(Tracer):
         if self.operators.is_part_of_value(source):
             return False
         changed = self.history.changed(source.key, number)
-        return changed and not self.symbols.knowledge.static and (type(number) is float or self.dynamic is not False)
+        return (
+            changed and not self.symbols.knowledge.static and (isinstance(number, float) or self.dynamic is not False)
+        )
 
     def variable(self, number: int | float, source: Source) -> Any:
         self.speculated = True
@@ -373,6 +375,8 @@ class TorchTracer(Tracer):
         kind = type(value)
         if kind is Recorded:
             return value.held.cls
+        if kind is torch.SymFloat and value.node.number is not None:
+            return type(value.node.number)
         if kind in kinds.UNKNOWNS:
             return value.kind if kind is Deferred else int if kind is torch.SymInt else float
         return kind

@@ -13,21 +13,24 @@ from drypoint.capture.lowering.composites import COMPOSITES, composes
 Tensors = Sequence[Tensor]
 
 
+def _widened(x: Tensor) -> Tensor:
+    """The operators work on half floats in float32."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def _fused(update: Callable[..., None]) -> Callable[..., Any]:
     """`update` with loss scaling: gradients are first divided by the scale, and after an overflow nothing changes."""
 
-    def run(parameters: Tensors, grads: Tensors, *state: Tensors, **options: Any) -> Any:
-        if any(x.dtype not in (torch.float32, torch.float64) for x in parameters):
-            return NotImplemented  # the operators widen half floats for the whole update
+    def run(parameters: Tensors, grads: Tensors, *state: Tensors, **options: Any) -> None:
         scale, overflow = options.get("grad_scale"), options.get("found_inf")
         old = [parameters, grads, *state]
-        new = old if overflow is None else [[x.clone() for x in tensors] for tensors in old]
+        in_place = overflow is None and all(x.element_size() > 2 for x in parameters)
+        new = old if in_place else [[_widened(x).clone() for x in tensors] for tensors in old]
         for grad in new[1] if scale is not None else ():
             grad.div_(scale.reshape(()))
         update(*new, **options)
-        for before, after in zip(chain(*old), chain(*new)) if overflow is not None else ():
-            before.copy_(torch.where(overflow.reshape(()) == 1, before, after))
-        return None
+        for before, after in zip(chain(*old), chain(*new)) if not in_place else ():
+            before.copy_(after if overflow is None else torch.where(overflow.reshape(()) == 1, before, after))
 
     return run
 
@@ -89,7 +92,7 @@ def _adagrad(parameters: Tensors, grads: Tensors, sums: Tensors, steps: Tensors,
 def _unscale(grads: Tensors, overflow: Tensor, factor: Tensor) -> None:
     for grad in grads:
         overflow.masked_fill_(~grad.isfinite().all(), 1)
-        grad.copy_(grad.to(torch.promote_types(grad.dtype, torch.float32)) * factor.reshape(()))
+        grad.copy_(_widened(grad) * factor.reshape(()))
 
 
 @composes("_amp_update_scale_")

@@ -15,6 +15,7 @@ import numpy as np
 # Immutable, and guarded by value. The torch half of capture adds its own.
 SCALARS: set[type] = {type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented)}
 SCALARS |= {np.dtype(code).type for code in "?bhilBHILefd"}
+VARYING = (int, float, np.float64)  # may be replaced by stand-ins. Schedules are often worked out with NumPy.
 TUPLES: set[type] = {tuple}
 # Classes of the stand-ins for numbers and strings that are known only when the recording runs.
 UNKNOWNS: set[type] = set()

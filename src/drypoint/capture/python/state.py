@@ -134,7 +134,7 @@ class State:
     def _any_varies(self, value: Any, source: Source) -> bool:
         if type(value) in kinds.TUPLES:  # no short cut: each number is noted for the next recording
             return sum(self._any_varies(x, Source("{0}[{1}]", source, i)) for i, x in enumerate(value)) > 0
-        return type(value) in (int, float) and self.varies(value, source)
+        return type(value) in kinds.VARYING and self.varies(value, source)
 
     def _open_tuple(self, value: Any, source: Source, vary: bool) -> Any:
         kind, old = type(value), [*tuple.__iter__(value)]
