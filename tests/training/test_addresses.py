@@ -225,6 +225,13 @@ def test_gradients_that_move_get_a_hint_and_marked_ones_none(device, launches):
     assert "[1].grad at each call" in str(report) and "[0].grad at each call" not in str(report)
 
 
+def test_a_capture_keeps_nothing_alive(device, monkeypatch):
+    monkeypatch.setenv("DRYPOINT_CUDA_GRAPHS", "1")
+    if device == "cpu":  # the stand-in would hold the memory that it replays on
+        monkeypatch.setattr(Cuda, "capture", lambda self, work: work() or (lambda: None))
+    assert released_by_deletion(device)
+
+
 def test_a_branch_on_the_devices_data_is_not_captured(device, launches):
     def program(compile):
         total = torch.zeros(3, device=device)
@@ -234,3 +241,24 @@ def test_a_branch_on_the_devices_data_is_not_captured(device, launches):
 
     (report,) = follows_eager(program, 2, 6, torch_ops=None)
     assert not launches and "runs without a CUDA graph" in str(report)
+
+
+@pytest.mark.parametrize("replayed", [False, True])
+def test_tensors_stay_on_their_devices(replayed, monkeypatch):
+    """The meta device has no values, but like CUDA it refuses to mix its tensors with the host's."""
+    monkeypatch.setattr(devices, "ACCELERATORS", {"meta"})
+    monkeypatch.setattr(
+        torch.Tensor, "data_ptr", lambda x: x.untyped_storage()._cdata << 12 if x.is_meta else address(x)
+    )
+    monkeypatch.setattr(Cuda, "capture", lambda self, work: captures.append(Launches(work)) or captures[-1])
+    monkeypatch.setenv("DRYPOINT_CUDA_GRAPHS", str(int(replayed)))
+    address, captures, model = torch._C.TensorBase.data_ptr, [], network(nn.BatchNorm1d(7), nn.Dropout(0.2)).to("meta")
+    optimizer = optim.Adam(model.parameters())
+    plain, (x, y) = plain_step(model, optimizer), (part.to("meta") for part in batch())
+    step = drypoint.compile(lambda x, y: plain(x * torch.tensor([1, 2, 3, 4, 5]).to(x), y), fullgraph=True)
+    for _ in range(5):
+        loss = step(x, y)
+        optimizer.param_groups[0]["lr"] *= 0.9
+    assert drypoint.explain(step).compiled_calls == 3 and [each.replays for each in captures] == [2] * replayed
+    assert loss.is_meta and all(parameter.grad.is_meta for parameter in model.parameters())
+    assert [kept["step"].item() for kept in optimizer.state.values()] == [5] * 5

@@ -330,7 +330,7 @@ def _attach_backward(t: TorchTracer, application: _Application, tensors: Any, be
         for at in wanted:
             like = Window.of(before[at].type)
             shape = [*map(t.numbers.of_size, like.shape)]
-            grad = torch.zeros(shape) if found[at] is None else found[at].sum_to_size(shape)
+            grad: Any = torch.zeros(shape) if found[at] is None else found[at].sum_to_size(shape)
             backward.outputs.append(Output(grad.to(like.dtype).held.read()))
     operands = [*values, *(before[at] for at in wanted)]
     operands += [value for value in edit.captured(backward) if value not in operands]

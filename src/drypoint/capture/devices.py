@@ -10,7 +10,7 @@ import torch
 
 from drypoint.capture.custom_calls import has_custom_calls
 from drypoint.capture.tensors import Unsupported
-from drypoint.ir import control
+from drypoint.ir import control, ops
 from drypoint.ir.graph import Graph, Node
 
 if TYPE_CHECKING:
@@ -45,6 +45,8 @@ def close(t: TorchTracer, differentiable: Differentiable | None) -> None:
         raise Unsupported(f"a tensor on {t.device.type} beside a custom operator, a loop or a cond,")
     if any(map(is_draw, backward)) or not _draws_in_turn(t.graph):
         raise Unsupported(f"a tensor on {t.device.type} beside a change of the random state,")
+    if any(x.rank and x.node and x.node.op is ops.constant for x in t.graph.results()):
+        raise Unsupported(f"a tensor on {t.device.type} beside a constant result,")
     if t.device.type == "cuda":
         t.query(torch.cuda.current_device)
         t.query(torch.is_autocast_enabled, "cuda")

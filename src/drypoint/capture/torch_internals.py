@@ -225,7 +225,7 @@ def versions(tensors: Any) -> list[int]:
 
 def bare_apply(function: Any) -> Any:
     """The `apply` of an autograd Function, without the Python that serves function transforms."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return super(torch.autograd.Function, function).apply
 
 
 def identity(generator: Any) -> int:

@@ -22,7 +22,8 @@ def _fused(update: Callable[..., None]) -> Callable[..., Any]:
     """`update` with loss scaling: gradients are first divided by the scale, and after an overflow nothing changes."""
 
     def run(parameters: Tensors, grads: Tensors, *state: Tensors, **options: Any) -> None:
-        scale, overflow = options.get("grad_scale"), options.get("found_inf")
+        scale: Any = options.get("grad_scale")
+        overflow: Any = options.get("found_inf")
         old = [parameters, grads, *state]
         in_place = overflow is None and all(x.element_size() > 2 for x in parameters)
         new = old if in_place else [[_widened(x).clone() for x in tensors] for tensors in old]
