@@ -127,4 +127,4 @@ def emit_pack(k: KernelFunction, pack: Pack) -> Launch:
         bounds = (chunk * _CHUNK, k.min(chunk * _CHUNK + _CHUNK, total)) if cut else (0, total)
         place = k.address(target, batch) + first * total
         pack_block(k.address(source, batch), lanes, first, count, depth, *bounds, place, 0)
-    return k.finish(product(items), width * (_CHUNK if cut else hint(depth.size)) / 2)
+    return k.finish(product(items), width * (_CHUNK if cut else hint(depth.size)) / 4)
