@@ -8,7 +8,8 @@ import inspect
 import os
 import re
 from collections.abc import Callable
-from typing import Any, ClassVar, NoReturn
+from types import FunctionType
+from typing import Any, ClassVar, NoReturn, cast
 
 import torch
 
@@ -59,7 +60,7 @@ def _signature(t: TorchTracer, function: Any, **options: Any) -> inspect.Signatu
     """Libraries ask this in every layer, and it changes nothing."""
     if options or id(getattr(function, "__func__", function)) not in t.known:
         t.pin(inspect.signature)
-        return t.twin(inspect.signature)(function, **options)
+        return t.twin(cast(FunctionType, inspect.signature))(function, **options)
     return t.learn(t.really(inspect.signature, function), Source("signature"))
 
 
@@ -74,7 +75,8 @@ def _harmless(seen: Window, size: Callable[[sizes.Size], int]) -> torch.Tensor:
 class DatalessTracer(TorchTracer):
     exports = True
     answers: ClassVar[dict[int, Callable[..., Any]]] = {
-        **dict.fromkeys(map(id, (torch.compiler.is_compiling, torch.compiler.is_exporting)), _is_exporting),
+        id(torch.compiler.is_compiling): _is_exporting,
+        id(torch.compiler.is_exporting): _is_exporting,
         id(inspect.signature): _signature,
     }
 
@@ -144,7 +146,7 @@ class DatalessTracer(TorchTracer):
 
     def stop(self, category: str, problem: str, hint: str) -> NoReturn:
         if self.refusal is None:
-            self.problem = CaptureError(category, problem, *(self.place() or ("", 0))[:2], hint)  # type: ignore[arg-type]
+            self.problem = CaptureError(category, problem, *(self.place() or ("", 0))[:2], hint)
         self.refuse(problem)
 
     def needs_data(self, problem: str) -> NoReturn:

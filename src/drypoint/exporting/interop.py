@@ -204,7 +204,7 @@ class _Writer:
             return self.call(*_AS_ATEN[op](*operands, **attrs))
         if isinstance(op, Pointwise) and op.aten and EQUIVALENTS[op] is getattr(aten, op.aten[0]):
             return self.call(EQUIVALENTS[op], *operands)
-        plain = {DType: operator.attrgetter("name"), bytes: bytes.hex}
+        plain: dict[type, Callable[[Any], Any]] = {DType: operator.attrgetter("name"), bytes: bytes.hex}
         return self.call(
             core_op, op.name, *operands, **{k: plain.get(type(v), lambda x: x)(v) for k, v in attrs.items()}
         )

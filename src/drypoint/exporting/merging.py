@@ -12,7 +12,7 @@ from drypoint.exporting.boundaries import edge
 from drypoint.exporting.graphs import Meanings, rename_symbols
 from drypoint.ir import control, sizes
 from drypoint.ir.dtypes import DType
-from drypoint.ir.edit import bound_symbols, captured, close, every_node, needed_for, retyped
+from drypoint.ir.edit import bound_symbols, captured, close, every_node, needed_for, retyped, used_symbols
 from drypoint.ir.graph import Graph, Node, Output, Value, add_node, building, cursor, scalar
 from drypoint.ir.pointwise import maximum, where
 
@@ -140,11 +140,17 @@ def _common_tail(
             take(*candidates.pop())
     after.sort(key=lambda pair: positions[pair[0]])
     whole, sides[:] = list(sides), map(list, left)
-    inside = local and local.intersection(bound_symbols(sides[0] + sides[1]))
-    if inside and any(not inside.isdisjoint(sizes.symbols(tuple(a.attrs.values()))) for a, _ in after):
-        sides[:] = whole  # a symbol that a side binds is known only there
+    parts = [*sides[0], *sides[1]], [a for a, _ in after]
+    if local and any(
+        _uses(users, local.intersection(bound_symbols(binders))) for binders, users in (parts, parts[::-1])
+    ):
+        sides[:] = whole  # a symbol must be bound and used on the same side of the cond's end
         return [], list(dict.fromkeys(pair for pair in results if pair[0] is not pair[1]))
     return after, list({pair: None for pairs in partners.values() for pair in pairs})
+
+
+def _uses(nodes: list[Node], symbols: set[sizes.Symbol]) -> bool:
+    return bool(symbols) and not symbols.isdisjoint(used_symbols(Graph("", nodes=nodes)))
 
 
 def _branch(

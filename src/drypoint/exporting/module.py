@@ -172,7 +172,7 @@ class _Call:
         for spec, path, expected, dtype, used in self.state:
             value = fetch(root, path)
             if dtype is not None and not (value.dtype is dtype and value.shape == expected.shape and value.is_cpu):
-                value = usable_state(spec, expected, value) if used else torch.empty(expected.shape, dtype=dtype)
+                value = usable_state(spec, expected, value) if used else torch.empty(value.shape, dtype=dtype)
             inputs.append(value)
         if self.written and len(values) > 1:
             require_apart(values, self.written, self.names)

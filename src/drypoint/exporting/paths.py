@@ -149,11 +149,11 @@ class Explorer:
         if yes.structure != no.structure:
             raise Irreconcilable(f"the sides of a branch give different structures: {yes.structure} and {no.structure}")
         leaves = [_common_leaf(position, yes, no) for position in range(len(yes.leaves))]
-        keys = list(dict.fromkeys([*yes.results, *no.results]))
-        paths: Any = [Path(side.nodes, [side.results.get(key, key) for key in keys]) for side in (yes, no)]  # type: ignore[arg-type]
+        keys: list[Any] = list(dict.fromkeys([*yes.results, *no.results]))
+        first, second = (Path(side.nodes, [side.results.get(key, key) for key in keys]) for side in (yes, no))
         zero = fork.condition.gap if fork.condition and fork.condition.relation == "==" else 0
         markers = yes.markers[number], no.markers[number]
-        nodes, results = merge(*paths, markers, self.names, zero)
+        nodes, results = merge(first, second, markers, self.names, zero)
         if not {*yes.markers[:number]} <= {*nodes}:
             raise Irreconcilable("the code does not come to the same branch each time")
         modules = no.modules | yes.modules

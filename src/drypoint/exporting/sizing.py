@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from drypoint.capture.python.sources import Source
 from drypoint.capture.symbols import Late, Symbols
@@ -38,7 +38,7 @@ class PathSymbols(Symbols):
 
     def __init__(self, tracer: ExportTracer, findings: Findings, plan: Plan) -> None:
         shared = findings.knowledge
-        own = {name: dict(getattr(shared, name)) for name in ("definitions", "formulas", "ranges")}
+        own: dict[str, Any] = {name: dict(getattr(shared, name)) for name in ("definitions", "formulas", "ranges")}
         super().__init__(tracer, dataclasses.replace(shared, **own))
         self.findings, self.plan = findings, plan
         self.facts: list[Condition] = []

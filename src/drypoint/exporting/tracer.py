@@ -95,7 +95,7 @@ class ExportTracer(DatalessTracer):
         self.restarting = self.in_allowed_call = False
         self.allowed_calls: list[allowed.AllowedCall] = []
         self._answers: dict[int, bool] = {}
-        self._numbers: dict[Hashable, int] = {}  # equal for values that are computed alike
+        self._numbers: dict[Any, int] = {}  # equal for values that are computed alike
         self._meaning = Meanings()
         self._blind: set[Hashable] = set()  # places that were written before they were read
         self._parts_set: dict[Hashable, tuple[Any, Any, Any]] = {}  # the owner, the key and the old value
