@@ -113,7 +113,7 @@ class Call:
             places += _UNDECLARED_WRITES[self.study.name]
         if not places:
             return []
-        given = {**dict(enumerate(args)), **self.kwargs}
+        given: dict[Any, Any] = dict([*enumerate(args), *self.kwargs.items()])
         written = tensors_in([given.get(at) for at in places])
         if any(type(x) is not Recorded for x in written) or len(set(map(id, written))) < len(written):
             raise Unsupported(f"{self.op} writing twice to one tensor, or to one of torch's own,")
@@ -148,4 +148,5 @@ class _Elements:
 
 
 def _intersect(one: Window, two: Window, size: Callable[[sizes.Size], int]) -> bool:
-    return np.may_share_memory(np.asarray(_Elements(one, size)), np.asarray(_Elements(two, size)), max_work=10_000)
+    effort: Any = 10_000  # beyond it, the answer is yes
+    return np.may_share_memory(np.asarray(_Elements(one, size)), np.asarray(_Elements(two, size)), max_work=effort)

@@ -176,8 +176,10 @@ class Finisher:
             if type(value) is Recorded:
                 found.extend(self._carriers(value) if is_wrapper(value) else [value])
                 replay.build((vars(value), self._grad_of(value)))
-            elif type(value) is Deferred or type(value) is Frozen:
-                replay.build(value.args if type(value) is Deferred else value.tensor)
+            elif type(value) is Deferred:
+                replay.build(value.args)
+            elif type(value) is Frozen:
+                replay.build(value.tensor)
             elif not node_of(value) and id(value) not in self.t.operators.made:
                 return None
             return Source("None")

@@ -105,7 +105,7 @@ class Numbers:
         if isinstance(number, float) or abs(number) >= LIMIT:
             return NumberNode(self, int if type(number) is int else float, source=source, number=number).wrapped()
         name = self.symbols.name(("number", len(self._results), source.key), "n")
-        self._results[name] = self.of_size(self.symbols.early(name, number, source, -LIMIT, LIMIT))
+        self._results[name] = self.of_size(self.symbols.early(name, int(number), source, -LIMIT, LIMIT))
         return self._results[name]
 
     def size(self, node: NumberNode) -> Size:

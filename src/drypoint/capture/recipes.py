@@ -136,7 +136,7 @@ def _view(call: Call, found: Probe) -> Recipe:
     operand, windows = call.windows[0], found.fresh
     body = _body(call, found, False, None)
     if call.symbols:
-        if (places := body and probes.viewed(body, operand, call.tracer.symbols.settled)) is None:
+        if (places := probes.viewed(body, operand, call.tracer.symbols.settled) if body else None) is None:
             call.tracer.symbols.fix_all(tuple(call.symbols))
         assert body and places is not None
         windows = [
@@ -144,7 +144,7 @@ def _view(call: Call, found: Probe) -> Recipe:
             for port, (strides, offset) in zip(body.outputs, places)
         ]
     windows = [seen._replace(device=operand.device) for seen in windows]
-    return Recipe(body and attributes(call, windows, body, "", False), found.form, windows, True)
+    return Recipe(attributes(call, windows, body, "", False) if body else None, found.form, windows, True)
 
 
 def _body(call: Call, found: Probe, seeded: bool, length: Any) -> Graph | None:

@@ -1,6 +1,7 @@
 """A tensor as it was when the program turned it into text. The text itself is made when the call is replayed."""
 
 import functools
+from typing import Any
 
 import torch
 
@@ -10,7 +11,7 @@ from drypoint.capture.tensors import Recorded
 
 class Frozen:
     def __init__(self, tensor: Recorded) -> None:
-        self.tensor = tensor.detach().clone()
+        self.tensor: Any = tensor.detach().clone()
         history = type(tensor.grad_fn).__name__ if tensor.grad_fn else ""
         self.shown = functools.partial(_dressed, tensor.held.cls, tensor.requires_grad, history)
 

@@ -227,7 +227,7 @@ def _index(t: TorchTracer, _: Any, x: Any) -> Any:
 
 @rule(TensorBase.tolist)
 def _to_list(t: TorchTracer, function: Any, x: Any) -> Any:
-    def listed(x: Recorded) -> Any:
+    def listed(x: Any) -> Any:
         value = x.held.read()
         if math.prod(map(int, x.shape)) > _LISTED or x.dtype is torch.bool or t.evaluator.is_constant(value):
             return t.really(function, t.fix_value(value))

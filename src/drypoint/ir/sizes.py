@@ -163,9 +163,9 @@ def _floor_divide(a: Sym, b: Size) -> Size:
         if (exact := divide(a, b)) is not None:
             return exact
         if isinstance(b, Sym) and len(b.terms) == 1:  # cancel the factors that they share
-            for atom in b.terms[0][0]:
-                if (smaller := divide(a, of(atom))) is not None:
-                    return smaller // (b // of(atom))
+            for factor in map(of, b.terms[0][0]):
+                if (smaller := divide(a, factor)) is not None:
+                    return smaller // (b // factor)
         return _function("//", a, b)
     whole, rest = _split(a, b)
     if isinstance(rest, int):

@@ -37,7 +37,7 @@ def _turned_off() -> bool:
 def compile(f: F, **settings: Unpack[_Settings]) -> F: ...
 @overload
 def compile(**settings: Unpack[_Settings]) -> Callable[[F], F]: ...
-def compile(  # type: ignore[misc]
+def compile(
     f: Any = None,
     *,
     fullgraph: bool = False,

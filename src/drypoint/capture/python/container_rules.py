@@ -97,7 +97,9 @@ def _sees_subclass(t: Tracer, owner: Any, name: str) -> bool:
     return name in ("copy", "__or__", "__ror__", "__add__") and isinstance(owner, OrderedDict | defaultdict | deque)
 
 
-rule(*(cls.__len__ for cls in kinds.CONTAINERS))(lambda t, _, owner: t.binary(*t.length(owner), ARITHMETIC[0]))
+rule(*(vars(cls).get("__len__", dict.__len__) for cls in kinds.CONTAINERS))(
+    lambda t, _, owner: t.binary(*t.length(owner), ARITHMETIC[0])
+)
 
 
 def declare(table: dict[str, tuple[str, bool, str]], *classes: type) -> None:
