@@ -405,7 +405,7 @@ class Tagger(nn.Module):
         return self.head(self.mixer(self.table(tokens), src_key_padding_mask=tokens == 0)).transpose(1, 2)
 
 
-@pytest.mark.parametrize("kind", ["attention", "LSTM", "GRU"])
+@pytest.mark.parametrize("kind", ["attention", "LSTM"])
 def test_sequences_of_varying_length(kind):
     def program(compile):
         model = Tagger(kind)

@@ -5,17 +5,17 @@ import torch
 import transformers
 
 import drypoint
-from benchmarks.workloads import TRAINING
+from benchmarks import workloads
 from examples import finetune_minilm, gradient_penalty
 from tests.helpers import assert_native
 
 
-@pytest.mark.parametrize("name", TRAINING)
+@pytest.mark.parametrize("name", workloads.TRAINING)
 def test_a_workload_is_one_graph_under_a_schedule(name):
     def losses(compile, count):
         torch.manual_seed(0)
-        step, inputs = TRAINING[name]()
-        scheduler = torch.optim.lr_scheduler.OneCycleLR(step.opt, step.opt.defaults["lr"], total_steps=200)
+        step, inputs = getattr(workloads, name)()
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(step.optimizer, step.optimizer.defaults["lr"], total_steps=200)
         step, found, inputs = compile(step), [], [x[:2] for x in inputs]
         for _ in range(count):
             found.append(step(*inputs).item())

@@ -265,9 +265,11 @@ def _identity(t: Tracer, _: Any, value: Any) -> int:
 
 
 @rule(bisect.bisect_left, bisect.bisect_right)
-def _bisect(t: Tracer, function: Any, values: Any, x: Any, /, *bounds: Any, key: Any = None, **named: Any) -> int:
-    ordered = [*map(_ordering(t, key), t.iterable(values))]
-    return function(ordered, _Ordered(t, x), *t.inspected(bounds), **t.inspected(named))
+def _bisect(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> int:
+    """A counter among milestones is compared with them, and so is not fixed."""
+    if kwargs or len(args) != 2 or type(args[1]) not in UNKNOWNS or type(args[0]) not in (list, tuple):
+        return reads(t, function, *args, **kwargs)
+    return function([_Ordered(t, value) for value in t.iterable(args[0])], _Ordered(t, args[1]))
 
 
 @rule(getattr)

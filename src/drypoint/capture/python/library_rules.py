@@ -1,6 +1,5 @@
 """Rules for the less common corners of the standard library."""
 
-import bisect
 import collections
 import copyreg
 import heapq
@@ -10,13 +9,12 @@ from collections import OrderedDict
 from typing import Any
 
 from drypoint.capture.python import kinds
-from drypoint.capture.python.builtin_rules import asks, prepared, reads, stores
+from drypoint.capture.python.builtin_rules import asks, prepared, stores
 from drypoint.capture.python.sources import MISSING
 from drypoint.capture.python.state import user_frame
 from drypoint.capture.python.tracer import RULES, Rule, Tracer, rule
 
 rule(property.__new__, property.__init__)(stores)
-rule(bisect.bisect_left, bisect.bisect_right)(reads)
 
 
 @rule(heapq.heapify, heapq.heappush, heapq.heappop, heapq.heapreplace, heapq.heappushpop)
