@@ -6,23 +6,11 @@ from collections.abc import Iterator, Sequence
 from drypoint.exporting.boundaries import edge
 from drypoint.exporting.graphs import CONTROL_FLOW, name_values
 from drypoint.ir import control
+from drypoint.ir import signature as described
 from drypoint.ir.dtypes import DType
 from drypoint.ir.edit import every_node, host_calls, needed_for, subgraphs
 from drypoint.ir.graph import Graph, Node, Value, require
-from drypoint.ir.signature import (
-    Argument,
-    GeneratorArgument,
-    GraphSignature,
-    InputKind,
-    InputSpec,
-    Interface,
-    ModuleCallEntry,
-    ModuleCallSignature,
-    OutputKind,
-    OutputSpec,
-    TensorArgument,
-    TokenArgument,
-)
+from drypoint.ir.signature import InputKind, InputSpec, Interface, OutputKind, OutputSpec
 
 _MUTATIONS = {
     InputKind.PARAMETER: OutputKind.PARAMETER_MUTATION,
@@ -66,7 +54,7 @@ def assemble(graph: Graph, interface: Interface, inputs: Sequence[InputSpec]) ->
     for spec in specs:
         require(not spec.arg.in_graph or spec.arg.name in ports, f"the user's input {spec.arg.name} is gone")
     graph.inputs = [ports[spec.arg.name] for spec in specs if spec.arg.in_graph]
-    tokens = [TokenArgument(_unused("token", specs))] * any(map(_has_effect, host_calls(graph)))
+    tokens = [described.TokenArgument(_unused("token", specs))] * any(map(_has_effect, host_calls(graph)))
     name_values(graph, [arg.name for arg in (*tokens, *(spec.arg for spec in specs)) if not arg.in_graph])
 
     spec_of = {ports[spec.arg.name].value: spec for spec in specs if spec.arg.in_graph}
@@ -76,12 +64,12 @@ def assemble(graph: Graph, interface: Interface, inputs: Sequence[InputSpec]) ->
     for target, value in graph.mutations.items():
         spec = spec_of[target]
         require(spec.kind in _MUTATIONS, f"the constant {spec.target} is mutated")
-        arg = (GeneratorArgument if spec.kind is InputKind.TOKEN else TensorArgument)(value.name)
+        arg = (described.GeneratorArgument if spec.kind is InputKind.TOKEN else described.TensorArgument)(value.name)
         name = spec.arg.name if spec.kind is InputKind.USER_INPUT else spec.target
         outputs.append(OutputSpec(_MUTATIONS[spec.kind], arg, name))
     returned = _named([spec.arg for spec in interface.user_outputs], [port.value for port in graph.outputs], "outputs")
     outputs += [OutputSpec(OutputKind.USER_OUTPUT, arg) for arg in returned]
-    signature = GraphSignature([*(InputSpec(InputKind.TOKEN, token) for token in tokens), *specs], outputs)
+    signature = described.GraphSignature([*(InputSpec(InputKind.TOKEN, token) for token in tokens), *specs], outputs)
     result = dataclasses.replace(interface, signature=signature)
     result.module_calls = list(_module_calls(graph, result))
     return result
@@ -91,24 +79,26 @@ def _unused(name: str, specs: Sequence[InputSpec]) -> str:
     return _unused(name + "0", specs) if any(spec.arg.name == name for spec in specs) else name
 
 
-def _named(arguments: Sequence[Argument], values: Sequence[Value], what: str) -> list[Argument]:
+def _named(arguments: Sequence[described.Argument], values: Sequence[Value], what: str) -> list[described.Argument]:
     expected, rest = sum(arg.in_graph for arg in arguments), iter(values)
     require(expected == len(values), f"there are {len(values)} {what} in place of {expected}")
     return [dataclasses.replace(arg, name=next(rest).name) if arg.in_graph else arg for arg in arguments]
 
 
-def _module_calls(graph: Graph, interface: Interface) -> Iterator[ModuleCallEntry]:
+def _module_calls(graph: Graph, interface: Interface) -> Iterator[described.ModuleCallEntry]:
     crossing: dict[tuple[str, bool], Sequence[Value]] = {}
     for node in every_node(graph):
         if found := edge(node):
             crossing.setdefault((found.fqn, found.entering), node.outputs[: found.passed])
     inputs, outputs = ([spec.arg for spec in specs] for specs in (interface.user_inputs, interface.user_outputs))
-    yield ModuleCallEntry("", ModuleCallSignature(inputs, outputs, *interface.call_spec, [*interface.positional]))
+    yield described.ModuleCallEntry(
+        "", described.ModuleCallSignature(inputs, outputs, *interface.call_spec, [*interface.positional])
+    )
     for entry in interface.module_calls:
         if entry.fqn and (call := entry.signature):
             require({(entry.fqn, True), (entry.fqn, False)} <= crossing.keys(), f"an edge of {entry.fqn} is gone")
             inputs = _named(call.inputs, crossing[entry.fqn, True], f"inputs of {entry.fqn}")
             outputs = _named(call.outputs, crossing[entry.fqn, False], f"outputs of {entry.fqn}")
-            yield ModuleCallEntry(entry.fqn, dataclasses.replace(call, inputs=inputs, outputs=outputs))
+            yield described.ModuleCallEntry(entry.fqn, dataclasses.replace(call, inputs=inputs, outputs=outputs))
         elif entry.fqn:
             yield entry

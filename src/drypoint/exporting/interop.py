@@ -14,19 +14,12 @@ from drypoint.capture.equivalents import EQUIVALENTS
 from drypoint.exporting.boundaries import edge
 from drypoint.exporting.running import random_state, set_random_state
 from drypoint.ir import control, ops, sizes
+from drypoint.ir import signature as described
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import OPS, Graph, Node, Value
 from drypoint.ir.pointwise import Pointwise
 from drypoint.ir.printer import Names
-from drypoint.ir.signature import (
-    ConstantArgument,
-    GeneratorArgument,
-    InputKind,
-    InputSpec,
-    Interface,
-    ScalarArgument,
-    SymIntArgument,
-)
+from drypoint.ir.signature import InputKind, InputSpec, Interface
 from drypoint.ir.trees import Tree
 
 aten = torch.ops.aten
@@ -277,12 +270,12 @@ def to_fx(graph: Graph, interface: Interface, state: Mapping[InputSpec, Any]) ->
     }
     leaves = [leaf for name, tree in interface.arguments.items() for leaf in writer.leaves(given[name], tree)]
     for spec, leaf in zip(interface.user_inputs, leaves):
-        if isinstance(spec.arg, SymIntArgument):
+        if isinstance(spec.arg, described.SymIntArgument):
             writer.solve(spec.arg.size, lambda leaf=leaf: leaf)  # type: ignore[misc]
         elif spec.arg.in_graph:
             writer.define(ports[spec.arg.name], leaf)
     for spec in interface.signature.ports:
-        if isinstance(spec.arg, GeneratorArgument):
+        if isinstance(spec.arg, described.GeneratorArgument):
             writer.values[ports[spec.arg.name]] = _IN_TORCH
         elif spec.kind is not InputKind.USER_INPUT:
             writer.held[str(spec.target)] = state[spec]
@@ -300,8 +293,8 @@ def to_fx(graph: Graph, interface: Interface, state: Mapping[InputSpec, Any]) ->
             writer.call(aten.copy_.default, writer.call(aten.detach.default, target), new)
     outputs, results = iter(graph.outputs), []
     for arg in (spec.arg for spec in interface.user_outputs):
-        result = arg.value if isinstance(arg, ConstantArgument) else writer.read(next(outputs).value)
-        results.append(writer.call(aten.item.default, result) if isinstance(arg, ScalarArgument) else result)
+        result = arg.value if isinstance(arg, described.ConstantArgument) else writer.read(next(outputs).value)
+        results.append(writer.call(aten.item.default, result) if isinstance(arg, described.ScalarArgument) else result)
     module = writer.finish(writer.built(interface.call_spec.out_spec, results))
     _restore_state(module, state)
     return module
