@@ -160,3 +160,12 @@ def test_grouped_products_and_their_gradients():
 
     x = torch.randn(40, 8, requires_grad=True)
     assert_same_gradients(Experts(), x, torch.tensor([1, 1, 38, 40], dtype=torch.int32))
+
+
+def test_a_second_gradient_of_an_absolute_value():
+    x = torch.randn(3, 5, requires_grad=True)
+
+    def penalty(result):
+        return torch.autograd.grad(result.abs().sum(), x, create_graph=True)[0].square().sum()
+
+    assert_same_gradients(nn.Sequential(nn.Linear(5, 4), nn.Tanh()), x, loss=penalty)

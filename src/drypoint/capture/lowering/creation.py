@@ -10,6 +10,7 @@ from drypoint.capture.lowering.shapes import stack
 from drypoint.capture.lowering.sorting import places_of
 from drypoint.capture.lowering.special import scaled_bessel
 from drypoint.capture.lowering.table import (
+    LOWERINGS,
     Lowering,
     Operand,
     Scalar,
@@ -60,6 +61,7 @@ def _factories(names: str, value: int) -> None:
 
 _factories("zeros empty empty_strided empty_permuted", 0)
 _factories("ones", 1)
+LOWERINGS["_efficientzerotensor"] = LOWERINGS["zeros"]  # autograd makes these, and they have no memory
 
 
 def _whole(number: Scalar) -> Any:
