@@ -70,7 +70,7 @@ def _kernel(kernel: StepTime, times: Profile) -> _Markup:
     lines = [_source(*place) for place in dict.fromkeys(location[:2] for location in kernel.locations)]
     if len(lines) > _SOURCES + 1:
         lines[_SOURCES:] = [_folded([f"{len(lines) - _SOURCES} more lines"], lines[_SOURCES:])]
-    numbers = [
+    numbers: list[list[object]] = [
         [f"{kernel.seconds * 1e3:.4f}"],
         [f"{share:.1%}", _tag("meter", attributes=f'value="{share:.3f}"')],
         [kernel.calls],

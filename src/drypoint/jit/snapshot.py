@@ -126,7 +126,7 @@ class Snapshot:
 
     def values(self, roots: dict[str, Any]) -> dict[str, Any]:
         """A copy of each number, string, array and tensor that can be reached. An unchanged tensor is copied once."""
-        found = {}
+        found: dict[str, Any] = {}
         for path, value in walk(roots):
             if isinstance(value, torch.Tensor):
                 copy = self._copies.get(id(value))
