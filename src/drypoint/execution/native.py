@@ -104,7 +104,7 @@ class Native:
     @staticmethod
     def can_read(tensor: torch.Tensor) -> bool:
         """Whether its memory holds its values."""
-        plain = tensor.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and torch_internals.has_storage(tensor)
+        plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and torch_internals.has_storage(tensor)
         return plain and tensor.is_cpu and not (tensor.is_neg() or tensor.is_conj()) and _is_there(tensor)
 
     def allocate(self, number: int, values: dict[str, int]) -> torch.Tensor:
