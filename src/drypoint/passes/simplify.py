@@ -71,6 +71,15 @@ def _empty_sum(node: Node) -> list[Value] | None:
     return _zeros(node) if 0 in summed.shape else None
 
 
+@_rule(ops.reduce)
+def _nothing_to_reduce(node: Node) -> Value | None:
+    """A loop nest without points has no strides, so it could not say where its results go."""
+    if 0 not in node.inputs[0].shape:
+        return None
+    low, high = node.outputs[0].dtype.limits
+    return _filled(node, {"add": 0, "mul": 1, "maximum": low, "minimum": high}[node.attrs["combine"]])
+
+
 @_rule(ops.reshape, ops.expand, ops.cast, ops.pad, ops.reduce)
 def _changes_nothing(node: Node) -> Value | None:
     return node.inputs[0] if node.inputs[0].type == node.outputs[0].type else None

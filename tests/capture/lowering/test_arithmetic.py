@@ -100,3 +100,11 @@ def test_windows_and_frequencies():
 
     for size in (1, 2, 9):
         assert_each_close(vectors, torch.ones(size), atol=1e-6)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_reductions_of_no_elements_fill_their_whole_result(dynamic):
+    def reductions(x):
+        return x.sum(0), x.prod(0), x.all(0), x.logsumexp(0), x.mean(0)
+
+    assert_compiles(reductions, torch.randn(0, 3, 8), options={"dynamic": dynamic})
