@@ -1,6 +1,7 @@
 """Graph breaks descend, recording is bounded, and annotations keep their meaning."""
 
 import inspect
+import threading
 import warnings
 
 import numpy as np
@@ -161,3 +162,28 @@ def test_a_long_loop_is_compiled_by_its_body(monkeypatch):
     assert_same(fast(x), iterate(x))
     report = drypoint.explain(fast)
     assert report.compiled_calls > 190 and "so long a call" in str(report.graph_breaks)
+
+
+@torch.no_grad()
+def test_setting_up_once_is_no_break_but_a_lock_at_each_call_is():
+    lock, tables, layer, x = threading.Lock(), [], nn.LazyLinear(3), torch.randn(2, 4)
+
+    def once(x):
+        if not tables:
+            with lock:
+                tables.append(torch.arange(4))
+        return x + tables[0]
+
+    def always(x):
+        with lock:
+            return x + 1
+
+    for function in (once, layer):
+        fast = drypoint.compile(function, fullgraph=True)
+        for _ in range(3):
+            assert_same(fast(x), function(x))
+        assert_native(fast)
+    fast = drypoint.compile(always, fullgraph=True)
+    fast(x)
+    with pytest.raises(drypoint.CaptureError, match="lock"):
+        fast(x)

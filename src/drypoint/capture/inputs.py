@@ -163,12 +163,12 @@ class Inputs:
         tracer, cls = self.tracer, type(real)
         if (source := tracer.known.get(id(real))) is None:
             raise Unsupported("a tensor from a place that cannot be guarded")
+        if torch.nn.parameter.is_lazy(real):
+            raise Unsupported("a lazy module's uninitialised parameter")
         plain = cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         if cls is not torch.Tensor and not (plain and cls.__torch_function__ is torch_internals.NO_TORCH_FUNCTION):
             self._add_twin(real, *tracer.subclasses.lift(real, source))
             return
-        if torch.nn.parameter.is_lazy(real):
-            raise Unsupported("a lazy module's uninitialised parameter")
         self.guard_kind(real, source)
         tracer.guard("{0}.requires_grad is {1}", source, real.requires_grad)
         if id(real) in tracer.symbols.knowledge.shared:

@@ -35,6 +35,7 @@ from drypoint.jit.variant import Variant
 from drypoint.runtime import elf
 
 _MAX_VARIANTS = 32
+_SETTING_UP = ("lock", "lazy-module")  # refusals that are a graph break only if they come again
 _MAX_REFUSALS = 6  # after that, any call that matches no variant runs in parts
 _SETTLE = "keep that value the same between calls, pass it as a tensor, or move its use out of the compiled call."
 _Kwargs = dict[str, Any]
@@ -103,6 +104,7 @@ class Dispatcher:
         self.is_idle = False  # whether nothing is to be gained any more, so that calls go straight to eager
         self.lock: Any = None  # once a variant has effects, calls take turns, or they would lose each other's
         self.family: Family = self._root or _new_family(self.options)
+        self._excused: set[tuple[Any, ...]] = set()
         self._history = History()
         self._allowance = Allowance(self._history)
         self._broken: tuple[_Broken, ...] = ()
@@ -280,6 +282,10 @@ class Dispatcher:
                 if not refused.checked:
                     self._remember(modes, refused.guards, None)
                 raise
+        elif advice(refusal.cause).category in _SETTING_UP and refusal[:3] not in self._excused:
+            self._excused.add(refusal[:3])
+            self.reasons.append(reason)
+            return in_python(function, args, kwargs)
         self._require_whole(refusal)
         self.reasons.append(reason)
         self._refused += _MAX_REFUSALS if refused.costly else 1
