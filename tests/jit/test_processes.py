@@ -120,7 +120,8 @@ def test_ctrl_c_at_any_moment_of_recording_or_building_does_no_harm():
     start = time.perf_counter()
     assert_compiles(net, x)
     span = time.perf_counter() - start
-    handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    handler = signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
     try:
         for _ in range(25):
             fast = drypoint.compile(net)
@@ -137,6 +138,7 @@ def test_ctrl_c_at_any_moment_of_recording_or_building_does_no_harm():
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, handler)
+        signal.signal(signal.SIGINT, before)
     assert interrupted
 
 

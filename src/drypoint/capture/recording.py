@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from drypoint import _collector
+from drypoint import _collector, _interrupts
 from drypoint.capture import (  # noqa: F401
     autograd_rules,
     checkpoints,
@@ -65,7 +65,7 @@ class Refused:
 def attempt(tracer: TorchTracer, work: Callable[[], T]) -> T | Refused:
     """Do `work` with the tracer recording. If `tracer.symbols.learned`, a refusal asks for another attempt."""
     try:
-        with tracer.recording():
+        with _interrupts.deferred(lambda: setattr(tracer, "budget", -1)), tracer.recording():
             try:
                 return contextvars.copy_context().run(work)
             except (CannotRebuild, *tracer.faults) as fault:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from drypoint import _collector
+from drypoint import _collector, _interrupts
 from drypoint.backend import compiled
 from drypoint.capture import torch_internals
 from drypoint.capture.custom_calls import FLUSH, is_custom, run_custom
@@ -72,7 +72,7 @@ class Native:
 
     def build(self, addresses: Sequence[int]) -> Executable:
         """Frozen inputs are read now."""
-        with _Process.building, _collector.paused():
+        with _Process.building, _collector.paused(), _interrupts.deferred():
             if self.executable is None:
                 verify(self.graph)
                 plan, image = compiled(self.graph, self.target)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from drypoint import _collector
+from drypoint import _collector, _interrupts
 from drypoint._errors import CaptureError
 from drypoint.capture import journal, torch_internals
 from drypoint.capture.advice import advice
@@ -259,6 +259,7 @@ class Dispatcher:
         return result if done else in_python(function, args, kwargs)
 
     @_collector.paused()
+    @_interrupts.deferred()
     def _keep(self, recording: Recording, modes: tuple[Any, ...]) -> None:
         if self._root and not any(node.op is control.call for node in recording.graph.nodes):
             self.is_idle = not self.variants  # plain Python is faster than its guards
