@@ -246,3 +246,8 @@ def test_what_a_constant_mask_selects_has_a_fixed_size():
     assert_native(compared(lambda: (off_diagonal, tensors), fullgraph=True))
     x = torch.rand(4, 4)
     assert_same(drypoint.export(off_diagonal, (x,)).module()(x), off_diagonal(x))
+
+
+@pytest.mark.filterwarnings("ignore:indexing with dtype torch.uint8")
+def test_a_mask_of_bytes_selects_as_one_of_bools():
+    assert_native(compared(lambda: (lambda x: x[(x > 0.5).byte()].sum(), tensors), fullgraph=True))

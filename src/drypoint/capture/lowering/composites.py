@@ -105,7 +105,7 @@ def _without_masks(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor |
 
 @composes("index")
 def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    plain = _without_masks(x, indices)
+    plain = _without_masks(x, [i.bool() if i is not None and i.dtype is torch.uint8 else i for i in indices])
     return NotImplemented if plain is None else torch.ops.aten.index.Tensor(x, plain)
 
 
