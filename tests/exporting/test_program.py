@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import pickle
 import random
+import threading
 
 import pytest
 import torch
@@ -208,6 +209,17 @@ def test_the_module_is_differentiable_and_keeps_no_grad_and_autocast_regions():
     for module in (program.module(), program.run_decompositions().module()):
         results = [(y, torch.autograd.grad(y[0].sum(), model.weight)) for y in (module(x), model(x))]
         assert_same(*results)
+
+
+def test_results_need_gradients_only_where_eagers_do():
+    x, lock = torch.ones(2, requires_grad=True), threading.Lock()
+
+    def function(x):
+        with lock:
+            return x, torch.zeros_like(x), x * 2
+
+    same, zeros, doubled = drypoint.export(function, (x,)).module()(x)
+    assert same is x and not zeros.requires_grad and doubled.requires_grad
 
 
 def test_libraries_are_told_that_it_is_an_export():

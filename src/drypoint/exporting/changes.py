@@ -80,10 +80,15 @@ def _described(t: ExportTracer, leaves: list[Any], tree: Tree) -> str:
     return one(leaves[0]) if tree == trees.LEAF else f"{tree} of {', '.join(map(one, leaves))}"
 
 
+def _is_of_torch(change: Change) -> bool:
+    """Whether it is an attribute of one of torch's own classes, such as the count of hooks."""
+    return type(change.owner) is dict and str(change.owner.get("__module__")).startswith("torch.")
+
+
 def review(t: ExportTracer, changes: list[Change]) -> Review:
     found = Review()
     for change in changes:
-        if not change.read:
+        if not change.read or _is_of_torch(change):
             continue
         new, tree = taken_apart(t, change.new)
         in_module = id(change.owner) in t.export.catalogue.owners

@@ -12,7 +12,7 @@ from drypoint.capture.interpreter import run_graph
 from drypoint.execution import runner
 from drypoint.ir import control, sizes
 from drypoint.ir.edit import host_calls
-from drypoint.ir.graph import Graph, Value
+from drypoint.ir.graph import Graph, Node, Value
 from drypoint.ir.strides import span
 
 DETACHING = ("aten.detach.", "aten.detach_.", "aten.detach_copy.")
@@ -35,9 +35,18 @@ class Runner(runner.Runner):
         self._repeatable = all(target.startswith("aten.") for target in targets)
         self._shapes_only = [target for target in targets if target.startswith(("module.", "function."))]
         self._written = frozenset(at for at, port in enumerate(graph.inputs) if port.value in graph.mutations)
+        kept = {port.value: at for at, port in enumerate(graph.inputs) if at not in self._written}
+        self._handed_on = [(at, kept[port.value]) for at, port in enumerate(graph.outputs) if port.value in kept]
         self._tracked: dict[tuple[int, ...], set[Value]] = {}
 
     def __call__(self, inputs: Sequence[Any], sizes: dict[str, int]) -> list[Any]:
+        """An input that is handed on unchanged is itself among the outputs, as in eager."""
+        outputs = self._outputs_of(inputs, sizes)
+        for number, at in self._handed_on:
+            outputs[number] = inputs[at]
+        return outputs
+
+    def _outputs_of(self, inputs: Sequence[Any], sizes: dict[str, int]) -> list[Any]:
         if self._shapes_only:
             raise RuntimeError(f"the program cannot run: it has only the shape of {min(self._shapes_only)}")
         if not torch.is_grad_enabled() or not self._repeatable or torch_internals.modes()[-1]:
@@ -63,9 +72,17 @@ class Runner(runner.Runner):
                 cut = node.attrs.get("no_grad") or node.attrs.get("target", "").startswith(DETACHING)
                 if node.op is control.custom_backward and not node.attrs["backward"].outputs:
                     continue
-                if not cut and not tracked.isdisjoint(node.inputs):
+                if not cut and not tracked.isdisjoint(_read_by(node)):
                     tracked.update(value for value in node.outputs if value.dtype.kind in "fhx")
         return self._tracked[needing]
+
+
+def _read_by(node: Node) -> Sequence[Value]:
+    """Its operands, without those that only give it a shape."""
+    if node.op is not control.call or not (body := node.attrs.get("body")):
+        return node.inputs
+    used = {*body.results(), *(value for inner in body.nodes for value in inner.inputs)}
+    return [value for value, port in zip(node.inputs, body.inputs) if port.value in used]
 
 
 class _Recomputed(torch.autograd.Function):

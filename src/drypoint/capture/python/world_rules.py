@@ -86,7 +86,8 @@ def _is_error(text: str | None, category: type[Warning], module: str, line: int)
 def _lock(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A replay holds no lock. That is harmless only for the one that keeps a cached property from being made twice."""
     frame = user_frame()
-    if frame is None or frame.f_code.co_qualname != "cached_property.__get__":
+    exports = getattr(t, "exports", False)  # an exported program has no Python effects for a lock to protect
+    if not exports and (frame is None or frame.f_code.co_qualname != "cached_property.__get__"):
         t.refuse("taking a lock")
     return function.__name__ in ("acquire", "__enter__")
 
