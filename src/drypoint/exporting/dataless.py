@@ -7,6 +7,7 @@ import functools
 import inspect
 import os
 import re
+import sys
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, ClassVar, NoReturn, cast
@@ -73,6 +74,8 @@ def _harmless(seen: Window, size: Callable[[sizes.Size], int]) -> torch.Tensor:
 
 
 class DatalessTracer(TorchTracer):
+    trusted = (*TorchTracer.trusted, os.path.dirname(__file__) + os.sep)
+    _in_c = False
     exports = True
     answers: ClassVar[dict[int, Callable[..., Any]]] = {
         id(torch.compiler.is_compiling): _is_exporting,
@@ -98,8 +101,21 @@ class DatalessTracer(TorchTracer):
         self.refuse("drawing from Python's own random generator")
 
     def _switch(self, on: bool) -> None:
-        """No frame is watched: a function that C calls back may read what it likes, with no guards to miss it."""
+        """Watching slows all Python, so with no guards to miss, frames are watched only where C may call back."""
         active.hooks = self if on and self.refusal is None else INERT
+        if self._in_c:
+            super()._switch(on)
+
+    def in_c(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._in_c or active.hooks is not self:
+            return function(*args, **kwargs)
+        self._in_c = True
+        try:
+            self._switch(True)
+            return function(*args, **kwargs)
+        finally:
+            self._in_c = False
+            sys.settrace(self._outer_trace)
 
     def compute(self, function: Any, *args: Any) -> Any:
         outer, self.computing = self.computing, True

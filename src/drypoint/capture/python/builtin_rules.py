@@ -55,7 +55,7 @@ def pure(roles: str) -> Rule:
 
     def call(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         positional, named = prepared(t, roles, args, kwargs)
-        return function(*positional, **named)
+        return t.in_c(function, *positional, **named)
 
     return call
 

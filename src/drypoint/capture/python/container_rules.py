@@ -63,22 +63,22 @@ def _method(access: str, changes: bool, roles: str) -> Rule:
         elif access == "deep" and not (changes and named.get("key")):
             read = t.inspected(owner)
             if not changes:
-                return method(read, *positional, **named)
+                return t.in_c(method, read, *positional, **named)
         elif access:
             t.open(owner)
         if not known:
-            return method(owner, *positional, **named)
+            return t.in_c(method, owner, *positional, **named)
         if type(owner) not in (*kinds.CONTAINERS, defaultdict) and _sees_subclass(t, owner, name):
             t.refuse(f"{type(owner).__name__}.{name}")
         if not changes:
-            return method(t.now(owner), *positional, **named)
+            return t.in_c(method, t.now(owner), *positional, **named)
         # The effect keeps a copy of what is consumed: the original may be used up, or may change later in the call.
         for i, (role, value) in enumerate(zip(uses.ljust(len(positional), uses[-1]), positional)):
             if role in "iem":
                 positional[i] = (dict if role == "m" else set if isinstance(value, set) else list)(value)
         in_order = access in ("entry", "overwrite") or (name in _IN_ORDER and getattr(owner, "maxlen", None) is None)
         shadow = t.changing(owner, scramble=not in_order)
-        result = method(shadow, *positional, **named)
+        result = t.in_c(method, shadow, *positional, **named)
         if name == "sort":
             t.effect(list.__setitem__, owner, slice(None), list(shadow))
         elif isinstance(owner, set) and name == "pop":

@@ -42,6 +42,10 @@ class Protocols(Attributes):
         """A pure function of plain values, some of which are stand-ins."""
         return function(*self.inspected(args))
 
+    def in_c(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call C code with the program's objects. It might call back."""
+        return function(*args, **kwargs)
+
     def as_number(self, value: Any) -> Any:
         """The number, or the stand-in, that C code would convert `value` to. Otherwise `value` itself."""
         return value
@@ -60,7 +64,7 @@ class Protocols(Attributes):
 
     def text(self, function: Any, *args: Any) -> Any:
         """`function(*args)`, a string that describes its arguments."""
-        return function(*self.inspected(args))
+        return self.in_c(function, *self.inspected(args))
 
     def inspected(self, value: Any, identity: bool = True, seen: frozenset[int] = frozenset()) -> Any:
         """What to give C code that may read `value` to any depth, and with `identity`, compare or hash its parts."""
@@ -193,7 +197,7 @@ class Protocols(Attributes):
         if op.method in ("__eq__", "__ne__") and bases in ({list}, {tuple}):
             left, right = ([*container_base(x).__iter__(self.open(x))] for x in (a, b))
             return (len(left) == len(right) and all(map(self._matches, left, right))) == (op.method == "__eq__")
-        return op.function(self.inspected(a, op in COMPARISONS), self.inspected(b, op in COMPARISONS))
+        return self.in_c(op.function, self.inspected(a, op in COMPARISONS), self.inspected(b, op in COMPARISONS))
 
     def _matches(self, a: Any, b: Any) -> bool:
         return self.identical(a, b) or self.truth(self.binary(a, b, _EQUALS))
