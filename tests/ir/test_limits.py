@@ -11,7 +11,7 @@ SUMS = [f"({a} + {b})" for a, b in zip(NAMES[::2], NAMES[1::2])]
 def calls(levels, uses):
     blocks = ["graph g0():\n return"]
     for level in range(1, levels):
-        call = f" call arguments=((), (), (), ''), body=graph.g{level - 1}, results=(), strides=(), target='t'\n"
+        call = f" call arguments=((), (), (), '', False), body=graph.g{level - 1}, results=(), strides=(), target='t'\n"
         blocks.append(f"graph g{level}():\n{call * uses} return")
     return "\n".join(blocks)
 
