@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -42,6 +43,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_Process.after_fork)
 
 
+def _release_free_memory() -> None:
+    """glibc keeps what the eager call and LLVM have freed, and an arena, being mapped, cannot reuse it."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def threads() -> int:
     return 1 if _Process.forked or not torch_internals.openmp_parallel() else torch.get_num_threads()
 
@@ -75,7 +82,9 @@ class Native:
         with _Process.building, _collector.paused(), _interrupts.deferred():
             if self.executable is None:
                 verify(self.graph)
+                _release_free_memory()
                 plan, image = compiled(self.graph, self.target)
+                _release_free_memory()
                 self._layouts = [
                     (sizes.evaluator((*shape, *strides)), len(shape), IN_MEMORY[dtype])
                     for (dtype, shape), strides in plan.outputs
