@@ -62,7 +62,7 @@ def perform(attrs: Mapping[str, Any], operands: Sequence[Any], values: dict[str,
     """Run the operator, unless this call has done so already. It may keep its operands."""
 
     def size(item: sizes.Size) -> int:
-        return sizes.evaluate(item, lambda symbol: values[symbol.name])
+        return sizes.value_at(item, values)
 
     def run() -> Entry:
         given = [
@@ -155,7 +155,7 @@ def _mismatch(values: dict[str, int], part: Any, result: Any, declared: TensorTy
             if sizes.of(symbol) == size and symbol.low <= found and (symbol.high is None or found <= symbol.high):
                 values.setdefault(symbol.name, found)
     shape = [
-        sizes.evaluate(size, lambda s: values[s.name]) if all(s.name in values for s in sizes.symbols(size)) else size
+        sizes.value_at(size, values) if all(s.name in values for s in sizes.symbols(size)) else size
         for size in declared.shape
     ]
     if result.dtype is TO_TORCH[declared.dtype] and list(result.shape) == shape:

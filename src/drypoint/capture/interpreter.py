@@ -75,7 +75,7 @@ def run_node(node: Node, operands: list[Any], symbols: dict[str, int]) -> Sequen
     def plain(attr: Any) -> Any:
         if type(attr) is tuple:
             return tuple(map(plain, attr))
-        return sizes.evaluate(attr, lambda symbol: symbols[symbol.name]) if type(attr) is sizes.Sym else attr
+        return sizes.value_at(attr, symbols) if type(attr) is sizes.Sym else attr
 
     results = EQUIVALENTS[op](*operands, **{name: plain(attr) for name, attr in attrs.items()})
     return [results] if isinstance(results, torch.Tensor) else results

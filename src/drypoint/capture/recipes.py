@@ -97,7 +97,7 @@ def _sizer(call: Call, change: Callable[[int, int], int]) -> Callable[[Size], in
     values = dict(call.tracer.symbols.values)
     for number, symbol in enumerate(dict.fromkeys(sizes.symbols(tuple(seen.shape for seen in call.windows)))):
         values[symbol.name] = change(number, values[symbol.name])
-    return lambda size: sizes.evaluate(size, lambda symbol: values[symbol.name])
+    return lambda size: sizes.value_at(size, values)
 
 
 def _on_blanks(call: Call, size: Callable[[Size], int], fill: int) -> Probe:

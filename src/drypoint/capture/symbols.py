@@ -97,7 +97,7 @@ class Symbols:
         return self._made[symbol.name]
 
     def value(self, size: Size) -> int:
-        return size if type(size) is int else sizes.evaluate(size, lambda symbol: self.values[symbol.name])
+        return size if type(size) is int else sizes.value_at(size, self.values)
 
     def is_late(self, item: object) -> bool:
         return bool(self.late) and any(symbol.name in self.late for symbol in sizes.symbols(item))

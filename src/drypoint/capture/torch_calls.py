@@ -123,7 +123,7 @@ def run_call(attrs: Mapping[str, Any], operands: Sequence[Any], values: dict[str
     """The results of a `call` node. No operand is changed. New symbols in the results' sizes are added to `values`."""
 
     def size(item: Size) -> int:
-        return sizes.evaluate(item, lambda symbol: values[symbol.name])
+        return sizes.value_at(item, values)
 
     arguments = Arguments(*attrs["arguments"])
     given = [

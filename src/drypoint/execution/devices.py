@@ -92,7 +92,7 @@ class OnDevice(Native):
 
     def _output(self, number: int, result: torch.Tensor, values: dict[str, int], taken: set[int]) -> torch.Tensor:
         """In memory of its own, which is none of that `taken`."""
-        strides = [sizes.evaluate(step, lambda symbol: values[symbol.name]) for step in self.output_strides(number)]
+        strides = [sizes.value_at(step, values) for step in self.output_strides(number)]
         shared = _memory(result) in taken or torch_internals.is_view(result) or number in self.other_mode
         with torch.inference_mode(torch.is_inference_mode_enabled() != (number in self.other_mode)):
             output = laid_out(result, strides, copy=shared)

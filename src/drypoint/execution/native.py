@@ -164,7 +164,7 @@ def _is_there(tensor: torch.Tensor) -> bool:
 
 
 def _evaluated(shape: Shape, values: dict[str, int]) -> tuple[int, ...]:
-    return tuple([size if type(size) is int else sizes.evaluate(size, lambda s: values[s.name]) for size in shape])
+    return tuple([size if type(size) is int else sizes.value_at(size, values) for size in shape])
 
 
 def _tensor_at(address: int, type: TensorType, strides: Shape, values: dict[str, int]) -> torch.Tensor:

@@ -37,7 +37,7 @@ class Condition(NamedTuple):
 
     def holds(self, values: Mapping[str, int]) -> bool:
         try:
-            return RELATIONS[self.relation](sizes.evaluate(self.gap, lambda symbol: values[symbol.name]), 0)
+            return RELATIONS[self.relation](sizes.value_at(self.gap, values), 0)
         except (ZeroDivisionError, KeyError):
             return False
 

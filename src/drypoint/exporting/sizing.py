@@ -264,7 +264,7 @@ class PathSymbols(Symbols):
         elif all(map(self._is_global, case.conditions)):
             findings.cases.clear()
             for name, formula in own.formulas.items():
-                findings.example.setdefault(name, sizes.evaluate(formula, lambda symbol: findings.example[symbol.name]))
+                findings.example.setdefault(name, sizes.value_at(formula, findings.example))
             findings.knowledge.formulas |= own.formulas
             for (name, table), found in learned.items():
                 getattr(findings.knowledge, table)[name] = found

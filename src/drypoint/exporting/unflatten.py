@@ -179,7 +179,7 @@ class _Call:
 
         def leaf(arg: Argument) -> Any:
             if isinstance(arg, SymIntArgument):
-                return sizes.evaluate(arg.size, lambda symbol: found[symbol.name])
+                return sizes.value_at(arg.size, found)
             return arg.value if isinstance(arg, ConstantArgument) else next(rest)
 
         args, kwargs = in_spec.unflatten([leaf(spec.arg) for spec in self.interface.user_inputs])
@@ -226,7 +226,7 @@ def _checked(what: str, leaves: Sequence[Any], args: Sequence[Argument], values:
             raise InputError(f"{what}: expected a tensor {value.type}, but got a {type(tensor).__name__}")
         for size, given in zip(value.shape, tensor.shape):
             found.update({s.name: given for s in sizes.symbols(size) if sizes.of(s) == size and s.name not in found})
-        shape = tuple(sizes.evaluate(size, lambda symbol: found[symbol.name]) for size in value.shape)
+        shape = tuple(sizes.value_at(size, found) for size in value.shape)
         if (tensor.dtype, tensor.shape) != (TO_TORCH[value.dtype], shape):
             wanted = f"{TO_TORCH[value.dtype]} of shape {list(shape)}"
             raise InputError(f"{what}: expected {wanted}, but got {tensor.dtype} of shape {list(tensor.shape)}")

@@ -109,7 +109,7 @@ class InputChecker:
 
         def value_of(size: sizes.Size) -> int | None:
             try:
-                return sizes.evaluate(size, lambda symbol: values[symbol.name])
+                return sizes.value_at(size, values)
             except ZeroDivisionError:
                 return None
 

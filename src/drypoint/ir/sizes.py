@@ -284,6 +284,11 @@ def evaluate(size: Size, value: Callable[[Symbol], Any], functions: Mapping[str,
     return sum(math.prod(map(atom, atoms), start=coefficient) for atoms, coefficient in size.terms)
 
 
+def value_at(size: Size, values: Mapping[str, Any]) -> Any:
+    """`size`, given the values of its symbols by name."""
+    return size if isinstance(size, int) else evaluate(size, lambda symbol: values[symbol.name])
+
+
 def substitute(size: Size, value: Callable[[Symbol], Size]) -> Size:
     return evaluate(size, value, {**FUNCTIONS, "min": minimum, "max": maximum})
 

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from drypoint.ir import plan as words
 from drypoint.ir.plan import Address, BindStep, HostStep, Image, Plan
-from drypoint.ir.sizes import evaluate
+from drypoint.ir.sizes import value_at
 from drypoint.runtime.elf import Library
 from drypoint.runtime.frames import Frame, Layout, place_constants
 
@@ -96,7 +96,7 @@ class Executable:
 
     def _pause(self, frame: Frame, number: int, sizes: dict[str, int], host: Host) -> bool:
         def locate(address: Address) -> int:
-            return frame.words[address.word] + evaluate(address.offset, lambda symbol: sizes[symbol.name])
+            return frame.words[address.word] + value_at(address.offset, sizes)
 
         step = self.plan.steps[number]
         if isinstance(step, BindStep):

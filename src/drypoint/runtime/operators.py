@@ -52,7 +52,7 @@ def bind_values(plan: Plan, rebuild: Callable[[str], Any]) -> Mapping[str, Any]:
 
 
 def _values(shape: Iterable[Any], sizes: Mapping[str, int]) -> tuple[int, ...]:
-    return tuple(symbolic.evaluate(size, lambda symbol: sizes[symbol.name]) for size in shape)
+    return tuple(symbolic.value_at(size, sizes) for size in shape)
 
 
 def _view(memory: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
