@@ -16,18 +16,22 @@ def test_queue():
     frames = torch.randn(5, 8)
     expected = [*map(opaque_queue.new_model(), frames)]
     fast = drypoint.compile(opaque_queue.new_model(), fullgraph=True)
-    for model in (fast, drypoint.export(opaque_queue.new_model(), (frames[0],)).module()):
+    program = drypoint.export(opaque_queue.new_model(), (frames[0],))
+    for model in (fast, program.module()):
         assert_same([*map(model, frames)], expected)
     report = drypoint.explain(fast)
     assert (report.recordings, report.compiled_calls) == (1, 5)
+    assert program.runner.native_runs == 5
 
 
 def test_config():
     image, config = torch.randn(4, 4), opaque_config.Config(opaque_config.Limits(-1.0, 1.0))
     fast = drypoint.compile(opaque_config.develop, fullgraph=True)
-    for function in (fast, fast, drypoint.export(opaque_config.develop, (image, config)).module()):
+    program = drypoint.export(opaque_config.develop, (image, config))
+    for function in (fast, fast, program.module()):
         assert_same(function(image, config), opaque_config.develop(image, config))
     assert drypoint.explain(fast).compiled_calls == 2
+    assert program.runner.native_runs == 1
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
