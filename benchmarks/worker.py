@@ -59,11 +59,12 @@ class Session:
             drypoint.save(engines.export(self.subject, self.inputs, symbolic=True), self.path(name))
 
     def time_export(self):
-        """Seconds for a repeated export."""
+        """Seconds for a repeated export: the least of several, which alternate."""
         import torch
 
         exports = {"drypoint": lambda *args: engines.export(*args, symbolic=False), "torch.export": torch.export.export}
-        return {name: min(seconds_of(f, self.subject, self.inputs) for _ in range(3)) for name, f in exports.items()}
+        rounds = [[seconds_of(f, self.subject, self.inputs) for f in exports.values()] for _ in range(6)]
+        return dict(zip(exports, map(min, zip(*rounds[1:]))))
 
     # For the others
 

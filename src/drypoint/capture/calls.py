@@ -131,7 +131,7 @@ class Call:
 
     @property
     def symbols(self) -> list[sizes.Symbol]:
-        return list(dict.fromkeys(sizes.symbols((tuple(self.windows), self.arguments))))
+        return list(dict.fromkeys(sizes.symbols((*(seen[1:4] for seen in self.windows), self.arguments))))
 
 
 class _Elements:

@@ -156,7 +156,7 @@ class Inputs:
 
     def twin(self, real: torch.Tensor) -> Recorded:
         if id(real) not in self.twins:
-            self.tracer.unwatched(self.tracer.really, self.lift, real)
+            self.tracer.really(self.lift, real)
         return self.twins[id(real)].tensor
 
     def lift(self, real: torch.Tensor) -> None:
@@ -291,7 +291,7 @@ class Inputs:
             if port.real.data_ptr() >= end:
                 groups.append([])
             groups[-1].append(port)
-            end = max(end, port.real.data_ptr() + _extent(port.real))
+            end = max(end, port.real.data_ptr() + extent_of(port.real))
         shared = self.tracer.symbols.knowledge.shared
         groups = [group for group in groups if group[1:] and any(port.cell in written for port in group)]
         for group in groups:
@@ -299,7 +299,7 @@ class Inputs:
             if len({(x.dtype, x.untyped_storage().data_ptr()) for x in reals}) > 1 or id(reals[0]) in shared:
                 raise Unsupported("changing an input that shares memory with one of another dtype or storage")
             start, size = reals[0].data_ptr(), reals[0].element_size()
-            length = (max(x.data_ptr() + _extent(x) for x in reals) - start) // size
+            length = (max(x.data_ptr() + extent_of(x) for x in reals) - start) // size
             shared.update({id(x): (start, (x.data_ptr() - start) // size, length) for x in reals})
         if groups:
             self.tracer.symbols.restart()
@@ -319,7 +319,8 @@ def set_generator_state(generator: torch.Generator, state: torch.Tensor) -> None
     generator.set_state(state.view(torch.uint8))
 
 
-def _extent(tensor: torch.Tensor) -> int:
+def extent_of(tensor: torch.Tensor) -> int:
+    """In bytes, from its first element to the end of its last."""
     return sizes.hint(layout.span(tensor.shape, tensor.stride())) * tensor.element_size()
 
 

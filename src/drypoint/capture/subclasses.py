@@ -96,6 +96,7 @@ class Subclasses:
             self.in_use = True
             if t.lookup(cls, "__torch_function__") is not torch_internals.NO_TORCH_FUNCTION:
                 self.overriding.add(cls)
+                t.callees.clear()
 
     def lift(self, real: Any, source: Source) -> tuple[Outline, Window]:
         """Guard the sizes of a wrapper from outside. Its inner tensors become inputs when its class reads them."""

@@ -33,6 +33,8 @@ def describe(value: Any, operand: Callable[[Any], Any]) -> Any:
         return value
     if isinstance(value, list | tuple):
         return ("list", *[describe(part, operand) for part in value])
+    if isinstance(value, torch.Tensor) and (found := operand(value)) is not None:
+        return found
     if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
         return ("torch", str(value).removeprefix("torch."))
     if isinstance(value, torch.device):

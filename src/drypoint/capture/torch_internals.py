@@ -268,15 +268,14 @@ def decomposition(op: Any) -> Callable[..., Any] | None:
     return decomposition_table.get(op)
 
 
-_HOOKS = ("_backward_hooks", "_backward_pre_hooks", "_forward_hooks", "_forward_pre_hooks")
-
-
-def hook_tables(module: torch.nn.Module) -> list[Any] | None:
-    """A call of the module is one of its `forward` while these are all empty. None if that is not so."""
-    own, shared = vars(module), vars(torch.nn.modules.module)
-    if module._compiled_call_impl or "_call_impl" in own or type(module)._call_impl is not torch.nn.Module._call_impl:
-        return None
-    return [*(own.get(name, True) for name in _HOOKS), *(shared[f"_global{name}"] for name in _HOOKS)]
+OWN_HOOKS = ("_backward_hooks", "_backward_pre_hooks", "_forward_hooks", "_forward_pre_hooks")
+GLOBAL_HOOKS = tuple(f"_global{name}" for name in OWN_HOOKS)
+MODULE_GLOBALS = vars(torch.nn.modules.module)
+# With these attributes, and no hooks, a call of a module is one of its `forward`, unless torch was patched earlier on.
+MODULE_CALLING = {"_call_impl": torch.nn.Module._call_impl, "_compiled_call_impl": None}
+CALLS_AS_USUAL = all(
+    getattr(f, "__globals__", None) is MODULE_GLOBALS for f in (call_module, torch.nn.Module._call_impl)
+)
 
 
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], set[str]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import os
@@ -38,6 +39,12 @@ from drypoint.ir.sizes import Size
 
 # What torch's argument parser would call on an object that it is given.
 _CONVERSIONS = ("__index__", "__int__", "__float__", "__complex__", "__getitem__", "__array__", "__torch_function__")
+_DICTS = {dict, collections.OrderedDict}
+_USUAL_MODULE = {
+    "__getattribute__": vars(object)["__getattribute__"],
+    **dict.fromkeys(torch_internals.OWN_HOOKS, MISSING),
+    **torch_internals.MODULE_CALLING,
+}
 
 
 class TorchTracer(Tracer):
@@ -277,7 +284,7 @@ class TorchTracer(Tracer):
         dispatched = self.recorder.dispatched
         try:
             self.locate()
-            args, kwargs = self.lifted(args), kwargs and self.lifted(kwargs)
+            args, kwargs = tuple(map(self.lifted, args)), {name: self.lifted(x) for name, x in kwargs.items()}
             if self.inference and torch.is_grad_enabled():
                 function = torch.no_grad()(function)
             result = function(*args, **kwargs)
@@ -315,9 +322,32 @@ class TorchTracer(Tracer):
     def call_module(self, module: torch.nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         outer, self.module_path = self.module_path, self.path_of(module)
         try:
+            if self.unwatched(self._only_forwards, module):
+                return self.callee(self.get_attribute(module, "forward"))(*args, **kwargs)
             return run(module, *args, **kwargs)
         finally:
             self.module_path = outer
+
+    def _only_forwards(self, module: torch.nn.Module) -> bool:
+        """Whether a call of the module is one of its `forward`: a short cut past torch's own questions."""
+        cls, own, shared = type(module), self.namespace(module), self.scope(torch_internals.MODULE_GLOBALS)
+        if not (torch_internals.CALLS_AS_USUAL and self._has_usual_attributes(cls)):
+            return False
+        plain = not self.guarding and self.dirty.isdisjoint((id(own), id(shared)))
+        item = dict.get if plain else lambda names, name, _: self.item(names, name)
+        if any(item(own, name, MISSING) is not MISSING for name in torch_internals.MODULE_CALLING):
+            return False
+        tables = [item(own, name, MISSING) for name in torch_internals.OWN_HOOKS]
+        tables += [item(shared, name, MISSING) for name in torch_internals.GLOBAL_HOOKS]
+        if plain and self.dirty.isdisjoint(map(id, tables)):
+            return not any(tables)
+        return {*map(type, tables)} <= _DICTS and all(map(self.is_empty, tables))
+
+    def _has_usual_attributes(self, cls: type) -> bool:
+        if (usual := self.lookups.get(key := (id(cls), id(_USUAL_MODULE)))) is None:
+            usual = all(self.lookup(cls, name) is value for name, value in _USUAL_MODULE.items())
+            self.lookups[key] = usual
+        return usual
 
     def path_of(self, module: torch.nn.Module) -> str:
         if id(module) not in self.known:
@@ -336,8 +366,8 @@ class TorchTracer(Tracer):
         self.operators.meet(value, source)
         super().meet(value, source)
 
-    def callee(self, function: Any) -> Any:
-        found = super().callee(function)
+    def resolve(self, function: Any) -> Any:
+        found = super().resolve(function)
         if name := regions.allowed_name(function, self._torch_allows):
             return self.as_one_node(name, functools.partial(regions.call_allowed, self, function, found))
         if self.subclasses.overriding and self.subclasses.may_be_overridden(function):

@@ -102,10 +102,12 @@ class Catalogue:
             tables = ((InputKind.PARAMETER, parameters), (InputKind.BUFFER, buffers))
             for kind, table in (*tables, (InputKind.CONSTANT_TENSOR, vars(module))):
                 for name, real in table.items():
+                    if type(real) in _COMMON:
+                        continue
                     if isinstance(real, torch.Tensor):
                         persistent = name not in transient if kind is InputKind.BUFFER else None
                         self._list(real, kind, f"{path}.{name}" if path else name, persistent)
-                    elif type(real) not in _COMMON and opaque.is_opaque_reference_type(type(real)):
+                    elif opaque.is_opaque_reference_type(type(real)):
                         self._list(real, InputKind.CUSTOM_OBJ, f"{path}.{name}" if path else name, None)
 
     def _list(self, real: Any, kind: InputKind, name: str, persistent: bool | None, wrapper: Any = None) -> None:

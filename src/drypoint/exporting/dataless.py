@@ -76,7 +76,7 @@ def _harmless(seen: Window, size: Callable[[sizes.Size], int]) -> torch.Tensor:
 class DatalessTracer(TorchTracer):
     trusted = (*TorchTracer.trusted, os.path.dirname(__file__) + os.sep)
     _in_c = False
-    exports = True
+    exports, guarding = True, False
     answers: ClassVar[dict[int, Callable[..., Any]]] = {
         id(torch.compiler.is_compiling): _is_exporting,
         id(torch.compiler.is_exporting): _is_exporting,
@@ -90,9 +90,6 @@ class DatalessTracer(TorchTracer):
         self._blind_guess = False
         self.probed: Exception | None = None  # what one of torch's real kernels has raised
         self.problem: CaptureError | None = None
-
-    def guard(self, template: str, *operands: Any, label: str = "") -> None:
-        pass
 
     def varies(self, number: int | float, source: Any) -> bool:
         return False
@@ -124,23 +121,13 @@ class DatalessTracer(TorchTracer):
         finally:
             self.computing = outer
 
-    def callee(self, function: Any) -> Any:
+    def resolve(self, function: Any) -> Any:
         if answer := self.answers.get(id(function)):
             return functools.partial(answer, self)
         if type(function) is type and issubclass(function, BaseException):
-            make = super().callee(function)
+            make = super().resolve(function)
             return lambda *args, **kwargs: make(*self.unwatched(lambda: [*map(self._shown, args)]), **kwargs)
-        return super().callee(function)
-
-    def call_module(self, module: torch.nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """With no guards to write, a module that has no hooks need not be asked for them step by step."""
-        tables = torch_internals.hook_tables(module)
-        if tables and not any(tables) and (not self.dirty or self.dirty.isdisjoint(map(id, (vars(module), *tables)))):
-            return super().call_module(module, self._forward, args, kwargs)
-        return super().call_module(module, run, args, kwargs)
-
-    def _forward(self, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return self.callee(self.get_attribute(module, "forward"))(*args, **kwargs)
+        return super().resolve(function)
 
     def _shown(self, part: Any) -> Any:
         """A part of an exception's message. Nothing is fixed for its sake."""

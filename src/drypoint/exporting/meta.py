@@ -109,12 +109,12 @@ class _Tracer(ExportTracer):
 
         return self.unwatched(record)
 
-    def callee(self, function: Any) -> Any:
+    def resolve(self, function: Any) -> Any:
         is_operator = issubclass(type(function), torch_internals.OpOverload | torch_internals.OpOverloadPacket)
         if id(function) not in RULES or is_operator or issubclass(type(function), type | torch.nn.Module):
-            return super().callee(function)
+            return super().resolve(function)
         if not (rule := self._rule(function)):
-            return super().callee(function)
+            return super().resolve(function)
 
         def record(*args: Any, **kwargs: Any) -> Any:
             found = self._by_rule(rule, args, kwargs)

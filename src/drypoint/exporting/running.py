@@ -7,13 +7,12 @@ import torch
 
 from drypoint._errors import InputError
 from drypoint.capture import torch_internals
-from drypoint.capture.inputs import apart, generator_state, set_generator_state
+from drypoint.capture.inputs import apart, extent_of, generator_state, set_generator_state
 from drypoint.capture.interpreter import run_graph
 from drypoint.execution import runner
-from drypoint.ir import control, sizes
+from drypoint.ir import control
 from drypoint.ir.edit import host_calls
 from drypoint.ir.graph import Graph, Node, Value
-from drypoint.ir.strides import span
 
 DETACHING = ("aten.detach.", "aten.detach_.", "aten.detach_copy.")
 
@@ -115,7 +114,7 @@ class _Recomputed(torch.autograd.Function):
 
 def require_apart(tensors: Sequence[Any], written: frozenset[int], names: Sequence[str]) -> None:
     """The graph takes its inputs to be distinct."""
-    spans = [sizes.hint(span(x.shape, x.stride())) * x.element_size() if torch.is_tensor(x) else 0 for x in tensors]
+    spans = [extent_of(x) if torch.is_tensor(x) else 0 for x in tensors]
     if not apart([x.data_ptr() if size else 0 for x, size in zip(tensors, spans)], spans, written):
         changed = " and ".join(names[at] for at in sorted(written))
         raise InputError(f"{changed}: the program changes it in place, so it may not share memory with another input")

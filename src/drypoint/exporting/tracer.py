@@ -12,7 +12,7 @@ import torch
 from drypoint.capture import opaque, torch_internals
 from drypoint.capture.calls import Call
 from drypoint.capture.control_flow import taken_apart
-from drypoint.capture.inputs import Input, Inputs, apart
+from drypoint.capture.inputs import Input, Inputs, apart, extent_of
 from drypoint.capture.interpreter import ancestors
 from drypoint.capture.numbers import Deferred, node_of
 from drypoint.capture.python import kinds
@@ -26,7 +26,7 @@ from drypoint.exporting.dataless import DatalessTracer
 from drypoint.exporting.graphs import Meanings
 from drypoint.exporting.paths import MAX_FORKS, Fork, Plan, Recording
 from drypoint.exporting.sizing import PathSymbols
-from drypoint.ir import control, edit, sizes
+from drypoint.ir import control, edit
 from drypoint.ir import strides as layout
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, Node, Value, building, cursor, scalar
@@ -146,11 +146,14 @@ class ExportTracer(DatalessTracer):
             self.export.autograd = True
             self.start_again()
 
-    def callee(self, function: Any) -> Any:
-        if id(function) in _HISTORY:
-            self._needs_autograd(id(function) in _BACKWARD)
-            self.export.trains |= id(function) == id(torch.autograd.backward)
-        return super().callee(function)
+    def resolve(self, function: Any) -> Any:
+        found = super().resolve(function)
+        return functools.partial(self._with_autograd, function, found) if id(function) in _HISTORY else found
+
+    def _with_autograd(self, function: Any, found: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._needs_autograd(id(function) in _BACKWARD)
+        self.export.trains |= function is torch.autograd.backward
+        return found(*args, **kwargs)
 
     def read_slot(self, instance: Any, descriptor: Any, name: str) -> Any:
         if name in ("requires_grad", "grad_fn", "is_leaf") and issubclass(type(instance), TensorBase):
@@ -386,6 +389,6 @@ class ExportTracer(DatalessTracer):
             if id(known.real) not in self.export.tensors and not self.ask(known.real, "is_meta")
         }
         if written := frozenset(number for number, port in enumerate(ports) if port in results):
-            spans = [sizes.hint(layout.span(x.shape, x.stride())) * x.element_size() for x in ports.values()]
+            spans = [*map(extent_of, ports.values())]
             if not apart([x.data_ptr() for x in ports.values()], spans, written):
                 raise Unsupported("changing state that shares memory with other state")

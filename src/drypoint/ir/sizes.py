@@ -332,6 +332,9 @@ def _typical(size: Sym) -> int:
     return evaluate(size, lambda symbol: max(symbol.hint, 2), {**FUNCTIONS, "//": lambda a, b: a // (b or 1)})
 
 
+_PLAIN = frozenset((int, bool, float, str, type(None)))
+
+
 def symbols(item: object) -> Iterator[Symbol]:
     """The symbols in a size, or anywhere in nested tuples, with repeats."""
     if isinstance(item, Symbol):
@@ -342,5 +345,5 @@ def symbols(item: object) -> Iterator[Symbol]:
         yield from symbols((item.left, item.right))
     elif isinstance(item, tuple):
         for part in item:
-            if not isinstance(part, int):
+            if type(part) not in _PLAIN:
                 yield from symbols(part)

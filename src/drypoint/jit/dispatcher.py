@@ -227,7 +227,7 @@ class Dispatcher:
             return in_python(function, args, kwargs)
         if miss and isinstance(miss[1], Failure) and (check := miss[1].check) and check.message != control.STEERED:
             self._history.quirks.add(check.message)  # the next recording leaves that operator to torch
-            self.variants = tuple(other for other in self.variants if other is not miss[0])
+            self.variants = self._without(miss[0])
         if self._refused >= _MAX_REFUSALS and self.refusals:
             return self._in_parts(self.refusals[-1], function, args, kwargs)
         for broken in self._broken:
@@ -269,7 +269,10 @@ class Dispatcher:
         self._put_first(Variant(recording, modes, self.target))
 
     def _put_first(self, variant: Variant) -> None:
-        self.variants = (variant, *(other for other in self.variants if other is not variant))[:_MAX_VARIANTS]
+        self.variants = (variant, *self._without(variant))[:_MAX_VARIANTS]
+
+    def _without(self, variant: Variant) -> tuple[Variant, ...]:
+        return tuple(other for other in self.variants if other is not variant)
 
     def _remember(self, modes: tuple[Any, ...], guards: list[Guard], refusal: Refusal | None) -> None:
         self._broken = (_Broken(modes, matcher(guards, items([])), refusal), *self._broken)[:_MAX_VARIANTS]
@@ -346,7 +349,7 @@ class Dispatcher:
         except Exception as error:
             if self.options.fullgraph:
                 raise
-            self.variants = tuple(other for other in self.variants if other is not variant)
+            self.variants = self._without(variant)
             self._remember(variant.modes, variant.guards, None)
             self.note(f"runs eagerly, because of a fault in the compiler: {error!r}")
             warn(f"running {self.name} eagerly, because of a fault in the compiler: {error!r}")

@@ -12,7 +12,6 @@ from typing import NamedTuple
 _HEADER, _SECTION, _SYMBOL, _RELOCATION = map(struct.Struct, ("<18xH20xQ12xH", "<IIQQQQIIQQ", "<IBBHQQ", "<QIIq"))
 _SYMBOL_TABLE, _RELOCATIONS, _NO_BITS = 2, 4, 8
 _WRITABLE, _ALLOCATED = 1, 2
-_STUB = 16  # bytes in the jump to a function of the C library, which may be too far for a call to reach
 
 
 class LoadError(Exception):

@@ -28,6 +28,10 @@ class Attributes(State):
         """Something that does the same as `function`, but where it can be seen."""
         raise NotImplementedError
 
+    def forget_classes(self) -> None:
+        """A class is about to change."""
+        self.lookups.clear()
+
     def refuse(self, cause: str) -> NoReturn:
         raise NotImplementedError
 
@@ -108,12 +112,9 @@ class Attributes(State):
             if type(found := getattr(cls, name)) in _METHODS:
                 return MethodType(found, owner)
             owner = self.fixed(owner)
-        if (
-            found is MISSING
-            and kind is not ModuleType
-            and (fallback := self.special(owner, "__getattr__")) is not MISSING
-        ):
-            return self.call(fallback, name)
+        if found is MISSING and kind is not ModuleType:
+            if type(fallback := self.lookup(kind, "__getattr__")) is FunctionType:
+                return self.callee(fallback)(owner, name)
         getter = self.lookup(self.class_of(owner), "__getattribute__")
         try:
             return self.find(getter, owner, name) if type(getter) in C_CALLABLES else self.call(getter, owner, name)
@@ -178,7 +179,7 @@ class Attributes(State):
         )
         if base is type:
             self.lookup(owner, name)
-            self.lookups.clear()
+            self.forget_classes()
         if method is MISSING:
             names = self.class_namespace(owner, kinds.class_dict(owner)) if base is type else self._own(owner, base)
             if names is MISSING or id(names) not in self.known or (base is type and not kinds.is_mutable_class(owner)):

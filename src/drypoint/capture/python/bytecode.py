@@ -1,7 +1,10 @@
 """Take a code object apart into instructions, and put it together again with its jumps, handlers and lines."""
 
 import dis
+import functools
+import itertools
 import opcode
+import operator
 import sys
 from collections.abc import Iterator, Sequence
 from types import CodeType
@@ -82,8 +85,12 @@ def decode(code: CodeType) -> tuple[list[Instruction], list[Handler]]:
     return list(at.values()), handlers
 
 
-def _units(instruction: Instruction) -> int:
-    return max(1, (instruction.arg.bit_length() + 7) // 8) + _CACHES.get(instruction.name, 0)
+@functools.lru_cache(4096)
+def _encoded(name: str, arg: int) -> bytes:
+    """With its prefixes before it, and its caches after."""
+    *high, low = arg.to_bytes(max(1, (arg.bit_length() + 7) // 8))
+    prefixes = [byte for part in high for byte in (dis.EXTENDED_ARG, part)]
+    return bytes((*prefixes, dis.opmap[name], low)) + bytes(2 * _CACHES.get(name, 0))
 
 
 def encode(
@@ -92,26 +99,26 @@ def encode(
     jumps = [(instruction, instruction.target) for instruction in instructions if instruction.target]
     for instruction, _ in jumps:
         instruction.arg = 0
+    pieces = {instruction: _encoded(instruction.name, instruction.arg) for instruction in instructions}
     settled = False
     while not settled:  # a longer jump may need a prefix, which lengthens others
         position, settled = 0, True
-        for instruction in instructions:
+        for instruction, piece in pieces.items():
             instruction.position = position
-            position += _units(instruction)
+            position += len(piece) >> 1
         for instruction, target in jumps:
-            units = _units(instruction)
+            units = len(pieces[instruction]) >> 1
             instruction.arg = abs(target.position - instruction.position - units)
-            settled &= units == _units(instruction)
-    raw, lines, line = bytearray(), bytearray(), code.co_firstlineno
-    for instruction in instructions[:-1]:
-        units, caches = _units(instruction), _CACHES.get(instruction.name, 0)
-        for shift in range(8 * (units - caches - 1), 0, -8):
-            raw += bytes((dis.EXTENDED_ARG, instruction.arg >> shift & 255))
-        raw += bytes((dis.opmap[instruction.name], instruction.arg & 255)) + bytes(2 * caches)
-        for left in range(units, 0, -8):  # an entry covers up to 8 units: kind 13 is a line without columns, 15 none
-            lines.append(128 | (15 if instruction.line is None else 13) << 3 | min(left, 8) - 1)
-            if instruction.line is not None:
-                step, line = instruction.line - line, instruction.line
+            pieces[instruction] = _encoded(instruction.name, instruction.arg)
+            settled &= 2 * units == len(pieces[instruction])
+    del pieces[instructions[-1]]
+    raw, lines, line = b"".join(pieces.values()), bytearray(), code.co_firstlineno
+    for own_line, run in itertools.groupby(pieces, operator.attrgetter("line")):
+        # An entry covers up to 8 units. Kind 13 is a line without columns, and 15 is none.
+        for left in range(sum(map(len, map(pieces.__getitem__, run))) >> 1, 0, -8):
+            lines.append(128 | (15 if own_line is None else 13) << 3 | min(left, 8) - 1)
+            if own_line is not None:
+                step, line = own_line - line, own_line
                 lines += _varint(2 * abs(step) + (step < 0), big_endian=False)
     table = bytearray()
     for start, end, target, rest in handlers:
@@ -119,7 +126,7 @@ def encode(
         for number in (start.position, end.position - start.position, target.position, rest):
             table += _varint(number, big_endian=True)
         table[first] |= 128
-    return code.replace(co_code=bytes(raw), co_linetable=bytes(lines), co_exceptiontable=bytes(table), **changes)
+    return code.replace(co_code=raw, co_linetable=bytes(lines), co_exceptiontable=bytes(table), **changes)
 
 
 def _varint(number: int, big_endian: bool) -> bytes:

@@ -12,6 +12,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from drypoint.capture.python.sources import MISSING
+
 # Immutable, and guarded by value. The torch half of capture adds its own.
 SCALARS: set[type] = {type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented)}
 SCALARS |= {np.dtype(code).type for code in "?bhilBHILefd"}
@@ -82,12 +84,15 @@ def is_pinned(value: Any) -> bool:
 
 def is_bound(function: Any) -> bool:
     """Whether a C callable is a method of an instance, so that the instance's class has its descriptor."""
-    owner = getattr(function, "__self__", None)
-    if type(function) is types.MethodWrapperType:
-        return owner is not None
-    if owner is None or issubclass(type(owner), types.ModuleType):
-        return False
-    return descriptor_of(function) is not None
+    return unbound(function) is not MISSING
+
+
+def unbound(function: Any) -> Any:
+    """The descriptor of a C callable that `is_bound`, or else MISSING."""
+    owner, wrapper = getattr(function, "__self__", None), type(function) is types.MethodWrapperType
+    if owner is None or (not wrapper and issubclass(type(owner), types.ModuleType)):
+        return MISSING
+    return descriptor_of(function) or (None if wrapper else MISSING)
 
 
 def descriptor_of(method: Any) -> Any:

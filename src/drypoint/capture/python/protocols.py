@@ -313,8 +313,5 @@ class Protocols(Attributes):
         enter, leave = self.special(value, "__enter__"), self.special(value, "__exit__")
         return value if enter is MISSING or leave is MISSING else _Manager(self.callee(enter), self.callee(leave))
 
-    def unwatched(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError
-
     def query(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from types import (
     BuiltinFunctionType,
     CellType,
+    CodeType,
     FrameType,
     GenericAlias,
     MappingProxyType,
@@ -21,6 +22,7 @@ from types import (
 from typing import Any
 
 from drypoint.capture.python import kinds
+from drypoint.capture.python.hooks import active
 from drypoint.capture.python.instrument import MARK
 from drypoint.capture.python.kinds import container_base, is_constant, mro
 from drypoint.capture.python.sources import MISSING, Guard, Source, distinct, items
@@ -57,12 +59,15 @@ def slot_contents(descriptor: Any, owner: Any) -> Any:
 
 class State:
     library = "\0"  # a guard or a refusal is placed at the innermost line that is not under this folder
+    guarding = True  # else what is read is only noted, and no number varies
 
     def __init__(self) -> None:
         self.guards: list[Guard] = []
         self.effects: list[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]] = []
         self.known: dict[int, Source] = {}
         self.lookups: dict[tuple[Any, ...], Any] = {}  # cleared when a class changes
+        self.globals_read: dict[tuple[int, str], Any] = {}  # cleared when a namespace changes
+        self.paused_at: tuple[CodeType | None, int] | None = None  # the program's place, while it is not running
         self.dirty: set[int] = set()  # containers whose shadows differ from them
         self._objects: dict[int, Any] = {}  # keeps the known objects alive, so that their ids stay theirs
         self._namespaces: dict[int, str] = {}  # for a dict that holds attributes or globals, the label of an item
@@ -85,10 +90,18 @@ class State:
         """The class that `value` would have in eager."""
         return type(value)
 
+    def unwatched(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run code that is known to call none of the program's. That is faster too."""
+        raise NotImplementedError
+
     def guard(self, template: str, *operands: Any, label: str = "") -> None:
-        frame = user_frame(self.library)
-        test = Source(template, *operands, label=label)
-        self.guards.append(Guard(test, frame.f_code, frame.f_lineno) if frame else Guard(test, None, 0))
+        if not self.guarding:
+            return
+        if (place := self.paused_at) is None:
+            frame = user_frame(self.library)
+            place = (frame.f_code, frame.f_lineno) if frame else (None, 0)
+            self.paused_at = None if active.hooks is self else place
+        self.guards.append(Guard(Source(template, *operands, label=label), *place))
 
     def first(self, owner: Any, key: Any) -> bool:
         """Whether this is the first access to the part `key` of an object from outside."""
@@ -200,6 +213,11 @@ class State:
             found = get(owner, "__dict__")
         except AttributeError:
             return MISSING
+        if id(found) not in self._namespaces or (id(owner), "__dict__") not in self._seen:
+            self._meet_namespace(owner, get, found)
+        return found
+
+    def _meet_namespace(self, owner: Any, get: Any, found: dict[str, Any]) -> None:
         if self.first(owner, "__dict__"):
             usual = get is object.__getattribute__ and type(owner).__dictoffset__ and kinds.own_dict(owner) is found
             template, reader = ("{1}({0})", kinds.own_dict) if usual else ("{1}({0}, '__dict__')", get)
@@ -208,7 +226,6 @@ class State:
                 self.guard("{0} is {1}", path, self.known[id(found)])
             self.register(found, path)
             self._namespaces[id(found)] = "{0}.{1!s}"
-        return found
 
     def scope(self, names: dict[str, Any]) -> dict[str, Any]:
         """Globals or builtins."""
@@ -223,11 +240,11 @@ class State:
             return self.lookups[id(cls), name, id(after)]
         except KeyError:
             pass
-        self.pin(cls)
-        self.lookups[id(cls), name, id(after)] = value = self._search(cls, name, after)
+        self.lookups[id(cls), name, id(after)] = value = self.unwatched(self._search, cls, name, after)
         return value
 
     def _search(self, cls: type, name: str, after: type | None) -> Any:
+        self.pin(cls)
         bases = mro(cls)
         if kinds.is_mutable_class(cls) and self.first(cls, mro):
             self.guard("{2}({0}) is {1}", cls, bases, mro, label="the bases of {0} are unchanged")
@@ -262,6 +279,8 @@ class State:
             return container
         self.dirty.add(id(container))
         self._written.add(type(container))
+        if id(container) in self._namespaces:
+            self.globals_read.clear()
         if scramble:
             self._scrambled.add(id(container))
         return self.shadow(container)
@@ -282,16 +301,22 @@ class State:
 
     def item(self, mapping: dict[Any, Any], key: Any) -> Any:
         """The entry of a dict, or MISSING. It runs no override and no `__missing__`."""
-        if id(mapping) not in self.known:
+        if (number := id(mapping)) not in self.known:
             return dict.get(mapping, key, MISSING)
-        if (id(mapping), _CONTENTS) not in self._seen and (
-            type(key) is not str or (id(mapping), (key,)) not in self._seen
-        ):
-            if (operand := key if type(key) is str else self._operand(key)) is MISSING:
+        if type(key) is str:
+            if (place := (number, (key,))) not in self._seen and (number, _CONTENTS) not in self._seen:
+                if self.guarding:
+                    self.unwatched(self._entry, mapping, key, key)
+                elif (old := dict.get(mapping, key, MISSING)) is MISSING or type(old) in kinds.SCALARS:
+                    self._seen.add(place)
+                else:
+                    self._entry(mapping, key, key)
+        elif (number, _CONTENTS) not in self._seen:
+            if (operand := self._operand(key)) is MISSING:
                 self.open(mapping)
             else:
                 self._entry(mapping, key, operand)
-        return dict.get(self._shadows.get(id(mapping), mapping), key, MISSING)
+        return dict.get(self._shadows.get(number, mapping), key, MISSING)
 
     def _entry(self, mapping: dict[Any, Any], key: Any, operand: Any) -> None:
         if not self.first(mapping, (key,)):
@@ -354,6 +379,8 @@ class State:
 
     def is_empty(self, container: Any) -> bool:
         empty = not container_base(container).__len__(self.now(container))
+        if (id(container), _EMPTINESS) in self._seen and id(container) not in self.dirty:
+            return empty
         if id(container) in self.known and (added := self._added(container)) is None:
             self.open(container)
         elif id(container) in self.known and not added and self.first(container, _EMPTINESS):

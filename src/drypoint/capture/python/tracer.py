@@ -69,7 +69,7 @@ class Tracer(Protocols):
         self.refusal: Refusal | None = None
         self.pending: dict[Any, list[Any]] = {}  # changes, by what they change, that the call must undo before it ends
         self._twins: dict[int, FunctionType] = {}
-        self._callees: dict[int, Any] = {}
+        self.callees: dict[int, Any] = {}
         self._originals: dict[int, CodeType] = {}  # by the id of the instrumented code
         self._outer_trace = sys.gettrace()
 
@@ -89,7 +89,7 @@ class Tracer(Protocols):
         vars(self).clear()
 
     def _switch(self, on: bool) -> None:
-        active.hooks = self if on and self.refusal is None else INERT
+        active.hooks, self.paused_at = self if on and self.refusal is None else INERT, None
         sys.settrace(self._watch if on else self._outer_trace)
 
     def watched(self, function: Callable[..., Any], /, *args: Any) -> Any:
@@ -107,7 +107,6 @@ class Tracer(Protocols):
                 self._switch(False)
 
     def unwatched(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Run code that is known to call none of the program's."""
         if active.hooks is not self:
             return function(*args, **kwargs)
         self._switch(False)
@@ -181,9 +180,12 @@ class Tracer(Protocols):
         return self.pin(value) if kinds.is_pinned(value) else self.known.get(id(value), MISSING)
 
     def read_global(self, names: dict[str, Any], name: str) -> Any:
+        if (value := self.globals_read.get((id(names), name), MISSING)) is not MISSING:
+            return value
         if (value := self.item(self.scope(names), name)) is MISSING:
             if (value := self.item(self.scope(sys._getframe(2).f_builtins), name)) is MISSING:
                 raise NameError(f"name {name!r} is not defined")
+        self.globals_read[id(names), name] = value
         return value
 
     def write_global(self, value: Any, names: dict[str, Any], name: str) -> None:
@@ -211,24 +213,35 @@ class Tracer(Protocols):
             raise ImportError(f"cannot import name {name!r} from {module.__name__!r}") from None
 
     def callee(self, function: Any) -> Any:
+        if (found := self.callees.get(id(function))) is not None:
+            return found
+        kind, known = type(function), id(function) in self.known
+        if kind is MethodType and not known and not issubclass(type(function.__self__), type):
+            return MethodType(self.callee(function.__func__), function.__self__)
+        found = self.resolve(function)
+        if id(function) in RULES or (known and (kind is FunctionType or kind is type or kind in C_CALLABLES)):
+            self.callees[id(function)] = found
+        return found
+
+    def forget_classes(self) -> None:
+        super().forget_classes()
+        self.callees.clear()
+
+    def resolve(self, function: Any) -> Any:
+        """What `callee` gives. For a function or a class, it is asked once until `callees` is cleared."""
         kind = type(function)
         if id(function) in RULES:
             return functools.partial(RULES[id(function)][1], self, function)
         if kind is FunctionType:
-            if id(function) in self._callees:
-                return self._callees[id(function)]
             if not DISABLING.isdisjoint(function.__dict__):
                 self.refuse(f"{function.__qualname__}, which is excluded from compilation,")
             named = NAMED.get((function.__globals__.get("__name__"), function.__code__.co_qualname))
-            found = functools.partial(named, self, function) if named else self.twin(function)
-            if id(function) in self.known:
-                self._callees[id(function)] = found
-            return found
+            return functools.partial(named, self, function) if named else self.twin(function)
         if kind is MethodType:
             return MethodType(self.callee(function.__func__), function.__self__)
         if kind in C_CALLABLES:
-            if kinds.is_bound(function):
-                return functools.partial(self.callee(kinds.descriptor_of(function)), function.__self__)
+            if (descriptor := kinds.unbound(function)) is not MISSING:
+                return functools.partial(self.callee(descriptor), function.__self__)
             if id(descriptor := kinds.class_method_of(function)) in RULES:
                 return functools.partial(self.callee(descriptor), function.__self__)
             return self.native(function)
@@ -248,11 +261,14 @@ class Tracer(Protocols):
         self.refuse(f"a call of {getattr(function, '__qualname__', type(function).__name__)}")
 
     def twin(self, function: FunctionType) -> FunctionType:
+        if id(function) in self._twins:
+            return self._twins[id(function)]
         code = function.__code__
         if code.co_filename.startswith(_OWN_FILES) or is_instrumented(code):
             return function
-        if id(function) in self._twins:
-            return self._twins[id(function)]
+        return self.unwatched(self._new_twin, function, code)
+
+    def _new_twin(self, function: FunctionType, code: CodeType) -> FunctionType:
         source, defaults, named = self.known.get(id(function)), function.__defaults__, function.__kwdefaults__
         if source is not None:
             self.guard("{0}.__code__ is {1}", source, code)
@@ -265,7 +281,7 @@ class Tracer(Protocols):
                 if id(cell) in self.known:
                     self.guard("{0} is {1}", path, self.known[id(cell)])
                 self.register(cell, path)
-        new = self.unwatched(instrumented, code)
+        new = instrumented(code)
         twin = FunctionType(new, function.__globals__, function.__name__, defaults, function.__closure__)
         twin.__kwdefaults__, twin.__qualname__, self._originals[id(new)] = named, function.__qualname__, code
         if source is not None:
