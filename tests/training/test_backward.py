@@ -351,3 +351,44 @@ def test_autocast_around_a_compiled_model():
             yield result, gradients(model)
 
     follows_eager(program, 1, 2, tolerance=3e-2)
+
+
+@pytest.mark.parametrize("place", ["attribute", "class", "item", "cell", "tensor"])
+def test_a_custom_backward_never_uses_a_setting_that_has_changed_since_the_forward_pass(place):
+    module, items, cell = nn.Module(), [2.0], 2.0
+    module.alpha, module.tensor = 2.0, torch.tensor(2.0)
+
+    class Reverse(torch.autograd.Function):
+        scale = 2.0
+
+        @staticmethod
+        def forward(ctx, x):
+            return x * module.alpha
+
+        @staticmethod
+        def backward(ctx, grad):
+            return -grad * module.alpha * Reverse.scale * items[0] * cell * module.tensor
+
+    def change(value):
+        nonlocal cell
+        match place:
+            case "attribute":
+                module.alpha = value
+            case "class":
+                Reverse.scale = value
+            case "item":
+                items[0] = value
+            case "cell":
+                cell = value
+            case "tensor":
+                module.tensor = torch.tensor(value)
+
+    fast, x = drypoint.compile(lambda x: Reverse.apply(x), fullgraph=True), torch.ones(3, requires_grad=True)
+    for value in (2.0, 2.0, 3.0, 4.0, 5.0):  # a change before the forward pass is followed
+        change(value)
+        assert_same(torch.autograd.grad(fast(x).sum(), x)[0], torch.full((3,), -16 * value))
+    calls, result = drypoint.explain(fast).compiled_calls, fast(x).sum()
+    assert drypoint.explain(fast).compiled_calls == calls + 1
+    change(6.0)
+    with pytest.raises(RuntimeError, match=r"custom backward method reads .* gone from .*5.* to .*6"):
+        result.backward()

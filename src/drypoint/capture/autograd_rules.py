@@ -249,7 +249,9 @@ class _Application:
         t.tape.callbacks += 1
         self.context.saved_tensors = t.released(tuple(saved))
         given = [next(found) if issubclass(type(x), TensorBase) else None for x in self.parts()]
-        result = t.watched(lambda: t.call(t.get_attribute(self.cls, "backward"), self.context, *given))
+        backward = t.watched(t.get_attribute, self.cls, "backward")
+        with t.noting_reads(t.tape.settings):
+            result = t.watched(t.call, backward, self.context, *given)
         result = result if isinstance(result, tuple) else (result,)
         if len(result) < len(self.args):
             raise RuntimeError(f"{self.cls.__name__}.backward gave too few gradients")

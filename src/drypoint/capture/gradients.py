@@ -95,6 +95,7 @@ class Backward:
         self.wrapped: list[tuple[int, Parts]] = []
         self._graph, self._seen = Graph("backward"), 0
         effects, late = len(t.effects), set(t.symbols.late)
+        self.settings = t.tape.settings = list[tuple[Any, ...]]()
         with t.inside(self._graph):
             self._run(tensors)
         if len(t.effects) > effects:

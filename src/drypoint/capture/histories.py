@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ import torch
 from drypoint.capture import subclass_gradients, torch_internals
 from drypoint.capture.gradients import Backward, Stage
 from drypoint.capture.inputs import Twin
+from drypoint.capture.python import kinds
 from drypoint.capture.python.sources import Source, items
 from drypoint.capture.tape import leaves_under
 from drypoint.capture.tensors import Cell, Recorded, Unsupported, is_wrapper
@@ -28,7 +30,8 @@ _LATER_ERRORS = ("a second time", "modified by an inplace operation", "is not im
 class Differentiable:
     """What it takes to give a call's results their gradient history.
 
-    `link(self, tensors, sizes)` does so. `tensors` are the leaves, then the results, then one for each of `values`.
+    `link(self, tensors, sizes, settings)` does so. `tensors` are the leaves, then the results, then one for each of
+    `values`. `settings` is what custom backward methods were recorded with: each a value, and the call that reads it.
     """
 
     stages: list[Stage]
@@ -41,8 +44,21 @@ class Differentiable:
     link: Any = None
 
 
-def _link(differentiable: Differentiable, tensors: tuple[Any, ...], names: tuple[str, ...], values: Any) -> None:
-    differentiable.link(differentiable, tensors, dict(zip(names, values)))
+def _link(differentiable: Differentiable, tensors: Any, names: tuple[str, ...], values: Any, settings: Any) -> None:
+    differentiable.link(differentiable, tensors, dict(zip(names, values)), settings)
+
+
+def _is_setting(value: Any) -> bool:
+    """Whether it is data, which programs change, and not a part of the program."""
+    if type(value) is tuple:
+        return all(map(_is_setting, value))
+    return kinds.is_constant(value) or type(value) in kinds.UNKNOWNS or isinstance(value, torch.Tensor | enum.Enum)
+
+
+def is_unchanged(now: Any, then: Any) -> bool:
+    if type(then) is tuple:
+        return type(now) is tuple and len(now) == len(then) and all(map(is_unchanged, now, then))
+    return now is then or (kinds.is_constant(then) and kinds.same(now, then))
 
 
 class Differentiator:
@@ -114,7 +130,12 @@ class Differentiator:
         symbols = _symbols(described, needed)
         operands = items([*starts, *sources, *(source for source, _ in kept.values())])
         names, numbers = tuple(x.name for x in symbols), items([finisher.size(sizes.of(x)) for x in symbols])
-        finisher.first.append(Source("{0}({1}, {2}, {3}, {4})", _link, described, operands, names, numbers))
+        reads = {tuple(map(id, read[1:])): read for read in backward.settings if _is_setting(read[0])}
+        build = finisher.replay.build
+        settings = items([items([build(value), reader, *map(build, rest)]) for value, reader, *rest in reads.values()])
+        finisher.first.append(
+            Source("{0}({1}, {2}, {3}, {4}, {5})", _link, described, operands, names, numbers, settings)
+        )
         by_edge = dict(zip(backward.results, sources))
         for hook in self._hooks:
             if hook.edge in by_edge:

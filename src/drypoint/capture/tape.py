@@ -57,6 +57,8 @@ class Tape:
         self.random_state: Recorded | None = None  # in the place of torch's own, while a checkpoint is recomputed
         self.callbacks = 0  # how often a backward pass has run code of the program's
         self.attaching = False  # whether a custom backward is being recorded for the graph to carry
+        # While a backward pass for after the call is recorded: what custom Functions read in it, as `State.reads`.
+        self.settings: list[tuple[Any, ...]] | None = None
         self.reentrant = False  # whether eager would be running this code with gradients off
 
     def note(self, items: Iterable[Any], fresh: bool = False) -> None:

@@ -11,8 +11,9 @@ import torch
 from drypoint.capture import torch_internals
 from drypoint.capture.dtypes import IN_MEMORY
 from drypoint.capture.gradients import Stage
-from drypoint.capture.histories import Differentiable
+from drypoint.capture.histories import Differentiable, is_unchanged
 from drypoint.capture.interpreter import ancestors, run_graph, run_nodes
+from drypoint.capture.python.sources import show
 from drypoint.execution.native import Failure, Native
 from drypoint.ir import edit, sizes
 from drypoint.ir import strides as layout
@@ -46,13 +47,13 @@ class Link:
             for stage in recorded.stages
         ]
 
-    def __call__(self, recorded: Differentiable, tensors: _Tensors, symbols: dict[str, int]) -> None:
+    def __call__(self, recorded: Differentiable, tensors: _Tensors, symbols: dict[str, int], settings: Any) -> None:
         inputs, was_on = _Versioned(self._pick_inputs(tensors)), torch.is_grad_enabled()
         try:
             torch_internals.set_grad_enabled(True)
             for stage, pick_edges, pick_saved, pick_results in self._stages:
                 edges = pick_edges(tensors)
-                share = _Pass(self, recorded, stage, symbols, (inputs, _Versioned(edges)))
+                share = _Pass(self, recorded, stage, symbols, settings, (inputs, _Versioned(edges)))
                 _apply(
                     (share, pick_saved(tensors), pick_results(tensors)), *edges or [torch.empty(0, requires_grad=True)]
                 )
@@ -147,12 +148,18 @@ class _Pass:
     recorded: Differentiable
     stage: Stage
     symbols: dict[str, int]
+    settings: tuple[Any, ...]
     kept: tuple[_Versioned, _Versioned] | None
 
     def backward(self, saved: _Tensors, tangents: _Tensors) -> list[Any]:
         present = {number: x for number, x in zip(self.stage.seeds, tangents) if x is not None}
         if not present or not self.stage.grads:
             return [None] * len(self.stage.grads)
+        for then, read, *place in self.settings:
+            if not is_unchanged(now := read(*place), then):
+                problem = f"a custom backward method reads {show(place[-1]) if read is dict.get else 'a value'}"
+                change = f"it has gone from {show(then)} to {show(now)} since the compiled forward pass"
+                raise RuntimeError(f"{problem}, and {change}. {_EXCLUDE}")
         if torch.is_grad_enabled():
             return self._differentiably(present)
         if not torch_internals.keeps_graph():

@@ -68,6 +68,7 @@ class State:
         self.lookups: dict[tuple[Any, ...], Any] = {}  # cleared when a class changes
         self.globals_read: dict[tuple[int, str], Any] = {}  # cleared when a namespace changes
         self.paused_at: tuple[CodeType | None, int] | None = None  # the program's place, while it is not running
+        self.reads: list[tuple[Any, ...]] | None = None  # while wanted: what was read, and the call that reads it
         self.dirty: set[int] = set()  # containers whose shadows differ from them
         self._objects: dict[int, Any] = {}  # keeps the known objects alive, so that their ids stay theirs
         self._namespaces: dict[int, str] = {}  # for a dict that holds attributes or globals, the label of an item
@@ -183,7 +184,8 @@ class State:
         if self.first(owner, name):
             source = Source("{2}({3}, {0})", self.known[id(owner)], name, slot_contents, descriptor, label="{0}.{1!s}")
             self._parts[id(owner), name] = self.learn(value, source, kinds.is_declared_slot(descriptor))
-        return self._parts.get((id(owner), name), value)
+        value = self._parts.get((id(owner), name), value)
+        return self._read(value, slot_contents, descriptor, owner) if id(owner) in self.known else value
 
     def part(self, owner: Any, key: Any) -> Any:
         return self._parts.get((id(owner), key), MISSING)
@@ -198,7 +200,8 @@ class State:
         if self.first(cell, _CONTENTS):
             source = Source("{1}({0})", self.known[id(cell)], cell_contents, label="{0}")
             self._parts[id(cell), _CONTENTS] = self.learn(value, source, True)
-        return self._parts.get((id(cell), _CONTENTS), value)
+        value = self._parts.get((id(cell), _CONTENTS), value)
+        return self._read(value, cell_contents, cell) if id(cell) in self.known else value
 
     def write_cell(self, value: Any, cell: CellType) -> None:
         if id(cell) in self.known:
@@ -316,7 +319,13 @@ class State:
                 self.open(mapping)
             else:
                 self._entry(mapping, key, operand)
-        return dict.get(self._shadows.get(number, mapping), key, MISSING)
+        value = dict.get(self._shadows.get(number, mapping), key, MISSING)
+        return value if self.reads is None else self._read(value, dict.get, mapping, key)
+
+    def _read(self, value: Any, reader: Callable[..., Any], *operands: Any) -> Any:
+        if self.reads is not None and value is not MISSING:
+            self.reads.append((value, reader, *operands))
+        return value
 
     def _entry(self, mapping: dict[Any, Any], key: Any, operand: Any) -> None:
         if not self.first(mapping, (key,)):
@@ -391,6 +400,7 @@ class State:
 
     def element(self, sequence: Any, index: int) -> None:
         base = container_base(sequence)
+        self._read_sequence(sequence, base)
         if id(sequence) not in self.known or (id(sequence), _CONTENTS) in self._seen:
             return
         size, added = base.__len__(sequence), self._added(sequence)
@@ -400,8 +410,17 @@ class State:
             source = Source("{2}({0}, {1})", self.known[id(sequence)], index, base.__getitem__, label="{0}[{1}]")
             self._learn_item(sequence, index % size, base.__getitem__(sequence, index), source)
 
+    def _read_sequence(self, sequence: Any, base: Any) -> None:
+        if self.reads is not None and base in (list, deque) and id(sequence) in self.known:
+            self._read(tuple(base.__iter__(self._open(sequence))), _as_tuple, sequence)
+
     def open(self, container: Any) -> Any:
         """Learn all that a built-in container holds, and in which order. Gives `now(container)`, for good."""
+        if self.reads is not None:
+            self._read_sequence(container, container_base(container))
+        return self._open(container)
+
+    def _open(self, container: Any) -> Any:
         if not self.first(container, _CONTENTS):
             return self.now(container)
         base, source = container_base(container), self.known[id(container)]
@@ -460,6 +479,10 @@ _PARTS: dict[type, tuple[str, ...]] = {
 def _is_plain_tuple(cls: type) -> bool:
     """Whether its items are all there is to an instance."""
     return cls is tuple or (hasattr(cls, "_fields") and kinds.is_mutable_class(cls) and not cls.__dictoffset__)
+
+
+def _as_tuple(sequence: Any) -> tuple[Any, ...]:
+    return tuple(container_base(sequence).__iter__(sequence))
 
 
 def _copy(container: Any) -> Any:

@@ -4,6 +4,7 @@ A watcher sees each frame that starts. One that is not instrumented was reached 
 anything, so the recording is refused before that frame runs. Nothing has changed by then: the caller runs it eagerly.
 """
 
+import contextlib
 import functools
 import itertools
 import math
@@ -127,6 +128,17 @@ class Tracer(Protocols):
             ours = frame.f_globals.get("__name__", "").startswith(_OWN_MODULES)
             if not (ours or self.unwatched(_handles_signal, frame)):
                 self.refuse(f"{code.co_qualname}, called from C code,")
+
+    @contextlib.contextmanager
+    def noting_reads(self, reads: list[tuple[Any, ...]] | None) -> Iterator[None]:
+        if reads is not None:
+            self.lookups.clear()
+            self.globals_read.clear()
+        outer, self.reads = self.reads, reads
+        try:
+            yield
+        finally:
+            self.reads = outer
 
     def spend(self, work: int) -> None:
         self.budget -= work
