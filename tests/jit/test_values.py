@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import drypoint
+from tests.helpers import assert_native, assert_same
 from tests.jit.scenarios import compare, like_eager, outcome, revisiting
 
 
@@ -265,3 +267,23 @@ def test_a_scheduler_that_watches_a_metric(wrap):
     for metric in torch.tensor([9, 8, 7, 7.5, 7.25, 7.75, 8.5, 3, 4, 5, 2]):
         weight.grad = torch.randn(4)
         yield step(metric), weight, optimizer.state_dict(), scheduler.state_dict()
+
+
+@pytest.mark.parametrize("drop", [torch.nn.functional.dropout, torch.nn.functional.dropout2d])
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_dropout_rate_that_keeps_changing_is_a_run_time_number(drop, inplace):
+    def function(x, rate, training=True):
+        y = drop(x.sin().transpose(2, 3), rate, training, inplace)
+        return y.detach(), torch.autograd.grad(y.square().sum(), x)
+
+    def results(function, *args):
+        torch.manual_seed(0)
+        return function(x, *args), torch.get_rng_state()
+
+    fast, x = drypoint.compile(function, fullgraph=True), torch.randn(3, 4, 5, 2, requires_grad=True)
+    for rate in (0.1, 0.2, 0.3, 0.5, 0.7, 0.9):
+        assert_same(results(fast, rate), results(function, rate), 1e-6)
+    assert_native(fast)
+    assert drypoint.explain(fast).recordings == 2
+    for args in [(0.0,), (1.0,), (0.4, False)] * 2:
+        assert_same(results(fast, *args), results(function, *args), 1e-6)

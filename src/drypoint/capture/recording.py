@@ -16,10 +16,10 @@ from drypoint.capture import (  # noqa: F401
     collectives,
     control_flow,
     devices,
+    float_rules,
     idiom_rules,
     numpy_rules,
     random_rules,
-    statistics,
     torch_internals,
     torch_rules,
 )
