@@ -12,7 +12,8 @@ from drypoint.ir.kernels import summed_in
 from drypoint.ir.plan import ALIGNMENT
 from drypoint.ir.sizes import Size, round_up
 
-_GROUP = 16  # steps of depth between prefetches: a cache line of each row
+_LINE = 16  # steps of depth in a cache line of a row
+_UNROLLED = 48  # multiplications in a turn of the innermost loop
 
 
 class Broadcasts(NamedTuple):
@@ -57,15 +58,22 @@ class Coming(NamedTuple):
     far: Index
     panel_step: Index
 
+    def evenly(self, width: int) -> bool:
+        return isinstance(self.near, int) and self.far == self.near * width
 
+
+_Steps = tuple[int, int] | None
 _POINTERS = ("a", "rows", "runs", "b", "c", "coming")
 _NUMBERS = ("a_step", "run_count", "depth", "group", "b_step", "panel_step", "c_step", "accumulate")
 _PREFETCH = ("near", "far", "coming_panel_step", "pieces", "share", "quota", "fetching_panel")
 _SETTINGS = (*_POINTERS, *_NUMBERS, *_PREFETCH, "zero")
 
 
-def _tile(module: Module, name: str, a_type: DType, b_type: DType, height: int, vectors: int) -> None:
-    """`c (+)= a @ b` for the strips of `height` rows and the panels in the given ranges, `vectors` vectors of each."""
+def _tile(module: Module, name: str, a_type: DType, b_type: DType, height: int, vectors: int, steps: _Steps) -> None:
+    """`c (+)= a @ b` for the strips of `height` rows and the panels in the given ranges, `vectors` vectors of each.
+
+    If the `steps` of `a` and `b` along the depth are given, one turn of the innermost loop takes several.
+    """
     bounds = ("first_row", "last_row", "first_panel", "last_panel")
     k = Function(module, name, ", ".join(["ptr %settings", *(f"i64 %{n}" for n in bounds)]), "internal void")
     first_row, last_row, first_panel, last_panel = (Int(k, f"%{n}") for n in bounds)
@@ -80,30 +88,34 @@ def _tile(module: Module, name: str, a_type: DType, b_type: DType, height: int, 
 
     def prefetch_coming(piece: Index) -> Index:
         stop = k.min(piece + number("quota"), number("pieces"))
-        for j in k.loop(piece, stop):
-            offset = j % width * number("near") + j // width * number("far") + panel * number("coming_panel_step")
-            place = pointer("coming", DType.u8) + offset
-            for line in range(0, width * b_type.itemsize, ALIGNMENT):
-                (place + line).prefetch()
+        with k.when(k.test(piece, "slt", stop)):
+            near, first = number("near"), pointer("coming", DType.u8) + panel * number("coming_panel_step")
+            first += piece % width * near + piece // width * number("far")
+            for j in k.loop(0, stop - piece, entered=True):
+                for line in range(0, width * b_type.itemsize, ALIGNMENT):
+                    (first + (j * near + line)).prefetch()
         return stop
 
     def prefetch_next_strip(along: Index) -> None:
-        with k.when(k.test(panel, "eq", number("fetching_panel"))):
-            ahead = (table + k.target.rows).load_index() - table.load_index() + along
+        with k.when(k.test(turn := panel - number("fetching_panel"), "sge", 0)):
+            ahead = (table + k.target.rows).load_index() - table.load_index() + along + turn * _LINE
             for start_of_row in a:
                 (start_of_row + ahead).prefetch()
 
     def multiply(along: Index, down: Index, count: Index, sums: list[Reg]) -> list[Reg]:
-        a_step, b_step, b = number("a_step"), number("b_step"), pointer("b", b_type)
-        inner = [k.scalar(along), k.scalar(down), *sums]
-        for _ in k.loop(0, count, 1, inner, entered=True):
-            along, down, totals = inner[0].index, inner[1].index, iter(inner[2:])
-            columns = [load_wide(b + down + v * lanes, lanes) for v in range(vectors)]
-            following = k.opaque(along + a_step)  # or LLVM would step a pointer for each row
-            inner[:] = k.scalar(following), k.scalar(down + b_step)
-            for start_of_row in a:
-                x = (start_of_row + along).load().widen(lanes)
-                inner += [multiply_add(x, column, next(totals)) for column in columns]
+        (a_step, b_step), b = steps or (number("a_step"), number("b_step")), pointer("b", b_type)
+        inner, most = [k.scalar(along), k.scalar(down), *sums], _UNROLLED // (k.target.rows * k.target.vectors)
+        for turns, loops in [(most, count // most), (1, count % most)] if steps else [(1, count)]:
+            for _ in k.loop(0, loops, 1, inner, entered=not steps):
+                along, down, *totals = inner
+                starts, top = [start_of_row + along.index for start_of_row in a], b + down.index
+                for turn in range(turns):
+                    columns = [load_wide(top + (b_step * turn + v * lanes), lanes) for v in range(vectors)]
+                    old, totals = iter(totals), []
+                    for x in ((start + a_step * turn).load().widen(lanes) for start in starts):
+                        totals += [multiply_add(x, column, next(old)) for column in columns]
+                following = k.opaque(along.index + a_step * turns)  # or LLVM would step a pointer for each row
+                inner[:] = k.scalar(following), k.scalar(down.index + b_step * turns), *totals
         return inner[1:]
 
     for row in k.loop(first_row, last_row, height):
@@ -159,12 +171,17 @@ def multiply_block(
     height, vectors = k.target.rows, k.target.vectors
     lanes, settings = k.target.lanes(c.dtype), k.allocate(DType.i64, len(_SETTINGS))
     strips, needed = k.max((a.size + (height - 1)) // height, 1), (b.size + (lanes - 1)) // lanes
-    # Each strip fetches its share of what is coming, a few pieces before each group of steps.
-    group = _GROUP if a.streamed else k.min((strips + 5) // 6, 4) * _GROUP if coming else k.max(depth, 1)
+    # Before each group of steps, a strip fetches a few pieces of what is coming. If it is streamed, each of its last
+    # panels fetches one line of the next strip's rows.
+    panel_count = (needed + (vectors - 1)) // vectors
+    lines = k.max(k.min(panel_count if a.streamed else (strips + 5) // 6, 4), 1)
+    group = lines * _LINE if a.streamed or coming else k.max(depth, 1)
     quota = (group + strips - 1) // strips if coming else 0
+    if coming and not coming.evenly(k.target.panel(c.dtype)):  # then no run of pieces may cross a multiple of the width
+        quota = k.choose(k.test(quota, "sle", 4), 4, k.choose(k.test(quota, "sle", 8), 8, 16))
     share = (depth + group - 1) // group * a.run_count * quota
     fetch = [step * coming.base.dtype.itemsize for step in coming[1:]] if coming else [0, 0, 0]
-    fetch += [depth * a.run_count, share, quota, (needed - 1) // vectors if a.streamed else -1]
+    fetch += [depth * a.run_count, share, quota, panel_count - lines if a.streamed else panel_count]
     pointers = (a.base, a.rows, a.runs or settings + _SETTINGS.index("zero"), b.base, c, coming.base if coming else c)
     run_count = k.min(depth, 1) * a.run_count  # so that no run is empty
     numbers = (a.step, run_count, depth, group, b.step, b.panel_step, c_step, accumulate)
@@ -181,9 +198,16 @@ def multiply_block(
     spare = -(-(b.total % (vectors * lanes)) // lanes) if isinstance(b.total, int) else None
     widths = [*range(1, vectors)] if spare is None else [spare % vectors]
     panels = _cut(k, needed, -(-b.total // lanes) if isinstance(b.total, int) else b.total, vectors, widths, vectors)
+    steps = (a.step, b.step) if isinstance(a.step, int) and isinstance(b.step, int) else None
+
+    def tile(*shape: int) -> str:
+        # Unknown totals call for many small tiles, which are seldom used and not worth unrolling.
+        unrolled = shape == (height, vectors) or (isinstance(a.total, int) and isinstance(b.total, int))
+        return f"@{k.module.helper(_tile, a.base.dtype, b.base.dtype, *shape, steps if unrolled else None)}"
+
     for first_row, last_row, tall, rest_of_rows in rows:
         for first_panel, last_panel, wide, rest_of_vectors in panels:
-            names = [[f"@{k.module.helper(_tile, a.base.dtype, b.base.dtype, m, n)}" for n in wide] for m in tall]
+            names = [[tile(m, n) for n in wide] for m in tall]
             callee = _smallest(k, rest_of_rows, tall, [_smallest(k, rest_of_vectors, wide, some) for some in names])
             ranges = ", ".join(f"i64 {x}" for x in (first_row, last_row, first_panel, last_panel))
             k.do(f"call void {callee}({settings}, {ranges})")
