@@ -17,6 +17,7 @@ from drypoint.ir.kernels import Target
 from drypoint.ir.pointwise import floor_divide, remainder
 from drypoint.ir.sizes import Size, Symbol
 
+_LINE = 64  # bytes
 _ELEMENTS = {DType.bool: "i1", DType.f32: "float", DType.f64: "double"}
 
 
@@ -196,9 +197,10 @@ class Pointer:
     def load_pointer(self, dtype: DType) -> Pointer:
         return Pointer(self.k, self.k.emit(f"load ptr, {self}"), dtype)
 
-    def prefetch(self) -> None:
-        """Start to bring this line to L2. Any address is safe."""
-        self.k.call("void", "llvm.prefetch.p0", self, "i32 0", "i32 2", "i32 1")
+    def prefetch(self, count: Index = 1, level: int = 2) -> None:
+        """Start to bring `count` elements to that level of cache. Any address is safe."""
+        for index in self.k.loop(0, count, _LINE // self.dtype.itemsize):
+            self.k.call("void", "llvm.prefetch.p0", self + index, "i32 0", f"i32 {4 - level}", "i32 1")
 
 
 class Function:

@@ -12,7 +12,7 @@ from drypoint.codegen.shuffles import transpose_block
 from drypoint.codegen.tiles import Broadcasts, Coming, Vectors, multiply_block, row_table, table_end
 from drypoint.codegen.winograd import emit_winograd
 from drypoint.ir.dtypes import DType
-from drypoint.ir.kernels import FEW_ROWS, Contraction, Expr, Tiling, restride, summed_in, widened
+from drypoint.ir.kernels import FEW_ROWS, Contraction, Expr, Tiling, leaves, restride, summed_in, widened
 from drypoint.ir.plan import Launch
 from drypoint.ir.pointwise import fma
 from drypoint.ir.sizes import Size, at_most, ceil_div, hint, maximum, product, round_up
@@ -21,6 +21,7 @@ from drypoint.ir.strides import dense
 _RESIDENT = 1 << 19  # bytes of an operand that stay in a core's cache while the other one passes
 _SMALL = 1 << 17  # bytes of an operand that is not worth prefetching
 _DOT_ROWS, _DOT_SUMS = 4, 8
+_ROWS_AHEAD = 2
 
 _Block = tuple[Pointer, int]  # of results: where it begins, and the distance between its rows
 
@@ -63,6 +64,10 @@ def emit_contraction(k: KernelFunction, kernel: Contraction) -> Launch:
     items = (*shape[: kernel.batch], *blocks[::flip])
     stores, (batch_shape, row_shape, _) = collapsed(kernel.stores, shape, kernel.batch, rank - 1)
     stores = stores if shape[-1] != 1 else restride(stores, lambda strides: (*strides, 0))
+    # What the stores read and write comes in pieces too short for the CPU's own prefetcher.
+    large = row_shape and hint(product(shape)) * kernel.a.dtype.itemsize > _SMALL
+    distant = [x for x in dict.fromkeys(leaves(stores)) if large and x.plain and x.buffer.role == "memory"]
+    distant = [x for x in distant if x.strides[-1] == 1 and x.strides[-2] != 0]
     for *batch, outer, inner in k.items(items):
         row_block, column_block = (outer, inner)[::flip]
         a, b = side(kernel.a, rows, row_block, tiling.rows), side(kernel.b, columns, column_block, tiling.columns)
@@ -80,6 +85,8 @@ def emit_contraction(k: KernelFunction, kernel: Contraction) -> Launch:
         start = k.coordinates(k.offset(batch, dense(shape[: kernel.batch])), batch_shape)
         for row in k.loop(0, a.extent):
             point = start + k.coordinates(a.first + row, row_shape)
+            for leaf in distant:
+                (k.address(leaf, [*point, b.first]) + k.size(leaf.strides[-2]) * _ROWS_AHEAD).prefetch(b.extent, 1)
             map_results(k, stores, point, result + row * step, b.first, b.extent, shape[-1])
     work = min(tiling.rows, hint(product(shape[rows]))) * min(tiling.columns, hint(shape[-1]))
     cycles = work * (hint(product(kernel.depth)) + 8) / k.target.lanes(kernel.a.dtype)

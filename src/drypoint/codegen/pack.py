@@ -14,6 +14,7 @@ from drypoint.ir.plan import Launch
 from drypoint.ir.sizes import Shape, Size, at_most, ceil_div, hint, product
 
 _CHUNK = 512  # of depth, in one item of a `Pack`
+_AHEAD = 8  # steps of depth; their rows are too short and far apart for the CPU's own prefetcher
 
 
 class Axes(NamedTuple):
@@ -63,6 +64,7 @@ def pack_block(
     if lanes.collapsed().strides == (1,):
         for d in k.loop(start, stop):
             row = source + (depth.offset(k, d) + first)
+            (source + (depth.offset(k, d + _AHEAD) + first)).prefetch(count, 1)
             for lane, mask in k.vectors(0, count, vector, lanes.size):
                 (place(lane) + d * width).store(load_wide(row + lane, vector, mask))
         return
@@ -101,6 +103,7 @@ def pack_strips(
     k, height = source.k, source.k.target.rows
     for d in k.loop(0, size):
         line, place = source + depth.offset(k, start + d), target + d * height
+        (source + (depth.offset(k, start + d + _AHEAD) + rows.load_index())).prefetch(count + 15, 1)  # it is unaligned
         for strip in k.loop(0, count // height):
             (place + strip * step).store((line + (rows + strip * height).load_index()).load(height))
         for row in k.loop(count // height * height, count):

@@ -14,6 +14,7 @@ from drypoint.ir.plan import ALIGNMENT, Address, Jump, Launch, Region, Step, sta
 from drypoint.ir.sizes import Size, evaluator, hint, of, round_up, substitute
 
 _PAGE, _HUGE_PAGE = 4096, 2 << 20
+_LARGE = 1 << 18  # from here on, small pages would fill the sets of a core's cache unevenly
 
 
 def _huge_pages(size: int) -> np.ndarray:
@@ -30,8 +31,9 @@ class Block:
     """Aligned memory. Zeroed, because tiles compute on their padding, and subnormal junk there would be slow."""
 
     def __init__(self, size: int = 0) -> None:
-        alignment = ALIGNMENT if size < _HUGE_PAGE else _HUGE_PAGE
-        memory = np.zeros(size + alignment, np.uint8) if size < _HUGE_PAGE else _huge_pages(size + alignment)
+        alignment = ALIGNMENT if size < _LARGE else _HUGE_PAGE
+        padded = -(-size // alignment) * alignment + alignment
+        memory = np.zeros(padded, np.uint8) if size < _LARGE else _huge_pages(padded)
         self.bytes = memory[-memory.ctypes.data % alignment :][:size]
         self.size, self.address = size, memory.ctypes.data + -memory.ctypes.data % alignment
 
