@@ -4,7 +4,8 @@
     python tools/operator_sweep.py --mode sizes --only 'nn.functional.*'
 
 An operator is `native` if each of its samples ran as compiled code with nothing left to torch, `whole` if torch ran a
-part, and `eager` if a sample was not compiled. The exit status is 1 if any is `wrong`, has `failed` or has `crashed`.
+part, and `eager` if a sample was not compiled. It is `ill-conditioned` if a result differs, but eager's own is out of
+tolerance against float64, by at least a tenth as much. The exit status is 1 if any is `wrong`, has `failed` or has `crashed`.
 """
 
 import argparse
@@ -30,7 +31,8 @@ from torch.utils import _pytree as pytree
 
 import drypoint
 
-VERDICTS = ("native", "whole", "eager", "wrong", "failed", "crashed")  # from best to worst
+FAULTS = ("wrong", "failed", "crashed")
+VERDICTS = ("native", "whole", "eager", "ill-conditioned", *FAULTS)  # from best to worst
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 EDGES = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 0.5, 100.0, -100.0)
 _CALLS = 3  # the second may find that an operator has to be left to torch
@@ -125,6 +127,23 @@ def _compare_outcomes(found, expected, values):
         _compare(*pair, values)
 
 
+def _is_ill_conditioned(function, inputs, found, expected):
+    def widened(x):
+        return x.detach().double().requires_grad_(x.requires_grad) if x.dtype is torch.float32 else x
+
+    exact = _outcome(function, pytree.tree_map_only(torch.Tensor, widened, inputs))
+    for ours, eager, wide in zip(*map(pytree.tree_leaves, (found, expected, exact))):
+        try:
+            _compare(ours, eager, True)
+        except AssertionError:
+            if not all(_is_plain(x) and x.is_floating_point() and x.shape == eager.shape for x in (ours, eager, wide)):
+                return False
+            own_error, allowed = (eager - wide).abs().max(), TOLERANCES[torch.float32] / 10 * eager.abs().max()
+            if ours.stride() != eager.stride() or not (allowed < own_error > (ours - eager).abs().max() / 10):
+                return False
+    return len({len(pytree.tree_leaves(outcome)) for outcome in (found, expected, exact)}) == 1
+
+
 def _with_edge_values(inputs, rng):
     def spiked(x):
         if not _is_plain(x) or not x.is_floating_point() or not x.numel():
@@ -217,11 +236,12 @@ def _judge_sample(info, inputs, mode, rng):
     if vary and not is_among(info, FIXED_SIZES if vary is _resized else FINITE_ONLY):
         trials += [vary(inputs, rng) for _ in range(4)]
     for number, trial in enumerate(trials):
-        expected = _outcome(function, trial)
+        expected, found = _outcome(function, trial), _outcome(fast, trial)
         try:
-            _compare_outcomes(_outcome(fast, trial), expected, not is_among(info, UNINITIALISED))
+            _compare_outcomes(found, expected, not is_among(info, UNINITIALISED))
         except AssertionError as error:
-            return "wrong", [f"call {number} on {_brief(trial)}: {' '.join(str(error).split()):.300}"]
+            verdict = "ill-conditioned" if _is_ill_conditioned(function, trial, found, expected) else "wrong"
+            return verdict, [f"call {number} on {_brief(trial)}: {' '.join(str(error).split()):.300}"]
         except Exception as error:
             places = [f"{Path(at.filename).name}:{at.lineno}" for at in traceback.extract_tb(error.__traceback__)]
             return "failed", [f"call {number} on {_brief(trial)}: {error!r:.300} at {' '.join(places[-3:])}"]
@@ -306,12 +326,12 @@ def main():
         for (info, dtype), verdict in sweep(cases, options):
             if verdict:
                 verdicts[name := f"{name_of(info)}:{str(dtype).removeprefix('torch.')}"] = verdict
-                if verdict[0] in VERDICTS[3:]:
+                if verdict[0] in VERDICTS[3:]:  # faults, and what is excused
                     print(f"{verdict[0]} {name} ({len(verdict[1])}): {verdict[1][0]}", flush=True)
                 if options.json:
                     options.json.write_text(json.dumps(verdicts, indent=1))
     summarise(verdicts)
-    sys.exit(any(verdict in VERDICTS[3:] for verdict, _ in verdicts.values()))
+    sys.exit(any(verdict in FAULTS for verdict, _ in verdicts.values()))
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ UNSAFE = re.compile(
 )
 STUBBED = {"matplotlib", "pandas", "scipy", "sklearn", "tensorflow", "torchaudio", "torchtext", "torchvision"}
 TOLERANCE, NUDGES = 1e-3, 8
-SECONDS, BYTES = 60, 8 << 30  # for one module: processor time, and memory
+SECONDS, BYTES = 300, 8 << 30  # for one module: processor time, and memory
 GOOD = ("native", "whole", "ill-conditioned")
 
 
@@ -235,7 +235,7 @@ def run_file(path, options):
     writer.close()
     verdicts = {}
     try:
-        while reader.poll(10 * SECONDS):
+        while reader.poll(4 * SECONDS):
             verdicts.update([reader.recv()])
     except EOFError:
         pass

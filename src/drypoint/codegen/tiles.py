@@ -107,15 +107,15 @@ def _tile(module: Module, name: str, a_type: DType, b_type: DType, height: int, 
         inner, most = [k.scalar(along), k.scalar(down), *sums], _UNROLLED // (k.target.rows * k.target.vectors)
         for turns, loops in [(most, count // most), (1, count % most)] if steps else [(1, count)]:
             for _ in k.loop(0, loops, 1, inner, entered=not steps):
-                along, down, *totals = inner
-                starts, top = [start_of_row + along.index for start_of_row in a], b + down.index
+                along, down, totals = inner[0].index, inner[1].index, inner[2:]
+                starts, top = [start_of_row + along for start_of_row in a], b + down
                 for turn in range(turns):
                     columns = [load_wide(top + (b_step * turn + v * lanes), lanes) for v in range(vectors)]
                     old, totals = iter(totals), []
                     for x in ((start + a_step * turn).load().widen(lanes) for start in starts):
                         totals += [multiply_add(x, column, next(old)) for column in columns]
-                following = k.opaque(along.index + a_step * turns)  # or LLVM would step a pointer for each row
-                inner[:] = k.scalar(following), k.scalar(down.index + b_step * turns), *totals
+                following = k.opaque(along + a_step * turns)  # or LLVM would step a pointer for each row
+                inner[:] = k.scalar(following), k.scalar(down + b_step * turns), *totals
         return inner[1:]
 
     for row in k.loop(first_row, last_row, height):
