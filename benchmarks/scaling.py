@@ -1,9 +1,11 @@
 """How recordings, memory and compile time grow: `python -m benchmarks.scaling [NAME ...]`, each in its own process."""
 
 import argparse
+import statistics
 import subprocess
 import sys
 import time
+import warnings
 
 import torch
 
@@ -39,6 +41,31 @@ def schedules():
         print(f"{name}: {recordings} recordings in 200 steps; {memory('VmRSS') - before:+.1f} MiB over 2000 more")
 
 
+def unsettled():
+    """The speed of calls that never match an earlier one, once Drypoint has given up on them."""
+
+    def renamed(x, name):
+        return {name: x.sin().sum()}
+
+    def branching(x, name):
+        for value in torch.rand(24):
+            x = x.sin() if value < 0.5 else x.cos()
+        return x
+
+    def with_model(x, name):
+        return {name: model(x)}
+
+    model, (x,) = workloads.load("policy_mlp", torch.get_num_threads())
+    for function in (renamed, branching, with_model):
+        fast = drypoint.compile(function)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            times = [[seconds_of(f, x, f"call {n}") for f in (function, fast)] for n in range(4000)]
+        eager, ours = map(statistics.median, zip(*times[1000:]))
+        figures = f"{ours * 1e6:.1f} us against eager's {eager * 1e6:.1f}, {ours / eager:.2f} of its time"
+        print(f"{function.__name__}: {figures}; {drypoint.explain(fast).recordings} recordings, {len(caught)} warning")
+
+
 def llama():
     """Tracing and summarising a Llama of 70 billion parameters, on the meta device."""
     transformers = workloads.transformers()
@@ -68,7 +95,7 @@ def nodes():
 
 
 def main():
-    known = {function.__name__: function for function in (sizes, schedules, llama, nodes)}
+    known = {function.__name__: function for function in (sizes, schedules, unsettled, llama, nodes)}
     listing = "\n".join(f"  {name:11}{function.__doc__}" for name, function in known.items())
     parser = argparse.ArgumentParser(description=__doc__, epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", default=list(known))

@@ -5,7 +5,8 @@
 
 An operator is `native` if each of its samples ran as compiled code with nothing left to torch, `whole` if torch ran a
 part, and `eager` if a sample was not compiled. It is `ill-conditioned` if a result differs, but eager's own is out of
-tolerance against float64, by at least a tenth as much. The exit status is 1 if any is `wrong`, has `failed` or has `crashed`.
+tolerance against float64, by at least a tenth as much.
+The exit status is 1 if any is `wrong`, has `failed` or has `crashed`.
 """
 
 import argparse

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import drypoint
-from tests.helpers import assert_native, assert_same
+from tests.helpers import assert_compiles, assert_native, assert_same
 from tests.jit.scenarios import compare, like_eager, outcome, revisiting
 
 
@@ -287,3 +287,10 @@ def test_a_dropout_rate_that_keeps_changing_is_a_run_time_number(drop, inplace):
     assert drypoint.explain(fast).recordings == 2
     for args in [(0.0,), (1.0,), (0.4, False)] * 2:
         assert_same(results(fast, *args), results(function, *args), 1e-6)
+
+
+def test_an_empty_random_tensor_is_recorded():
+    def function(x):
+        return x + 1, torch.randint(2, 10, (0, 5, 0)), torch.rand(3, 0, 2)
+
+    assert_compiles(function, torch.ones(2))

@@ -228,7 +228,7 @@ def _filled_strides(call: Call, found: Probe) -> Shape | None:
     if call.written:
         return call.windows[call.arguments.written[0]].strides
     first = found.fresh[0]
-    if layout.same(first.shape, first.strides, layout.dense(first.shape)):
+    if 0 in first.shape or layout.same(first.shape, first.strides, layout.dense(first.shape)):
         return None
     return probes.like(first, ops.broadcast(*(seen.shape for seen in call.windows))).strides
 
