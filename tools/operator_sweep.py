@@ -48,6 +48,7 @@ FIXED_SIZES = (
     "*batch_norm*",
     "*ctc_loss",
     "*embedding_bag",
+    "lu_unpack",
     "*_lowrank",
 )
 # They sum in another order than eager, or multiply by zeros of padding, so an infinity may come out as NaN or the

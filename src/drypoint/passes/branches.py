@@ -13,6 +13,7 @@ from drypoint.ir.edit import every_node, needed_for
 from drypoint.ir.graph import Graph, Node, Output, Value
 from drypoint.ir.sizes import hint, product
 from drypoint.passes.hoist import hoist_checks
+from drypoint.passes.narrow import narrow_rows
 from drypoint.passes.rewrite import source
 from drypoint.passes.simplify import simplify
 
@@ -31,7 +32,8 @@ class Fork(NamedTuple):
 
 def prepare(graph: Graph, depth: int = 0) -> Graph | Fork:
     """`graph`, simplified and ready to be scheduled."""
-    graph = hoist_checks(simplify(graph))
+    graph = simplify(graph)
+    graph = hoist_checks(simplify(narrowed) if (narrowed := narrow_rows(graph)) else graph)
     large = (new for new in graph.mutations.values() if hint(product(new.shape)) >= _LARGE)
     branch = next(filter(None, (source(new, control.cond) for new in large)), None)
     if branch is None or depth == _MAX_DEPTH or any(n.op in (control.bind, control.call) for n in every_node(graph)):

@@ -169,3 +169,17 @@ def test_a_second_gradient_of_an_absolute_value():
         return torch.autograd.grad(result.abs().sum(), x, create_graph=True)[0].square().sum()
 
     assert_same_gradients(nn.Sequential(nn.Linear(5, 4), nn.Tanh()), x, loss=penalty)
+
+
+@pytest.mark.parametrize("pool", [F.avg_pool2d, F.max_pool2d])
+@pytest.mark.parametrize("padding", [0, 1])
+def test_a_window_far_larger_than_its_input_costs_no_more_than_the_input(pool, padding):
+    def function(x):
+        y = pool(x, (1_000_000, 3), padding=padding, ceil_mode=True)
+        return y.detach(), torch.autograd.grad(y.square().sum(), x)
+
+    fast, x = drypoint.compile(function, fullgraph=True), torch.randn(2, 3, 7, 8, requires_grad=True)
+    for _ in range(2):
+        assert_same(fast(x), function(x))
+    assert_native(fast)
+    assert "1000000" not in str(drypoint.explain(fast).variants[0].profile)

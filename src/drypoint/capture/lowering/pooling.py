@@ -60,10 +60,13 @@ class _Pool:
         self.size, self.stride, self.padding, self.dilation = (_each(values, self.rank) for values in options)
         self.counts: list[Size] = []
         self.beyond: list[Size] = []  # what the last window needs past the padding
-        for n, k, s, p, d in zip(area, self.size, self.stride, self.padding, self.dilation):
+        for axis, (n, k, s, p, d) in enumerate(zip(area, self.size, self.stride, self.padding, self.dilation)):
             reach = d * (k - 1) + 1
             spare = n + 2 * p - reach + (s - 1) * ceil
             assume_filled([n, spare + 1])
+            if isinstance(n, int) and d == 1 and k > n + 2 * p:  # the one window is cut down to what it covers
+                reach, spare = n + 2 * p, 0
+                self.size, self.stride = ((*x[:axis], reach, *x[axis + 1 :]) for x in (self.size, self.stride))
             last = (minimum(spare, n + p - 1) if ceil else spare) // s  # no window starts in the padding after
             self.counts.append(last + 1)
             self.beyond.append(last * s + reach - n - 2 * p if ceil else 0)
