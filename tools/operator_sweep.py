@@ -40,7 +40,7 @@ _CALLS = 3  # the second may find that an operator has to be left to torch
 SECONDS = 600  # for one operator
 # Their results hold whatever was in the memory, so only the sizes, strides and dtypes count.
 UNINITIALISED = ("empty*", "new_empty*", "resize_", "resize_as_")
-# At other sizes eager itself reads out of bounds, or, for the last, factors nothing but rounding errors.
+# At other sizes eager itself reads memory that it should not, or, for the last, factors nothing but rounding errors.
 FIXED_SIZES = (
     "as_strided*",
     "_unsafe_*",
@@ -49,6 +49,7 @@ FIXED_SIZES = (
     "*ctc_loss",
     "*embedding_bag",
     "lu_unpack",
+    "*multi_margin_loss",
     "*_lowrank",
 )
 # They sum in another order than eager, or multiply by zeros of padding, so an infinity may come out as NaN or the

@@ -44,22 +44,25 @@ def test_a_result_that_is_also_used_whole_stays_whole():
     assert_compiles(lambda x: [(y := layer(x))[:, 0], y[:, 1], (y * 2)[0], y.sum()], torch.randn(3, 20, 16))
 
 
+STEPS = [
+    lambda y, n: y.movedim(n % y.dim(), n // 7 % y.dim()),
+    lambda y, n: y.reshape([(4, 36), (24, 6), (2, 2, 6, 6), (12, 2, 6), (6, 4, 6)][n % 5]),
+    lambda y, n: y - y.amax(n % y.dim(), keepdim=True).sin(),
+    lambda y, _: y @ torch.arange(y.shape[-1] ** 2.0).view(y.shape[-1], -1).cos() / 3,
+    lambda y, _: y @ y.mT @ y / 20,
+]
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_random_chains_that_end_in_a_slice(seed):
+    rng = random.Random(seed)
+    chain, last = [(rng.choice(STEPS), rng.randrange(1000)) for _ in range(5)], rng.randrange(1000)
+
     def function(x, weight):
-        rng, y = random.Random(seed), x @ weight
-        for _ in range(6):
-            axis = rng.randrange(y.dim())
-            y = rng.choice(
-                [
-                    lambda y, _: y.permute(rng.sample(range(y.dim()), y.dim())),
-                    lambda y, _: y.reshape(rng.choice([(4, 36), (24, 6), (2, 2, 6, 6), (12, 2, 6), (6, 4, 6)])),
-                    lambda y, axis: y - y.amax(axis, keepdim=True).sin(),
-                    lambda y, _: y @ weight.flatten()[: y.shape[-1]].outer(weight.flatten()[-y.shape[-1] :]),
-                    lambda y, _: y @ y.mT @ y / 20,
-                ]
-            )(y, axis)
-        axis = rng.randrange(y.dim())
-        return y.narrow(axis, rng.randrange(y.shape[axis] - 1), rng.choice([1, 2]))
+        y = x @ weight
+        for step, number in chain:
+            y = step(y, number)
+        axis = last % y.dim()
+        return y.narrow(axis, last // 7 % (y.shape[axis] - 1), 1 + last // 500)
 
     assert_compiles(function, torch.randn(4, 6, 6) / 2, torch.randn(6, 6) / 2)

@@ -78,7 +78,7 @@ def _selected(node: Node) -> _Parts | None:
     axis, start, size, step = (node.attrs[name] for name in ("axis", "start", "size", "step"))
     extent = node.inputs[0].shape[axis]
     few = isinstance(size, int) and size > 0 and (not isinstance(extent, int) or 2 * size <= extent)
-    if few and 0 not in node.outputs[0].shape and (step == 1 or size == 1) and {*symbols(start)} <= {*symbols(extent)}:
+    if few and (step == 1 or size == 1) and {*symbols(start)} <= {*symbols(extent)}:
         return [_Part(axis, 1, extent, 1, start, size)]
     return None
 
