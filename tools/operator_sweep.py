@@ -139,7 +139,7 @@ def _is_ill_conditioned(function, inputs, found, expected):
         try:
             _compare(ours, eager, True)
         except AssertionError:
-            if not all(_is_plain(x) and x.is_floating_point() and x.shape == eager.shape for x in (ours, eager, wide)):
+            if not all(_is_plain(x) and x.is_floating_point() and x.shape == eager.shape for x in (eager, ours, wide)):
                 return False
             own_error, allowed = (eager - wide).abs().max(), TOLERANCES[torch.float32] / 10 * eager.abs().max()
             if ours.stride() != eager.stride() or not (allowed < own_error > (ours - eager).abs().max() / 10):

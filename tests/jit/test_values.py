@@ -294,3 +294,12 @@ def test_an_empty_random_tensor_is_recorded():
         return x + 1, torch.randint(2, 10, (0, 5, 0)), torch.rand(3, 0, 2)
 
     assert_compiles(function, torch.ones(2))
+
+
+@pytest.mark.parametrize("quantile", [torch.quantile, torch.Tensor.nanquantile])
+def test_a_quantile_out_of_range_raises_as_in_eager(quantile):
+    x = torch.randn(9)
+    fast = assert_compiles(lambda x, q: quantile(x, q=q), x, torch.tensor([0.5, 0.2]))
+    for level in (-0.01, 1.01, math.nan):
+        with pytest.raises(RuntimeError, match="q values must be in the range"):
+            fast(x, torch.tensor([0.5, level]))

@@ -13,6 +13,7 @@ import torch
 
 from drypoint.capture import custom_rules, torch_internals
 from drypoint.capture.lowering import COMPOSITES
+from drypoint.capture.lowering.composites import require
 from drypoint.capture.lowering.recurrent import CELLS
 from drypoint.capture.lowering.stand_ins import STAND_INS
 from drypoint.capture.numbers import node_of
@@ -42,6 +43,8 @@ _UNSEEN = frozenset(
 _FROM_LISTS = frozenset("tensor as_tensor asarray new new_tensor __new__".split())
 # Callables that read their vectors of integers without dispatching.
 _READ_INTEGERS = frozenset(["tensor_split"])
+# Callables that do not check their levels while a dispatch mode is on.
+_QUANTILES = frozenset(["quantile", "nanquantile"])
 _PACKING = frozenset(["_pack_padded_sequence", "_pad_packed_sequence"])
 _ABSOLUTE = frozenset("storage_offset as_strided as_strided_ as_strided_copy as_strided_scatter".split())
 # For a class of arrays, the rule that makes a tensor of one.
@@ -75,6 +78,8 @@ def _named_operator(t: TorchTracer, name: str, function: Any, args: tuple[Any, .
         function = functools.partial(_from_lists, t, function)
     elif name in _READ_INTEGERS:
         function = functools.partial(_with_integers, t, function)
+    elif name in _QUANTILES:
+        function = functools.partial(_with_levels_checked, function)
     elif name in _ABSOLUTE:
         function = functools.partial(_from_the_start, t, name, function)
     return t.operate(function, *args, **kwargs)
@@ -86,6 +91,12 @@ def _whole(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     with torch_internals.below_autograd():
         return function(*args, **kwargs)
+
+
+def _with_levels_checked(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(q := args[1] if args[1:] else kwargs.get("q"), torch.Tensor):
+        require(((q >= 0) & (q <= 1)).all(), "a quantile is not between 0 and 1")
+    return function(*args, **kwargs)
 
 
 def _for_any_sizes(stand_in: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
