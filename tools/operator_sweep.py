@@ -195,7 +195,9 @@ def _differentiated(function, order):
 
 def _more_samples(info, *args, **kwargs):
     """Those with mixed dtypes, odd layouts and extreme values too. Each is given other strides half the time."""
-    return [x.noncontiguous() if number % 2 else x for number, x in enumerate(info.reference_inputs(*args, **kwargs))]
+    dense = not name_of(info).startswith("sparse.")
+    samples = enumerate(info.reference_inputs(*args, **kwargs))
+    return [x.noncontiguous() if number % 2 and dense else x for number, x in samples]
 
 
 class Mode(NamedTuple):
