@@ -419,3 +419,46 @@ def test_a_native_write_is_seen_by_autograd():
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             y.backward()
     assert drypoint.explain(fast).compiled_calls
+
+
+@pytest.mark.parametrize("level", [1, 2, 4])
+@like_eager
+def test_a_warning_from_a_module_names_eagers_line(wrap, level):
+    class Old(torch.nn.Module):
+        def forward(self, x):
+            warnings.warn("old", stacklevel=level)
+            return x + 1
+
+    old = Old()
+    fast = wrap(lambda x: old(x))
+    for _ in range(3):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            fast(torch.ones(2))
+        yield [(each.filename, each.lineno) for each in caught]
+
+
+@like_eager
+def test_what_a_call_has_used_it_may_then_replace(wrap):
+    scope = {"SCALE": 2}
+    exec("def scaled(x): return x * SCALE", scope)
+
+    class Box:
+        def __init__(self, x):
+            self.x = x
+
+    def negating(self, x):
+        self.x = -x
+
+    net, plain = torch.nn.Tanh(), Box.__init__
+
+    def function(x):
+        results = [scope["scaled"](x), Box(x).x, net(x)]
+        scope["SCALE"], Box.__init__, net._forward_hooks[0] = 3, negating, lambda module, args, y: y + 1
+        results += [scope["scaled"](x), Box(x).x, net(x)]
+        scope["SCALE"], Box.__init__ = 2, plain
+        del net._forward_hooks[0]
+        return results
+
+    fast = wrap(function)
+    for _ in range(3):
+        yield fast(torch.randn(2))

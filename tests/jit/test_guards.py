@@ -379,6 +379,27 @@ def layers_replaced_and_added():
 
 
 @reads
+def the_way_that_a_module_is_called():
+    class Net(nn.Tanh):
+        pass
+
+    net = Net()
+    yield lambda x: net(x)
+    Net._call_impl = lambda self, x: x + 1
+    yield
+    del Net._call_impl
+    net._call_impl = lambda x: x + 2
+    yield
+    del net._call_impl
+    yield
+    net._compiled_call_impl = lambda x: x + 3
+    yield
+    del net._compiled_call_impl
+    net.forward = torch.cos
+    yield
+
+
+@reads
 def hooks_added_and_removed():
     net = nn.Sequential(nn.Linear(3, 5), nn.GELU())
     yield net

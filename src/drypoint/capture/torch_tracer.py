@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import os
@@ -11,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from drypoint.capture import assumptions, opaque, probes, regions, torch_internals
+from drypoint.capture import assumptions, module_calls, opaque, probes, regions, torch_internals
 from drypoint.capture.calls import Call
 from drypoint.capture.custom_ops import Operators
 from drypoint.capture.inputs import History, Inputs, set_generator_state
@@ -39,12 +38,7 @@ from drypoint.ir.sizes import Size
 
 # What torch's argument parser would call on an object that it is given.
 _CONVERSIONS = ("__index__", "__int__", "__float__", "__complex__", "__getitem__", "__array__", "__torch_function__")
-_DICTS = {dict, collections.OrderedDict}
-_USUAL_MODULE = {
-    "__getattribute__": vars(object)["__getattribute__"],
-    **dict.fromkeys(torch_internals.OWN_HOOKS, MISSING),
-    **torch_internals.MODULE_CALLING,
-}
+_ALL_FRAMES = "modules are called step by step"
 
 
 class TorchTracer(Tracer):
@@ -81,6 +75,7 @@ class TorchTracer(Tracer):
         self.settings: dict[tuple[Any, ...], tuple[Any, Any]] = {}  # by getter and key: the setter, the old value
         self.gradients: dict[int, torch.Tensor] = {}  # tensors from outside whose `.grad` has been set
         self.module_path = ""
+        self._skipping = False  # whether a module that is running was entered without torch's own frames
         self._paths: dict[int, str] = {}
 
     @contextlib.contextmanager
@@ -320,34 +315,18 @@ class TorchTracer(Tracer):
         return self.lifted(tensor).held.read()
 
     def call_module(self, module: torch.nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        outer, self.module_path = self.module_path, self.path_of(module)
+        outer, self.module_path = (self.module_path, self._skipping), self.path_of(module)
         try:
-            if self.unwatched(self._only_forwards, module):
+            if _ALL_FRAMES not in self.notes and self.unwatched(module_calls.only_forwards, self, module):
+                self._skipping = True
                 return self.callee(self.get_attribute(module, "forward"))(*args, **kwargs)
             return run(module, *args, **kwargs)
         finally:
-            self.module_path = outer
+            self.module_path, self._skipping = outer
 
-    def _only_forwards(self, module: torch.nn.Module) -> bool:
-        """Whether a call of the module is one of its `forward`: a short cut past torch's own questions."""
-        cls, own, shared = type(module), self.namespace(module), self.scope(torch_internals.MODULE_GLOBALS)
-        if not (torch_internals.CALLS_AS_USUAL and self._has_usual_attributes(cls)):
-            return False
-        plain = not self.guarding and self.dirty.isdisjoint((id(own), id(shared)))
-        item = dict.get if plain else lambda names, name, _: self.item(names, name)
-        if any(item(own, name, MISSING) is not MISSING for name in torch_internals.MODULE_CALLING):
-            return False
-        tables = [item(own, name, MISSING) for name in torch_internals.OWN_HOOKS]
-        tables += [item(shared, name, MISSING) for name in torch_internals.GLOBAL_HOOKS]
-        if plain and self.dirty.isdisjoint(map(id, tables)):
-            return not any(tables)
-        return {*map(type, tables)} <= _DICTS and all(map(self.is_empty, tables))
-
-    def _has_usual_attributes(self, cls: type) -> bool:
-        if (usual := self.lookups.get(key := (id(cls), id(_USUAL_MODULE)))) is None:
-            usual = all(self.lookup(cls, name) is value for name, value in _USUAL_MODULE.items())
-            self.lookups[key] = usual
-        return usual
+    def require_all_frames(self) -> None:
+        if self._skipping:
+            self.start_again_knowing(_ALL_FRAMES)
 
     def path_of(self, module: torch.nn.Module) -> str:
         if id(module) not in self.known:

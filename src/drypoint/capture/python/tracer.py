@@ -140,6 +140,9 @@ class Tracer(Protocols):
         finally:
             self.reads = outer
 
+    def require_all_frames(self) -> None:
+        """The program looks at its callers, so none of them may have been passed over."""
+
     def spend(self, work: int) -> None:
         self.budget -= work
         if self.budget < 0 and self.refusal is None:

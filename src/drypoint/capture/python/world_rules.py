@@ -30,7 +30,9 @@ def _print(t: Tracer, _: Any, /, *args: Any, **kwargs: Any) -> None:
     t.effects.append((print, tuple([t.call(str, value) for value in args]), kwargs))
 
 
-def _caller(stacklevel: int) -> FrameType:
+def _caller(t: Tracer, stacklevel: int) -> FrameType:
+    if stacklevel > 1:
+        t.require_all_frames()
     frames = [frame for frame in callers() if is_instrumented(frame.f_code)] or [sys._getframe(1)]
     return frames[min(max(stacklevel, 1), len(frames)) - 1]
 
@@ -46,7 +48,7 @@ def _from(frame: FrameType) -> Any:
 def _log(t: Tracer, function: Any, logger: Any, /, *args: Any, stacklevel: int = 1, **kwargs: Any) -> None:
     if kwargs.get("exc_info") or kwargs.get("stack_info") or id(logger) not in t.known:
         t.refuse("logging an exception or a stack, or to a new logger,")
-    call = functools.partial(_from(_caller(stacklevel)), function)
+    call = functools.partial(_from(_caller(t, stacklevel)), function)
     t.effects.append((call, (logger, *t.snapshot(args)), t.snapshot(kwargs)))
 
 
@@ -60,7 +62,7 @@ def _write(t: Tracer, function: Any, stream: Any, *text: Any) -> Any:
 def _warn(t: Tracer, _: Any, message: Any, category: Any = None, stacklevel: int = 1, *rest: Any, **more: Any) -> None:
     if isinstance(message, Warning):
         message, category = str(t.inspected(message)), type(message)
-    frame, text, category = _caller(stacklevel), t.call(str, message), category or UserWarning
+    frame, text, category = _caller(t, stacklevel), t.call(str, message), category or UserWarning
     place = (frame.f_globals.get("__name__", ""), frame.f_lineno)
     if asks(t, _is_error, text if type(text) is str else None, category, *place):
         if type(text) is str:
