@@ -41,7 +41,7 @@ UNSAFE = re.compile(
     r"|requests\.|load_url|from_url|urlopen|urlretrieve|hub\.load|from_pretrained|init_process_group"
 )
 STUBBED = {"matplotlib", "pandas", "scipy", "sklearn", "tensorflow", "torchaudio", "torchtext", "torchvision"}
-TOLERANCE, NUDGES = 1e-3, 8
+TOLERANCE, WIDE_TOLERANCE, NUDGES = 1e-3, 1e-8, 8
 SECONDS, BYTES = 300, 8 << 30  # for one module: processor time, and memory
 GOOD = ("native", "whole", "ill-conditioned")
 
@@ -148,6 +148,17 @@ def _sensitivity(model, inputs, expected):
         yield _error(_run(model, pytree.tree_map_only(torch.Tensor, nudged, inputs)), expected)
 
 
+def _error_in_float64(model, inputs, options):
+    """If rounding is the cause of a difference, it shrinks with the rounding errors."""
+    inputs = pytree.tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, inputs)
+    torch.set_default_dtype(torch.float64)
+    try:
+        fast, expected = MODES[options.mode](model.double(), inputs)[0], _run(model, inputs)
+        return max(_error(_run(fast, inputs), expected) for _ in range(3))
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def _compiled(model, inputs):
     fast = drypoint.compile(model, fullgraph=True)
 
@@ -191,7 +202,9 @@ def judge(kind, make_arguments, make_inputs, options):
         if error > TOLERANCE:
             moves = _sensitivity(model, samples[sample], expected[sample])
             excused = error < np.inf and any(move > error / 10 for move in moves)
-            return "ill-conditioned" if excused else "wrong", [f"error of {error:.1e}"]
+            wide = _error_in_float64(model, samples[sample], options) if excused else np.nan
+            verdict = "ill-conditioned" if wide < WIDE_TOLERANCE else "wrong"
+            return verdict, [f"error of {error:.1e}; {wide:.0e} in float64"]
         return "whole" if torch_ops() else "native", torch_ops()
     except drypoint.CaptureError as error:
         return "refused", [str(error)]
@@ -279,7 +292,9 @@ def main():
         parser.error("--retry needs --json")
     output = options.json and options.json.resolve()
     verdicts = json.loads(output.read_text()) if options.retry else {}
-    options.only = {name for name, (verdict, _) in verdicts.items() if verdict not in GOOD} if options.retry else None
+    options.only = (
+        {name for name, (verdict, _) in verdicts.items() if verdict not in GOOD[:2]} if options.retry else None
+    )
     paths = [
         path for path in sorted(options.corpus.resolve().glob(options.files)) if not UNSAFE.search(path.read_text())
     ]
