@@ -249,6 +249,22 @@ def test_argsort_is_stable_and_puts_nan_last(name, dtype, descending):
         assert_same(graph(x, m=m, n=n), [x.argsort(dim=1, descending=descending, stable=True)])
 
 
+@pytest.mark.parametrize("length", [127, 128, 129, 700])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("f32", torch.float32), ("f64", torch.float64), ("i16", torch.int16), ("i64", torch.int64)]
+)
+def test_argsort_orders_every_pattern_of_bits(name, dtype, length):
+    graph = NativeGraph(f"""
+        graph g(x: {name}[9, {length}]):
+          up = argsort x, descending=False
+          down = argsort x, descending=True
+          return up, down
+    """)
+    x = torch.randint(256, (9, length * dtype.itemsize), dtype=torch.uint8).view(dtype)
+    x[:, 5], x[:, 50] = (-math.nan, math.nan) if dtype.is_floating_point else (torch.iinfo(dtype).min, -1)
+    assert_same(graph(x), [x.argsort(dim=1, descending=descending, stable=True) for descending in (False, True)])
+
+
 @pytest.mark.parametrize(("name", "dtype"), [("f16", torch.float16), ("bf16", torch.bfloat16)])
 def test_half_floats_are_cast_exactly(name, dtype):
     halves = torch.arange(-(2**15), 2**15).short().view(dtype)
