@@ -115,6 +115,8 @@ def test_convolutions(rng, freeze):
     for _ in range(TRIALS):
         widths = rng.choices([1, 3, 8, 17], k=2)
         cases.append((rng.randint(1, 3), rng.choice([1, 1, 3]), *widths, *(rng.randint(1, n) for n in (3, 3, 2))))
+    for rank in (1, 2, 2, 3):  # groups that are many and narrow
+        cases.append((rank, rng.choice([16, 19]), *rng.choices([1, 2, 3, 4], k=2), *rng.choices([1, 2, 3], k=3)))
     for rank, groups, inputs, outputs, size, stride, dilation in cases:
         kind = getattr(torch.nn, f"Conv{rank}d")
         layer = kind(inputs * groups, outputs * groups, size, stride, rng.randint(0, 2), dilation, groups)

@@ -17,7 +17,7 @@ from drypoint.ir.kernels import (
     summed_in,
     widened,
 )
-from drypoint.ir.sizes import Shape, at_most, ceil_div, divide, hint, product, round_up
+from drypoint.ir.sizes import Shape, Size, at_most, ceil_div, divide, hint, product, round_up
 from drypoint.passes.lazy import Lazy, Program
 from drypoint.passes.tiling import Problem, choose_tiling, winograd_tiling
 
@@ -92,9 +92,9 @@ def conv(program: Program, x: Lazy, weight: Lazy, stride: Shape, dilation: Shape
     """Channels go innermost, in the input and in the result, and stay there for the ops that follow."""
     (count, _, *spatial), (filters, channels, *window) = x.shape, weight.shape
     rank = len(spatial)
-    depthwise = channels == 1 and filters == groups
-    x = program.unit_stride(x, 1).windows(tuple(window), stride, dilation)
-    weight = program.unit_stride(weight, 0) if depthwise else program.realise(weight.unwidened())
+    if _is_narrow(program, x, groups, channels, filters // groups):
+        return _narrow_conv(program, x, weight, stride, dilation, groups)
+    x, weight = program.unit_stride(x, 1).windows(tuple(window), stride, dilation), program.realise(weight.unwidened())
     positions = x.shape[2 : 2 + rank]
     space = (count, *positions, groups, filters // groups, *window, channels)
     a = x.view(space, lambda old: (old[0], *old[2 : 2 + rank], old[1] * channels, 0, *old[2 + rank :], old[1]))
@@ -108,13 +108,33 @@ def conv(program: Program, x: Lazy, weight: Lazy, stride: Shape, dilation: Shape
         1,
     )
     squares = product((count, *(ceil_div(size, 2) for size in positions)))
-    if depthwise:
-        result = _sum_of_products(program, a, b, rank + 1)
-    elif plain and (tiling := winograd_tiling(program.target, squares, filters, channels)):
+    if plain and (tiling := winograd_tiling(program.target, squares, filters, channels)):
         result = _emit(program, Problem(a, b, [], [0, 1, 2], [4], [5, 6, 7], 1), rank + 3, tiling)
     else:
         result = _contract(program, a, b, rank + 3, 1)
     return program.reshape(result, (count, *positions, filters)).permute((0, rank + 1, *range(1, rank + 1)))
+
+
+def _is_narrow(program: Program, x: Lazy, groups: int, channels: Size, filters: Size) -> bool:
+    """Whether a group, of so many channels and filters, is too small for a tile. Vectors then run across the groups."""
+    lanes = program.target.lanes(x.expr.dtype)
+    return channels == filters == 1 or (groups >= lanes and 2 * hint(filters) <= lanes and hint(channels) <= lanes)
+
+
+def _narrow_conv(program: Program, x: Lazy, weight: Lazy, stride: Shape, dilation: Shape, groups: int) -> Lazy:
+    def grouped(x: Lazy, axis: int) -> Lazy:
+        shape = layout.replaced(x.shape, axis, groups, x.shape[axis] // groups)
+        return program.unit_stride(program.reshape(x, shape), axis)
+
+    (filters, channels, *window), count, rank = weight.shape, x.shape[0], len(stride)
+    x, weight = grouped(x, 1).windows(tuple(window), stride, dilation), grouped(weight, 0)
+    *outer, breadth = positions = x.shape[3 : 3 + rank]
+    space = (count, *outer, filters // groups, breadth, groups, *window, channels)
+    a = x.view(space, lambda old: (old[0], *old[3 : 2 + rank], 0, old[2 + rank], old[1], *old[3 + rank :], old[2]))
+    b = weight.view(space, lambda old: (*[0] * rank, old[1], 0, old[0], *old[3:], old[2]))
+    result = program.reshape(_sum_of_products(program, a, b, rank + 1), space[: rank + 3])
+    result = result.permute((0, rank + 2, rank, *range(1, rank), rank + 1))
+    return program.reshape(result, (count, filters, *positions))
 
 
 def conv_weight(
