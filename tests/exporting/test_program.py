@@ -132,6 +132,21 @@ def test_wrong_inputs(args, message):
         program.module()(*args)
 
 
+def test_an_object_that_only_looks_the_same_is_called_another():
+    program = drypoint.export(lambda x, layer: layer(x), (torch.ones(2), nn.Tanh()))
+    with pytest.raises(drypoint.InputError, match=r"expected Tanh\(\).* but got another object"):
+        program.module()(torch.ones(2), nn.Tanh())
+
+
+def test_a_module_with_a_call_in_place_of_forward():
+    class Gap(nn.Module):
+        def __call__(self, prediction, target):
+            return prediction - target
+
+    program = drypoint.export(Gap(), (), {"prediction": torch.ones(2), "target": torch.zeros(2)})
+    assert_agrees(program, Gap(), (torch.randn(2), torch.randn(2)))
+
+
 def test_misuse_is_explained():
     program = drypoint.export(nn.Linear(4, 2), *rows(2))
     with pytest.raises(RuntimeError, match=r"\.module\(\)"):

@@ -6,11 +6,25 @@ from typing import Any
 import torch
 
 from drypoint.capture import torch_internals
+from drypoint.capture.numbers import node_of
 from drypoint.capture.python.tracer import rule
+from drypoint.capture.tensors import Recorded
+from drypoint.capture.torch_internals import TensorBase
 from drypoint.capture.torch_rules import operator_rule
 from drypoint.capture.torch_tracer import TorchTracer
 
 _MEAN, _TRAINING, _MOMENTUM = 3, 5, 6  # positions of arguments
+_aten = torch.ops.aten
+_FILLS: dict[str, tuple[Any, dict[str, Any]]] = {  # with the defaults of their numbers
+    "bernoulli_": (_aten.bernoulli_.float, {"p": 0.5}),
+    "normal_": (_aten.normal_.default, {"mean": 0, "std": 1}),
+    "uniform_": (_aten.uniform_.default, {"from": 0, "to": 1}),
+}
+
+
+def _record(t: TorchTracer, op: Any, *args: Any) -> Any:
+    """Past torch's bindings and autograd: the recorder itself takes any number."""
+    return torch_internals.without_mode(t.recorder.dispatch, op, args, {})
 
 
 @rule(torch.batch_norm)
@@ -27,9 +41,37 @@ def _batch_norm(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> 
     return result
 
 
+@rule(*(getattr(TensorBase, name) for name in _FILLS))
+def _fill(t: TorchTracer, function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`zero_` does what these would do to the tensor's version."""
+    op, names = _FILLS[function.__name__]
+    given = dict(zip(names, args)) | kwargs
+    numbers = all(name in names and issubclass(t.class_of(value), int | float) for name, value in given.items())
+    changing = any(type(value) is torch.SymFloat for value in given.values())
+    whole = len(given) == len(args) + len(kwargs) and type(x) in (torch.Tensor, Recorded)
+    if not (numbers and changing and whole and t.operate(lambda x: x.is_cpu and not x.requires_grad, x)):
+        return operator_rule(t, function, x, *args, **kwargs)
+    values = [value if node_of(value) else float(value) for value in (names | given).values()]
+    t.operate(lambda x: _record(t, op, x.zero_(), *values), x)
+    return x
+
+
+@rule(torch.normal)
+def _normal(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    given = dict(zip(("mean", "std", "size"), args)) | kwargs
+    mean, std = given.get("mean"), given.get("std")
+    if type(std) is torch.SymFloat and len(given) == len(args) + len(kwargs):
+        if given.keys() == {"mean", "std", "size"} and t.class_of(mean) in (int, float):
+            return _fill(t, TensorBase.normal_, t.operate(torch.empty, given["size"]), mean, std)
+        if given.keys() == {"mean", "std"} and t.class_of(mean) is torch.Tensor:
+            if t.operate(lambda x: x.is_cpu and x.dtype is torch.float32 and not x.requires_grad, mean):
+                return t.operate(lambda x: _record(t, _aten.normal.Tensor_float, x, std), mean)
+    return operator_rule(t, function, *args, **kwargs)
+
+
 @rule(torch.dropout, torch.dropout_, torch.feature_dropout, torch.feature_dropout_)
 def _dropout(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """On the CPU, it is a product with noise, for which the recorder itself takes any rate."""
+    """On the CPU, it is a product with noise."""
     if len(args) != 3 or kwargs or type(args[1]) is not torch.SymFloat:
         return operator_rule(t, function, *args, **kwargs)
     (x, rate, training), by_channel = args, "feature" in function.__name__
@@ -41,7 +83,7 @@ def _dropout(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any
 
     def run(x: torch.Tensor, keep: float) -> torch.Tensor:
         noise = x.new_empty(*x.shape[:2], *[1] * (x.dim() - 2)) if by_channel else torch.empty_like(x)
-        torch_internals.without_mode(t.recorder.dispatch, torch.ops.aten.bernoulli_.float, (noise, keep), {})
+        _record(t, _aten.bernoulli_.float, noise, keep)
         return x.mul_(noise.div_(keep)) if function.__name__.endswith("_") else x * noise.div_(keep)
 
     return t.operate(run, x, t.compute(operator.sub, 1, rate))

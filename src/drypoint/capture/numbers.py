@@ -195,12 +195,17 @@ class Numbers:
             return None
         return self.of_size(_ON_SIZES[function](*[x if isinstance(x, Sym) else int(x) for x in operands]))
 
+    def derived(self, function: Any, args: tuple[Any, ...]) -> Any:
+        known = self.tracer.known
+        sources = [self.source(x) if node_of(x) else known.get(id(x)) or Source("{0}", x) for x in args]
+        return self._before(function, args, sources)
+
     def _before(self, function: Any, args: tuple[Any, ...], sources: list[Any]) -> Any:
         key = (function, *[id(x) if type(x) is Source else repr(x) for x in sources])
         if key not in self._results:
             try:
                 result = function(*map(self.number, args))
-            except ArithmeticError:
+            except Exception:  # the program may catch it, so what caused it needs a guard
                 return function(*map(self.fixed, args))
             label = f"{function.__name__}({', '.join(f'{{{i}}}' for i in range(len(args)))})"
             template = f"{{{len(args)}}}{items(sources).template}"

@@ -14,8 +14,9 @@ import numpy as np
 import torch
 
 from drypoint.capture.python import kinds, protocols
-from drypoint.capture.python.sources import MISSING, Source, items
+from drypoint.capture.python.sources import MISSING, Source
 from drypoint.capture.python.tracer import FAMILIES, Rule, rule
+from drypoint.capture.python.world_rules import drawn
 from drypoint.capture.tensors import Cell, Unsupported
 from drypoint.capture.torch_rules import ARRAY_MAKERS
 from drypoint.capture.torch_tracer import TorchTracer
@@ -87,6 +88,8 @@ def _is_plain(value: Any) -> bool:
 
 def _on_constants(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     name = getattr(function, "__name__", "")
+    if any(map(t.is_early, args)) and (number := _on_changing_numbers(t, function, args, kwargs)) is not MISSING:
+        return number
     args, kwargs = t.inspected(args), t.inspected(kwargs)
     if not all(type(x) is np.ufunc or _is_plain(x) for x in (*args, *kwargs.values())):
         t.refuse(f"NumPy's {name} on other things than numbers and arrays")
@@ -104,6 +107,31 @@ def _on_constants(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -
     if any((owner := alive()) is not None and owner.tobytes() != data for alive, data, _ in _notes(t, _as_tensor)):
         t.refuse("changing a NumPy array that a tensor shares")
     return result
+
+
+def _on_changing_numbers(t: TorchTracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A schedule, such as `np.exp(-step / 50)` or `table[step]`, is worked out again before each call. Else MISSING."""
+    args = tuple([x if t.is_early(x) else t.inspected(x) for x in args])
+    if kwargs or not all(t.is_early(x) or _is_plain(x) for x in args):
+        return MISSING
+    args = tuple([x if t.is_early(x) else t.really(_private, x) for x in args])
+    strict = functools.partial(_strictly, function)
+    try:
+        sample = t.unwatched(lambda: strict(*map(t.numbers.number, args)))
+    except Exception:
+        return MISSING
+    if type(sample) not in kinds.VARYING:
+        return MISSING
+    _require_no_writes(t)
+    return t.derived(t.really(functools.update_wrapper, strict, function, ("__name__",), ()), *args)
+
+
+def _private(value: Any) -> Any:
+    """A copy that nothing can change."""
+    value = copy.deepcopy(value)
+    if type(value) is np.ndarray:
+        value.flags.writeable = False
+    return value
 
 
 def _strictly(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -183,22 +211,17 @@ def _catch_up(generator: Any, ahead: Any) -> None:
 
 def _draw(t: TorchTracer, function: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Guards draw from a copy of the generator, and an effect brings the original up to it."""
-    args, kwargs = t.inspected(args), t.inspected(kwargs)
-    if id(generator) not in t.known or not kinds.is_constant((*args, *kwargs.values())):
+    fixed, kwargs = t.inspected(tuple([x for x in args if not t.is_early(x)])), t.inspected(kwargs)
+    if id(generator) not in t.known or not kinds.is_constant((*fixed, *kwargs.values())):
         t.refuse(f"NumPy's {function.__name__} on a new generator, or on other things than numbers,")
     if (ahead := t.part(generator, _draw)) is MISSING:
         t.set_part(generator, _draw, ahead := t.really(copy.deepcopy, generator))
         t.register(ahead, Source("{1}({0})", t.known[id(generator)], copy.deepcopy, label="{0}"))
         t.effect(_catch_up, generator, ahead)
-    call = functools.partial(function, **kwargs)
-    source = Source("{0}({1}, *{2})", call, t.known[id(ahead)], items(args), label="a random number")
-    drawn = t.really(call, ahead, *args)
-    if type(drawn) not in (int, float, np.ndarray):
-        t.refuse(f"drawing a {type(drawn).__name__} from NumPy")
-    if type(drawn) is np.ndarray:
-        return t.learn(drawn, source)
-    t.guard("type({0}) is {1}", source, type(drawn))  # so that the draws are made in order
-    return t.variable(drawn, source)
+    found, source = drawn(t, functools.partial(function, **kwargs), ahead, args)
+    if type(found) not in (int, float, np.ndarray):
+        t.refuse(f"drawing a {type(found).__name__} from NumPy")
+    return t.learn(found, source) if type(found) is np.ndarray else t.variable(found, source)
 
 
 def _numpy_callable(function: Any) -> Rule | None:

@@ -196,7 +196,11 @@ def _subscript(t: TorchTracer, function: Any, x: Any, index: Any, *value: Any) -
         x, rest = _selected(x, parts)
         return function(x, rest, *numbers) if rest or numbers else x
 
-    return t.operate(run, x, index, *value)
+    def from_array(part: Any) -> Any:  # so that its contents may change from call to call
+        listed = type(part) in ARRAY_MAKERS and id(part) in t.known and t.field(part, "ndim")
+        return t.call(torch.from_numpy, part) if listed and t.field(part, "dtype") == "int64" else part
+
+    return t.operate(run, x, tuple(map(from_array, index)) if type(index) is tuple else from_array(index), *value)
 
 
 def _selected(x: Recorded, parts: list[Any]) -> tuple[Any, tuple[Any, ...]]:

@@ -380,6 +380,15 @@ class TorchTracer(Tracer):
         self.speculated = True
         return self.unwatched(self.numbers.of_source, number, source)
 
+    def is_early(self, value: Any) -> bool:
+        return self.numbers.early and bool(node_of(value)) and self.unwatched(self.numbers.source, value) is not None
+
+    def early_operand(self, value: Any) -> tuple[Any, Any]:
+        return self.unwatched(self.numbers.number, value), self.unwatched(self.numbers.source, value)
+
+    def derived(self, function: Any, *args: Any) -> Any:
+        return self.unwatched(self._located, self.numbers.derived, function, args)
+
     def class_of(self, value: Any) -> type:
         kind = type(value)
         if kind is Recorded:

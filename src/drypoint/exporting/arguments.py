@@ -11,8 +11,11 @@ from drypoint.ir import trees
 
 
 def signature_of(function: Any) -> inspect.Signature:
+    if isinstance(function, torch.nn.Module):  # one without a `forward` has a `__call__` of its own
+        lacking = getattr(function.forward, "__func__", None) is torch.nn.Module.forward
+        function = function.__call__ if lacking else function.forward
     try:
-        return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+        return inspect.signature(function)
     except (TypeError, ValueError):
         return inspect.signature(lambda *args, **kwargs: None)
 

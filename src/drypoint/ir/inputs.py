@@ -80,7 +80,8 @@ class InputChecker:
             if isinstance(arg, ConstantArgument):
                 if not same_constant(arg.value, leaf):
                     wanted = arg.value.text if isinstance(arg.value, Foreign) else repr(arg.value)
-                    raise InputError(f"{path}: expected {wanted}, which was fixed at export, but got {_brief(leaf)}")
+                    got = "another object that looks the same" if _brief(leaf) == wanted else _brief(leaf)
+                    raise InputError(f"{path}: expected {wanted}, which was fixed at export, but got {got}")
             elif isinstance(arg, SymIntArgument):
                 if isinstance(leaf, bool) or not hasattr(leaf, "__index__") or getattr(leaf, "shape", None):
                     raise InputError(f"{path}: expected an int, but got {_brief(leaf)}")

@@ -1,5 +1,7 @@
 """Rules for the methods of Python's containers: how much of the container each reads, and whether it changes it."""
 
+import itertools
+import operator
 import types
 from collections import OrderedDict, defaultdict, deque
 from typing import Any
@@ -10,8 +12,9 @@ from drypoint.capture.python.hooks import ARITHMETIC
 from drypoint.capture.python.sources import MISSING
 from drypoint.capture.python.tracer import FAMILIES, Rule, Tracer, rule
 
-# Method: what it reads (nothing, its `length`, one `entry`, each item if `open`, or everything if `deep`), whether it
-# changes the container, and the roles of its arguments. A method that is not listed is refused.
+# Method: what it reads (nothing, its `length`, one `entry`, each item if `open`, or everything if `deep`) or which
+# entries it replaces unread (`overwrite`, `merge`), whether it changes the container, and the roles of its arguments.
+# A method that is not listed is refused.
 _COMPARISONS = "__eq__ __ne__ __lt__ __le__ __gt__ __ge__ __repr__ __hash__"
 _ANY = {
     "__iter__ __reversed__ copy keys values items": ("open", False, "r"),
@@ -22,7 +25,7 @@ _MAPPING = {
     "get __contains__": ("entry", False, "r-"),
     "__setitem__": ("overwrite", True, "r-"),
     "__delitem__ pop setdefault": ("entry", True, "r-"),
-    "update __ior__ __init__": ("", True, "m"),
+    "update __ior__ __init__": ("merge", True, "m"),
     "popitem move_to_end": ("open", True, "r"),
     "__or__ __ror__": ("open", False, "m"),
 }
@@ -46,6 +49,7 @@ _SET = {
 }
 
 
+_BY_KEY = ("entry", "overwrite", "merge")
 _IN_ORDER = frozenset(("append", "extend", "__iadd__"))  # changes that leave the items that were there in place
 
 
@@ -64,7 +68,7 @@ def _method(access: str, changes: bool, roles: str) -> Rule:
             read = t.inspected(owner)
             if not changes:
                 return t.in_c(method, read, *positional, **named)
-        elif access:
+        elif access not in ("", "merge"):
             t.open(owner)
         if not known:
             return t.in_c(method, owner, *positional, **named)
@@ -76,7 +80,9 @@ def _method(access: str, changes: bool, roles: str) -> Rule:
         for i, (role, value) in enumerate(zip(uses.ljust(len(positional), uses[-1]), positional)):
             if role in "iem":
                 positional[i] = (dict if role == "m" else set if isinstance(value, set) else list)(value)
-        in_order = access in ("entry", "overwrite") or (name in _IN_ORDER and getattr(owner, "maxlen", None) is None)
+        for key in itertools.chain(*positional, named) if access == "merge" else ():
+            t.overwrite(owner, key)
+        in_order = access in _BY_KEY or (name in _IN_ORDER and getattr(owner, "maxlen", None) is None)
         shadow = t.changing(owner, scramble=not in_order)
         result = t.in_c(method, shadow, *positional, **named)
         if name == "sort":
@@ -121,6 +127,33 @@ declare(_SET, set, frozenset)
 rule(*(cls.__new__ for cls in (dict, list, set, deque)), types.SimpleNamespace.__init__)(pure("-"))
 rule(tuple.__new__, frozenset.__new__)(pure("-i"))
 rule(defaultdict.__init__)(_method("", True, "-m"))
+
+
+_plain_item, _plain_get = _method(*_SEQUENCE["__getitem__"]), _method(*_MAPPING["get __contains__"])
+
+
+@rule(dict.get)
+def _get(t: Tracer, method: Any, owner: Any, /, *args: Any) -> Any:
+    """A counter that is none of a few milestones is not fixed."""
+    if len(args) in (1, 2) and t.is_among_few(args[0], owner) and not t.contains(args[0], owner):
+        return (*args, None)[1]
+    return _plain_get(t, method, owner, *args)
+
+
+@rule(list.__getitem__, tuple.__getitem__)
+def _get_item(t: Tracer, method: Any, owner: Any, index: Any) -> Any:
+    """A counter may index a table, and the tail of a growing list may be read, with neither fixed."""
+    outside = type(owner) is list and id(owner) in t.known and t.guarding
+    if t.is_early(index) and t.class_of(index) is int:
+        if (outside and id(owner) not in t.dirty) or kinds.is_constant(owner):
+            try:
+                return t.derived(operator.getitem, owner, index)
+            except IndexError:  # which depends on the length, so that needs its guard
+                return _plain_item(t, method, owner, index)
+    elif outside and type(index) is slice and type(index.start) is int and index.stop is index.step is None:
+        if index.start < 0 and t.truth(t.call(operator.ge, t.call(len, owner), -index.start)):
+            return [_plain_item(t, method, owner, position) for position in range(index.start, 0)]
+    return _plain_item(t, method, owner, index)
 
 
 @rule(dict.__getitem__)

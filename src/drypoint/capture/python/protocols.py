@@ -225,13 +225,15 @@ class Protocols(Attributes):
     def contains(self, item: Any, container: Any) -> bool:
         if type(container) is dict and type(item) is str:  # a short cut: Module.__getattr__ does little else
             return self.item(container, item) is not MISSING
+        if type(container) is range and self.is_early(item):
+            return self.derived(operator.contains, container, item)
         method = self.special(container, "__contains__")
-        one_by_one = type(container) in (list, *kinds.TUPLES) or self._is_among_few(item, container)
+        one_by_one = type(container) in (list, *kinds.TUPLES) or self.is_among_few(item, container)
         if method is not MISSING and not one_by_one:
             return self.truth(self.call(method, item))
         return any(self._matches(other, item) for other in self.iterable(container))
 
-    def _is_among_few(self, item: Any, container: Any) -> bool:
+    def is_among_few(self, item: Any, container: Any) -> bool:
         """Whether `item` is a counter, which hashing would fix, and is better compared with each of some integers."""
         if type(item) not in UNKNOWNS or self.class_of(item) is not int or not isinstance(container, dict | set):
             return False

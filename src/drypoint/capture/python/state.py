@@ -76,6 +76,7 @@ class State:
         self._shadows: dict[int, Any] = {}
         self._parts: dict[tuple[int, Any], Any] = {}  # what cells, slots and lengths hold now
         self._scrambled: set[int] = set()  # containers in which an unread item may no longer be where it was
+        self._edits: dict[int, list[Any]] = defaultdict(list)  # the effects on each list or deque
         self._compared: set[int] = set()
         self._written: set[type] = set()
 
@@ -85,6 +86,18 @@ class State:
 
     def variable(self, number: int | float, source: Source) -> Any:
         """The stand-in for a number that `varies`."""
+        raise NotImplementedError
+
+    def is_early(self, value: Any) -> bool:
+        """Whether it is a stand-in for a number that guards can work out."""
+        return False
+
+    def early_operand(self, value: Any) -> tuple[Any, Any]:
+        """For one that `is_early`: what it is in this call, and how a guard names it."""
+        raise NotImplementedError
+
+    def derived(self, function: Any, *args: Any) -> Any:
+        """`function(*args)`, which guards work out too. The arguments are constants, known objects, or `is_early`."""
         raise NotImplementedError
 
     def class_of(self, value: Any) -> type:
@@ -435,17 +448,30 @@ class State:
             for key in keys:
                 self._entry(container, key, key)
             return self.shadow(container)
+        if base is list or base is deque:
+            return self._open_sequence(container, keys, listed)
         for position, key in enumerate(keys):
-            place = Source("{0}[{1}]", listed, position)
-            if base is list or base is deque:
-                self._learn_item(container, position, key, place)
-                continue
-            self.learn(key, place)
+            self.learn(key, place := Source("{0}[{1}]", listed, position))
             if issubclass(base, dict) and self.first(container, (key,)):
                 entry = Source("dict.get({0}, {1})", source, place, label="{0}[{1}]")
                 self._learn_item(container, key, dict.get(container, key), entry)
         # A copy of a set may be in another order, so a set has a shadow only once it is changed.
         return self.now(container) if base in (set, frozenset) else self.shadow(container)
+
+    def _open_sequence(self, sequence: Any, old: list[Any], listed: Source) -> Any:
+        """If its items have moved, the changes so far are made again, with the stand-ins in their first places."""
+        shadow, places = self.shadow(sequence), [Source("{0}[{1}]", listed, i) for i in range(len(old))]
+        if id(sequence) not in self._scrambled:
+            for position, (value, place) in enumerate(zip(old, places)):
+                self._learn_item(sequence, position, value, place)
+            return shadow
+        new = [self.learn(value, place, True) for value, place in zip(old, places)]
+        if any(a is not b for a, b in zip(old, new)):
+            shadow.clear()
+            shadow.extend(new)
+            for method, args, kwargs in self._edits[id(sequence)]:
+                method(shadow, *args, **kwargs)
+        return shadow
 
     def compare(self, value: Any) -> None:
         """The call depends on which object `value` is."""
@@ -455,6 +481,8 @@ class State:
         """In eager, `function(owner, *args, **kwargs)` would now change the known object `owner`."""
         self._written.add(type(owner))
         self.effects.append((function, (owner, *args), kwargs))
+        if getattr(function, "__objclass__", None) in (list, deque):
+            self._edits[id(owner)].append((function, args, kwargs))
 
     def guard_identities(self) -> None:
         """Objects that were distinct must stay so, if they were compared or could stand in for a changed one."""

@@ -124,11 +124,27 @@ def _draw(t: Tracer, function: Any, generator: Any, *args: Any) -> Any:
         t.set_part(generator, _draw, copy := t.really(_copy_generator, generator))
         t.register(copy, Source("{1}({0})", t.known[id(generator)], _copy_generator, label="{0}"))
         t.effect(_catch_up, generator, copy)
-    args = t.inspected(args)
-    source = Source("{0}({1}, *{2})", function, t.known[id(copy)], items(args), label="a random number")
-    number = t.really(function, copy, *args)
-    t.guard("type({0}) is {1}", source, type(number))  # so that the draws are made in order
-    return t.variable(number, source)
+    return t.variable(*drawn(t, function, copy, args))
+
+
+def drawn(t: Tracer, function: Any, generator: Any, args: tuple[Any, ...]) -> tuple[Any, Source]:
+    """One draw from a generator's copy, and its source. Its bounds may change, as a replay buffer's length does."""
+    pairs = [t.early_operand(x) if t.is_early(x) else (t.inspected(x),) * 2 for x in args]
+    try:
+        found = t.really(function, generator, *[value for value, _ in pairs])
+    except Exception:
+        t.inspected(args)  # the program may catch it
+        raise
+    operands = items([operand for _, operand in pairs])
+    source = Source("{0}({1}, *{2})", function, t.known[id(generator)], operands, label="a random number")
+    t.guard("type({0}) is {1}", source, type(found))  # so that the draws are made in order
+    return found, source
+
+
+@rule(random.Random.betavariate, random.Random.gammavariate, random.Random.vonmisesvariate)
+def _draw_by_rejection(t: Tracer, function: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """As one draw: each path through its loop would otherwise be a variant."""
+    return _draw(t, functools.partial(function, **t.inspected(kwargs)), generator, *args)
 
 
 def is_output(function: Any) -> bool:
