@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -31,6 +32,32 @@ def test_derived_dims(make):
     program = assert_exports(function, *cases, dynamic_shapes=[[half], {0: 2 * half + 1}])
     with pytest.raises(drypoint.InputError, match=r"y.shape\[0\]: expected 7"):
         program.module()(torch.ones(3), torch.ones(8))
+
+
+def padded(x, length):
+    return nn.functional.pad(x, (0, 0, 0, length - len(x))).view(-1, 3, 4)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: padded(x, math.ceil(len(x) / 3) * 3),
+        lambda x: padded(x, int(np.ceil(float(len(x)) / 3.0)) * 3) / np.sqrt(len(x)),
+        lambda x: x[: int(len(x) * 0.75)],
+        lambda x: x.sum() + torch.arange(math.floor((len(x) + 2 - 3) / 7 + 1)),
+        lambda x: x * int((5 - len(x)) / 3),
+        lambda x: x * math.floor(len(x) / 49 * 49) * int(len(x) * 0.29),  # rounded twice, so no fraction will do
+        lambda x: x * torch.linspace(-1, 1, len(x))[:, None],
+        lambda x: nn.functional.one_hot(x.argmax(0), len(x)),
+    ],
+)
+def test_sizes_that_pass_through_floats_or_plain_integers(function):
+    assert_exports(function, *rows(9, 1, 2, 4, 8, 12, 27, 100), dynamic_shapes=ROWS)
+
+
+@pytest.mark.parametrize("size", [Dim("rows", min=2), 2 * Dim("half", min=1)])
+def test_a_symbolic_axis_is_cut_in_two(size):
+    assert_exports(lambda x: x.chunk(2), *rows(6, 2, 14), dynamic_shapes=({0: size},))
 
 
 @pytest.mark.parametrize("kind", [Dim, torch.export.Dim])

@@ -47,6 +47,21 @@ def test_programs_on_sizes(wrap, name):
         yield fast(x), x
 
 
+@like_eager(recordings=3)
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda x: {"scale_factor": 2},
+        lambda x: {"scale_factor": (1.5, 0.75), "mode": "bilinear", "antialias": True},
+        lambda x: {"size": (x.shape[2] + 3, 5), "mode": "bicubic", "align_corners": True},
+    ],
+)
+def test_gradients_of_resampling_hold_for_any_size(wrap, options):
+    fast = wrap(lambda x: torch.autograd.grad(F.interpolate(x, **options(x)).square().sum(), x))
+    for size in range(4, 11):
+        yield fast(torch.randn(2, 3, size, 2 * size + 1, requires_grad=True))
+
+
 @like_eager(recordings=2)
 @pytest.mark.parametrize("part", [lambda x: x[:, -2:], lambda x: x[:, :-3], lambda x: x[:1, -1:]])
 def test_a_slice_of_a_growing_tensor(wrap, part):

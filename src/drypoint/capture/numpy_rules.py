@@ -6,6 +6,7 @@ copy. If it only becomes a tensor, it is an input of the graph like any other.
 
 import copy
 import functools
+import math
 import sys
 import weakref
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from drypoint.capture.numbers import node_of
 from drypoint.capture.python import kinds, protocols
 from drypoint.capture.python.sources import MISSING, Source
 from drypoint.capture.python.tracer import FAMILIES, Rule, rule
@@ -30,6 +32,7 @@ _IMPURE = frozenset(
     resize setflags at nditer nested_iters shares_memory may_share_memory array2string array_repr array_str
     __repr__ __str__ __format__ __setstate__ __dlpack__ __buffer__ __getattribute__ __setattr__ __delattr__""".split()
 )
+_IN_MATH: dict[Any, Any] = {np.ceil: math.ceil, np.floor: math.floor, np.sqrt: math.sqrt}  # for a program's sizes
 _NOT_DRAWS = frozenset("seed shuffle set_state get_state spawn permuted".split())
 
 kinds.PINNED.add(_DISPATCHER)
@@ -90,6 +93,9 @@ def _on_constants(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -
     name = getattr(function, "__name__", "")
     if any(map(t.is_early, args)) and (number := _on_changing_numbers(t, function, args, kwargs)) is not MISSING:
         return number
+    if not t.numbers.early and function in _IN_MATH and len(args) == 1 and node_of(args[0]) and not kwargs:
+        if t.class_of(args[0]) is float or function is np.sqrt:
+            return t.compute(float, t.compute(_IN_MATH[function], args[0]))
     args, kwargs = t.inspected(args), t.inspected(kwargs)
     if not all(type(x) is np.ufunc or _is_plain(x) for x in (*args, *kwargs.values())):
         t.refuse(f"NumPy's {name} on other things than numbers and arrays")

@@ -100,7 +100,8 @@ def _with_levels_checked(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _for_any_sizes(stand_in: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    symbolic = any(node_of(size) for x in tensors_in([*args, *kwargs.values()]) for size in x.shape)
+    operands = flatten([*args, *kwargs.values()])
+    symbolic = any(node_of(size) for x in operands for size in (x.shape if isinstance(x, torch.Tensor) else [x]))
     if symbolic and "out" not in kwargs and not torch.is_autocast_enabled("cpu"):
         if (result := stand_in(*args, **kwargs)) is not NotImplemented:
             return result

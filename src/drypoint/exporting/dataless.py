@@ -18,7 +18,7 @@ from drypoint._errors import CaptureError
 from drypoint.capture import probes, torch_internals
 from drypoint.capture.calls import Call
 from drypoint.capture.inputs import History
-from drypoint.capture.numbers import Deferred, Numbers, node_of
+from drypoint.capture.numbers import Deferred, node_of
 from drypoint.capture.probes import Probe
 from drypoint.capture.python import kinds
 from drypoint.capture.python.hooks import INERT, active
@@ -26,10 +26,10 @@ from drypoint.capture.python.sources import Source
 from drypoint.capture.python.state import user_frame
 from drypoint.capture.recording import Refused
 from drypoint.capture.symbols import LIMIT, Knowledge
-from drypoint.capture.symnodes import COMPARISONS
 from drypoint.capture.tensors import Recorded, Window
 from drypoint.capture.texts import Frozen
 from drypoint.capture.torch_tracer import TorchTracer
+from drypoint.exporting.arithmetic import LateNumbers
 from drypoint.exporting.paths import Failure
 from drypoint.ir import control, sizes
 from drypoint.ir import pointwise as pw
@@ -38,17 +38,6 @@ from drypoint.ir.graph import Graph, Location, Value, cursor, scalar
 _OPTIMIZERS = os.path.dirname(torch.optim.__file__) + os.sep
 _SYMBOLIC = re.compile("symbolic|Sym[A-Z]")  # in the errors of operators that take only plain numbers
 _ADVICE = "write it with torch's operators, move it out of the exported code, or make it a custom operator."
-
-
-class _LateNumbers(Numbers):
-    early = False
-
-    def compute(self, function: Any, *args: Any) -> Any:
-        """Integers that are compared become sizes, so that what the comparison shows is known later on."""
-        if function in COMPARISONS and all(self.tracer.class_of(x) is int for x in args):
-            if cursor.graph is self.tracer.graph and all(node_of(x) or abs(x) < LIMIT for x in args):
-                args = tuple([self.of_size(self.as_size(x)) for x in args])
-        return super().compute(function, *args)
 
 
 def _is_exporting(t: TorchTracer) -> bool:
@@ -85,7 +74,7 @@ class DatalessTracer(TorchTracer):
 
     def __init__(self, graph: Graph, knowledge: Knowledge) -> None:
         super().__init__(graph, knowledge, History(), False)
-        self.numbers = _LateNumbers(self)
+        self.numbers = LateNumbers(self)
         self.computing = False  # whether it is Python that asks about numbers, and not an operator
         self._blind_guess = False
         self.probed: Exception | None = None  # what one of torch's real kernels has raised

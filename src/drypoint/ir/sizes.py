@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 FUNCTIONS: dict[str, Callable[[int, int], int]] = {"//": operator.floordiv, "%": operator.mod, "min": min, "max": max}
+EXACT_DENOMINATOR = 1 << 10  # a size times a float whose denominator is no larger is exact
 
 _remembered = functools.lru_cache(maxsize=1 << 14)  # a model repeats a few sizes very many times
 

@@ -149,6 +149,11 @@ def test_ctc_loss_and_its_gradient(flat):
     assert_same_gradients(Loss(), torch.randn(7, 4, 4, requires_grad=True), targets, times, lengths)
 
 
+def test_ctc_loss_with_its_lengths_in_lists():
+    targets = torch.tensor([[1, 1, 2], [3, 2, 3]])
+    assert_compiles(lambda x: F.ctc_loss(x.log_softmax(2), targets, [7, 5], (3, 2)), torch.randn(7, 2, 4))
+
+
 def test_grouped_products_and_their_gradients():
     class Experts(nn.Module):
         def __init__(self):

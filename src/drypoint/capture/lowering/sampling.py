@@ -32,10 +32,9 @@ from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import FLOATS, DType
 from drypoint.ir.graph import Value
 from drypoint.ir.pointwise import where
-from drypoint.ir.sizes import Size, ceil_div, divide, maximum
+from drypoint.ir.sizes import EXACT_DENOMINATOR, Size, ceil_div, divide, maximum
 
 Tap = tuple[Value, Any]  # positions in the source, which `gather` clamps, and their weights (None: 1)
-_MAX_EXACT_DENOMINATOR = 1 << 10  # a size times such a fraction is exact in a double
 SHARPNESS, _SMOOTHING_SHARPNESS = -0.75, -0.5  # of the cubic kernel
 
 
@@ -105,7 +104,7 @@ def _smoothed(radius: int, source: Size, target: Size, scale: Any, corners: bool
 
 def _scaled_size(size: Size, scale: float) -> Size:
     exact = Fraction(scale)
-    if exact.denominator <= _MAX_EXACT_DENOMINATOR:
+    if exact.denominator <= EXACT_DENOMINATOR:
         return size * exact.numerator // exact.denominator
     return int(fixed(size) * scale)
 

@@ -30,7 +30,7 @@ from drypoint.ir import ops
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Value
 from drypoint.ir.pointwise import where
-from drypoint.ir.sizes import Shape, Size, at_most, ceil_div, maximum, minimum, product
+from drypoint.ir.sizes import Shape, Size, at_most, ceil_div, hint, maximum, minimum, product
 from drypoint.ir.strides import dense, pick, replaced
 
 _ENDLESS = 1 << 62  # Python's `x[1:]` arrives with the largest integer for an end
@@ -136,12 +136,19 @@ def _narrow(x: Value, dim: int, start: Any, length: Size) -> Value:
 lowers("unbind")(lambda x, dim=0: [select(x, dim, index) for index in range(fixed(x.shape[axis_of(x, dim)]))])
 
 
+def _parts(total: Size, size: Size) -> int:
+    """How many it takes. Halves are two whatever the total, which bounds show and a quotient of symbols does not."""
+    count = hint(ceil_div(total, size))
+    bounded = is_at_most((count - 1) * size + 1, total) and is_at_most(total, count * size)
+    return count if bounded else fixed(ceil_div(total, size))
+
+
 @lowers("split split_with_sizes unsafe_split unsafe_split_with_sizes")
 def _split(x: Value, sizes: Any, dim: int = 0) -> list[Value]:
     axis = axis_of(x, dim)
     total = x.shape[axis]
     if not isinstance(sizes, list | tuple):
-        whole = 0 if is_at_most(total, sizes) else fixed(ceil_div(total, sizes)) - 1
+        whole = 0 if is_at_most(total, sizes) else _parts(total, sizes) - 1
         sizes = [sizes] * whole + [total - sizes * whole]
     for size in sizes:
         assume_at_most(0, size)

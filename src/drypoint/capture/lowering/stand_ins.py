@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from drypoint.capture.lowering.composites import require
+from drypoint.ir.sizes import EXACT_DENOMINATOR
+
 
 def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
     if dim is None:
@@ -55,9 +58,42 @@ def _plain_cell(activation: Callable[[Tensor], Tensor], x: Tensor, hidden: Tenso
     return activation(torch.add(*_projections(x, hidden, *weights)))
 
 
+def _one_hot(input: Tensor, num_classes: int = -1) -> Any:
+    if type(num_classes) is not torch.SymInt or num_classes < 1 or input.dtype is not torch.int64:
+        return NotImplemented
+    require(((input >= 0) & (input < num_classes)).all(), "a class is out of range")
+    return (input.unsqueeze(-1) == torch.arange(num_classes, device=input.device)).long().contiguous()
+
+
+def _upsample(name: str, x: Tensor, shape: Any = None, *options: Any) -> Any:
+    """The form that `interpolate` calls, which ends with a list of scales or None."""
+    if len(options) != 2 - ("nearest" in name) or not isinstance(scales := options[-1], list | tuple | None):
+        return NotImplemented
+    if not (x.requires_grad and torch.is_grad_enabled()):  # then it is recorded whole, below autograd
+        return NotImplemented
+    if (shape is None) == (scales is None) or len(shape or scales or ()) != x.dim() - 2:
+        return NotImplemented
+    if scales is not None:
+        scales = [float(scale) for scale in scales]
+        shape = [_scaled(size, scale) for size, scale in zip(x.shape[2:], scales)]
+    return getattr(torch.ops.aten, name).default(x, shape, *options[:-1], *(scales or ()))
+
+
+def _scaled(size: int, scale: float) -> int:
+    numerator, denominator = scale.as_integer_ratio()
+    return size * numerator // denominator if denominator <= EXACT_DENOMINATOR else int(int(size) * scale)
+
+
+_UPSAMPLES = (
+    *(f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),
+    *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
+    *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
+)
 STAND_INS: dict[str, Callable[..., Any]] = {
     "take_along_dim": _take_along_dim,
     "kron": _kron,
+    "one_hot": _one_hot,
+    **{name: functools.partial(_upsample, name) for name in _UPSAMPLES},
     "lstm_cell": _lstm_cell,
     "gru_cell": _gru_cell,
     "rnn_tanh_cell": functools.partial(_plain_cell, torch.tanh),

@@ -1,4 +1,4 @@
-"""Rules for operators that take only plain floats, where programs change those at each step."""
+"""Rules for operators that take only plain numbers, where programs change those from call to call."""
 
 import operator
 from typing import Any
@@ -22,9 +22,9 @@ _FILLS: dict[str, tuple[Any, dict[str, Any]]] = {  # with the defaults of their 
 }
 
 
-def _record(t: TorchTracer, op: Any, *args: Any) -> Any:
+def _record(t: TorchTracer, op: Any, *args: Any, **kwargs: Any) -> Any:
     """Past torch's bindings and autograd: the recorder itself takes any number."""
-    return torch_internals.without_mode(t.recorder.dispatch, op, args, {})
+    return torch_internals.without_mode(t.recorder.dispatch, op, args, kwargs)
 
 
 @rule(torch.batch_norm)
@@ -66,6 +66,28 @@ def _normal(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if given.keys() == {"mean", "std"} and t.class_of(mean) is torch.Tensor:
             if t.operate(lambda x: x.is_cpu and x.dtype is torch.float32 and not x.requires_grad, mean):
                 return t.operate(lambda x: _record(t, _aten.normal.Tensor_float, x, std), mean)
+    return operator_rule(t, function, *args, **kwargs)
+
+
+@rule(torch.linspace)
+def _linspace(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    given = dict(zip(("start", "end", "steps"), args)) | kwargs
+    complete = len(given) == len(args) + len(kwargs)
+    start, end, steps, dtype, device = (given.pop(name, None) for name in ("start", "end", "steps", "dtype", "device"))
+    plain = complete and not given and all(t.class_of(x) in (int, float) for x in (start, end))
+    if not plain or type(steps) is not torch.SymInt:
+        return operator_rule(t, function, *args, **kwargs)
+    like = t.operate(function, 0, 1, 2, dtype=dtype, device=device)
+    if not t.operate(lambda like: like.is_cpu and like.is_floating_point(), like):
+        return operator_rule(t, function, *args, **kwargs)
+    return t.operate(lambda like: _record(t, _aten.linspace.default, start, end, steps, dtype=like.dtype), like)
+
+
+@rule(torch.ctc_loss)
+def _ctc_loss(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Given lengths in lists, its C++ would write into a tensor of its own without dispatching."""
+    if all(type(x) in (list, tuple, torch.Size) for x in args[2:4]):
+        args = (*args[:2], *[t.call(torch.tensor, lengths) for lengths in args[2:4]], *args[4:])
     return operator_rule(t, function, *args, **kwargs)
 
 
