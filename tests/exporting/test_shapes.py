@@ -44,6 +44,8 @@ def padded(x, length):
         lambda x: padded(x, math.ceil(len(x) / 3) * 3),
         lambda x: padded(x, int(np.ceil(float(len(x)) / 3.0)) * 3) / np.sqrt(len(x)),
         lambda x: x[: int(len(x) * 0.75)],
+        lambda x: x[: round(len(x) / 2)],
+        lambda x: x.view(int(np.prod(x.shape))),
         lambda x: x.sum() + torch.arange(math.floor((len(x) + 2 - 3) / 7 + 1)),
         lambda x: x * int((5 - len(x)) / 3),
         lambda x: x * math.floor(len(x) / 49 * 49) * int(len(x) * 0.29),  # rounded twice, so no fraction will do
@@ -52,7 +54,7 @@ def padded(x, length):
     ],
 )
 def test_sizes_that_pass_through_floats_or_plain_integers(function):
-    assert_exports(function, *rows(9, 1, 2, 4, 8, 12, 27, 100), dynamic_shapes=ROWS)
+    assert_exports(function, *rows(9, 1, 2, 3, 4, 8, 12, 27, 100), dynamic_shapes=ROWS)
 
 
 @pytest.mark.parametrize("size", [Dim("rows", min=2), 2 * Dim("half", min=1)])

@@ -49,15 +49,18 @@ def test_programs_on_sizes(wrap, name):
 
 @like_eager(recordings=3)
 @pytest.mark.parametrize(
-    "options",
+    "resample",
     [
-        lambda x: {"scale_factor": 2},
-        lambda x: {"scale_factor": (1.5, 0.75), "mode": "bilinear", "antialias": True},
-        lambda x: {"size": (x.shape[2] + 3, 5), "mode": "bicubic", "align_corners": True},
+        lambda x: F.interpolate(x, scale_factor=2),
+        lambda x: F.interpolate(x, scale_factor=(1.3, 0.75), mode="bilinear", antialias=True),
+        lambda x: F.interpolate(x, (x.shape[2] + 3, 5), mode="bicubic", align_corners=True),
+        lambda x: F.avg_pool2d(x, x.shape[2:]),
+        lambda x: F.avg_pool2d(x, kernel_size=(x.shape[2], 1), stride=1),
+        lambda x: F.max_pool1d(x[0].floor() + x[0] * 0, x.shape[3]),
     ],
 )
-def test_gradients_of_resampling_hold_for_any_size(wrap, options):
-    fast = wrap(lambda x: torch.autograd.grad(F.interpolate(x, **options(x)).square().sum(), x))
+def test_resampling_and_its_gradient_hold_for_any_size(wrap, resample):
+    fast = wrap(lambda x: ((y := resample(x)).detach(), torch.autograd.grad(y.exp().sum(), x)))
     for size in range(4, 11):
         yield fast(torch.randn(2, 3, size, 2 * size + 1, requires_grad=True))
 

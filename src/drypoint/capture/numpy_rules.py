@@ -32,7 +32,6 @@ _IMPURE = frozenset(
     resize setflags at nditer nested_iters shares_memory may_share_memory array2string array_repr array_str
     __repr__ __str__ __format__ __setstate__ __dlpack__ __buffer__ __getattribute__ __setattr__ __delattr__""".split()
 )
-_IN_MATH: dict[Any, Any] = {np.ceil: math.ceil, np.floor: math.floor, np.sqrt: math.sqrt}  # for a program's sizes
 _NOT_DRAWS = frozenset("seed shuffle set_state get_state spawn permuted".split())
 
 kinds.PINNED.add(_DISPATCHER)
@@ -93,9 +92,8 @@ def _on_constants(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -
     name = getattr(function, "__name__", "")
     if any(map(t.is_early, args)) and (number := _on_changing_numbers(t, function, args, kwargs)) is not MISSING:
         return number
-    if not t.numbers.early and function in _IN_MATH and len(args) == 1 and node_of(args[0]) and not kwargs:
-        if t.class_of(args[0]) is float or function is np.sqrt:
-            return t.compute(float, t.compute(_IN_MATH[function], args[0]))
+    if not (t.numbers.early or kwargs) and len(args) == 1 and (number := _on_sizes(t, function, *args)) is not MISSING:
+        return number
     args, kwargs = t.inspected(args), t.inspected(kwargs)
     if not all(type(x) is np.ufunc or _is_plain(x) for x in (*args, *kwargs.values())):
         t.refuse(f"NumPy's {name} on other things than numbers and arrays")
@@ -130,6 +128,17 @@ def _on_changing_numbers(t: TorchTracer, function: Any, args: tuple[Any, ...], k
         return MISSING
     _require_no_writes(t)
     return t.derived(t.really(functools.update_wrapper, strict, function, ("__name__",), ()), *args)
+
+
+def _on_sizes(t: TorchTracer, function: Any, x: Any) -> Any:
+    """An exported program has no NumPy to call, and gets Python's numbers in the place of NumPy's. Else MISSING."""
+    if function is np.prod and type(x) in (list, *kinds.TUPLES):
+        factors = list(t.iterable(x))
+        if any(map(node_of, factors)) and all(t.class_of(factor) is int for factor in factors):
+            return t.call(math.prod, factors)
+    elif node_of(x) and (function is np.sqrt or (function in (np.ceil, np.floor) and t.class_of(x) is float)):
+        return t.compute(float, t.compute(getattr(math, function.__name__), x))
+    return MISSING
 
 
 def _private(value: Any) -> Any:

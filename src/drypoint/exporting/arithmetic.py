@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from drypoint.capture.numbers import Numbers, node_of
@@ -24,15 +25,22 @@ class _Ratio(NamedTuple):
         return self.bottom.bit_count() == 1
 
 
-def _floor(x: _Ratio) -> Size:
-    return x.top // x.bottom
-
-
 def _truncated(x: _Ratio) -> Size:
     return sizes.maximum(x.top, 0) // x.bottom - sizes.maximum(-x.top, 0) // x.bottom
 
 
-_ROUNDINGS = {math.floor: _floor, math.ceil: lambda x: sizes.ceil_div(*x), int: _truncated, math.trunc: _truncated}
+def _to_even(x: _Ratio) -> Size:
+    raised, unit = 2 * x.top + x.bottom, 2 * x.bottom
+    return raised // unit - raised // unit % 2 * (1 - sizes.minimum(raised % unit, 1))
+
+
+_ROUNDINGS: dict[Any, Callable[[_Ratio], Size]] = {
+    math.floor: lambda x: x.top // x.bottom,
+    math.ceil: lambda x: sizes.ceil_div(*x),
+    math.trunc: _truncated,
+    int: _truncated,
+    round: _to_even,
+}
 
 
 def _combined(function: Any, a: _Ratio, b: _Ratio) -> _Ratio | None:

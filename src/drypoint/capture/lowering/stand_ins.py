@@ -12,7 +12,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from drypoint.capture.lowering.composites import require
+from drypoint.capture.numbers import node_of
 from drypoint.ir.sizes import EXACT_DENOMINATOR
+
+_POOL_OPTIONS = {
+    "avg": ("padding", "ceil_mode", "count_include_pad", "divisor_override"),
+    "max": ("padding", "dilation", "ceil_mode"),
+}
 
 
 def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
@@ -69,8 +75,6 @@ def _upsample(name: str, x: Tensor, shape: Any = None, *options: Any) -> Any:
     """The form that `interpolate` calls, which ends with a list of scales or None."""
     if len(options) != 2 - ("nearest" in name) or not isinstance(scales := options[-1], list | tuple | None):
         return NotImplemented
-    if not (x.requires_grad and torch.is_grad_enabled()):  # then it is recorded whole, below autograd
-        return NotImplemented
     if (shape is None) == (scales is None) or len(shape or scales or ()) != x.dim() - 2:
         return NotImplemented
     if scales is not None:
@@ -81,7 +85,34 @@ def _upsample(name: str, x: Tensor, shape: Any = None, *options: Any) -> Any:
 
 def _scaled(size: int, scale: float) -> int:
     numerator, denominator = scale.as_integer_ratio()
-    return size * numerator // denominator if denominator <= EXACT_DENOMINATOR else int(int(size) * scale)
+    if denominator <= EXACT_DENOMINATOR:
+        return size * numerator // denominator
+    return torch.sym_int(size * scale) if (node := node_of(size)) and node.numbers.early else int(int(size) * scale)
+
+
+def _pool(kind: str, rank: int, input: Tensor, kernel_size: Any, stride: Any = None, *rest: Any, **more: Any) -> Any:
+    """A window as large as the input along some axes, and of one element along the others, is an adaptive one."""
+    window, steps = (
+        list(x) if isinstance(x, list | tuple) else [x] * rank for x in (kernel_size, () if stride is None else stride)
+    )
+    options = dict(zip(_POOL_OPTIONS[kind], rest)) | more
+    plain = _all_are(options.get("padding", 0), 0) and _all_are(options.get("dilation", 1), 1)
+    plain = plain and options.get("divisor_override") is None and options.keys() <= {*_POOL_OPTIONS[kind]}
+    if not plain or len(window) != rank or input.dim() - rank not in (1, 2) or torch.SymInt not in map(type, window):
+        return NotImplemented
+    shape, steps = [], steps or window
+    for size, length, step in zip(input.shape[-rank:], window, steps * rank):
+        if length == size and size > 0 and step > 0:
+            shape.append(1)
+        elif type(length) is int and length == step == 1:
+            shape.append(size)
+        else:
+            return NotImplemented
+    return getattr(functional, f"adaptive_{kind}_pool{rank}d")(input, shape)
+
+
+def _all_are(numbers: Any, wanted: int) -> bool:
+    return all(number == wanted for number in (numbers if isinstance(numbers, list | tuple) else [numbers]))
 
 
 _UPSAMPLES = (
@@ -93,6 +124,7 @@ STAND_INS: dict[str, Callable[..., Any]] = {
     "take_along_dim": _take_along_dim,
     "kron": _kron,
     "one_hot": _one_hot,
+    **{f"{kind}_pool{n}d": functools.partial(_pool, kind, n) for kind in ("avg", "max") for n in (1, 2, 3)},
     **{name: functools.partial(_upsample, name) for name in _UPSAMPLES},
     "lstm_cell": _lstm_cell,
     "gru_cell": _gru_cell,
