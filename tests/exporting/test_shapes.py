@@ -57,6 +57,12 @@ def test_sizes_that_pass_through_floats_or_plain_integers(function):
     assert_exports(function, *rows(9, 1, 2, 3, 4, 8, 12, 27, 100), dynamic_shapes=ROWS)
 
 
+@pytest.mark.parametrize("example", [1, 6])
+def test_padding_to_a_multiple_needs_no_branch(example):
+    cases = rows(example, 1, 2, 3, 4, 7)
+    assert not count(assert_exports(lambda x: padded(x, len(x) + -len(x) % 3), *cases, dynamic_shapes=ROWS), "cond")
+
+
 @pytest.mark.parametrize("size", [Dim("rows", min=2), 2 * Dim("half", min=1)])
 def test_a_symbolic_axis_is_cut_in_two(size):
     assert_exports(lambda x: x.chunk(2), *rows(6, 2, 14), dynamic_shapes=({0: size},))
@@ -131,7 +137,6 @@ def test_malformed_declarations(shapes, message):
         lambda x: x.sin() if x.shape[0] > 3 else x.cos() if x.shape[0] % 2 else -x,
         lambda x: x + torch.arange(5.0)[:, None].sum(0) if len(x) == 1 else x[1:],
         lambda x: x[len(x) // 2 - 2 if len(x) > 1 else 0],
-        lambda x: nn.functional.pad(x, (0, 0, 0, -len(x) % 3)).view(-1, 3, 4),
         lambda x: x.view(4)[None] * 2 if len(x) == 1 else x,
         lambda x: x + torch.arange(4.0)[: len(x), None] if len(x) <= 4 else x,
         lambda x: x.view(-1, 8).flip(1).view(-1, 4) if len(x) % 2 == 0 else x,

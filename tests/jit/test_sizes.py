@@ -31,6 +31,12 @@ PROGRAMS = {
     "a copy that is a view at size 1": lambda x: x.t().contiguous().add_(1),
     "writes": shifted,
     "padding to a multiple": lambda x: F.avg_pool1d(F.pad(x, (0, -x.shape[1] % 4))[None], 4),
+    "windows": lambda x: (
+        F.pad(x, (0, (5 - x.shape[1] % 5) % 5)).view(len(x), -1, 5).softmax(2).flatten(1)[:, : x.shape[1]] + x
+    ),
+    "cutting to a multiple": lambda x: x.repeat(1, 4)[:, 1:][:, : (n := 4 * x.shape[1] - 1) - n % 7].reshape(
+        len(x), -1, 7
+    ),
     "a causal mask": lambda x: (x @ x.t()).masked_fill(torch.ones(len(x), len(x)).tril() == 0, -math.inf).softmax(-1),
     "resampling": lambda x: F.interpolate(x[None, None], scale_factor=2, mode="bilinear"),
     "an operator left to torch": lambda x: torch.linalg.svdvals(x) + 1,

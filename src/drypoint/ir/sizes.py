@@ -90,7 +90,9 @@ class Sym:
 
     def __mod__(self, other: Size) -> Size:
         if isinstance(other, int) and other > 0:
-            rest = _split(self, other)[1]
+            rest = _split(_congruent(self, other), other)[1]
+            if isinstance(rest, Sym) and rest.terms[0][1] < 0:  # so that `-x % m` goes with `(x + m - 1) // m`
+                return other - 1 - (other - 1 - rest) % other
             return rest if isinstance(rest, int) else _function("%", rest, other)
         return _function("%", self, other) if divide(self, other) is None else 0
 
@@ -140,7 +142,41 @@ def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
 
 @_remembered
 def _add(a: Sym, b: Size) -> Size:
-    return _polynomial(a.terms + _terms(b))
+    """Since `x == m * (x // m) + x % m`, either of these two terms can be written with the other. The shorter sum wins.
+
+    So a size that was padded or cut to a multiple is seen to be one, and the padding is seen to be small.
+    """
+    total = _polynomial(a.terms + _terms(b))
+    for atom, scale in (*_functions(total, "%"), *_functions(total, "//")):
+        x, m = atom.left, atom.right
+        if atom.name == "%":
+            changes = [scale * x, -scale * m * (x // m)]
+        elif scale % m == 0:
+            changes = [scale // m * x, -(scale // m) * (x % m)]
+        else:
+            continue
+        other = _plain_sum(total, -scale * of(atom), *changes)
+        if sum(bool(atoms) for atoms, _ in _terms(other)) < sum(bool(atoms) for atoms, _ in _terms(total)):
+            return other + 0  # which may be shorter still
+    return total
+
+
+def _plain_sum(*parts: Size) -> Size:
+    return _polynomial(term for part in parts for term in _terms(part))
+
+
+def _functions(size: Size, name: str) -> Iterator[tuple[Function, int]]:
+    """Each quotient or remainder by a positive int that has a term to itself, with its coefficient."""
+    for atoms, scale in _terms(size):
+        if len(atoms) == 1 and isinstance(atom := atoms[0], Function) and atom.name == name:
+            if isinstance(atom.right, int) and atom.right > 0:
+                yield atom, scale
+
+
+def _congruent(size: Size, modulus: int) -> Size:
+    """A size with the same remainder, and no remainder by that modulus in it."""
+    inner = [(atom, scale) for atom, scale in _functions(size, "%") if atom.right == modulus]
+    return _plain_sum(size, *(part for atom, scale in inner for part in (scale * atom.left, -scale * of(atom))))
 
 
 @_remembered
@@ -152,10 +188,10 @@ def _function(name: str, left: Size, right: Size) -> Sym:
     return of(Function(name, left, right))
 
 
-def _split(a: Sym, b: int) -> tuple[Size, Size]:
+def _split(a: Size, b: int) -> tuple[Size, Size]:
     """`(q, r)` with `a == q * b + r`."""
-    whole = [(atoms, c // b) for atoms, c in a.terms if c % b == 0 or not atoms]
-    return _polynomial(whole), _polynomial((atoms, c if atoms else c % b) for atoms, c in a.terms if c % b)
+    whole = [(atoms, c // b) for atoms, c in _terms(a) if c % b == 0 or not atoms]
+    return _polynomial(whole), _polynomial((atoms, c if atoms else c % b) for atoms, c in _terms(a) if c % b)
 
 
 @_remembered
