@@ -322,12 +322,16 @@ def _gather(s: _Scheduler, x: Lazy, *indices: Lazy) -> Lazy:
 
 @_rule(ops.scatter)
 def _scatter(s: _Scheduler, x: Lazy, values: Lazy, *indices: Lazy, combine: str | None) -> Lazy:
-    result = s.copy(x, [values, *indices])
+    """Into a plain fill, such as a gradient's zeros, the axes that are not indexed lie as those of `values` do."""
+    indexed = len(values.shape) - (len(x.shape) - len(indices))
+    rest = [axis for axis in values.order() if axis >= indexed]
+    like_values = (*range(len(indices)), *(axis - indexed + len(indices) for axis in rest))
+    result = s.copy(x, [values, *indices], like_values if x.expr.op == "literal" else None)
     store = Store(_indexed(s, result, indices, values.shape).expr, values.expr, combine)
     if 0 not in values.shape:
-        indexed = len(values.shape) - (len(x.shape) - len(indices))
-        stores = restride((store,), lambda strides: (0, *strides))  # an axis that is serial even if none is indexed
-        s.emit(Loop((1, *values.shape), stores, serial=1 + indexed))
+        axes = (*range(indexed), *rest)
+        stores = restride((store,), lambda old: (0, *layout.pick(old, axes)))  # serial, even if no axis is indexed
+        s.emit(Loop((1, *layout.pick(values.shape, axes)), stores, serial=1 + indexed))
     return result
 
 
