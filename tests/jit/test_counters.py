@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.jit.scenarios import like_eager, outcome
+from tests.jit.scenarios import compare, like_eager, outcome
 
 CALLS = 14
 
@@ -141,14 +141,17 @@ def test_schedules(wrap, schedule):
         yield fast(torch.ones(3), step)
 
 
-@like_eager(whole=False)
-def test_a_schedule_warns_when_numpy_does(wrap):
-    fast = wrap(lambda x, level: x * np.log(level))
-    for level in [1.0, 2.0, 3.0, 4.0]:
-        yield fast(torch.ones(3), level)
-    with pytest.warns(RuntimeWarning, match="divide by zero"):
-        result = fast(torch.ones(3), 0.0)
-    yield result
+def test_a_schedule_warns_when_numpy_does():
+    def scenario(wrap):
+        fast = wrap(lambda x, level: x * np.log(level))
+        for level in [1.0, 2.0, 3.0, 4.0]:
+            yield fast(torch.ones(3), level)
+        with pytest.warns(RuntimeWarning, match="divide by zero"):
+            result = fast(torch.ones(3), 0.0)
+        yield result
+
+    (report,) = compare(scenario, whole=False)  # the call that warns runs in Python
+    assert report.compiled_calls == 2
 
 
 @like_eager(recordings=1)
