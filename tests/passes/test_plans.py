@@ -5,14 +5,14 @@ import sys
 
 import torch
 
-from drypoint.codegen import host_target
+from drypoint.codegen.targets import TARGETS
 from drypoint.passes import make_plan
 from tests.graphs import NativeGraph, parse
 from tests.helpers import assert_same
 
 
 def plan(inputs, *lines):
-    return make_plan(parse("\n".join([f"graph g({inputs}):", *lines])), host_target())
+    return make_plan(parse("\n".join([f"graph g({inputs}):", *lines])), TARGETS["avx2"])
 
 
 def arena_bytes(plan):

@@ -117,6 +117,10 @@ class Reg(Operand):
         mask = ", ".join(f"i32 {lane}" for lane in lanes)
         return self.derive(f"shufflevector {self}, {other}, <{len(lanes)} x i32> <{mask}>", width=len(lanes))
 
+    def any(self) -> Reg:
+        """Whether any lane of this mask is on."""
+        return Reg(self.k, self.k.call("i1", f"llvm.vector.reduce.or.v{self.width}i1", self), DType.bool)
+
     def shifted(self, instruction: str, count: int) -> Reg:
         return self.derive(f"{instruction} {self}, {self.literal(count).widen(self.width).text}")
 
@@ -182,8 +186,10 @@ class Pointer:
 
     def store(self, value: Reg, mask: Reg | None = None, offsets: Reg | None = None) -> None:
         value = value.convert("zext", DType.u8) if self.dtype is DType.bool else value
-        if isinstance(mask, _FirstLanes) and offsets is None and self.k.target.vector_bytes < 64:
-            value, mask = value.shuffle(value, range(mask.count)), None  # masked stores are slow before AVX-512
+        # Masked stores are slow before AVX-512. With it, LLVM turns a truncation and a masked store of one known lane
+        # into a store of the wide element, which overruns the tensor.
+        if isinstance(mask, _FirstLanes) and offsets is None and (self.k.target.vector_bytes < 64 or mask.count == 1):
+            value, mask = value.shuffle(value, range(mask.count)), None
         if mask is None and offsets is None:
             self.k.do(f"store {value}, {self}, align {self.stored.itemsize}")
         else:
@@ -247,7 +253,8 @@ class Function:
             mask = _FirstLanes(self, f"<{lanes}>", DType.bool, width)
             mask.count = min(count, width)
             return mask
-        return self.ramp(width, DType.i32) < self.scalar(self.min(count, width)).convert("trunc", DType.i32)
+        on = self.opaque(self.min(count, width))  # so that no mask but a `_FirstLanes` is ever a constant to LLVM
+        return self.ramp(width, DType.i32) < self.scalar(on).convert("trunc", DType.i32)
 
     def min(self, a: Index, b: Index) -> Index:
         known = isinstance(a, int) and isinstance(b, int)

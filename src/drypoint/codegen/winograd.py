@@ -2,6 +2,8 @@
 
 A task transforms its squares and its weights, a chunk of channels at a time, into 16 planes each. It multiplies the
 planes pairwise, and transforms the 16 results back. All of that stays in its cache.
+
+The transforms subtract, which turns an infinity into NaN. So a result that is not finite is summed again, directly.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +15,7 @@ from drypoint.codegen.tiles import Broadcasts, Coming, Vectors, multiply_block, 
 from drypoint.ir.dtypes import DType
 from drypoint.ir.kernels import Contraction
 from drypoint.ir.plan import Launch
+from drypoint.ir.pointwise import fma, isnan
 from drypoint.ir.sizes import at_most, ceil_div, hint, product, round_up
 
 _PLANES = 16
@@ -49,6 +52,27 @@ def _transform(module: Module, name: str, rule: Callable[[Sequence[Reg]], list[R
         for value in (value for row in zip(*map(rule, zip(*halfway))) for value in row):
             target.store(value)
             target += target_step
+    k.do("ret void")
+
+
+def _redo_unless_finite(module: Module, name: str, channels: int) -> None:
+    """Sum one pixel's `count` results directly, from its window and the packed weights, if any is not finite."""
+    parameters = "ptr %results, ptr %window, ptr %packed, i64 %down, i64 %across, i64 %count"
+    k = Function(module, name, parameters, "internal void")
+    results, window, packed = (Pointer(k, f"%{n}", DType.f32) for n in ("results", "window", "packed"))
+    down, across, count = (Int(k, f"%{n}") for n in ("down", "across", "count"))
+    lanes, width = k.target.lanes(DType.f32), k.target.panel(DType.f32)
+    zero = k.literal(0, DType.f32).widen(lanes)
+    spoilt = [k.literal(False, DType.bool).widen(lanes)]
+    for lane in k.loop(0, count, lanes, spoilt, entered=True):
+        spoilt[0] = spoilt[0] | isnan((results + lane).load(lanes) * zero)
+    with k.when(spoilt[0].any()):
+        for lane in k.loop(0, count, lanes, entered=True):
+            total, weights = [zero], packed + (lane // width * (9 * channels * width) + lane % width)
+            for row, column, channel in k.nest((3, 3, channels), total):
+                weight = (weights + ((row * 3 + column) * channels + channel) * width).load(lanes)
+                total[0] = fma((window + (row * down + column * across + channel)).load(), weight, total[0])
+            (results + lane).store(total[0])
     k.do("ret void")
 
 
@@ -106,6 +130,10 @@ def emit_winograd(k: KernelFunction, kernel: Contraction) -> Launch:
             image, y, x = corner(square)
             for i in k.loop(0, k.min(k.size(height) - y, 2), entered=True):
                 for j in k.loop(0, k.min(k.size(breadth) - x, 2), entered=True):
-                    values = results + (i * 2 + j) * step
-                    map_results(k, kernel.stores, [image, y + i, x + j], values, first_column, extent, filters)
+                    values, pixel = results + (i * 2 + j) * step, [image, y + i, x + j]
+                    direct = (k.address(kernel.a, pixel), k.base(kernel.b) + first_column * (9 * channels))
+                    k.call(
+                        "void", k.module.helper(_redo_unless_finite, channels), values, *direct, down, across, extent
+                    )
+                    map_results(k, kernel.stores, pixel, values, first_column, extent, filters)
     return k.finish(product(blocks), block * columns * channels / 2)

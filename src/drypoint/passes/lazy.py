@@ -60,7 +60,13 @@ class Lazy(NamedTuple):
     @property
     def free(self) -> bool:
         """Whether computing it again costs no more than loading it."""
-        return not self.unwidened().expr.args
+        return not self.narrowest().expr.args
+
+    def narrowest(self) -> Lazy:
+        """The floats that it was widened from, by any number of casts."""
+        if self.expr.op == "cast" and (self.expr.args[0].dtype, self.expr.dtype) == (DType.f32, DType.f64):
+            return Lazy(self.shape, self.expr.args[0], self.terms - 1).unwidened()
+        return self.unwidened()
 
     def unwidened(self) -> Lazy:
         """The half floats that it was cast from, if it was."""

@@ -118,10 +118,11 @@ class _Scheduler(Program):
         return values
 
     def keep(self, x: Lazy) -> Lazy:
-        """`x`, made free to use again. Half floats stay as they are in memory."""
-        narrow = x.unwidened()
-        kept = self.realise(narrow)
-        return kept if narrow is x else Lazy(x.shape, _apply("cast", DType.f32, kept.expr), 1)
+        """`x`, made free to use again. Floats that were widened stay narrow in memory."""
+        if x.narrowest() is x:
+            return self.realise(x)
+        kept = self.keep(Lazy(x.shape, x.expr.args[0], x.terms - 1))
+        return Lazy(x.shape, _apply("cast", x.expr.dtype, kept.expr), kept.terms + 1)
 
     def apart(self, schedule: Callable[[], None]) -> tuple[Task, ...]:
         """The steps that `schedule` emits. They share no copy with those around them, unless it is constant."""

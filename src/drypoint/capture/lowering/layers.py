@@ -1,18 +1,20 @@
 """Matrix products, convolution and attention, with their backwards."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from drypoint.capture.assumptions import assume_at_most, assume_equal, fixed, is_at_most
 from drypoint.capture.lowering.reductions import reduced
-from drypoint.capture.lowering.shapes import flip, pad, transpose, unsqueeze
+from drypoint.capture.lowering.shapes import flip, narrow, pad, transpose, unsqueeze
 from drypoint.capture.lowering.table import (
     Scalar,
     Sizes,
     along,
     conform,
     expand,
+    full,
     known,
     lowers,
     merge_axes,
@@ -27,7 +29,7 @@ from drypoint.capture.lowering.table import (
 from drypoint.ir import ops
 from drypoint.ir.graph import Value
 from drypoint.ir.sizes import Shape, product
-from drypoint.ir.strides import replaced
+from drypoint.ir.strides import dense, dot, replaced
 
 Ints = tuple[int, ...]
 
@@ -47,6 +49,24 @@ def _addmm(bias: Value, a: Value, b: Value, beta: Scalar = 1, alpha: Scalar = 1)
     only_if(known(alpha) != 0)
     result = scaled(_product(a, b), alpha)
     return to(result if known(beta) == 0 else result + expand(scaled(widened(bias), beta), result.shape), a.dtype)
+
+
+class _Phases(NamedTuple):
+    """A run of a transposed convolution's phases along one axis, each of which meets `taps` taps of the kernel."""
+
+    first: int
+    number: int
+    taps: int
+
+
+def _phases(length: int, stride: int) -> list[_Phases]:
+    taps, longer = divmod(length, stride)
+    runs = [_Phases(0, longer, taps + 1), _Phases(longer, stride - longer, taps)]
+    return [run for run in runs if run.number and run.taps]
+
+
+def _woven(first: Iterable[Any], second: Iterable[Any]) -> list[Any]:
+    return [item for pair in zip(first, second) for item in pair]
 
 
 class _Convolution(NamedTuple):
@@ -76,9 +96,9 @@ class _Convolution(NamedTuple):
         weight = transpose(split_axis(weight, 0, self.groups, inputs // self.groups), 1, 2)
         weight = merge_axes(weight, 0)
         if max(self.stride) > 1 and max(self.dilation) == 1:
-            full = self._by_phases(x, weight)
-            high = [n + p - m for n, p, m in zip(area, self.padding, full.shape[2:])]
-            return pad(full, [-p for p in self.padding], high)
+            whole = self._by_phases(x, weight)
+            high = [n + p - m for n, p, m in zip(area, self.padding, whole.shape[2:])]
+            return pad(whole, [-p for p in self.padding], high)
         for axis, step in enumerate(self.stride, 2):  # a plain convolution, over the input spread out by the stride
             gaps = [step - 1] + [0] * (x.rank - axis - 1)
             x = merge_axes(pad(unsqueeze(x, axis + 1), [0] * len(gaps), gaps), axis)
@@ -92,25 +112,39 @@ class _Convolution(NamedTuple):
         return ops.conv(x, flip(weight, range(2, x.rank)), stride=ones, dilation=self.dilation, groups=self.groups)
 
     def _by_phases(self, x: Value, weight: Value) -> Value:
-        """Results that are a stride apart meet the same taps. Each such phase is one more filter."""
+        """Results that are a stride apart meet the same taps. Each such phase is one more filter.
+
+        Phases that have fewer taps get a convolution of their own: a tap of zero would spread a NaN too far.
+        """
         (filters, channels, *window), rank = weight.shape, len(self.stride)
         taps = [-(-fixed(length) // step) for length, step in zip(window, self.stride)]
         weight = pad(weight, [0] * rank, [n * step - length for n, step, length in zip(taps, self.stride, window)])
         weight = conform(weight, (filters, channels, *(n * step for n, step in zip(taps, self.stride))))
-        each = filters // self.groups
-        weight = reshape(weight, (self.groups, each, channels, *(n for pair in zip(taps, self.stride) for n in pair)))
+        weight = reshape(weight, (filters, channels, *_woven(taps, self.stride)))
+        count, positions = x.shape[0], [size + n - 1 for size, n in zip(x.shape[2:], taps)]
+        x = pad(x, [n - 1 for n in taps], [n - 1 for n in taps])
+        result = full((count, *_woven(positions, self.stride), filters), 0, x.dtype)
+        strides = dense(result.shape)
+        for runs in itertools.product(*(_phases(fixed(length), step) for length, step in zip(window, self.stride))):
+            offset = dot([run.first for run in runs], strides[2:-1:2])
+            result = ops.update(result, self._of_phases(x, weight, runs), strides=strides, offset=offset)
+        result = reshape(result, (count, *(n * step for n, step in zip(positions, self.stride)), filters))
+        return ops.permute(result, axes=(0, rank + 1, *range(1, rank + 1)))
+
+    def _of_phases(self, x: Value, weight: Value, runs: Sequence[_Phases]) -> Value:
+        """The results at these phases, as `[batch, position, phase, position, phase, ..., filter]`."""
+        (filters, channels, *_), rank, phases = weight.shape, len(runs), [run.number for run in runs]
+        for axis, run in enumerate(runs):
+            unused = weight.shape[2 + 2 * axis] - run.taps
+            x = narrow(x, 2 + axis, unused, x.shape[2 + axis] - unused)
+            weight = narrow(narrow(weight, 2 + 2 * axis, 0, run.taps), 3 + 2 * axis, run.first, run.number)
+        weight = split_axis(weight, 0, self.groups, each := filters // self.groups)
         weight = ops.permute(weight, axes=(0, *range(4, weight.rank, 2), 1, 2, *range(3, weight.rank, 2)))
-        margins = [n - 1 for n in taps]
-        y = self._reversed(
-            pad(x, margins, margins), reshape(weight, (filters * math.prod(self.stride), channels, *taps))
-        )
-        y = ops.permute(y, axes=(0, *range(2, y.rank), 1))
-        count, *positions, _ = y.shape
-        y = reshape(y, (count, *positions, self.groups, *self.stride, each))
-        woven = (axis for i in range(1, rank + 1) for axis in (i, rank + 1 + i))
-        y = ops.permute(y, axes=(0, *woven, rank + 1, y.rank - 1))
-        y = reshape(y, (count, *(n * step for n, step in zip(positions, self.stride)), filters))
-        return ops.permute(y, axes=(0, rank + 1, *range(1, rank + 1)))
+        y = self._reversed(x, reshape(weight, (filters * math.prod(phases), channels, *(run.taps for run in runs))))
+        count, _, *positions = y.shape
+        y = reshape(ops.permute(y, axes=(0, *range(2, y.rank), 1)), (count, *positions, self.groups, *phases, each))
+        woven = _woven(range(1, rank + 1), range(rank + 2, 2 * rank + 2))
+        return merge_axes(ops.permute(y, axes=(0, *woven, rank + 1, y.rank - 1)), y.rank - 2)
 
     def of_weight(self, x: Value, gradient: Value, weight: Value) -> Value:
         x = self._padded(conform(x, replaced(x.shape, 1, weight.shape[1] * self.groups)), window := weight.shape[2:])

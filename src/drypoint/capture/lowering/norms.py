@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from drypoint.capture.assumptions import assume_equal, is_at_most
-from drypoint.capture.lowering.reductions import mean, moments, norm, reduced
+from drypoint.capture.lowering.reductions import average, moments, norm, reduced
 from drypoint.capture.lowering.table import (
     Scalar,
     Sizes,
@@ -33,7 +33,7 @@ Mask = Sequence[bool]
 def _standardise(x: Value, axes: Sequence[int], eps: Scalar) -> tuple[Value, Value, Value]:
     """The mean, the reciprocal of the standard deviation, and the variance."""
     only_if(all(is_at_most(1, size) for size in pick(x.shape, axes)))
-    variance, centre = moments(x, axes)
+    variance, centre = moments(x, axes, x.dtype)
     return centre, pw.rsqrt(variance + eps), variance
 
 
@@ -44,7 +44,7 @@ def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
 
 def _through_standardising(grad: Value, standard: Value, scale: Value, axes: Sequence[int]) -> Value:
     """The gradient of `x`, from that of `standard = (x - mean) * scale`."""
-    return (grad - mean(grad, axes, keepdim=True) - standard * mean(grad * standard, axes, keepdim=True)) * scale
+    return (grad - average(grad, axes) - standard * average(grad * standard, axes)) * scale
 
 
 def _summed_to(x: Value, rank: int) -> Value:

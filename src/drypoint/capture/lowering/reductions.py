@@ -90,11 +90,16 @@ lowers("any _is_any_true")(lambda x, dim=None, keepdim=False: _logical(x, "maxim
 lowers("all _is_all_true")(lambda x, dim=None, keepdim=False: _logical(x, "minimum", dim, keepdim))
 
 
+def average(x: Value, dim: Dims) -> Value:
+    """The mean in the dtype of `x`, with the reduced axes kept."""
+    return reduced(x, "add", dim, keepdim=True) / count(product(pick(x.shape, axes_of(x, dim))), x.dtype)
+
+
 @lowers("mean")
 def mean(x: Value, dim: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> Value:
-    dtype = dtype or x.dtype
-    x = widened(to(x, dtype))
-    return to(reduced(x, "add", dim, keepdim) / count(product(pick(x.shape, axes_of(x, dim))), x.dtype), dtype)
+    """Summed in float64 and rounded once, since programs subtract it from values that are very close to it."""
+    x = to(x, dtype or x.dtype)
+    return dropped(to(average(to(x, DType.f64), dim), x.dtype), axes_of(x, dim), keepdim)
 
 
 def extreme(x: Value, combine: str, dim: int, keepdim: bool) -> tuple[Value, Value]:
@@ -152,19 +157,33 @@ def _log_cumsum_exp(x: Value, dim: int) -> Value:
     return to(move_axis(rows, 0, axis_of(x, dim)), x.dtype)
 
 
-def moments(x: Value, dim: Dims, correction: Scalar = 0) -> tuple[Value, Value]:
-    """The variance and the mean, with the reduced axes kept."""
-    centre = mean(x, dim, keepdim=True)
-    freedom = pw.relu(count(product(pick(x.shape, axes_of(x, dim))), x.dtype) - correction)
-    return reduced((x - centre) * (x - centre), "add", dim, keepdim=True) / freedom, centre
+def _precise_mean(x: Value, dim: Dims) -> Value:
+    """The mean in float64, with the reduced axes kept. That of equal elements is exactly their value."""
+    rough = average(to(x, DType.f64), dim)
+    if x.dtype is not DType.f64:
+        return rough
+    return pw.where(pw.isinf(rough), rough, rough + average(x - rough, dim))
+
+
+def moments(x: Value, dim: Dims, squares: DType, correction: Scalar = 0) -> tuple[Value, Value]:
+    """The variance and the mean, with the reduced axes kept. Both, and the squared deviations, have dtype `squares`."""
+    precise, size = _precise_mean(x, dim), count(product(pick(x.shape, axes_of(x, dim))), squares)
+    centre = to(precise, squares)
+    deviation = to(x, squares) - centre
+    total = reduced(deviation * deviation, "add", dim, keepdim=True)
+    if squares is not DType.f64:  # take out what the rounding of the mean has added
+        rounding = precise - to(centre, DType.f64)
+        total = to(pw.relu(to(total, DType.f64) - rounding * rounding * to(size, DType.f64)), squares)
+    return total / pw.relu(size - correction), centre
 
 
 def _spreads(name: str, root: bool) -> None:
     @lowers(f"{name}_mean")
     def both(x: Value, dim: Dims = None, *, correction: Scalar | None = None, keepdim: bool = False) -> list[Value]:
         only_if(not isinstance(dim, bool))  # the overload that takes `unbiased`
-        variance, centre = moments(x, dim, 1 if correction is None else correction)
-        return [dropped(y, axes_of(x, dim), keepdim) for y in (pw.sqrt(variance) if root else variance, centre)]
+        variance, centre = moments(x, dim, DType.f64, 1 if correction is None else correction)
+        spread = pw.sqrt(variance) if root else variance
+        return [dropped(to(y, x.dtype), axes_of(x, dim), keepdim) for y in (spread, centre)]
 
     lowers(name)(lambda x, dim=None, **options: both(x, dim, **options)[0])
 
