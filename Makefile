@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench runtime-wheel bytecode
+.PHONY: demo test pytest lint bench runtime-wheel bytecode
 
 demo: bytecode
 	$(BIN)/python -m drypoint demo
 
-test: lint bytecode
-	$(BIN)/pytest -q
+test: .venv/dev.stamp
+	$(MAKE) --no-print-directory --jobs=2 --keep-going lint pytest
+
+pytest: bytecode
+	$(BIN)/pytest -q --numprocesses=logical --maxprocesses=8 --dist=worksteal
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -1,15 +1,28 @@
+import gc
 import os
 import tempfile
 
 import pytest
 
-# Before torch is imported: spinning OpenMP threads starve the tests' own threads and child processes.
+# Before torch is imported: spinning OpenMP threads starve the other workers, and the tests' own threads and children.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 _cache = tempfile.TemporaryDirectory(prefix="drypoint-tests-")
-os.environ["DRYPOINT_CACHE_DIR"] = _cache.name
+if "PYTEST_XDIST_WORKER" not in os.environ:  # workers share the cache of the process that starts them
+    os.environ["DRYPOINT_CACHE_DIR"] = _cache.name
 os.environ.pop("DRYPOINT_DISABLE", None)
 
 pytest.register_assert_rewrite("tests.helpers")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from walking, again and again, all that torch and transformers import."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_unconfigure():
@@ -21,6 +34,28 @@ def _seeded():
     import torch
 
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _programs_run_natively(request, monkeypatch):
+    """Fails a test in which an exported program gave all of its results through torch's kernels."""
+    from drypoint.capture import torch_internals
+    from drypoint.execution.runner import Runner
+
+    interpreted, interpret = set(), Runner.interpret
+
+    def noted(runner, *args):
+        outputs = interpret(runner, *args)
+        if not torch_internals.modes()[-1]:  # a mode, such as the recorder's, must see each operator
+            interpreted.add(runner)
+        return outputs
+
+    monkeypatch.setattr(Runner, "interpret", noted)
+    yield
+    never_native = [runner.graph.name for runner in interpreted if not runner.native_runs]
+    assert not never_native or request.node.get_closest_marker("interpreted"), (
+        f"no native code ran for {never_native}; if that is meant, mark the test with `pytest.mark.interpreted`"
+    )
 
 
 @pytest.fixture(params=["avx512", "avx2", "portable"])
