@@ -1,6 +1,7 @@
 import json
 import re
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import drypoint
 from drypoint import runtime
 from drypoint.cli import main
 from drypoint.ir.graph import Location
-from tests.runtime.programs import EXPECTED, X, small_program
+from tests.runtime.programs import EXPECTED, X, program_of, small_program
 
 FACTORIES = """
 import torch
@@ -31,6 +32,9 @@ def net():
 
 def with_example():
     return torch.nn.Linear(3, 2), (torch.ones(4, 3),)
+
+def lenient():
+    return lambda x, **others: x + others.get("shift", 0)
 
 def two_faced():
     return lambda x: x + torch.compiler.is_exporting()
@@ -78,12 +82,46 @@ def test_export_with_the_factorys_example(command):
     assert runtime.load("linear.dry")(np.ones((4, 3), np.float32)).shape == (4, 2)
 
 
-def test_export_a_hugging_face_folder(command):
+def saved_bert(class_name, **edits):
+    """A small model, saved in the folder `bert` with `edits` to its configuration."""
     import transformers
 
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model = transformers.BertModel(transformers.BertConfig(vocab_size=30, **sizes)).eval()
+    model = getattr(transformers, class_name)(transformers.BertConfig(vocab_size=30, **sizes)).eval()
+    transformers.logging.disable_progress_bar()
     model.save_pretrained("bert")
+    config = Path("bert/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | edits))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("class_name", "edits", "arguments", "message"),
+    [
+        ("BertModel", {}, "--hf-class AutoModelForSequenceClassification", "random: classifier.bias, classifier.w"),
+        ("BertForMaskedLM", {}, "--hf-class AutoModel", "random: pooler"),
+        ("BertModel", {"vocab_size": 31}, "", "random: embeddings.word_embeddings.weight"),
+        ("BertForTokenClassification", {"architectures": ["MyTagger"]}, "", "no class MyTagger"),
+        ("BertForSequenceClassification", {"architectures": None}, "", "names no class.*classifier.bias"),
+        ("BertModel", {}, "attn_mask=i64[1,4]", "no input named attn_mask; did you mean attention_mask"),
+        ("BertModel", {}, "output_hiden_states=True", "no input named output_hiden_states"),
+    ],
+)
+def test_a_hugging_face_model_that_is_not_the_one_meant_is_refused(command, class_name, edits, arguments, message):
+    saved_bert(class_name, **edits)
+    assert re.search(message, command(f"export hf:bert input_ids=i64[1,4] {arguments} -o bert.dry", 1))
+    assert not Path("bert.dry").exists()
+
+
+def test_inputs_that_a_model_reads_from_its_keywords_are_taken(command):
+    saved_bert("BertForSequenceClassification")
+    command("export hf:bert input_ids=i64[1,4] output_hidden_states=True use_cache=False --target portable")
+    assert "hidden_states_1" in command("inspect model.dry")
+    command("export factories:lenient x=f32[3] shift=f32[3] --target portable")
+
+
+def test_export_a_hugging_face_folder(command):
+    model = saved_bert("BertModel")
     command("export hf:bert input_ids=i64[batch,seq] attention_mask=i64[batch,seq] --dim seq=:64 -o bert.dry")
     ids = torch.randint(30, (3, 11))
     result = runtime.load("bert.dry")(ids, torch.ones_like(ids))
@@ -106,6 +144,27 @@ def test_run_reads_each_format(command, given):
     command(f"run model.dry -o y.safetensors {given} --pack --threads 1")
     for result in (np.load("y.npy"), safetensors.numpy.load_file("y.safetensors")["output"]):
         np.testing.assert_allclose(result, EXPECTED, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "given", "message"),
+    [
+        ("f32", np.array([0.1, 2]), None),
+        ("f32", np.array([1, 2], np.int32), None),
+        ("i64", np.array([1, 2], np.int32), None),
+        ("u8", np.array([1, 255]), None),
+        ("u8", np.array([1, -1]), "expected dtype uint8, but got int64"),
+        ("i64", np.array([1.0, 2.0]), "expected dtype int64, but got float64"),
+    ],
+)
+def test_run_converts_an_array_whose_numbers_fit(command, dtype, given, message):
+    drypoint.save(program_of(f"graph f(x: {dtype}[2]):\n  y = maximum x, x\n  return y", {}), "same.dry")
+    np.save("x.npy", given)
+    if message:
+        assert message in command("run same.dry x.npy", 1)
+    else:
+        command("run same.dry x.npy --mmap -o y.npy")
+        np.testing.assert_allclose(np.load("y.npy"), given, rtol=1e-7)
 
 
 def test_bench_uses_the_example_and_shows_kernels(command, monkeypatch):
@@ -144,6 +203,7 @@ def test_names_stay_text(command):
         ("run model.dry x.npy -o y.csv", 1, "must end in .npy"),
         ("export factories x=f32[1]", 1, "does not name a model"),
         ("export factories:absent x=f32[1]", 1, "cannot be imported"),
+        ("export factories:lenient x=f32[3] shfit=f32[3]", 1, "reads no input named shfit"),
         ("export factories:net", 1, "give the model's inputs"),
         ("export factories:net ids=int[2]", 1, "int is not a dtype"),
         ("export factories:net ids=i64[2,n] --dim m=1:2", 1, "no input has a size named m"),

@@ -87,16 +87,16 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
 def test_saving_over_a_loaded_archive_leaves_its_model_alone(tmp_path):
     program, path = small_program(), tmp_path / "model.dry"
     drypoint.save(program, path)
-    model = runtime.load(path)
+    model = runtime.load(path, mmap=True)
     program.load_state_dict({name: torch.zeros_like(value) for name, value in program.state_dict.items()})
     drypoint.save(program, path)
     np.testing.assert_allclose(model(X), EXPECTED, atol=1e-5)
     assert not runtime.load(path)(X).any()
 
 
-def test_weights_are_mapped_from_the_file(archive, tmp_path):
+def test_weights_are_mapped_from_the_file_on_request(archive, tmp_path):
     (tmp_path / "model.dry").write_bytes(archive)
-    weights = runtime.load(tmp_path / "model.dry").state_dict()
+    weights = runtime.load(tmp_path / "model.dry", mmap=True).state_dict()
     with open("/proc/self/maps") as maps:
         [(span, mode)] = [line.split()[:2] for line in maps if str(tmp_path) in line]
     start, end = (int(part, 16) for part in span.split("-"))
@@ -225,7 +225,9 @@ BAD = {
     "plain.o' is corrupted": changed("plain.o", flip(200)),
     "'weights.safetensors' is corrupted": changed("weights.safetensors", flip(12)),
     "do not fill it": changed("weights.safetensors", lambda data: data[:-4], resealed),
-    "zip -0": changed("weights.safetensors", bytes, deflate=["weights.safetensors"]),
+    "tensors do not fill it": changed(
+        "weights.safetensors", lambda data: data + bytes(20 << 20), deflate=["weights.safetensors"]
+    ),
     "past the limit of 64 MiB": changed("graph.txt", lambda data: bytes(65 << 20), deflate=["graph.txt"]),
     "past the limit of 256 levels": changed("manifest.json", lambda data: b"[" * 10**6, resealed),
     "past the limit of 1024": lambda archive: zipped({str(number): b"" for number in range(1025)}),
@@ -239,14 +241,6 @@ def test_a_bad_file_is_named_with_its_cause(archive, cause, tmp_path):
     for load in (runtime.load, drypoint.load):
         with pytest.raises(drypoint.ArchiveError, match=f"bad.dry: .*{cause}"):
             load(tmp_path / "bad.dry")
-
-
-def test_the_weights_bytes_are_checked_on_request(archive):
-    damaged = changed("weights.safetensors", flip(-3))(archive)
-    assert runtime.load(io.BytesIO(damaged))(X).shape == EXPECTED.shape
-    for load in (runtime.load, drypoint.load):
-        with pytest.raises(drypoint.ArchiveError, match=r"weights.safetensors' is corrupted"):
-            load(io.BytesIO(damaged), verify=True)
 
 
 def test_wrong_arguments(tmp_path):

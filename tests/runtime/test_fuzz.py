@@ -86,7 +86,7 @@ def test_a_damaged_archive_is_refused_or_right(archive, chance):
     outcomes = Counter()
     for _ in range(10 * ROUNDS):
         try:
-            model = runtime.load(io.BytesIO(damage_bytes(archive, chance)), verify=True, threads=1)
+            model = runtime.load(io.BytesIO(damage_bytes(archive, chance)), threads=1)
         except drypoint.ArchiveError:
             outcomes["refused"] += 1
         else:

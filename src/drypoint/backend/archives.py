@@ -1,10 +1,10 @@
 """Code for an archive: for any of the CPUs that it may carry, with the weights read in place or packed."""
 
 import dataclasses
-import platform
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from drypoint._cpus import machine, usual_name
 from drypoint.backend import compiled
 from drypoint.codegen import build_object, host_target
 from drypoint.codegen.pool import pool_text
@@ -17,7 +17,7 @@ from drypoint.ir.kernels import Target
 from drypoint.ir.signature import Interface
 from drypoint.passes.rewrite import rewrite
 from drypoint.runtime.archive import CodeEntry, is_weight
-from drypoint.runtime.code import ABI, POOL, Code
+from drypoint.runtime.code import ABI, POOL, REVISION, Code
 
 
 class Platform(NamedTuple):
@@ -34,25 +34,19 @@ PLATFORMS = {
     "x86_64": Platform("x86_64", TARGETS["portable"]),
     "aarch64": Platform("aarch64", TARGETS.get("neon", TARGETS["portable"])),
 }
-_OTHER_NAMES = {"arm64": "aarch64", "neon": "aarch64", "amd64": "x86_64", "x86-64": "x86_64"}
-
-
-def _machine() -> str:
-    return _OTHER_NAMES.get(platform.machine().lower(), platform.machine())
 
 
 def this_platform() -> Platform:
-    return Platform(_machine(), host_target())
+    return Platform(machine(), host_target())
 
 
 def platforms(names: str | Iterable[str] | None, graph: Graph) -> list[Platform]:
     """Those that `save`'s `targets` asks for, in an order that does not depend on the caller's."""
     chosen = set()
     for name in ["default"] if names is None else [names] if isinstance(names, str) else names:
-        short = str(name).lower().removesuffix("-gnu").removesuffix("-linux").removesuffix("-unknown")
-        short = _machine() if short == "portable" else _OTHER_NAMES.get(short, short)
+        short = machine() if usual_name(str(name)) == "portable" else usual_name(str(name))
         if short == "default":
-            chosen |= {"aarch64"} if _machine() == "aarch64" else {"avx512", "avx2", *_with_bfloat16(graph)}
+            chosen |= {"aarch64"} if machine() == "aarch64" else {"avx512", "avx2", *_with_bfloat16(graph)}
         elif short in PLATFORMS:
             chosen.add(short)
         else:
@@ -84,5 +78,5 @@ def entry_for(graph: Graph, interface: Interface, where: Platform) -> tuple[Code
     """What the manifest says of a platform's code, and its members."""
     plain, packed = (code_for(graph, interface, where, pack) for pack in (False, True))
     differs = plain.plan.setup != packed.plan.setup
-    entry = CodeEntry(where.machine, where.target.name, where.target.features, ABI, differs)
+    entry = CodeEntry(where.machine, where.target.name, where.target.features, ABI, differs, REVISION)
     return entry, plain.files("plain") | (packed.files("packed") if differs else {}) | {POOL: pool_for(where)}

@@ -52,7 +52,7 @@ def write(key: str, contents: bytes) -> None:
     home = folder()
     with contextlib.suppress(OSError):
         os.makedirs(home, 0o700, exist_ok=True)
-        with replacing(os.path.join(home, f"{key}.code"), 0o600, durable=False) as file:
+        with replacing(os.path.join(home, f"{key}.code"), private=True, durable=False) as file:
             file.write(_digest(key, contents) + contents)
         _room[home] = _room.get(home, 0) - max(_DIGEST + len(contents), _SMALLEST)
         if _room[home] < 0:

@@ -54,7 +54,8 @@ def _run(parser: argparse.ArgumentParser) -> None:
     add("--bench", action="store_true", help="time the call and its kernels; with no inputs, on the file's examples")
     add("--threads", type=_positive, metavar="N")
     add("--pack", action="store_true", help="copy the weights into a faster layout")
-    add("--verify", action="store_true", help="check the weights' checksum too")
+    add("--mmap", action="store_true", help="read the weights in place from the file, with no copy and no check")
+    add("--verify", action="store_true", help="check the weights against their SHA-256, with --mmap too")
     add("--rebuild", action="store_true", help="ignore the file's machine code, and compile its graph")
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from drypoint.ir.edit import every_node, host_calls
 
 
 def check(
-    model: Any, program: ExportedProgram, path: str, cases: Sequence[dict[str, Any]], tolerance: float | None
+    model: Any, program: ExportedProgram, file: BinaryIO, cases: Sequence[dict[str, Any]], tolerance: float | None
 ) -> list[float]:
     """For each case, the largest error as a share of eager's largest value.
 
@@ -29,7 +29,7 @@ def check(
         halves = any(value.dtype in HALVES for node in every_node(program.graph) for value in node.outputs)
         tolerance = 3e-2 if halves else 1e-4
     on_torch = bool(host_calls(program.graph))
-    saved: Any = saving.load(path).module() if on_torch else runtime.load(path)
+    saved: Any = saving.load(file).module() if on_torch else runtime.load(file)
     structure, errors = program.interface.call_spec.out_spec, list[float]()
     for case in cases:
         tensors = {name: value for name, value in case.items() if isinstance(value, torch.Tensor)}

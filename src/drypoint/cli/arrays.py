@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from drypoint._errors import ArchiveError
-from drypoint._files import replacing
+from drypoint._files import writing
 from drypoint.cli.terminal import Failure
 from drypoint.ir.dtypes import DType
 from drypoint.ir.trees import Tree
@@ -111,7 +111,7 @@ def check_output(path: str, count: int) -> None:
 
 
 def write_file(path: str, arrays: Mapping[str, np.ndarray]) -> None:
-    with replacing(os.path.expanduser(path)) as file:
+    with writing(os.path.expanduser(path)) as file:
         if path.lower().endswith(".npy"):
             np.save(file, next(iter(arrays.values())), allow_pickle=False)
         elif path.lower().endswith(".npz"):

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import drypoint
+from drypoint._files import unwinding_at_sigterm
 from drypoint.cli.terminal import Failure, size_text
 
 _VOCABULARY, _WIDTH, _HEADS, _LAYERS, _TOKENS = 1000, 256, 4, 4, 32
@@ -70,7 +71,7 @@ def main(options: argparse.Namespace) -> None:
     rounds = [(_seconds(model, ids, 10) * 100, _seconds(fast, ids, 10) * 100) for _ in range(9)]
     eager, compiled = (statistics.median(times) for times in zip(*rounds))
     print(f"speed-up:      {eager / compiled:.1f}x ({eager:.2f} ms a call in eager, {compiled:.2f} ms compiled)")
-    with tempfile.TemporaryDirectory() as folder:
+    with unwinding_at_sigterm(), tempfile.TemporaryDirectory() as folder:
         _ship(model, ids, *(os.path.join(folder, name) for name in ("model.dry", "ids.npy", "logits.npy")))
 
 

@@ -3,23 +3,23 @@
 import argparse
 import math
 import os
-import tempfile
 import warnings
 from typing import Any
 
 import torch
 
 import drypoint
+from drypoint._files import replacing
 from drypoint.capture.dtypes import TO_TORCH
 from drypoint.cli.agreement import check
 from drypoint.cli.arrays import read_inputs
-from drypoint.cli.models import arguments, find_model, parameters
+from drypoint.cli.models import arguments, declared_names, find_model, parameters, unknown_input
 from drypoint.cli.specs import Range, TensorSpec, parse_inputs, parse_ranges
 from drypoint.cli.terminal import Failure, Progress, size_text
 from drypoint.exporting import saving
 from drypoint.exporting.program import ExportedProgram
 from drypoint.ir import sizes
-from drypoint.ir.signature import GeneratorArgument
+from drypoint.ir.signature import GeneratorArgument, TensorArgument
 
 _Inputs = dict[str, Any]
 
@@ -27,10 +27,10 @@ _Inputs = dict[str, Any]
 def main(options: argparse.Namespace) -> None:
     specs, progress = parse_inputs(options.inputs + options.input), Progress()
     ranges, output = parse_ranges(options.dim, specs), os.path.realpath(os.path.expanduser(options.output))
-    if os.path.isdir(output) or not os.path.isdir(os.path.dirname(output)):
-        raise Failure(f"{options.output} is a folder, or is in one that does not exist")
+    if (os.path.exists(output) and not os.path.isfile(output)) or not os.path.isdir(os.path.dirname(output)):
+        raise Failure(f"{options.output} is a folder, a pipe or a device, or is in a folder that does not exist")
     progress(f"loading {options.model}")
-    model, given = find_model(options.model, options.hf_class, options.hf_dtype)
+    model, given = find_model(options.model, options.hf_class, options.hf_dtype, specs)
     if not specs and given is None:
         raise Failure("give the model's inputs, such as input_ids=i64[batch,seq]")
     if given is not None and not isinstance(given, dict):
@@ -40,17 +40,28 @@ def main(options: argparse.Namespace) -> None:
 
     progress("exporting")
     program = _export(model, example, specs, ranges)
+    _require_inputs_read(model, program)
     if getattr(model, "training", False) and _has_state(program):
         warnings.warn("the model is in training mode; for inference, return model.eval()", stacklevel=1)
-    with tempfile.TemporaryDirectory(prefix=".drypoint-", dir=os.path.dirname(output)) as folder:
-        unchecked = os.path.join(folder, "model.dry")
+    with replacing(output) as unchecked:
         saving.write(program, unchecked, options.target and ",".join(options.target).split(","), progress)
         progress("checking against eager PyTorch")
         cases = [example, *(_inputs(specs, other, {}) for other in _other_sizes(program, specs))]
         errors = check(model, program, unchecked, cases, options.tolerance)
-        os.replace(unchecked, output)
     agreement = f"checked against eager at {len(errors)} size(s), the largest error is {max(errors):.1e}"
     print(f"wrote {options.output}, {size_text(os.path.getsize(output))}; {agreement}")
+
+
+def _require_inputs_read(model: Any, program: ExportedProgram) -> None:
+    """Refuse a tensor that only `**kwargs` took in and that nothing read: eager ignores it too, so the two agree."""
+    graph, interface = program.graph, program.interface
+    read = {value.name for value in (*graph.results(), *(value for node in graph.nodes for value in node.inputs))}
+    paths = [(name, path) for name, tree in interface.arguments.items() for path in tree.paths(name)]
+    by_keyword = interface.call_spec.in_spec.children[1].keys
+    for (name, path), spec in zip(paths, interface.user_inputs):
+        swallowed = name == path and name in by_keyword and name not in declared_names(model)
+        if swallowed and isinstance(spec.arg, TensorArgument) and spec.arg.name not in read:
+            raise unknown_input(name, declared_names(model))
 
 
 def _has_state(program: ExportedProgram) -> bool:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from drypoint._files import replacing
+from drypoint._files import writing
 from drypoint.cli.arrays import output_names
 from drypoint.cli.terminal import printable, size_text, table
 from drypoint.ir import control
@@ -18,7 +18,7 @@ from drypoint.ir.printer import print_graph, short_name
 from drypoint.ir.signature import ConstantArgument, CustomObjArgument, InputKind, Interface, SymIntArgument
 from drypoint.ir.verifier import given_symbols
 from drypoint.runtime.archive import Archive, is_weight, naming
-from drypoint.runtime.code import ABI
+from drypoint.runtime.code import why_unusable
 from drypoint.runtime.operators import needs_torch, operator_name
 
 _STYLE = """
@@ -33,7 +33,7 @@ table { border-collapse: collapse } pre { overflow-x: auto }
 
 def main(options: argparse.Namespace) -> None:
     with naming(options.archive):
-        archive = Archive(options.archive, options.verify)
+        archive = Archive(options.archive, mapped=True, verify=options.verify)
         interface = archive.interface()
         graph = archive.graph(interface)
         facts = _facts(archive, graph, interface)
@@ -42,7 +42,7 @@ def main(options: argparse.Namespace) -> None:
         print(_page(options.archive, facts, text))
         return
     if options.html:
-        with replacing(options.html) as file:
+        with writing(options.html) as file:
             file.write(_page(options.archive, facts, text).encode())
     if options.json:
         print(json.dumps(facts | ({"graph": text} if options.graph else {}), indent=2))
@@ -102,7 +102,7 @@ def _facts(archive: Archive, graph: Graph, interface: Interface) -> dict[str, An
         "custom_operators": [operator_name(target) for target in hosted if not needs_torch(target)],
         "torch_operators": [operator_name(target) for target in hosted if needs_torch(target)],
         "module_calls": [entry.fqn for entry in interface.module_calls if entry.signature and entry.fqn],
-        "targets": [{"name": str(entry), "current": entry.abi == ABI} for entry in archive.code],
+        "targets": [{"name": str(entry), "current": not why_unusable(archive, entry)} for entry in archive.code],
     }
 
 
@@ -115,7 +115,7 @@ def _sections(facts: dict[str, Any]) -> Iterator[tuple[str, list[tuple[object, .
     yield "Ranges", [(text,) for text in ranges + facts["constraints"] or ["every size is fixed"]]
     state, operators = facts["state"], facts["operators"]
     commonest = ", ".join(f"{count} {name}" for name, count in list(operators.items())[:6])
-    targets = [target["name"] + " (to be rebuilt)" * (not target["current"]) for target in facts["targets"]]
+    targets = [target["name"] + " (outdated, not run)" * (not target["current"]) for target in facts["targets"]]
     summary = {
         "format": f"version {facts['version']}",
         "parameters": f"{facts['parameters']:,}",

@@ -13,7 +13,7 @@ from drypoint.cli.arrays import check_output, output_names, read_inputs, write_f
 from drypoint.cli.terminal import Failure, Progress, printable
 from drypoint.ir.signature import ConstantArgument, Interface, TensorArgument
 from drypoint.runtime.archive import Archive
-from drypoint.runtime.arrays import from_raw, raw_view
+from drypoint.runtime.arrays import converted, from_raw, raw_view
 from drypoint.runtime.profile import profile
 from drypoint.runtime.tensors import Stored
 
@@ -24,7 +24,7 @@ def main(options: argparse.Namespace) -> None:
     progress, start = Progress(), time.perf_counter()
     if options.rebuild:
         progress("compiling the graph")
-    settings = {name: getattr(options, name) for name in ("threads", "pack", "verify", "rebuild")}
+    settings = {name: getattr(options, name) for name in ("threads", "pack", "mmap", "verify", "rebuild")}
     model = runtime.load(options.archive, **settings)
     loading, interface = time.perf_counter() - start, model._interface
     every_name = zip(output_names(interface.call_spec.out_spec), interface.user_outputs)
@@ -33,6 +33,7 @@ def main(options: argparse.Namespace) -> None:
         check_output(options.output, len(names))
     items = options.inputs + options.input
     leaves = _examples(options.archive, interface) if options.bench and not items else _leaves(items, interface)
+    leaves = _converted(leaves, model)
     arrays = dict(zip(names, model._flat(leaves)))
     if options.output:
         write_file(options.output, arrays)
@@ -58,8 +59,19 @@ def _leaves(items: list[str], interface: Interface) -> list[Any]:
     return [given[path] for path in paths]
 
 
+def _converted(leaves: list[Any], model: runtime.Model) -> list[Any]:
+    """Each array in its input's dtype, if its numbers fit that. A file's dtype is often just NumPy's default."""
+    dtypes = {spec.arg.name: dtype for spec, dtype in zip(model._specs, model._dtypes)}
+    return [
+        converted(leaf, dtypes[spec.arg.name])
+        if isinstance(spec.arg, TensorArgument) and isinstance(leaf, np.ndarray)
+        else leaf
+        for spec, leaf in zip(model._interface.user_inputs, leaves)
+    ]
+
+
 def _examples(path: str, interface: Interface) -> list[Any]:
-    examples = Archive(path).examples(interface)
+    examples = Archive(path, mapped=True).examples(interface)
     if examples is None:
         return _leaves([], interface)
     leaves = [from_raw(raw_view(x).copy(), x.dtype) if isinstance(x, Stored) else x for x in examples]

@@ -5,6 +5,7 @@ import os
 
 import llvmlite.binding as llvm
 
+from drypoint._cpus import allowed_processors, forced_target
 from drypoint.ir.kernels import Target
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
@@ -31,15 +32,15 @@ def runs_here(target: Target) -> bool:
 
 @functools.cache
 def _cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(max(allowed or 0, 2), 32)
+    return min(max(len(allowed_processors()), 2), 32)
 
 
 def host_target() -> Target:
     """The one that `DRYPOINT_CPU` names, else the best that this CPU runs."""
     usable = {name: target for name, target in TARGETS.items() if runs_here(target)}
-    name = os.environ.get("DRYPOINT_CPU") or next(iter(usable))
+    name = forced_target() or next(iter(usable))
     if name not in usable:
-        problem = "needs instructions that this CPU lacks" if name in TARGETS else "is not a known CPU"
-        raise ValueError(f"DRYPOINT_CPU={name} {problem}; choose from {', '.join(usable)}")
+        is_known = name in TARGETS or name in ("x86_64", "aarch64")
+        problem = "needs instructions that this CPU lacks" if is_known else "is not a known CPU"
+        raise ValueError(f"DRYPOINT_CPU={os.environ['DRYPOINT_CPU']} {problem}; choose from {', '.join(usable)}")
     return usable[name]._replace(cores=_cores())

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from drypoint._errors import ArchiveError, InputError
-from drypoint._files import replacing
+from drypoint._files import writing
 from drypoint.backend.archives import entry_for, platforms
 from drypoint.capture.dtypes import FROM_TORCH, TO_TORCH
 from drypoint.exporting import constants
@@ -38,8 +38,8 @@ from drypoint.runtime.tensors import Stored
 def save(program: ExportedProgram, file: File, *, targets: str | Iterable[str] | None = None) -> None:
     """Write `program` as one archive, which `drypoint.runtime` runs with only NumPy.
 
-    A path is replaced at once or not at all, and the same program always gives the same bytes. If some operators have
-    no native code, a warning names them: such a file runs only after `drypoint.load`.
+    A path is replaced at once or not at all, and keeps its permissions. The same program always gives the same bytes.
+    If some operators have no native code, a warning names them: such a file runs only after `drypoint.load`.
 
     Args:
         program: What `export` or `trace` gave, with real weights.
@@ -71,22 +71,13 @@ def write(program: ExportedProgram, file: File, targets: Any, progress: Callable
         interface.verify(graph)
     except IRError as error:
         raise ArchiveError(f"the graph holds something that a file cannot: {error}") from None
-    with _opened(file) as out:
+    with writing(file) if isinstance(file, str | os.PathLike) else contextlib.nullcontext(file) as out:
         code = []
         for where in wanted:
             progress(f"compiling for {where.machine} {where.target.name}")
             code.append(entry_for(graph, interface, where))
         progress("writing")
         write_archive(out, described, text, tensors, code)
-
-
-def _opened(file: File) -> contextlib.AbstractContextManager[Any]:
-    """A link is followed. A pipe or a device is written to, since it cannot be replaced."""
-    if not isinstance(file, str | os.PathLike):
-        return contextlib.nullcontext(file)
-    if os.path.exists(file) and not os.path.isfile(file):
-        return open(file, "wb")
-    return replacing(os.path.realpath(file))
 
 
 def _stored(name: str, tensor: torch.Tensor) -> Stored:
@@ -140,7 +131,7 @@ def load(file: File, *, verify: bool = False, objects: Mapping[str, Any] | None 
 
     Args:
         file: A path, or a file open for reading bytes.
-        verify: Check the weights' bytes against their checksum too. All else is checked at each load.
+        verify: Check the weights against their SHA-256, not against the quicker CRC-32 that each load uses.
         objects: The opaque reference objects that the program held, by name. They can also be put in
             `program.constants` later.
 
@@ -148,7 +139,7 @@ def load(file: File, *, verify: bool = False, objects: Mapping[str, Any] | None 
         ArchiveError: The file is damaged, foreign or too new.
     """
     with naming(file):
-        archive = Archive(file, verify)
+        archive = Archive(file, verify=verify)
         interface = archive.interface(constants.revive)
         graph = archive.graph(interface)
         state_dict, others = _state(archive, graph, interface, objects or {})
@@ -168,13 +159,15 @@ def _tensor(stored: Stored) -> torch.Tensor:
 def _state(
     archive: Archive, graph: Graph, interface: Interface, objects: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    weights = archive.weights(graph, interface)
+    weights = {}
+    for name, stored in archive.weights(graph, interface).items():
+        weights[name] = _tensor(stored)
+        archive.discard(stored)
     state_dict: dict[str, Any] = {}
     others: dict[str, Any] = {}
     for spec in interface.signature.input_specs:
         if is_weight(spec):
-            tensor = _tensor(weights[str(spec.target)])
-            archive.release_pages()
+            tensor = weights[str(spec.target)]
             if spec.kind is InputKind.PARAMETER:
                 differentiable = tensor.is_floating_point() or tensor.is_complex()
                 tensor = torch.nn.Parameter(tensor, spec.requires_grad and differentiable)

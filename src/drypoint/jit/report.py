@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-from drypoint._files import replacing
+from drypoint._files import writing
 from drypoint.capture.advice import advice
 from drypoint.ir.printer import print_graph
 from drypoint.runtime.profile import Profile, profile
@@ -101,7 +101,7 @@ class Report:
         from drypoint.jit.page import page
 
         text = page(self).encode(errors="backslashreplace")
-        with replacing(path) as file:
+        with writing(path) as file:
             file.write(text)
 
     def _repr_html_(self) -> str:

@@ -24,6 +24,7 @@ def load(
     *,
     threads: int | None = None,
     pack: bool = False,
+    mmap: bool = False,
     verify: bool = False,
     rebuild: bool = False,
     ops: _t.Mapping[str, _t.Callable[..., _t.Any]] | None = None,
@@ -32,10 +33,12 @@ def load(
     """Open an archive. Its machine code runs in this process, so trust it as you would a shared library.
 
     Args:
-        file: A path, whose weights are mapped and shared between processes, or a binary file, which is read.
-        threads: For each call. By default `OMP_NUM_THREADS`, else one for each core.
-        pack: Copy the weights into the layout that the kernels like best: faster calls, but private memory.
-        verify: Check the weights' bytes against their checksum too. All else is checked at each load.
+        file: A path or a binary file. The model takes its own copy and checks it, so the file may then change or go.
+        threads: For each call. By default `OMP_NUM_THREADS`, else one for each core, within the CPU quota.
+        pack: Copy the weights into the layout that the kernels like best: faster calls, but more memory.
+        mmap: Read the weights in place from a path, unchecked, so that processes share their memory. The file must
+            not be overwritten while the model lives.
+        verify: Check the weights against their SHA-256, mapped ones too. A copy otherwise gets the quicker CRC-32.
         rebuild: Ignore the file's code, and compile its verified graph. This needs llvmlite.
         ops: A function on arrays for each custom operator, by name, as in `{"mylib::scale": scale}`.
         objects: The opaque objects that the program held, by their names in it, and its value types, by class name.
@@ -46,7 +49,7 @@ def load(
     if threads is not None and (isinstance(threads, bool) or not 1 <= _operator.index(threads) <= _MAX_THREADS):
         raise ValueError(f"threads must be from 1 to {_MAX_THREADS}, not {threads!r}")
     with _archive.naming(file):
-        opened = _archive.Archive(file, verify)
+        opened = _archive.Archive(file, mapped=mmap, verify=verify)
         interface = opened.interface(_values.Values(objects or {}).revive)
         try:
             _elf.require_support()

@@ -2,14 +2,15 @@
 
 import contextlib
 import hashlib
-import io
 import json
 import mmap
 import os
 import re
-import stat
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from drypoint._errors import ArchiveError
 from drypoint.ir.graph import Graph, IRError
@@ -25,7 +26,8 @@ from drypoint.ir.signature import (
     TensorArgument,
 )
 from drypoint.runtime import documents
-from drypoint.runtime.container import MAGIC, Member, read_zip, write_zip
+from drypoint.runtime.container import Member, read_zip, write_zip
+from drypoint.runtime.contents import BLOCK, File, contents_of, for_each_block, private_memory
 from drypoint.runtime.documents import field
 from drypoint.runtime.tensors import Stored, header_of, read_tensors, write_tensors
 
@@ -35,17 +37,19 @@ WEIGHTS, EXAMPLES = "weights.safetensors", "example_inputs.tensors"
 MAX_MEMBER, MAX_TOTAL = 64 << 20, 512 << 20  # of everything but tensors
 _WORD = re.compile(r"\w{1,40}", re.ASCII)
 
-File = str | os.PathLike[str] | IO[bytes]
-
 
 class CodeEntry(NamedTuple):
-    """The code for one CPU, in the members under `code/<machine>-<cpu>/`. `packed`: there is a build for `pack`."""
+    """The code for one CPU, in the members under `code/<machine>-<cpu>/`.
+
+    `packed` says that there is a build for `pack`. `abi` and `revision` are those of the release that generated it.
+    """
 
     machine: str
     cpu: str
     features: Sequence[str]
     abi: int
     packed: bool
+    revision: int
 
     def member(self, name: str) -> str:
         return f"code/{self}/{name}"
@@ -65,6 +69,19 @@ def _digest(parts: Sequence[Any]) -> str:
     return digest.hexdigest()
 
 
+def _block_sums(parts: Sequence[Any]) -> list[int]:
+    """The CRC-32 of each `BLOCK` of the parts, taken as one run of bytes."""
+    sums, room = list[int](), 0
+    for rest in map(memoryview, parts):
+        while rest:
+            if not room:
+                sums.append(0)
+                room = BLOCK
+            piece, rest = rest[:room], rest[room:]
+            sums[-1], room = zlib.crc32(piece, sums[-1]), room - len(piece)
+    return sums
+
+
 def write_archive(
     file: Any,
     interface: Any,
@@ -74,10 +91,12 @@ def write_archive(
 ) -> None:
     """`interface` is JSON data. `tensors` has those of `WEIGHTS`, and perhaps of `EXAMPLES`."""
     tensor_members = {name: write_tensors(part) for name, part in tensors.items()}
+    digests = {name: _digest(parts) for name, parts in tensor_members.items()}
     manifest = {
         "format": FORMAT,
         "version": VERSION,
         "tensor_headers": {name: _digest(parts[:1]) for name, parts in tensor_members.items()},
+        "tensor_blocks": {digests[name]: _block_sums(parts) for name, parts in tensor_members.items()},
         "code": [entry._asdict() for entry, _ in code],
         "interface": interface,
     }
@@ -88,39 +107,9 @@ def write_archive(
         limit = documents.MAX_SIZE if name in (MANIFEST, *tensors) else MAX_MEMBER
         if len(first) > limit:
             raise ArchiveError(f"{name} would need {len(first)} bytes, past the format's limit of {limit >> 20} MiB")
-    members[SUMS] = ["".join(f"{_digest(parts)}  {name}\n" for name, parts in members.items()).encode()]
+    lines = [f"{digests.get(name) or _digest(parts)}  {name}\n" for name, parts in members.items()]
+    members[SUMS] = ["".join(lines).encode()]
     write_zip(file, members, aligned=WEIGHTS)
-
-
-def _contents(file: File) -> Any:
-    """A path is mapped. A stream is read, since its owner may go on to change it."""
-    if isinstance(file, str | os.PathLike):
-        with open(file, "rb") as stream:
-            info = os.fstat(stream.fileno())
-            if not stat.S_ISREG(info.st_mode) or not info.st_size:
-                return _contents(stream)
-            _require_zip(stream.read(64))
-            return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-    if not hasattr(file, "read") or isinstance(file, io.TextIOBase):
-        raise TypeError(f"expected a path, or a file opened in binary mode, not a {type(file).__name__}")
-    with contextlib.suppress(OSError, AttributeError):
-        file.seek(0)
-    contents = bytearray()
-    while len(contents) < 64 and (chunk := file.read(64)):
-        contents += chunk
-    _require_zip(contents)
-    while chunk := file.read(1 << 24):
-        contents += chunk
-    return contents
-
-
-def _require_zip(start: bytes | bytearray) -> None:
-    if not start.startswith(MAGIC):
-        pointer = start.startswith(b"version https://git-lfs")
-        cause = (
-            "it is a Git LFS pointer; run `git lfs pull`" if pointer else "it is not a zip" if start else "it is empty"
-        )
-        raise ArchiveError(f"this is not a Drypoint archive: {cause}")
 
 
 @contextlib.contextmanager
@@ -135,11 +124,15 @@ def naming(file: File) -> Iterator[None]:
 
 
 class Archive:
-    """An open archive. All but the tensors' bytes has been checked against its digest; with `verify`, they too."""
+    """An open archive, checked against its checksums.
 
-    def __init__(self, file: File, verify: bool = False) -> None:
-        self._contents = _contents(file)
-        self.members = read_zip(memoryview(self._contents).toreadonly())
+    By default it is a private copy of the file. If it is `mapped`, the tensors' bytes are checked only with `verify`.
+    """
+
+    def __init__(self, file: File, *, mapped: bool = False, verify: bool = False) -> None:
+        self._contents, self._is_shared = contents_of(file, mapped)
+        self._weights_memory = self._contents
+        self.members = _beside_manifest(read_zip(memoryview(self._contents).toreadonly()))
         if MANIFEST not in self.members:
             raise ArchiveError(f"this is not a Drypoint archive, or is corrupted: the zip has no {MANIFEST}")
         self.manifest = documents.read_object(self.members[MANIFEST].read(documents.MAX_SIZE), MANIFEST)
@@ -164,13 +157,36 @@ class Archive:
         for name, member in self.members.items():
             if name not in (WEIGHTS, EXAMPLES):
                 sound = _digest([member.read(MAX_MEMBER)]) == digests[name]
-            elif member.compressed:
-                raise ArchiveError(f"{name} is compressed, so it cannot be mapped; zip it again with `zip -0`")
             else:
-                sound = _digest([header_of(member.stored, name)]) == headers.get(name)
-                sound = sound and (not verify or _digest([member.stored]) == digests[name])
+                data = self._inflate(member) if member.compressed else member.stored
+                self.members[name] = Member(name, data, member.size, compressed=False)
+                sound = _digest([header_of(data, name)]) == headers.get(name)
+                if verify:
+                    sound = sound and _digest([data]) == digests[name]
+                elif member.compressed or not self._is_shared:
+                    sound = sound and self._matches(data, digests[name])
             if not sound:
                 raise ArchiveError(f"{name!a} is corrupted: its checksum does not match")
+
+    def _matches(self, data: memoryview, digest: str) -> bool:
+        """Whether `data` is what has this SHA-256. If the manifest has CRC-32s for that, they tell much sooner."""
+        blocks = self.manifest.get("tensor_blocks")
+        if isinstance(blocks, dict) and digest in blocks:
+            return for_each_block(len(data), lambda block: zlib.crc32(data[block])) == blocks[digest]
+        return _digest([data]) == digest
+
+    def _inflate(self, member: Member) -> memoryview:
+        """The contents of a deflated member with tensors. No more is inflated than its header accounts for."""
+        memory = private_memory(member.size)
+        data, is_plausible = memoryview(memory)[: member.size].toreadonly(), False
+        for piece in member.pieces():
+            memory.write(piece)
+            if not is_plausible and memory.tell() >= 8 + documents.MAX_SIZE:
+                read_tensors(data, member.name)
+                is_plausible = True
+        if member.name == WEIGHTS:
+            self._weights_memory = memory
+        return data
 
     def _member(self, name: str) -> Member:
         if name not in self.members:
@@ -195,7 +211,7 @@ class Archive:
         return graph
 
     def weights(self, graph: Graph, interface: Interface) -> dict[str, Stored]:
-        """By target, each with the type of its input of `graph`. They are read-only views of the file."""
+        """By target, each with the type of its input of `graph`. They are read-only views of the archive."""
         found, weights = read_tensors(self.members[WEIGHTS].stored, WEIGHTS), {}
         for spec, port in zip(interface.signature.ports, graph.inputs):
             if is_weight(spec):
@@ -221,16 +237,38 @@ class Archive:
         return leaves
 
     def release_pages(self) -> None:
-        """What has been read so far no longer counts as this process's memory, until it is read again."""
-        if isinstance(self._contents, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-            self._contents.madvise(mmap.MADV_DONTNEED)
+        """What has been read of a mapped file no longer counts as this process's memory, until it is read again."""
+        if self._is_shared:
+            _release(self._contents, 0, len(self._contents))
+
+    def discard(self, weight: Stored) -> None:
+        """Give back the memory of a weight that will not be read again."""
+        start = weight.data.ctypes.data - np.frombuffer(self._weights_memory, np.uint8).ctypes.data
+        _release(self._weights_memory, start, start + len(weight.data))
+
+
+def _release(memory: mmap.mmap | bytearray, start: int, stop: int) -> None:
+    """Drop the whole pages between two offsets."""
+    start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
+    if isinstance(memory, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED") and start < stop:
+        memory.madvise(mmap.MADV_DONTNEED, start, stop - start)
+
+
+def _beside_manifest(members: dict[str, Member]) -> dict[str, Member]:
+    """The members by their names from the manifest's folder. Zipping a folder puts its name before theirs."""
+    folders = [name.removesuffix(MANIFEST) for name in members if name.endswith(f"/{MANIFEST}")]
+    if MANIFEST in members or len(folders) != 1:
+        return members
+    inside = {name.removeprefix(folders[0]): member for name, member in members.items() if name.startswith(folders[0])}
+    return {name: member._replace(name=name) for name, member in inside.items()}
 
 
 def _code_entry(entry: Any) -> CodeEntry:
     machine, cpu, features = field(entry, "machine", str), field(entry, "cpu", str), field(entry, "features", list, str)
     if not _WORD.fullmatch(machine) or not _WORD.fullmatch(cpu):
         raise ArchiveError(f"{MANIFEST} names a CPU with more than letters and digits")
-    return CodeEntry(machine, cpu, features, field(entry, "abi", int), field(entry, "packed", bool))
+    revision = field(entry, "revision", int) if "revision" in entry else 0
+    return CodeEntry(machine, cpu, features, field(entry, "abi", int), field(entry, "packed", bool), revision)
 
 
 @contextlib.contextmanager

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from drypoint.ir.dtypes import DType
+from drypoint.runtime import dlpack
 from drypoint.runtime.tensors import Stored
 
 _SUBSTITUTES = {DType.bf16: "uint16", DType.obj: "int64"}
 RAW = {dtype: np.dtype(_SUBSTITUTES.get(dtype, dtype.long_name)) for dtype in DType}
+_SEEN = RAW | {DType.bf16: np.dtype(np.float32)}
 _KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 
 
@@ -23,51 +25,78 @@ def adopt(leaf: Any, dtype: DType) -> tuple[np.ndarray, str, tuple[int, ...]] | 
     if isinstance(leaf, np.ndarray):
         array = leaf
     elif isinstance(leaf, list | tuple | range | int | float | complex) and not isinstance(leaf, np.generic):
-        if (listed := _from_python(leaf, np.dtype(np.float32) if dtype is DType.bf16 else RAW[dtype])) is None:
+        if (listed := _from_python(leaf, dtype)) is None:
             return None
         array = listed
     elif hasattr(leaf, "__dlpack__"):
         try:
-            array = np.from_dlpack(leaf)
+            array = dlpack.view(leaf)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             return np.empty(0), f"a {type(leaf).__name__} that NumPy cannot take through DLPack ({error})", ()
     elif hasattr(leaf, "__array__") or hasattr(leaf, "__array_interface__") or isinstance(leaf, memoryview):
         array = np.asarray(leaf)
     else:
         return None
-    fits = array.dtype == (np.float32 if dtype is DType.bf16 else RAW[dtype])
-    return array, dtype.long_name if fits else array.dtype.name, array.shape
+    if array.dtype == _SEEN[dtype]:
+        return array, dtype.long_name, array.shape
+    return array, "bfloat16" if _is_bfloat16(array) else array.dtype.name, array.shape
 
 
-def _from_python(value: Any, wanted: np.dtype) -> np.ndarray | None:
+def _is_bfloat16(array: np.ndarray) -> bool:
+    """Whether it came as bfloat16 through DLPack, or has the dtype that the ml_dtypes package adds to NumPy."""
+    return array.dtype == dlpack.BFLOAT16 or array.dtype.name == "bfloat16"
+
+
+def _from_python(value: Any, dtype: DType) -> np.ndarray | None:
     try:
         array = np.array(value)
     except ValueError:  # ragged
         return None
     if array.dtype.kind not in _KIND_ORDER:
         return None
-    if not array.size or _KIND_ORDER[array.dtype.kind] <= _KIND_ORDER[wanted.kind]:
-        with np.errstate(over="ignore"):
-            converted = array.astype(wanted)
-        array = converted if wanted.kind in "fc" or np.array_equal(converted, array) else array
+    array = converted(array, dtype)
     array.flags.writeable = False  # a change to it would not reach the caller
     return array
+
+
+def converted(array: np.ndarray, dtype: DType) -> np.ndarray:
+    """`array` as `dtype` if its numbers fit that, else unchanged. Floats are rounded, but never become integers."""
+    wanted = _SEEN[dtype]
+    if array.dtype.kind not in _KIND_ORDER:
+        return array
+    if not array.size:
+        return np.empty(array.shape, wanted)
+    if _KIND_ORDER[array.dtype.kind] > _KIND_ORDER[wanted.kind]:
+        return array
+    with np.errstate(over="ignore"):
+        result = array.astype(wanted, copy=False)
+    return result if wanted.kind in "fc" or np.array_equal(result, array) else array
 
 
 def to_raw(array: np.ndarray, dtype: DType) -> np.ndarray:
     """Row-major, aligned and in this machine's byte order: `array` itself, if it is so."""
     if dtype is DType.bf16:
-        if array.dtype.name == "bfloat16":
-            array = array.view(np.uint16)
-        else:
-            bits = np.asarray(array, np.float32).view(np.uint32).astype(np.uint64)
-            array = np.where(np.isnan(array), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)  # ties go to even
+        array = array.view(np.uint16) if _is_bfloat16(array) else _rounded_to_bfloat16(array)
     flags = array.flags
     return (
         array
         if flags.c_contiguous and flags.aligned and array.dtype == RAW[dtype]
         else np.array(array, RAW[dtype], order="C")
     )
+
+
+def _rounded_to_bfloat16(array: np.ndarray) -> np.ndarray:
+    """The bits of the nearest bfloat16 numbers. Ties go to even."""
+    bits = np.asarray(array, np.float32).view(np.uint32).astype(np.int64)  # NumPy 1 adds uint64 and int as floats
+    return np.where(np.isnan(array), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+
+
+def write_back(array: np.ndarray, raw: np.ndarray, dtype: DType) -> None:
+    """Put into a user's array what the code left in `raw`, which `to_raw` made of it."""
+    if _is_bfloat16(array):
+        array.view(np.uint16)[...] = raw
+    else:
+        array[...] = from_raw(raw, dtype)
 
 
 def from_raw(raw: np.ndarray, dtype: DType) -> np.ndarray:

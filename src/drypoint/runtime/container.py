@@ -6,7 +6,7 @@ writing must align a member, and give the same bytes whether or not the stream c
 
 import struct
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from drypoint._errors import ArchiveError
@@ -22,6 +22,7 @@ _TOO_LARGE = 0xFFFFFFFF  # in a 32-bit field: the value is in the zip64 one
 _FIRST_DAY = 0x21  # 1980-01-01, the date of every member
 _UNIX, _FILE_MODE = 3 << 8, 0o100644 << 16
 _PAGE = 4096
+_DEFLATED_PIECE = 16 << 10  # bytes, which inflate to 17 MB at most
 
 
 def write_zip(file: BinaryIO, members: Mapping[str, Sequence[Any]], aligned: str) -> None:
@@ -68,13 +69,26 @@ class Member(NamedTuple):
     def read(self, limit: int) -> bytes:
         if self.size > limit:
             raise ArchiveError(f"{self.name} has {self.size} bytes, which is past the limit of {limit >> 20} MiB")
-        try:
-            data = zlib.decompressobj(-15).decompress(self.stored, self.size + 1) if self.compressed else self.stored
-        except zlib.error as error:
-            raise ArchiveError(f"{self.name} is corrupted: {error}") from None
-        if len(data) != self.size:
+        return b"".join(self.pieces())
+
+    def pieces(self) -> Iterator[bytes | memoryview]:
+        """The member's contents, in order. Together they never pass `size`."""
+        if not self.compressed:
+            yield self.stored
+            return
+        inflater, left = zlib.decompressobj(-15), self.size
+        for start in range(0, len(self.stored), _DEFLATED_PIECE):
+            try:
+                piece = inflater.decompress(self.stored[start : start + _DEFLATED_PIECE])
+            except zlib.error as error:
+                raise ArchiveError(f"{self.name} is corrupted: {error}") from None
+            if (left := left - len(piece)) < 0:
+                break
+            yield piece
+            if inflater.eof:
+                break
+        if left:
             raise ArchiveError(f"{self.name} is corrupted: it has not the size that the zip's directory gives")
-        return bytes(data)
 
 
 def read_zip(data: memoryview) -> dict[str, Member]:

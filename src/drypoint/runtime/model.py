@@ -15,7 +15,7 @@ from drypoint.ir.signature import CustomObjArgument, GeneratorArgument, InputKin
 from drypoint.ir.sizes import evaluator
 from drypoint.runtime import threads as pools
 from drypoint.runtime.archive import Archive
-from drypoint.runtime.arrays import RAW, address_of, adopt, from_raw, raw_view, to_raw
+from drypoint.runtime.arrays import RAW, address_of, adopt, from_raw, raw_view, to_raw, write_back
 from drypoint.runtime.code import Code
 from drypoint.runtime.executable import Executable
 from drypoint.runtime.failures import failure
@@ -127,7 +127,7 @@ class Model:
             raise failure(executable.plan, status)
         for number, value, raw in zip(self._given, given, inputs):
             if number in self._mutated and raw is not value and self._dtypes[number] is not DType.obj:
-                value[...] = from_raw(raw, self._dtypes[number])
+                write_back(value, raw, self._dtypes[number])
         return [
             objects[raw.item()] if dtype is DType.obj else from_raw(raw, dtype)
             for raw, dtype in zip(outputs, self._output_dtypes)
@@ -169,7 +169,7 @@ class Model:
                     state[...] = seeded_state(self._seed)
 
     def __reduce__(self) -> Any:
-        raise TypeError("a Model cannot be copied or pickled: load the archive again, which shares its weights")
+        raise TypeError("a Model cannot be copied or pickled: load the archive again; `mmap=True` shares its weights")
 
     def __repr__(self) -> str:
         return f"<drypoint.runtime.Model({', '.join(self._interface.arguments)}), {self._threads} thread(s)>"

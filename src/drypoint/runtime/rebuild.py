@@ -7,7 +7,7 @@ import platform
 from drypoint._errors import ArchiveError
 from drypoint.ir.signature import Interface
 from drypoint.runtime.archive import Archive
-from drypoint.runtime.code import ABI, Code
+from drypoint.runtime.code import Code, why_unusable
 
 
 def rebuilt(archive: Archive, interface: Interface, pack: bool, asked: bool) -> tuple[Code, bytes]:
@@ -34,7 +34,7 @@ def _has_llvmlite() -> bool:
 
 
 def _no_code(archive: Archive) -> str:
-    held = ", ".join(f"{entry}" + " from another release" * (entry.abi != ABI) for entry in archive.code) or "none"
+    held = ", ".join(f"{entry} {why_unusable(archive, entry)}".strip() for entry in archive.code) or "none"
     forced = os.environ.get("DRYPOINT_CPU")
     here = platform.machine() + (f" with DRYPOINT_CPU={forced}" if forced else "")
     return (
