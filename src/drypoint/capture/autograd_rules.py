@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from drypoint.capture import torch_internals
+from drypoint.capture import accumulators, torch_internals
 from drypoint.capture.inputs import Twin
 from drypoint.capture.python.builtin_rules import asks
 from drypoint.capture.python.hooks import Abandoned
@@ -31,6 +31,7 @@ def _reached(t: TorchTracer, roots: Any) -> list[Twin]:
     for twin in twins:
         t.compare(twin.real)
         t.really(t.field, twin.real, "is_leaf")
+        accumulators.guard_gradient_dtype(t, twin.real)
         if twin.history and asks(t, torch_internals.has_hooks, twin.real):
             raise Unsupported("a backward pass to a tensor that got a history and a hook before the call")
     return twins
@@ -74,11 +75,10 @@ def _hooked(t: TorchTracer, twins: list[Twin]) -> Iterator[None]:
 @contextlib.contextmanager
 def _accumulating(t: TorchTracer, twins: list[Twin]) -> Iterator[None]:
     """Inside, the twins hold the gradients of the tensors from outside."""
+    if any(twin.history for twin in twins):
+        raise Unsupported("a gradient for a tensor whose history began before the call")
+    accumulators.require_no_hooks(t, [twin.real for twin in twins])
     for twin in twins:
-        if twin.history:
-            raise Unsupported("a gradient for a tensor whose history began before the call")
-        if twin.real.requires_grad and t.really(torch_internals.has_node_hooks, twin.real):
-            raise Unsupported("a backward pass through a hook on one of autograd's nodes")
         twin.tensor.grad = t.lifted(t.really(t.slot, twin.real, TensorBase.grad, "grad"))
         t.tape.accumulating.add(id(twin.real))
     yield

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from drypoint.capture import subclass_gradients, torch_internals
+from drypoint.capture import accumulators, subclass_gradients, torch_internals
 from drypoint.capture.gradients import Backward, Stage
 from drypoint.capture.inputs import Twin
 from drypoint.capture.python import kinds
@@ -87,6 +87,8 @@ class Differentiator:
                 x for x in leaves_under(results) if x.requires_grad and (id(x) in reals or id(x) in finisher.sources)
             ]
             if backward := self._try_backward(results, leaves):
+                for leaf in (x for x in leaves if id(x) in reals):
+                    accumulators.guard_gradient_dtype(self.t, reals[id(leaf)])
                 starts = [finisher.sources.get(id(x)) or finisher.replay.build(reals[id(x)]) for x in leaves]
                 for number, parts in backward.wrapped:
                     starts += subclass_gradients.carriers(finisher, starts[number], parts)

@@ -206,6 +206,8 @@ class Inputs:
         leaf = tensor = tracer.recorder.wrap(Held(cell, seen, outside=real, cls=type(real)))
         if real.requires_grad and self.follows_gradients:
             leaf.requires_grad_()
+            if real.is_leaf and real.grad_dtype is not real.dtype:  # a backward pass that gets here guards it
+                leaf.grad_dtype = real.grad_dtype
             if not real.is_leaf:
                 with torch.enable_grad():
                     tensor = _History.apply(leaf, [tracer.recorder.wrap(Held(cell, seen, outside=real))])

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from drypoint.capture import probes, small_sizes, torch_internals
+from drypoint.capture import operator_warnings, probes, small_sizes, switches, torch_internals
 from drypoint.capture.assumptions import assume_at_most, is_at_most, is_equal
 from drypoint.capture.calls import Call, study
 from drypoint.capture.lowering import COMPOSITES, LOWERINGS
@@ -133,12 +133,14 @@ class Recorder(torch_internals.DispatchMode):
         self.tracer.tape.note(call.operands)
         if call.written:
             call.require_no_overlap()
-        key = (op, repr(call.arguments), *call.windows, self.tracer.hides_gradients())
+        modes = self.tracer.hides_gradients(), switches.consult(self.tracer, facts.name)
+        key = (op, repr(call.arguments), *call.windows, modes)
         if (recipe := self._recipes.get(key)) is None:
             late, kernel = len(self.tracer.symbols.late), torch_internals.composite_kernel(op)
+            effects = len(self.tracer.effects)
             try:
                 if not kernel or (facts.name in WHOLE and facts.name in LOWERINGS):
-                    recipe = self.tracer.recipe(call, key, host=not kernel)
+                    recipe = self._new_recipe(call, key, host=not kernel)
             except NumberNeeded:
                 return self.dispatch(op, *self._with_known_numbers((args, kwargs)))
             if recipe is None:
@@ -146,9 +148,20 @@ class Recorder(torch_internals.DispatchMode):
                 recipe, result = self._compose(call, kernel)
                 if recipe is None:
                     return result
-            if late == len(self.tracer.symbols.late) and not facts.reads_data:
+            if (late, effects) == (len(self.tracer.symbols.late), len(self.tracer.effects)) and not facts.reads_data:
                 self._recipes[key] = recipe
-        return self.emit(call, recipe)
+        result = self.emit(call, recipe)
+        if (number := switches.filler(facts.name, result)) is not None:
+            self.dispatch(aten.fill_.Scalar, (result, number), {})
+        return result
+
+    def _new_recipe(self, call: Call, key: Any, host: bool) -> Recipe | None:
+        """What its probe warns of becomes an effect, unless the operator is left to torch and so warns at each run."""
+        recipe, heard = operator_warnings.listen(self.tracer, self.tracer.recipe, call, key, host)
+        if recipe and (recipe.attrs is None or "body" in recipe.attrs):
+            operator_warnings.separate_sizes_that_warn(call)
+            operator_warnings.repeat(self.tracer, heard)
+        return recipe
 
     def _with_known_numbers(self, item: Any) -> Any:
         if isinstance(item, dict):
@@ -172,7 +185,8 @@ class Recorder(torch_internals.DispatchMode):
         """Record the parts of an operator. If all they do is make new tensors, they become the body of one node."""
         nodes, symbols = cursor.graph.nodes, self.tracer.symbols
         mark, cells, writes, late = len(nodes), self.cells_made, len(self._written), len(symbols.late)
-        result = self.listen(kernel, call.args, call.kwargs)
+        result, heard = operator_warnings.listen(self.tracer, self.listen, kernel, call.args, call.kwargs)
+        operator_warnings.repeat(self.tracer, heard)
         form, tensors = probes.formed(result, [])
         held = [x.held for x in tensors if type(x) is Recorded]
         if not (

@@ -19,6 +19,7 @@ from drypoint.capture import (  # noqa: F401
     idiom_rules,
     number_rules,
     numpy_rules,
+    operator_warnings,
     random_rules,
     torch_internals,
     torch_rules,
@@ -139,13 +140,15 @@ def record(
                 history.work += 0 if options.fullgraph else BUDGET - tracer.budget
                 tracer.close()
             if isinstance(outcome, Recording):
-                return outcome
+                break
             if learned and count < _RESTARTS:
                 continue
             if knowledge.static or not speculated or outcome.costly:
                 break
-            general, knowledge = outcome, Knowledge(shared=knowledge.shared, static=True)
+            general, knowledge = outcome, Knowledge(shared=knowledge.shared, warnings=knowledge.warnings, static=True)
     finally:
         history.commit()
-    assert isinstance(outcome, Refused)
+    operator_warnings.give_single_ones(knowledge)
+    if isinstance(outcome, Recording):
+        return outcome
     return general if general and general.refusal[:3] == outcome.refusal[:3] else outcome

@@ -38,6 +38,8 @@ class Knowledge:
     shared: dict[int, tuple[int, int, int]] = field(default_factory=dict)
     static: bool = False
     notes: set[Hashable] = field(default_factory=set)  # whatever else the next attempt must know from its start
+    # The warnings that operators have given, by text and category, with the place of each that has not come again.
+    warnings: dict[tuple[str, type[Warning]], tuple[str, int, Any] | None] = field(default_factory=dict)
     unrolled: bool = False  # whether recurrent layers must be, to be differentiated twice
 
 

@@ -117,6 +117,21 @@ def drawing_from(state: torch.Tensor | None) -> Iterator[list[torch.Tensor]]:
         torch.set_rng_state(before)
 
 
+def warning_in_python(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Make a call. What torch's C++ warns of in it goes to Python's `warnings` as it returns.
+
+    `torch.ops` would leave that to the binding around it, or print it. `torch.Size` serves as such a binding.
+    """
+    results = []
+
+    def no_sizes() -> Iterator[int]:
+        results.append(function(*args, **kwargs))
+        yield from ()
+
+    torch.Size(no_sizes())
+    return results[0]
+
+
 class Diverged(RuntimeError):
     """A run of a graph met a size or a value that the graph does not hold for."""
 
@@ -140,7 +155,7 @@ def run_call(attrs: Mapping[str, Any], operands: Sequence[Any], values: dict[str
         stack.enter_context(torch_internals.without_autocast())
         if attrs.get("no_grad"):
             stack.enter_context(torch.no_grad())
-        result = operator(attrs["target"])(*args, **kwargs)
+        result = warning_in_python(operator(attrs["target"]), *args, **kwargs)
     written = [given[number] for number in arguments.written]
     results = written + [x for x in tensors_in(result) if not any(x is other for other in written)] + state
     if attrs.get("no_grad"):  # a view made without gradients would still lead to its base

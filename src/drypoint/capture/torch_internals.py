@@ -49,17 +49,23 @@ HARMLESS = (
     *(_C._is_torch_function_mode_enabled, _C._get_tracing_state, _C._is_tracing, _C._len_torch_dispatch_stack),
     *(_C._are_functorch_transforms_active, _C._functorch.is_batchedtensor, _C._is_any_autocast_enabled),
 )
-# The getters and setters of what `cudnn.flags` and `sdpa_kernel` change. They choose among kernels that agree.
+# The getters and setters of what `cudnn.flags`, `mkldnn.flags` and `sdpa_kernel` change.
 BACKEND_SETTINGS = [
     (getattr(_C, getter), getattr(_C, setter))
     for getter, setter in (
         ("_get_fp32_precision_getter", "_set_fp32_precision_setter"),
+        *((f"_get_{name}", f"_set_{name}") for name in ("mkldnn_enabled", "mkldnn_deterministic", "onednn_allow_tf32")),
         *((f"_get_{name}_sdp_enabled", f"_set_sdp_use_{name}") for name in _ATTENTIONS),
         *((f"_get_cudnn_{name}", f"_set_cudnn_{name}") for name in _CUDNN_FLAGS),
     )
     if hasattr(_C, getter) and hasattr(_C, setter)
 ]
 SDPBackend = _C._SDPBackend
+ATTENTION_SWITCHES = [getattr(_C, f"_get_{name}_sdp_enabled") for name in _ATTENTIONS]
+uses_mkldnn = _C._get_mkldnn_enabled
+is_deterministic = _C._get_deterministic_algorithms
+only_warns_of_nondeterminism = _C._get_deterministic_algorithms_warn_only
+fills_new_memory = _C._get_deterministic_fill_uninitialized_memory
 # Python of torch's that only steers its own compiler or profiler, by module and name.
 ANNOTATIONS = (
     ("torch.autograd.profiler", "record_function.__enter__"),
@@ -228,8 +234,9 @@ def bare_apply(function: Any) -> Any:
     return super(torch.autograd.Function, function).apply
 
 
-def identity(generator: Any) -> int:
-    return generator._cdata
+def identity(owner: Any) -> int:
+    """The address of the C++ object behind a generator or a tensor."""
+    return owner._cdata
 
 
 def set_version(tensor: torch.Tensor, number: int) -> None:
@@ -438,12 +445,15 @@ def without_saving_hooks() -> Iterator[None]:
             _C._autograd._push_saved_tensors_default_hooks(*pair)
 
 
-def has_node_hooks(leaf: torch.Tensor) -> bool:
-    """Whether Python has put a hook on the autograd node that accumulates the gradient of `leaf`."""
-    with torch.enable_grad():
+holders = TensorBase._use_count  # of a tensor's C++ object: its Python object, its views, and autograd's nodes
+
+
+def node_hooks(leaf: torch.Tensor) -> list[Any]:
+    """The two dicts of the hooks that Python puts on the node which accumulates the gradient of `leaf`."""
+    with outside_inference_mode(), without_function_overrides():
         node = torch.autograd.graph.get_gradient_edge(leaf).node
     with node.register_hook(print) as after, node.register_prehook(print) as before:
-        return len(after.hooks_dict_ref() or ()) + len(before.hooks_dict_ref() or ()) > 2
+        return [after.hooks_dict_ref(), before.hooks_dict_ref()]
 
 
 def checkpoint_settings() -> tuple[Any, Any]:

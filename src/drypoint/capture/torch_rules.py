@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from drypoint.capture import custom_rules, torch_internals
+from drypoint.capture import custom_rules, switches, torch_internals
 from drypoint.capture.lowering import COMPOSITES
 from drypoint.capture.lowering.composites import require
 from drypoint.capture.lowering.recurrent import CELLS
@@ -62,6 +62,7 @@ def _named_operator(t: TorchTracer, name: str, function: Any, args: tuple[Any, .
             if type(data) in ARRAY_MAKERS:
                 return ARRAY_MAKERS[type(data)](t, function, data, args, kwargs)
     if name in WHOLE:
+        t.unwatched(switches.consult, t, name)  # its C++ may choose other operators before any is dispatched
         function = functools.partial(_whole, function)
     if name in _UNSEEN:
         t.refuse(f"Tensor.{name}")
@@ -286,6 +287,8 @@ def _read_attribute(t: TorchTracer, x: Any, descriptor: Any, name: str) -> Any:
         x = t.lifted(x)
     if name == "grad" and type(x) is not Recorded:
         return t.really(t.slot, x, descriptor, name)
+    if name == "grad_dtype" and type(x) is not Recorded and t.ask(x, "is_leaf"):
+        return t.ask(x, name)
     if name in ("is_leaf", "grad_fn") and type(x) is not Recorded:
         t.ask(x, "is_leaf")
     elif name not in _METADATA and (
@@ -301,6 +304,8 @@ def _write_attribute(t: TorchTracer, x: Any, name: str, value: Any = None) -> No
     elif name == "grad" and type(x) is not Recorded and id(x) not in t.tape.accumulating:
         if value is not None:  # so that the guards cover what torch checks
             t.lifted((x, value))
+            if t.ask(x, "is_leaf"):
+                t.ask(x, "grad_dtype")
         t.set_part(x, "grad", value)
         t.gradients[id(x)] = x
     elif name == "grad":

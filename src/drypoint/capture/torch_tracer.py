@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from drypoint.capture import assumptions, module_calls, opaque, probes, regions, torch_internals
+from drypoint.capture import assumptions, module_calls, opaque, operator_warnings, probes, regions, torch_internals
 from drypoint.capture.calls import Call
 from drypoint.capture.custom_ops import Operators
 from drypoint.capture.inputs import History, Inputs, set_generator_state
@@ -156,7 +156,11 @@ class TorchTracer(Tracer):
     def evaluate(self, value: Value) -> torch.Tensor:
         """What it is in this call."""
         self.operators.catch_up(value)
-        return self.really(torch_internals.plainly, self.evaluator.evaluate, [value])[0]
+        # The operators' warnings were noted when they were recorded.
+        values, _ = self.really(
+            operator_warnings.listen, self, torch_internals.plainly, self.evaluator.evaluate, [value]
+        )
+        return values[0]
 
     def decide(self, condition: Value) -> bool:
         answer = self.really(bool, self.evaluate(condition))
@@ -282,7 +286,8 @@ class TorchTracer(Tracer):
             args, kwargs = tuple(map(self.lifted, args)), {name: self.lifted(x) for name, x in kwargs.items()}
             if self.inference and torch.is_grad_enabled():
                 function = torch.no_grad()(function)
-            result = function(*args, **kwargs)
+            result, heard = operator_warnings.listen(self, function, *args, **kwargs)
+            operator_warnings.repeat(self, heard)
             self.tape.note(args[:1])
             self.tape.note(flatten(result), fresh=True)
             return self.released(result)

@@ -1,0 +1,54 @@
+"""torch's switches that its C++ consults: which kernels it may choose, and whether they must be deterministic.
+
+No Python of the call reads them, but they decide which operators run, how results are laid out, and what raises.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from drypoint.capture import torch_internals
+from drypoint.capture.python.builtin_rules import asks
+
+if TYPE_CHECKING:
+    from drypoint.capture.torch_tracer import TorchTracer
+
+_UNFILLED = frozenset("empty empty_like empty_strided empty_permuted new_empty new_empty_strided".split())
+
+
+@functools.cache
+def _getters(name: str, deterministic: bool) -> tuple[Callable[[], Any], ...]:
+    getters = [torch_internals.is_deterministic]
+    if deterministic:
+        getters += [torch_internals.only_warns_of_nondeterminism, torch_internals.fills_new_memory]
+    if name.endswith("scaled_dot_product_attention"):
+        getters += torch_internals.ATTENTION_SWITCHES
+    if name.lstrip("_").startswith(("conv", "lstm")):
+        getters.append(torch_internals.uses_mkldnn)
+    return tuple(getters)
+
+
+def consult(t: TorchTracer, name: str) -> tuple[Any, ...]:
+    """Guard the switches that bear on the operator `name`, and give their values."""
+    getters = _getters(name, torch_internals.is_deterministic())
+    for getter in getters:
+        t.pin(getter)
+        if (getter,) not in t.settings and t.first(getter, consult):  # else the call has set it, or it has its guard
+            asks(t, getter)
+    return tuple([getter() for getter in getters])
+
+
+def filler(name: str, result: Any) -> float | None:
+    """The number that deterministic algorithms fill the result of the operator `name` with, if there is one."""
+    if name not in _UNFILLED or not (torch_internals.is_deterministic() and torch_internals.fills_new_memory()):
+        return None
+    if result.is_complex():  # torch's own kernel makes it
+        return None
+    if result.is_floating_point():
+        return math.nan
+    return True if result.dtype is torch.bool else torch.iinfo(result.dtype).max
