@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -67,7 +68,23 @@ _TESTS: dict[Any, Callable[..., Value]] = {
     **{getattr(operator, name): OPS[name] for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     **{math.isnan: pw.isnan, math.isinf: pw.isinf, math.isfinite: lambda x: pw.absolute(x) < math.inf},
 }
+_WIDEST = 2**62  # on an integer of the graph, with room for the rounding of a test in floats
+_ELEMENTS = 2**40  # in one tensor
 kinds.UNKNOWNS.update((torch.SymInt, torch.SymFloat, Deferred))
+
+
+def _is_size_or_part(atom: sizes.Atom) -> bool:
+    """Whether it is a symbol, or one that is divided as a convolution's stride divides a size."""
+    if isinstance(atom, sizes.Symbol):
+        return True
+    inner, scale, _ = sizes.linear(atom.left) or (None, 0, 0)
+    return atom.name == "//" and scale == 1 and _is_size_or_part(inner)
+
+
+def _has_huge_divisor(size: Size) -> bool:
+    """Whether divisions in a row have been merged into one by more than 64 bits can hold."""
+    atoms = [atom for term, _ in size.terms for atom in term] if isinstance(size, Sym) else []
+    return any(isinstance(x, sizes.Function) and isinstance(x.right, int) and x.right >= _WIDEST for x in atoms)
 
 
 def node_of(value: Any) -> NumberNode | None:
@@ -80,6 +97,7 @@ class Numbers:
     def __init__(self, tracer: TorchTracer) -> None:
         self.tracer, self.symbols = tracer, tracer.symbols
         self.supposing: Callable[[Value], bool] | None = None  # answers in the place of the tracer, if set
+        self.limited: set[tuple[Source, Any]] = set()  # early numbers, with the limits that guards hold them to
         self._results: dict[Any, Any] = {}
         self._wrapped: dict[Sym, torch.SymInt] = {}
 
@@ -188,12 +206,51 @@ class Numbers:
             relation, gap, wanted = COMPARISONS[function](*operands)
             return self.symbols.decide(relation, gap) == wanted
         if function is operator.pow and operands[1] in (2, 3):
-            return self.of_size(sizes.product([operands[0]] * operands[1]))
+            return self._without_wrapping(sizes.product([operands[0]] * operands[1]), function, args)
         if function not in _ON_SIZES or (function is round and len(args) > 1):
             return None
         if function in (operator.floordiv, operator.mod) and not self.symbols.decide(">=", operands[1] - 1):
             return None
-        return self.of_size(_ON_SIZES[function](*[x if isinstance(x, Sym) else int(x) for x in operands]))
+        result = _ON_SIZES[function](*[x if isinstance(x, Sym) else int(x) for x in operands])
+        if function in (operator.add, operator.sub, operator.mul):
+            return self._without_wrapping(result, function, args)
+        if function is operator.floordiv and _has_huge_divisor(result):
+            return None
+        return self.of_size(result)
+
+    def _without_wrapping(self, size: Size, function: Any, args: tuple[Any, ...]) -> Any:
+        """The stand-in for `size`, which is `function(*args)`, held to the graph's 64 bits. None if it does not fit."""
+        if isinstance(size, int) or self._largest(size) < 2**63:
+            return self.of_size(size)
+        if any(abs(coefficient) >= _WIDEST for _, coefficient in size.terms):
+            return None
+        if not self.early or self.symbols.is_late(size):
+            floats = [self.value(x, DType.f64) for x in args]
+            estimate = pw.power(*floats) if function is operator.pow else _ON_VALUES[function](*floats)
+            self._insist(pw.absolute(estimate) < _WIDEST)
+            return self.of_size(size)
+        fits = abs(self.symbols.value(size)) < _WIDEST
+        self.tracer.guard("abs({0}) < {1}" if fits else "abs({0}) >= {1}", self.symbols.expression(size), _WIDEST)
+        return self.of_size(size) if fits else None
+
+    def _largest(self, size: Sym) -> float:
+        """A bound on the magnitude of `size`. Sizes of one tensor multiply to no more than memory can hold."""
+
+        def of_atom(atom: sizes.Atom) -> float:
+            if isinstance(atom, sizes.Symbol):
+                return max(-atom.low, LIMIT if atom.high is None else atom.high)
+            left, right = (self._largest(x) if isinstance(x, Sym) else abs(x) for x in (atom.left, atom.right))
+            return {"//": left, "%": right}.get(atom.name, max(left, right))
+
+        def of_product(atoms: sizes.Monomial) -> float:
+            factors, inputs = Counter(sizes.symbols(atoms)), self.tracer.inputs.ports
+            bound = math.prod(map(of_atom, atoms))
+            if bound > _ELEMENTS and all(map(_is_size_or_part, atoms)):
+                if any(factors <= Counter(sizes.symbols(value.shape)) for value in inputs):
+                    return _ELEMENTS
+            return bound
+
+        return sum(abs(coefficient) * of_product(atoms) for atoms, coefficient in size.terms)
 
     def derived(self, function: Any, args: tuple[Any, ...]) -> Any:
         known = self.tracer.known
@@ -228,7 +285,7 @@ class Numbers:
         if function in _TESTS:
             return (self.supposing or self.tracer.decide)(_TESTS[function](*(values if len(args) == 2 else floats)))
         if function in _ROUNDINGS and len(args) == 1:
-            self._insist(pw.absolute(floats[0]) < 2.0**62)
+            self._insist(pw.absolute(floats[0]) < _WIDEST)
             return self.of_value(ops.cast(_ROUNDINGS[function](floats[0]), dtype=DType.i64))
         if function in _ON_FLOATS and len(args) == getattr(_ON_FLOATS[function], "arity", 0):
             result = _ON_FLOATS[function](*floats)
@@ -240,7 +297,7 @@ class Numbers:
         if function in (operator.floordiv, operator.mod):
             self._insist(pw.ne(values[1], 0))
         elif whole and function not in (min, max):
-            self._insist(pw.absolute(_ON_VALUES[function](*floats)) < 2.0**62)
+            self._insist(pw.absolute(_ON_VALUES[function](*floats)) < _WIDEST)
         return self.of_value(_ON_VALUES[function](*values))
 
     @staticmethod

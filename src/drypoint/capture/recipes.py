@@ -11,9 +11,9 @@ import torch
 from drypoint.capture import probes
 from drypoint.capture.assumptions import assume_at_most
 from drypoint.capture.calls import Call
-from drypoint.capture.dtypes import FROM_TORCH
+from drypoint.capture.dtypes import FROM_TORCH, TO_TORCH
 from drypoint.capture.lowering import LOWERINGS, RANDOM, SIZED_BY_DATA, NotNative, Updates, random_is_native
-from drypoint.capture.lowering.table import expand, narrow, to
+from drypoint.capture.lowering.table import expand, narrow, result_type, to
 from drypoint.capture.probes import Probe
 from drypoint.capture.tensors import GENERATOR_STATE, Unsupported, Window
 from drypoint.capture.torch_calls import flatten, number_operands, revive
@@ -24,6 +24,16 @@ from drypoint.ir.dtypes import HALVES, DType
 from drypoint.ir.edit import prune
 from drypoint.ir.graph import Graph, IRError, Output, RuntimeNumber, SizeMismatch, Value, building
 from drypoint.ir.sizes import Shape, Size
+
+# The arguments that eager rounds to a half float before it computes with them. It keeps other numbers in float32.
+_ROUNDS: dict[str, tuple[int | str, ...]] = {
+    **dict.fromkeys(("add", "sub", "rsub"), (0, 1, 2, "alpha")),
+    **dict.fromkeys("remainder fmod pow xlogy special_xlog1py atan2 hypot logaddexp".split(), (0, 1)),
+    **dict.fromkeys(("bucketize", "mul", "div", "floor_divide"), (0,)),
+    **dict.fromkeys(("searchsorted", "isin", "hardshrink", "logit"), (1,)),
+    "hardshrink_backward": (2,),
+    "addr": ("alpha", "beta"),
+}
 
 
 class Recipe(NamedTuple):
@@ -100,7 +110,7 @@ def _sizer(call: Call, change: Callable[[int, int], int]) -> Callable[[Size], in
     return lambda size: sizes.value_at(size, values)
 
 
-def _on_blanks(call: Call, size: Callable[[Size], int], fill: int) -> Probe:
+def on_blanks(call: Call, size: Callable[[Size], int], fill: int) -> Probe:
     numbers = set(number_operands(call.arguments[:2]))
     operands = [
         (float if seen.dtype.is_floating_point else int)(fill)
@@ -119,7 +129,7 @@ def _probe(call: Call) -> Probe:
         small = any(tracer.symbols.values[symbol.name] < 2 for symbol in call.symbols)
         for size, fill in [(_sizer(call, lambda _, n: max(n, 2)), 0)] * small + [(actual, 0), (actual, 1)]:
             try:
-                return _on_blanks(call, size, fill)
+                return on_blanks(call, size, fill)
             except Unsupported:
                 raise
             except Exception as error:
@@ -190,6 +200,8 @@ def _lower(call: Call, found: Probe, lowering: Any, seeded: bool, length: Any, w
     for number in set(number_operands(call.arguments[:2])):
         operands[number] = RuntimeNumber(operands[number])
     args, named = revive(call.arguments, operands, lambda size: size)
+    if widen:
+        args, named = _with_rounded_numbers(call.study.name, args, named)
     kwargs = {name: convert(value) for name, value in named.items() if name not in (*call.study.written, "generator")}
     if length is not None:
         kwargs["found"] = length.symbol
@@ -207,6 +219,24 @@ def _lower(call: Call, found: Probe, lowering: Any, seeded: bool, length: Any, w
     if length is not None and length.size != length.symbol:
         values = _with_length(values, length.symbol, length.size)
     return [*_fitted(call, found, values, seen, widen), *state]
+
+
+def _with_rounded_numbers(name: str, args: list[Any], named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments of an operator on half floats, with its single numbers rounded where eager rounds them."""
+    tensors = [x for x in args if isinstance(x, Value)]
+    if name not in _ROUNDS or not tensors or (half := result_type(*tensors)) not in HALVES:
+        return args, named
+
+    def rounded(place: int | str, x: Any) -> Any:
+        if place not in _ROUNDS[name]:
+            return x
+        if type(x) in (int, float):
+            return torch.tensor(x, dtype=torch.float64, device="cpu").to(TO_TORCH[half]).item()
+        if isinstance(x, RuntimeNumber | sizes.Sym):
+            return RuntimeNumber(to(to(x, half), DType.f32))
+        return to(x, half) if isinstance(x, Value) and not x.rank else x
+
+    return [rounded(*pair) for pair in enumerate(args)], {key: rounded(key, x) for key, x in named.items()}
 
 
 def _fitted(call: Call, found: Probe, values: list[Value], seen: list[Window], widened: bool) -> Iterator[Value]:
@@ -245,9 +275,9 @@ def _guess_shapes(call: Call, found: Probe, length: Any) -> list[Shape]:
     symbols, seen = call.tracer.symbols, [*found.written, *found.fresh]
     if not (call.symbols or call.study.reads_data):
         return [window.shape for window in seen]
-    actual = found if found.size == symbols.value else call.tracer.probe_again(call, _on_blanks)
+    actual = found if found.size == symbols.value else call.tracer.probe_again(call, on_blanks)
     try:
-        other = _on_blanks(call, _sizer(call, lambda number, n: n + 2 * number + 3), 0)
+        other = on_blanks(call, _sizer(call, lambda number, n: n + 2 * number + 3), 0)
     except Exception:
         symbols.fix_all(tuple(call.symbols))
         other = actual

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from drypoint.capture import operator_warnings, probes, small_sizes, switches, torch_internals
+from drypoint.capture import number_limits, operator_warnings, probes, small_sizes, switches, torch_internals
 from drypoint.capture.assumptions import assume_at_most, is_at_most, is_equal
 from drypoint.capture.calls import Call, study
 from drypoint.capture.lowering import COMPOSITES, LOWERINGS
@@ -133,6 +133,7 @@ class Recorder(torch_internals.DispatchMode):
         self.tracer.tape.note(call.operands)
         if call.written:
             call.require_no_overlap()
+        number_limits.require_in_range(call)
         modes = self.tracer.hides_gradients(), switches.consult(self.tracer, facts.name)
         key = (op, repr(call.arguments), *call.windows, modes)
         if (recipe := self._recipes.get(key)) is None:

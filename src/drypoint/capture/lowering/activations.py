@@ -32,7 +32,7 @@ lowers("hardshrink")(lambda x, limit=0.5: where(pw.absolute(x) <= limit, 0, x))
 
 @lowers("softshrink")
 def _softshrink(x: Value, limit: Scalar = 0.5) -> Value:
-    insist(x.literal(limit) >= 0, "softshrink takes no negative lambda")
+    insist((x.literal(limit) >= 0) & ~pw.isinf(x.literal(limit)), "softshrink takes no negative or infinite lambda")
     return where(x > limit, x - limit, where(-x > limit, x + limit, x * 0))
 
 
