@@ -178,6 +178,7 @@ EQUIVALENTS |= {
     ops.concat: lambda *parts, axis: torch.cat(parts, axis),
     ops.cast: lambda x, *, dtype: x.to(TO_TORCH[dtype]),
     ops.argsort: lambda x, *, descending: x.argsort(dim=-1, descending=descending, stable=True),
+    ops.places: lambda x, *, size: torch.nonzero_static(x.reshape(-1), size=size)[:, 0],
     ops.matmul: torch.matmul,
 }
 _POINTWISE: dict[str, Callable[..., Tensor]] = {

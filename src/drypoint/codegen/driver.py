@@ -15,7 +15,7 @@ from drypoint.ir.pointwise import where
 
 # What a team shares, in words. `_JOB` is `epoch << 32 | step`, the step counted in words from `_FIRST`. Each thread's
 # claim is `epoch << 32 | chunks taken`, so none needs resetting. What changes has a cache line of its own.
-_FRAME, _FIRST, _LAST, _STEP, _SIZE, _JOINED, _JOB, _DONE, _CLAIMS = 0, 1, 2, 3, 4, 5, 8, 16, 24
+_FRAME, _FIRST, _LAST, _STEP, _SIZE, _JOINED, _MODE, _JOB, _DONE, _CLAIMS = 0, 1, 2, 3, 4, 5, 6, 8, 16, 24
 _LINE, _MAX_THREADS = 8, 256
 _EPOCH, _EPOCHS = 1 << 32, 1 << 30  # a team that has used up its epochs makes way for a new one
 _DISMISSED = -1
@@ -23,8 +23,8 @@ _SEARCH = 4  # the ranges that a helper looks into; the leader looks into all
 _SPINS = 512  # between offers of the core to another thread
 
 
-def emit_driver(module: Module) -> None:
-    """`i64 (frame, first step, end of the steps)`: 0, the number of the check that failed, or what a pause returns."""
+def emit_driver(module: Module, machine: str) -> None:
+    """`i64 (frame, first step, end of the steps)`: 0, the number of the check that failed, or a pause or a break."""
     k = Function(module, plan.DRIVER, "ptr %frame, ptr %first, ptr %last", "i64")
     frame = Pointer(k, "%frame", DType.i64)
     team = Pointer(k, k.emit(f"alloca i64, i32 {_CLAIMS + _LINE * _MAX_THREADS}, align 64"), DType.i64)
@@ -39,8 +39,9 @@ def emit_driver(module: Module) -> None:
         for line in k.loop(_JOB, _CLAIMS + _LINE * size, _LINE):
             (team + line).store(k.scalar(0))
         (team + _JOINED).store(k.scalar(0))
+        _save_mode(team + _MODE, machine)
         parallel, count = (frame + plan.PARALLEL).load_pointer(DType.u8), k.scalar(size).convert("trunc", DType.i32)
-        k.do(f"call void {parallel.text}(ptr @{module.helper(_member)}, {team}, {count}, i32 0)")
+        k.do(f"call void {parallel.text}(ptr @{module.helper(_member, machine)}, {team}, {count}, i32 0)")
     k.do(f"ret {(frame + plan.STATUS).load()}")
 
 
@@ -49,6 +50,21 @@ def _unfinished(team: Pointer, step: Pointer) -> Reg:
     return Reg(k, k.emit(f"icmp ne {step}, {last.text}"), DType.bool) & k.test(
         (frame + plan.STATUS).load_index(), "eq", 0
     )
+
+
+def _save_mode(word: Pointer, machine: str) -> None:
+    """Store this thread's floating-point mode, which says how to round and whether to flush subnormal numbers."""
+    if machine == "x86_64":
+        word.k.call("void", "llvm.x86.sse.stmxcsr", word)
+    else:
+        word.store(word.k.scalar(Int(word.k, word.k.call("i64", "llvm.aarch64.get.fpcr"))))
+
+
+def _load_mode(word: Pointer, machine: str) -> None:
+    if machine == "x86_64":
+        word.k.call("void", "llvm.x86.sse.ldmxcsr", word)
+    else:
+        word.k.call("void", "llvm.aarch64.set.fpcr", word.load_index())
 
 
 def _acquire(word: Pointer) -> Int:
@@ -85,7 +101,8 @@ def _lead(module: Module, name: str) -> None:
     frame, first, start = ((team + word).load_pointer(DType.i64) for word in (_FRAME, _FIRST, _STEP))
     size = (team + _SIZE).load_index()
     begin = (Int(k, k.emit(f"ptrtoint {start} to i64")) - Int(k, k.emit(f"ptrtoint {first} to i64"))) // 8
-    state = [k.scalar(x) for x in (begin, _clock(k))]
+    began = _clock(k)
+    state = [k.scalar(x) for x in (begin, began)]
     jobs = [k.scalar(0), k.scalar(0)]  # the latest epoch, and the chunks of all jobs so far
     with k.repeat(carried := state + jobs) as leave:
         position, before, *jobs = carried
@@ -110,6 +127,9 @@ def _lead(module: Module, name: str) -> None:
             word, offset = ((step + (plan.ARGUMENTS + i)).load_index() for i in range(2))
             holds = ((frame + word).load_pointer(DType.bool) + offset).load()
             distance[0] = where(holds, distance[0], k.scalar(items))
+            with k.when(k.test(grain, "sgt", 1) & k.test(before.index - began, "ugt", grain)):
+                following = Int(k, k.emit(f"ptrtoint {step + distance[0].index} to i64"))
+                (frame + plan.STATUS).store(k.scalar(plan.BREAK - following))
         after = _clock(k)
         (step + plan.TICKS).store(k.scalar(k.max(after - before.index, 1)))
         carried[:] = position + distance[0], k.scalar(after), *jobs
@@ -126,9 +146,13 @@ def _run(frame: Pointer, step: Pointer, thread: Index, begin: Index, end: Index)
     frame.k.do(f"call void {function.text}({frame}, {step + plan.ARGUMENTS}, {scratch}, i64 {begin}, i64 {end})")
 
 
-def _member(module: Module, name: str) -> None:
+def _member(module: Module, name: str, machine: str) -> None:
+    """One thread of a team. It computes in the caller's floating-point mode, and then takes its own back."""
     k = Function(module, name, "ptr %team", "internal void")
     team = Pointer(k, "%team", DType.i64)
+    own_mode = Pointer(k, k.emit("alloca i64"), DType.i64)
+    _save_mode(own_mode, machine)
+    _load_mode(team + _MODE, machine)
     thread = Int(k, k.emit(f"atomicrmw add {team + _JOINED}, i64 1 monotonic"))
     with k.when(k.test(thread, "eq", 0)):
         k.call("void", module.helper(_lead), team, "i1 true")
@@ -139,6 +163,7 @@ def _member(module: Module, name: str) -> None:
         leave(k.test(job, "eq", _DISMISSED))
         k.call("void", module.helper(_work), team, job, thread, k.min((team + _SIZE).load_index(), _SEARCH))
         latest[0] = k.scalar(job)
+    _load_mode(own_mode, machine)
     k.do("ret void")
 
 

@@ -48,7 +48,7 @@ class Op(enum.IntEnum):
     SIZE = enum.auto()  # b.shape[c]
     STRIDE = enum.auto()  # b.stride(c)
     EMPTY = enum.auto()  # a tensor of shape a and strides b, with the dtype and the device that c and d number
-    RUN = enum.auto()  # the status of a run of the frame a, on b threads and the addresses c, ...
+    RUN = enum.auto()  # the status of a run of the frame a, on b threads and the addresses c, ...; signals may end it
     # These are tests.
     HOLDS = enum.auto()  # a(b, ...)
     GIVES = enum.auto()  # b(c, ...) is a
@@ -65,6 +65,7 @@ class Op(enum.IntEnum):
     LENGTH_IS = enum.auto()  # len(a) == b
     APART = enum.auto()  # no written range, of the extents c from the addresses b, overlaps another; a: see `sorter`
     DISTINCT = enum.auto()  # no object is twice in the tuple b; a: see `sorter`
+    COUNT = enum.auto()  # passes; takes 1 from the word in the bytearray a, and calls b() if that leaves nothing
     PLAIN = enum.auto()  # c is d, where d is what every plain b answers
     DTYPE_IS = enum.auto()  # b.dtype is c
     CONTIGUOUS = enum.auto()  # b.is_contiguous()

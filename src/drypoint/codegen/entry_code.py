@@ -342,6 +342,13 @@ class _Entry:
             previous.store(k.scalar(address))
         k.do("br label %passed")
 
+    def _count(self) -> None:
+        word = self.pointer("PyByteArray_AsString", self.operand(0))
+        word.store(left := word.load() - 1)
+        self.unless(left <= 0, "passed")
+        self.c("void", "Py_DecRef", answer := self._called(1))
+        self.require(~self.same(answer, "null"))
+
     def _unless_zero(self) -> None:
         status = self.number(self.operand(0))
         self.unless(self.k.test(status, "ne", 0), "passed")
@@ -456,9 +463,15 @@ class _Entry:
         self.unless(k.test(self.number(self.operand(1)), "sle", (call + words.CAPACITY).load_index()), "failed")
         for number, item in self.operands(1):  # the threads, and then the addresses
             (frame + (number + plan.THREADS)).store(k.scalar(self._natural(item)))
-        thread = self.pointer("PyEval_SaveThread")
-        status = Int(k, k.emit(f"call i64 {driver.text}({frame}, {first}, {last})"))
-        self.c("void", "PyEval_RestoreThread", thread)
+        start = [k.scalar(self.address(first))]
+        with k.repeat(start) as leave:
+            thread = self.pointer("PyEval_SaveThread")
+            step = k.emit(f"inttoptr {start[0]} to ptr")
+            status = Int(k, k.emit(f"call i64 {driver.text}({frame}, ptr {step}, {last})"))
+            self.c("void", "PyEval_RestoreThread", thread)
+            leave(k.test(status, "sgt", plan.BREAK))
+            self.unless(k.test(self.small("PyErr_CheckSignals"), "eq", 0), "raised")
+            start[0] = k.scalar(plan.BREAK - status)
         self.give(self.pointer("PyLong_FromSsize_t", status))
 
 

@@ -29,5 +29,5 @@ def build_object(text: str, features: tuple[str, ...] = (), triple: str = "") ->
 
 
 def build_image(kernels: Sequence[Kernel], target: Target, triple: str = "") -> Image:
-    text, launches = write_module(kernels, target)
+    text, launches = write_module(kernels, target, triple)
     return Image(build_object(text, target.features, triple), launches)

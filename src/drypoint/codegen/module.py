@@ -1,5 +1,6 @@
 """The LLVM text for a plan's kernels, and for the driver that runs them."""
 
+import platform
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,13 +31,14 @@ _EMITTERS: dict[type, Callable[[KernelFunction, Any], Launch]] = {
 }
 
 
-def write_module(kernels: Sequence[Kernel], target: Target) -> tuple[str, list[Launch]]:
+def write_module(kernels: Sequence[Kernel], target: Target, triple: str = "") -> tuple[str, list[Launch]]:
+    """`triple` is LLVM's name for a platform other than this one."""
     module = Module(target, emit_pointwise)
     launches = []
     for number, kernel in enumerate(kernels):
         launch = _EMITTERS[type(kernel)](KernelFunction(module, kernel_name(number), kernel), kernel)
         summary, flops, traffic = summarise(kernel)
         launches.append(launch._replace(summary=summary, flops=flops, traffic=traffic))
-    emit_driver(module)
+    emit_driver(module, triple.partition("-")[0] or platform.machine())
     emit_limits(module)
     return module.text(), launches

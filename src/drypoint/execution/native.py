@@ -23,6 +23,7 @@ from drypoint.ir.kernels import Target
 from drypoint.ir.plan import Check, HostStep, stage_of
 from drypoint.ir.sizes import Shape
 from drypoint.ir.verifier import verify
+from drypoint.runtime import arenas
 from drypoint.runtime.executable import Executable
 
 _CPU = torch.device("cpu")
@@ -119,21 +120,30 @@ class Native:
     def allocate(self, number: int, values: dict[str, int]) -> torch.Tensor:
         evaluate, rank, dtype = self._layouts[number]
         found = evaluate(values)
-        if number not in self.other_mode:
-            return torch.empty_strided(found[:rank], found[rank:], dtype=dtype, device=_CPU)
-        with torch.inference_mode(not torch.is_inference_mode_enabled()):
-            return torch.empty_strided(found[:rank], found[rank:], dtype=dtype, device=_CPU)
+        try:
+            if number not in self.other_mode:
+                return torch.empty_strided(found[:rank], found[rank:], dtype=dtype, device=_CPU)
+            with torch.inference_mode(not torch.is_inference_mode_enabled()):
+                return torch.empty_strided(found[:rank], found[rank:], dtype=dtype, device=_CPU)
+        except RuntimeError as error:
+            raise arenas.OutOfMemory(str(error)) from None
 
     def run(self, addresses: Sequence[int], values: dict[str, int], owners: Sequence[Any] = ()) -> list[Any]:
         """The outputs. The symbols that the run binds are added to `values`. It may raise `Failure`.
 
         `owners` hold the memory at `addresses`.
         """
-        executable = self.executable or self.build(addresses)
-        outputs = [self.allocate(number, values) if early else None for number, early in enumerate(self._early)]
-        everything = (*addresses, *[0 if x is None else x.data_ptr() for x in outputs])
-        host = _Host(self, outputs, dict(zip(addresses, owners))) if self.torch_nodes or executable.plan.late else None
-        if status := executable.run(everything, threads(), values, host):
+        try:
+            executable = self.executable or self.build(addresses)
+            outputs = [self.allocate(number, values) if early else None for number, early in enumerate(self._early)]
+            everything = (*addresses, *[0 if x is None else x.data_ptr() for x in outputs])
+            pauses = self.torch_nodes or executable.plan.late
+            host = _Host(self, outputs, dict(zip(addresses, owners))) if pauses else None
+            status = executable.run(everything, threads(), values, host)
+        except arenas.OutOfMemory as error:  # torch's kernels get their turn, and all the room that there is
+            arenas.drop_all()
+            raise Failure(None, error.with_traceback(None)) from None
+        if status:
             raise self.failure(status, host.error if host else None)
         return outputs
 

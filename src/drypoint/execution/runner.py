@@ -43,6 +43,9 @@ class Runner:
             except Failure as failure:
                 if failure.check and not failure.check.error:  # a lowering gives way to torch's own operator
                     return self.interpret(inputs, sizes)
+                if isinstance(failure.error, MemoryError):  # torch needs less, or raises its own error
+                    journal.restart()
+                    return self.interpret(inputs, sizes)
                 if failure.check:
                     journal.restart()
                     with torch.no_grad():

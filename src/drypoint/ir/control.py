@@ -90,8 +90,11 @@ def cond(predicate: Type, *operands: Type, then: Graph, otherwise: Graph) -> lis
 
 
 @ordered_op(_has_ordered_node)
-def while_loop(*operands: Type, test: Graph, body: Graph) -> list[Type]:
-    """The body's results replace the leading operands, while `test` holds. The other operands stay as they are."""
+def while_loop(*operands: Type, test: Graph, body: Graph, counted: bool = False) -> list[Type]:
+    """The body's results replace the leading operands, while `test` holds. The other operands stay as they are.
+
+    A `counted` loop is part of one operator and is sure to end, so it need not be interruptible.
+    """
     require(_results(test, operands) == [_PREDICATE], "the test must give one bool")
     carried = _results(body, operands)
     require(carried == list(operands[: len(carried)]), "the body changes the type of a carried value")

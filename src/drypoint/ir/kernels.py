@@ -256,11 +256,15 @@ class Branch(NamedTuple):
 
 
 class While(NamedTuple):
-    """The steps of `test` set `condition`. Those of `body` run while it holds."""
+    """The steps of `test` set `condition`. Those of `body` run while it holds.
+
+    Unless it is `counted`, it may never end, so Ctrl-C can abandon the run in it.
+    """
 
     condition: Expr
     test: tuple[Any, ...]
     body: tuple[Any, ...]
+    counted: bool = False
 
 
 Kernel = Loop | Rows | Contraction | Pack | Attention | AttentionBackward | Scan | Sort

@@ -172,6 +172,13 @@ def argsort(x: Type, *, descending: bool) -> Type:
 
 
 @op
+def places(x: Type, *, size: Size) -> Type:
+    """The row-major positions of the first `size` elements that are not zero, and -1 where there are no more."""
+    require(x.dtype in COMPUTED, "bad operand")
+    return _made(DType.i64, (size,))
+
+
+@op
 def matmul(a: Type, b: Type) -> Type:
     """`[..., m, k]` by `[..., k, n]`."""
     require(a.dtype is b.dtype and a.dtype in NUMBERS, "bad dtypes")

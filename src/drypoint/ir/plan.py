@@ -20,6 +20,9 @@ STATUS, STATUS_ADDRESS, PARALLEL, SCRATCH, SCRATCH_STRIDE, ZERO, THREADS, HEADER
 FUNCTION, ITEMS, GRAIN, LENGTH, TICKS, DETACHED, ARGUMENTS = range(7)
 # In place of a function. A pause returns `-ITEMS` to the caller. A jump moves `ITEMS` words if its argument is 0.
 PAUSE, JUMP = range(2)
+# A jump with a `GRAIN` above 1 takes a break once the driver has run for that many ticks, so that signals are handled.
+# The driver then returns `BREAK` minus the address of the step to go on from.
+BREAK = -(1 << 32)
 DRIVER = "run"
 # Kernels that measure the machine. An item is `PROBE` operations of the first, or bytes of the second.
 MULTIPLIER, READER, PROBE = "multiplier", "reader", 1 << 20
@@ -70,10 +73,14 @@ class BindStep(NamedTuple):
 
 
 class Jump(NamedTuple):
-    """Unless the bool at `condition` is true, go on at step number `to`."""
+    """Unless the bool at `condition` is true, go on at step number `to`.
+
+    One that `breaks` closes a loop in which the run may be abandoned, since no input has been changed by then.
+    """
 
     condition: Address
     to: int
+    breaks: bool = False
 
 
 class Region(NamedTuple):

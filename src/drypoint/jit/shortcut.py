@@ -12,6 +12,7 @@ from drypoint.execution.native import Native, thread_counter
 from drypoint.ir import sizes
 from drypoint.jit.entry import Entry, machine
 from drypoint.jit.tables import Table
+from drypoint.runtime import arenas
 
 Condition = tuple[Any, ...]  # the object that a function must give, the function, and its arguments
 
@@ -42,15 +43,19 @@ def whole_call(guards: Table, recording: Recording, native: Native, conditions: 
     outputs = [loaded.empty(table, dtype, shape_source(shape), shape_source(steps)) for dtype, shape, steps in layouts]
     words = [*map(table.operand, addresses), *(table.address(output) for output in outputs)]
     threads = call(thread_counter())
+    put_back: Any = executable.put_back
     if values:
         named = ", ".join(f"{{{2 * number}}}: {{{2 * number + 1}}}" for number in range(len(values)))
         pairs = [part for pair in zip(recording.symbols, values) for part in pair]
         frame = call(executable.take, threads, table.operand(Source(f"{{{{{named}}}}}", *pairs)))
+    elif executable.is_small:  # as `take` and `put_back` do, but without Python
+        table.emit(Op.COUNT, table.operand(arenas.COUNTDOWN), table.operand(arenas.review))
+        frame, put_back = call(executable.idle.pop), executable.idle.append
     else:
-        frame = call(executable.idle.pop)
+        frame = call(executable.take, threads, table.operand({}))
     status = table.emit(Op.RUN, table.emit(Op.ATTRIBUTE, frame, table.operand("native")), threads, *words)
     table.owner = NOBODY  # from here on, the inputs may have been changed
-    call(executable.idle.append, frame)
+    call(put_back, frame)
     table.emit(Op.UNLESS_ZERO, status)
     result = call(recording.finish, for_finish, call(list, table.emit(Op.TUPLE, *outputs)))
     return loaded.function(table, table.emit(Op.TUPLE, result))

@@ -26,8 +26,10 @@ def make_plan(graph: Graph, target: Target) -> Plan:
 
 def _fuse(steps: Sequence[Task]) -> list[Task]:
     def inside(step: Task) -> Task:
-        if isinstance(step, Branch | While):
-            return type(step)(step.condition, tuple(_fuse(step[1])), tuple(_fuse(step[2])))
+        if isinstance(step, Branch):
+            return step._replace(then=tuple(_fuse(step.then)), otherwise=tuple(_fuse(step.otherwise)))
+        if isinstance(step, While):
+            return step._replace(test=tuple(_fuse(step.test)), body=tuple(_fuse(step.body)))
         return step
 
     return [inside(step) for step in fuse_rows(fuse_pointwise(elide_copies(steps)))]

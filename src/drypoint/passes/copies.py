@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from drypoint.ir import strides as layout
 from drypoint.ir.kernels import (
+    Bind,
     Branch,
     Buffer,
     Expr,
@@ -21,9 +22,12 @@ from drypoint.ir.sizes import product
 
 
 def can_fail(step: Task) -> bool:
+    """Whether the run may be abandoned there, so that no input may be changed before it."""
+    if isinstance(step, While) and not step.counted:
+        return True
     if isinstance(step, Branch | While):
         return any(map(can_fail, parts(step)))
-    return isinstance(step, HostCall) or any(buffer.role == "status" for buffer in written(step))
+    return isinstance(step, Bind | HostCall) or any(buffer.role == "status" for buffer in written(step))
 
 
 def _whole_copy(step: Task) -> tuple[Buffer, Buffer] | None:

@@ -110,7 +110,8 @@ class _Frame:
 
     def any_step(self, task: Any) -> Step | HostStep | BindStep | Jump:
         if isinstance(task, _Jump):
-            return Jump(Address(STATUS_ADDRESS, 0) if task.condition is None else self.address(task.condition), task.to)
+            condition = Address(STATUS_ADDRESS, 0) if task.condition is None else self.address(task.condition)
+            return Jump(condition, task.to, task.breaks)
         if isinstance(task, Bind):
             return BindStep(task.symbol, self.address(task.value))
         if not isinstance(task, HostCall):
@@ -150,6 +151,7 @@ class _Jump(NamedTuple):
     condition: Expr | None
     to: int
     kept: tuple[Expr, ...] = ()
+    breaks: bool = False
 
 
 def _flatten(tasks: Iterable[Task], flat: list[Any]) -> list[Any]:
@@ -164,7 +166,8 @@ def _flatten(tasks: Iterable[Task], flat: list[Any]) -> list[Any]:
         flat.append(None)
         flat[fork] = _Jump(task.condition, last + 1)
         if isinstance(task, While):
-            flat[last] = _Jump(None, start, tuple(leaf for leaf in leaves(task) if leaf.buffer and leaf.buffer.pinned))
+            kept = tuple(leaf for leaf in leaves(task) if leaf.buffer and leaf.buffer.pinned)
+            flat[last] = _Jump(None, start, kept, breaks=can_fail(task))
         else:
             flat[last] = _Jump(None, len(_flatten(task.otherwise, flat)))
     return flat

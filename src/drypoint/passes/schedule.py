@@ -357,6 +357,26 @@ def _argsort(s: _Scheduler, x: Lazy, *, descending: bool) -> Lazy:
     return result
 
 
+@_rule(ops.places)
+def _places(s: _Scheduler, x: Lazy, *, size: Size) -> Lazy:
+    """One serial pass, with no branch. Each element is written at the next free slot, which only a hit then keeps."""
+    none, dtype = literal(-1, DType.i64), x.expr.dtype
+    slots = Lazy((size + 1,), none)  # hits beyond `size` go to the last
+    slots = s.copy(slots, [x, slots])
+    count = s.copy(Lazy((), literal(0, DType.i64)), [slots])
+    if 0 not in x.shape:
+        x = x.expand((1, *x.shape))
+        hit = x.expr if dtype is DType.bool else _apply("ne", DType.bool, x.expr, literal(0, dtype))
+        so_far, position = count.expand(x.shape), Expr("index", DType.i64, strides=layout.dense(x.shape))
+        slot = _indexed(s, slots, [so_far], x.shape).expr
+        stores = (
+            Store(slot, _apply("where", DType.i64, hit, position, none)),
+            Store(so_far.expr, _apply("cast", DType.i64, hit), "add"),
+        )
+        s.emit(Loop(x.shape, stores, serial=len(x.shape)))
+    return slots.view((size,), lambda old: old)
+
+
 @_rule(ops.matmul)
 def _matmul(s: _Scheduler, a: Lazy, b: Lazy) -> Lazy:
     steady = b.free and b.unwidened().expr.buffer in s.steady
@@ -410,7 +430,7 @@ def _cond(s: _Scheduler, predicate: Lazy, *operands: Lazy, then: Graph, otherwis
 
 
 @_rule(control.while_loop)
-def _while_loop(s: _Scheduler, *operands: Lazy, test: Graph, body: Graph) -> list[Lazy]:
+def _while_loop(s: _Scheduler, *operands: Lazy, test: Graph, body: Graph, counted: bool = False) -> list[Lazy]:
     condition, carried = s.variable(DType.bool, ()), [s.variable(*value.type) for value in s.node.outputs]
     for variable, first in zip(carried, operands):
         s.assign(variable, first)
@@ -425,7 +445,7 @@ def _while_loop(s: _Scheduler, *operands: Lazy, test: Graph, body: Graph) -> lis
         else:
             turn.append(step)
     s.steady = outer
-    s.emit(While(condition.expr, tests, tuple(turn)))
+    s.emit(While(condition.expr, tests, tuple(turn), counted))
     return carried
 
 

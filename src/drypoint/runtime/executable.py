@@ -2,12 +2,14 @@
 
 import ctypes
 import struct
+import weakref
 from collections.abc import Sequence
 from typing import Protocol
 
 from drypoint.ir import plan as words
 from drypoint.ir.plan import Address, BindStep, HostStep, Image, Plan
 from drypoint.ir.sizes import value_at
+from drypoint.runtime import arenas
 from drypoint.runtime.elf import Library
 from drypoint.runtime.frames import Frame, Layout, place_constants
 
@@ -56,9 +58,17 @@ class Executable:
             frame.prepare(-1, {})
             self._bind(frame.words, 8 * words.THREADS, threads, *inputs, *[0] * len(plan.outputs))
             self.driver(frame.address, frame.first, frame.last)
+        weakref.finalize(self, arenas.drop_all)  # they may have grown for its sake
+
+    @property
+    def is_small(self) -> bool:
+        """Whether a frame never borrows, and so is ready to run as it lies in `idle`. The plan has no symbols."""
+        stage = self.layout.stages[-1]
+        return not stage.needs(stage.evaluate({})).is_large
 
     def take(self, threads: int, sizes: dict[str, int]) -> Call:
-        """A frame that is ready for `sizes`. After the run, it goes back to `idle`."""
+        """A frame that is ready for `sizes`. After the run, it goes to `put_back`."""
+        arenas.count_call()
         try:
             frame = self.idle.pop()
         except IndexError:
@@ -70,7 +80,14 @@ class Executable:
         if frame.sizes != sizes:
             frame.prepare(-1, sizes)
             frame.sizes = dict(sizes)
+        elif frame.borrows:
+            frame.occupy(-1)
         return frame
+
+    def put_back(self, frame: Call) -> None:
+        if frame.borrows:
+            frame.give_back()
+        self.idle.append(frame)
 
     def use_pool(self, parallel: int) -> None:
         """No call may be in flight."""
@@ -89,9 +106,15 @@ class Executable:
         frame = self.take(threads, sizes)
         self._bind(frame.words, 8 * words.THREADS, threads, *addresses)
         status = self.driver(frame.address, frame.first, frame.last)
-        while status < 0 and host and self._pause(frame, -status - 1, sizes, host):
-            status = self.driver(frame.address, frame.first + 8 * self.layout.starts[-status], frame.last)
-        self.idle.append(frame)
+        while status < 0:
+            if status <= words.BREAK:  # Python handles its signals as this loop turns
+                start = words.BREAK - status
+            elif host and self._pause(frame, -status - 1, sizes, host):
+                start = frame.first + 8 * self.layout.starts[-status]
+            else:
+                break
+            status = self.driver(frame.address, start, frame.last)
+        self.put_back(frame)
         return max(status, HOST_FAILED)
 
     def _pause(self, frame: Frame, number: int, sizes: dict[str, int], host: Host) -> bool:

@@ -1,44 +1,22 @@
 """The memory of one call in flight: its words, its table of steps, its arenas and its threads' scratch space."""
 
-import contextlib
 import ctypes
 import itertools
-import mmap
+import platform
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from drypoint.ir import plan as words
-from drypoint.ir.plan import ALIGNMENT, Address, Jump, Launch, Region, Step, stage_of
+from drypoint.ir.plan import ALIGNMENT, Address, BindStep, HostStep, Jump, Launch, Region, Step, stage_of
 from drypoint.ir.sizes import Size, evaluator, hint, of, round_up, substitute
+from drypoint.runtime import arenas
+from drypoint.runtime.arenas import LARGE, Arena, Block
 
-_PAGE, _HUGE_PAGE = 4096, 2 << 20
-_LARGE = 1 << 18  # from here on, small pages would fill the sets of a core's cache unevenly
-
-
-def _huge_pages(size: int) -> np.ndarray:
-    try:
-        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    except (OSError, OverflowError):
-        raise MemoryError(f"cannot allocate {size} bytes") from None
-    with contextlib.suppress(OSError):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(mapping, np.uint8)
-
-
-class Block:
-    """Aligned memory. Zeroed, because tiles compute on their padding, and subnormal junk there would be slow."""
-
-    def __init__(self, size: int = 0) -> None:
-        alignment = ALIGNMENT if size < _LARGE else _HUGE_PAGE
-        padded = -(-size // alignment) * alignment + alignment
-        memory = np.zeros(padded, np.uint8) if size < _LARGE else _huge_pages(padded)
-        self.bytes = memory[-memory.ctypes.data % alignment :][:size]
-        self.size, self.address = size, memory.ctypes.data + -memory.ctypes.data % alignment
-
-    def at_least(self, size: int) -> "Block":
-        return self if size <= self.size else Block(max(size, self.size + self.size // 2))
+_PAGE = 4096
+_SCRATCH = -2  # beside the numbers of stages, as a key for a frame's memory
+_TICKS_BETWEEN_BREAKS = 1 << 28 if platform.machine() == "x86_64" else 1 << 23  # about a tenth of a second
 
 
 def place_constants(regions: Mapping[int, Region]) -> tuple[Block, dict[int, int]]:
@@ -50,8 +28,20 @@ def place_constants(regions: Mapping[int, Region]) -> tuple[Block, dict[int, int
     return block, {word: block.address + start for word, start in zip(regions, starts)}
 
 
+class Needs(NamedTuple):
+    """The memory of a stage: where each word's region starts, the bytes of all, and those of one thread's scratch."""
+
+    starts: dict[int, int]
+    size: int
+    scratch: int
+
+    @property
+    def is_large(self) -> bool:
+        return self.size + self.scratch >= LARGE
+
+
 class Stage:
-    """The sizes that become known at one moment of a run, and where they go."""
+    """The sizes that become known at one moment of a run, and where they go. No step after `last` uses its regions."""
 
     def __init__(self) -> None:
         self.sizes: dict[Size, int] = {}
@@ -61,9 +51,18 @@ class Stage:
         self.scratch: list[int] = []
         self.outputs: list[int] = []
         self.evaluate: Any = None
+        self.last = -1
 
     def number(self, size: Size) -> int:
         return self.sizes.setdefault(size, len(self.sizes))
+
+    def needs(self, values: Sequence[int]) -> Needs:
+        """`values` are what `evaluate` gives."""
+        starts, used = {}, 0
+        for word, numbers in self.regions.items():
+            starts[word] = used
+            used += -(-max(0, *[values[i] for i in numbers]) // ALIGNMENT) * ALIGNMENT
+        return Needs(starts, used, -(-max([values[i] for i in self.scratch], default=0) // _PAGE) * _PAGE)
 
 
 class Layout:
@@ -95,6 +94,19 @@ class Layout:
             self.stage(size).scratch.append(self.stage(size).number(size))
         for stage in self.stages.values():
             stage.evaluate = evaluator(tuple(stage.sizes))
+        if late:
+            self._find_last_uses(steps)
+
+    def _find_last_uses(self, steps: Sequence[Any]) -> None:
+        owners = {word: stage for stage in self.stages.values() for word in stage.regions}
+        for number, step in enumerate(steps):
+            for address in _addresses(step):
+                if address.word in owners:
+                    owners[address.word].last = number
+            if type(step) is Jump:  # what a loop uses is used again in its next turn
+                for stage in self.stages.values():
+                    if stage.last >= step.to:
+                        stage.last = number
 
     def stage(self, sizes: object) -> Stage:
         return self.stages[stage_of(sizes, self.late)]
@@ -110,7 +122,7 @@ class Layout:
             head = [function, items, launch.grain]
             addresses = (*step.addresses, *(Address(words.ZERO, size) for size in sizes))
         elif type(step) is Jump:
-            head, addresses = [words.JUMP, 0, 1], [step.condition]
+            head, addresses = [words.JUMP, 0, _TICKS_BETWEEN_BREAKS if step.breaks else 0], [step.condition]
         else:
             head = [words.PAUSE, number + 1, 1]
         head += [words.ARGUMENTS + 2 * len(addresses), *[0] * (words.ARGUMENTS - words.LENGTH - 1)]
@@ -118,8 +130,20 @@ class Layout:
         return [*head, *(part for address in addresses for part in address)]
 
 
+def _addresses(step: Step | HostStep | BindStep | Jump) -> Sequence[Address]:
+    if isinstance(step, Step):
+        return step.addresses
+    if isinstance(step, HostStep):
+        return [address for _, address in step.operands]
+    return [step.address if isinstance(step, BindStep) else step.condition]
+
+
 class Frame:
-    """For up to `threads` threads. It grows with the sizes that it meets."""
+    """The words and the table of one call, on up to `threads` threads.
+
+    Small temporaries lie in blocks of its own. Large ones lie in arenas, which it has only until `give_back`.
+    Once it `borrows`, it must `occupy` the first stage again before another run.
+    """
 
     def __init__(self, layout: Layout, size: int, fixed: Mapping[int, int], threads: int) -> None:
         self.layout, self.threads = layout, threads
@@ -130,27 +154,55 @@ class Frame:
         self.table = layout.table.copy()
         self.first = self.table.ctypes.data
         self.last = self.first + self.table.nbytes
-        self._scratch = Block()
-        self._arenas = {stage: Block() for stage in layout.stages}
-        self._prepared: dict[int, tuple[int, ...]] = {}
+        self.borrows = False
+        self._own: dict[int, Block] = {}
+        self._borrowed: dict[int, Arena] = {}
+        self._measured: dict[int, tuple[tuple[int, ...], Needs]] = {}
+        self._placed: dict[int, int] = {}  # for each stage, the address that its regions' words count from
 
     def prepare(self, number: int, sizes: Mapping[str, int]) -> None:
+        """Fill in the sizes that are known after step `number`, or at the start for -1, and find their memory."""
         stage = self.layout.stages[number]
         values = stage.evaluate(sizes)
-        if values == self._prepared.get(number):
-            return
-        self._prepared.pop(number, None)  # in case memory runs out half way
-        if stage.cells:
-            self.table[stage.cells] = np.array(values, np.int64)[stage.cell_sizes]
-        starts, used = {}, 0
-        for word, numbers in stage.regions.items():
-            starts[word] = used
-            used += -(-max(0, *[values[i] for i in numbers]) // ALIGNMENT) * ALIGNMENT
-        arena = self._arenas[number] = self._arenas[number].at_least(used)
-        for word, start in starts.items():
-            self.words[word] = arena.address + start
-        stride = -(-max([values[i] for i in stage.scratch], default=0) // _PAGE) * _PAGE
-        if stride > self.words[words.SCRATCH_STRIDE]:
-            self._scratch = self._scratch.at_least(stride * self.threads)
-            self.words[words.SCRATCH], self.words[words.SCRATCH_STRIDE] = self._scratch.address, stride
-        self._prepared[number] = values
+        if number not in self._measured or values != self._measured[number][0]:
+            self._measured[number], self._placed[number] = (values, stage.needs(values)), 0
+            self.occupy(number)  # first, since sizes that no memory can hold may not fit the table either
+            if stage.cells:
+                self.table[stage.cells] = np.array(values, np.int64)[stage.cell_sizes]
+        else:
+            self.occupy(number)
+
+    def occupy(self, number: int) -> None:
+        """Find memory for a stage that has been prepared."""
+        needs = self._measured[number][1]
+        if number < 0:
+            self.borrows, self.words[words.SCRATCH_STRIDE] = False, 0
+        else:
+            for key in [key for key in self._borrowed if key != _SCRATCH and self.layout.stages[key].last < number]:
+                arenas.give_back(self._borrowed.pop(key))
+        large = needs.is_large
+        address = self._memory(number, needs.size, large)
+        if address != self._placed[number]:
+            for word, start in needs.starts.items():
+                self.words[word] = address + start
+            self._placed[number] = address
+        if needs.scratch > self.words[words.SCRATCH_STRIDE]:
+            self.words[words.SCRATCH] = self._memory(_SCRATCH, needs.scratch * self.threads, large)
+            self.words[words.SCRATCH_STRIDE] = needs.scratch
+
+    def _memory(self, key: int, size: int, large: bool) -> int:
+        """The address of `size` bytes, in place of those that `key` had."""
+        if key in self._borrowed:
+            arenas.give_back(self._borrowed.pop(key))
+        if large and size > _PAGE:
+            self.borrows = True
+            block: Block = self._borrowed.setdefault(key, arenas.borrow(size))
+        elif key in self._own and size <= self._own[key].size:
+            block = self._own[key]
+        else:
+            block = self._own[key] = Block(size)
+        return block.address
+
+    def give_back(self) -> None:
+        while self._borrowed:
+            arenas.give_back(self._borrowed.popitem()[1])

@@ -15,6 +15,7 @@ from drypoint.ir.signature import CustomObjArgument, GeneratorArgument, InputKin
 from drypoint.ir.sizes import evaluator
 from drypoint.runtime import threads as pools
 from drypoint.runtime.archive import Archive
+from drypoint.runtime.arenas import OutOfMemory
 from drypoint.runtime.arrays import RAW, address_of, adopt, from_raw, raw_view, to_raw, write_back
 from drypoint.runtime.code import Code
 from drypoint.runtime.executable import Executable
@@ -94,7 +95,10 @@ class Model:
         return self._lock
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._interface.result(self._run(*self._checker.check(args, kwargs, adopt)), classes=False)
+        try:
+            return self._interface.result(self._run(*self._checker.check(args, kwargs, adopt)), classes=False)
+        except MemoryError as error:
+            raise OutOfMemory(str(error)) from None
 
     def _flat(self, leaves: list[Any]) -> list[Any]:
         """From the leaves of the arguments to the outputs of the graph."""

@@ -7,7 +7,6 @@ from typing import Any
 
 from drypoint.capture.assumptions import assume_at_most
 from drypoint.capture.lowering.shapes import stack
-from drypoint.capture.lowering.sorting import places_of
 from drypoint.capture.lowering.special import scaled_bessel
 from drypoint.capture.lowering.table import (
     LOWERINGS,
@@ -20,7 +19,6 @@ from drypoint.capture.lowering.table import (
     dtype_of,
     expand,
     filling,
-    flattened,
     full,
     known,
     lowers,
@@ -144,7 +142,7 @@ def _triangle(lower: bool, rows: Size, columns: Size, offset: Size = 0, dtype: D
     size = sum(edges) if lower else math.prod(shape) - sum(edges)
     only_if(size)
     diagonals = positions(shape, 1) - positions(shape, 0)
-    places = places_of(flattened(diagonals <= offset if lower else diagonals >= offset), size)
+    places = ops.places(diagonals <= offset if lower else diagonals >= offset, size=size)
     return to(stack([pw.quotient(places, shape[1]), pw.fmod(places, shape[1])]), dtype or DType.i64)
 
 

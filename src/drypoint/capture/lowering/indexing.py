@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from drypoint.capture.assumptions import assume_at_most, is_at_most
+from drypoint.capture.assumptions import assume_at_most
 from drypoint.capture.lowering.elementwise import broadcast_into
 from drypoint.capture.lowering.shapes import permute
 from drypoint.capture.lowering.table import (
@@ -34,7 +34,7 @@ from drypoint.ir import ops
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import FLOATS, DType
 from drypoint.ir.graph import Value, broadcast
-from drypoint.ir.sizes import Size, product
+from drypoint.ir.sizes import Size, minimum, product
 from drypoint.ir.strides import inverse, replaced
 
 _COMBINATIONS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
@@ -222,13 +222,15 @@ def _put(x: Value, index: Value, source: Value, accumulate: bool = False) -> Val
 
 @lowers("masked_scatter")
 def _masked_scatter(x: Value, mask: Value, source: Value) -> Value:
-    shape = broadcast(x.shape, mask.shape)
-    mask = expand(mask, shape)
-    taken = reshape(ops.scan(to(flattened(mask), DType.i64), combine="add", axis=0), shape)
-    insist(taken <= product(source.shape), "masked_scatter has too few values")
-    if not is_at_most(1, product(source.shape)):
-        return expand(x, shape)
-    return to(pw.where(mask, widened(take(flattened(source), 0, taken - 1)), widened(x)), x.dtype)
+    """Values are added to -0.0, which changes no number, so that a spare one can be -0.0 and go anywhere."""
+    shape, dtype = broadcast(x.shape, mask.shape), x.dtype
+    mask, size = expand(mask, shape), minimum(product(source.shape), product(shape))
+    needed = ops.reduce(to(mask, DType.i64), combine="add", axes=tuple(range(mask.rank)))
+    insist(needed <= product(source.shape), "masked_scatter has too few values")
+    x, places = expand(widened(x), shape), ops.places(mask, size=size)
+    nothing = x.literal(-0.0 if x.dtype in FLOATS else 0)
+    values = pw.where(places < 0, nothing, narrow(flattened(widened(source)), 0, 0, size))
+    return to(reshape(ops.scatter(flattened(pw.where(mask, nothing, x)), values, places, combine="add"), shape), dtype)
 
 
 def _edges(x: Value, amounts: Sizes, reflect: bool) -> list[tuple[int, Value]]:

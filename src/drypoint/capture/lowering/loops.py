@@ -25,4 +25,4 @@ def repeat(times: Size | Value, step: Step, carried: Sequence[Value], given: Seq
     operands = [count(0, DType.i64), *carried, *given, to(times, DType.i64)]
     test = _subgraph("test", lambda i, *rest: [i < rest[-1]], operands)
     body = _subgraph("body", lambda i, *rest: [i + 1, *step(i, *rest[:-1])], operands)
-    return list(add_node(control.while_loop, operands, {"test": test, "body": body}).outputs[1:])
+    return list(add_node(control.while_loop, operands, {"test": test, "body": body, "counted": True}).outputs[1:])

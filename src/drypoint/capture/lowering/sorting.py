@@ -175,17 +175,10 @@ def _running_count(mask: Value) -> Value:
     return ops.scan(to(mask, DType.i64), combine="add", axis=0)
 
 
-def places_of(mask: Value, size: Size) -> Value:
-    """The first `size` places at which a vector holds, and -1 if there are no more."""
-    slots = pw.where(mask, _running_count(mask) - 1, size)  # the others go to a slot past the end
-    places = ops.scatter(full((size + 1,), -1, DType.i64), ops.iota(size=mask.shape[0]), slots, combine=None)
-    return narrow(places, 0, 0, size)
-
-
-def _places(mask: Value, found: Sym) -> Value:
-    """Where a vector holds. `found` is bound to how often."""
-    control.bind(reduced(to(mask, DType.i64), "add"), size=found)
-    return places_of(mask, found)
+def _places(x: Value, found: Sym) -> Value:
+    """The row-major positions of the elements that are not zero. `found` is bound to their number."""
+    control.bind(reduced(to(to(x, DType.bool), DType.i64), "add"), size=found)
+    return ops.places(widened(x), size=found)
 
 
 def _coordinates(places: Value, shape: Sizes) -> Value:
@@ -196,13 +189,13 @@ def _coordinates(places: Value, shape: Sizes) -> Value:
 
 @lowers("nonzero", sized_by_data=_LENGTH)
 def _nonzero(x: Value, *, found: Sym) -> Value:
-    return _coordinates(_places(flattened(to(x, DType.bool)), found), x.shape)
+    return _coordinates(_places(x, found), x.shape)
 
 
 @lowers("nonzero_static")
 def _nonzero_static(x: Value, *, size: Size, fill_value: Size = -1) -> Value:
     assume_at_most(0, size)
-    places = places_of(flattened(to(x, DType.bool)), size)
+    places = ops.places(widened(x), size=size)
     return pw.where(unsqueeze(places, 1) < 0, fill_value, _coordinates(places, x.shape))
 
 
