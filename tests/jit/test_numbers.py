@@ -17,7 +17,7 @@ PRIME = 1_000_003
         ("argument", lambda n: n * n * n % PRIME + min(n**3, 7)),
         ("argument", lambda n: n * 2**31 * 2**31 * 8 % PRIME),
         ("argument", lambda n: -n // 10**9 // 10**9 // 10**9),
-        ("item", lambda n: (n**3 + n) // PRIME),
+        ("item", lambda n: (n * n * n + n) // PRIME),
         ("size", lambda n: n * n * n % PRIME),
     ],
 )
