@@ -72,7 +72,8 @@ def _digest(parts: Sequence[Any]) -> str:
 def _block_sums(parts: Sequence[Any]) -> list[int]:
     """The CRC-32 of each `BLOCK` of the parts, taken as one run of bytes."""
     sums, room = list[int](), 0
-    for rest in map(memoryview, parts):
+    for part in parts:
+        rest = memoryview(part)
         while rest:
             if not room:
                 sums.append(0)

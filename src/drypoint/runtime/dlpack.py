@@ -53,7 +53,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c
 
 def view(source: Any) -> np.ndarray:
     """An array on the memory of `source`, writable if its library says that it may be written."""
-    with contextlib.suppress(BufferError, RuntimeError):
+    with contextlib.suppress(BufferError, RuntimeError, AttributeError):  # NumPy 1 asks only the object's class
         if (array := np.from_dlpack(source)).flags.writeable:
             return array
     try:
