@@ -6,9 +6,8 @@ each run write its texts to a folder, and compare the folders.
 
 import argparse
 import hashlib
-import os
+import itertools
 import re
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -31,20 +30,26 @@ DEFAULT = (
 )
 # What differs between checkouts and processes: the place of a line of source, an address, and our own modules' names.
 _INCIDENTAL = re.compile(r" +# \S+:\d+|[0-9a-f]{6,}(?=>)|\bdrypoint(\.[a-z_]+)+\.(?=_?[A-Z])")
+_ITEM = re.compile(r"^(list\(.*\))\[\d+\]")  # of a set, whose order differs between processes
 
-Recorded = tuple[str, list[Graph], list[str]]  # how it was made, its graphs, and its guards
+Capture = tuple[str, list[Graph], list[str]]  # how it was made, its graphs, and its guards
 
 
-def _compiled(function, calls) -> Recorded:
+def _in_fixed_order(guards: list[str]) -> Iterator[str]:
+    for collection, run in itertools.groupby(guards, lambda guard: (item := _ITEM.match(guard)) and item[1]):
+        yield from sorted(_ITEM.sub(r"\1[]", guard) for guard in run) if collection else run
+
+
+def _compiled(function, calls) -> Capture:
     fast = drypoint.compile(function, fullgraph=True)
     for args, kwargs in calls:
         fast(*args, **kwargs)
     variants = drypoint.explain(fast).variants
     graphs = [native.graph for variant in variants for native in variant._natives]
-    return "compile", graphs, [guard for variant in variants for guard in variant.guards]
+    return "compile", graphs, [guard for variant in variants for guard in _in_fixed_order(variant.guards)]
 
 
-def _record(name: str) -> Iterator[Recorded]:
+def _record(name: str) -> Iterator[Capture]:
     if name not in architectures.ARCHITECTURES:
         function, args = workloads.load(name, threads=1)
         yield _compiled(function, [(args, {})] * 2)
@@ -85,6 +90,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    if os.environ.get("PYTHONHASHSEED") != "0":  # guards list the items of a set in the order of their hashes
-        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
     main()
