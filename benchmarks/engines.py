@@ -1,16 +1,20 @@
 """How each engine turns a workload into a callable. Imports are inside, so that they count as set-up."""
 
 import sys
-from functools import partial
+from functools import cache, partial
+
+import numpy as np
+
+from benchmarks.suite import PROMPT_TOKENS
 
 
-def _drypoint(subject, inputs, freeze=False):
+def _drypoint(subject, inputs, **options):
     import drypoint
 
     if "model" in vars(subject):  # generation
-        subject.model.forward = drypoint.compile(subject.model.forward, fullgraph=True, freeze=freeze)
+        subject.model.forward = drypoint.compile(subject.model.forward, fullgraph=True, **options)
         return subject
-    return drypoint.compile(subject, fullgraph=True, freeze=freeze)
+    return drypoint.compile(subject, fullgraph=True, **options)
 
 
 def _fused(step, inputs):
@@ -53,6 +57,39 @@ def _openvino(path, threads):
     return lambda *inputs: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
 
 
+def _llama_cpp(path, threads):
+    """Greedy generation, with the same arguments and `scores` as the workload's own callable."""
+    import llama_cpp
+
+    sizes = {"n_ctx": PROMPT_TOKENS, "n_threads": threads, "n_threads_batch": threads}
+    load = cache(partial(llama_cpp.Llama, path, flash_attn=True, verbose=False, **sizes))
+
+    def step(tokens):
+        model = load()
+        model.eval(tokens)
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(model.ctx, -1), (model.n_vocab(),))
+
+    def generate(prompt, continuation):
+        load().reset()
+        tokens = [int(step(prompt[0].tolist()).argmax())]
+        while len(tokens) < continuation.shape[1]:
+            tokens.append(int(step(tokens[-1:]).argmax()))
+        return tokens
+
+    def scores(prompt, continuation):
+        if continuation.shape[1] == 1:
+            model = load(logits_all=True)
+            model.reset()
+            model.eval(prompt[0].tolist())
+            return model.scores[None, : prompt.shape[1]]
+        load().reset()
+        steps = [prompt[0].tolist(), *continuation[0, :-1, None].tolist()]
+        return np.stack([step(tokens).copy() for tokens in steps])[None]
+
+    generate.scores = scores
+    return generate
+
+
 def _archive(path, threads, pack=False):
     from drypoint import runtime
 
@@ -68,6 +105,7 @@ WITH_TORCH = {
     "drypoint-bf16": _drypoint,
     "drypoint-frozen": partial(_drypoint, freeze=True),
     "drypoint-avx2": partial(_drypoint, freeze=True),
+    **{f"drypoint-{name}": partial(_drypoint, precision=name) for name in ("int16", "int8", "int4")},
     "export-static": lambda model, inputs: export(model, inputs, symbolic=False).module(),
     "export-symbolic": lambda model, inputs: export(model, inputs, symbolic=True).module(),
 }
@@ -76,6 +114,10 @@ FROM_FILE = {
     "onnxruntime": _onnxruntime,
     "openvino": _openvino,
     "openvino-avx2": _openvino,
+    "onnxruntime-int8": _onnxruntime,
+    "openvino-int8": _openvino,
+    "llama.cpp-q8_0": _llama_cpp,
+    "llama.cpp-q4_0": _llama_cpp,
     "archive": _archive,
     "archive-packed": partial(_archive, pack=True),
 }

@@ -11,7 +11,8 @@ import statistics
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks.suite import ENGINES, GENERATION, HUB, INFERENCE, TOKENS, TRAINING
+from benchmarks import suite
+from benchmarks.suite import GENERATION, HUB, INFERENCE, TOKENS, TRAINING
 
 PEERS = ("onnxruntime", "openvino")
 TRAINERS = ("eager", "eager-fused", "torch.compile")
@@ -35,6 +36,17 @@ RATIOS = [
     ("Time to the third result, against torch.compile", "setup", INFERENCE, "drypoint", ["torch.compile"]),
     ("The same in training", "setup", TRAINING, "drypoint", ["torch.compile"]),
 ]
+INT8_PEERS = ("onnxruntime-int8", "openvino-int8")
+# What is compared at each precision: the workloads, our engine, and the peers whose best time and error it is held to.
+PRECISION_RATIOS = [
+    ("int16, against the faster float32 peer", HUB, "drypoint-int16", PEERS),
+    ("int8 transformers, against the better int8 peer", suite.TRANSFORMERS, "drypoint-int8", INT8_PEERS),
+    ("int8 ResNet-50, against the same", ["resnet50"], "drypoint-int8", INT8_PEERS),
+    ("int8 decoding, against Q8_0", [suite.DECODING], "drypoint-int8", ["llama.cpp-q8_0"]),
+    ("int8 prompt, against Q8_0", [suite.PROMPT], "drypoint-int8", ["llama.cpp-q8_0"]),
+    ("int4 decoding, against Q4_0", [suite.DECODING], "drypoint-int4", ["llama.cpp-q4_0"]),
+    ("int4 prompt, against Q4_0", [suite.PROMPT], "drypoint-int4", ["llama.cpp-q4_0"]),
+]
 COLOURS = {
     "torch.compile": "#b9b9b9",
     "onnxruntime": "#e0b060",
@@ -47,7 +59,7 @@ COLOURS = {
 def machine(threads):
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     parts = [cpu[1] if cpu else platform.machine(), f"{threads} threads", f"Python {platform.python_version()}"]
-    for package in ("torch", "transformers", "llvmlite", *PEERS):
+    for package in ("torch", "transformers", "llvmlite", *PEERS, "nncf", "llama-cpp-python"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             parts.append(f"{package} {metadata.version(package)}")
     settings = [f"{name}={value}" for name, value in os.environ.items() if name.startswith(("OMP_", "DRYPOINT_CPU"))]
@@ -69,19 +81,73 @@ def _grid(title, workloads, engines, cell):
     return _table(title, ["workload", *engines], [row for row in rows if any(row[1:])])
 
 
+def _multiples(workloads, figure, names, ours, others):
+    """The least figure of `others` over that of `ours`, for each of the named workloads that they all ran."""
+    rows = {name: workloads[name] for name in names if {ours, *others} <= workloads.get(name, {}).keys()}
+    return {name: min(row[other][figure] for other in others) / row[ours][figure] for name, row in rows.items()}
+
+
+def _extreme(which, values, style=".2f"):
+    name = which(values, key=values.get)
+    return f"{values[name]:{style}} ({name})" if len(values) > 1 else f"{values[name]:{style}}"
+
+
+def _summary(title, found, names):
+    if len(found) < len(names):
+        title += f" ({len(found)} of {len(names)} workloads)"
+    return [title, f"{statistics.geometric_mean(found.values()):.2f}", _extreme(min, found), _extreme(max, found)]
+
+
 def _ratios(workloads):
     for title, figure, names, ours, others in RATIOS:
-        rows = {name: workloads[name] for name in names if {ours, *others} <= workloads.get(name, {}).keys()}
-        found = {name: min(row[other][figure] for other in others) / row[ours][figure] for name, row in rows.items()}
-        if found:
-            ends = [f"{found[name]:.2f} ({name})" for name in (min(found, key=found.get), max(found, key=found.get))]
-            part = f" ({len(found)} of {len(names)} workloads)" * (len(found) < len(names))
-            yield [title + part, f"{statistics.geometric_mean(found.values()):.2f}", *ends]
+        if found := _multiples(workloads, figure, names, ours, others):
+            yield _summary(title, found, names)
+
+
+def _precision_ratios(workloads):
+    for title, names, ours, peers in PRECISION_RATIOS:
+        if speeds := _multiples(workloads, "call", names, ours, peers):
+            errors = {name: workloads[name][ours]["error"] for name in speeds}
+            shares = {name: 1 / x for name, x in _multiples(workloads, "error", names, ours, peers).items()}
+            setups = {n: 1 / x for n, x in _multiples(workloads, "setup", names, ours, ["drypoint-frozen"]).items()}
+            yield [
+                *_summary(title, speeds, names),
+                _extreme(max, errors, ".2g"),
+                "" if peers == PEERS else _extreme(max, shares),
+                _extreme(max, setups) if setups else "",
+            ]
+
+
+def _precision(workloads):
+    """The tables of the integer engines. Each error stands beside the time that it buys."""
+    workloads = {name: row for name, row in workloads.items() if row.keys() & suite.INTEGER_ENGINES}
+    engines, heads = suite.PRECISION_RUN["engines"], ["what", "mean speed", "lowest", "highest", "largest error"]
+    heads += ["largest error over the peer's", "longest time to the third result over our float32's"]
+
+    def speeds(title, names, speed):
+        rows = {}
+        for name in filter(workloads.get, names):
+            label = f"{name} (KL)" if name in suite.JUDGED_BY_KL else name
+            rows[label] = {engine: _number(speed(name, cell["call"])) for engine, cell in workloads[name].items()}
+            for engine in rows[label].keys() & suite.INTEGER_ENGINES:
+                rows[label][engine] += f" ({workloads[name][engine]['error']:.2g})"
+        return _grid(title, rows, engines, str)
+
+    tokens = {suite.DECODING: TOKENS, suite.PROMPT: suite.PROMPT_TOKENS}
+    ours = [engine for engine in engines if engine.startswith("drypoint")]
+    return [
+        *_table("Integer precision, as multiples", heads, [*_precision_ratios(workloads)]),
+        *speeds("Median call, ms (error)", HUB, lambda name, call: call),
+        *speeds("Tokens a second (error)", suite.LANGUAGE, lambda name, call: 1e3 * tokens[name] / call),
+        *_grid("Time to the third result at each precision, s", workloads, ours, lambda cell: _number(cell["setup"])),
+    ]
 
 
 def markdown(results):
-    workloads, others = results["workloads"], [engine for engine in ENGINES if engine not in MAIN]
-    calls, generation = ({k: v for k, v in workloads.items() if (k in GENERATION) == flag} for flag in (False, True))
+    workloads = results["workloads"]
+    others = [engine for engine in suite.FLOAT_RUN["engines"] if engine not in MAIN]
+    calls = {name: row for name, row in workloads.items() if name in INFERENCE + TRAINING}
+    generation = {name: row for name, row in workloads.items() if name in GENERATION}
     exports = [
         [name, *map(_number, (row["torch.export"], row["drypoint"], row["torch.export"] / row["drypoint"]))]
         for name, row in results["export"].items()
@@ -90,6 +156,7 @@ def markdown(results):
     starts = [[engine, *map(_number, row.values())] for engine, row in results["start-up"].items()]
     sections = [
         results["machine"] + ".",
+        *_precision(workloads),
         *_table(
             "Drypoint's speed as a multiple", ["what", "geometric mean", "lowest", "highest"], [*_ratios(workloads)]
         ),
@@ -99,8 +166,13 @@ def markdown(results):
             "Tokens a second, the prompt included", generation, MAIN, lambda cell: _number(1e3 * TOKENS / cell["call"])
         ),
         *_grid("Time to the third result from a cold cache, s", calls, MAIN[2:], lambda cell: _number(cell["setup"])),
-        *_grid("Peak memory, MiB", workloads, (*MAIN, "archive"), lambda cell: _number(cell["peak"])),
-        *_grid("Recordings", counts, MAIN, lambda cell: str(cell["recordings"])),
+        *_grid(
+            "Peak memory, MiB",
+            workloads,
+            (*MAIN, "archive", *suite.INTEGER_ENGINES),
+            lambda cell: _number(cell["peak"]),
+        ),
+        *_grid("Recordings", counts, (*MAIN, *suite.INTEGER_ENGINES), lambda cell: str(cell["recordings"])),
         *_grid("Difference from eager", workloads, [*MAIN[2:], *others], lambda cell: f"{cell['error']:.0e}"),
         *_table("A repeated export, s", ["workload", "torch.export", "drypoint", "ratio"], exports),
         *_table(

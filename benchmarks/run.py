@@ -77,6 +77,8 @@ class Run:
 
     def measure(self, workload):
         engines = [engine for engine in self.options.engines if workload in suite.ENGINES[engine]]
+        if not engines:
+            return
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as processes, self.attempt(workload):
 
             def spawn(engine):
@@ -86,6 +88,8 @@ class Run:
             preparer = spawn("eager")
             workers = {engine: spawn(engine) for engine in engines if engine not in suite.FILES}
             preparer("write_expected")
+            if any(suite.judged_on_samples(workload, engine) for engine in engines):
+                preparer("write_samples")
             for file in sorted({suite.FILES[engine] for engine in engines if engine in suite.FILES}):
                 with self.attempt(f"{file} of {workload}"):
                     preparer("write_file", file)
@@ -97,14 +101,15 @@ class Run:
             if "export-static" in engines:
                 with self.attempt(f"export of {workload}"):
                     self.results["export"][workload] = preparer("time_export")
-            if workload == START_UP:
+            if workload == START_UP and not self.options.precision:
                 self.start_up([engine for engine in ("archive", "onnxruntime") if engine in workers], spawn)
 
     def compare(self, workload, workers):
         rows, calls = {}, 1 if workload in suite.GENERATION else 3
         for engine, worker in workers.items():
             with self.attempt(f"{engine} on {workload}"):
-                row = {"setup": worker("start", calls), "peak": worker("peak"), "error": worker("error"), "rounds": []}
+                judge = "error_on_samples" if suite.judged_on_samples(workload, engine) else "error"
+                row = {"setup": worker("start", calls), "peak": worker("peak"), "error": worker(judge), "rounds": []}
                 if not row["error"] <= suite.tolerance(workload, engine):
                     raise WorkerFailed(f"{worker.name} disagrees with eager: the error is {row['error']:.1e}")
                 rows[engine] = row
@@ -150,13 +155,15 @@ def names_from(known):
 def main():
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
     for name, known in (("--workloads", suite.WORKLOADS), ("--engines", list(suite.ENGINES))):
-        parser.add_argument(name, type=names_from(known), default=known, help=f"comma-separated, of {', '.join(known)}")
+        parser.add_argument(name, type=names_from(known), help=f"comma-separated, of {', '.join(known)}")
     parser.add_argument("--fast", action="store_true", help=f"only {', '.join(suite.FAST_ENGINES)}")
+    parser.add_argument("--precision", action="store_true", help="the integer precisions and their peers")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, help="15, or 7 with --precision")
     parser.add_argument("--seconds", type=float, default=0.2, help="of calls, for each engine in each round")
     parser.add_argument("--json", type=Path, help="write the figures here after each workload, for benchmarks.report")
     parser.add_argument("--svg", type=Path, help="write a chart here")
+    parser.set_defaults(**suite.PRECISION_RUN if parser.parse_args().precision else suite.FLOAT_RUN)
     options = parser.parse_args()
     if min(options.threads, options.rounds, options.seconds) <= 0:
         parser.error("threads, rounds and seconds must be positive")

@@ -1,22 +1,38 @@
 """Which engines run which workloads, and how close to eager each must come."""
 
+import math
+
 HUB = ["minilm_1x32", "minilm_8x128", "bert_1x128", "distilgpt2_1x128", "resnet50", "vit"]
+TRANSFORMERS = [name for name in HUB if name != "resnet50"]
 INFERENCE = ["policy_mlp", "lstm_loop", *HUB]
 TRAINING = ["train_mlp", "train_gpt", "train_cnn"]
 GENERATION = ["smollm2", "smollm2_bf16"]
-WORKLOADS = [*INFERENCE, *TRAINING, *GENERATION]
+DECODING, PROMPT = LANGUAGE = ["smollm2_360m_decode", "smollm2_360m_prompt"]  # against llama.cpp
+WORKLOADS = [*INFERENCE, *TRAINING, *GENERATION, *LANGUAGE]
+JUDGED_BY_KL = ["distilgpt2_1x128", *LANGUAGE]
 
 TOKENS = 64  # generated in one call
+PROMPT_TOKENS = 512
 STEPS = 20  # whose losses are compared with eager's
+SAMPLES = {**dict.fromkeys(HUB, 8), DECODING: 4, PROMPT: 1}  # inputs over which an integer engine's error is taken
 
+INTEGER_ENGINES = {
+    "onnxruntime-int8": HUB,
+    "openvino-int8": HUB,
+    "llama.cpp-q8_0": LANGUAGE,
+    "llama.cpp-q4_0": LANGUAGE,
+    "drypoint-int16": HUB,
+    "drypoint-int8": HUB + LANGUAGE,
+    "drypoint-int4": LANGUAGE,
+}
 ENGINES = {
-    "eager": WORKLOADS,
+    "eager": INFERENCE + TRAINING + GENERATION,
     "eager-fused": TRAINING,
     "torch.compile": INFERENCE + TRAINING,
     "onnxruntime": INFERENCE,
     "openvino": INFERENCE,
-    "drypoint": WORKLOADS,
-    "drypoint-frozen": INFERENCE + GENERATION,
+    "drypoint": INFERENCE + TRAINING + GENERATION,
+    "drypoint-frozen": INFERENCE + GENERATION + LANGUAGE,
     "drypoint-bf16": ["bert_1x128"],
     "openvino-avx2": INFERENCE,
     "drypoint-avx2": INFERENCE,
@@ -24,6 +40,18 @@ ENGINES = {
     "export-symbolic": HUB,
     "archive": HUB,
     "archive-packed": HUB,
+    **INTEGER_ENGINES,
+}
+# What a run takes where the command line names nothing, without `--precision` and with it.
+FLOAT_RUN = {
+    "workloads": INFERENCE + TRAINING + GENERATION,
+    "engines": [engine for engine in ENGINES if engine not in INTEGER_ENGINES],
+    "rounds": 15,
+}
+PRECISION_RUN = {
+    "workloads": HUB + LANGUAGE,
+    "engines": ["onnxruntime", "openvino", "drypoint-frozen", *INTEGER_ENGINES],
+    "rounds": 7,
 }
 FAST_ENGINES = ["eager", "eager-fused", "drypoint", "drypoint-frozen"]
 ENVIRONMENTS = {"drypoint-avx2": {"DRYPOINT_CPU": "avx2"}, "openvino-avx2": {"ONEDNN_MAX_CPU_ISA": "AVX2"}}
@@ -31,10 +59,20 @@ ENVIRONMENTS = {"drypoint-avx2": {"DRYPOINT_CPU": "avx2"}, "openvino-avx2": {"ON
 FILES = {
     **dict.fromkeys(("onnxruntime", "openvino", "openvino-avx2"), "model.onnx"),
     **dict.fromkeys(("archive", "archive-packed"), "model.dry"),
+    "onnxruntime-int8": "int8.onnx",
+    "openvino-int8": "int8.xml",
+    "llama.cpp-q8_0": "q8_0.gguf",
+    "llama.cpp-q4_0": "q4_0.gguf",
 }
 
 
+def judged_on_samples(workload, engine):
+    return engine in INTEGER_ENGINES or workload in LANGUAGE
+
+
 def tolerance(workload, engine):
+    if engine in INTEGER_ENGINES:
+        return math.inf  # the error is a figure to report, and only NaN fails
     if workload.endswith("bf16") or engine.endswith("bf16"):
         return 5e-2
     return 1e-3 if workload in TRAINING else 1e-4

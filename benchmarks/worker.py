@@ -8,7 +8,7 @@ from collections import deque
 
 import numpy as np
 
-from benchmarks import engines, suite
+from benchmarks import convert, engines, suite
 
 
 def memory(field, file="status"):
@@ -21,6 +21,21 @@ def seconds_of(function, *args):
     start = time.perf_counter()
     function(*args)
     return time.perf_counter() - start
+
+
+def relative_l2(found, expected):
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+
+
+def mean_kl(found, expected):
+    """The mean KL divergence of the distributions that rows of logits give, weighted by the expected ones."""
+
+    def log_softmax(row):
+        row = row.astype(np.float64) - row.max()
+        return row - np.log(np.exp(row).sum())
+
+    rows = zip(map(log_softmax, found), map(log_softmax, expected), strict=True)
+    return float(np.mean([(np.exp(right) * (right - got)).sum() for got, right in rows]))
 
 
 class Session:
@@ -45,16 +60,33 @@ class Session:
     def write_expected(self):
         for number, x in enumerate(self.inputs):
             np.save(self.path(f"input{number}.npy"), x.numpy())
-        results = [self.subject(*self.inputs) for _ in range(suite.STEPS if self.training else 1)]
-        np.save(self.path("expected.npy"), np.stack(results))
+        if self.workload not in suite.LANGUAGE:
+            results = [self.subject(*self.inputs) for _ in range(suite.STEPS if self.training else 1)]
+            np.save(self.path("expected.npy"), np.stack(results))
+
+    def write_samples(self):
+        from benchmarks.workloads import samples_of
+
+        samples = samples_of(self.subject, suite.SAMPLES[self.workload])
+        np.savez(self.path("samples.npz"), *map(np.stack, zip(*samples)))
+        call = self.subject.reference if self.workload in suite.LANGUAGE else self.subject
+        np.save(self.path("reference.npy"), self._rows(call, samples))
+
+    def _rows(self, call, samples):
+        """The results for all of `samples`, as a row for each token or image. Padding has none."""
+        rows = []
+        for sample in samples:
+            result = np.array(np.asarray(call(*sample)))  # a copy, since OpenVINO writes each result over the last
+            if self.workload in suite.HUB and len(sample) == 2:
+                result = result[np.asarray(sample[1]) == 1]
+            rows.append(result.reshape(-1, result.shape[-1]))
+        return np.concatenate(rows)
 
     def write_file(self, name):
-        import torch
-
         import drypoint
 
-        if name.endswith(".onnx"):
-            torch.onnx.export(self.subject, self.inputs, self.path(name), verbose=False)
+        if name in convert.WRITERS:
+            convert.make(self.workload, name, self.subject, self.inputs)
         else:
             drypoint.save(engines.export(self.subject, self.inputs, symbolic=True), self.path(name))
 
@@ -71,8 +103,9 @@ class Session:
     def start(self, calls):
         """Seconds from a cold cache to the last of `calls` results."""
         start = time.perf_counter()
-        if self.engine in suite.FILES:
-            self.call = engines.FROM_FILE[self.engine](self.path(suite.FILES[self.engine]), self.threads)
+        if name := suite.FILES.get(self.engine):
+            path = str(convert.path(self.workload, name)) if name in convert.WRITERS else self.path(name)
+            self.call = engines.FROM_FILE[self.engine](path, self.threads)
         else:
             self.call = engines.WITH_TORCH[self.engine](self.subject, self.inputs)
         self.results = deque((self.call(*self.inputs) for _ in range(calls)), None if self.training else 1)
@@ -91,6 +124,17 @@ class Session:
             return float((found.numpy() != expected).mean())
         found = found if isinstance(found, np.ndarray) else found.float().numpy()
         return float(np.abs(found - expected).max() / np.abs(expected).max())
+
+    def error_on_samples(self):
+        """The mean KL divergence from eager for a language model, and else the relative L2 error."""
+        samples = list(zip(*np.load(self.path("samples.npz")).values()))
+        if self.engine not in suite.FILES:
+            import torch
+
+            samples = [tuple(map(torch.tensor, sample)) for sample in samples]
+        found = self._rows(self.call.scores if self.workload in suite.LANGUAGE else self.call, samples)
+        measure = mean_kl if self.workload in suite.JUDGED_BY_KL else relative_l2
+        return measure(found, np.load(self.path("reference.npy"), mmap_mode="r"))
 
     def time(self, seconds):
         """The median call, in milliseconds."""
@@ -112,7 +156,8 @@ class Session:
     def recordings(self):
         import drypoint
 
-        report = drypoint.explain(self.subject.model.forward if self.workload in suite.GENERATION else self.call)
+        generates = self.workload in suite.GENERATION + suite.LANGUAGE
+        report = drypoint.explain(self.subject.model.forward if generates else self.call)
         if report.torch_ops or report.graph_breaks or not report.compiled_calls:
             raise RuntimeError(f"not wholly native:\n{report}")
         return report.recordings

@@ -1,10 +1,14 @@
 """Workloads for side-by-side timing. Each builder returns (callable, inputs), in float32 unless its name says not."""
 
+from functools import partial
+from itertools import islice
+
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.suite import TOKENS, TRAINING
+from benchmarks import samples
+from benchmarks.suite import PROMPT_TOKENS, TOKENS, TRAINING
 
 
 class First(nn.Module):
@@ -31,16 +35,24 @@ def _hub(kind, name, dtype=torch.float32):
     return getattr(transformers(), kind).from_pretrained(name, dtype=dtype).eval()
 
 
+def samples_of(subject, count, calibration=False):
+    """Real inputs for the callable of a hub workload. Without `calibration`, the first are those that are timed."""
+    return list(islice(subject.samples(calibration), count))
+
+
+def _with_samples(subject, source):
+    subject.samples = source
+    return subject, samples_of(subject, 1)[0]
+
+
 def _text(name, batch, length, kind="AutoModel", **fixed):
-    ids = torch.randint(1000, 20000, (batch, length))
-    mask = torch.ones_like(ids)
-    mask[-1, length - length // 8 :] = 0
-    return First(_hub(kind, name), ("input_ids", "attention_mask"), **fixed).eval(), (ids, mask)
+    model = First(_hub(kind, name), ("input_ids", "attention_mask"), **fixed).eval()
+    return _with_samples(model, partial(samples.text, name, batch, length))
 
 
-def _image(name):
-    model = _hub("AutoModelForImageClassification", name)
-    return First(model, ("pixel_values",)).eval(), (torch.randn(1, 3, 224, 224),)
+def _image(name, mean, deviation):
+    model = First(_hub("AutoModelForImageClassification", name), ("pixel_values",)).eval()
+    return _with_samples(model, partial(samples.photographs, mean, deviation))
 
 
 def minilm_1x32():
@@ -60,11 +72,11 @@ def distilgpt2_1x128():
 
 
 def resnet50():
-    return _image("microsoft/resnet-50")
+    return _image("microsoft/resnet-50", mean=(0.485, 0.456, 0.406), deviation=(0.229, 0.224, 0.225))
 
 
 def vit():
-    return _image("google/vit-base-patch16-224")
+    return _image("google/vit-base-patch16-224", mean=0.5, deviation=0.5)
 
 
 def policy_mlp():
@@ -170,6 +182,40 @@ def smollm2():
 
 def smollm2_bf16():
     return _generation(torch.bfloat16)
+
+
+def _language(prompt_tokens, new_tokens):
+    name = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    model = _hub("AutoModelForCausalLM", name)
+
+    def generate(prompt, continuation, **options):
+        """As many tokens as `continuation` has, chosen greedily."""
+        count = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
+        return model.generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, **count, **options)
+
+    def scores(prompt, continuation):
+        """The logits of each step when it is made to choose `continuation`; for one step, of the whole prompt."""
+        if new_tokens == 1:
+            return model(prompt, use_cache=False).logits
+        forced = {"prefix_allowed_tokens_fn": lambda row, ids: [int(continuation[0, len(ids) - prompt_tokens])]}
+        result = generate(prompt, continuation, output_logits=True, return_dict_in_generate=True, **forced)
+        return torch.stack(result.logits, 1)
+
+    def reference(prompt, continuation):
+        """What `scores` gives, from one pass over the whole text."""
+        logits = model(torch.cat([prompt, continuation[:, :-1]], 1), use_cache=False).logits
+        return logits if new_tokens == 1 else logits[:, -new_tokens:]
+
+    generate.model, generate.scores, generate.reference = model, scores, reference
+    return _with_samples(generate, partial(samples.prompts, name, prompt_tokens, new_tokens))
+
+
+def smollm2_360m_decode():
+    return _language(4, TOKENS)
+
+
+def smollm2_360m_prompt():
+    return _language(PROMPT_TOKENS, 1)
 
 
 def load(name, threads):
