@@ -21,7 +21,7 @@ lint: .venv/dev.stamp
 runtime-wheel: .venv/dev.stamp
 	$(BIN)/python tools/runtime_wheel.py dist
 
-# For example: make bench ARGS="--workloads vit,resnet50 --fast"
+# For example: make bench ARGS="--workloads vit,resnet50 --fast", or make bench ARGS=--precision
 bench: .venv/bench.stamp
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
@@ -34,7 +34,8 @@ bytecode: .venv/dev.stamp
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
+# llama.cpp is a fair peer only when it is built for this CPU, which takes some minutes.
 .venv/bench.stamp: .venv/dev.stamp
-	$(BIN)/pip install --quiet --editable ".[bench]"
+	$(BIN)/pip install --quiet --no-binary llama-cpp-python --editable ".[bench]"
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	touch $@
