@@ -12,6 +12,7 @@ from torch import nn
 import drypoint
 from drypoint import runtime
 from drypoint.runtime import arenas
+from tests.graphs import NativeGraph
 from tests.helpers import assert_compiles, assert_native, assert_same
 
 MIB = 1 << 20
@@ -159,6 +160,37 @@ def test_sizes_that_depend_on_data_reuse_the_arenas_of_earlier_ones():
     fast = assert_compiles(chain, torch.randn(1024, 4))
     assert 8 * MIB <= held() < 32 * MIB
     assert_native(fast)
+
+
+def test_what_a_loop_reads_outlasts_the_sizes_that_it_finds():
+    graph = NativeGraph("""
+        symbols 0 <= count <= 100000
+
+        graph more(i: i64[()], total: i64[1], sums: i64[100000]):
+          limit = full value=3, shape=(), dtype=i64
+          go = lt i, limit
+          return go
+
+        graph turn(i: i64[()], total: i64[1], sums: i64[100000]):
+          last = reduce sums, combine='maximum', axes=(0,)
+          found = reshape last, shape=()
+          bind found, size=count
+          ramp = iota size=count
+          junk = scan ramp, combine='add', axis=0
+          most = reduce junk, combine='maximum', axes=(0,)
+          new = add total, most
+          one = full value=1, shape=(), dtype=i64
+          next = add i, one
+          return next, new
+
+        graph g(x: i64[100000]):
+          sums = scan x, combine='add', axis=0
+          zero = full value=0, shape=(), dtype=i64
+          none = full value=0, shape=(1,), dtype=i64
+          i, total = while_loop zero, none, sums, test=graph.more, body=graph.turn
+          return total
+    """)
+    assert graph(torch.ones(100_000, dtype=torch.int64))[0] == 3 * sum(range(100_000))
 
 
 @pytest.mark.parametrize(

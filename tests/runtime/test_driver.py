@@ -63,16 +63,19 @@ def test_a_signal_stops_a_loop_and_the_call_has_changed_nothing(way, error):
         assert_native(call)
 
 
-def test_a_loop_goes_on_after_each_break(monkeypatch):
+def test_nested_loops_go_on_after_each_break(monkeypatch):
     monkeypatch.setattr(frames, "_TICKS_BETWEEN_BREAKS", 2)
-    weight = torch.randn(256, 256) / 16
+
+    def repeat(step, x):
+        return drypoint.while_loop(lambda n, _: n < 5, lambda n, x: (n + 1, step(x) + n), (0, x))[1]
 
     def iterate(x):
-        return drypoint.while_loop(lambda n, _: n < 20, lambda n, x: (n + 1, (x @ weight).tanh() + n), (0, x))[1] * 2
+        return repeat(lambda x: repeat(torch.neg, x.cumsum(1) % 7), x)
 
-    fast = assert_compiles(iterate, x := torch.randn(64, 256))
+    x = torch.randint(7, (512, 512))
+    fast = assert_compiles(iterate, x)
     with torch.no_grad():
-        torch.testing.assert_close(fast(x), iterate(x), atol=1e-2, rtol=0)
+        assert fast(x).equal(iterate(x))  # through the native entry this time
 
 
 @torch.no_grad()

@@ -98,13 +98,17 @@ def modes() -> tuple[Any, ...]:
             or _C._is_tracing()
             or torch.is_anomaly_enabled()
             or _C._are_functorch_transforms_active()
+            or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())  # the user's own CUDA graph
             or forward_ad._current_level >= 0
         ),
     )
 
 
 def mode_queries() -> list[tuple[Any, ...]]:
-    """C functions with their arguments. While each gives the very object that it gives now, `modes()` is as now."""
+    """C functions with their arguments. While each gives the very object that it gives now, `modes()` is as now.
+
+    A CUDA capture is left out, since it does not see what is done on the CPU.
+    """
     return [
         *((query,) for query in (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype)),
         (torch.is_autocast_enabled, "cpu"),

@@ -13,11 +13,13 @@ from drypoint.ir import plan
 from drypoint.ir.dtypes import DType
 from drypoint.ir.pointwise import where
 
-# What a team shares, in words. `_JOB` is `epoch << 32 | step`, the step counted in words from `_FIRST`. Each thread's
-# claim is `epoch << 32 | chunks taken`, so none needs resetting. What changes has a cache line of its own.
+# What a team shares, in words. `_JOB` is `epoch << 32 | step`, the step counted in words from `_REACH` before `_FIRST`,
+# since a run that is resumed inside a loop jumps back past where it began. Each thread's claim is
+# `epoch << 32 | chunks taken`, so none needs resetting. What changes has a cache line of its own.
 _FRAME, _FIRST, _LAST, _STEP, _SIZE, _JOINED, _MODE, _JOB, _DONE, _CLAIMS = 0, 1, 2, 3, 4, 5, 6, 8, 16, 24
 _LINE, _MAX_THREADS = 8, 256
 _EPOCH, _EPOCHS = 1 << 32, 1 << 30  # a team that has used up its epochs makes way for a new one
+_REACH = _EPOCH // 2
 _DISMISSED = -1
 _SEARCH = 4  # the ranges that a helper looks into; the leader looks into all
 _SPINS = 512  # between offers of the core to another thread
@@ -114,7 +116,7 @@ def _lead(module: Module, name: str) -> None:
         leave(shares & (~together | (jobs[0] >= _EPOCHS)))
         with k.when(shares, jobs):
             jobs[:] = jobs[0] + 1, jobs[1] + k.scalar(_chunks(step)[2])
-            _release(team + _JOB, job := jobs[0].index * _EPOCH + position.index)
+            _release(team + _JOB, job := jobs[0].index * _EPOCH + _REACH + position.index)
             k.call("void", module.helper(_work), team, job, 0, size)
         with k.when(native & ~shares & k.test(items, "sgt", 0)):
             _run(frame, step, 0, 0, items)
@@ -172,7 +174,7 @@ def _work(module: Module, name: str) -> None:
     k = Function(module, name, "ptr %team, i64 %job, i64 %thread, i64 %ranges", "internal void")
     team, job, thread = Pointer(k, "%team", DType.i64), Int(k, "%job"), Int(k, "%thread")
     frame, size = (team + _FRAME).load_pointer(DType.i64), (team + _SIZE).load_index()
-    step = (team + _FIRST).load_pointer(DType.i64) + job % _EPOCH
+    step = (team + _FIRST).load_pointer(DType.i64) + (job % _EPOCH - _REACH)
     items, grain, chunks = _chunks(step)
     done = [k.scalar(0)]
     for turn in k.loop(0, Int(k, "%ranges"), 1, done):

@@ -1,6 +1,7 @@
 """Run a graph on an accelerator: on torch's kernels, and as a CUDA graph if the user has asked for that."""
 
 import ctypes
+import functools
 import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -22,6 +23,13 @@ from drypoint.ir.sizes import Shape
 
 _MAX_REPLAYS = 8  # one for each set of sizes
 _COPIED = "keep it in one tensor that you fill in place, and pass that to drypoint.mark_static_address."
+_capturing = threading.Lock()  # torch allows one capture at a time in a process
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """The stream that captures run on. Left to itself, torch takes one for all devices, on the first that it meets."""
+    return torch.cuda.Stream(device)
 
 
 class Cuda:
@@ -36,7 +44,12 @@ class Cuda:
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """A function that repeats the launches of `work`, which are not made now."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self.device), torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        with (
+            _capturing,
+            torch.cuda.device(self.device),
+            torch.cuda.stream(torch.cuda.current_stream(self.device)),  # a capture that fails does not put it back
+            torch.cuda.graph(graph, stream=_side_stream(self.device), capture_error_mode="thread_local"),
+        ):
             work()
         return graph.replay
 
