@@ -127,7 +127,9 @@ class Numbers:
         return self._results[name]
 
     def size(self, node: NumberNode) -> Size:
-        """An integer of the graph becomes a symbol only when something needs it as a size."""
+        """An integer of the graph, or one that may grow large, becomes a symbol only when something needs a size."""
+        if node.size is None and node.source is not None and node.number is not None and abs(node.number) < LIMIT:
+            node.size = self.as_size(self.of_source(node.number, node.source))
         if node.size is None:
             node.size = self.tracer.size_of(node.value) if node.value else self.fixed(node.wrapped())
         return node.size
@@ -219,7 +221,7 @@ class Numbers:
         return self.of_size(result)
 
     def _without_wrapping(self, size: Size, function: Any, args: tuple[Any, ...]) -> Any:
-        """The stand-in for `size`, which is `function(*args)`, held to the graph's 64 bits. None if it does not fit."""
+        """The stand-in for `size`, which is `function(*args)` and may not fit in the graph's 64 bits, or None."""
         if isinstance(size, int) or self._largest(size) < 2**63:
             return self.of_size(size)
         if any(abs(coefficient) >= _WIDEST for _, coefficient in size.terms):
@@ -229,9 +231,11 @@ class Numbers:
             estimate = pw.power(*floats) if function is operator.pow else _ON_VALUES[function](*floats)
             self._insist(pw.absolute(estimate) < _WIDEST)
             return self.of_size(size)
-        fits = abs(self.symbols.value(size)) < _WIDEST
-        self.tracer.guard("abs({0}) < {1}" if fits else "abs({0}) >= {1}", self.symbols.expression(size), _WIDEST)
-        return self.of_size(size) if fits else None
+        source, number = self.symbols.expression(size), self.symbols.value(size)
+        if abs(number) < _WIDEST and all(symbol.name in self.symbols.shaping for symbol in sizes.symbols(size)):
+            self.tracer.guard("abs({0}) < {1}", source, _WIDEST)  # so that it stays related to the tensors' sizes
+            return self.of_size(size)
+        return NumberNode(self, int, source=source, number=number).wrapped()
 
     def _largest(self, size: Sym) -> float:
         """A bound on the magnitude of `size`. Sizes of one tensor multiply to no more than memory can hold."""
