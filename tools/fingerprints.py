@@ -37,7 +37,8 @@ Capture = tuple[str, list[Graph], list[str]]  # how it was made, its graphs, and
 
 def _in_fixed_order(guards: list[str]) -> Iterator[str]:
     for collection, run in itertools.groupby(guards, lambda guard: (item := _ITEM.match(guard)) and item[1]):
-        yield from sorted(_ITEM.sub(r"\1[]", guard) for guard in run) if collection else run
+        unnumbered = [_ITEM.sub(r"\1[]", guard) for guard in run]
+        yield from sorted(unnumbered) if collection else unnumbered
 
 
 def _compiled(function, calls) -> Capture:
