@@ -8,6 +8,7 @@ import importlib as _importlib
 import sys as _sys
 import typing as _t
 
+from drypoint import _forks
 from drypoint._errors import ArchiveError, CaptureError, ConstraintError, InputError, VerificationError
 
 if _t.TYPE_CHECKING:
@@ -81,6 +82,13 @@ __all__ = [
     "while_loop",
 ]
 
+
+def _publish() -> None:
+    """Bind all that is loaded by now, so that recorded code finds `drypoint.cond` without a call of `__getattr__`."""
+    loaded = {name: getattr(_sys.modules.get(f"drypoint.{home}"), name, None) for name, home in _HOMES.items()}
+    globals().update({name: value for name, value in loaded.items() if value is not None})
+
+
 if not _t.TYPE_CHECKING:  # or type checkers would take any misspelt name for a member
 
     def __getattr__(name: str) -> _t.Any:
@@ -89,15 +97,14 @@ if not _t.TYPE_CHECKING:  # or type checkers would take any misspelt name for a 
         if name not in _HOMES:
             raise AttributeError(f"module 'drypoint' has no attribute {name!r}")
         try:
-            found = getattr(_importlib.import_module(f"drypoint.{_HOMES[name]}"), name)
+            with _forks.excluded:
+                found = getattr(_importlib.import_module(f"drypoint.{_HOMES[name]}"), name)
         except ModuleNotFoundError as error:
             if (error.name or "").partition(".")[0] not in ("drypoint", "torch", "llvmlite"):
                 raise
             needs = f"drypoint.{name} needs the full drypoint package, with PyTorch ({error})"
             raise ImportError(f"{needs}. The drypoint-runtime package has drypoint.runtime only.") from None
-        # All that is loaded by now, so that recorded code finds `drypoint.cond` without coming here.
-        loaded = {each: getattr(_sys.modules.get(f"drypoint.{home}"), each, None) for each, home in _HOMES.items()}
-        globals().update({each: value for each, value in loaded.items() if value is not None})
+        _publish()
         return found
 
 

@@ -2,16 +2,34 @@
 
 import contextlib
 import gc
+import os
+import threading
 from collections.abc import Iterator
+
+_pausing: list[int] = []  # the thread that has switched the collector off, if one has
 
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
     """Compiling allocates enough to set off full collections, and each walks all of torch's objects."""
-    was_on = gc.isenabled()
-    gc.disable()
+    if not gc.isenabled():
+        yield
+        return
+    _pausing.append(thread := threading.get_ident())
     try:
+        gc.disable()
         yield
     finally:
-        if was_on:
-            gc.enable()
+        gc.enable()
+        _pausing.remove(thread)
+
+
+def _after_fork() -> None:
+    """The other threads are gone, so none of them will switch it on again."""
+    for thread in [thread for thread in _pausing if thread != threading.get_ident()]:
+        gc.enable()
+        _pausing.remove(thread)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

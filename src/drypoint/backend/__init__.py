@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import llvmlite
 
+from drypoint import _forks
 from drypoint.backend import cache
 from drypoint.codegen import build_image, build_object
 from drypoint.ir import graph as graphs
@@ -44,7 +45,8 @@ def compiled_text(write: Callable[[], str]) -> bytes:
     key = _VERSION and hashlib.sha256(_VERSION + f"{write.__module__} {write.__name__}".encode()).hexdigest()
     if key and (entry := cache.read(key)):
         return entry
-    code = build_object(write())
+    with _forks.excluded:
+        code = build_object(write())
     if key:
         cache.write(key, code)
     return code
@@ -57,7 +59,8 @@ def compiled(graph: Graph, target: Target, triple: str = "") -> tuple[Plan, Imag
         with contextlib.suppress(ValueError, zlib.error):
             return records.decode(zlib.decompress(entry), _KINDS)
     made = make_plan(graph, target)
-    result = made, build_image(made.kernels, target, triple)
+    with _forks.excluded:
+        result = made, build_image(made.kernels, target, triple)
     if key:
         with contextlib.suppress(TypeError):  # a plan that holds more than plain data is good for this process only
             cache.write(key, zlib.compress(records.encode(result, _KINDS), 1))

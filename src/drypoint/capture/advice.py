@@ -37,6 +37,7 @@ _TABLE = (
     (r"resizing|changing the shape", "resize", "make a new tensor in place of changing the sizes of this one."),
     (r"(?i)generator that|drawing from", "random", "make the generator once, before the call."),
     (r"^iterating over", "iterator", "advance the iterator outside the compiled call, and pass its items in."),
+    (r"another thread", "threads", "change it outside the compiled call, or give each thread its own."),
     (r"a lock", "lock", "take the lock around the compiled call, not inside it."),
     (r"^leaving a mode|context variable", "mode", "change it in a `with` block, or outside the compiled call."),
     (r"called from C code", "callback", "call it from Python: a loop or a comprehension can be recorded."),

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 from drypoint.capture import opaque, small_sizes, subclass_gradients, torch_internals
+from drypoint.capture.custom_calls import has_custom_calls
 from drypoint.capture.histories import Differentiable, Differentiator
 from drypoint.capture.inputs import Input, Twin, apart
 from drypoint.capture.numbers import Deferred, node_of
 from drypoint.capture.python.replay import Replay
 from drypoint.capture.python.sources import Guard, Source, items
+from drypoint.capture.sharing import Changed, Sharing
 from drypoint.capture.tensors import Cell, Recorded, Unsupported, Window, is_wrapper, overlaps
 from drypoint.capture.texts import Frozen
 from drypoint.capture.torch_internals import TensorBase
@@ -30,16 +32,16 @@ class Recording:
     """`wanted` gives a tuple: the addresses of the graph's inputs, the objects that own that memory, the values of
     `symbols`, and then what `finish` needs. `finish(that tuple, outputs)` replays the effects and gives the result.
 
-    The outputs at `other_mode` are made with inference mode switched. A `stateful` call changes something.
+    The outputs at `other_mode` are made with inference mode switched. `sharing` is for a call that changes something.
     """
 
     graph: Graph
     guards: list[Guard]
     wanted: Source
     symbols: tuple[str, ...]
-    finish: Callable[[tuple[Any, ...], list[torch.Tensor]], Any]
+    finish: Callable[..., Any]
     other_mode: frozenset[int]
-    stateful: bool
+    sharing: Sharing | None
     differentiable: Differentiable | None
     device: torch.device | None = None  # the accelerator, if it uses one
 
@@ -90,14 +92,16 @@ class Finisher:
         # A view is made once its base has its history, and before an effect can give that base other memory.
         for source in (*self.first, *self.sources.values()):
             self.replay.script.name(source)
+        changed = Changed(t, self.replay)
         finish = self.replay.compile(result)
         symbols = self._close_graph(written, freeze)
         t.guard_identities()
-        stateful = bool(t.effects or written)
+        ports = [port for port in t.inputs.ports.values() if port.cell in written]
+        addresses = [self.replay.want(port.address) for port in ports if port.value.name != "rng_state"]
+        # The body of a custom operator may itself change what the call has read.
+        sharing = changed.sharing(addresses, watch=not has_custom_calls(self.graph.nodes))
         other_mode = frozenset(self._other_mode)
-        return Recording(
-            self.graph, t.guards, items(self.wanted), symbols, finish, other_mode, stateful, differentiable
-        )
+        return Recording(self.graph, t.guards, items(self.wanted), symbols, finish, other_mode, sharing, differentiable)
 
     # Inputs
 

@@ -4,19 +4,23 @@ An array from outside the call is guarded by its contents if NumPy or Python rea
 copy. If it only becomes a tensor, it is an input of the graph like any other.
 """
 
+import contextlib
 import copy
 import functools
 import math
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from drypoint import _forks
 from drypoint.capture.numbers import node_of
 from drypoint.capture.python import kinds, protocols
 from drypoint.capture.python.sources import MISSING, Source
+from drypoint.capture.python.streams import STREAMS, Stream
 from drypoint.capture.python.tracer import FAMILIES, Rule, rule
 from drypoint.capture.python.world_rules import drawn
 from drypoint.capture.tensors import Cell, Unsupported
@@ -33,6 +37,7 @@ _IMPURE = frozenset(
     __repr__ __str__ __format__ __setstate__ __dlpack__ __buffer__ __getattribute__ __setattr__ __delattr__""".split()
 )
 _NOT_DRAWS = frozenset("seed shuffle set_state get_state spawn permuted".split())
+_no_fork = _forks.excluding_lock()
 
 kinds.PINNED.add(_DISPATCHER)
 kinds.SCALARS.update(type(np.dtype(code)) for code in "?bhilqBHILQefdFD")
@@ -217,11 +222,52 @@ def _state(generator: Any) -> Any:
     )
 
 
-def _catch_up(generator: Any, ahead: Any) -> None:
+def _set_state(generator: Any, state: Any) -> None:
     if type(generator) is np.random.RandomState:
-        generator.set_state(_state(ahead))
+        generator.set_state(state)
     else:
-        generator.bit_generator.state = _state(ahead)
+        generator.bit_generator.state = state
+
+
+def _catch_up(generator: Any, ahead: Any) -> None:
+    _set_state(generator, _state(ahead))
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    """For two states of a generator, which are dicts with arrays in them."""
+    if type(a) is dict:
+        return a.keys() == b.keys() and all(_are_equal(a[key], b[key]) for key in a)
+    return a.tobytes() == b.tobytes() if type(a) is np.ndarray else a == b
+
+
+class _NumPyStream(Stream):
+    def __init__(self, generator: Any) -> None:
+        super().__init__(generator)
+        self._start = _state(generator)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def lock(generator: Any) -> Iterator[None]:
+        """Every draw takes it. Where NumPy's is not reentrant, setting the state under it could hang."""
+        lock = (generator._bit_generator if type(generator) is np.random.RandomState else generator.bit_generator).lock
+        with _no_fork, lock if type(lock) is type(_no_fork) else contextlib.nullcontext():
+            yield
+
+    def take(self, copy: Any) -> bool:
+        self._end = _state(copy)
+        return self._move(self._start, self._end)
+
+    def give_back(self) -> None:
+        with self.lock(self.generator):
+            self._move(self._end, self._start)
+
+    def _move(self, old: Any, new: Any) -> bool:
+        if is_old := _are_equal(_state(self.generator), old):
+            _set_state(self.generator, new)
+        return is_old
+
+
+STREAMS[_catch_up] = _NumPyStream
 
 
 def _draw(t: TorchTracer, function: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 
 from drypoint.capture import opaque, torch_internals
 from drypoint.capture.dtypes import TO_TORCH
+from drypoint.capture.generators import swap_state, unrelated_state
 from drypoint.capture.tensors import Unsupported, overlaps
 from drypoint.ir import sizes
 from drypoint.ir.control import Arguments
@@ -107,14 +108,12 @@ def laid_out(tensor: torch.Tensor, strides: Sequence[int], copy: bool = False) -
 @contextlib.contextmanager
 def drawing_from(state: torch.Tensor | None) -> Iterator[list[torch.Tensor]]:
     """Random operators draw from `state`, and leave torch's own stream as it was. The list gets the new state."""
-    before, after = torch.get_rng_state(), list[torch.Tensor]()
+    generator, after = torch.default_generator, list[torch.Tensor]()
+    before = swap_state(generator, unrelated_state(generator) if state is None else state.view(torch.uint8))
     try:
-        if state is not None:
-            torch.set_rng_state(state.view(torch.uint8))
         yield after
-        after.append(torch.get_rng_state().view(torch.int64))
     finally:
-        torch.set_rng_state(before)
+        after.append(swap_state(generator, before).view(torch.int64))
 
 
 def warning_in_python(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

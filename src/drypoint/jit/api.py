@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
-from drypoint import _collector
+from drypoint import _collector, _forks, _publish
 
 if TYPE_CHECKING:
     import torch
@@ -73,16 +73,17 @@ def compile(
     if (disable or _turned_off()) and callable(f):
         return f
     try:
-        with _collector.paused():
+        with _forks.excluded, _collector.paused():
             from drypoint.capture.recording import Options
             from drypoint.jit.wrappers import wrap
-    except (AttributeError, ImportError, OSError) as error:  # a torch that has moved a private name, or no LLVM
+    except Exception as error:  # a torch that has moved a private name, or no LLVM
         if "torch" not in sys.modules or not callable(f):
             raise
-        if str(error) not in _noticed:
-            _noticed.add(str(error))
+        if "start" not in _noticed:
+            _noticed.add("start")
             warnings.warn(f"drypoint: running eagerly, because it cannot start here: {error}", RuntimeWarning, 2)
         return f
+    _publish()
     return wrap(f, Options(fullgraph, dynamic, freeze))
 
 

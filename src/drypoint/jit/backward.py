@@ -32,7 +32,7 @@ def backward_shortcut(native: Native) -> Entry | None:
         ]
         tests += [Source("not {0}.is_conj()", tensor)] * (value.dtype.kind == "x")
     wanted = items([items(addresses), items([]), items([*symbols.values()])])
-    recording = Recording(native.graph, [], wanted, tuple(symbols), _outputs, frozenset(), False, None)
+    recording = Recording(native.graph, [], wanted, tuple(symbols), _outputs, frozenset(), None, None)
     unforked = (thread_counter(), thread_counter)
     return whole_call(guarded([Guard(test, None, 0) for test in tests]), recording, native, [unforked])
 

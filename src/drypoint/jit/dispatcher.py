@@ -4,13 +4,15 @@ A call that matches no variant is recorded, which changes nothing, and then runs
 if eager accepts the call, and a state that never comes back, such as an optimizer's first step, is never compiled.
 """
 
-import contextlib
+import functools
 import os
 import sys
 import threading
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -24,13 +26,14 @@ from drypoint.capture.python import bytecode
 from drypoint.capture.python.sources import Guard, items
 from drypoint.capture.recording import History, Options, Recording, Refusal, Refused, record
 from drypoint.capture.torch_calls import Diverged
-from drypoint.codegen import host_target
+from drypoint.codegen import build_object, host_target
 from drypoint.execution.native import Failure
 from drypoint.ir import control
 from drypoint.jit.allowance import MAX_RECORDINGS, PATIENCE, Allowance
 from drypoint.jit.descent import Family
 from drypoint.jit.entry import matcher
 from drypoint.jit.resuming import in_python
+from drypoint.jit.turns import Contended, Outdated
 from drypoint.jit.variant import Variant
 from drypoint.runtime import elf
 
@@ -38,6 +41,7 @@ _MAX_VARIANTS = 32
 _SETTING_UP = ("lock", "lazy-module")  # refusals that are a graph break only if they come again
 _MAX_REFUSALS = 6  # after that, any call that matches no variant runs in parts
 _SETTLE = "keep that value the same between calls, pass it as a tensor, or move its use out of the compiled call."
+_CONTENDED = "reading and changing state that another thread changes during the call"
 _Kwargs = dict[str, Any]
 _Miss = tuple[Variant, int | Failure] | None  # the variant that came nearest, and its guard or check that failed
 
@@ -64,12 +68,12 @@ def warn(message: str) -> None:
 
 def reset() -> None:
     for dispatcher in list(_dispatchers):
-        dispatcher.reset()
+        if dispatcher._root is None:  # the others go with their family
+            dispatcher.reset()
 
 
 def _after_fork() -> None:
     for dispatcher in list(_dispatchers):
-        dispatcher.lock = dispatcher.lock and threading.RLock()
         for variant in dispatcher.variants:
             variant.shortcut = None  # it would ask for the parent's threads
 
@@ -90,7 +94,7 @@ class Dispatcher:
     """The function is passed to each call and not kept, so methods of many objects can share one dispatcher."""
 
     def __init__(self, name: str, options: Options, family: Family | None = None) -> None:
-        self.name, self.options, self.target = name, options, host_target()
+        self.name, self.options = name, options
         self._root = family and weakref.proxy(family)
         self.reset()
         _dispatchers.add(self)
@@ -102,7 +106,6 @@ class Dispatcher:
         self.notes: dict[str, str] = {}  # what else `explain` should say, after this one's name, and the fix
         self.compiled_calls = 0
         self.is_idle = False  # whether nothing is to be gained any more, so that calls go straight to eager
-        self.lock: Any = None  # once a variant has effects, calls take turns, or they would lose each other's
         self.family: Family = self._root or _new_family(self.options)
         self._excused: set[tuple[Any, ...]] = set()
         self._history = History()
@@ -113,8 +116,9 @@ class Dispatcher:
             if not bytecode.SUPPORTED:
                 raise elf.LoadError(f"this Python ({sys.implementation.cache_tag}) is not one that it knows")
             elf.require_support()
-        except elf.LoadError as error:
-            self._unavailable(error)
+            self.target = host_target()
+        except Exception as error:
+            self._give_up(error)
 
     @property
     def children(self) -> list["Dispatcher"]:
@@ -125,21 +129,37 @@ class Dispatcher:
         if len(self.notes) < _MAX_VARIANTS:
             self.notes[text] = fix
 
-    def _unavailable(self, error: elf.LoadError) -> None:
-        self.note(f"runs eagerly, because {error}")
+    def _give_up(self, error: Exception) -> None:
+        """Run eagerly from now on, if `error` shows that this system lacks something. Any other is raised."""
+        if not _is_lack(error):
+            raise error
+        is_library = not isinstance(error, elf.LoadError)
+        cause = f"this torch or llvmlite lacks something that Drypoint uses ({error!r})" if is_library else str(error)
+        self.note(f"runs eagerly, because {cause}")
         self.variants, self.is_idle = (), True
-        if str(error) not in _warned:
-            _warned.add(str(error))
-            warn(f"running eagerly, because {error}")
+        if (key := "library" if is_library else cause) not in _warned:
+            _warned.add(key)
+            warn(f"running eagerly, because {cause}")
+
+    def _modes(self) -> tuple[Any, ...]:
+        """Where torch cannot tell them, they are given as those of an intercepted call, which runs eagerly."""
+        try:
+            return torch_internals.modes()
+        except Exception as error:
+            self._give_up(error)
+            return (True,)
+
+    def _record(self, function: Any, args: Any, kwargs: _Kwargs) -> Recording | Refused | None:
+        try:
+            return record(function, args, kwargs, self.name, self.options, self._history)
+        except Exception as error:
+            self._give_up(error)
+            return None
 
     def __call__(self, function: Any, args: tuple[Any, ...], kwargs: _Kwargs) -> Any:
         variants, failed = self.variants, None
         if variants and (shortcut := variants[0].shortcut):
-            if self.lock is None:
-                outcome = shortcut(function, args, kwargs)
-            else:
-                with self.lock:
-                    outcome = shortcut(function, args, kwargs)
+            outcome = shortcut(function, args, kwargs)
             if type(outcome) is tuple:
                 variants[0].hits += 1
                 self.compiled_calls += 1
@@ -157,9 +177,8 @@ class Dispatcher:
             return journal.under(journal.Journal(), self._call, failed, function, args, kwargs)
 
     def _call(self, failed: _Miss, function: Any, args: tuple[Any, ...], kwargs: _Kwargs) -> Any:
-        modes = torch_internals.modes()
-        with self.lock or contextlib.nullcontext():
-            done, outcome = self._try_variants(failed, modes, function, args, kwargs)
+        modes = self._modes()
+        done, outcome = self._try_variants(failed, modes, function, args, kwargs)
         return outcome if done else self._missed(modes, outcome, function, args, kwargs)
 
     def _under_saving_hooks(self, function: Any, args: tuple[Any, ...], kwargs: _Kwargs) -> Any:
@@ -167,16 +186,16 @@ class Dispatcher:
 
         So the oldest variant that fits is run, a new one at once, and no more are made once a call has run eagerly.
         """
-        modes = (_HOOKED, *torch_internals.modes())
+        modes = (_HOOKED, *self._modes())
         done, outcome = self._try_variants(None, modes, function, args, kwargs)
         if not (done or self._root or modes[-1]) and self._hooked_recordings < MAX_RECORDINGS:
             self._hooked_recordings += 1
             self.reasons.append(self._reason(outcome, function, args, kwargs))
-            recording = record(function, args, kwargs, self.name, self.options, self._history)
+            recording = self._record(function, args, kwargs)
             if isinstance(recording, Recording):
                 self.variants += (Variant(recording, modes, self.target),)
                 done, outcome = self._try_variants(None, modes, function, args, kwargs)
-            elif recording.error is None:
+            elif recording and recording.error is None:
                 self._require_whole(recording.refusal)
                 self.refusals.append(recording.refusal)
         if done:
@@ -190,7 +209,9 @@ class Dispatcher:
         miss = failed
         if failed and isinstance(failed[1], Failure) and _is_for_eager(failed[1]):
             return False, miss
-        for variant in self.variants:
+        waiting = [*reversed(self.variants)]
+        while waiting:
+            variant = waiting.pop()
             if variant.modes != modes or (failed and variant is failed[0]):
                 continue
             values = variant.match(function, args, kwargs)
@@ -201,8 +222,15 @@ class Dispatcher:
             if not variant.native.is_built and not self._build(variant, values[0]):
                 break
             variant.add_shortcut(_USUAL + _UNHOOKED * (torch.is_grad_enabled() or modes[0] is _HOOKED))
+            match = functools.partial(variant.match, function, args, kwargs)
             try:
-                outputs = variant.run(values)
+                result = variant.complete(values, match, functools.partial(self._leave_to_python, variant, True))
+            except Outdated:
+                waiting = [*reversed(self.variants)]
+                continue
+            except Contended:
+                self._leave_to_python(variant, self.options.fullgraph)
+                break
             except Failure as failure:
                 miss = variant, failure
                 journal.restart()
@@ -212,10 +240,20 @@ class Dispatcher:
             variant.hits += 1
             self.compiled_calls += 1
             self.family.compiled_calls += 1
-            if variant is not self.variants[0] and modes[0] is not _HOOKED:
+            if variant in self.variants[1:] and modes[0] is not _HOOKED:
                 self._put_first(variant)
-            return True, variant.finish(values, outputs)
+            return True, result
         return False, miss
+
+    def _leave_to_python(self, variant: Variant, warns: bool) -> None:
+        """Another thread changes what the variant's calls read and change. Only Python sees that as eager does."""
+        refusal = Refusal(_CONTENDED, "", 0)
+        self.variants = self._without(variant)
+        self._remember(variant.modes, variant.guards, None if self.options.fullgraph else refusal)
+        if refusal not in self.refusals:
+            self.refusals.append(refusal)
+            if warns:
+                warn(f"{self.name} runs in Python from here on: it is {_CONTENDED}. Fix: {advice(_CONTENDED).fix}")
 
     def _missed(self, modes: tuple[Any, ...], miss: _Miss, function: Any, args: Any, kwargs: _Kwargs) -> Any:
         intercepted = modes[-1]
@@ -236,7 +274,8 @@ class Dispatcher:
         if not self._allowance.take(self.compiled_calls):
             return self._unsettled(miss, function, args, kwargs)
         reason = self._reason(miss, function, args, kwargs)
-        outcome = record(function, args, kwargs, self.name, self.options, self._history)
+        if (outcome := self._record(function, args, kwargs)) is None:
+            return in_python(function, args, kwargs)
         if isinstance(outcome, Refused):
             return self._refuse(outcome, reason, modes, function, args, kwargs)
         self.reasons.append(reason)
@@ -254,8 +293,7 @@ class Dispatcher:
         """So that custom operators are held to what they declare from the first call on."""
         self._keep(recording, modes)
         journal.restart()
-        with self.lock or contextlib.nullcontext():
-            done, result = self._try_variants(None, modes, function, args, kwargs)
+        done, result = self._try_variants(None, modes, function, args, kwargs)
         return result if done else in_python(function, args, kwargs)
 
     @_collector.paused()
@@ -264,8 +302,6 @@ class Dispatcher:
         if self._root and not any(node.op is control.call for node in recording.graph.nodes):
             self.is_idle = not self.variants  # plain Python is faster than its guards
             return
-        if recording.stateful and self.lock is None:
-            self.lock = threading.RLock()
         self._put_first(Variant(recording, modes, self.target))
 
     def _put_first(self, variant: Variant) -> None:
@@ -286,6 +322,9 @@ class Dispatcher:
                 if not refused.checked:
                     self._remember(modes, refused.guards, None)
                 raise
+            if _is_lack(refused.error):
+                self._give_up(refused.error)
+                return result
         elif advice(refusal.cause).category in _SETTING_UP and refusal[:3] not in self._excused:
             self._excused.add(refusal[:3])
             self.reasons.append(reason)
@@ -344,9 +383,10 @@ class Dispatcher:
     def _build(self, variant: Variant, addresses: tuple[int, ...]) -> bool:
         try:
             variant.native.build(addresses)
-        except elf.LoadError as error:
-            self._unavailable(error)
         except Exception as error:
+            if _is_lack(error):
+                self._give_up(error)
+                return False
             if self.options.fullgraph:
                 raise
             self.variants = self._without(variant)
@@ -360,6 +400,21 @@ def _new_family(options: Options) -> Family:
     family: Family = Family(lambda name: Dispatcher(name, options, reference()))
     reference = weakref.ref(family)
     return family
+
+
+def _is_lack(error: Exception) -> bool:
+    """Whether it comes of a system, a torch or an llvmlite that is not as Drypoint expects."""
+    if isinstance(error, elf.LoadError):
+        return True
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if any(module.partition(".")[0] == "llvmlite" for module in modules):
+        return True
+    is_misuse = isinstance(error, AttributeError | ImportError | TypeError)
+    if is_misuse and modules[-1:] in ([torch_internals.__name__], [build_object.__module__]):
+        return True
+    owner = error.obj if isinstance(error, AttributeError) else None
+    is_namespace = isinstance(owner, ModuleType) and owner.__name__.partition(".")[0] in ("torch", "llvmlite")
+    return is_namespace and modules[-1].partition(".")[0] in ("drypoint", "torch")
 
 
 def _is_for_eager(failure: Failure) -> bool:

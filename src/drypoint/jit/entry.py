@@ -144,7 +144,7 @@ def machine() -> Machine | None:
         with torch_internals.undisturbed():
             loaded = Machine()
             return loaded if _reads_as_python_does(loaded) and _allocates(loaded) else None
-    except (LoadError, LookupError, AttributeError, OSError):
+    except (LoadError, LookupError, AttributeError, OSError, RuntimeError, TypeError):
         return None
 
 

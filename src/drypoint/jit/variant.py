@@ -1,8 +1,10 @@
 """One recording of a compiled callable, with its native code."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from drypoint import _interrupts
+from drypoint.capture.custom_calls import has_custom_calls
 from drypoint.capture.python.sources import compile_guards
 from drypoint.capture.recording import Recording
 from drypoint.execution.autograd import Link
@@ -14,6 +16,7 @@ from drypoint.jit.backward import backward_shortcut
 from drypoint.jit.entry import Entry, guarded, machine
 from drypoint.jit.shortcut import Condition, whole_call
 from drypoint.jit.tables import Table
+from drypoint.jit.turns import is_alone, run_in_turn
 
 
 class Variant:
@@ -25,6 +28,7 @@ class Variant:
     def __init__(self, recording: Recording, modes: tuple[Any, ...], target: Target) -> None:
         self.recording, self.modes = recording, modes
         self.graph, self.guards, self.finish = recording.graph, recording.guards, recording.finish
+        self.sharing, self.has_custom_calls = recording.sharing, has_custom_calls(recording.graph.nodes)
         self.shortcut: Entry | None = None
         self._table = None
         if loaded := machine():
@@ -53,8 +57,33 @@ class Variant:
         """It has been built, and the thread is in its modes. Only the first call does anything."""
         table, self._table = self._table, None
         if table and self.native.runs_alone:
-            self.shortcut = whole_call(table, self.recording, self.native, conditions)
+            entry = whole_call(table, self.recording, self.native, conditions)
+            self.shortcut = _when_alone(entry, bool(self.graph.mutations)) if entry and self.sharing else entry
 
     def run(self, values: tuple[Any, ...]) -> list[Any]:
         """The outputs, given what `match` gave. If it raises `Failure`, nothing has changed."""
         return self.native.run(values[0], dict(zip(self.recording.symbols, values[2])), values[1])
+
+    def complete(self, values: tuple[Any, ...], match: Callable[[], Any], overtaken: Callable[[], None]) -> Any:
+        """Run the graph and replay the effects. The arguments and the exceptions are those of `run_in_turn`."""
+        if self.sharing and not is_alone():
+            if _interrupts.is_main_thread():
+                return _interrupts.holding(run_in_turn, self, values, match, overtaken)
+            return run_in_turn(self, values, match, overtaken)
+        if self.sharing and self.graph.mutations:
+            return _interrupts.holding(self._run_and_finish, values)
+        return self._run_and_finish(values)
+
+    def _run_and_finish(self, values: tuple[Any, ...]) -> Any:
+        return self.finish(values, self.run(values))
+
+
+def _when_alone(entry: Entry, writes: bool) -> Entry:
+    """The shortcut of a call that changes something. Ctrl-C must not come between its `writes` and its effects."""
+
+    def shortcut(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not is_alone():
+            return 0
+        return _interrupts.holding(entry, function, args, kwargs) if writes else entry(function, args, kwargs)
+
+    return shortcut

@@ -14,12 +14,14 @@ from drypoint.capture.python.attributes import Attributes
 from drypoint.capture.python.hooks import COMPARISONS, Operator
 from drypoint.capture.python.kinds import C_CALLABLES, SCALARS, UNKNOWNS, container_base
 from drypoint.capture.python.sources import MISSING
+from drypoint.capture.python.state import Sum
 
 # C classes whose instances show nothing to operators and formatting that could change from call to call.
 TRANSPARENT: set[type] = {object, types.FunctionType, types.MethodType, functools.partial, re.Match, property}
 TRANSPARENT |= {operator.attrgetter, operator.itemgetter}
 # Classes whose instances C code may read through what the function gives for them. Their special methods have rules.
 READERS: dict[type, Callable[[Any, Any], Any]] = {}
+_SIGNS = {"__add__": "+", "__sub__": "-"}
 _SEQUENCES = (list, tuple, str, bytes, deque)
 _MATCH_THEMSELVES = (bytearray, bytes, dict, float, frozenset, int, list, set, str, tuple)
 _FEW = 32
@@ -154,14 +156,19 @@ class Protocols(Attributes):
         """Whether an operator on `owner` must be a call of that special method, to be seen."""
         return self.overrides(owner, name) or (type(owner) in READERS and self.lookup(type(owner), name) is not MISSING)
 
+    def _noting_sums(self, a: Any, b: Any, op: Operator, result: Any) -> Any:
+        if op.method in _SIGNS:
+            self.last_sum = Sum(a, _SIGNS[op.method], b, result)
+        return result
+
     def binary(self, a: Any, b: Any, op: Operator) -> Any:
         if type(a) in SCALARS and type(b) in SCALARS:
-            return op.function(a, b)
+            return self._noting_sums(a, b, op, op.function(a, b))
         first, second = self.class_of(a), self.class_of(b)
         if first is str and op.method == "__mod__":
             return self.text(operator.mod, a, b)
         if first in SCALARS and second in SCALARS:
-            return self.compute(getattr(operator, op.method), a, b)
+            return self._noting_sums(a, b, op, self.compute(getattr(operator, op.method), a, b))
         attempts = [(a, op.method, b), (b, op.reflected, a)]
         compares = op in COMPARISONS
         if first is second and not compares:

@@ -11,7 +11,8 @@ from typing import Any
 
 from drypoint.capture.python import kinds
 from drypoint.capture.python.sources import MISSING, Script, Source, items
-from drypoint.capture.python.state import State, cell_contents, slot_contents
+from drypoint.capture.python.state import State, Sum, cell_contents, slot_contents
+from drypoint.capture.python.streams import STREAMS
 
 
 class CannotRebuild(Exception):
@@ -24,18 +25,33 @@ class Replay:
     def __init__(self, state: State, wanted: list[Any], special: Callable[["Replay", Any], Source | None]) -> None:
         self.state, self.wanted, self.special = state, wanted, special
         self.script = Script()
+        # By the id of an effect that adds to a number: how to read that number, and what is added.
+        self.increments: dict[int, tuple[Source, Sum]] = {}
         self._built: dict[int, tuple[Any, Any]] = {}
 
     def visit(self, result: Any) -> Any:
-        for function, args, kwargs in self.state.effects:
+        for effect in self.state.effects:
+            function, args, kwargs = effect
+            if id(effect) in self.increments:
+                self._increment(function, args[:-1], *self.increments[id(effect)])
+                continue
             arguments = "".join(f"{{{number}}}, " for number in range(1, len(args) + 1))
             named = f"**{{{len(args) + 1}}}" * bool(kwargs)
-            self.do(f"{{0}}({arguments}{named})", function, *map(self.build, args), kwargs and self.build(kwargs))
+            template = f"{{0}}({arguments}{named})"
+            if function in STREAMS:
+                template = f"streams_taken or {template}"
+            self.do(template, function, *map(self.build, args), kwargs and self.build(kwargs))
         return self.build(result)
 
-    def compile(self, result: Any) -> Callable[[tuple[Any, ...], list[Any]], Any]:
+    def _increment(self, store: Any, place: tuple[Any, ...], now: Source, added: Sum) -> None:
+        """One statement reads, adds and stores, so that what another thread has added meanwhile stays."""
+        step, parts = self.build(added.right), [self.script.name(self.build(part)) for part in place]
+        total = f"{self.script.expression(now)} {added.sign} {self.script.name(step)}"
+        self.script.lines.append(f"{self.script.name(store)}({', '.join(parts)}, {total})")
+
+    def compile(self, result: Any) -> Callable[..., Any]:
         last = self.script.name(self.visit(result))
-        return self.script.define("values, outputs", [*self.script.lines, f"return {last}"])
+        return self.script.define("values, outputs, streams_taken=False", [*self.script.lines, f"return {last}"])
 
     def do(self, template: str, *operands: Any) -> None:
         self.script.lines.append(self.script.expression(Source(template, *operands)))

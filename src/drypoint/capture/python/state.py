@@ -19,7 +19,7 @@ from types import (
     MethodWrapperType,
     UnionType,
 )
-from typing import Any
+from typing import Any, NamedTuple
 
 from drypoint.capture.python import kinds
 from drypoint.capture.python.hooks import active
@@ -27,7 +27,16 @@ from drypoint.capture.python.instrument import MARK
 from drypoint.capture.python.kinds import container_base, is_constant, mro
 from drypoint.capture.python.sources import MISSING, Guard, Source, distinct, items
 
-_CONTENTS, _LENGTH, _EMPTINESS = object(), object(), object()  # parts of an object, beside attributes and `(key,)`s
+CONTENTS, LENGTH, EMPTINESS = object(), object(), object()  # parts of an object, beside attributes and `(key,)`s
+
+
+class Sum(NamedTuple):
+    """`result` is `left + right` or `left - right`, as `sign` says."""
+
+    left: Any
+    sign: str
+    right: Any
+    result: Any
 
 
 def user_frame(skip: str = "\0") -> FrameType | None:
@@ -70,9 +79,13 @@ class State:
         self.paused_at: tuple[CodeType | None, int] | None = None  # the program's place, while it is not running
         self.reads: list[tuple[Any, ...]] | None = None  # while wanted: what was read, and the call that reads it
         self.dirty: set[int] = set()  # containers whose shadows differ from them
+        self.found: dict[tuple[int, Any], Any] = {}  # what each part of an object held when the call first read it
+        self.last_sum: Sum | None = None
+        self.sums: dict[int, tuple[Any, Sum]] = {}  # by id: each effect that stores the latest sum, and that sum
         self._objects: dict[int, Any] = {}  # keeps the known objects alive, so that their ids stay theirs
         self._namespaces: dict[int, str] = {}  # for a dict that holds attributes or globals, the label of an item
         self._seen: set[tuple[int, Any]] = set()
+        self._unread: set[tuple[int, Any]] = set()  # those among the seen that were overwritten first
         self._shadows: dict[int, Any] = {}
         self._parts: dict[tuple[int, Any], Any] = {}  # what cells, slots and lengths hold now
         self._scrambled: set[int] = set()  # containers in which an unread item may no longer be where it was
@@ -153,7 +166,7 @@ class State:
         else:
             self.guard("type({0}) is {1}", source, kind)
             self.register(value, source)
-            if issubclass(kind, tuple) and self.first(value, _CONTENTS):
+            if issubclass(kind, tuple) and self.first(value, CONTENTS):
                 self._shadows[id(value)] = self._open_tuple(value, source, vary and _is_plain_tuple(kind))
             self.meet(value, source)
         return self.now(value) if issubclass(kind, tuple) else value
@@ -196,7 +209,8 @@ class State:
         value = slot_contents(descriptor, owner)
         if self.first(owner, name):
             source = Source("{2}({3}, {0})", self.known[id(owner)], name, slot_contents, descriptor, label="{0}.{1!s}")
-            self._parts[id(owner), name] = self.learn(value, source, kinds.is_declared_slot(descriptor))
+            value = self.learn(value, source, kinds.is_declared_slot(descriptor))
+            self._parts[id(owner), name] = self.found[id(owner), name] = value
         value = self._parts.get((id(owner), name), value)
         return self._read(value, slot_contents, descriptor, owner) if id(owner) in self.known else value
 
@@ -205,20 +219,32 @@ class State:
 
     def set_part(self, owner: Any, key: Any, value: Any) -> None:
         """What a slot of a known object held before the call no longer matters."""
-        self.first(owner, key)
+        self._pass_over(owner, key)
         self._parts[id(owner), key] = value
+
+    def _pass_over(self, owner: Any, key: Any) -> None:
+        if self.first(owner, key):
+            self._unread.add((id(owner), key))
+
+    def parts_read(self, owners: set[int]) -> dict[int, set[Any]]:
+        """For the objects with these ids, the parts whose contents from before the call have been read."""
+        read = defaultdict(set)
+        for owner, part in self._seen - self._unread:
+            if owner in owners:
+                read[owner].add(part)
+        return read
 
     def cell(self, cell: CellType) -> Any:
         value = cell_contents(cell)
-        if self.first(cell, _CONTENTS):
+        if self.first(cell, CONTENTS):
             source = Source("{1}({0})", self.known[id(cell)], cell_contents, label="{0}")
-            self._parts[id(cell), _CONTENTS] = self.learn(value, source, True)
-        value = self._parts.get((id(cell), _CONTENTS), value)
+            self._parts[id(cell), CONTENTS] = self.found[id(cell), CONTENTS] = self.learn(value, source, True)
+        value = self._parts.get((id(cell), CONTENTS), value)
         return self._read(value, cell_contents, cell) if id(cell) in self.known else value
 
     def write_cell(self, value: Any, cell: CellType) -> None:
         if id(cell) in self.known:
-            self.set_part(cell, _CONTENTS, value)
+            self.set_part(cell, CONTENTS, value)
             self.effect(setattr, cell, "cell_contents", value)
         else:
             cell.cell_contents = value
@@ -304,7 +330,10 @@ class State:
     def _learn_item(self, container: Any, key: Any, old: Any, source: Source) -> None:
         if id(container) in self._scrambled:
             self.learn(old, source)
-        elif (new := self.learn(old, source, True)) is not old:
+            return
+        new = self.learn(old, source, True)
+        self.found.setdefault((id(container), (key,) if issubclass(type(container), dict) else key), new)
+        if new is not old:
             self.dirty.add(id(container))
             self.shadow(container)[key] = new
 
@@ -320,14 +349,14 @@ class State:
         if (number := id(mapping)) not in self.known:
             return dict.get(mapping, key, MISSING)
         if type(key) is str:
-            if (place := (number, (key,))) not in self._seen and (number, _CONTENTS) not in self._seen:
+            if (place := (number, (key,))) not in self._seen and (number, CONTENTS) not in self._seen:
                 if self.guarding:
                     self.unwatched(self._entry, mapping, key, key)
                 elif (old := dict.get(mapping, key, MISSING)) is MISSING or type(old) in kinds.SCALARS:
                     self._seen.add(place)
                 else:
                     self._entry(mapping, key, key)
-        elif (number, _CONTENTS) not in self._seen:
+        elif (number, CONTENTS) not in self._seen:
             if (operand := self._operand(key)) is MISSING:
                 self.open(mapping)
             else:
@@ -358,15 +387,15 @@ class State:
     def overwrite(self, mapping: dict[Any, Any], key: Any) -> None:
         """An entry is about to be set, so what it held before the call no longer matters."""
         if is_constant(key):
-            self.first(mapping, (key,))
+            self._pass_over(mapping, (key,))
         else:
             self.item(mapping, key)
 
     def has_read(self, container: Any, key: Any) -> bool:
         """Whether the call has met this entry of a known dict; or any item of a known list, or its length."""
         if isinstance(container, dict):
-            return not self._seen.isdisjoint(((id(container), (key,)), (id(container), _CONTENTS)))
-        places = (_CONTENTS, _LENGTH, _EMPTINESS, *range(-len(container), len(container)))
+            return not self._seen.isdisjoint(((id(container), (key,)), (id(container), CONTENTS)))
+        places = (CONTENTS, LENGTH, EMPTINESS, *range(-len(container), len(container)))
         return any((id(container), place) in self._seen for place in places)
 
     def changed_containers(self) -> list[Any]:
@@ -390,22 +419,22 @@ class State:
     def length(self, container: Any) -> tuple[Any, int]:
         """Two numbers that add up to its length. The first may be a stand-in."""
         base = container_base(container)
-        if id(container) in self.known and (id(container), _CONTENTS) not in self._seen:
+        if id(container) in self.known and (id(container), CONTENTS) not in self._seen:
             if (added := self._added(container)) is not None:
-                if self.first(container, _LENGTH):
+                if self.first(container, LENGTH):
                     size = self.learn(base.__len__(container), self._size(container), True)
-                    self._parts[id(container), _LENGTH] = size
-                return self._parts[id(container), _LENGTH], added
+                    self._parts[id(container), LENGTH] = size
+                return self._parts[id(container), LENGTH], added
             self.open(container)
         return base.__len__(self.now(container)), 0
 
     def is_empty(self, container: Any) -> bool:
         empty = not container_base(container).__len__(self.now(container))
-        if (id(container), _EMPTINESS) in self._seen and id(container) not in self.dirty:
+        if (id(container), EMPTINESS) in self._seen and id(container) not in self.dirty:
             return empty
         if id(container) in self.known and (added := self._added(container)) is None:
             self.open(container)
-        elif id(container) in self.known and not added and self.first(container, _EMPTINESS):
+        elif id(container) in self.known and not added and self.first(container, EMPTINESS):
             plain = type(container) in kinds.CONTAINERS
             subject = self.known[id(container)] if plain else self._size(container)
             self.guard("not {0}" if empty else "{0}", subject, label="{0} is empty" if empty else "{0} is not empty")
@@ -414,7 +443,7 @@ class State:
     def element(self, sequence: Any, index: int) -> None:
         base = container_base(sequence)
         self._read_sequence(sequence, base)
-        if id(sequence) not in self.known or (id(sequence), _CONTENTS) in self._seen:
+        if id(sequence) not in self.known or (id(sequence), CONTENTS) in self._seen:
             return
         size, added = base.__len__(sequence), self._added(sequence)
         if added is None or not -size - added <= index < size:
@@ -434,7 +463,7 @@ class State:
         return self._open(container)
 
     def _open(self, container: Any) -> Any:
-        if not self.first(container, _CONTENTS):
+        if not self.first(container, CONTENTS):
             return self.now(container)
         base, source = container_base(container), self.known[id(container)]
         keys = list(base.__iter__(container))
@@ -480,7 +509,9 @@ class State:
     def effect(self, function: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> None:
         """In eager, `function(owner, *args, **kwargs)` would now change the known object `owner`."""
         self._written.add(type(owner))
-        self.effects.append((function, (owner, *args), kwargs))
+        self.effects.append(effect := (function, (owner, *args), kwargs))
+        if args and self.last_sum and args[-1] is self.last_sum.result:
+            self.sums[id(effect)] = effect, self.last_sum
         if getattr(function, "__objclass__", None) in (list, deque):
             self._edits[id(owner)].append((function, args, kwargs))
 

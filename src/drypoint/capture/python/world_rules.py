@@ -3,7 +3,9 @@
 import _random
 import functools
 import io
+import itertools
 import logging
+import operator
 import os
 import random
 import sys
@@ -17,6 +19,7 @@ from drypoint.capture.python.builtin_rules import asks
 from drypoint.capture.python.instrument import is_instrumented
 from drypoint.capture.python.sources import MISSING, Source, items
 from drypoint.capture.python.state import user_frame
+from drypoint.capture.python.streams import STREAMS, Stream
 from drypoint.capture.python.tracer import NAMED, RULES, Tracer, callers, rule
 
 _LEVELS = ("debug", "info", "warning", "error", "critical", "log")
@@ -113,6 +116,27 @@ def _copy_generator(generator: Any) -> random.Random:
 
 def _catch_up(generator: Any, copy: Any) -> None:
     _random.Random.setstate(generator, _random.Random.getstate(copy))
+
+
+class _PythonStream(Stream):
+    def __init__(self, generator: Any) -> None:
+        super().__init__(generator)
+        self._start = _random.Random.getstate(generator)
+
+    def take(self, copy: Any) -> bool:
+        self._end = _random.Random.getstate(copy)
+        return self._move(self._start, self._end)
+
+    def give_back(self) -> None:
+        self._move(self._end, self._start)
+
+    def _move(self, old: tuple[int, ...], new: tuple[int, ...]) -> bool:
+        """Only if the state is still `old`. The iterators run no bytecode, so no other thread gets the GIL between."""
+        is_old = map(operator.eq, map(_random.Random.getstate, [self.generator]), [old])
+        return bool([*map(_random.Random.setstate, itertools.compress([self.generator], is_old), [new])])
+
+
+STREAMS[_catch_up] = _PythonStream
 
 
 @rule(_random.Random.random, _random.Random.getrandbits, vars(random.Random)["_randbelow_with_getrandbits"])
