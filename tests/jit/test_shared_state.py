@@ -91,9 +91,8 @@ def test_a_counter_keeps_what_another_thread_adds(kind, meanwhile):
     (add, read), weight = counters()[kind], torch.zeros(4)
 
     def step(x):
-        add(1)
         weight.add_(x)
-        add(int(x.sum().item()))
+        add(1 + int(x.sum().item()))
 
     fast = warm(step)
     before = read()
@@ -111,7 +110,8 @@ def test_a_sum_that_is_stored_in_another_place_is_no_increment():
         row[0] = 5
         row[-1] = old + 1
         other.m = other.n + 1
-        other.n -= 2
+        other.n += 1
+        other.n -= 3
         return x + 1
 
     warm(f)
