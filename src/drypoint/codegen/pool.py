@@ -4,11 +4,17 @@
 `threads - 1` workers, those that come before the caller is done. So a sleeping or descheduled worker delays nobody.
 """
 
+import os
+
 # Each round of spinning takes some tens of microseconds. A worker sleeps after this many with no work.
 _PAUSES, _ROUNDS = 2048, 8
 
 # For each machine: how to pause in a spin, and the number of the futex call.
 _MACHINES = {"x86_64": ("@llvm.x86.sse2.pause()", 202), "aarch64": ("@llvm.aarch64.isb(i32 15)", 98)}
+
+
+def host_pool_text() -> str:
+    return pool_text(os.uname().machine)
 
 
 def pool_text(machine: str) -> str:

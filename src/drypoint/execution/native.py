@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from drypoint import _collector, _interrupts
-from drypoint.backend import compiled
+from drypoint.backend import compiled, compiled_text
 from drypoint.capture import torch_internals
 from drypoint.capture.custom_calls import FLUSH, is_custom, run_custom
 from drypoint.capture.dtypes import IN_MEMORY
 from drypoint.capture.torch_calls import laid_out, run_call
 from drypoint.codegen import host_target
+from drypoint.codegen.pool import host_pool_text
 from drypoint.ir import edit, sizes
 from drypoint.ir import strides as layout
 from drypoint.ir.graph import Graph, TensorType
@@ -24,15 +25,21 @@ from drypoint.ir.plan import Check, HostStep, stage_of
 from drypoint.ir.sizes import Shape
 from drypoint.ir.verifier import verify
 from drypoint.runtime import arenas
+from drypoint.runtime import threads as pools
 from drypoint.runtime.executable import Executable
 
 _CPU = torch.device("cpu")
 
 
 class _Process:
-    """OpenMP's threads do not survive a fork, and a child that asks for them hangs."""
+    """OpenMP's threads do not survive a fork, and a child that asks for them hangs.
+
+    A child that was `forked` after this module was imported may have its parent's code, and runs on one thread. One
+    that was forked before `has_own_pool`.
+    """
 
     forked = False
+    has_own_pool = pools.may_be_forked()
     building = threading.RLock()
 
     @classmethod
@@ -51,12 +58,28 @@ def _release_free_memory() -> None:
 
 
 def threads() -> int:
-    return 1 if _Process.forked or not torch_internals.openmp_parallel() else torch.get_num_threads()
+    if _Process.forked or not torch_internals.openmp_parallel():
+        return 1
+    count = torch.get_num_threads()
+    if _Process.has_own_pool:
+        _own_pool().reserve(count)
+    return count
+
+
+def _own_pool() -> pools.Pool:
+    return pools.pool(lambda: compiled_text(host_pool_text))
+
+
+def _parallel() -> int:
+    """The address of the function that starts a parallel region, or 0."""
+    openmp = torch_internals.openmp_parallel()
+    return _own_pool().parallel if openmp and _Process.has_own_pool else openmp
 
 
 def thread_counter() -> Callable[[], int]:
     """The quickest function that gives `threads()`, in this process but not in a fork of it."""
-    return threads if _Process.forked or not torch_internals.openmp_parallel() else torch.get_num_threads
+    uses_openmp = torch_internals.openmp_parallel() and not (_Process.forked or _Process.has_own_pool)
+    return torch.get_num_threads if uses_openmp else threads
 
 
 class Failure(Exception):
@@ -91,7 +114,7 @@ class Native:
                     for (dtype, shape), strides in plan.outputs
                 ]
                 self._early = [stage_of(output, plan.late) < 0 for output in plan.outputs]
-                self.executable = Executable(plan, image, addresses, torch_internals.openmp_parallel(), threads())
+                self.executable = Executable(plan, image, addresses, _parallel(), threads())
             return self.executable
 
     @property

@@ -9,7 +9,7 @@ from torch import nn
 from drypoint._errors import InputError
 from drypoint.capture.dtypes import TO_TORCH
 from drypoint.exporting.graphs import AsText
-from drypoint.exporting.running import Runner, random_state, require_apart, set_random_state
+from drypoint.exporting.running import Runner, borrowed_random_state, require_apart
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, Output, TensorType
 from drypoint.ir.inputs import InputChecker
@@ -168,7 +168,7 @@ class _Call:
 
     def __call__(self, root: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         values, sizes = self.checker.check(args, kwargs, adopt)
-        inputs = [random_state()] if self.random else []
+        inputs = []
         for spec, path, expected, dtype, used in self.state:
             value = fetch(root, path)
             if dtype is not None and not (value.dtype is dtype and value.shape == expected.shape and value.is_cpu):
@@ -176,9 +176,11 @@ class _Call:
             inputs.append(value)
         if self.written and len(values) > 1:
             require_apart(values, self.written, self.names)
-        outputs = self.runner(inputs + values, sizes)
         if self.random:
-            set_random_state(inputs[0])
+            with borrowed_random_state() as state:
+                outputs = self.runner([state, *inputs, *values], sizes)
+        else:
+            outputs = self.runner(inputs + values, sizes)
         return self.interface.result(outputs)
 
 
@@ -191,6 +193,12 @@ class GraphModule(FixedMode):
 
     def forward(self, *inputs: Any) -> tuple[Any, ...]:
         """A token may be anything. Random numbers come from torch's generator."""
+        if not any(isinstance(spec.arg, GeneratorArgument) for spec in self._interface.signature.input_specs):
+            return self._run(inputs, None)
+        with borrowed_random_state() as state:
+            return self._run(inputs, state)
+
+    def _run(self, inputs: Sequence[Any], random_state: Any) -> tuple[Any, ...]:
         signature = self._interface.signature
         if len(inputs) != len(signature.input_specs):
             names = ", ".join(spec.arg.name for spec in signature.input_specs)
@@ -199,7 +207,7 @@ class GraphModule(FixedMode):
         values, sizes = self._checker.check_leaves(inputs[split:], adopt)
         lifted = [(spec, value) for spec, value in zip(signature.input_specs, inputs[:split]) if spec.arg.in_graph]
         state = [
-            usable_state(spec, port.value.type, value) if spec.target else random_state()
+            usable_state(spec, port.value.type, value) if spec.target else random_state.clone()
             for (spec, value), port in zip(lifted, self.graph.inputs)
         ]
         outputs, results = iter(self._runner(state + values, sizes)), []
@@ -209,7 +217,7 @@ class GraphModule(FixedMode):
             else:
                 results.append(next(outputs).item() if isinstance(spec.arg, ScalarArgument) else next(outputs))
             if isinstance(spec.arg, GeneratorArgument):
-                set_random_state(results[-1])
+                random_state.copy_(results[-1])
         return tuple(results)
 
     def print_readable(self, print_output: bool = True) -> str:

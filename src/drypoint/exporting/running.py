@@ -1,14 +1,17 @@
 """Run a program's graph on tensors: natively, also where its results need gradients."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from drypoint._errors import InputError
 from drypoint.capture import torch_internals
+from drypoint.capture.generators import Loan
 from drypoint.capture.inputs import apart, extent_of, generator_state, set_generator_state
 from drypoint.capture.interpreter import run_graph
+from drypoint.capture.python.streams import is_alone
 from drypoint.execution import runner
 from drypoint.ir import control
 from drypoint.ir.edit import host_calls
@@ -23,6 +26,24 @@ def random_state() -> torch.Tensor:
 
 def set_random_state(state: torch.Tensor) -> None:
     set_generator_state(torch.default_generator, state)
+
+
+@contextlib.contextmanager
+def borrowed_random_state() -> Iterator[torch.Tensor]:
+    """The state of torch's generator, for the block to change in place. No other thread draws the same numbers."""
+    state = random_state()
+    if is_alone():
+        yield state
+        set_random_state(state)
+        return
+    loan = Loan(torch.default_generator)
+    loan.take(state)
+    try:
+        yield state
+    except BaseException:
+        loan.give_back()
+        raise
+    loan.keep()
 
 
 class Runner(runner.Runner):

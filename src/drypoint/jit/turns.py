@@ -6,7 +6,6 @@ its random numbers before the graph runs, and afterwards looks whether the place
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import os
 import threading
@@ -32,11 +31,6 @@ class Outdated(Exception):
 
 class Contended(Exception):
     """Other threads keep changing what the call depends on. It has changed nothing."""
-
-
-def is_alone() -> bool:
-    """Whether the process has no other thread that runs Python."""
-    return not _thread._count() and _interrupts.is_main_thread()
 
 
 class _Turn:

@@ -6,6 +6,7 @@ from typing import Any
 from drypoint import _interrupts
 from drypoint.capture.custom_calls import has_custom_calls
 from drypoint.capture.python.sources import compile_guards
+from drypoint.capture.python.streams import is_alone
 from drypoint.capture.recording import Recording
 from drypoint.execution.autograd import Link
 from drypoint.execution.devices import OnDevice
@@ -16,7 +17,7 @@ from drypoint.jit.backward import backward_shortcut
 from drypoint.jit.entry import Entry, guarded, machine
 from drypoint.jit.shortcut import Condition, whole_call
 from drypoint.jit.tables import Table
-from drypoint.jit.turns import is_alone, run_in_turn
+from drypoint.jit.turns import run_in_turn
 
 
 class Variant:

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Protocol
 
+from drypoint import _interrupts
 from drypoint.ir import plan as words
 from drypoint.ir.plan import Address, BindStep, HostStep, Image, Plan
 from drypoint.ir.sizes import value_at
@@ -107,9 +108,10 @@ class Executable:
         self._bind(frame.words, 8 * words.THREADS, threads, *addresses)
         status = self.driver(frame.address, frame.first, frame.last)
         while status < 0:
-            if status <= words.BREAK:  # Python handles its signals as this loop turns
+            if status <= words.BREAK:  # a long loop stops now and then for Python's signals
+                _interrupts.let_through()
                 start = words.BREAK - status
-            elif host and self._pause(frame, -status - 1, sizes, host):
+            elif host and _interrupts.allowing(self._pause, frame, -status - 1, sizes, host):
                 start = frame.first + 8 * self.layout.starts[-status]
             else:
                 break

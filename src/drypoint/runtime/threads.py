@@ -50,10 +50,15 @@ def _contents(path: str) -> str:
     return ""
 
 
+def may_be_forked() -> bool:
+    """Whether this process is a child of `fork` that has run no other program since, or the system does not say."""
+    flags = _contents("/proc/self/stat").rpartition(")")[2].split()[6:7]
+    return not flags or bool(int(flags[0]) & _FORKED_WITHOUT_EXEC)
+
+
 def _openmp() -> int:
     """OpenMP's threads do not survive a fork, and a child that asks for them hangs."""
-    flags = _contents("/proc/self/stat").rpartition(")")[2].split()[6:7]
-    if not flags or int(flags[0]) & _FORKED_WITHOUT_EXEC or not hasattr(c_library(), "GOMP_parallel"):
+    if may_be_forked() or not hasattr(c_library(), "GOMP_parallel"):
         return 0
     return ctypes.cast(c_library().GOMP_parallel, ctypes.c_void_p).value or 0
 

@@ -4,9 +4,17 @@ Alone, a call draws from a copy of a generator, and an effect brings the generat
 thread that has drawn meanwhile. So among threads, the call makes its draws its own before the graph runs.
 """
 
+import _thread
 import contextlib
 from collections.abc import Callable
 from typing import Any
+
+from drypoint._interrupts import is_main_thread
+
+
+def is_alone() -> bool:
+    """Whether the process has no other thread that runs Python."""
+    return not _thread._count() and is_main_thread()
 
 
 class Stream:
