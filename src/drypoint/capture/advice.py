@@ -13,6 +13,9 @@ _MOVE = "move it out of the compiled call."
 # A pattern of the refusal's cause, the category, and the fix. The first that matches applies.
 _TABLE = (
     (r"excluded from compilation", "disabled", "nothing, if that is what you want; else remove the `disable`."),
+    (r"^filling the cache", "cache", "call the cached function once before the compiled call, and keep its cache."),
+    (r"the body of \S+::", "shared-state", "pass it to the operator as an argument, or keep it in a reference object."),
+    (r"which the call's output", "shared-state", "read what was printed or logged after the compiled call."),
     (r"^(code|an operator|a backward pass) that raises", "raises", "if eager raises too, mend the program."),
     (
         r"(?i)numpy|ndarray",

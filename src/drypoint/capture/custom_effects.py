@@ -1,4 +1,8 @@
-"""An operator that cannot be undone runs after the effects that come before it: output, and changes to objects."""
+"""Keep a custom operator in order with the Python around it.
+
+The effects that come before it are made first, if it can tell. Where it shares state with the call in a way that this
+does not put right, the recording is refused.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +10,21 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from drypoint.capture import journal, opaque
-from drypoint.capture.custom_calls import FLUSH
+from drypoint.capture import journal, opaque, python_kernels
+from drypoint.capture.calls import Call
+from drypoint.capture.custom_calls import FLUSH, shown_name
 from drypoint.capture.numbers import Deferred, node_of
 from drypoint.capture.python import changes, kinds, world_rules
 from drypoint.capture.python.changes import Effect
+from drypoint.capture.python.reach import attributes_of
 from drypoint.capture.python.replay import Replay
 from drypoint.capture.python.sources import Source, items
-from drypoint.capture.tensors import Recorded, is_wrapper
+from drypoint.capture.tensor_reach import TensorReach
+from drypoint.capture.tensors import Recorded, Unsupported, is_wrapper
 from drypoint.capture.texts import Frozen
 from drypoint.ir import control
 from drypoint.ir import strides as layout
-from drypoint.ir.graph import Value, add_node
+from drypoint.ir.graph import Value, add_node, cursor
 
 if TYPE_CHECKING:
     from drypoint.capture.torch_tracer import TorchTracer
@@ -54,12 +61,15 @@ class _Drafts(Replay):
         self.tracer = tracer
         self.objects: list[Any] = []  # those that the `wanted` sources give in this call
         self.operands: list[Value] = []
+        self.made: list[Any] = []  # the objects of the call's own that it builds
 
     def build(self, value: Any) -> Any:
         count = len(self.wanted)
         built = super().build(value)
         if len(self.wanted) > count and id(value) in self.state.known:
             self.objects.append(value)
+        elif type(built) is Source and id(value) not in self.state.known and type(value) not in kinds.UNKNOWNS:
+            self.made.append(value)
         return built
 
     def _operand(self, value: Value) -> Source:
@@ -85,11 +95,64 @@ class _Drafts(Replay):
         return self.build(self.tracer.numbers.of_size(size))
 
 
+def _parts(value: Any) -> list[Any]:
+    """The objects that one of the call's own holds now."""
+    if type(value) is Recorded:
+        return [] if is_wrapper(value) else [value.held.cell.value]
+    base, attributes = kinds.container_base(value), attributes_of(value) or {}
+    contents = [*base.__iter__(value), *(dict.values(value) if issubclass(base, dict) else ())] if base else []
+    return [*contents, *attributes.values()]
+
+
+def _require_unread(reach: TensorReach, name: str) -> None:
+    if shared := reach.changed_and_met():
+        raise Unsupported(f"using {shared}, which the body of {name} may change,")
+
+
 class Effects:
     def __init__(self, tracer: TorchTracer) -> None:
         self.tracer = tracer
         self.flushed: list[Effect] = []
         self._changes: list[tuple[Any, ...]] = []  # the arguments of those that are made early
+        self._drafted: dict[int, tuple[Any, list[Any]]] = {}  # by id: objects of the call's own, and what a draft holds
+        self._keeping = False  # whether the latest operator may keep its arguments
+
+    def precede(self, call: Call, references: list[Any], irreversible: bool) -> None:
+        """Prepare for the operator of `call`, which takes these reference objects."""
+        t, name = self.tracer, shown_name(str(call.op))
+        reach = t.really(lambda: TensorReach(t, [*python_kernels.bodies(call.op, call.args, call.kwargs), *references]))
+        seen = [effect for effect in t.effects if reach.sees(effect)]
+        can_flush = t.operators.journal is not None and cursor.graph is t.graph
+        unmade = [effect for effect in seen if not world_rules.is_output(effect[0])]
+        if can_flush:
+            unmade = [effect for effect in unmade if not changes.is_change(effect)]
+        labels = [str(t.known.get(id(effect[1][0]), "an object")) for effect in unmade]
+        if changed := next(iter(labels), "") or t.really(reach.changed_in_recording_only):
+            raise Unsupported(f"changing {changed} before the body of {name} reads it")
+        if can_flush and (irreversible or seen or any(world_rules.is_output(effect[0]) for effect in t.effects)):
+            self.flush()
+        t.really(self._require_apart, reach, name)
+        t.final_checks[name] = functools.partial(_require_unread, reach, name)
+        self._keeping = reach.keeps_arguments
+
+    def follow(self, call: Call) -> None:
+        """The operator of `call` has its node. What it keeps is a copy, which a later change would not reach."""
+
+        def refuse() -> None:
+            raise Unsupported(f"changing a tensor that the body of {name} may have kept")
+
+        name, keeping, self._keeping = shown_name(str(call.op)), self._keeping, False
+        for tensor in call.operands if keeping else ():
+            if type(tensor) is Recorded and tensor.held.cell.outside is None:
+                tensor.held.cell.before_write.append(refuse)
+
+    def _require_apart(self, reach: TensorReach, name: str) -> None:
+        _require_unread(reach, name)
+        for number in self._drafted.keys() & reach.objects.keys():
+            value, parts = self._drafted[number]
+            if reach.may_change(value) or [*map(id, _parts(value))] != [*map(id, parts)]:
+                kind = self.tracer.class_of(value).__name__
+                raise Unsupported(f"changing a {kind} made in the call, which the body of {name} can reach,")
 
     def pending(self) -> list[Effect]:
         """Those on Python's objects, and output."""
@@ -113,6 +176,7 @@ class Effects:
         built = [
             items([function, items([*map(drafts.build, args)]), drafts.build(named)]) for function, args, named in early
         ]
+        self._drafted |= {id(value): (value, _parts(value)) for value in drafts.made}
         last = drafts.script.name(items(built))
         build = drafts.script.define("values, outputs", [*drafts.script.lines, f"return {last}"])
         real = t.really(_handle, build, tuple(drafts.objects))

@@ -67,7 +67,8 @@ class Operators:
         self._kinds: dict[int, str] = {}  # by the id of a class
         self._inputs: dict[int, Value] = {}
         self._value_sources: set[int] = set()
-        self._recorded = self._unseeded = self._draws = False
+        self.recorded = False  # whether the call has met a custom operator so far
+        self._unseeded = self._draws = False
         self._done: set[Node] = set()
         journal.restart()
 
@@ -167,24 +168,21 @@ class Operators:
         if call.study.is_view or call.study.reshapes or call.generator:
             raise Unsupported(f"the custom operator {shown_name(str(op))}, which gives a view or takes a generator,")
         call.require_no_overlap()
-        if call.written or not torch_internals.schema(op).returns or self._takes_reference(call):
+        references = [x for x in call.operands if id(x) in self.references]
+        if irreversible := bool(call.written or references or not torch_internals.schema(op).returns):
             t.differs_from_autograd = f"the call runs {shown_name(str(op))}, which cannot be repeated"
-            if self.journal and cursor.graph is t.graph:
-                self.effects.flush()
-        self._recorded, state = True, []
-        if (
-            cursor.graph is t.graph or t.recorder.borrowed is not None
-        ):  # a later backward pass has torch's own generator
+        self.recorded, state = True, []
+        # A backward pass that runs after the call finds its effects made, and has torch's own generator.
+        if cursor.graph is t.graph or t.recorder.borrowed is not None:
+            self.effects.precede(call, references, irreversible)
             state = [t.inputs.generator(None)] if self._draws or _DRAWS in t.notes else []
             self._unseeded |= not state
         result, parts = self._add_node(call, state)
+        self.effects.follow(call)
         if asked:
             self.numbers = [part for part in parts if node_of(part)]
             parts = [node.kind(0) if (node := node_of(part)) else part for part in parts]
         return _refilled(result, call.written, iter(parts))
-
-    def _takes_reference(self, call: Call) -> bool:
-        return any(id(x) in self.references for x in call.operands)
 
     def _add_node(self, call: Call, state: list[Recorded]) -> tuple[Any, list[Any]]:
         """Gives a result of the right form, and what to put in place of its parts."""
@@ -311,7 +309,7 @@ class Operators:
 
     def catch_up(self, value: Value) -> None:
         """The program is about to look at `value`. Run the operators that it comes from, and all before them."""
-        if not self._recorded:
+        if not self.recorded:
             return
         needed = [node for node in ancestors([value], self.tracer.evaluator.values) if has_custom_calls([node])]
         if needed:

@@ -1,5 +1,6 @@
 """The rule for a call of a custom operator: what torch's dispatcher would not let the recording see."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +10,10 @@ import torch
 from drypoint.capture import torch_internals
 from drypoint.capture.autograd_rules import apply_function
 from drypoint.capture.numbers import node_of
+from drypoint.capture.python import kinds
 from drypoint.capture.python.tracer import PURE_CODE, rule
+from drypoint.capture.python_kernels import KernelCall, stopped_at_kernel
+from drypoint.capture.tensors import Recorded
 from drypoint.capture.torch_calls import flatten, tensors_in
 from drypoint.capture.torch_tracer import TorchTracer
 
@@ -26,6 +30,8 @@ def _call_definition(t: TorchTracer, _: Any, definition: Any, /, *args: Any, **k
 
 
 def call_operator(t: TorchTracer, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if run := t.unwatched(torch_internals.python_composite, op):
+        return _call_composite(t, run, args, kwargs)
     if (overload := t.unwatched(torch_internals.only_overload, op)) is None:
         return t.operate(op, *args, **kwargs)
     definition = t.unwatched(torch_internals.definition_of, overload)
@@ -36,6 +42,25 @@ def call_operator(t: TorchTracer, op: Any, args: tuple[Any, ...], kwargs: dict[s
         if backward is not None and torch.is_grad_enabled() and t.operate(_any_tracked, args, kwargs):
             return _Formula(t, overload, backward, setup).apply(args, kwargs)
     return _through_dispatcher(t, overload, args, kwargs, definition is not None)
+
+
+def _call_composite(t: TorchTracer, run: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A kernel in Python that only calls other operators is recorded like any other Python."""
+
+    def enter() -> Any:
+        return t.operate(functools.partial(stopped_at_kernel, run), *args, **kwargs)
+
+    if type(first := enter()) is not KernelCall:
+        return first
+    # The dispatcher makes its lists anew. What it gives twice is bound to the kernel, or is one of its defaults.
+    for value, again in zip(first.parts, enter().parts):
+        if value is again and not (kinds.is_constant(value) or type(value) is Recorded or node_of(value)):
+            t.pin(value)
+
+    def given(value: Any) -> Any:
+        return value if id(value) in t.known else t.released(value)
+
+    return t.call(first.function, *map(given, first.args), **{name: given(x) for name, x in first.kwargs.items()})
 
 
 def _any_tracked(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

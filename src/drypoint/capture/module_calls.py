@@ -6,7 +6,7 @@ import torch
 
 from drypoint.capture import torch_internals
 from drypoint.capture.python.sources import MISSING
-from drypoint.capture.python.state import State
+from drypoint.capture.python.tracer import Tracer
 
 _DICTS = {dict, collections.OrderedDict}
 _USUAL = {
@@ -16,7 +16,7 @@ _USUAL = {
 }
 
 
-def only_forwards(t: State, module: torch.nn.Module) -> bool:
+def only_forwards(t: Tracer, module: torch.nn.Module) -> bool:
     """Whether a call of the module is one of its `forward`, and nothing else."""
     own, shared = t.namespace(module), t.scope(torch_internals.MODULE_GLOBALS)
     if not (torch_internals.CALLS_AS_USUAL and _is_usual(t, type(module))):
@@ -32,7 +32,9 @@ def only_forwards(t: State, module: torch.nn.Module) -> bool:
     return {*map(type, tables)} <= _DICTS and all(map(t.is_empty, tables))
 
 
-def _is_usual(t: State, cls: type) -> bool:
+def _is_usual(t: Tracer, cls: type) -> bool:
     if (usual := t.lookups.get(key := (id(cls), id(_USUAL)))) is None:
         usual = t.lookups[key] = all(t.lookup(cls, name) is value for name, value in _USUAL.items())
+        for function in filter(callable, torch_internals.MODULE_CALLING.values()) if usual else ():
+            t.guard_same(function)
     return usual

@@ -12,6 +12,7 @@ import torch
 from drypoint import _collector, _interrupts
 from drypoint.capture import (  # noqa: F401
     autograd_rules,
+    cached_calls,
     checkpoints,
     collectives,
     control_flow,

@@ -371,6 +371,31 @@ def definition_of(op: Any) -> Any:
     return _library.custom_ops.OPDEFS.get(op.name())
 
 
+def bodies_of(definition: Any) -> list[Any]:
+    """The functions that compute an operator made with `torch.library.custom_op`, in whatever wraps them."""
+    return [definition._init_fn, *definition._backend_fns.values()]
+
+
+def _registered_from_python(op: Any, key: str) -> bool:
+    keys = (key, "") if key == "CompositeImplicitAutograd" else (key,)
+    return any(f"{op.name().replace('::', '/')}/{each}" in torch.library._impls for each in keys)
+
+
+def python_backend(op: Any) -> Callable[..., Any] | None:
+    """A C function that enters the operator's kernel for the CPU, if `Library.impl` has given it one."""
+    for key in ("CPU", "CompositeExplicitAutogradNonFunctional", "CompositeExplicitAutograd"):
+        if _registered_from_python(op, key):
+            return functools.partial(op._op_dk, getattr(_C.DispatchKey, key))
+    return None
+
+
+def python_composite(op: Any) -> Callable[..., Any] | None:
+    """The C function that calls an operator or a packet, if `Library.impl` has given it a composite kernel."""
+    overloads = [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
+    found = any(_registered_from_python(x, "CompositeImplicitAutograd") and composite_kernel(x) for x in overloads)
+    return op._op if found else None
+
+
 def only_overload(op: Any) -> Any:
     """None for a packet with several."""
     if isinstance(op, OpOverload):

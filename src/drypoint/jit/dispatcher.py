@@ -21,6 +21,7 @@ from drypoint import _collector, _interrupts
 from drypoint._errors import CaptureError
 from drypoint.capture import journal, torch_internals
 from drypoint.capture.advice import advice
+from drypoint.capture.cached_calls import is_about_a_cache
 from drypoint.capture.custom_calls import has_custom_calls
 from drypoint.capture.python import bytecode
 from drypoint.capture.python.sources import Guard, items
@@ -38,7 +39,7 @@ from drypoint.jit.variant import Variant
 from drypoint.runtime import elf
 
 _MAX_VARIANTS = 32
-_SETTING_UP = ("lock", "lazy-module")  # refusals that are a graph break only if they come again
+_SETTING_UP = ("lock", "lazy-module", "cache")  # refusals that are a graph break only if they come again
 _MAX_REFUSALS = 6  # after that, any call that matches no variant runs in parts
 _SETTLE = "keep that value the same between calls, pass it as a tensor, or move its use out of the compiled call."
 _CONTENDED = "reading and changing state that another thread changes during the call"
@@ -261,6 +262,8 @@ class Dispatcher:
             self.note("ran eagerly under a torch mode, a tracer or a function transform")
         elif failed := miss and isinstance(miss[1], Failure) and _is_for_eager(miss[1]) and miss[1]:
             self.note(f"ran again in eager, because native code stopped: {failed}")
+        elif failed := miss and type(miss[1]) is int and is_about_a_cache(miss[0].guards[miss[1]]):
+            self.note("ran in eager to fill the cache of a function", "give that cache room for all its results.")
         if intercepted or failed or self.is_idle:
             return in_python(function, args, kwargs)
         if miss and isinstance(miss[1], Failure) and (check := miss[1].check) and check.message != control.STEERED:

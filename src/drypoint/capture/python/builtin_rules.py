@@ -19,9 +19,9 @@ from typing import Any
 
 from drypoint.capture.python import kinds
 from drypoint.capture.python.hooks import ARITHMETIC, COMPARISONS, UNARY, Operator
+from drypoint.capture.python.identities import hashed
 from drypoint.capture.python.kinds import UNKNOWNS
 from drypoint.capture.python.sources import MISSING
-from drypoint.capture.python.state import user_frame
 from drypoint.capture.python.tracer import FAMILIES, NAMED, PURE_CODE, RULES, Rule, Tracer, rule
 
 PURE_CODE.update(id(vars(enum.Enum)[name].__code__) for name in ("__hash__", "__str__", "__repr__", "__format__"))
@@ -131,7 +131,7 @@ for _roles, _functions in {
     rule(*_functions)(pure(_roles))
 rule(operator.attrgetter, property, staticmethod, classmethod, object.__init__, object.__init_subclass__)(stores)
 rule(importlib.import_module, re.compile, vars(re)["_compile"], threading.get_ident, sys.getrecursionlimit)(asks)
-rule(type(functools.cache(len)).__call__, weakref.ref.__call__)(lambda t, _, f, /, *args, **kw: t.query(f, *args, **kw))
+rule(weakref.ref.__call__)(lambda t, _, reference: t.query(reference))
 NAMED["functools", "singledispatch.<locals>.dispatch"] = lambda t, function, cls: t.query(function, cls)
 rule(weakref.ref)(asks)
 
@@ -252,18 +252,6 @@ class _Ordered:
 rule(sorted)(lambda t, _, values, key=None, **order: sorted(t.iterable(values), key=_ordering(t, key), **order))
 
 
-_COPYING = ("deepcopy", "__deepcopy__", "_deepcopy_tuple", "_keep_alive")  # these use an id only within the call
-
-
-@rule(id)
-def _identity(t: Tracer, _: Any, value: Any) -> int:
-    frame = user_frame()
-    t.compare(value)
-    if not (frame and frame.f_code.co_name in _COPYING) and t.first(value, id):
-        t.guard("id({0}) == {1}", t.known[id(value)], id(value), label="{0} is the same object")
-    return id(value)
-
-
 @rule(bisect.bisect_left, bisect.bisect_right)
 def _bisect(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> int:
     """A counter among milestones is compared with them, and so is not fixed."""
@@ -307,7 +295,7 @@ def _by_special_method(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -
             return map(functools.partial(t.get_item, args[0]), range(size - 1, -1, -1))
         if function is reversed:
             return reversed(t.iterable(args[0]))
-    return (reads if function is hash else computes)(t, function, *args, **kwargs)
+    return (hashed if function is hash else computes)(t, function, *args, **kwargs)
 
 
 @rule(iter)

@@ -52,6 +52,13 @@ _generic_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_v
 )
 
 
+class Identity:
+    """The stand-in for the `id` of an object that the call has made, and that each replay makes anew."""
+
+    __slots__ = ("owner",)
+    owner: Any
+
+
 def own_dict(owner: Any) -> Any:
     """Where Python looks for an object's own attributes, whatever its class says of `__dict__`."""
     return _generic_dict(ctypes.py_object(owner), None)

@@ -4,11 +4,13 @@ A watcher sees each frame that starts. One that is not instrumented was reached 
 anything, so the recording is refused before that frame runs. Nothing has changed by then: the caller runs it eagerly.
 """
 
+import collections
 import contextlib
 import functools
 import itertools
 import math
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -32,6 +34,7 @@ NAMED: dict[tuple[str, str], Rule] = {}  # for Python functions that may not be 
 DISABLING: set[str] = {"_drypoint_disable"}  # attributes that keep a function from being recorded
 PURE_CODE: set[int] = set()  # ids of code that may run unseen: rules, and what depends on identity alone
 
+_ADDRESS = re.compile(r" at 0x([0-9a-fA-F]+)>")  # as an object shows itself by default
 _OWN_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OWN_MODULES = (
     "drypoint.capture.",
@@ -69,6 +72,7 @@ class Tracer(Protocols):
         self.interruption: BaseException | None = None
         self.refusal: Refusal | None = None
         self.pending: dict[Any, list[Any]] = {}  # changes, by what they change, that the call must undo before it ends
+        self.final_checks: dict[Any, Callable[[], None]] = {}  # made when the program has run; they may refuse or guard
         self._twins: dict[int, FunctionType] = {}
         self.callees: dict[int, Any] = {}
         self._originals: dict[int, CodeType] = {}  # by the id of the instrumented code
@@ -83,7 +87,38 @@ class Tracer(Protocols):
         named = self.learn(dict(kwargs), Source("kwargs"))
         self._namespaces[id(named)] = "{1!s}"
         named = self.open(named)
-        return self.watched(lambda: self.callee(function)(*given, **named))
+        result = self.watched(lambda: self.callee(function)(*given, **named))
+        self.make_final_checks()
+        return result
+
+    def make_final_checks(self) -> None:
+        for check in self.final_checks.values():
+            self.really(check)
+
+    def running(self) -> list[CodeType]:
+        """The program's code that has a frame open, innermost first."""
+        return [code for frame in callers() if (code := self._originals.get(id(frame.f_code)))]
+
+    def parts_met(self) -> dict[int, set[Any]]:
+        """By the id of each object from outside, the parts that the call has read or overwritten."""
+        met = collections.defaultdict(set)
+        for owner, part in self._seen:
+            met[owner].add(part)
+        return met
+
+    def guard_address(self, address: int) -> None:
+        """The call depends on where the object at `address` lies."""
+        if address not in self.known:
+            self.refuse("using the address of an object made in the call")
+        if self.first(self._objects[address], id):
+            self.guard("id({0}) == {1}", self.known[address], address, label="{0} is the same object")
+
+    def text(self, function: Any, *args: Any) -> Any:
+        result = super().text(function, *args)
+        if not kinds.is_constant(args):
+            for address in self.unwatched(_ADDRESS.findall, result):
+                self.guard_address(int(address, 16))
+        return result
 
     def close(self) -> None:
         """Let go of the user's objects now, not when the collector finds the tracer's cycles."""
@@ -163,8 +198,7 @@ class Tracer(Protocols):
         if self.refusal is None:
             frame = user_frame(self.library)
             place = (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
-            stack = [self._originals.get(id(frame.f_code)) for frame in callers()]
-            self.refusal, active.hooks = Refusal(cause, *place, tuple(filter(None, stack))), INERT
+            self.refusal, active.hooks = Refusal(cause, *place, tuple(self.running())), INERT
         raise Abandoned
 
     def query(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -246,11 +280,14 @@ class Tracer(Protocols):
         """What `callee` gives. For a function or a class, it is asked once until `callees` is cleared."""
         kind = type(function)
         if id(function) in RULES:
+            self.guard_same(function)
             return functools.partial(RULES[id(function)][1], self, function)
         if kind is FunctionType:
             if not DISABLING.isdisjoint(function.__dict__):
                 self.refuse(f"{function.__qualname__}, which is excluded from compilation,")
             named = NAMED.get((function.__globals__.get("__name__"), function.__code__.co_qualname))
+            if named and self.first(function, rule):
+                self.guard("{0}.__code__ is {1}", self.known[id(function)], function.__code__)
             return functools.partial(named, self, function) if named else self.twin(function)
         if kind is MethodType:
             return MethodType(self.callee(function.__func__), function.__self__)
@@ -269,9 +306,15 @@ class Tracer(Protocols):
             return self.callee(self.bind(call, function, kind, "__call__"))
         return functools.partial(self.callee(call), function) if id(call) in RULES else self.native(function)
 
+    def guard_same(self, function: Any) -> None:
+        """A rule stands in for `function`, so another one of the same class must not pass for it."""
+        if type(function) not in C_CALLABLES and not kinds.is_pinned(function) and self.first(function, rule):
+            self.guard("{0} is {1}", self.known[id(function)], function)
+
     def native(self, function: Any) -> Any:
         for family in FAMILIES:
             if handler := family(function):
+                self.guard_same(function)
                 return functools.partial(handler, self, function)
         self.refuse(f"a call of {getattr(function, '__qualname__', type(function).__name__)}")
 

@@ -11,12 +11,14 @@ import random
 import sys
 import threading
 import warnings
+from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from drypoint.capture.python import kinds
 from drypoint.capture.python.builtin_rules import asks
 from drypoint.capture.python.instrument import is_instrumented
+from drypoint.capture.python.reach import Reach
 from drypoint.capture.python.sources import MISSING, Source, items
 from drypoint.capture.python.state import user_frame
 from drypoint.capture.python.streams import STREAMS, Stream
@@ -25,12 +27,71 @@ from drypoint.capture.python.tracer import NAMED, RULES, Tracer, callers, rule
 _LEVELS = ("debug", "info", "warning", "error", "critical", "log")
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
-rule(logging.getLogger, logging.Logger.isEnabledFor, logging.Logger.getEffectiveLevel)(asks)
+rule(logging.getLogger)(asks)
+
+
+def _lineage(logger: Any) -> list[Any]:
+    """A logger and its ancestors."""
+    return [logger, *_lineage(logger.parent)] if logger else []
+
+
+@rule(logging.Logger.isEnabledFor, logging.Logger.getEffectiveLevel)
+def _ask_logger(t: Tracer, function: Any, logger: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The guards ask the logger, unless the call has changed what it would answer."""
+    namespaces = t.really(lambda: [vars(owner) for owner in (*_lineage(logger), logger.manager)])
+    if any(id(names) in t.dirty for names in namespaces):
+        return t.twin(function)(logger, *args, **kwargs)
+    return asks(t, function, logger, *args, **kwargs)
+
+
+def _require_unread(t: Tracer, receiver: Any, callbacks: Callable[[], list[Any]]) -> None:
+    """Output reaches `receiver` after the graph. So the call must not read what the Python in `callbacks()` changes."""
+
+    def check() -> None:
+        if shared := Reach(t, callbacks()).changed_and_met():
+            t.refuse(f"using {shared}, which the call's output may change,")
+
+    t.final_checks[id(receiver)] = check
+
+
+def _methods(owners: Iterable[Any], *names: str) -> list[Any]:
+    return [getattr(owner, name, None) for owner in owners for name in names]
+
+
+def _handling(logger: Any) -> list[Any]:
+    """What a record passes through."""
+    handlers = [handler for each in _lineage(logger) for handler in each.handlers]
+    filters = [each for owner in (logger, *handlers) for each in owner.filters]
+    helpers = [*filters, *_methods(handlers, "stream", "formatter", "buffer")]
+    return [*filters, *_methods([*handlers, *helpers], "handle", "emit", "filter", "format", "write", "append")]
 
 
 @rule(print)
 def _print(t: Tracer, _: Any, /, *args: Any, **kwargs: Any) -> None:
-    t.effects.append((print, tuple([t.call(str, value) for value in args]), kwargs))
+    texts = tuple([t.call(str, value) for value in args])
+    if (stream := kwargs.get("file")) is None:
+        t.pin(sys)
+        stream = t.get_attribute(sys, "stdout")
+    if stream is None or id(stream) in t.known:
+        _require_unread(t, stream, lambda: _methods([stream], "write", "flush"))
+        t.effects.append((print, texts, kwargs))
+    else:
+        _print_now(t, texts, **kwargs | {"file": stream})
+
+
+def _print_now(
+    t: Tracer, texts: tuple[Any, ...], file: Any, sep: Any = None, end: Any = None, flush: Any = False
+) -> None:
+    """Print to an object that the call has made, whose methods are recorded like any other."""
+    if not all(x is None or t.class_of(x) is str for x in (sep, end)):
+        t.refuse("a separator that is no string")
+    for number, text in enumerate(texts):
+        if number:
+            t.call(t.get_attribute(file, "write"), " " if sep is None else sep)
+        t.call(t.get_attribute(file, "write"), text)
+    t.call(t.get_attribute(file, "write"), "\n" if end is None else end)
+    if t.truth(flush):
+        t.call(t.get_attribute(file, "flush"))
 
 
 def _caller(t: Tracer, stacklevel: int) -> FrameType:
@@ -51,6 +112,7 @@ def _from(frame: FrameType) -> Any:
 def _log(t: Tracer, function: Any, logger: Any, /, *args: Any, stacklevel: int = 1, **kwargs: Any) -> None:
     if kwargs.get("exc_info") or kwargs.get("stack_info") or id(logger) not in t.known:
         t.refuse("logging an exception or a stack, or to a new logger,")
+    _require_unread(t, logger, lambda: _handling(logger))
     call = functools.partial(_from(_caller(t, stacklevel)), function)
     t.effects.append((call, (logger, *t.snapshot(args)), t.snapshot(kwargs)))
 
@@ -71,6 +133,7 @@ def _warn(t: Tracer, _: Any, message: Any, category: Any = None, stacklevel: int
         if type(text) is str:
             raise category(text)
         t.refuse("a warning that may be an error")
+    _require_unread(t, warnings, lambda: _methods([warnings], "showwarning", "_showwarnmsg_impl"))
     t.effects.append((functools.partial(_from(frame), warnings.warn), (text, category), {}))
 
 
