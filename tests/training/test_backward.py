@@ -354,7 +354,7 @@ def test_autocast_around_a_compiled_model():
 
 
 @pytest.mark.parametrize("place", ["attribute", "class", "item", "cell", "tensor"])
-def test_a_custom_backward_never_uses_a_setting_that_has_changed_since_the_forward_pass(place):
+def test_a_custom_backward_follows_a_setting_that_changes(place):
     module, items, cell = nn.Module(), [2.0], 2.0
     module.alpha, module.tensor = 2.0, torch.tensor(2.0)
 
@@ -390,5 +390,4 @@ def test_a_custom_backward_never_uses_a_setting_that_has_changed_since_the_forwa
     calls, result = drypoint.explain(fast).compiled_calls, fast(x).sum()
     assert drypoint.explain(fast).compiled_calls == calls + 1
     change(6.0)
-    with pytest.raises(RuntimeError, match=r"custom backward method reads .* gone from .*5.* to .*6"):
-        result.backward()
+    assert_same(torch.autograd.grad(result, x)[0], torch.full((3,), -96.0))

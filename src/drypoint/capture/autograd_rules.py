@@ -1,6 +1,7 @@
 """Rules for autograd. torch's own engine runs on the twins, and the recorder sees the operators that it dispatches."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import weakref
@@ -9,10 +10,11 @@ from typing import Any
 
 import torch
 
-from drypoint.capture import accumulators, torch_internals
+from drypoint.capture import accumulators, callbacks, torch_internals
 from drypoint.capture.inputs import Twin
 from drypoint.capture.python.builtin_rules import asks
 from drypoint.capture.python.hooks import Abandoned
+from drypoint.capture.python.state import Read
 from drypoint.capture.python.tracer import rule
 from drypoint.capture.tape import Hook, edge_of, leaves_under
 from drypoint.capture.tensors import Recorded, Unsupported, Window, is_wrapper
@@ -220,6 +222,7 @@ class _Application:
         self.for_all = False  # whether every float is taken to need a gradient
         self.result: Any = None
         self.saved: tuple[Any, ...] = ()
+        self.attached_reads: list[Read] = []  # what the backward that the graph carries has read
 
     def needs_gradient(self, tensor: Recorded) -> bool:
         return tensor.requires_grad or (self.for_all and tensor.is_floating_point() and not is_wrapper(tensor))
@@ -244,18 +247,48 @@ class _Application:
         t.call(setup, self.context, self.args, result)
         return result
 
-    def backward(self, saved: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
-        t, found = self.t, iter(tangents)
+    def _arguments(self, context: _Context, saved: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, ...]:
+        context.saved_tensors, found = self.t.released(tuple(saved)), iter(tangents)
+        return context, *[next(found) if issubclass(type(x), TensorBase) else None for x in self.parts()]
+
+    def _record_backward(self, arguments: tuple[Any, ...]) -> list[Any]:
+        t = self.t
         t.tape.callbacks += 1
-        self.context.saved_tensors = t.released(tuple(saved))
-        given = [next(found) if issubclass(type(x), TensorBase) else None for x in self.parts()]
-        backward = t.watched(t.get_attribute, self.cls, "backward")
-        with t.noting_reads(t.tape.settings):
-            result = t.watched(t.call, backward, self.context, *given)
+        result = t.watched(t.call, t.watched(t.get_attribute, self.cls, "backward"), *arguments)
         result = result if isinstance(result, tuple) else (result,)
         if len(result) < len(self.args):
             raise RuntimeError(f"{self.cls.__name__}.backward gave too few gradients")
         return [t.lifted(result[at]) for at in self.places]
+
+    def backward_to_attach(self, tangents: Sequence[Any]) -> list[Any]:
+        """Eager makes no such call, so what it does to its `ctx` must not last."""
+        t, context = self.t, copy.copy(self.context)
+        for name, value in vars(context).items():
+            if type(value) in (list, dict, set) and id(value) not in t.known:
+                setattr(context, name, value.copy())
+        with t.noting_reads(None if t.exports else self.attached_reads):
+            return self._record_backward(self._arguments(context, self.saved, tangents))
+
+    def backward(self, saved: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+        t, arguments = self.t, self._arguments(self.context, saved, tangents)
+        wanted = tuple(at if self.context.needs_input_grad[at] else None for at in self.places)
+        name = f"{self.cls.__name__}.backward"
+        with callbacks.noting(t, name, _call_backward, (self.cls, wanted, *arguments), saved) as noted:
+            found = self._record_backward(arguments)
+            if noted is None:
+                return found
+            found = [noted.callback.mark(None if at is None else grad) for at, grad in zip(wanted, found)]
+        t.tape.private += noted.made
+        if callbacks.disagree(self.attached_reads, noted.reads):
+            t.differs_from_autograd = f"{name} reads something that the call goes on to change"
+        return found
+
+
+def _call_backward(cls: Any, wanted: tuple[int | None, ...], *arguments: Any) -> list[Any]:
+    """The real gradients of the Function's arguments at the places that are `wanted`."""
+    result = cls.backward(*arguments)
+    result = result if isinstance(result, tuple) else (result,)
+    return [None if at is None else result[at] for at in wanted]
 
 
 class _Custom(torch.autograd.Function):
@@ -299,7 +332,7 @@ def _gradients(t: TorchTracer, application: _Application, tangents: list[Any]) -
         return [None] * len(application.places)
     t.tape.attaching = True
     try:
-        found = application.backward(application.saved, tangents)
+        found = application.backward_to_attach(tangents)
         if len(t.effects) > effects:
             raise Unsupported(f"{name}.backward, which changes Python objects,")
         return found

@@ -3,15 +3,18 @@
 So the region is recorded once more in each backward pass, with all that it changes, as eager would run it again.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 
-from drypoint.capture import torch_internals
+from drypoint.capture import callbacks, torch_internals
 from drypoint.capture.python.builtin_rules import asks
 from drypoint.capture.python.tracer import NAMED, rule
 from drypoint.capture.tensors import Unsupported
+from drypoint.capture.torch_calls import drawing_from
 from drypoint.capture.torch_internals import TensorBase
 from drypoint.capture.torch_tracer import TorchTracer
 from drypoint.ir.graph import Value
@@ -37,14 +40,42 @@ class _Region:
         t.tape.random_state = t.proxy(self.random_state) if self.random_state else outer
         t.tape.callbacks += 1
         try:
-            t.watched(self._run)
+            with self._noted(tensors):
+                t.watched(self._run)
         finally:
             t.tape.random_state = outer
             if len(t.symbols.late) > late:
                 raise Unsupported("checkpointing code whose sizes depend on data")
 
+    @contextlib.contextmanager
+    def _noted(self, tensors: tuple[Any, ...]) -> Iterator[None]:
+        """In a backward pass after the call, the region is a callback. Its results are the tensors that it saves."""
+        t, autocast = self.t, (torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu"))
+        given = (self.function, tuple(self.args), self.kwargs, t.tape.random_state, autocast)
+        with callbacks.noting(t, "a checkpointed region", _saved_by, given, tensors) as noted:
+            if noted is None:
+                yield
+                return
+            pack, unpack = torch_internals.saving_hooks()
+            with torch.autograd.graph.saved_tensors_hooks(lambda x: pack(t.unwatched(noted.callback.mark, x)), unpack):
+                yield
+
     def _run(self) -> Any:
         return self.t.call(self.function, *self.args, **self.kwargs)
+
+
+def _saved_by(function: Any, args: Any, kwargs: Any, random_state: Any, autocast: tuple[Any, bool]) -> list[Any]:
+    """Really run a region again, and give the tensors that autograd saves in it."""
+    saved = []
+
+    def pack(tensor: torch.Tensor) -> torch.Tensor:
+        saved.append(tensor.detach())
+        return saved[-1]
+
+    hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+    with torch.enable_grad(), torch.autocast("cpu", *autocast), drawing_from(random_state), hooks:
+        function(*args, **kwargs)
+    return saved
 
 
 def _checkpoint(t: TorchTracer, _: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:

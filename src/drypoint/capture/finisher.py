@@ -69,6 +69,7 @@ class Finisher:
         self.output_numbers: dict[Value, int] = {}
         self._other_mode: set[int] = set()
         self.tracked: list[tuple[Recorded, Source]] = []  # outputs with a gradient history
+        self.lets_out: Callable[[Any], bool]  # whether an object that the call has made outlives it
         self.first: list[Source] = []  # what is done before the effects
 
     def finish(self, result: Any, freeze: bool) -> Recording:
@@ -188,7 +189,9 @@ class Finisher:
                 return None
             return Source("None")
 
-        Replay(self.t, [], note).visit(result)
+        survey = Replay(self.t, [], note)
+        survey.visit(result)
+        self.lets_out = survey.has_built
         return found
 
     def _carriers(self, wrapper: Recorded) -> tuple[Recorded, ...]:

@@ -7,13 +7,17 @@ becomes a result too, though the program never gets it.
 
 from __future__ import annotations
 
+import enum
 import functools
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from drypoint.capture import torch_internals
+from drypoint.capture.callbacks import Callback, Noted
 from drypoint.capture.calls import study
 from drypoint.capture.interpreter import ancestors
 from drypoint.capture.lowering.table import full
@@ -23,7 +27,7 @@ from drypoint.capture.tensors import Recorded, Unsupported, Window, is_wrapper
 from drypoint.capture.torch_calls import is_operator, operator
 from drypoint.ir import control, edit, ops
 from drypoint.ir import strides as layout
-from drypoint.ir.graph import Graph, Node, Output, Value, building
+from drypoint.ir.graph import Graph, Input, Node, Output, Value, building
 from drypoint.ir.sizes import Shape
 
 if TYPE_CHECKING:
@@ -32,17 +36,28 @@ if TYPE_CHECKING:
 _REARRANGEMENTS = (ops.permute, ops.strided, ops.reshape)
 
 
+class Access(enum.Enum):
+    """How a backward pass gets at a tensor that the caller has too, and may change before then."""
+
+    VIEW = "autograd saves a view of it, which keeps its memory if `.data` is replaced"
+    ITSELF = "autograd saves the tensor itself"
+    LOOSE = "a callback reads it, and nothing forbids it to be changed in place"
+
+
 @dataclass(eq=False)
 class Stage:
     """`nodes` lead from the `seeds`, which are the gradients of results, to `grads`. They read the `saved` values.
 
     `seeds` has the numbers of results for keys. A key of `grads` is the number of a leaf, or else `~` that of a result.
+    `steps` are the same work with the `callbacks` in the place of their recordings.
     """
 
     seeds: dict[int, Output] = field(default_factory=dict)
     grads: dict[int, Output] = field(default_factory=dict)
     nodes: list[Node] = field(default_factory=list)
     saved: list[Value] = field(default_factory=list)
+    callbacks: list[Callback] = field(default_factory=list)
+    steps: list[Node | Callback] = field(default_factory=list)
 
     def part(self, results: Sequence[int]) -> tuple[Graph, list[int]]:
         """The open graph that takes the gradients of `results` only, and the keys in `grads` of its outputs."""
@@ -95,7 +110,11 @@ class Backward:
         self.wrapped: list[tuple[int, Parts]] = []
         self._graph, self._seen = Graph("backward"), 0
         effects, late = len(t.effects), set(t.symbols.late)
-        self.settings = t.tape.settings = list[tuple[Any, ...]]()
+        self.noted: list[Noted] = []
+        self._noted_seen, t.tape.later = 0, self.noted
+        # Each of these values takes the place of a value of the forward graph, for one way of getting at it.
+        self.stand_ins: dict[tuple[Value, Access], Value] = {}
+        _leave_autocast(t)
         with t.inside(self._graph):
             self._run(tensors)
         if len(t.effects) > effects:
@@ -147,7 +166,8 @@ class Backward:
         stage = self._stage_of[node]
         passed = [x if x is None else self._pass_on(stage, edge, x) for edge, x in zip(node.next_functions, grads)]
         stage.nodes += [new for new in self._graph.nodes[self._seen :] if new.ordered]
-        self._seen = len(self._graph.nodes)
+        stage.callbacks += [noted.callback for noted in self.noted[self._noted_seen :]]
+        self._seen, self._noted_seen = len(self._graph.nodes), len(self.noted)
         return tuple(passed)
 
     def _pass_on(self, stage: Stage, edge: Edge, grad: Recorded) -> Recorded | None:
@@ -176,15 +196,60 @@ class Backward:
                 value, seen = full(like.shape, 0, like.type.dtype), like
         self._numbers[edge], self.results[edge] = len(self.results), Output(value, _dense(seen).strides)
 
-    def complete(self) -> None:
-        """Give each stage its nodes. A view or a constant that it needs is made again there, and not saved."""
+    def stand_in(self, value: Value, access: Access) -> Value:
+        return self.stand_ins.setdefault((value, access), Value(value.type, None, value.name))
+
+    def _tell_accesses_apart(self, shared: Collection[Value], outside: Collection[Value]) -> None:
+        """Afterwards only views from the forward graph use the `shared` values themselves."""
+
+        def used(value: Value, callback: Callback | None) -> Value:
+            if callback and value not in callback.saved and (value in shared or value in outside):
+                return self.stand_in(value, Access.LOOSE)
+            return self.stand_in(value, Access.ITSELF) if value in shared else value
+
+        callbacks = [noted.callback for noted in self.noted]
+        owners = {node: callback for callback in callbacks for node in callback.nodes}
+        for node in self._graph.nodes:
+            node.inputs = tuple([used(value, owners.get(node)) for value in node.inputs])
+        for callback in callbacks:
+            callback.operands = [used(value, callback) for value in callback.operands]
+            callback.saved = [used(value, callback) for value in callback.saved if value in shared]
+
+    def complete(self, shared: Collection[Value], outside: Collection[Value]) -> None:
+        """Give each stage its nodes. A view or a constant that it needs is made again there, and not saved.
+
+        The caller has tensors that hold the `shared` values, and those from `outside` hold theirs as the call ends.
+        """
+        self._tell_accesses_apart(shared, outside)
         forward = self.t.graph.nodes
         places = {node: number for number, node in enumerate([*forward, *self._graph.nodes])}
         saved = _Saved(set(self._graph.nodes), {result.value for result in self.results.values()})
         for stage in self.stages:
             ends = [*(grad.value for grad in stage.grads.values()), *(x for node in stage.nodes for x in node.inputs)]
-            stage.nodes = sorted({*stage.nodes, *ancestors(ends, saved)}, key=places.__getitem__)
-            stage.saved = edit.captured(stage.part([*stage.seeds])[0])
+            nodes = {*stage.nodes, *ancestors(ends, saved)}
+            stage.callbacks = [
+                callback
+                for callback in (noted.callback for noted in self.noted)
+                if callback in stage.callbacks or not nodes.isdisjoint(callback.nodes)  # a region may serve several
+            ]
+            given = [value for callback in stage.callbacks for value in (*callback.operands, *callback.saved)]
+            stage.nodes = sorted({*nodes, *ancestors(given, saved)}, key=places.__getitem__)
+            order: dict[Node | Callback, float] = {x: len(forward) + x.start - 0.5 for x in stage.callbacks}
+            recorded = {node for callback in stage.callbacks for node in callback.nodes}
+            order.update({node: places[node] for node in stage.nodes if node not in recorded})
+            stage.steps = sorted(order, key=order.__getitem__)
+            whole = Graph("", [Input(seed.value) for seed in stage.seeds.values()], stage.nodes)
+            whole.outputs = [*stage.grads.values(), *map(Output, given)]
+            stage.saved = edit.captured(whole)
+
+
+def _leave_autocast(t: TorchTracer) -> None:
+    """The backward pass comes after the caller's autocast region. The recording puts these settings back."""
+    for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+        t.settings.setdefault((torch.is_autocast_enabled, device), (torch.set_autocast_enabled, True))
+        dtype = torch.get_autocast_dtype(device)
+        t.settings.setdefault((torch.get_autocast_dtype, device), (torch.set_autocast_dtype, dtype))
+        torch.set_autocast_enabled(device, False)
 
 
 class _Saved:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import enum
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from drypoint.capture import accumulators, subclass_gradients, torch_internals
-from drypoint.capture.gradients import Backward, Stage
+from drypoint.capture.callbacks import Callback
+from drypoint.capture.gradients import Access, Backward, Stage
 from drypoint.capture.inputs import Twin
-from drypoint.capture.python import kinds
-from drypoint.capture.python.sources import Source, items
+from drypoint.capture.python.sources import MISSING, Source, items
 from drypoint.capture.tape import leaves_under
 from drypoint.capture.tensors import Cell, Recorded, Unsupported, is_wrapper
 from drypoint.ir import edit, sizes
@@ -30,8 +29,8 @@ _LATER_ERRORS = ("a second time", "modified by an inplace operation", "is not im
 class Differentiable:
     """What it takes to give a call's results their gradient history.
 
-    `link(self, tensors, sizes, settings)` does so. `tensors` are the leaves, then the results, then one for each of
-    `values`. `settings` is what custom backward methods were recorded with: each a value, and the call that reads it.
+    `link(self, tensors, sizes, found)` does so. `tensors` are the leaves, then the results, then one for each of
+    `values`. `found` is None, or what the `callbacks` have read and the objects that each of them takes.
     """
 
     stages: list[Stage]
@@ -39,26 +38,16 @@ class Differentiable:
     results: list[Value]
     values: list[Value]
     strides: dict[Value, Shape | int | None]  # of `values`; an int is the number of an output of the forward graph
+    inputs: dict[Value, Value]  # the forward graph's inputs that the results come from, and which of `values` each is
+    loose: set[Value]  # those of `values` that may be changed in place before the backward pass
+    callbacks: list[Callback]
     own_symbols: set[str]  # those that the backward pass binds
     inexact: str  # why differentiating the forward graph would not give eager's second derivatives
     link: Any = None
 
 
-def _link(differentiable: Differentiable, tensors: Any, names: tuple[str, ...], values: Any, settings: Any) -> None:
-    differentiable.link(differentiable, tensors, dict(zip(names, values)), settings)
-
-
-def _is_setting(value: Any) -> bool:
-    """Whether it is data, which programs change, and not a part of the program."""
-    if type(value) is tuple:
-        return all(map(_is_setting, value))
-    return kinds.is_constant(value) or type(value) in kinds.UNKNOWNS or isinstance(value, torch.Tensor | enum.Enum)
-
-
-def is_unchanged(now: Any, then: Any) -> bool:
-    if type(then) is tuple:
-        return type(now) is tuple and len(now) == len(then) and all(map(is_unchanged, now, then))
-    return now is then or (kinds.is_constant(then) and kinds.same(now, then))
+def _link(differentiable: Differentiable, tensors: Any, names: tuple[str, ...], values: Any, found: Any) -> None:
+    differentiable.link(differentiable, tensors, dict(zip(names, values)), found)
 
 
 class Differentiator:
@@ -107,7 +96,12 @@ class Differentiator:
     ) -> Differentiable:
         """`starts` are the sources of the leaves. The cells that have `moved` no longer hold what the graph read."""
         t, finisher = self.t, self.finisher
-        backward.complete()
+        if any(map(finisher.lets_out, t.tape.private)):
+            raise Unsupported("a gradient history with a custom backward that reads an object which the call lets out")
+        ports = [port for port in t.inputs.ports.values() if port.cell]
+        shared = {port.value for port in ports if port.cell not in moved} | {*finisher.output_numbers}
+        outside = {port.cell.value: port for port in ports if port.cell}
+        backward.complete(shared, outside)
         if any(hook.spent and hook.edge in backward.results for hook in t.tape.hooks):
             raise Unsupported("a hook that runs in backward passes both inside and outside the call")
         if any(map(is_wrapper, leaves)):
@@ -119,30 +113,45 @@ class Differentiator:
         sources += [finisher.output(*hidden[:2]) for hidden in [*backward.results.values()][len(sources) :]]
         needed = edit.needed_for(t.graph.nodes, results, lambda node: False)
         inputs = [value for value in (*results, *(x for node in needed for x in node.inputs)) if value.node is None]
-        kept = {value: self._keep(value, moved) for value in (*(x for s in backward.stages for x in s.saved), *inputs)}
+        itself = {value: backward.stand_in(value, Access.ITSELF) if value in shared else value for value in inputs}
+        # Autograd itself saves a stage's own result as a view.
+        viewed = {x for s in backward.stages for x in shared.intersection(s.saved) - {results[at] for at in s.seeds}}
+        meanings, kept = {stand_in: key for key, stand_in in backward.stand_ins.items()}, {}
+        for key in (*(x for stage in backward.stages for x in stage.saved), *itself.values()):
+            value, access = meanings.get(key, (key, Access.VIEW if key in viewed else Access.ITSELF))
+            if access is Access.LOOSE and (port := outside.get(value)) and port.cell:
+                kept[key] = finisher.replay.build(port.real), port.cell.base.strides
+            else:
+                source, strides = self._keep(value, moved)
+                kept[key] = source if access is Access.ITSELF else Source("{0}.detach()", source), strides
         described = Differentiable(
             backward.stages,
             [*map(_start_of, leaves)],
             results,
             [*kept],
             {value: strides for value, (_, strides) in kept.items()},
+            itself,
+            {stand_in for stand_in, (_, access) in meanings.items() if access is Access.LOOSE},
+            [noted.callback for noted in backward.noted],
             backward.own_symbols,
             t.differs_from_autograd or ("" if t.differentiable else "it is made with gradients off"),
         )
         symbols = _symbols(described, needed)
         operands = items([*starts, *sources, *(source for source, _ in kept.values())])
         names, numbers = tuple(x.name for x in symbols), items([finisher.size(sizes.of(x)) for x in symbols])
-        reads = {tuple(map(id, read[1:])): read for read in backward.settings if _is_setting(read[0])}
-        build = finisher.replay.build
-        settings = items([items([build(value), reader, *map(build, rest)]) for value, reader, *rest in reads.values()])
-        finisher.first.append(
-            Source("{0}({1}, {2}, {3}, {4}, {5})", _link, described, operands, names, numbers, settings)
-        )
+        found = self._found_by_callbacks(backward) if backward.noted else None
+        finisher.first.append(Source("{0}({1}, {2}, {3}, {4}, {5})", _link, described, operands, names, numbers, found))
         by_edge = dict(zip(backward.results, sources))
         for hook in self._hooks:
             if hook.edge in by_edge:
                 self._register(by_edge[hook.edge], hook.function)
         return described
+
+    def _found_by_callbacks(self, backward: Backward) -> Source:
+        replay, reads = self.finisher.replay, []
+        for value, reader, operands in {x.place: x for noted in backward.noted for x in noted.reads}.values():
+            reads.append(items([value if value is MISSING else replay.build(value), reader, replay.build(operands)]))
+        return items([items(reads), items([items([*map(replay.want, noted.sources)]) for noted in backward.noted])])
 
     def _keep(self, value: Value, moved: set[Cell]) -> tuple[Source, Shape | int]:
         """A tensor that holds `value` after the call, and its strides as `Differentiable` has them."""

@@ -71,6 +71,8 @@ def _contents(t: TorchTracer, array: np.ndarray) -> np.ndarray:
         frozen.flags.writeable = False
         _notes(t, _contents).append(frozen)
     _require_no_writes(t)
+    if t.reads is not None:
+        t.note_read(_fingerprint(array), _fingerprint, array)
     return t.part(array, _contents)
 
 

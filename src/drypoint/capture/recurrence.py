@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from drypoint.capture import torch_internals
 from drypoint.capture.lowering.recurrent import CELLS, Direction, Network
 from drypoint.capture.torch_calls import tensors_in
 from drypoint.capture.torch_tracer import TorchTracer
+from drypoint.ir.graph import Value
 
 
 class _Loop(torch.autograd.Function):
@@ -39,13 +41,17 @@ def recurrent_layers(t: TorchTracer, name: str, *args: Any) -> Any:
         return NotImplemented
     t.require_device(net.x.device)
     x, sizes = net.x.transpose(0, 1) if net.batch_first else net.x, None if net.sizes is None else t.value(net.sizes)
+    fused = name == "lstm" and net.x.dtype is torch.float32 and sizes is None and torch_internals.uses_mkldnn()
+
+    def held(tensor: torch.Tensor) -> Value:
+        """But for that fused kernel, eager saves views, which keep their memory if `.data` is replaced."""
+        return t.value(tensor if fused else torch.ops.aten.alias(tensor))
+
     for layer in range(net.layers):
         x, results = functional.dropout(x, net.dropout) if layer and drops else x, []
         for number, weights, back in net.directions(layer):
             first = [state[number] for state in net.first]
-            direction = Direction(
-                CELLS[name], t.value(x), sizes, [*map(t.value, first)], [*map(t.value, weights)], back
-            )
+            direction = Direction(CELLS[name], held(x), sizes, [*map(held, first)], [*map(held, weights)], back)
             results.append(_Loop.apply(t, direction, x, *first, *weights))
         x = torch.cat([outputs for outputs, *_ in results], -1)
         last += [states for _, *states in results]

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from drypoint.capture import torch_internals
 from drypoint.capture.tensors import Recorded, Window, is_wrapper
 from drypoint.ir.graph import Value
+
+if TYPE_CHECKING:
+    from drypoint.capture.callbacks import Noted
 
 Edge = tuple[Any, int]  # a node of autograd's graph, and which of the outputs of its operator is meant
 
@@ -57,8 +60,8 @@ class Tape:
         self.random_state: Recorded | None = None  # in the place of torch's own, while a checkpoint is recomputed
         self.callbacks = 0  # how often a backward pass has run code of the program's
         self.attaching = False  # whether a custom backward is being recorded for the graph to carry
-        # While a backward pass for after the call is recorded: what custom Functions read in it, as `State.reads`.
-        self.settings: list[tuple[Any, ...]] | None = None
+        self.later: list[Noted] | None = None  # while a backward pass for after the call is recorded: its callbacks
+        self.private: list[Any] = []  # objects of the call's own whose contents those take as fixed
         self.reentrant = False  # whether eager would be running this code with gradients off
 
     def note(self, items: Iterable[Any], fresh: bool = False) -> None:

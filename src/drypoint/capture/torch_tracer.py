@@ -392,7 +392,13 @@ class TorchTracer(Tracer):
         return self.unwatched(self.numbers.number, value), self.unwatched(self.numbers.source, value)
 
     def derived(self, function: Any, *args: Any) -> Any:
-        return self.unwatched(self._located, self.numbers.derived, function, args)
+        return self.note_read(self.unwatched(self._located, self.numbers.derived, function, args), function, *args)
+
+    def query(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        answer = super().query(function, *args, **kwargs)
+        if self.reads is not None:
+            self.note_read(answer, _answer, function, tuple(kwargs.items()), *args)
+        return answer
 
     def class_of(self, value: Any) -> type:
         kind = type(value)
@@ -474,6 +480,10 @@ class TorchTracer(Tracer):
         if self.first(real, name):
             self.guard("getattr({0}, {1}) == {2}", self.known[id(real)], name, found, label="{0}.{1!s} == {2}")
         return found
+
+
+def _answer(function: Any, named: tuple[tuple[str, Any], ...], *args: Any) -> Any:
+    return function(*args, **dict(named))
 
 
 TENSOR_SLOTS: dict[str, Callable[..., Any]] = {}  # filled by the rules for tensors

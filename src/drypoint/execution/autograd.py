@@ -11,9 +11,10 @@ import torch
 from drypoint.capture import torch_internals
 from drypoint.capture.dtypes import IN_MEMORY
 from drypoint.capture.gradients import Stage
-from drypoint.capture.histories import Differentiable, is_unchanged
+from drypoint.capture.histories import Differentiable
 from drypoint.capture.interpreter import ancestors, run_graph, run_nodes
-from drypoint.capture.python.sources import show
+from drypoint.capture.torch_calls import Diverged
+from drypoint.execution.callbacks import EXCLUDE, Rerun, has_changed
 from drypoint.execution.native import Failure, Native
 from drypoint.ir import edit, sizes
 from drypoint.ir import strides as layout
@@ -23,7 +24,8 @@ from drypoint.ir.printer import print_graph
 _Tensors = Sequence[Any]
 _Shortcuts = Callable[[Native], Any]  # gives a function that runs a built graph with no Python in between, or None
 _LAYOUT = "compile the code that uses the result as well: a sum or a transpose lays its gradient out differently."
-_EXCLUDE = "Exclude the call from compilation with drypoint.disable."
+_SETTLE = "give a custom backward its settings through `ctx`, or change them before the forward pass."
+_AGAIN = "a backward pass goes through a compiled call a second time, without retain_graph"
 
 
 class Link:
@@ -35,25 +37,28 @@ class Link:
         self._parts: dict[tuple[int, ...], _Part] = {}
         first = len(recorded.leaves)
         places = {value: at for at, value in enumerate(recorded.values, first + len(recorded.results))}
-        self.inputs = {value: at for value, at in places.items() if value.node is None}
-        self._pick_inputs = _picker([*self.inputs.values()])
+        self._pick_inputs = _picker([places[value] for value in recorded.inputs.values()])
+        for stage in recorded.stages:
+            stage.saved.sort(key=recorded.loose.__contains__)
         self._stages = [
             (
                 stage,
                 _picker([key if key >= 0 else first + ~key for key in stage.grads]),
-                _picker([places[value] for value in stage.saved]),
+                _picker([places[value] for value in stage.saved if value not in recorded.loose]),
+                _picker([places[value] for value in stage.saved if value in recorded.loose]),
                 _picker([first + number for number in stage.seeds]),
             )
             for stage in recorded.stages
         ]
 
-    def __call__(self, recorded: Differentiable, tensors: _Tensors, symbols: dict[str, int], settings: Any) -> None:
-        inputs, was_on = _Versioned(self._pick_inputs(tensors)), torch.is_grad_enabled()
+    def __call__(self, recorded: Differentiable, tensors: _Tensors, symbols: dict[str, int], found: Any) -> None:
+        inputs, was_on = _Inputs(self._pick_inputs(tensors)), torch.is_grad_enabled()
         try:
             torch_internals.set_grad_enabled(True)
-            for stage, pick_edges, pick_saved, pick_results in self._stages:
+            for stage, pick_edges, pick_saved, pick_loose, pick_results in self._stages:
                 edges = pick_edges(tensors)
-                share = _Pass(self, recorded, stage, symbols, settings, (inputs, _Versioned(edges)))
+                for_callbacks = (*found, pick_loose(tensors)) if stage.callbacks else None
+                share = _Pass(self, recorded, stage, symbols, for_callbacks, (inputs, _Versioned(edges)))
                 _apply(
                     (share, pick_saved(tensors), pick_results(tensors)), *edges or [torch.empty(0, requires_grad=True)]
                 )
@@ -136,47 +141,76 @@ class _Versioned:
     def unchanged(self) -> _Tensors:
         if torch_internals.versions(self._tensors) != self._versions:
             problem = "a tensor that a compiled call read has been modified by an inplace operation"
-            raise RuntimeError(f"{problem}. {_EXCLUDE}")
+            raise RuntimeError(f"{problem}. {EXCLUDE}")
         return self._tensors
+
+
+class _Inputs(_Versioned):
+    """Those of a call. Giving one other `.data` is a change too, which its version does not show."""
+
+    def __init__(self, tensors: _Tensors) -> None:
+        super().__init__(tensors)
+        self._addresses = [*map(torch.Tensor.data_ptr, tensors)]
+
+    def unchanged(self) -> _Tensors:
+        if [*map(torch.Tensor.data_ptr, self._tensors)] != self._addresses:
+            problem = (
+                "a compiled call has no second derivatives once a tensor that it read has been given other `.data`"
+            )
+            raise RuntimeError(f"{problem}. {EXCLUDE}")
+        return super().unchanged()
 
 
 @dataclass(slots=True)
 class _Pass:
-    """One stage of one call. Until autograd frees it, it has `kept` the call's inputs, and its own edges."""
+    """One stage of one call. Until autograd frees it, it has `kept` the call's inputs, and its own edges.
+
+    `for_callbacks` has what they read in the recording, the objects that each takes, and the loose tensors.
+    """
 
     link: Link
     recorded: Differentiable
     stage: Stage
     symbols: dict[str, int]
-    settings: tuple[Any, ...]
+    for_callbacks: tuple[Any, Any, _Tensors] | None
     kept: tuple[_Versioned, _Versioned] | None
 
     def backward(self, saved: _Tensors, tangents: _Tensors) -> list[Any]:
         present = {number: x for number, x in zip(self.stage.seeds, tangents) if x is not None}
         if not present or not self.stage.grads:
             return [None] * len(self.stage.grads)
-        for then, read, *place in self.settings:
-            if not is_unchanged(now := read(*place), then):
-                problem = f"a custom backward method reads {show(place[-1]) if read is dict.get else 'a value'}"
-                change = f"it has gone from {show(then)} to {show(now)} since the compiled forward pass"
-                raise RuntimeError(f"{problem}, and {change}. {_EXCLUDE}")
+        if self.stage.callbacks and self.for_callbacks is None:
+            raise RuntimeError(_AGAIN)
+        reads, objects, loose = self.for_callbacks or ((), (), ())
+        changed = bool(reads) and has_changed(reads)
         if torch.is_grad_enabled():
-            return self._differentiably(present)
+            return self._differentiably(present, changed)
         if not torch_internals.keeps_graph():
-            self.kept = None
-        part = self.link.part(self.recorded, self.stage, tuple(present))
-        grads = part.run([*present.values()], saved, self.symbols)
-        return [None if at is None else grads[at] for at in part.outputs]
+            self.kept = self.for_callbacks = None
+        saved = (*saved, *loose) if loose else saved
+        if not changed:
+            part = self.link.part(self.recorded, self.stage, tuple(present))
+            try:
+                grads = part.run([*present.values()], saved, self.symbols)
+                return [None if at is None else grads[at] for at in part.outputs]
+            except Diverged:  # a tensor that has changed may steer a callback another way
+                if not self.stage.callbacks:
+                    raise
+        self.link.forward.notes["ran a backward pass on torch's kernels, because what it reads had changed"] = _SETTLE
+        values = dict(
+            zip((*(seed.value for seed in self.stage.seeds.values()), *self.stage.saved), (*tangents, *saved))
+        )
+        return Rerun(self.stage, values, dict(self.symbols)).gradients(dict(zip(self.recorded.callbacks, objects)))
 
-    def _differentiably(self, present: dict[int, Any]) -> list[Any]:
+    def _differentiably(self, present: dict[int, Any], changed: bool) -> list[Any]:
         """With `create_graph`, the forward graph runs again on torch's kernels, for autograd to differentiate."""
         recorded = self.recorded
-        if recorded.inexact:
-            raise RuntimeError(f"a compiled call has no second derivatives if {recorded.inexact}. {_EXCLUDE}")
+        if cause := recorded.inexact or (changed and "its backward pass reads something that has changed since"):
+            raise RuntimeError(f"a compiled call has no second derivatives if {cause}. {EXCLUDE}")
         if self.kept is None:
-            raise RuntimeError("a backward pass goes through a compiled call a second time, without retain_graph")
+            raise RuntimeError(_AGAIN)
         inputs, edges = (tensors.unchanged() for tensors in self.kept)
-        values = {value: x.detach() for value, x in zip(self.link.inputs, inputs)}
+        values = {value: x.detach() for value, x in zip(recorded.inputs, inputs)}
         aliases = [x.view_as(x) for x in edges]  # so that no gradient goes on beyond an edge
         values.update(
             zip([recorded.leaves[key] if key >= 0 else recorded.results[~key] for key in self.stage.grads], aliases)

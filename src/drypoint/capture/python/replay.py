@@ -69,6 +69,9 @@ class Replay:
                 self._fill(value, made)
         return self._built[id(value)][1]
 
+    def has_built(self, value: Any) -> bool:
+        return id(value) in self._built
+
     def note(self, value: Any, made: Source) -> Source:
         return self._built.setdefault(id(value), (value, made))[1]
 

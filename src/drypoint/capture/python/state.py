@@ -39,6 +39,18 @@ class Sum(NamedTuple):
     result: Any
 
 
+class Read(NamedTuple):
+    """The program found `value` where `reader(*operands)` looks."""
+
+    value: Any
+    reader: Callable[..., Any]
+    operands: tuple[Any, ...]
+
+    @property
+    def place(self) -> tuple[int, ...]:
+        return id(self.reader), *map(id, self.operands)
+
+
 def user_frame(skip: str = "\0") -> FrameType | None:
     """The innermost frame of the recorded program, preferring one whose file is not under `skip`."""
     frame: FrameType | None = sys._getframe(1)
@@ -77,7 +89,7 @@ class State:
         self.lookups: dict[tuple[Any, ...], Any] = {}  # cleared when a class changes
         self.globals_read: dict[tuple[int, str], Any] = {}  # cleared when a namespace changes
         self.paused_at: tuple[CodeType | None, int] | None = None  # the program's place, while it is not running
-        self.reads: list[tuple[Any, ...]] | None = None  # while wanted: what was read, and the call that reads it
+        self.reads: list[Read] | None = None  # while they are wanted: those of objects from outside
         self.dirty: set[int] = set()  # containers whose shadows differ from them
         self.found: dict[tuple[int, Any], Any] = {}  # what each part of an object held when the call first read it
         self.last_sum: Sum | None = None
@@ -202,7 +214,8 @@ class State:
         if self.first(owner, name):
             source = Source("getattr({0}, {1})", self.known[id(owner)], name, label="{0}.{1!s}")
             self._parts[id(owner), name] = self.learn(value, source)
-        return self._parts.get((id(owner), name), value)
+        value = self._parts.get((id(owner), name), value)
+        return self.note_read(value, getattr, owner, name) if id(owner) in self.known else value
 
     def slot(self, owner: Any, descriptor: Any, name: str) -> Any:
         """What a C descriptor gives for `owner`, or MISSING."""
@@ -212,7 +225,7 @@ class State:
             value = self.learn(value, source, kinds.is_declared_slot(descriptor))
             self._parts[id(owner), name] = self.found[id(owner), name] = value
         value = self._parts.get((id(owner), name), value)
-        return self._read(value, slot_contents, descriptor, owner) if id(owner) in self.known else value
+        return self.note_read(value, slot_contents, descriptor, owner) if id(owner) in self.known else value
 
     def part(self, owner: Any, key: Any) -> Any:
         return self._parts.get((id(owner), key), MISSING)
@@ -240,7 +253,7 @@ class State:
             source = Source("{1}({0})", self.known[id(cell)], cell_contents, label="{0}")
             self._parts[id(cell), CONTENTS] = self.found[id(cell), CONTENTS] = self.learn(value, source, True)
         value = self._parts.get((id(cell), CONTENTS), value)
-        return self._read(value, cell_contents, cell) if id(cell) in self.known else value
+        return self.note_read(value, cell_contents, cell) if id(cell) in self.known else value
 
     def write_cell(self, value: Any, cell: CellType) -> None:
         if id(cell) in self.known:
@@ -362,11 +375,12 @@ class State:
             else:
                 self._entry(mapping, key, operand)
         value = dict.get(self._shadows.get(number, mapping), key, MISSING)
-        return value if self.reads is None else self._read(value, dict.get, mapping, key)
+        return value if self.reads is None else self.note_read(value, _entry_of, mapping, key)
 
-    def _read(self, value: Any, reader: Callable[..., Any], *operands: Any) -> Any:
-        if self.reads is not None and value is not MISSING:
-            self.reads.append((value, reader, *operands))
+    def note_read(self, value: Any, reader: Callable[..., Any], *operands: Any) -> Any:
+        """Gives `value`, which `reader(*operands)` would give by now."""
+        if self.reads is not None:
+            self.reads.append(Read(value, reader, operands))
         return value
 
     def _entry(self, mapping: dict[Any, Any], key: Any, operand: Any) -> None:
@@ -424,12 +438,13 @@ class State:
                 if self.first(container, LENGTH):
                     size = self.learn(base.__len__(container), self._size(container), True)
                     self._parts[id(container), LENGTH] = size
-                return self._parts[id(container), LENGTH], added
-            self.open(container)
-        return base.__len__(self.now(container)), 0
+                return self.note_read(self._parts[id(container), LENGTH], _length_less, container, added), added
+        return base.__len__(self.open(container)), 0
 
     def is_empty(self, container: Any) -> bool:
         empty = not container_base(container).__len__(self.now(container))
+        if self.reads is not None and id(container) in self.known:
+            self.note_read(empty, _is_empty, container)
         if (id(container), EMPTINESS) in self._seen and id(container) not in self.dirty:
             return empty
         if id(container) in self.known and (added := self._added(container)) is None:
@@ -441,8 +456,12 @@ class State:
         return empty
 
     def element(self, sequence: Any, index: int) -> None:
+        self._learn_element(sequence, index)
+        if self.reads is not None and id(sequence) in self.known:
+            self.note_read(_element_of(self.now(sequence), index), _element_of, sequence, index)
+
+    def _learn_element(self, sequence: Any, index: int) -> None:
         base = container_base(sequence)
-        self._read_sequence(sequence, base)
         if id(sequence) not in self.known or (id(sequence), CONTENTS) in self._seen:
             return
         size, added = base.__len__(sequence), self._added(sequence)
@@ -452,15 +471,12 @@ class State:
             source = Source("{2}({0}, {1})", self.known[id(sequence)], index, base.__getitem__, label="{0}[{1}]")
             self._learn_item(sequence, index % size, base.__getitem__(sequence, index), source)
 
-    def _read_sequence(self, sequence: Any, base: Any) -> None:
-        if self.reads is not None and base in (list, deque) and id(sequence) in self.known:
-            self._read(tuple(base.__iter__(self._open(sequence))), _as_tuple, sequence)
-
     def open(self, container: Any) -> Any:
         """Learn all that a built-in container holds, and in which order. Gives `now(container)`, for good."""
-        if self.reads is not None:
-            self._read_sequence(container, container_base(container))
-        return self._open(container)
+        now = self._open(container)
+        if self.reads is not None and id(container) in self.known:
+            self.note_read(_contents_of(now), _contents_of, container)
+        return now
 
     def _open(self, container: Any) -> Any:
         if not self.first(container, CONTENTS):
@@ -540,8 +556,27 @@ def _is_plain_tuple(cls: type) -> bool:
     return cls is tuple or (hasattr(cls, "_fields") and kinds.is_mutable_class(cls) and not cls.__dictoffset__)
 
 
-def _as_tuple(sequence: Any) -> tuple[Any, ...]:
-    return tuple(container_base(sequence).__iter__(sequence))
+def _entry_of(mapping: dict[Any, Any], key: Any) -> Any:
+    return dict.get(mapping, key, MISSING)
+
+
+def _element_of(sequence: Any, index: int) -> Any:
+    base = container_base(sequence)
+    size = base.__len__(sequence)
+    return base.__getitem__(sequence, index) if -size <= index < size else MISSING
+
+
+def _length_less(container: Any, added: int) -> int:
+    return container_base(container).__len__(container) - added
+
+
+def _is_empty(container: Any) -> bool:
+    return not _length_less(container, 0)
+
+
+def _contents_of(container: Any) -> tuple[Any, ...]:
+    base = container_base(container)
+    return tuple(base.items(container) if issubclass(base, dict) else base.__iter__(container))
 
 
 def _copy(container: Any) -> Any:
