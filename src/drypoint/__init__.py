@@ -13,7 +13,7 @@ from drypoint._errors import ArchiveError, CaptureError, ConstraintError, InputE
 
 if _t.TYPE_CHECKING:
     from drypoint._extending import allow_in_graph, custom_op, mark_strict
-    from drypoint.capture.control_flow import cond, map, while_loop
+    from drypoint.capture.control_functions import cond, map, while_loop
     from drypoint.capture.opaque import (
         get_opaque_type_name,
         is_opaque_reference_type,
@@ -31,7 +31,7 @@ if _t.TYPE_CHECKING:
     from drypoint.jit.api import check, compile, disable, explain, mark_static_address, reset
 
 _MODULES = {
-    "capture.control_flow": "cond map while_loop",
+    "capture.control_functions": "cond map while_loop",
     "exporting.api": "export register_meta trace",
     "exporting.decompositions": "default_decompositions",
     "exporting.dims": "Dim",

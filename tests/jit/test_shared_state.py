@@ -16,8 +16,10 @@ import pytest
 import torch
 
 import drypoint
+from drypoint.capture.recorder import Recorder
+from drypoint.capture.torch_calls import drawing_from
 from drypoint.execution.native import Native
-from tests.helpers import assert_native
+from tests.helpers import assert_native, assert_same
 
 X = torch.ones(4)
 calls = 0
@@ -263,8 +265,10 @@ def test_calls_that_change_different_things_do_not_wait_for_each_other(meanwhile
     assert_native(fast)
 
 
+@pytest.mark.parametrize("alone", [True, False])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGALRM])
-def test_a_signal_does_not_come_between_the_writes_and_the_effects(number):
+def test_a_signal_does_not_come_between_the_writes_and_the_effects(number, alone, monkeypatch):
+    monkeypatch.setattr("drypoint.jit.variant.is_alone", lambda: alone)
     weight, log = torch.zeros(4), []
 
     def step(x):
@@ -287,3 +291,43 @@ def test_a_signal_does_not_come_between_the_writes_and_the_effects(number):
         sys.setprofile(None)
         signal.signal(number, before)
     assert (weight[0], log) == (5, [1, 2] * 5)
+
+
+@pytest.mark.usefixtures("meanwhile")
+def test_a_recording_sees_one_state_though_another_thread_changes_it(monkeypatch):
+    state, log, dispatch = types.SimpleNamespace(gain=2, shift=1, last=None), [], Recorder.dispatch
+
+    def f(x):
+        state.last = state.gain
+        log.append(1)
+        y = x + 1
+        return y * state.gain + state.shift, len(log)
+
+    def changing(*args):
+        state.gain, state.shift, log[:] = 3, 5, [0] * 7
+        return dispatch(*args)
+
+    fast = drypoint.compile(f)
+    with monkeypatch.context() as patch:
+        patch.setattr(Recorder, "dispatch", changing)
+        fast(X)
+    state.gain, log[:] = 2, []
+    assert_same(fast(X), (X * 9, 1))
+    assert_native(fast)
+
+
+def test_an_exported_program_does_not_repeat_another_threads_numbers(meanwhile):
+    def draw(x):
+        return torch.rand(50, dtype=torch.float64)
+
+    program, drawn = drypoint.export(draw, (X,)), []
+    for module in (program.module(), drypoint.unflatten(program)):
+        meanwhile.append(lambda: drawn.append(draw(X)))
+        drawn += [module(X), draw(X)]
+    assert torch.cat(drawn).unique().numel() == 300
+
+
+def test_probing_a_random_operator_rewinds_no_other_thread():
+    with drawing_from(None):
+        during = torch.rand(5)
+    assert not torch.equal(during, torch.rand(5))

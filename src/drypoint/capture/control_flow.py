@@ -1,4 +1,4 @@
-"""Branches and loops that a recording keeps as subgraphs. Outside a recording they are plain Python."""
+"""Record `cond`, `while_loop` and `map` as subgraphs."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from drypoint.capture import opaque
+from drypoint.capture.control_functions import as_sequence, as_tuple, cond, is_operand, map, mapped, while_loop
 from drypoint.capture.lowering.table import full
 from drypoint.capture.numbers import node_of
 from drypoint.capture.python import kinds
@@ -27,49 +28,6 @@ _MAX_COMPARISONS = 6
 _NUMBERS = {int: DType.i64, float: DType.f64}
 
 
-def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Sequence[Any] = ()) -> Any:
-    """`true_fn(*operands)` if `pred`, else `false_fn(*operands)`. Both give one structure, dtype and rank."""
-    return (true_fn if pred else false_fn)(*_sequence(operands, "operands"))
-
-
-def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried_inputs: Sequence[Any]) -> Any:
-    """Replace the tuple by `body_fn(*it)` while `cond_fn(*it)`, and give the last. Its dtypes and shapes must stay."""
-    carried = _sequence(carried_inputs, "carried_inputs")
-    while cond_fn(*carried):
-        carried = _as_tuple(body_fn(*carried))
-    return carried
-
-
-def map(f: Callable[..., Any], xs: Any, *args: Any) -> Any:
-    """`f(x, *args)` for each `x` along the first axis of `xs`, stacked. Both `xs` and the result may be nested."""
-    return _mapped(f, xs, args, lambda function, *args: function(*args))
-
-
-def _sequence(given: Any, name: str) -> tuple[Any, ...]:
-    if not isinstance(given, tuple | list):
-        raise TypeError(f"{name} must be a tuple or a list, not a {type(given).__name__}")
-    return tuple(given)
-
-
-def _as_tuple(result: Any) -> tuple[Any, ...]:
-    return tuple(result) if isinstance(result, tuple | list) else (result,)
-
-
-def _is_leaf(part: Any) -> bool:
-    return isinstance(part, torch.Tensor) or type(part) in kinds.UNKNOWNS or callable(part)
-
-
-def _mapped(f: Any, xs: Any, args: Sequence[Any], run: Callable[..., Any]) -> Any:
-    """`run` makes each call that is not about structures."""
-    leaves, tree = trees.flatten(xs, _is_leaf)
-    lengths = {run(int, run(len, leaf)) for leaf in leaves}
-    if len(lengths) != 1 or 0 in lengths:
-        raise ValueError(f"map needs tensors of one length, which is not zero, and got {sorted(lengths)}")
-    rows = zip(*[run(torch.unbind, leaf) for leaf in leaves])
-    results = [trees.flatten(run(f, tree.unflatten(row), *args), _is_leaf) for row in rows]
-    return results[0][1].unflatten([run(torch.stack, parts) for parts in zip(*[parts for parts, _ in results])])
-
-
 def taken_apart(t: TorchTracer, value: Any, unwrap: bool = False) -> tuple[list[Any], Tree]:
     """The leaves of a value of the program's, as it is by now. An object from outside is a leaf, unless a container.
 
@@ -82,7 +40,7 @@ def taken_apart(t: TorchTracer, value: Any, unwrap: bool = False) -> tuple[list[
     def is_leaf(part: Any) -> bool:
         if is_wrapped(part) or opaque.kind_of(type(part)):
             return not is_wrapped(part)
-        return _is_leaf(part) or (id(part) in t.known and not kinds.container_base(part))
+        return is_operand(part) or (id(part) in t.known and not kinds.container_base(part))
 
     def now(part: Any) -> Any:
         if is_wrapped(part):
@@ -165,7 +123,7 @@ def _unwatched(handler: Callable[..., Any]) -> Callable[..., Any]:
 @rule(cond, torch.cond)
 @_unwatched
 def _cond(t: TorchTracer, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
-    given = _sequence(t.open(operands) if kinds.container_base(operands) else operands, "operands")
+    given = as_sequence(t.open(operands) if kinds.container_base(operands) else operands, "operands")
     if isinstance(pred, torch.Tensor):
         predicate = _truth(t, pred)
         arms = [
@@ -282,7 +240,7 @@ def _as_one_predicate(t: TorchTracer, test: Callable[[], Any], answers: tuple[bo
 @rule(while_loop, torch.while_loop)
 @_unwatched
 def _while_loop(t: TorchTracer, cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any:
-    carried = _sequence(t.open(carried_inputs) if kinds.container_base(carried_inputs) else carried_inputs, "carried")
+    carried = as_sequence(t.open(carried_inputs) if kinds.container_base(carried_inputs) else carried_inputs, "carried")
     leaves, tree = taken_apart(t, carried)
     if not all(isinstance(x, torch.Tensor) or t.class_of(x) in _NUMBERS for x in leaves):
         raise Unsupported("a loop that carries something other than tensors, ints and floats")
@@ -296,10 +254,10 @@ def _while_loop(t: TorchTracer, cond_fn: Any, body_fn: Any, carried_inputs: Any)
         test = functools.partial(t.watched, _on_copies, t, cond_fn, tree, inputs)
         graph.outputs.append(Output(t.unwatched(_as_one_predicate, t, test, ())))
 
-    body = region(t, "body", lambda graph: _as_tuple(_on_copies(t, body_fn, tree, t.unwatched(given, graph))))
+    body = region(t, "body", lambda graph: as_tuple(_on_copies(t, body_fn, tree, t.unwatched(given, graph))))
     if torch.is_grad_enabled() and (body.tracked or any(getattr(t.lifted(x), "requires_grad", 0) for x in leaves)):
         while t.watched(lambda now: t.truth(t.call(cond_fn, *now)), carried):
-            carried = _as_tuple(t.watched(t.call, body_fn, *carried))
+            carried = as_tuple(t.watched(t.call, body_fn, *carried))
         return carried
     test = region(t, "test", holds)
     if body.tree != tree or test.changed:
@@ -336,7 +294,7 @@ def _map(t: TorchTracer, f: Any, xs: Any, *args: Any) -> Any:
 
     body = region(t, "body", one_row)
     if torch.is_grad_enabled() and (body.tracked or any(t.lifted(x).requires_grad for x in leaves)):
-        return _mapped(f, xs, args, lambda *call: t.watched(t.call, *call))
+        return mapped(f, xs, args, lambda *call: t.watched(t.call, *call))
     if not all(isinstance(leaf, torch.Tensor) for leaf in body.leaves):
         raise TypeError("the function given to map must give only tensors")
     rows: Any = body.values

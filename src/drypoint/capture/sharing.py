@@ -19,7 +19,16 @@ from drypoint.capture.python import changes, kinds
 from drypoint.capture.python.changes import Effect
 from drypoint.capture.python.replay import Replay
 from drypoint.capture.python.sources import MISSING, Script, Source, items
-from drypoint.capture.python.state import CONTENTS, EMPTINESS, LENGTH, Sum, cell_contents, slot_contents
+from drypoint.capture.python.state import (
+    CONTENTS,
+    EMPTINESS,
+    LENGTH,
+    Sum,
+    cell_contents,
+    contents_of,
+    element_of,
+    slot_contents,
+)
 from drypoint.capture.python.streams import STREAMS, Stream
 from drypoint.capture.symbols import LIMIT
 from drypoint.capture.torch_internals import TensorBase
@@ -104,18 +113,6 @@ def _place_of(effect: Effect) -> _Place | None:
     return _Place(owner, args[1] if is_element else None)
 
 
-def _contents(container: Any) -> tuple[Any, ...]:
-    base = kinds.container_base(container)
-    return (*base.__iter__(container), *(dict.values(container) if issubclass(base, dict) else ()))
-
-
-def _element(sequence: Any, index: int) -> Any:
-    try:
-        return kinds.container_base(sequence).__getitem__(sequence, index)
-    except IndexError:
-        return MISSING
-
-
 def _reached(sources: Iterable[Any]) -> set[int]:
     """The ids of these sources, and of all that they are worked out from."""
     pending, found = list(sources), set()
@@ -188,7 +185,7 @@ class Changed:
         if not keys:
             return None
         shared = Source("{0}({1}, {2})", Shared, items(keys), items(streams))
-        return Sharing(shared, items([*map(self._contents_of, watched)]), not addresses)
+        return Sharing(shared, items([*map(self._reading, watched)]), not addresses)
 
     def _watched(self) -> list[_Place]:
         t, found = self.t, dict[tuple[int, Any], _Place]()
@@ -220,14 +217,14 @@ class Changed:
         tests = [guard.test for guard in t.guards if not _holds_for_any_number(guard.test)]
         return _reached([*tests, addresses, *symbols, *for_effects])
 
-    def _contents_of(self, place: _Place) -> Source:
+    def _reading(self, place: _Place) -> Source:
         owner, part, base = self.replay.build(place.owner), place.part, kinds.container_base(place.owner)
         if place.slot is not None:
             return Source("{0}({1}, {2})", slot_contents, place.slot, owner)
         if part is CONTENTS:
-            return Source("{0}({1})", _contents if base else cell_contents, owner)
+            return Source("{0}({1})", contents_of if base else cell_contents, owner)
         if part is LENGTH or part is EMPTINESS:
             return Source("{0}({1})" if part is LENGTH else "{0}({1}) == 0", base.__len__, owner)
         if type(part) is int:
-            return Source("{0}({1}, {2})", _element, owner, part)
+            return Source("{0}({1}, {2})", element_of, owner, part)
         return Source("dict.get({0}, {1}, {2})", owner, self.replay.build(*part), MISSING)

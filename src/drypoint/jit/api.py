@@ -142,6 +142,9 @@ def reset() -> None:
 def explain(compiled: Callable[..., Any]) -> "Report":
     """A report on the calls so far of what `compile` returned."""
     from drypoint.jit.report import report
+
+    if "start" in _noticed:
+        return report("Drypoint cannot start here", [])
     from drypoint.jit.wrappers import dispatchers, original
 
     if _turned_off() and original(compiled) is compiled:

@@ -26,6 +26,7 @@ from drypoint.capture.python.hooks import active
 from drypoint.capture.python.instrument import MARK
 from drypoint.capture.python.kinds import container_base, is_constant, mro
 from drypoint.capture.python.sources import MISSING, Guard, Source, distinct, items
+from drypoint.capture.python.streams import is_alone
 
 CONTENTS, LENGTH, EMPTINESS = object(), object(), object()  # parts of an object, beside attributes and `(key,)`s
 
@@ -99,6 +100,8 @@ class State:
         self._seen: set[tuple[int, Any]] = set()
         self._unread: set[tuple[int, Any]] = set()  # those among the seen that were overwritten first
         self._shadows: dict[int, Any] = {}
+        self._among_threads = not is_alone()  # so that a container may change while the call is recorded
+        self._first_seen: dict[int, Any] = {}
         self._parts: dict[tuple[int, Any], Any] = {}  # what cells, slots and lengths hold now
         self._scrambled: set[int] = set()  # containers in which an unread item may no longer be where it was
         self._edits: dict[int, list[Any]] = defaultdict(list)  # the effects on each list or deque
@@ -323,9 +326,27 @@ class State:
         """A built-in container that holds what `container` would hold by now."""
         return self._shadows.get(id(container), container)
 
+    def _as_found(self, container: Any) -> Any:
+        """A list or a deque from outside as the call first saw it, whatever other threads have done since."""
+        if not (self._among_threads and id(container) in self.known and issubclass(type(container), list | deque)):
+            return container
+        if id(container) not in self._first_seen:
+            self._first_seen[id(container)] = found = _copy(container)
+            self._shadows[id(container)] = _copy(found)
+        return self._first_seen[id(container)]
+
+    def _hold_entry(self, mapping: dict[Any, Any], key: Any, found: Any) -> None:
+        """The call sees the entry as its guard does, whatever other threads do before or after that first read."""
+        if self._among_threads and id(mapping) not in self._scrambled:
+            if found is MISSING:
+                self.shadow(mapping).pop(key, None)
+            else:
+                self.shadow(mapping)[key] = found
+
     def shadow(self, container: Any) -> Any:
+        found = self._as_found(container)
         if id(container) not in self._shadows:
-            self._shadows[id(container)] = _copy(container)
+            self._shadows[id(container)] = _copy(found)
         return self._shadows[id(container)]
 
     def changing(self, container: Any, scramble: bool = False) -> Any:
@@ -375,7 +396,7 @@ class State:
             else:
                 self._entry(mapping, key, operand)
         value = dict.get(self._shadows.get(number, mapping), key, MISSING)
-        return value if self.reads is None else self.note_read(value, _entry_of, mapping, key)
+        return value if self.reads is None else self.note_read(value, entry_of, mapping, key)
 
     def note_read(self, value: Any, reader: Callable[..., Any], *operands: Any) -> Any:
         """Gives `value`, which `reader(*operands)` would give by now."""
@@ -388,6 +409,7 @@ class State:
             return
         source, label = self.known[id(mapping)], self._namespaces.get(id(mapping), "{0}[{1}]")
         old = dict.get(mapping, key, MISSING)
+        self._hold_entry(mapping, key, old)
         if type(mapping) is not dict and type(mapping) is not OrderedDict:
             self._learn_item(
                 mapping, key, old, Source("dict.get({0}, {1}, {2})", source, operand, MISSING, label=label)
@@ -420,7 +442,9 @@ class State:
         base = container_base(container)
         if id(container) not in self.dirty:
             return 0
-        return len(self.now(container)) - base.__len__(container) if self._in_order(container) else None
+        if not self._in_order(container):
+            return None
+        return len(self.now(container)) - base.__len__(self._as_found(container))
 
     def _in_order(self, container: Any) -> bool:
         return id(container) not in self._scrambled and issubclass(type(container), list | deque)
@@ -436,12 +460,13 @@ class State:
         if id(container) in self.known and (id(container), CONTENTS) not in self._seen:
             if (added := self._added(container)) is not None:
                 if self.first(container, LENGTH):
-                    size = self.learn(base.__len__(container), self._size(container), True)
+                    size = self.learn(base.__len__(self._as_found(container)), self._size(container), True)
                     self._parts[id(container), LENGTH] = size
                 return self.note_read(self._parts[id(container), LENGTH], _length_less, container, added), added
         return base.__len__(self.open(container)), 0
 
     def is_empty(self, container: Any) -> bool:
+        self._as_found(container)
         empty = not container_base(container).__len__(self.now(container))
         if self.reads is not None and id(container) in self.known:
             self.note_read(empty, _is_empty, container)
@@ -458,31 +483,32 @@ class State:
     def element(self, sequence: Any, index: int) -> None:
         self._learn_element(sequence, index)
         if self.reads is not None and id(sequence) in self.known:
-            self.note_read(_element_of(self.now(sequence), index), _element_of, sequence, index)
+            self.note_read(element_of(self.now(sequence), index), element_of, sequence, index)
 
     def _learn_element(self, sequence: Any, index: int) -> None:
         base = container_base(sequence)
         if id(sequence) not in self.known or (id(sequence), CONTENTS) in self._seen:
             return
-        size, added = base.__len__(sequence), self._added(sequence)
+        found = self._as_found(sequence)
+        size, added = base.__len__(found), self._added(sequence)
         if added is None or not -size - added <= index < size:
             self.open(sequence)
         elif not -added <= index < 0 and self.first(sequence, index := index + added * (index < 0)):
             source = Source("{2}({0}, {1})", self.known[id(sequence)], index, base.__getitem__, label="{0}[{1}]")
-            self._learn_item(sequence, index % size, base.__getitem__(sequence, index), source)
+            self._learn_item(sequence, index % size, base.__getitem__(found, index), source)
 
     def open(self, container: Any) -> Any:
         """Learn all that a built-in container holds, and in which order. Gives `now(container)`, for good."""
         now = self._open(container)
         if self.reads is not None and id(container) in self.known:
-            self.note_read(_contents_of(now), _contents_of, container)
+            self.note_read(contents_of(now), contents_of, container)
         return now
 
     def _open(self, container: Any) -> Any:
         if not self.first(container, CONTENTS):
             return self.now(container)
         base, source = container_base(container), self.known[id(container)]
-        keys = list(base.__iter__(container))
+        keys = list(base.__iter__(self._as_found(container)))
         if type(container) is base:
             self.guard("len({0}) == {1}" if keys else "not {0}", source, len(keys), label="len({0}) == {1}")
         else:
@@ -499,7 +525,8 @@ class State:
             self.learn(key, place := Source("{0}[{1}]", listed, position))
             if issubclass(base, dict) and self.first(container, (key,)):
                 entry = Source("dict.get({0}, {1})", source, place, label="{0}[{1}]")
-                self._learn_item(container, key, dict.get(container, key), entry)
+                self._hold_entry(container, key, old := dict.get(container, key))
+                self._learn_item(container, key, old, entry)
         # A copy of a set may be in another order, so a set has a shadow only once it is changed.
         return self.now(container) if base in (set, frozenset) else self.shadow(container)
 
@@ -556,11 +583,11 @@ def _is_plain_tuple(cls: type) -> bool:
     return cls is tuple or (hasattr(cls, "_fields") and kinds.is_mutable_class(cls) and not cls.__dictoffset__)
 
 
-def _entry_of(mapping: dict[Any, Any], key: Any) -> Any:
+def entry_of(mapping: dict[Any, Any], key: Any) -> Any:
     return dict.get(mapping, key, MISSING)
 
 
-def _element_of(sequence: Any, index: int) -> Any:
+def element_of(sequence: Any, index: int) -> Any:
     base = container_base(sequence)
     size = base.__len__(sequence)
     return base.__getitem__(sequence, index) if -size <= index < size else MISSING
@@ -574,7 +601,7 @@ def _is_empty(container: Any) -> bool:
     return not _length_less(container, 0)
 
 
-def _contents_of(container: Any) -> tuple[Any, ...]:
+def contents_of(container: Any) -> tuple[Any, ...]:
     base = container_base(container)
     return tuple(base.items(container) if issubclass(base, dict) else base.__iter__(container))
 
@@ -582,6 +609,6 @@ def _contents_of(container: Any) -> tuple[Any, ...]:
 def _copy(container: Any) -> Any:
     base = container_base(container)
     if issubclass(base, dict):
-        pairs = [(key, dict.get(container, key)) for key in base.__iter__(container)]
+        pairs = [(key, dict.get(container, key)) for key in list(base.__iter__(container))]
         return defaultdict(container.default_factory, pairs) if isinstance(container, defaultdict) else base(pairs)
     return deque(deque.__iter__(container), container.maxlen) if base is deque else base(base.__iter__(container))
