@@ -187,20 +187,6 @@ def test_state_that_changes_shape_is_an_error():
         drypoint.export(Rebinding(lambda state, x: torch.cat([state, x]), torch.zeros(1, 4)), *rows(2))
 
 
-def test_a_counter_in_python_is_fixed_with_a_warning():
-    class Counting(nn.Module):
-        calls = 0
-
-        def forward(self, x):
-            self.calls += 1
-            return x * self.calls
-
-    model = Counting()
-    with pytest.warns(UserWarning, match="calls"):
-        drypoint.export(model, *rows(2))
-    assert model.calls == 0
-
-
 def test_random_numbers_follow_torchs_generator():
     model, (x,) = nn.Sequential(nn.Dropout(0.5), nn.Linear(4, 4)), rows(8)[0]
     results = []

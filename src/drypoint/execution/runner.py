@@ -1,5 +1,6 @@
 """Run a graph that has no Python to fall back on."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +9,10 @@ import torch
 from drypoint.capture import journal, opaque, torch_internals
 from drypoint.capture.custom_calls import has_custom_calls
 from drypoint.capture.interpreter import run_graph
+from drypoint.execution.lacks import is_lack
 from drypoint.execution.native import Failure, Native
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph
-from drypoint.runtime import elf
 
 
 class Runner:
@@ -20,6 +21,7 @@ class Runner:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.native = graph, Native(graph)
         self.native_runs = 0
+        self._is_unavailable = False  # whether native code could not be built or loaded
         self._is_custom = has_custom_calls(graph.nodes) or any(port.value.dtype is DType.obj for port in graph.inputs)
 
     def __call__(self, inputs: Sequence[Any], sizes: dict[str, int]) -> list[Any]:
@@ -33,13 +35,11 @@ class Runner:
 
     def _run(self, inputs: Sequence[Any], sizes: dict[str, int]) -> list[Any]:
         tracked = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        if not (tracked or torch_internals.modes()[-1]) and all(x.is_cpu for x in inputs):
+        if not (tracked or self._is_unavailable or torch_internals.modes()[-1]) and all(x.is_cpu for x in inputs):
             try:
                 outputs = self.native.run_on(inputs, dict(sizes))
                 self.native_runs += 1
                 return outputs
-            except elf.LoadError:
-                pass
             except Failure as failure:
                 if failure.check and not failure.check.error:  # a lowering gives way to torch's own operator
                     return self.interpret(inputs, sizes)
@@ -51,6 +51,12 @@ class Runner:
                     with torch.no_grad():
                         run_graph(self.graph, inputs, dict(sizes))
                 raise (failure.error or RuntimeError(str(failure))) from None
+            except Exception as error:
+                if self.native.is_built or not is_lack(error):
+                    raise
+                self._is_unavailable = True
+                cause = f"the program runs on torch's kernels, because its native code cannot be used here: {error}"
+                warnings.warn(f"drypoint: {cause}", RuntimeWarning, stacklevel=2)
         return self.interpret(inputs, sizes)
 
     def interpret(self, inputs: Sequence[Any], sizes: dict[str, int]) -> list[Any]:

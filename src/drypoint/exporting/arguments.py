@@ -1,12 +1,14 @@
 """The arguments of the call to export: their names, their structure and their leaves."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from drypoint._errors import InputError
 from drypoint.capture import opaque, subclasses
+from drypoint.capture.python import kinds
 from drypoint.ir import trees
 
 
@@ -55,3 +57,29 @@ class Arguments:
         given, named = self.tree.children
         self.by_name = dict(zip((*positional[: len(args)], *kwargs), given.children + named.children))
         self.paths = [path for name, tree in self.by_name.items() for path in tree.paths(name)]
+
+    def changed(self, arguments: Sequence[Any], leaves: Sequence[Any], returned: Collection[int]) -> Iterator[str]:
+        """The paths at which `arguments`, which were made of `leaves`, have changed since.
+
+        An object whose id is in `returned` may change, and a dict may lose entries.
+        """
+        old = dict(zip(self.paths, leaves))
+
+        def visit(tree: trees.Tree, now: Any, path: str) -> Iterator[str]:
+            if tree.kind == "leaf":
+                if now is not old[path] and not (kinds.is_constant(old[path]) and kinds.same(now, old[path])):
+                    yield path
+            elif type(now) is dict and now.keys() < {*tree.keys} and id(now) not in returned:
+                for child, key, step in zip(tree.children, tree.keys, tree.steps):
+                    yield from visit(child, now[key], path + step) if key in now else ()
+            elif id(now) not in returned and not tree.is_wrapper:
+                try:
+                    parts = tree.parts(now, path)
+                except InputError:
+                    yield path
+                    return
+                for child, part, step in zip(tree.children, parts, tree.steps):
+                    yield from visit(child, part, path + step)
+
+        for (name, tree), argument in zip(self.by_name.items(), arguments):
+            yield from visit(tree, argument, name)

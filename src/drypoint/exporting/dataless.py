@@ -84,7 +84,19 @@ class DatalessTracer(TorchTracer):
         return False
 
     def variable(self, number: int | float, source: Any) -> Any:
-        self.refuse("drawing from Python's own random generator")
+        self._refuse_noise("Python's")
+
+    def native(self, function: Any) -> Any:
+        name = getattr(function, "__qualname__", "")
+        if (
+            name.startswith(("RandomState.", "Generator.")) and type(function) not in kinds.C_CALLABLES
+        ):  # as torch's are
+            self._refuse_noise("NumPy's")
+        return super().native(function)
+
+    def _refuse_noise(self, whose: str) -> NoReturn:
+        hint = "draw with torch, as in torch.randn(...), or pass the numbers in as an argument."
+        self.stop("changing-state", f"this uses {whose} random generator, which a program does not have", hint)
 
     def _switch(self, on: bool) -> None:
         """Watching slows all Python, so with no guards to miss, frames are watched only where C may call back."""

@@ -39,7 +39,7 @@ def copied_nodes(nodes: Iterable[Node], new: dict[Value, Value]) -> list[Node]:
     for node in nodes:
         attrs = dict(node.attrs)
         if node.op in CONTROL_FLOW:
-            attrs = {name: copied(inner, Graph) for name, inner in attrs.items()}
+            attrs = {name: copied(attr, Graph) if isinstance(attr, Graph) else attr for name, attr in attrs.items()}
         copies.append(Node(node.op, [new.get(value, value) for value in node.inputs], attrs, node.location))
         for old, value in zip(node.outputs, copies[-1].outputs):
             new[old], value.name = value, old.name

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -16,12 +16,12 @@ from drypoint.capture.recipes import Recipe, attributes
 from drypoint.capture.tensors import Recorded, Window
 from drypoint.capture.torch_calls import flatten
 from drypoint.exporting.decompositions import LEAF_MODULE
-from drypoint.exporting.paths import Plan
+from drypoint.exporting.paths import Plan, Recording
 from drypoint.exporting.session import Export
 from drypoint.exporting.tracer import ExportTracer
 from drypoint.ir import control, edit
 from drypoint.ir.dtypes import DType
-from drypoint.ir.graph import Graph, Output, TensorType, Value, add_node
+from drypoint.ir.graph import Graph, Node, Output, TensorType, Value, add_node, building, cursor
 from drypoint.ir.strides import dense
 
 RULES: dict[int, tuple[Any, Callable[..., Any]]] = {}  # by the id of the target, which is kept beside its rule
@@ -55,6 +55,15 @@ class _Tracer(ExportTracer):
         self.recorder.intercept = self._intercept
         self._unknown: dict[Value, str] = {}  # the operator that each such value goes back to
         self._ruling: set[int] = set()  # a rule may call what it is the rule of
+        self._spare: set[Node] = set()  # those of leaves, which stay beside them only to compute the state they keep
+
+    def record(self) -> Recording:
+        recording = super().record()
+        recording.nodes = self._without_spare(recording.nodes, recording.results.values())
+        return recording
+
+    def _without_spare(self, nodes: list[Node], results: Iterable[Value]) -> list[Node]:
+        return edit.needed_for(nodes, results, lambda node: node not in self._spare)
 
     def _rule(self, *targets: Any) -> Callable[..., Any] | None:
         rules = (RULES[id(target)][1] for target in targets if id(target) in RULES)
@@ -76,7 +85,12 @@ class _Tracer(ExportTracer):
         changed = found.changed if body else {}
         values += [new for _, new in changed.values()]
         if body:
-            body.outputs += map(Output, values)
+            nodes, copies = body.nodes, dict[Value, Value]()
+            with building(Graph(body.name)) as body:
+                edit.copy_nodes(self._without_spare(nodes, values), copies)
+            body.outputs = [Output(copies.get(value, value)) for value in values]
+            cursor.graph.nodes += nodes
+            self._spare.update(nodes)
             operands = list(dict.fromkeys([*operands, *edit.captured(edit.prune(body))]))
             edit.close(body, operands)
         results = iter(_opaque(target, operands, [value.type for value in values], body))

@@ -39,7 +39,8 @@ class Plan(NamedTuple):
 class Fork(NamedTuple):
     """A branch on a `condition` on sizes, or else on a value. `facts` and `values` are as they were before it.
 
-    It is `faithful` if it is about the inputs' sizes, and those are the example's.
+    It is `faithful` if it is about the inputs' sizes, and those are the example's. One that is `on_phase` asks
+    what earlier calls have left, and each of its sides may have the full number of paths.
     """
 
     answer: bool
@@ -48,6 +49,7 @@ class Fork(NamedTuple):
     faithful: bool = False
     facts: tuple[Condition, ...] = ()
     values: dict[str, int] = {}  # noqa: RUF012
+    on_phase: bool = False
 
 
 class Failure(NamedTuple):
@@ -118,7 +120,11 @@ class Explorer:
         if fork.condition:
             values = satisfying([*fork.facts, fork.condition.taken(not fork.answer)], fork.values)
         answers = (*(each.answer for each in before), not fork.answer)
-        return None if values is None else self._explore(Plan(answers, values))
+        if not fork.on_phase:
+            return None if values is None else self._explore(Plan(answers, values))
+        count, self.count = self.count, 0
+        outcome, self.count = self._explore(Plan(answers, fork.values)), count
+        return outcome
 
     def _exclude(self, fork: Fork, other: Failure) -> NoReturn:
         """Restrict the inputs' sizes to the example's side. That two dims are one is no shortfall."""

@@ -5,22 +5,22 @@ from __future__ import annotations
 import copy
 import dataclasses
 import enum
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from drypoint._errors import CaptureError
-from drypoint.capture import opaque, torch_internals
+from drypoint.capture import opaque
 from drypoint.capture.dtypes import FROM_TORCH
 from drypoint.capture.recording import Refused, attempt
 from drypoint.capture.tensors import GENERATOR_STATE, Unsupported
 from drypoint.exporting.arguments import Arguments
 from drypoint.exporting.assembly import assemble
 from drypoint.exporting.catalogue import OBJECT, Catalogue, Entry
-from drypoint.exporting.changes import STEADY, Later
 from drypoint.exporting.dims import Dim, read_dynamic_shapes
 from drypoint.exporting.findings import Findings
+from drypoint.exporting.memory import Memory
 from drypoint.exporting.paths import Explorer, Fork, Outcome, Plan, Recording, Restart
 from drypoint.exporting.program import ExportedProgram
 from drypoint.exporting.sizing import PathSymbols
@@ -51,8 +51,7 @@ from drypoint.ir.signature import (
 class Export:
     """`given` are the leaves of the arguments as the code gets them, and `shapes` their declared sizes.
 
-    `tensors` has the position of each tensor among them, by its id. If the first call creates state, the flag `started`
-    tells it from the others, `grown` says where, and `later` how those find the objects.
+    `tensors` has the position of each tensor among them, by its id. `memory` has what is kept from call to call.
     """
 
     tracer_class = ExportTracer
@@ -77,14 +76,11 @@ class Export:
         self.preserved = {id(self._submodule(path)): path for path in kept}
         self.device: torch.device | None = None
         self.autograd = self.trains = False
-        self.started: Any = None
-        self.grown: dict[Hashable, str] = {}
-        self.later: dict[Hashable, Later] = {}
-        self.unsettled: set[Hashable] = set()  # what a first call creates on a path that does not create the rest
+        self.memory = Memory(self.catalogue)
         self.warnings: dict[str, None] = {}
         self._ports: dict[tuple[int, TensorType], Value] = {}
         self._sizes: dict[str, sizes.Size] = {}  # what each declared symbol has become
-        self._starts: dict[int, torch.Tensor] = {}
+        self._restrictions: Any = None  # of the sizes, as they were when the memory found its phases
 
     def _declare(self, axes: list[Any], leaf: Any, path: str) -> sizes.Shape:
         if type(leaf) is int:
@@ -117,23 +113,15 @@ class Export:
         type = TensorType(FROM_TORCH[self.given[at].dtype], shape)
         return self._ports.setdefault((at, type), Value(type, None, self.input_names[at]))
 
-    def set_first_call(self, grown: dict[Hashable, str], later: dict[Hashable, Later]) -> None:
-        self.grown, self.later = grown, later
-        if self.started is None:
-            self.started = torch_internals.without_mode(torch.zeros, (), dtype=torch.bool, device="cpu")
-            self.catalogue.entry(self.started, "started")
-
-    def start_as(self, state: torch.Tensor, content: torch.Tensor) -> bool:
-        """Whether created state holds `content` before the first call. The first path to ask decides."""
-        if id(state) not in self._starts:
-            self._starts[id(state)] = state.copy_(content)
-        return torch.equal(state, content)
-
     def record(self, plan: Plan) -> tuple[list[Fork], Outcome]:
+        restrictions = self.findings.knowledge.definitions.copy(), self.findings.lessons, len(self.findings.assumed)
+        if restrictions != self._restrictions:
+            self._restrictions = restrictions
+            self.memory.forget_phases()
         tracer = self.tracer_class(self, plan)
         try:
             outcome = attempt(tracer, tracer.record)
-            if tracer.restarting:
+            if tracer.restarting or (isinstance(outcome, Refused) and self.memory.learns_from_failure(tracer)):
                 raise Restart
             self._sizes = tracer.symbols.declared
             return tracer.forks, tracer.failure(outcome) if isinstance(outcome, Refused) else outcome
@@ -148,7 +136,11 @@ class Export:
         self.findings.verify(self._sizes)
         graph = Graph(self.name, nodes=recording.nodes)
         graph.outputs = [Output(recording.results[at]) for at, arg in enumerate(recording.leaves) if arg.in_graph]
-        entries = self._state(graph, recording)
+        entries, needed = self._state(graph, recording)
+        if slots := self.memory.forgotten_among(needed):
+            self.memory.make_exact(slots)
+            return self.program()
+        self.memory.require_apart(needed)
         specs = {entry: entry.spec(entry.port.value in graph.mutations) for entry in entries if entry.port}
         if self.trains:  # the program takes their gradients itself
             specs = {entry: dataclasses.replace(spec, requires_grad=False) for entry, spec in specs.items()}
@@ -165,8 +157,11 @@ class Export:
         program.copy_changing_state()
         return program
 
-    def _state(self, graph: Graph, recording: Recording) -> list[Entry]:
-        """Give the graph its mutations. State that no module lists, and that no result depends on, is left out."""
+    def _state(self, graph: Graph, recording: Recording) -> tuple[list[Entry], set[Value]]:
+        """Give the graph its mutations. State that no module lists, and that no result depends on, is left out.
+
+        Gives the entries of the state, and the values that the graph needs.
+        """
         entries = [entry for entry in self.catalogue.entries.values() if entry.listed or entry.port]
         try:
             optional = {self.catalogue.port(entry).value for entry in entries if not entry.listed}
@@ -178,15 +173,11 @@ class Export:
         while True:
             graph.mutations = {port: value for port, value in written.items() if port not in optional}
             live = needed_for(graph.nodes, graph.results(), lambda node: node.ordered)
-            read = optional & {*graph.results(), *(value for node in live for value in node.inputs)}
+            needed = {*graph.results(), *graph.mutations, *(value for node in live for value in node.inputs)}
+            read = optional & needed
             optional -= read
             if read.isdisjoint(written):
-                break
-        for later in (self.later[where] for where in self.unsettled):
-            ports = [self.catalogue.entries[id(x)].port for x in later.leaves or () if isinstance(x, torch.Tensor)]
-            if not ports or any(port and port.value not in optional for port in ports):
-                raise CaptureError("changing-state", f"only some first calls create {later.label}", hint=STEADY)
-        return entries
+                return entries, needed
 
     def _argument(self, at: int, graph: Graph) -> Argument:
         shape = tuple(sizes.substitute(size, lambda symbol: self._sizes[symbol.name]) for size in self.shapes[at])

@@ -12,28 +12,30 @@ import torch
 from drypoint.capture import opaque, torch_internals
 from drypoint.capture.calls import Call
 from drypoint.capture.control_flow import taken_apart
-from drypoint.capture.inputs import Input, Inputs, apart, extent_of
+from drypoint.capture.inputs import Input, Inputs
 from drypoint.capture.interpreter import ancestors
 from drypoint.capture.numbers import Deferred, node_of
 from drypoint.capture.python import kinds
-from drypoint.capture.python.sources import MISSING, Source
+from drypoint.capture.python.sources import Source
 from drypoint.capture.recipes import Recipe
+from drypoint.capture.symbols import LIMIT
 from drypoint.capture.tensors import Cell, Recorded, Unsupported, Window, window_of
 from drypoint.capture.torch_internals import TensorBase
-from drypoint.exporting import allowed, changes, modules
-from drypoint.exporting.changes import Change
+from drypoint.exporting import allowed, modules, run_time
 from drypoint.exporting.dataless import DatalessTracer
 from drypoint.exporting.graphs import Meanings
+from drypoint.exporting.memory import STEADY
 from drypoint.exporting.paths import MAX_FORKS, Fork, Plan, Recording
 from drypoint.exporting.sizing import PathSymbols
-from drypoint.ir import control, edit
+from drypoint.ir import control, edit, sizes, trees
+from drypoint.ir import pointwise as pw
 from drypoint.ir import strides as layout
-from drypoint.ir.dtypes import DType
-from drypoint.ir.graph import Graph, Node, Value, building, cursor, scalar
+from drypoint.ir.graph import Graph, Location, Node, Value, building, cursor
 from drypoint.ir.signature import Argument, ConstantArgument, CustomObjArgument, ScalarArgument, TensorArgument
 
 if TYPE_CHECKING:
     from drypoint.exporting.session import Export
+    from drypoint.exporting.snapshots import Slot
 
 _BACKWARD = {id(torch.autograd.backward), id(torch.autograd.grad)}
 _HISTORY = _BACKWARD | {
@@ -52,6 +54,11 @@ class _Inputs(Inputs):
     """Every path uses the same value for an input."""
 
     tracer: ExportTracer
+
+    def lift(self, real: torch.Tensor) -> None:
+        if slot := self.tracer.unknown_tensors.get(id(real)):
+            self.tracer.export.memory.need(self.tracer, [slot])
+        super().lift(real)
 
     def layout(self, real: torch.Tensor, source: Source) -> Window:
         seen, tracer = window_of(real), self.tracer
@@ -80,12 +87,13 @@ class _Inputs(Inputs):
 
 class ExportTracer(DatalessTracer):
     symbols: PathSymbols
+    numbers: run_time.StateNumbers
 
     def __init__(self, export: Export, plan: Plan) -> None:
         super().__init__(Graph(export.name), export.findings.knowledge)
         self.export, self.plan, self.blank_device = export, plan, export.device
         self.symbols, self.inputs = PathSymbols(self, export.findings, plan), _Inputs(self)
-        self.numbers.symbols = self.symbols
+        self.numbers = run_time.StateNumbers(self)
         self.evaluator.symbols, self.evaluator.given = self.symbols.values, self.inputs.given
         self.inputs.follows_gradients = export.autograd
         self.forks: list[Fork] = []
@@ -97,9 +105,16 @@ class ExportTracer(DatalessTracer):
         self._answers: dict[int, bool] = {}
         self._numbers: dict[Any, int] = {}  # equal for values that are computed alike
         self._meaning = Meanings()
-        self._blind: set[Hashable] = set()  # places that were written before they were read
-        self._parts_set: dict[Hashable, tuple[Any, Any, Any]] = {}  # the owner, the key and the old value
-        self._presets: dict[Hashable, Any] = {}
+        # What the call does to Python's objects.
+        self.parts_set: dict[Hashable, tuple[Any, Any]] = {}  # the owner and the key of each field that was written
+        self.logs: dict[int, tuple[Any, tuple[Slot, ...]]] = {}  # dicts that got a key computed from those slots
+        self.lines: dict[Hashable, Location | None] = {}  # where each place, and each container, was last written
+        # What stands in for the state that earlier calls have left.
+        self.restored = False
+        self.replaced: dict[int, run_time.Forgotten] = {}
+        self.unknown_tensors: dict[int, Slot] = {}
+        self.rebuilt_arrays: set[int] = set()
+        self._in_sizes: list[Slot] = []  # carried numbers that have become sizes
 
     def start_again(self) -> NoReturn:
         self.restarting = self.refusal is None
@@ -148,6 +163,8 @@ class ExportTracer(DatalessTracer):
 
     def resolve(self, function: Any) -> Any:
         found = super().resolve(function)
+        if self.export.memory.forgotten and id(function) in run_time.GATHERING:
+            return functools.partial(run_time.GATHERING[id(function)], self, found)
         return functools.partial(self._with_autograd, function, found) if id(function) in _HISTORY else found
 
     def _with_autograd(self, function: Any, found: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -180,7 +197,7 @@ class ExportTracer(DatalessTracer):
 
     def number_in(self, tensor: torch.Tensor) -> Any:
         """A counter that a first call has just made is not folded, so that later calls can share its nodes."""
-        if self.export.started is not None and type(tensor) is Recorded and tensor.held.cell.epoch:
+        if self.export.memory.phases[1:] and type(tensor) is Recorded and tensor.held.cell.epoch:
             self.evaluator.take_as_varying(tensor.held.read())
         return super().number_in(tensor)
 
@@ -190,15 +207,19 @@ class ExportTracer(DatalessTracer):
     def _decide(self, condition: Value) -> bool:
         if self.evaluator.is_constant(condition):
             return super().decide(condition)
+        if (number := self.number_of(condition)) not in self._answers:
+            self._answers[number] = self.fork(condition, Fork(True, self.place(), values=dict(self.symbols.values)))
+        return self._answers[number]
+
+    def number_of(self, wanted: Value) -> int:
+        """A number that is equal for values that are computed alike."""
         numbers = self._numbers
-        for node in ancestors([condition], numbers):
+        for node in ancestors([wanted], numbers):
             operands = [numbers.setdefault(value, len(numbers)) for value in node.inputs]
             key = node if node.ordered and "body" not in node.attrs else (self._meaning(node), *operands)
             for position, value in enumerate(node.outputs):
                 numbers[value] = numbers.setdefault((key, position), len(numbers))
-        if (number := numbers.setdefault(condition, len(numbers))) not in self._answers:
-            self._answers[number] = self.fork(condition, Fork(True, self.place(), values=dict(self.symbols.values)))
-        return self._answers[number]
+        return numbers.setdefault(wanted, len(numbers))
 
     # Modules
 
@@ -220,79 +241,89 @@ class ExportTracer(DatalessTracer):
 
     # Python's objects
 
+    def learn(self, value: Any, source: Source, vary: bool = False) -> Any:
+        if issubclass(type(value), TensorBase):
+            self.export.memory.routes.setdefault(id(value), []).append(source)
+        return self.replaced.get(id(found := super().learn(value, source, vary)), found)
+
     def overwrite(self, mapping: dict[Any, Any], key: Any) -> None:
-        if kinds.is_constant(key) and not self.has_read(mapping, key):
-            self._blind.add((id(mapping), key))
+        if id(mapping) in self.known and kinds.is_constant(key):
+            self.lines[id(mapping), (key,)] = self.place()
         super().overwrite(mapping, key)
 
+    def changing(self, container: Any, scramble: bool = False) -> Any:
+        self.lines[id(container)] = self.place()
+        return super().changing(container, scramble)
+
     def set_part(self, owner: Any, key: Any, value: Any) -> None:
-        where = Change(owner, key, True, None, None, False).where
-        if where not in self._parts_set:
-            self._parts_set[where] = owner, key, self.part(owner, key)
-            self._blind.update([] if self.first(owner, key) is False else [where])
+        if id(owner) in self.known:
+            self.parts_set[id(owner), key], self.lines[id(owner), (key,)] = (owner, key), self.place()
         super().set_part(owner, key, value)
 
-    def preset(self, change: Change, value: Any, source: Source) -> None:
-        """Let a place hold `value` from the start."""
-        self.register(change.owner, source)
-        self._presets[change.where] = value
-        if change.part:
-            super().set_part(change.owner, change.key, value)
-        elif change.key is None and isinstance(change.owner, list | collections.deque):
-            self.open(change.owner).clear()
-            self.changing(change.owner).extend(self.open(value))
-        else:
-            self.first(change.owner, (change.key,))
-            self.changing(change.owner)[change.key] = value
-            if value is MISSING:
-                del self.changing(change.owner)[change.key]
+    def set_item(self, value: Any, owner: Any, key: Any) -> Any:
+        """A log whose keys are a carried counter is left as it is, for as long as nothing reads it."""
+        slots = self.unwatched(self.numbers.slots_in, key) if type(key) in kinds.UNKNOWNS else []
+        if slots and type(owner) is dict and id(owner) in self.known and self.export.memory.exact.isdisjoint(slots):
+            self.logs[id(owner)] = owner, tuple(slots)
+            return None
+        return super().set_item(value, owner, key)
 
-    def _changes(self) -> list[Change]:
-        found = [
-            Change(owner, key, True, old, self.part(owner, key), True) for owner, key, old in self._parts_set.values()
-        ]
-        for owner in self.changed_containers():
-            now = self.now(owner)
-            if isinstance(owner, dict):
-                for key in dict.fromkeys([*now, *dict.keys(owner)]):
-                    old, new = (dict.get(each, key, MISSING) for each in (owner, now))
-                    found.append(Change(owner, key, False, old, new, self.has_read(owner, key)))
-            elif isinstance(owner, list | collections.deque):
-                found.append(Change(owner, None, False, list(owner), list(now), self.has_read(owner, None)))
-        found = [each._replace(old=self._presets.get(each.where, each.old)) for each in found]
-        return [
-            each._replace(read=each.read and each.where not in self._blind)
-            for each in found
-            if each.new is not each.old
-        ]
+    def iterator(self, iterator: Any) -> Any:
+        if id(iterator) in self.known and not self.overrides(iterator, "__next__"):
+            problem = f"{self.known[id(iterator)]} is a {type(iterator).__name__} that moves on from call to call"
+            self.stop("changing-state", problem, "count with an int, or pass its next item in as an argument.")
+        return super().iterator(iterator)
+
+    def name_of_item(self, mapping: dict[Any, Any], key: Any) -> str:
+        """What the user would call an entry of a known dict."""
+        return str(Source(self._namespaces.get(id(mapping), "{0}[{1}]"), self.known[id(mapping)], key))
+
+    # State that only stand-ins show
+
+    def unknown(self, slot: Slot, cls: type) -> Any:
+        """A tensor, a text or a number that the code may hand on, but not look at."""
+        if cls is not torch.Tensor:
+            return Deferred(cls, functools.partial(self.export.memory.need, self, [slot]), ())
+        self.register(tensor := self.really(torch.empty, 0), Source("{0!s}", str(slot)))
+        self.unknown_tensors[id(tensor)] = slot
+        return tensor
+
+    def size_of(self, value: Value, low: int = -LIMIT) -> sizes.Size:
+        self._in_sizes += self.numbers.slots_behind(value)
+        return super().size_of(value, low)
+
+    def fix_value(self, value: Value) -> torch.Tensor:
+        if (period := self.numbers.periods.get(value)) and cursor.graph is self.graph:  # a path for each value
+            taken = next((each for each in range(1, period) if self.decide(pw.eq(value, each))), 0)
+            return self.really(torch.tensor, taken)
+        if slots := self.numbers.slots_behind(value):
+            self.export.memory.need(self, slots)
+        return super().fix_value(value)
+
+    def needs_data(self, problem: str) -> NoReturn:
+        if self._in_sizes:
+            self.export.memory.need(self, self._in_sizes)
+        super().needs_data(problem)
 
     # The call
 
     def record(self) -> Recording:
         export = self.export
         self.symbols.start()
+        phase, self.restored = export.memory.begin(self), bool(export.memory.kept)
         leaves = [self._given(number) for number in range(len(export.given))]
         args, kwargs = export.arguments.tree.unflatten(leaves, wrap=self.subclasses.wrapped)
-        started = export.started is not None and self._is_started()
-        unknown = changes.transplant(self, export.later) if started else []
         self.learn(export.function, Source("function", export.label, label="{0!s}"))
         result = self.watched(lambda: self.callee(export.function)(*args, **kwargs))
-        for later in unknown:
-            if not later.change.part and self.has_read(*later.change[:2]) and later.change.where not in self._blind:
-                self.stop(
-                    "changing-state", f"{later.label} is kept from call to call, in a varying size", changes.STEADY
-                )
+        if changed := [variable.name for variable, tokens in self.pending.items() if tokens]:
+            self.stop("changing-state", f"the context variable {changed[0]} stays changed", "reset it in the call.")
         recording = self._outputs(result)
-        self._note_changed_arguments((args, kwargs), leaves, result)
-        self._mutations(recording.results, started)
+        self._require_same_arguments([*args, *kwargs.values()], leaves, result)
+        self._changes_in_place(recording.results)
+        export.memory.end(self, phase, recording.results)
         if self.allowed_calls:
             allowed.fold(self.graph, self.allowed_calls, self.markers, recording.results.values())
         return recording
-
-    def _is_started(self) -> bool:
-        flag = self.export.started
-        self.register(flag, Source("started"))
-        return self.fork(self.value(flag), Fork(True, None, values=dict(self.symbols.values)))
 
     def _given(self, number: int) -> Any:
         export, leaf = self.export, self.export.given[number]
@@ -328,67 +359,22 @@ class ExportTracer(DatalessTracer):
                 raise Unsupported(f"returning a {type(leaf).__name__} that the call has made or changed")
         return Recording(self.graph.nodes, self.markers, tree, arguments, values, self.module_calls)
 
-    def _note_changed_arguments(self, given: tuple[Any, Any], leaves: list[Any], result: Any) -> None:
-        returned = set(map(id, taken_apart(self, result, unwrap=True)[0]))
-        old = iter(leaves)
-        for (name, tree), argument in zip(self.export.arguments.by_name.items(), (*given[0], *given[1].values())):
-            before, (after, now) = [next(old) for _ in range(tree.num_leaves)], taken_apart(self, argument, unwrap=True)
-            new = {id(leaf) for leaf in after if type(leaf) is Recorded} - returned
-            if new or (len(after) < len(before) and now != tree):
-                self.export.warnings.setdefault(
-                    f"the code changes what the argument {name} holds; the program will not"
-                )
+    def _require_same_arguments(self, given: list[Any], leaves: list[Any], result: Any) -> None:
+        """A program cannot change its caller's lists, dicts and objects. It can return changed copies of them."""
+        returned: set[int] = set()
 
-    def _mutations(self, results: dict[Hashable, Value], started: bool) -> None:
-        export, found = self.export, self._changes()
-        review = changes.review(self, found)
-        for name in review.counters:
-            export.warnings[f"the code changes {name}, but the program keeps the value that it has now"] = None
-        if review.grown and started:
-            self.stop("changing-state", next(iter(review.grown.values())), changes.STEADY)
-        if review.grown.keys() - export.grown.keys():
-            if export.grown.keys() - review.grown.keys():
-                self.stop("changing-state", "the first call creates other state on each path", changes.STEADY)
-            export.set_first_call(review.grown, changes.for_later_calls(self, found))
-            self.start_again()
-        news = {id(old): (old, new) for old, new, _ in review.rebound}
-        for old, _, place in review.rebound:
-            self.register(old, Source("{0!s}", place))
-            self.inputs.twin(old)
+        def is_leaf(part: Any) -> bool:
+            returned.add(id(part))
+            return isinstance(part, torch.Tensor) or type(part) in kinds.UNKNOWNS or id(part) in self.known
+
+        trees.flatten(result, is_leaf)
+        for path in self.export.arguments.changed(given, leaves, returned):
+            problem = f"the code changes {path}, and a program cannot change an object of its caller's"
+            self.stop("changing-state", problem, "return that object, or change its tensors in place.")
+
+    def _changes_in_place(self, results: dict[Hashable, Value]) -> None:
         for port, known in list(self.inputs.ports.items()):
-            final = self.value(news[id(known.real)][1] if id(known.real) in news else known.real)
-            if final is not known.value:
-                shape = tuple(map(self.symbols.special, port.shape))
-                if (final.dtype, final.shape) != (port.dtype, shape):
-                    self.stop("changing-state", f"{known.holder} goes from {port.type} to {final.type}", changes.STEADY)
+            if (final := self.value(known.real)) is not known.value:
+                if (final.dtype, final.shape) != (port.dtype, tuple(map(self.symbols.special, port.shape))):
+                    self.stop("changing-state", f"{known.holder} goes from {port.type} to {final.type}", STEADY)
                 results[port] = edit.retyped(final, port.shape)
-        self._require_apart(results)
-        if export.started is not None and not started:
-            self._end_first_call(results, found, review)
-
-    def _end_first_call(self, results: dict[Hashable, Value], found: list[Change], review: changes.Review) -> None:
-        """State that starts as a constant is given that content, so that the first call may be like the others."""
-        export, starts = self.export, {}
-        if review.grown.keys() != export.grown.keys():
-            export.unsettled.update(review.grown)
-            return
-        results[export.port(export.started, "", self.symbols)] = scalar(True, DType.bool)
-        for state, tensor in changes.created(self, found, export.later):
-            port = export.port(state, "", self.symbols)
-            results[port] = self.value(tensor)
-            origin = self.really(changes.constant_origin, results[port])
-            if origin and not state.is_meta and self.really(export.start_as, state, origin[1]):
-                starts[origin[0]] = port
-        edit.replace_uses(self.graph, starts)
-        results.update({key: starts.get(value, value) for key, value in results.items()})
-
-    def _require_apart(self, results: dict[Hashable, Value]) -> None:
-        ports = {
-            port: known.real
-            for port, known in self.inputs.ports.items()
-            if id(known.real) not in self.export.tensors and not self.ask(known.real, "is_meta")
-        }
-        if written := frozenset(number for number, port in enumerate(ports) if port in results):
-            spans = [*map(extent_of, ports.values())]
-            if not apart([x.data_ptr() for x in ports.values()], spans, written):
-                raise Unsupported("changing state that shares memory with other state")

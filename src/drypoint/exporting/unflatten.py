@@ -14,7 +14,7 @@ from torch import nn
 from drypoint._errors import InputError
 from drypoint.capture.dtypes import TO_TORCH
 from drypoint.exporting.boundaries import edge
-from drypoint.exporting.graphs import copied
+from drypoint.exporting.graphs import AsText, copied
 from drypoint.exporting.module import Holder, adopt, fetch, usable_state
 from drypoint.exporting.program import ExportedProgram
 from drypoint.exporting.running import Runner, random_state, set_random_state
@@ -50,7 +50,7 @@ def unflatten(program: ExportedProgram) -> nn.Module:
         root._child(entry.fqn.partition("@")[0].split("."))
     for spec in program.state_specs:
         root._place(spec, program.state(spec))
-    for call in _cut(program):
+    for call in _Calls(program.graph, program.interface).calls:
         module = root._child(call.path)
         vars(module).setdefault("_calls", []).append(call)
     for path, module in root.named_modules():
@@ -131,6 +131,10 @@ class _Call:
     stores: dict[InputSpec, Value] = field(default_factory=dict)
     overwritten: dict[Value, Value] = field(default_factory=dict)  # among the user's inputs
     changing: frozenset[InputSpec] = frozenset()
+    among: _Calls | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Calls.named, (self.among, self.fqn)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -213,6 +217,21 @@ class _Call:
                 self._find(root, spec).detach().copy_(known[value].detach())
 
 
+class _Calls:
+    """All the calls of one program. They are pickled as its graph, and cut out of that again."""
+
+    def __init__(self, graph: Graph, interface: Interface) -> None:
+        self.graph, self.interface, self.calls = graph, interface, _cut(graph, interface)
+        for call in self.calls:
+            call.among = self
+
+    def named(self, fqn: str) -> _Call:
+        return next(call for call in self.calls if call.fqn == fqn)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Calls, (AsText(self.graph), self.interface)
+
+
 def _checked(what: str, leaves: Sequence[Any], args: Sequence[Argument], values: Sequence[Value], found: Sizes) -> list:
     """The leaves that stand for `values`. A symbol that has no value yet takes it from them."""
     for leaf, arg in zip(leaves, args):
@@ -239,11 +258,11 @@ def _interface(call: ModuleCallSignature) -> Interface:
     return Interface(signature, CallSpec(call.in_spec, call.out_spec), tuple(call.forward_arg_names))
 
 
-def _cut(program: ExportedProgram) -> list[_Call]:
-    graph, specs = program.graph, {spec.arg.name: spec for spec in program.graph_signature.ports}
-    signatures = {entry.fqn: entry.signature for entry in program.module_call_graph if entry.signature}
+def _cut(graph: Graph, interface: Interface) -> list[_Call]:
+    specs = {spec.arg.name: spec for spec in interface.signature.ports}
+    signatures = {entry.fqn: entry.signature for entry in interface.module_calls if entry.signature}
     state = {p.value: specs[p.value.name] for p in graph.inputs if specs[p.value.name].kind is not InputKind.USER_INPUT}
-    root = _Call("", program.interface, [port.value for port in graph.inputs if port.value not in state])
+    root = _Call("", interface, [port.value for port in graph.inputs if port.value not in state])
     root.results = [port.value for port in graph.outputs]
     root.stores = {state[target]: value for target, value in graph.mutations.items() if target in state}
     root.overwritten = {target: value for target, value in graph.mutations.items() if target not in state}

@@ -8,11 +8,9 @@ import functools
 import os
 import sys
 import threading
-import traceback
 import warnings
 import weakref
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +25,8 @@ from drypoint.capture.python import bytecode
 from drypoint.capture.python.sources import Guard, items
 from drypoint.capture.recording import History, Options, Recording, Refusal, Refused, record
 from drypoint.capture.torch_calls import Diverged
-from drypoint.codegen import build_object, host_target
+from drypoint.codegen import host_target
+from drypoint.execution.lacks import is_lack
 from drypoint.execution.native import Failure
 from drypoint.ir import control
 from drypoint.jit.allowance import MAX_RECORDINGS, PATIENCE, Allowance
@@ -132,7 +131,7 @@ class Dispatcher:
 
     def _give_up(self, error: Exception) -> None:
         """Run eagerly from now on, if `error` shows that this system lacks something. Any other is raised."""
-        if not _is_lack(error):
+        if not is_lack(error):
             raise error
         is_library = not isinstance(error, elf.LoadError)
         cause = f"this torch or llvmlite lacks something that Drypoint uses ({error!r})" if is_library else str(error)
@@ -325,7 +324,7 @@ class Dispatcher:
                 if not refused.checked:
                     self._remember(modes, refused.guards, None)
                 raise
-            if _is_lack(refused.error):
+            if is_lack(refused.error):
                 self._give_up(refused.error)
                 return result
         elif advice(refusal.cause).category in _SETTING_UP and refusal[:3] not in self._excused:
@@ -387,7 +386,7 @@ class Dispatcher:
         try:
             variant.native.build(addresses)
         except Exception as error:
-            if _is_lack(error):
+            if is_lack(error):
                 self._give_up(error)
                 return False
             if self.options.fullgraph:
@@ -403,21 +402,6 @@ def _new_family(options: Options) -> Family:
     family: Family = Family(lambda name: Dispatcher(name, options, reference()))
     reference = weakref.ref(family)
     return family
-
-
-def _is_lack(error: Exception) -> bool:
-    """Whether it comes of a system, a torch or an llvmlite that is not as Drypoint expects."""
-    if isinstance(error, elf.LoadError):
-        return True
-    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if any(module.partition(".")[0] == "llvmlite" for module in modules):
-        return True
-    is_misuse = isinstance(error, AttributeError | ImportError | TypeError)
-    if is_misuse and modules[-1:] in ([torch_internals.__name__], [build_object.__module__]):
-        return True
-    owner = error.obj if isinstance(error, AttributeError) else None
-    is_namespace = isinstance(owner, ModuleType) and owner.__name__.partition(".")[0] in ("torch", "llvmlite")
-    return is_namespace and modules[-1].partition(".")[0] in ("drypoint", "torch")
 
 
 def _is_for_eager(failure: Failure) -> bool:
