@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from drypoint.capture import integer_equivalents
 from drypoint.capture.dtypes import FROM_TORCH, TO_TORCH
 from drypoint.ir import ops
 from drypoint.ir.dtypes import DType
@@ -19,7 +20,7 @@ from drypoint.ir.graph import OPS, Graph, Op, TensorType, building
 from drypoint.ir.pointwise import Pointwise
 
 Ints = tuple[int, ...]
-EQUIVALENTS: dict[Op, Callable[..., Any]] = {}
+EQUIVALENTS: dict[Op, Callable[..., Any]] = dict(integer_equivalents.EQUIVALENTS)
 _SCATTERED = {"add": "sum", "mul": "prod", "maximum": "amax", "minimum": "amin"}
 
 

@@ -117,6 +117,22 @@ class Reg(Operand):
         mask = ", ".join(f"i32 {lane}" for lane in lanes)
         return self.derive(f"shufflevector {self}, {other}, <{len(lanes)} x i32> <{mask}>", width=len(lanes))
 
+    def split(self, count: int) -> list[Reg]:
+        """Its lanes, in so many equal vectors."""
+        width = self.width // count
+        return [self.shuffle(self, range(first, first + width)) for first in range(0, self.width, width)]
+
+    def reinterpret(self, dtype: DType) -> Reg:
+        """The same bits, in as many lanes of `dtype` as they fill."""
+        width = self.width * self.dtype.itemsize // dtype.itemsize
+        return self.derive(f"bitcast {self} to {type_of(dtype, width)}", dtype, width)
+
+    def pinned(self) -> Reg:
+        """The same vector, computed by this point. LLVM would reorder a tile's integer sums, and spill them."""
+        if self.width * self.dtype.itemsize > 32 and "avx512f" not in self.k.target.features:
+            return self
+        return self.derive(f'call {self.type} asm sideeffect "", "=v,0"({self}) nounwind')
+
     def any(self) -> Reg:
         """Whether any lane of this mask is on."""
         return Reg(self.k, self.k.call("i1", f"llvm.vector.reduce.or.v{self.width}i1", self), DType.bool)
@@ -245,7 +261,11 @@ class Function:
         return Reg(self, str(index), DType.i64)
 
     def ramp(self, width: int, dtype: DType = DType.i64) -> Reg:
-        return Reg(self, f"<{', '.join(f'{type_of(dtype)} {lane}' for lane in range(width))}>", dtype, width)
+        return self.vector(range(width), dtype)
+
+    def vector(self, numbers: Sequence[Number], dtype: DType) -> Reg:
+        lanes = ", ".join(str(self.literal(number, dtype)) for number in numbers)
+        return Reg(self, f"<{lanes}>", dtype, len(numbers))
 
     def first_lanes(self, count: Index, width: int) -> Reg:
         if isinstance(count, int):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from drypoint.codegen.builder import Index, Pointer
 from drypoint.codegen.dots import dot_products
 from drypoint.codegen.halves import load_wide
+from drypoint.codegen.integer_tiles import Columns, Rows, multiply_integers
 from drypoint.codegen.kernel import KernelFunction
 from drypoint.codegen.loops import collapsed, map_results
 from drypoint.codegen.pack import Axes, pack_block, pack_strips
@@ -97,6 +98,11 @@ def _multiply(k: KernelFunction, a: _Side, b: _Side, tiling: Tiling, block: _Blo
     tiles = _tiles_of_strips if tiling.strips else _tiles
     if tiling.form in ("dot", "scaled"):
         _few_rows(k, a, b, block)
+    elif tiling.form == "integer":
+        runs = Axes(a.depth.shape[:-1], a.depth.strides[:-1])
+        rows = Rows(a.base, lambda i: a.free.offset(k, a.first + i), a.extent, a.free.size, runs)
+        columns = Columns(b.base + b.first * k.size(b.depth.size), b.extent, hint(b.free.size), hint(b.depth.size))
+        multiply_integers(k, rows, columns, tiling, *block)
     elif tiling.form == "direct":
         tiles(k, a, b, tiling, block)
     else:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from drypoint.codegen.builder import Index, Pointer, Reg
-from drypoint.codegen.halves import load_wide, multiply_add
+from drypoint.codegen.halves import load_wide
+from drypoint.codegen.products import multiply_add
 from drypoint.codegen.shuffles import sum_each
 from drypoint.ir.kernels import summed_in
 from drypoint.ir.plan import ALIGNMENT

@@ -3,7 +3,7 @@
 from drypoint.codegen.builder import Pointer, Reg
 from drypoint.ir.dtypes import HALVES, DType
 from drypoint.ir.kernels import PAIR
-from drypoint.ir.pointwise import absolute, fma, isnan, where
+from drypoint.ir.pointwise import absolute, isnan, where
 
 
 def _as_half(x: Reg) -> str:
@@ -28,25 +28,6 @@ def load_wide(address: Pointer, width: int = 1, mask: Reg | None = None, offsets
     """As `Pointer.load`, with half floats widened."""
     x = address.load(width, mask, offsets)
     return widen(x) if x.dtype in HALVES else x
-
-
-def multiply_add(x: Reg, y: Reg, total: Reg) -> Reg:
-    """`total + x * y`. Of pairs, each lane adds both its products."""
-    if x.dtype is not PAIR:
-        return fma(x, y, total)
-    if "avx512bf16" not in x.k.target.features:  # the same sums, spelled out
-        for a, b in zip(_unpair(x), _unpair(y)):
-            total = fma(a, b, total)
-        return total
-    halves = f"<{2 * x.width} x bfloat>"
-    operands = [f"{halves} {x.k.emit(f'bitcast {pair} to {halves}')}" for pair in (x, y)]
-    name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * x.width}"
-    return Reg(x.k, x.k.call(total.type, name, total, *operands), total.dtype, total.width)
-
-
-def _unpair(x: Reg) -> list[Reg]:
-    bits = Reg(x.k, x.text, DType.i32, x.width)
-    return [half.convert("bitcast", DType.f32) for half in (bits.shifted("shl", 16), bits & -0x10000)]
 
 
 def pair(low: Reg, high: Reg) -> Reg:

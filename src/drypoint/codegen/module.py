@@ -13,10 +13,23 @@ from drypoint.codegen.kernel import KernelFunction
 from drypoint.codegen.limits import emit_limits
 from drypoint.codegen.loops import emit_loop, emit_rows, emit_scan
 from drypoint.codegen.pack import emit_pack
+from drypoint.codegen.quantisers import emit_recode
 from drypoint.codegen.scalar import emit_pointwise
 from drypoint.codegen.sort import emit_sort
 from drypoint.codegen.summary import summarise
-from drypoint.ir.kernels import Attention, AttentionBackward, Contraction, Kernel, Loop, Pack, Rows, Scan, Sort, Target
+from drypoint.ir.kernels import (
+    Attention,
+    AttentionBackward,
+    Contraction,
+    Kernel,
+    Loop,
+    Pack,
+    Recode,
+    Rows,
+    Scan,
+    Sort,
+    Target,
+)
 from drypoint.ir.plan import Launch, kernel_name
 
 _EMITTERS: dict[type, Callable[[KernelFunction, Any], Launch]] = {
@@ -24,6 +37,7 @@ _EMITTERS: dict[type, Callable[[KernelFunction, Any], Launch]] = {
     Rows: emit_rows,
     Contraction: emit_contraction,
     Pack: emit_pack,
+    Recode: emit_recode,
     Attention: emit_attention,
     AttentionBackward: emit_attention_backward,
     Scan: emit_scan,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from drypoint.ir.integers import row_words
 from drypoint.ir.kernels import (
     PAIR,
     Attention,
@@ -11,10 +12,12 @@ from drypoint.ir.kernels import (
     Kernel,
     Loop,
     Pack,
+    Recode,
     Rows,
     Scan,
     Sort,
     Store,
+    Tiling,
     leaves,
 )
 from drypoint.ir.sizes import Shape, Size, product
@@ -25,6 +28,15 @@ _NAMED_OPS = 8
 
 def summarise(kernel: Kernel) -> tuple[str, Size, Size]:
     match kernel:
+        case Contraction(shape=shape, depth=(*runs, words), tiling=Tiling(form="integer", bits=bits, depth=run)):
+            batch, rows = shape[: kernel.batch], product(shape[kernel.batch : -1])
+            sizes = (*batch, rows, shape[-1], product(runs) * run)
+            operands = 4 * product((*batch, *runs)) * (shape[-1] * words + rows * row_words(bits, run))
+            text = f"matmul {_sizes(sizes)} (int{bits}){_formula(kernel.stores)}"
+            return text, 2 * product(sizes), operands + _bytes(shape, kernel.stores)
+        case Recode(shape=shape):
+            text = f"{kernel.op.replace('_', ' ')} {_sizes(shape)}{_formula(kernel.stores)}"
+            return text, 0, _bytes(shape, kernel.stores) + product(shape) * kernel.bits // 8
         case Contraction(shape=shape, depth=depth):
             sizes = (*shape[: kernel.batch], product(shape[kernel.batch : -1]), shape[-1], product(depth))
             sizes = (*sizes[:-1], 2 * sizes[-1]) if kernel.a.dtype is PAIR else sizes

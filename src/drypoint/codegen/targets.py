@@ -10,14 +10,18 @@ from drypoint.ir.kernels import Target
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512dq", "avx512bw", "avx512vl")
+_VNNI = (*_AVX512, "avx512vnni")
 
 # A tile needs rows * vectors accumulators, `vectors` registers for operands, and one for the broadcast. Best first.
 TARGETS = {
-    "avx512bf16": Target("avx512bf16", (*_AVX512, "avx512bf16"), 64, rows=6, vectors=4, depth=384, pairs=True),
-    "avx512": Target("avx512", _AVX512, 64, rows=6, vectors=4, depth=384),
-    "avx2": Target("avx2", _AVX2, 32, rows=6, vectors=2, depth=768),
-    "neon": Target("neon", ("neon",), 16, rows=6, vectors=4, depth=384),
-    "portable": Target("portable", (), 16, rows=4, vectors=2),
+    "avx512bf16": Target("avx512bf16", (*_VNNI, "avx512bf16"), 64, rows=6, vectors=4, depth=384, pairs=True),
+    "avx512vnni": Target("avx512vnni", _VNNI, 64, rows=6, vectors=4, depth=384),
+    "avx512": Target("avx512", _AVX512, 64, rows=6, vectors=4, depth=384, rows8=4),
+    "avxvnni": Target("avxvnni", (*_AVX2, "avxvnni"), 32, rows=6, vectors=2, depth=768),
+    "avx2": Target("avx2", _AVX2, 32, rows=6, vectors=2, depth=768, rows8=4),
+    "dotprod": Target("dotprod", ("neon", "dotprod"), 16, rows=6, vectors=4, depth=384, rows8=4, rows16=4),
+    "neon": Target("neon", ("neon",), 16, rows=6, vectors=4, depth=384, rows8=2, rows16=4),
+    "portable": Target("portable", (), 16, rows=4, vectors=2, rows8=2, rows16=2),
 }
 
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from drypoint.codegen.builder import Function, Index, Int, Module, Pointer, Reg
-from drypoint.codegen.halves import load_wide, multiply_add
+from drypoint.codegen.halves import load_wide
 from drypoint.codegen.kernel import KernelFunction
+from drypoint.codegen.products import multiply_add
 from drypoint.ir.dtypes import DType
 from drypoint.ir.kernels import summed_in
 from drypoint.ir.plan import ALIGNMENT

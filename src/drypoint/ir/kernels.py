@@ -9,13 +9,15 @@ from typing import Any, Literal, NamedTuple
 from drypoint.ir import strides as layout
 from drypoint.ir.dtypes import HALVES, DType, Number
 from drypoint.ir.graph import Location
+from drypoint.ir.integers import PANEL
 from drypoint.ir.sizes import Shape, Size, Symbol
 
 
 class Target(NamedTuple):
     """A kind of CPU. A matmul tile is `rows` by `vectors` registers of `vector_bytes`, and sums `depth` at a time.
 
-    With `pairs`, it multiplies bfloat16 two at a time. A kernel is cut up for `cores`, but runs on any number.
+    With `pairs`, it multiplies bfloat16 two at a time. A tile of 8-bit or 16-bit integers has `rows8` or `rows16` rows.
+    A kernel is cut up for `cores`, but runs on any number.
     """
 
     name: str
@@ -25,6 +27,8 @@ class Target(NamedTuple):
     vectors: int
     depth: int = 256
     pairs: bool = False
+    rows8: int = 6
+    rows16: int = 6
     cores: int = 4
 
     def lanes(self, dtype: DType) -> int:
@@ -32,6 +36,10 @@ class Target(NamedTuple):
 
     def panel(self, dtype: DType) -> int:
         return self.lanes(dtype) * self.vectors
+
+    def integer_tile(self, bits: int) -> tuple[int, int]:
+        """The rows and the columns of a tile, for weights of `bits`."""
+        return self.rows16 if bits == 16 else self.rows8, max(self.panel(DType.i32), PANEL)
 
 
 PAIR = DType.u32  # as an operand of a contraction: two bfloat16 that are neighbours along the depth
@@ -141,7 +149,7 @@ class Rows(NamedTuple):
     outer: tuple[int, ...]
 
 
-Form = Literal["direct", "swapped", "dot", "scaled", "winograd"]
+Form = Literal["direct", "swapped", "dot", "scaled", "winograd", "integer"]
 Packing = Literal["ahead", "inside", "never"]
 
 
@@ -153,6 +161,7 @@ class Tiling(NamedTuple):
     each task, or `never`. With `strips`, each task also copies the broadcast operand, which is not contiguous along
     the depth.
     `winograd` is `direct` for a 3 by 3 convolution, whose `rows` count squares of 2 by 2 results.
+    `integer` takes the operands of `integer_product`, with weights of `bits`, and `depth` is the length of a run.
     """
 
     form: Form
@@ -161,6 +170,7 @@ class Tiling(NamedTuple):
     depth: int
     packing: Packing
     strips: bool = False
+    bits: int = 0
 
 
 class Contraction(NamedTuple):
@@ -188,6 +198,22 @@ class Pack(NamedTuple):
     lanes: Shape
     depth: Shape
     stores: tuple[Store]
+
+
+class Recode(NamedTuple):
+    """An op of `ir.integers` that changes the format of each row of the store's value, along the last axis of `shape`.
+
+    The store's target has the start of each row. For weights, the last axes are columns, taps and depth, the target's
+    stride along the columns is that between panels, and a second store takes the scales.
+    """
+
+    op: Literal["quantise_rows", "quantise_weights", "dequantise_weights"]
+    shape: Shape
+    bits: int
+    run: int
+    stores: tuple[Store, ...]
+    panel: int = 1
+    depth: int = 0  # of the weights that `dequantise_weights` gives
 
 
 class Attention(NamedTuple):
@@ -267,7 +293,7 @@ class While(NamedTuple):
     counted: bool = False
 
 
-Kernel = Loop | Rows | Contraction | Pack | Attention | AttentionBackward | Scan | Sort
+Kernel = Loop | Rows | Contraction | Pack | Recode | Attention | AttentionBackward | Scan | Sort
 Task = Kernel | HostCall | Bind | Branch | While
 
 _LEAVES = frozenset({"load", "index"})

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from drypoint.ir import ops
+from drypoint.ir import integers, ops
 from drypoint.ir.edit import copy_nodes, prune
 from drypoint.ir.graph import Graph, Node, Value, add_node, building, cursor
 from drypoint.ir.pointwise import Pointwise
@@ -43,7 +43,7 @@ def narrow_rows(graph: Graph) -> Graph | None:
         for number, x in enumerate(node.inputs):
             need = parts[number] if parts else None
             wanted[x] = need if wanted.get(x, need) == need else None
-    if not any(node.op is ops.matmul for node in narrowed):
+    if not any(node.op in (ops.matmul, integers.integer_product) for node in narrowed):
         return None
     result = Graph(graph.name, graph.inputs, symbols=graph.symbols)
     new: dict[Value, Value] = {}
@@ -98,6 +98,10 @@ def _needs(node: Node, part: _Part) -> _Parts | None:
         return [part] * len(node.inputs)
     if op is ops.matmul and from_end == 2:
         return [part, None]
+    if op is integers.quantise_rows and from_end > 2:
+        return [part]
+    if op is integers.integer_product and from_end > 1:
+        return [part, part if part.axis < node.inputs[1].rank - 3 else None]
     if op is ops.attention and from_end == 2 and not node.attrs["causal"]:
         return [part, None, None, part][: len(node.inputs)]
     return None

@@ -34,7 +34,7 @@ from drypoint.ir.kernels import (
 from drypoint.ir.plan import Check
 from drypoint.ir.pointwise import Pointwise
 from drypoint.ir.sizes import Shape, Size, hint
-from drypoint.passes import attend, contract
+from drypoint.passes import attend, contract, quantised
 from drypoint.passes.branches import Fork
 from drypoint.passes.lazy import Lazy, Program, in_memory, index, size_of
 
@@ -395,6 +395,10 @@ def _conv_weight(
     s: _Scheduler, x: Lazy, gradient: Lazy, *, size: Shape, stride: Shape, dilation: Shape, groups: int
 ) -> Lazy:
     return contract.conv_weight(s, x, gradient, size, stride, dilation, groups)
+
+
+for _op, _schedule in quantised.RULES.items():
+    _rule(_op)(_schedule)
 
 
 @_rule(ops.attention)

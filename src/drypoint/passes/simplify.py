@@ -30,8 +30,9 @@ _ARITHMETIC: dict[Op, Callable[..., Number]] = {
 }
 
 
-def simplify(graph: Graph) -> Graph:
-    return prune(rewrite(graph, _RULES))
+def simplify(graph: Graph, keep: Callable[[Node], bool] = lambda call: False) -> Graph:
+    """A call is replaced by its body, unless `keep(call)`."""
+    return prune(rewrite(graph, _RULES, keep))
 
 
 def _rule(*targets: Op) -> Callable[[Rule], Rule]:

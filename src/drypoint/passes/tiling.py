@@ -200,3 +200,24 @@ def winograd_tiling(target: Target, squares: Size, filters: Size, channels: Size
     if isinstance(squares, int) and -(-squares // rows) * -(-filters // columns) < target.cores:
         rows, columns = _even(squares, _SQUARES // 2, target.rows), _even(filters, _FILTERS // 2, panel)
     return Tiling("winograd", rows, columns, chunk, "ahead") if chunk else None
+
+
+def integer_tiling(target: Target, bits: int, run: int, batch: Size, rows: Size, columns: int, depth: Size) -> Tiling:
+    """A task's rows of activations stay in L2 while its weights pass, a tile's width at a time."""
+    height, width = target.integer_tile(bits)
+    m, k = hint(rows) if isinstance(rows, int) else max(hint(rows), _LEAST_ROWS), hint(depth)
+    limit = min(max(_BLOCK_BYTES * 8 // (k * max(bits, 8)), _BROADCASTS // 2), _STREAMED_ROWS // 2)
+    tall = _even(m, limit, height) if isinstance(rows, int) else _round_up(limit, height)
+    wide = _even(columns, _VECTORS if k < _FAR or m < height else _VECTORS // 2, width)
+
+    def tasks() -> int:
+        return hint(batch) * -(-m // tall) * -(-columns // wide)
+
+    while tasks() < 4 * target.cores and min(tall, m) * wide * k > 2 * _TASK_WORK:
+        if wide > max(width, _VECTORS // 4):
+            wide = _even(columns, wide // 2, width)
+        elif min(tall, m) > 4 * height:
+            tall = _even(m, min(tall, m) // 2, height)
+        else:
+            break
+    return Tiling("integer", tall, _balanced(target, columns, wide, width, tasks()), run, "ahead", bits=bits)

@@ -19,6 +19,7 @@ _XGETBV = bytes.fromhex("31c9 0f01d0 c3")  # xor ecx, ecx; xgetbv; ret
 
 _EAX, _EBX, _ECX, _EDX = range(4)
 _YMM, _ZMM, _HAS_XGETBV = 0x06, 0xE6, 1 << 27
+_AT_HWCAP, _ASIMDDP = 16, 1 << 20  # how Linux tells of Arm's dot products
 
 # Leaf, subleaf, register and the state that must be saved: the bit of each feature.
 _FEATURES = {
@@ -28,6 +29,7 @@ _FEATURES = {
     (7, 0, _EBX, _YMM): {"avx2": 5},
     (7, 0, _EBX, _ZMM): {"avx512f": 16, "avx512dq": 17, "avx512cd": 28, "avx512bw": 30, "avx512vl": 31},
     (7, 0, _ECX, _ZMM): {"avx512vbmi": 1, "avx512vnni": 11},
+    (7, 1, _EAX, _YMM): {"avxvnni": 4},
     (7, 1, _EAX, _ZMM): {"avx512bf16": 5},
 }
 
@@ -36,7 +38,8 @@ _FEATURES = {
 def features() -> frozenset[str]:
     """The CPU is asked itself: under an emulator, /proc/cpuinfo describes the host."""
     if platform.machine() != "x86_64":
-        return frozenset({"neon"})
+        has_dot_products = ctypes.CDLL(None).getauxval(_AT_HWCAP) & _ASIMDDP
+        return frozenset({"neon", "dotprod"} if has_dot_products else {"neon"})
     memory = Memory(_CPUID + _XGETBV)
     instruction = ctypes.CFUNCTYPE(None, ctypes.c_uint32, ctypes.c_uint32, ctypes.c_void_p)(memory.address)
 
