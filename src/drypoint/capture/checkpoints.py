@@ -17,6 +17,7 @@ from drypoint.capture.tensors import Unsupported
 from drypoint.capture.torch_calls import drawing_from
 from drypoint.capture.torch_internals import TensorBase
 from drypoint.capture.torch_tracer import TorchTracer
+from drypoint.ir import control
 from drypoint.ir.graph import Value
 
 
@@ -39,6 +40,8 @@ class _Region:
         outer, late = t.tape.random_state, len(t.symbols.late)
         t.tape.random_state = t.proxy(self.random_state) if self.random_state else outer
         t.tape.callbacks += 1
+        if t.scope_graph is t.graph and not (t.exports or t.device):
+            control.fence()  # or the compiler would keep the region's first results, in place of making them again
         try:
             with self._noted(tensors):
                 t.watched(self._run)

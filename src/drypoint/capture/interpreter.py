@@ -57,6 +57,8 @@ def run_node(node: Node, operands: list[Any], symbols: dict[str, int]) -> Sequen
         if attrs["message"] != control.TIES and not operands[0]:
             raise CheckFailed(node)
         return ()
+    if op is control.fence:
+        return ()
     if op is control.bind:
         (symbol,), number = sizes.symbols(attrs["size"]), int(operands[0])
         if number < symbol.low or (symbol.high is not None and number > symbol.high):

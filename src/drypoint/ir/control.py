@@ -61,6 +61,12 @@ def bind(value: Type, *, size: Sym) -> list[Type]:
     return []
 
 
+@ordered_op(lambda attrs: True)
+def fence() -> list[Type]:
+    """No work moves across it, and none after it is merged with equal work before it. That can save memory."""
+    return []
+
+
 @ordered_op(lambda attrs: "body" not in attrs or _has_ordered_node(attrs))
 def call(
     *operands: Type,

@@ -72,6 +72,7 @@ class Buffer:
     constant: bool = False
     data: bytes = b""
     pinned: bool = False
+    fences: int = 0  # how many of the graph's fences come before the step that fills it
     locations: tuple[Location, ...] = ()  # of the nodes whose arithmetic fills it
 
 

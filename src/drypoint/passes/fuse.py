@@ -61,11 +61,14 @@ class _Fuser:
         self.readers: dict[Buffer, list[_Group]] = {}  # since the last write
         self.fallible: list[_Group] = []
         self.clock = count()
-        self.barrier = -1  # nothing moves past a step that may bind a symbol
+        self.barrier = -1  # nothing moves past a fence, or a step that may bind a symbol
+        self.fences = 0
         self.state = {buffer for step in steps for buffer in written(step) if buffer.role == "input"}
 
     def add(self, step: Task) -> None:
         buffers, targets = touched(step), written(step)
+        if (fences := max((buffer.fences for buffer in targets), default=0)) > self.fences:
+            self.fences, self.barrier = fences, next(self.clock)
         producers = _current(self.writer[buffer] for buffer in buffers if buffer in self.writer)
         needs = producers | _current(group for buffer in targets for group in self.readers.pop(buffer, ()))
         if not self.state.isdisjoint(targets):

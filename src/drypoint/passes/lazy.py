@@ -154,6 +154,7 @@ class Program:
     checks: list[Check] = field(default_factory=list)
     made: dict[object, Lazy] = field(default_factory=dict)  # copies and packings, so that none is made twice
     folded: dict[object, Lazy] = field(default_factory=dict)  # those that are constant, and so serve every branch
+    fences: int = 0  # that have been passed
     locations: tuple[Location, ...] = ()  # of the nodes that the next step computes
 
     def emit(self, step: Task) -> None:
@@ -165,7 +166,7 @@ class Program:
         """New memory, for a result computed from `sources`. With none, it is filled at each call."""
         size = layout.span(shape, strides)
         constant = isinstance(size, int) and bool(sources) and all(source.constant for source in sources)
-        return in_memory(Buffer("temp", dtype, size, constant), shape, strides)
+        return in_memory(Buffer("temp", dtype, size, constant, fences=self.fences), shape, strides)
 
     def assign(self, target: Lazy, value: Lazy) -> None:
         """Write `value` to `target`, in the order of the target's memory."""

@@ -29,6 +29,8 @@ def rewrite(graph: Graph, rules: Mapping[Op, Sequence[Rule]], keep: Callable[[No
             inputs = tuple([new.get(value, value) for value in node.inputs])
             # repr tells 0.0 from -0.0, and lets NaN equal itself.
             key = (node.op, inputs, *[repr(v) if type(v) is float else v for _, v in sorted(node.attrs.items())])
+            if node.op is control.fence:
+                seen.clear()
             if node.op is control.call and "body" in node.attrs and not keep(node):
                 body = node.attrs["body"]
                 new.update(zip([port.value for port in body.inputs], inputs))

@@ -105,8 +105,11 @@ class _Scheduler(Program):
             self.uses.update(set(node.inputs))
             for value in set(node.inputs):
                 self.users[value].append(node)
-        for node in graph.nodes:
+        for position, node in enumerate(graph.nodes):
             self.node = node
+            if node.op is control.fence:
+                self.fence(values, [*(x for later in graph.nodes[position:] for x in later.inputs), *graph.results()])
+                continue
             pending = [location for value in node.inputs for location in self.pending.get(value, ())]
             self.locations = tuple(dict.fromkeys(filter(None, [node.location, *pending])))[:_MAX_LOCATIONS]
             rule = _pointwise if isinstance(node.op, Pointwise) else _RULES[node.op]
@@ -116,6 +119,14 @@ class _Scheduler(Program):
                 values[value] = self.keep(x) if shared or x.terms > _MAX_TERMS else x
                 self.pending[value] = () if values[value].free else self.locations
         return values
+
+    def fence(self, values: dict[Value, Lazy], needed: Sequence[Value]) -> None:
+        """Finish what is still lazy and `needed`, so that its operands can go. Later steps share no earlier copy."""
+        for value in dict.fromkeys(needed):
+            if value in values and not values[value].free:
+                self.locations = self.pending.pop(value, ())
+                values[value] = self.keep(values[value])
+        self.made, self.fences = {}, self.fences + 1
 
     def keep(self, x: Lazy) -> Lazy:
         """`x`, made free to use again. Floats that were widened stay narrow in memory."""
