@@ -74,3 +74,17 @@ def test_a_number_is_rounded_to_a_half_float_where_eager_rounds_it(wrap, dtype):
 def test_so_is_a_constant_or_a_tensor_without_axes():
     x = torch.tensor([0.7, 3.0], dtype=torch.bfloat16)
     assert_compiles(lambda x, y: [x % 0.7, x - 0.7, x % y, x - y], x, torch.tensor(0.7), tolerance=0)
+
+
+@like_eager(recordings=3)
+def test_an_integer_of_more_than_64_bits_is_no_operand(wrap):
+    fast = wrap(lambda x, n: x * 2**n)
+    for n in (2, 3, 4, 300):
+        yield outcome(fast, torch.ones(2), n)
+
+
+@like_eager
+def test_one_hot_rejects_a_class_that_is_out_of_range(wrap):
+    fast = wrap(lambda x: F.one_hot(x, 2))
+    for last in (1, 1, 2, -1):
+        yield outcome(fast, torch.tensor([0, last]))

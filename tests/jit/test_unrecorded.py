@@ -199,18 +199,59 @@ def test_export_refuses_an_operator_that_reads_what_the_call_sets(define):
         drypoint.export(forward, (torch.ones(2),))
 
 
+@pytest.mark.parametrize("change", ["argument", "result", "afterwards"])
 @like_eager(whole=False)
-def test_a_tensor_that_an_operator_keeps_shows_later_changes(wrap, define):
+def test_a_tensor_that_an_operator_keeps_shows_later_changes(wrap, define, change):
     kept = []
-    op = define(lambda x: kept.append(x) or x + 1)
+
+    def body(x):
+        y = x + 1
+        kept.append(y if change == "result" else x)
+        return y
 
     @wrap
     def step(x):
         z = op(y := x * 2)
-        return z + y.add_(1)
+        return y if change == "afterwards" else (y if change == "argument" else z).add_(1) * 2
 
+    op = define(body)
     for _ in range(3):
-        yield step(torch.ones(2)), kept[-1]
+        yield step(torch.ones(2)).add_(1), kept[-1]
+
+
+@like_eager
+def test_an_operator_runs_in_the_modes_around_it(wrap, define):
+    op = define(lambda x: x + torch.is_inference_mode_enabled() + 2 * torch.is_grad_enabled())
+    fast = wrap(lambda x: [mode()(lambda: op(x))() + 1 for mode in (torch.inference_mode, torch.enable_grad)])
+    with torch.no_grad():
+        yield [fast(torch.ones(2)) for _ in range(2)]
+
+
+@pytest.mark.parametrize("kernel", ["Function", "register_autograd"])
+@like_eager(recordings=2)
+def test_a_python_kernel_for_autograd_is_guarded(wrap, kernel):
+    state = {"k": 2.0}
+
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            with torch._C._AutoDispatchBelowAutograd():
+                return torch.ops.unrecorded.shift(x * state["k"])
+
+        backward = staticmethod(lambda ctx, grad: grad * state["k"])
+
+    with torch.library._scoped_library("unrecorded", "DEF") as library:
+        library.define("shift(Tensor x) -> Tensor")
+        library.impl("shift", lambda x: x + 1, "CPU")
+        torch.library.register_fake("unrecorded::shift", lambda x: torch.empty_like(x), lib=library)
+        if kernel == "Function":
+            library.impl("shift", Scaled.apply, "Autograd")
+        else:
+            torch.library.register_autograd("unrecorded::shift", Scaled.backward, lib=library)
+        fast = wrap(lambda x: torch.ops.unrecorded.shift(x) * 2)
+        for state["k"] in (2.0, 2.0, 5.0, 5.0):
+            y = fast(x := torch.ones(2, requires_grad=True))
+            yield y, torch.autograd.grad(y.sum(), x)
 
 
 @pytest.mark.parametrize("bound", [False, True])
@@ -292,6 +333,43 @@ def test_a_logger_answers_as_the_call_has_set_it(wrap):
         yield step(torch.ones(2))
 
 
+# NumPy
+
+
+@pytest.mark.parametrize("read", [torch.tensor, torch.from_numpy])
+@like_eager(whole=False)
+def test_a_numpy_view_shows_a_write_through_a_tensor(wrap, read):
+    array = np.zeros(3, np.float32)
+
+    @wrap
+    def step(target):
+        view = array[:2]
+        target.add_(1)
+        return read(view) * 2, target.zero_()
+
+    for target in revisiting(torch.zeros(3), torch.from_numpy(array)):
+        yield step(target)
+
+
+@like_eager
+def test_an_array_may_be_read_after_a_write_elsewhere(wrap):
+    weights = np.arange(3.0)
+    fast = wrap(lambda x: x.add_(1) * weights.sum())
+    for _ in range(3):
+        yield fast(torch.ones(2))
+
+
+def test_numpy_generators_that_share_their_state():
+    def scenario(wrap):
+        bits, fast = np.random.MT19937(0), wrap(lambda x, a, b: x * a.random() - b.random())
+        first = np.random.RandomState(bits)
+        for second in revisiting(np.random.default_rng(1), np.random.Generator(bits)):
+            yield fast(torch.ones(2), first, second)
+
+    (report,) = compare(scenario, whole=False)
+    assert report.compiled_calls and "share their bit generator" in str(report.graph_breaks)
+
+
 # Functions that a rule stands in for
 
 
@@ -328,6 +406,20 @@ def test_ids_of_new_objects_as_keys_within_the_call(wrap):
 
     for _ in range(3):
         yield step(torch.randn(2))
+
+
+@like_eager(recordings=1)
+def test_each_call_files_its_result_under_its_own_id(wrap):
+    registry = {}
+
+    @wrap
+    def step(x):
+        y = x * 2
+        registry[id(y)] = y
+        return y
+
+    results = [step(torch.randn(2)) for _ in range(4)]
+    yield len(registry), [registry[id(y)] is y for y in results]
 
 
 @pytest.mark.parametrize("address", [id, lambda y: id(y) + 1, lambda y: f"{id(y)}", lambda y: hash((y, 1)), repr, hash])

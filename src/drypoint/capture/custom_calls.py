@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from drypoint.capture import journal, opaque
+from drypoint.capture import journal, opaque, torch_internals
 from drypoint.capture.dtypes import TO_TORCH
 from drypoint.capture.journal import Entry
 from drypoint.capture.torch_calls import (
@@ -31,6 +31,13 @@ FLUSH = "drypoint.effects"
 MEASURED = "measured"
 NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}  # how a graph holds such a result
 AUTOCASTS = {"autocast_bfloat16": torch.bfloat16, "autocast_float16": torch.float16}
+# More such words, for the modes that the call has entered around an operator.
+INFERENCE, GRAD, BELOW_AUTOGRAD = "inference", "grad", "below_autograd"
+_MODES: dict[str, Any] = {
+    INFERENCE: torch.inference_mode,
+    GRAD: torch.enable_grad,
+    BELOW_AUTOGRAD: torch_internals.below_autograd,
+}
 
 
 def is_custom(attrs: Mapping[str, Any]) -> bool:
@@ -78,6 +85,8 @@ def perform(attrs: Mapping[str, Any], operands: Sequence[Any], values: dict[str,
             state = stack.enter_context(drawing_from(given[-1])) if arguments.seeded else []
             if dtype or torch.is_autocast_enabled("cpu"):
                 stack.enter_context(torch.autocast("cpu", dtype, enabled=bool(dtype)))
+            for word in _MODES.keys() & arguments.scalars.split():
+                stack.enter_context(_MODES[word]())
             if attrs.get("no_grad"):
                 stack.enter_context(torch.no_grad())
             result = _defined(target)(*args, **kwargs)

@@ -20,7 +20,7 @@ from drypoint.capture.python.reach import attributes_of
 from drypoint.capture.python.replay import Replay
 from drypoint.capture.python.sources import Source, items
 from drypoint.capture.tensor_reach import TensorReach
-from drypoint.capture.tensors import Recorded, Unsupported, is_wrapper
+from drypoint.capture.tensors import Cell, Recorded, Unsupported, is_wrapper
 from drypoint.capture.texts import Frozen
 from drypoint.ir import control
 from drypoint.ir import strides as layout
@@ -115,12 +115,15 @@ class Effects:
         self.flushed: list[Effect] = []
         self._changes: list[tuple[Any, ...]] = []  # the arguments of those that are made early
         self._drafted: dict[int, tuple[Any, list[Any]]] = {}  # by id: objects of the call's own, and what a draft holds
-        self._keeping = False  # whether the latest operator may keep its arguments
+        self._kept_inputs: list[tuple[Cell, int, str]] = []  # each with its epoch then, and how to describe it
 
-    def precede(self, call: Call, references: list[Any], irreversible: bool) -> None:
+    def precede(self, call: Call, references: list[Any], irreversible: bool) -> TensorReach:
         """Prepare for the operator of `call`, which takes these reference objects."""
         t, name = self.tracer, shown_name(str(call.op))
         reach = t.really(lambda: TensorReach(t, [*python_kernels.bodies(call.op, call.args, call.kwargs), *references]))
+        for cell, epoch, cause in self._kept_inputs:
+            if cell.epoch != epoch:  # which shows only once the call is over
+                raise Unsupported(f"changing {cause}")
         seen = [effect for effect in t.effects if reach.sees(effect)]
         can_flush = t.operators.journal is not None and cursor.graph is t.graph
         unmade = [effect for effect in seen if not world_rules.is_output(effect[0])]
@@ -133,18 +136,23 @@ class Effects:
             self.flush()
         t.really(self._require_apart, reach, name)
         t.final_checks[name] = functools.partial(_require_unread, reach, name)
-        self._keeping = reach.keeps_arguments
+        return reach
 
-    def follow(self, call: Call) -> None:
-        """The operator of `call` has its node. What it keeps is a copy, which a later change would not reach."""
+    def follow(self, call: Call, reach: TensorReach, results: list[Any]) -> None:
+        """The operator of `call` has its node. A tensor that its body holds on to is not the graph's, but a copy."""
+        shared = [*(call.operands if reach.keeps_arguments else ())]
+        shared += results if self.tracer.really(lambda: reach.shares_results) else ()
+        cause = f"a tensor that the body of {shown_name(str(call.op))} may have kept"
 
         def refuse() -> None:
-            raise Unsupported(f"changing a tensor that the body of {name} may have kept")
+            raise Unsupported(f"changing {cause}")
 
-        name, keeping, self._keeping = shown_name(str(call.op)), self._keeping, False
-        for tensor in call.operands if keeping else ():
-            if type(tensor) is Recorded and tensor.held.cell.outside is None:
-                tensor.held.cell.before_write.append(refuse)
+        for cell in [x.held.cell for x in shared if type(x) is Recorded]:
+            if cell.outside is not None:
+                self._kept_inputs.append((cell, cell.epoch, cause))
+            else:
+                cell.before_write.append(refuse)
+                cell.stays_inside = "" if self.tracer.exports else f"letting out {cause}"
 
     def _require_apart(self, reach: TensorReach, name: str) -> None:
         _require_unread(reach, name)

@@ -14,7 +14,18 @@ import torch
 
 from drypoint.capture import journal, opaque, probes, torch_internals
 from drypoint.capture.calls import Call
-from drypoint.capture.custom_calls import AUTOCASTS, MEASURED, NUMBERS, has_custom_calls, parts_of, perform, shown_name
+from drypoint.capture.custom_calls import (
+    AUTOCASTS,
+    BELOW_AUTOGRAD,
+    GRAD,
+    INFERENCE,
+    MEASURED,
+    NUMBERS,
+    has_custom_calls,
+    parts_of,
+    perform,
+    shown_name,
+)
 from drypoint.capture.custom_effects import Effects
 from drypoint.capture.interpreter import ancestors, run_node
 from drypoint.capture.numbers import node_of
@@ -61,6 +72,7 @@ class Operators:
         self.references: set[int] = set()  # the ids of those that the program has met
         self.made: dict[int, tuple[Any, Value]] = {}  # by id: what a fake kernel gave for an object, and its value
         self.autocast: torch.dtype | None = None  # as the program has it: inside the dispatcher it cannot be told
+        self.below_autograd = False  # whether the program is inside an operator's kernel for autograd
         self.floats: dict[float, Any] = {}  # stand-ins, by the numbers that pass through the dispatcher for them
         self.asked: Any = None  # the operator whose `numbers` are to be left here, and not given to the dispatcher
         self.numbers: list[Any] = []
@@ -171,14 +183,15 @@ class Operators:
         references = [x for x in call.operands if id(x) in self.references]
         if irreversible := bool(call.written or references or not torch_internals.schema(op).returns):
             t.differs_from_autograd = f"the call runs {shown_name(str(op))}, which cannot be repeated"
-        self.recorded, state = True, []
+        self.recorded, state, reach = True, [], None
         # A backward pass that runs after the call finds its effects made, and has torch's own generator.
         if cursor.graph is t.graph or t.recorder.borrowed is not None:
-            self.effects.precede(call, references, irreversible)
+            reach = self.effects.precede(call, references, irreversible)
             state = [t.inputs.generator(None)] if self._draws or _DRAWS in t.notes else []
             self._unseeded |= not state
         result, parts = self._add_node(call, state)
-        self.effects.follow(call)
+        if reach:
+            self.effects.follow(call, reach, parts)
         if asked:
             self.numbers = [part for part in parts if node_of(part)]
             parts = [node.kind(0) if (node := node_of(part)) else part for part in parts]
@@ -187,7 +200,7 @@ class Operators:
     def _add_node(self, call: Call, state: list[Recorded]) -> tuple[Any, list[Any]]:
         """Gives a result of the right form, and what to put in place of its parts."""
         t, inputs = self.tracer, [*call.values, *(x.held.read() for x in state)]
-        words = [word for word, dtype in AUTOCASTS.items() if dtype is self.autocast]
+        words = [word for word, dtype in AUTOCASTS.items() if dtype is self.autocast] + self._modes()
 
         def attrs(results: Sequence[Window | None]) -> dict[str, Any]:
             windows = [x.held.window for x in call.written] + [seen or _OBJECT for seen in results]
@@ -196,7 +209,7 @@ class Operators:
             types = enumerate(found["results"])
             return found | {"results": tuple(TensorType(DType.obj, ()) if n in objects else x for n, x in types)}
 
-        fake, checks = None if words and self.journal else self._fake(call.op), list[Node]()
+        fake, checks = None if self.autocast and self.journal else self._fake(call.op), list[Node]()
         if fake:
             result, late, checks = self._declared(call, fake)
             windows = [*map(self._window, parts_of(result, call.written))]
@@ -221,6 +234,13 @@ class Operators:
             t.recorder.write(tensor, value)
         values = node.outputs[len(call.written) :]
         return result, [*map(self._result, parts_of(result, call.written), windows, values)]
+
+    def _modes(self) -> list[str]:
+        """The words for those that the body is to run in."""
+        t = self.tracer
+        entered = {BELOW_AUTOGRAD: self.below_autograd, INFERENCE: t.inference and not t.exports}
+        entered[GRAD] = torch.is_grad_enabled() and not (t.differentiable or t.exports)
+        return [word for word, holds in entered.items() if holds]
 
     def _fake(self, op: Any) -> Any:
         fake = torch_internals.fake_kernel(op)

@@ -1,6 +1,6 @@
 """The rule for a call of a custom operator: what torch's dispatcher would not let the recording see."""
 
-import functools
+import contextlib
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -30,37 +30,73 @@ def _call_definition(t: TorchTracer, _: Any, definition: Any, /, *args: Any, **k
 
 
 def call_operator(t: TorchTracer, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if run := t.unwatched(torch_internals.python_composite, op):
-        return _call_composite(t, run, args, kwargs)
-    if (overload := t.unwatched(torch_internals.only_overload, op)) is None:
+    overload = t.unwatched(torch_internals.only_overload, op)
+    if entry := t.unwatched(torch_internals.python_entry, op):
+        return _through_python_kernel(t, entry, overload, args, kwargs)
+    if overload is None:
         return t.operate(op, *args, **kwargs)
     definition = t.unwatched(torch_internals.definition_of, overload)
-    if definition is not None:
-        t.pin(definition, str(overload))
-        t.get_attribute(definition, torch_internals.FAKE)  # so that a new one is noticed
-        backward, setup = (t.get_attribute(definition, name) for name in torch_internals.FORMULA)
-        if backward is not None and torch.is_grad_enabled() and t.operate(_any_tracked, args, kwargs):
-            return _Formula(t, overload, backward, setup).apply(args, kwargs)
-    return _through_dispatcher(t, overload, args, kwargs, definition is not None)
+    if definition is None:
+        return _through_dispatcher(t, overload, args, kwargs, False)
+    t.pin(definition, str(overload))
+    t.get_attribute(definition, torch_internals.FAKE)  # so that a new one is noticed
+    return _with_formula(t, overload, definition, args, kwargs)
 
 
-def _call_composite(t: TorchTracer, run: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A kernel in Python that only calls other operators is recorded like any other Python."""
+def _with_formula(t: TorchTracer, op: Any, formula: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    backward, setup = (t.get_attribute(formula, name) for name in torch_internals.FORMULA)
+    if backward is not None and torch.is_grad_enabled() and t.operate(_any_tracked, args, kwargs):
+        return _Formula(t, op, backward, setup).apply(args, kwargs)
+    return _through_dispatcher(t, op, args, kwargs, True)
 
-    def enter() -> Any:
-        return t.operate(functools.partial(stopped_at_kernel, run), *args, **kwargs)
 
-    if type(first := enter()) is not KernelCall:
-        return first
+def _through_python_kernel(t: TorchTracer, entry: Any, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A composite kernel, or one for autograd, is recorded like any other Python. `op` is None if it is not known."""
+    skips_autograd = t.operators.below_autograd or t.inference
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with torch_internals.below_autograd() if skips_autograd else contextlib.nullcontext():
+            if op is not None and (composite := torch_internals.composite_kernel(op)):
+                return stopped_at_kernel(composite, *args, **kwargs)
+            return stopped_at_kernel(entry, *args, **kwargs)
+
+    if type(kernel := _through_dispatcher(t, run, args, kwargs, False)) is not KernelCall:
+        return kernel
+    if formula := op and t.unwatched(torch_internals.registered_formula, kernel.function):
+        t.pin(formula, t.unwatched(str, op))
+        return _with_formula(t, op, formula, args, kwargs)
+    if any(issubclass(type(part), torch.autograd.function.FunctionCtx) for part in kernel.parts):
+        t.refuse("an operator whose kernel is a method written in C")
     # The dispatcher makes its lists anew. What it gives twice is bound to the kernel, or is one of its defaults.
-    for value, again in zip(first.parts, enter().parts):
+    for value, again in zip(kernel.parts, _through_dispatcher(t, run, args, kwargs, False).parts):
         if value is again and not (kinds.is_constant(value) or type(value) is Recorded or node_of(value)):
             t.pin(value)
 
     def given(value: Any) -> Any:
         return value if id(value) in t.known else t.released(value)
 
-    return t.call(first.function, *map(given, first.args), **{name: given(x) for name, x in first.kwargs.items()})
+    return t.call(kernel.function, *map(given, kernel.args), **{name: given(x) for name, x in kernel.kwargs.items()})
+
+
+class _BelowAutograd:
+    """Stands for the guard under which a kernel for autograd calls its operator again. Nothing gets a history there."""
+
+    def __init__(self, t: TorchTracer) -> None:
+        def swap(below: bool, grad: bool) -> tuple[bool, bool]:
+            before, t.operators.below_autograd = (t.operators.below_autograd, torch.is_grad_enabled()), below
+            torch_internals.set_grad_enabled(grad)
+            return before
+
+        self.swap, self.state = swap, (True, False)
+
+    def __enter__(self) -> None:
+        self.state = self.swap(*self.state)
+
+    def __exit__(self, *exception: Any) -> None:
+        self.__enter__()
+
+
+rule(*torch_internals.BELOW_AUTOGRAD_GUARDS)(lambda t, _: _BelowAutograd(t))
 
 
 def _any_tracked(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

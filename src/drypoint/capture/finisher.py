@@ -318,6 +318,8 @@ def _by_cell(tensors: Sequence[Recorded]) -> dict[Cell, list[Recorded]]:
     for tensor in tensors:
         groups.setdefault(tensor.held.cell, []).append(tensor)
     small_sizes.note_let_out(list(groups))
+    if causes := [cell.stays_inside for cell in groups if cell.stays_inside]:
+        raise Unsupported(causes[0])
     origins = [cell.copy_of for cell in groups if cell.copy_of]
     if len(set(origins)) < len(origins) or any(cell in groups or cell.outside is not None for cell in origins):
         raise Unsupported("letting out a view that has another dtype, or a lazy sign,")

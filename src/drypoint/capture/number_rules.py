@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from drypoint.capture import torch_internals
+from drypoint.capture.lowering.composites import require
 from drypoint.capture.numbers import node_of
 from drypoint.capture.python.tracer import rule
 from drypoint.capture.tensors import Recorded
@@ -81,6 +82,20 @@ def _linspace(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> An
     if not t.operate(lambda like: like.is_cpu and like.is_floating_point(), like):
         return operator_rule(t, function, *args, **kwargs)
     return t.operate(lambda like: _record(t, _aten.linspace.default, start, end, steps, dtype=like.dtype), like)
+
+
+@rule(torch.nn.functional.one_hot)
+def _one_hot(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Its C++ does not check the classes while a dispatch mode is on."""
+
+    def check(input: Any, num_classes: Any = -1) -> None:
+        if type(num_classes) is int:
+            valid = input >= 0 if num_classes == -1 else (input >= 0) & (input < num_classes)
+            require(valid.all(), "a class is out of range")
+
+    result = operator_rule(t, function, *args, **kwargs)
+    t.operate(check, *args, **kwargs)
+    return result
 
 
 @rule(torch.ctc_loss)

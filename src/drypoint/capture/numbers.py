@@ -20,6 +20,7 @@ from drypoint.capture.python import kinds
 from drypoint.capture.python.sources import Source, items
 from drypoint.capture.symbols import LIMIT
 from drypoint.capture.symnodes import COMPARISONS, NumberNode
+from drypoint.capture.tensors import Unsupported
 from drypoint.ir import control, ops, sizes
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import DType
@@ -132,6 +133,8 @@ class Numbers:
             node.size = self.as_size(self.of_source(node.number, node.source))
         if node.size is None:
             node.size = self.tracer.size_of(node.value) if node.value else self.fixed(node.wrapped())
+        if isinstance(node.size, int) and not -(2**63) <= node.size < 2**63:
+            raise Unsupported("giving an operator a changing integer of more than 64 bits")
         return node.size
 
     def as_size(self, number: Any) -> Size:

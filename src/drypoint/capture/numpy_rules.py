@@ -17,15 +17,18 @@ import numpy as np
 import torch
 
 from drypoint import _forks
+from drypoint.capture.inputs import apart, extent_of
 from drypoint.capture.numbers import node_of
 from drypoint.capture.python import kinds, protocols
-from drypoint.capture.python.sources import MISSING, Source
+from drypoint.capture.python.sources import MISSING, Source, items
 from drypoint.capture.python.streams import STREAMS, Stream
 from drypoint.capture.python.tracer import FAMILIES, Rule, rule
 from drypoint.capture.python.world_rules import drawn
+from drypoint.capture.tensor_reach import byte_range
 from drypoint.capture.tensors import Cell, Unsupported
 from drypoint.capture.torch_rules import ARRAY_MAKERS
 from drypoint.capture.torch_tracer import TorchTracer
+from drypoint.ir import strides as layout
 
 _GUARDED_BYTES = 1 << 16
 _CHANGES = 3  # of an array's contents, after which reading it is a graph break
@@ -69,18 +72,31 @@ def _contents(t: TorchTracer, array: np.ndarray) -> np.ndarray:
         t.guard("{1}({0}) == {2}", source, _fingerprint, found, label="{0} has the same contents")
         t.set_part(array, _contents, frozen := array.copy("K"))
         frozen.flags.writeable = False
-        _notes(t, _contents).append(frozen)
-    _require_no_writes(t)
+        t.final_checks[id(array)] = functools.partial(_require_unchanged, t, array)
     if t.reads is not None:
         t.note_read(_fingerprint(array), _fingerprint, array)
     return t.part(array, _contents)
 
 
-def _require_no_writes(t: TorchTracer) -> None:
-    """A tensor from outside may share its memory with an array."""
-    ports = t.inputs.ports.values() if _notes(t, _contents) else ()
-    if any(port.cell and port.cell.epoch and port.value.name != "rng_state" for port in ports):
-        t.refuse("reading a NumPy array from outside the call after a tensor from outside was changed")
+def _first_byte(array: np.ndarray) -> int:
+    return byte_range(array).start
+
+
+def _require_unchanged(t: TorchTracer, array: np.ndarray) -> None:
+    """NumPy has read a copy of `array`, so the call must change no tensor that shares the array's memory."""
+    ports = t.inputs.ports.values()
+    written = [port for port in ports if port.cell and port.cell.epoch and port.value.name != "rng_state"]
+    if not (written and array.size):
+        return
+    own, only_the_array = byte_range(array), frozenset([0])
+    starts, extents = [port.real.data_ptr() for port in written], [extent_of(port.real) for port in written]
+    if not apart([own.start, *starts], [len(own), *extents], only_the_array):
+        t.refuse("reading a NumPy array from outside the call, and changing a tensor on its memory,")
+    addresses = items([Source("{1}({0})", t.known[id(array)], _first_byte), *(port.address for port in written)])
+    windows = [port.cell.base for port in written if port.cell]
+    spans = [layout.span(seen.shape, seen.strides) * seen.dtype.itemsize for seen in windows]
+    lengths, label = t.symbols.expressions((len(own), *spans)), "a NumPy array overlaps no tensor that is changed"
+    t.guard("{1}({0}, {2}, {3})", addresses, apart, lengths, only_the_array, label=label)
 
 
 protocols.READERS[np.ndarray] = _contents
@@ -104,7 +120,6 @@ def _on_constants(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -
     args, kwargs = t.inspected(args), t.inspected(kwargs)
     if not all(type(x) is np.ufunc or _is_plain(x) for x in (*args, *kwargs.values())):
         t.refuse(f"NumPy's {name} on other things than numbers and arrays")
-    _require_no_writes(t)
     try:
         result = t.unwatched(_strictly, function, *args, **kwargs)
     except (FloatingPointError, Warning):
@@ -133,7 +148,6 @@ def _on_changing_numbers(t: TorchTracer, function: Any, args: tuple[Any, ...], k
         return MISSING
     if type(sample) not in kinds.VARYING:
         return MISSING
-    _require_no_writes(t)
     return t.derived(t.really(functools.update_wrapper, strict, function, ("__name__",), ()), *args)
 
 
@@ -218,6 +232,11 @@ def _make_tensor(t: TorchTracer, function: Any, array: np.ndarray, args: Any, kw
 ARRAY_MAKERS[np.ndarray] = _make_tensor
 
 
+def _bits(generator: Any) -> Any:
+    """The bit generator, which holds the state, and which several generators may share."""
+    return generator._bit_generator if type(generator) is np.random.RandomState else generator.bit_generator
+
+
 def _state(generator: Any) -> Any:
     return (
         generator.get_state(legacy=False) if type(generator) is np.random.RandomState else generator.bit_generator.state
@@ -251,7 +270,7 @@ class _NumPyStream(Stream):
     @contextlib.contextmanager
     def lock(generator: Any) -> Iterator[None]:
         """Every draw takes it. Where NumPy's is not reentrant, setting the state under it could hang."""
-        lock = (generator._bit_generator if type(generator) is np.random.RandomState else generator.bit_generator).lock
+        lock = _bits(generator).lock
         with _no_fork, lock if type(lock) is type(_no_fork) else contextlib.nullcontext():
             yield
 
@@ -272,12 +291,27 @@ class _NumPyStream(Stream):
 STREAMS[_catch_up] = _NumPyStream
 
 
+def _claim_bits(t: TorchTracer, generator: Any) -> None:
+    """Draws advance a copy of `generator`, so the call must get at its state in no other way."""
+
+    def require_unread() -> None:
+        if "state" in t.parts_met().get(id(bits), ()):
+            t.refuse("reading the state of a NumPy generator that the call draws from")
+
+    bits = t.learn(_bits(generator), Source("{1}({0})", t.known[id(generator)], _bits, label="{0}.bit_generator"))
+    t.compare(bits)
+    if not t.first(bits, _claim_bits):
+        t.refuse("drawing from two NumPy generators that share their bit generator")
+    t.final_checks[id(bits)] = require_unread
+
+
 def _draw(t: TorchTracer, function: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Guards draw from a copy of the generator, and an effect brings the original up to it."""
     fixed, kwargs = t.inspected(tuple([x for x in args if not t.is_early(x)])), t.inspected(kwargs)
     if id(generator) not in t.known or not kinds.is_constant((*fixed, *kwargs.values())):
         t.refuse(f"NumPy's {function.__name__} on a new generator, or on other things than numbers,")
     if (ahead := t.part(generator, _draw)) is MISSING:
+        _claim_bits(t, generator)
         t.set_part(generator, _draw, ahead := t.really(copy.deepcopy, generator))
         t.register(ahead, Source("{1}({0})", t.known[id(generator)], copy.deepcopy, label="{0}"))
         t.effect(_catch_up, generator, ahead)

@@ -39,8 +39,8 @@ def stopped_at_kernel(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
     def stop(frame: FrameType, event: str, _: Any) -> None:
         module = frame.f_globals.get("__name__", "")
-        converts_arguments = module == "torch" or module.startswith("drypoint.capture.")
-        if frame.f_back is caller and not converts_arguments:
+        on_the_way = torch_internals.serves_dispatcher(module) or module.startswith("drypoint.capture.")
+        if frame.f_back is caller and not on_the_way:
             entered.append(frame)
             raise _Stopped
 

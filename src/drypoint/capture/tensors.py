@@ -82,6 +82,7 @@ class Cell:
     rerouted: bool = False  # whether a hook or a custom backward lies between it and one of its windows
     cloned_from: tuple[Cell, Window] | None = None  # if eager may not have copied, where a size is 1
     copy_of: Cell | None = None  # the one that it shares memory with in eager
+    stays_inside: str = ""  # if it must not outlive the call, the cause of the refusal
     epoch: int = 0
     before_write: list[Callable[[], None]] = field(default_factory=list)  # what a write would make a difference to
 

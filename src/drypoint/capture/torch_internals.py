@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 push_mode = _C._push_on_torch_dispatch_stack
 pop_mode = functools.partial(_C._pop_torch_dispatch_stack, None)
 below_autograd = _C._AutoDispatchBelowAutograd
+BELOW_AUTOGRAD_GUARDS = (below_autograd, _C._AutoDispatchBelowADInplaceOrView)
 InferenceMode = _C._InferenceMode
 set_grad_enabled = _C._set_grad_enabled
 keeps_graph = _C._autograd._get_current_graph_task_keep_graph
@@ -389,11 +391,29 @@ def python_backend(op: Any) -> Callable[..., Any] | None:
     return None
 
 
-def python_composite(op: Any) -> Callable[..., Any] | None:
-    """The C function that calls an operator or a packet, if `Library.impl` has given it a composite kernel."""
+def python_entry(op: Any) -> Callable[..., Any] | None:
+    """The C function that calls an operator or a packet, if `Library.impl` gave it a composite or autograd kernel."""
     overloads = [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
-    found = any(_registered_from_python(x, "CompositeImplicitAutograd") and composite_kernel(x) for x in overloads)
-    return op._op if found else None
+    for each in filter(lambda x: definition_of(x) is None, overloads):
+        composite = _registered_from_python(each, "CompositeImplicitAutograd") and composite_kernel(each)
+        if composite or _registered_from_python(each, "Autograd") or _registered_from_python(each, "AutogradCPU"):
+            return op._op
+    return None
+
+
+def serves_dispatcher(module: str) -> bool:
+    """Whether the dispatcher calls into this module of torch's for its own needs, and not because a kernel is there."""
+    has_kernels = module.startswith((_library.autograd.__name__, "torch._compile", "torch._dynamo", "torch._refs"))
+    return module == "torch" or (module.startswith(("torch._", _python_dispatch.__name__)) and not has_kernels)
+
+
+def registered_formula(kernel: Any) -> Any:
+    """If `torch.library.register_autograd` has made `kernel`, an object with the attributes in `FORMULA`. Else None."""
+    if kernel.__module__ != _library.autograd.__name__:
+        return None
+    held = inspect.getclosurevars(kernel).nonlocals
+    inner = held["Generated"].backward if "Generated" in held else held.get("orig_backward")
+    return held.get("info") or (inner and registered_formula(inner))
 
 
 def only_overload(op: Any) -> Any:

@@ -315,6 +315,7 @@ class ExportTracer(DatalessTracer):
         args, kwargs = export.arguments.tree.unflatten(leaves, wrap=self.subclasses.wrapped)
         self.learn(export.function, Source("function", export.label, label="{0!s}"))
         result = self.watched(lambda: self.callee(export.function)(*args, **kwargs))
+        self.make_final_checks()
         if changed := [variable.name for variable, tokens in self.pending.items() if tokens]:
             self.stop("changing-state", f"the context variable {changed[0]} stays changed", "reset it in the call.")
         recording = self._outputs(result)

@@ -10,6 +10,7 @@ import dis
 import functools
 import inspect
 import itertools
+import os
 import re
 import sys
 import threading
@@ -21,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from drypoint.capture.python import kinds
-from drypoint.capture.python.changes import Effect
+from drypoint.capture.python.changes import Effect, is_change
 from drypoint.capture.python.sources import MISSING
 from drypoint.capture.python.state import CONTENTS, cell_contents, slot_contents
 from drypoint.capture.python.tracer import Tracer
@@ -37,7 +38,7 @@ ITEM_STORE, IN_PLACE = "[] =", "+="  # stand among the names for those instructi
 _MUTATORS: dict[Any, frozenset[str]] = {
     kind: frozenset([*names.split(), *instructions])
     for kind, names, instructions in (
-        (dict, "update pop popitem setdefault clear move_to_end subtract", [ITEM_STORE]),
+        (dict | type(os.environ), "update pop popitem setdefault clear move_to_end subtract", [ITEM_STORE]),
         (
             list | deque,
             """append appendleft extend extendleft insert pop popleft remove clear sort reverse rotate shuffle heappush
@@ -85,21 +86,33 @@ def _names_in(code: CodeType) -> _Names:
     return _Names(frozenset(used), frozenset(assigned), frozenset(rebound - {*code.co_cellvars}), frozenset(imported))
 
 
+class _Keeping(NamedTuple):
+    """What becomes of the objects that pass through some code."""
+
+    stores_argument: bool
+    stores_result: bool
+    returns_state: bool  # a global, a free variable, an attribute or an item, as it is
+
+
 @functools.lru_cache(maxsize=4096)
-def _stores_an_argument(code: CodeType) -> bool:
-    """Whether some line puts a parameter itself, and not what is computed from it, into an object or a global."""
-    arguments = inspect.getargs(code)
-    parameters = {*arguments.args, arguments.varargs} - {"self"}
-    passing, storing = set(), set()
+def _keeping(code: CodeType) -> _Keeping:
+    """A variable counts as stored if a line that stores something uses it whole, and not only to compute with."""
+    storing_lines, uses, returned, returns_state = set(), [], set(), False
     for instruction, after in itertools.pairwise(dis.get_instructions(code)):
         line, name = instruction.positions and instruction.positions.lineno, instruction.argval
         if re.fullmatch("STORE_(ATTR|GLOBAL|DEREF|SUBSCR)", instruction.opname) or name in _INSERTIONS:
-            storing.add(line)
+            storing_lines.add(line)
         elif instruction.opname.startswith("LOAD_FAST"):
-            computed = after.opname in ("LOAD_ATTR", "LOAD_METHOD") and after.argval not in _ALIASES
-            if not computed and parameters.intersection(name if type(name) is tuple else [name]):
-                passing.add(line)
-    return bool(passing & storing)
+            variables = name if type(name) is tuple else (name,)
+            if after.opname == "RETURN_VALUE":
+                returned.update(variables)
+            elif after.opname not in ("LOAD_ATTR", "LOAD_METHOD") or after.argval in _ALIASES:
+                uses += [(line, variable) for variable in variables]
+        elif after.opname == "RETURN_VALUE":
+            is_item = instruction.opname == "BINARY_SUBSCR" or instruction.argrepr == "[]"
+            returns_state |= is_item or instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR")
+    stored, arguments = {variable for line, variable in uses if line in storing_lines}, inspect.getargs(code)
+    return _Keeping(bool(stored & {*arguments.args, arguments.varargs}), bool(stored & returned), returns_state)
 
 
 def _is_library(module: Any) -> bool:
@@ -122,7 +135,7 @@ class Reach:
     def __init__(self, t: Tracer, roots: Iterable[Any]) -> None:
         self.t, self._running = t, t.running()
         self.names, self.assigned = set(_IMPLICIT), set[str]()
-        self.keeps_arguments = False  # whether it may hold on to an argument after it has returned
+        self._keepings: list[_Keeping] = []
         roots, count = list(roots), 0
         while count < len(self.names):  # a new name may lead further from an object that has been passed
             count = len(self.names)
@@ -131,7 +144,7 @@ class Reach:
             self._open: set[int] = set()  # objects of which any attribute may be read
             self._rebound_cells: set[int] = set()
             self._rebound_globals: set[tuple[int, str]] = set()  # the id of the namespace, and the name
-            self._attributes: dict[int, dict[str, Any]] = {}  # those of the namespaces that belong to an object
+            self._attributes: set[int] = set()  # those of the namespaces that belong to an object
             pending = list(roots)
             while pending:
                 if type(value := pending.pop()) not in kinds.SCALARS and id(value) not in self.objects:
@@ -171,7 +184,7 @@ class Reach:
         names = _names_in(code)
         self.names |= names.used
         self.assigned |= names.assigned
-        self.keeps_arguments |= _stores_an_argument(code)
+        self._keepings.append(_keeping(code))
         cells = zip(code.co_freevars, function.__closure__ or ())
         self._rebound_cells.update(id(cell) for name, cell in cells if name in names.rebound)
         rebound = names.used if "globals" in names.used else names.rebound - {*code.co_freevars}
@@ -208,13 +221,26 @@ class Reach:
 
     def _named(self, namespace: dict[str, Any], names: Iterable[str] | None = None) -> list[Any]:
         self._namespaces.add(id(namespace))
-        self._attributes[id(namespace)] = namespace
+        self._attributes.add(id(namespace))
         return _entries(self.t.now(namespace), self.names if names is None else names)
 
     def _latest(self, cell: CellType, before: Any) -> Any:
         return before if (written := self.t.part(cell, CONTENTS)) is MISSING else written
 
     # What is shared
+
+    @property
+    def keeps_arguments(self) -> bool:
+        """Whether the code may hold on to an argument after it has returned."""
+        return any(each.stores_argument for each in self._keepings) and self.may_change_anything()
+
+    @property
+    def keeps_results(self) -> bool:
+        return any(each.stores_result for each in self._keepings) and self.may_change_anything()
+
+    @property
+    def returns_state(self) -> bool:
+        return any(each.returns_state for each in self._keepings)
 
     def sees(self, effect: Effect) -> bool:
         """Whether the code may read what this effect of the call changes."""
@@ -225,6 +251,15 @@ class Reach:
             return False
         sets_attribute = getattr(function, "__name__", "") in ("__setattr__", "__delattr__")
         return not sets_attribute or name in self.names or id(owner) in self._open
+
+    def sees_passing_state(self) -> bool:
+        """Whether the code reads something that the call sets up for a while, and that a replay has only as it ends."""
+        t = self.t
+        if any(id(variable) in self.objects for variable in t.pending):
+            return True
+        stored = [effect[1][-1] for effect in t.effects if is_change(effect) and self.sees(effect)]
+        made = [x for x in stored if id(x) not in t.known and type(x) not in kinds.UNKNOWNS and not kinds.is_pinned(x)]
+        return any(type(x) in (list, dict, set) or kinds.native_base(type(x)) is object for x in made if x is not None)
 
     def may_mutate(self, value: Any) -> bool:
         """Whether the code may change the contents of `value`, which it reaches."""
@@ -244,8 +279,7 @@ class Reach:
 
     def may_change_anything(self) -> bool:
         """Whether the code may change something that was there before it ran."""
-        assigns = any(self._assignable() & namespace.keys() for namespace in self._attributes.values())
-        return assigns or bool(self._rebound_globals) or any(map(self.may_mutate, self.objects.values()))
+        return bool(self._assignable() or self._rebound_globals) or any(map(self.may_mutate, self.objects.values()))
 
     def changed_and_met(self) -> str:
         """The name of something that the code may change and that the call has looked at. Empty if there is none."""

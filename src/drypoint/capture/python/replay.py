@@ -87,6 +87,10 @@ class Replay:
         """The object with its immutable parts. The others come later, so that they can refer to it."""
         cls = type(value)
         base = kinds.native_base(cls)
+        if issubclass(cls, kinds.Identity):
+            if kinds.is_constant(value.owner) or type(value.owner) in kinds.UNKNOWNS:
+                raise CannotRebuild("letting out the id of a number, a string or a tuple")
+            return Source("id({0})", self.build(value.owner))
         if cls is tuple:
             return self._all(value)
         if issubclass(cls, tuple | frozenset):
@@ -108,6 +112,8 @@ class Replay:
 
     def _fill(self, value: Any, made: Source) -> None:
         cls, base = type(value), kinds.container_base(value)
+        if issubclass(cls, kinds.Identity):
+            return
         if base in (dict, collections.OrderedDict):
             for key in base.__iter__(value):
                 self.do("{0}({1}, {2}, {3})", base.__setitem__, made, self.build(key), self.build(dict.get(value, key)))

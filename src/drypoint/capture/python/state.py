@@ -29,6 +29,7 @@ from drypoint.capture.python.sources import MISSING, Guard, Source, distinct, it
 from drypoint.capture.python.streams import is_alone
 
 CONTENTS, LENGTH, EMPTINESS = object(), object(), object()  # parts of an object, beside attributes and `(key,)`s
+_TAIL = object()  # one more: the items that the call has appended to a sequence
 
 
 class Sum(NamedTuple):
@@ -422,7 +423,7 @@ class State:
 
     def overwrite(self, mapping: dict[Any, Any], key: Any) -> None:
         """An entry is about to be set, so what it held before the call no longer matters."""
-        if is_constant(key):
+        if is_constant(key) or issubclass(type(key), kinds.Identity):
             self._pass_over(mapping, (key,))
         else:
             self.item(mapping, key)
@@ -489,6 +490,7 @@ class State:
         base = container_base(sequence)
         if id(sequence) not in self.known or (id(sequence), CONTENTS) in self._seen:
             return
+        self._pass_over(sequence, _TAIL)
         found = self._as_found(sequence)
         size, added = base.__len__(found), self._added(sequence)
         if added is None or not -size - added <= index < size:

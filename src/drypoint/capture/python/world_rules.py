@@ -48,8 +48,11 @@ def _require_unread(t: Tracer, receiver: Any, callbacks: Callable[[], list[Any]]
     """Output reaches `receiver` after the graph. So the call must not read what the Python in `callbacks()` changes."""
 
     def check() -> None:
-        if shared := Reach(t, callbacks()).changed_and_met():
+        reach = Reach(t, callbacks())
+        if shared := reach.changed_and_met():
             t.refuse(f"using {shared}, which the call's output may change,")
+        if not getattr(t, "exports", False) and reach.sees_passing_state():
+            t.refuse("output through Python that reads an object or a context variable which the call sets up,")
 
     t.final_checks[id(receiver)] = check
 
