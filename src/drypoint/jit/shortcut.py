@@ -43,13 +43,13 @@ def whole_call(guards: Table, recording: Recording, native: Native, conditions: 
     outputs = [loaded.empty(table, dtype, shape_source(shape), shape_source(steps)) for dtype, shape, steps in layouts]
     words = [*map(table.operand, addresses), *(table.address(output) for output in outputs)]
     threads = call(thread_counter())
+    table.emit(Op.COUNT, table.operand(arenas.COUNTDOWN), table.operand(arenas.review))
     put_back: Any = executable.put_back
     if values:
         named = ", ".join(f"{{{2 * number}}}: {{{2 * number + 1}}}" for number in range(len(values)))
         pairs = [part for pair in zip(recording.symbols, values) for part in pair]
         frame = call(executable.take, threads, table.operand(Source(f"{{{{{named}}}}}", *pairs)))
     elif executable.is_small:  # as `take` and `put_back` do, but without Python
-        table.emit(Op.COUNT, table.operand(arenas.COUNTDOWN), table.operand(arenas.review))
         frame, put_back = call(executable.idle.pop), executable.idle.append
     else:
         frame = call(executable.take, threads, table.operand({}))

@@ -65,11 +65,10 @@ class Executable:
     def is_small(self) -> bool:
         """Whether a frame never borrows, and so is ready to run as it lies in `idle`. The plan has no symbols."""
         stage = self.layout.stages[-1]
-        return not stage.needs(stage.evaluate({})).is_large
+        return not stage.needs(stage.evaluate({})).borrows
 
     def take(self, threads: int, sizes: dict[str, int]) -> Call:
         """A frame that is ready for `sizes`. After the run, it goes to `put_back`."""
-        arenas.count_call()
         try:
             frame = self.idle.pop()
         except IndexError:
@@ -104,6 +103,7 @@ class Executable:
 
         The symbols that the run binds are added to `sizes`. A plan with such symbols, or with calls, needs a `host`.
         """
+        arenas.count_call()
         frame = self.take(threads, sizes)
         self._bind(frame.words, 8 * words.THREADS, threads, *addresses)
         status = self.driver(frame.address, frame.first, frame.last)

@@ -15,6 +15,7 @@ from drypoint.runtime import arenas
 from drypoint.runtime.arenas import LARGE, Arena, Block
 
 _PAGE = 4096
+_LARGE_SCRATCH = LARGE // 2  # for one thread
 _SCRATCH = -2  # beside the numbers of stages, as a key for a frame's memory
 _TICKS_BETWEEN_BREAKS = 1 << 28 if platform.machine() == "x86_64" else 1 << 23  # about a tenth of a second
 
@@ -36,8 +37,8 @@ class Needs(NamedTuple):
     scratch: int
 
     @property
-    def is_large(self) -> bool:
-        return self.size + self.scratch >= LARGE
+    def borrows(self) -> bool:
+        return self.size >= LARGE or self.scratch >= _LARGE_SCRATCH
 
 
 class Stage:
@@ -62,7 +63,8 @@ class Stage:
         for word, numbers in self.regions.items():
             starts[word] = used
             used += -(-max(0, *[values[i] for i in numbers]) // ALIGNMENT) * ALIGNMENT
-        return Needs(starts, used, -(-max([values[i] for i in self.scratch], default=0) // _PAGE) * _PAGE)
+        scratch = -(-max([values[i] for i in self.scratch], default=0) // _PAGE) * _PAGE
+        return Needs(starts, used, scratch)
 
 
 class Layout:
@@ -177,16 +179,16 @@ class Frame:
         needs = self._measured[number][1]
         if number < 0:
             self.borrows, self.words[words.SCRATCH_STRIDE] = False, 0
-        else:
+        elif self._borrowed:
             for key in [key for key in self._borrowed if key != _SCRATCH and self.layout.stages[key].last < number]:
                 arenas.give_back(self._borrowed.pop(key))
-        large = needs.is_large
-        address = self._memory(number, needs.size, large)
+        address = self._memory(number, needs.size, needs.size >= LARGE)
         if address != self._placed[number]:
             for word, start in needs.starts.items():
                 self.words[word] = address + start
             self._placed[number] = address
         if needs.scratch > self.words[words.SCRATCH_STRIDE]:
+            large = needs.scratch >= _LARGE_SCRATCH
             self.words[words.SCRATCH] = self._memory(_SCRATCH, needs.scratch * self.threads, large)
             self.words[words.SCRATCH_STRIDE] = needs.scratch
 
@@ -194,14 +196,13 @@ class Frame:
         """The address of `size` bytes, in place of those that `key` had."""
         if key in self._borrowed:
             arenas.give_back(self._borrowed.pop(key))
-        if large and size > _PAGE:
+        if large:
             self.borrows = True
-            block: Block = self._borrowed.setdefault(key, arenas.borrow(size))
-        elif key in self._own and size <= self._own[key].size:
-            block = self._own[key]
-        else:
-            block = self._own[key] = Block(size)
-        return block.address
+            arena = self._borrowed[key] = arenas.borrow(size)
+            return arena.address
+        if key not in self._own or size > self._own[key].size:
+            self._own[key] = Block(size)
+        return self._own[key].address
 
     def give_back(self) -> None:
         while self._borrowed:
