@@ -3,11 +3,13 @@
 import functools
 import gc
 import reprlib
+from types import FunctionType
 from typing import Any
 
 import torch
 
 from drypoint.capture.inputs import set_generator_state
+from drypoint.capture.python.reach import is_library
 from drypoint.capture.python.sources import MISSING, Guard, items
 from drypoint.capture.python.tracer import rule
 from drypoint.capture.python.world_rules import is_output
@@ -36,6 +38,12 @@ def _is_cached(wrapper: Any, typed: bool, names: tuple[str, ...], values: tuple[
     return tuple(key) in table
 
 
+def _is_a_librarys(wrapper: Any) -> bool:
+    """Whether it caches a function of torch's or Python's own, as `typing` does, which may run at any time."""
+    function = wrapper.__wrapped__
+    return type(function) is FunctionType and not function.__closure__ and is_library(function.__module__)
+
+
 def is_about_a_cache(guard: Guard) -> bool:
     """Whether the guard asks for a cached result. If it fails, a call in Python puts that back."""
     return guard.test.label is _CACHED
@@ -43,6 +51,8 @@ def is_about_a_cache(guard: Guard) -> bool:
 
 @rule(_WRAPPER.__call__)
 def _call_cached(t: TorchTracer, _: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if t.really(_is_a_librarys, wrapper):
+        return t.query(wrapper, *args, **kwargs)
     settings = t.really(wrapper.cache_parameters)
     if settings["maxsize"] == 0:
         return t.call(t.get_attribute(wrapper, "__wrapped__"), *args, **kwargs)

@@ -115,7 +115,8 @@ def _keeping(code: CodeType) -> _Keeping:
     return _Keeping(bool(stored & {*arguments.args, arguments.varargs}), bool(stored & returned), returns_state)
 
 
-def _is_library(module: Any) -> bool:
+def is_library(module: Any) -> bool:
+    """Whether it is the name of a module whose code knows nothing of the program's state."""
     return type(module) is str and module.partition(".")[0] in _LIBRARIES
 
 
@@ -167,14 +168,14 @@ class Reach:
             yield value.get(None)
         elif issubclass(kind, type):
             for base in kinds.mro(value):
-                if not _is_library(kinds.class_dict(base).get("__module__", "builtins")):
+                if not is_library(kinds.class_dict(base).get("__module__", "builtins")):
                     yield base
                     yield from self._named(kinds.class_dict(base))
         elif value is not sys.modules:
             yield from self._of_instance(value)
 
     def _of_function(self, function: FunctionType) -> Iterator[Any]:
-        code, library = function.__code__, _is_library(function.__globals__.get("__name__"))
+        code, library = function.__code__, is_library(function.__globals__.get("__name__"))
         if code in self._running and not library:
             return
         yield from self._named(function.__dict__)
@@ -212,7 +213,7 @@ class Reach:
         if issubclass(kind, ModuleType):
             yield from self._named(attributes)
             return
-        if "getattr" in self.names or (callable(value) and _is_library(kind.__module__)):
+        if "getattr" in self.names or (callable(value) and is_library(kind.__module__)):
             self._open.add(id(value))
         yield from self._named(attributes, list(self.t.now(attributes)) if id(value) in self._open else None)
         if any("__getattr__" in kinds.class_dict(base) for base in kinds.mro(kind)):  # it may look in its tables
