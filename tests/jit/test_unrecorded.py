@@ -220,6 +220,22 @@ def test_a_tensor_that_an_operator_keeps_shows_later_changes(wrap, define, chang
 
 
 @like_eager
+def test_an_operator_that_only_counts_and_fills_keeps_no_tensor(wrap, define):
+    sizes = []
+
+    def body(x):
+        sizes.append(len(x))
+        out = torch.empty_like(x)
+        out[:] = x + 1
+        return out
+
+    op = define(body)
+    fast = wrap(lambda x: (y := x * 2, op(y).relu_(), y.add_(1)))
+    for _ in range(2):
+        yield fast(torch.ones(2)), sizes
+
+
+@like_eager
 def test_an_operator_runs_in_the_modes_around_it(wrap, define):
     op = define(lambda x: x + torch.is_inference_mode_enabled() + 2 * torch.is_grad_enabled())
     fast = wrap(lambda x: [mode()(lambda: op(x))() + 1 for mode in (torch.inference_mode, torch.enable_grad)])

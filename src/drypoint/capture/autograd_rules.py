@@ -219,6 +219,7 @@ class _Application:
         self.t, self.cls, self.args = t, cls, args
         self.places = [at for at, x in enumerate(args) if issubclass(type(x), TensorBase)]
         self.context = _Context(())
+        self.needed: set[int] = set()  # the places of those that need a gradient
         self.for_all = False  # whether every float is taken to need a gradient
         self.result: Any = None
         self.saved: tuple[Any, ...] = ()
@@ -229,8 +230,8 @@ class _Application:
 
     def forward(self, tensors: Sequence[Recorded]) -> tuple[Any, ...]:
         t, context = self.t, self.context
-        needed = {at for at, x in zip(self.places, tensors) if self.needs_gradient(x)}
-        context.needs_input_grad = tuple(at in needed for at in range(len(self.args)))
+        self.needed = {at for at, x in zip(self.places, tensors) if self.needs_gradient(x)}
+        context.needs_input_grad = tuple(at in self.needed for at in range(len(self.args)))
         self.result = t.watched(self._forward)
         self.saved = t.lifted(context.saved_tensors)
         return t.lifted(tuple(x for x in self.parts() if issubclass(type(x), TensorBase)))
@@ -271,7 +272,7 @@ class _Application:
 
     def backward(self, saved: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
         t, arguments = self.t, self._arguments(self.context, saved, tangents)
-        wanted = tuple(at if self.context.needs_input_grad[at] else None for at in self.places)
+        wanted = tuple(at if at in self.needed else None for at in self.places)
         name = f"{self.cls.__name__}.backward"
         with callbacks.noting(t, name, _call_backward, (self.cls, wanted, *arguments), saved) as noted:
             found = self._record_backward(arguments)

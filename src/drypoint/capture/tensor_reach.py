@@ -11,7 +11,8 @@ import torch
 
 from drypoint.capture import torch_internals
 from drypoint.capture.inputs import extent_of
-from drypoint.capture.python.reach import IN_PLACE, ITEM_STORE, Reach
+from drypoint.capture.python.reach import Reach
+from drypoint.capture.python.reading import IN_PLACE, ITEM_STORE
 from drypoint.capture.tensors import Recorded
 
 if TYPE_CHECKING:

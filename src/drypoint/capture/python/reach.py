@@ -6,23 +6,21 @@ closure, and through the globals and attributes that it names. It errs towards f
 """
 
 import contextvars
-import dis
 import functools
-import inspect
 import itertools
 import os
-import re
 import sys
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
+from typing import Any
 
 import numpy as np
 
 from drypoint.capture.python import kinds
 from drypoint.capture.python.changes import Effect, is_change
+from drypoint.capture.python.reading import IN_PLACE, ITEM_STORE, Keeping, keeping_in, names_in
 from drypoint.capture.python.sources import MISSING
 from drypoint.capture.python.state import CONTENTS, cell_contents, slot_contents
 from drypoint.capture.python.tracer import Tracer
@@ -33,7 +31,6 @@ _IMPLICIT = frozenset(
     """__call__ __getattr__ __getitem__ __setitem__ __missing__ __contains__ __iter__ __next__ __len__ __enter__
     __exit__ __get__ __wrapped__ forward""".split()
 )
-ITEM_STORE, IN_PLACE = "[] =", "+="  # stand among the names for those instructions
 # For each kind of container, the names that show that code may change one.
 _MUTATORS: dict[Any, frozenset[str]] = {
     kind: frozenset([*names.split(), *instructions])
@@ -50,69 +47,6 @@ _MUTATORS: dict[Any, frozenset[str]] = {
         (contextvars.ContextVar, "set reset", []),
     )
 }
-_INSERTIONS = ("append", "appendleft", "extend", "insert", "add", "put", "update", "setdefault")
-_ALIASES = ("detach", "data", "numpy", "view", "reshape", "flatten", "contiguous", "to", "cpu", "float", "T")
-
-
-class _Names(NamedTuple):
-    """The names in some code."""
-
-    used: frozenset[str]  # with the strings that could be names
-    assigned: frozenset[str]  # attributes
-    rebound: frozenset[str]  # globals and free variables
-    imported: frozenset[str]
-
-
-@functools.lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> _Names:
-    used, assigned, rebound, imported = set(code.co_names), set[str](), set[str](), set[str]()
-    for instruction in dis.get_instructions(code):
-        if re.fullmatch("(STORE|DELETE)_ATTR", instruction.opname):
-            assigned.add(instruction.argval)
-        elif re.fullmatch("(STORE|DELETE)_(GLOBAL|DEREF)", instruction.opname):
-            rebound.add(instruction.argval)
-        elif re.fullmatch("(STORE|DELETE)_(SUBSCR|SLICE)", instruction.opname):
-            used.add(ITEM_STORE)
-        elif instruction.opname == "BINARY_OP" and instruction.argrepr.endswith("="):
-            used.add(IN_PLACE)
-        elif instruction.opname == "IMPORT_NAME":
-            imported.add(instruction.argval)
-    for constant in code.co_consts:
-        if type(constant) is CodeType:
-            for names, inner in zip((used, assigned, rebound, imported), _names_in(constant)):
-                names.update(inner)
-        parts = constant if type(constant) is tuple else (constant,)
-        used.update(part for part in parts if type(part) is str and part.isidentifier())
-    return _Names(frozenset(used), frozenset(assigned), frozenset(rebound - {*code.co_cellvars}), frozenset(imported))
-
-
-class _Keeping(NamedTuple):
-    """What becomes of the objects that pass through some code."""
-
-    stores_argument: bool
-    stores_result: bool
-    returns_state: bool  # a global, a free variable, an attribute or an item, as it is
-
-
-@functools.lru_cache(maxsize=4096)
-def _keeping(code: CodeType) -> _Keeping:
-    """A variable counts as stored if a line that stores something uses it whole, and not only to compute with."""
-    storing_lines, uses, returned, returns_state = set(), [], set(), False
-    for instruction, after in itertools.pairwise(dis.get_instructions(code)):
-        line, name = instruction.positions and instruction.positions.lineno, instruction.argval
-        if re.fullmatch("STORE_(ATTR|GLOBAL|DEREF|SUBSCR)", instruction.opname) or name in _INSERTIONS:
-            storing_lines.add(line)
-        elif instruction.opname.startswith("LOAD_FAST"):
-            variables = name if type(name) is tuple else (name,)
-            if after.opname == "RETURN_VALUE":
-                returned.update(variables)
-            elif after.opname not in ("LOAD_ATTR", "LOAD_METHOD") or after.argval in _ALIASES:
-                uses += [(line, variable) for variable in variables]
-        elif after.opname == "RETURN_VALUE":
-            is_item = instruction.opname == "BINARY_SUBSCR" or instruction.argrepr == "[]"
-            returns_state |= is_item or instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR")
-    stored, arguments = {variable for line, variable in uses if line in storing_lines}, inspect.getargs(code)
-    return _Keeping(bool(stored & {*arguments.args, arguments.varargs}), bool(stored & returned), returns_state)
 
 
 def is_library(module: Any) -> bool:
@@ -136,7 +70,7 @@ class Reach:
     def __init__(self, t: Tracer, roots: Iterable[Any]) -> None:
         self.t, self._running = t, t.running()
         self.names, self.assigned = set(_IMPLICIT), set[str]()
-        self._keepings: list[_Keeping] = []
+        self._keepings: list[Keeping] = []
         roots, count = list(roots), 0
         while count < len(self.names):  # a new name may lead further from an object that has been passed
             count = len(self.names)
@@ -182,10 +116,10 @@ class Reach:
         if library:  # perhaps a decorator's wrapper
             yield from filter(_is_function, map(cell_contents, function.__closure__ or ()))
             return
-        names = _names_in(code)
+        names = names_in(code)
         self.names |= names.used
         self.assigned |= names.assigned
-        self._keepings.append(_keeping(code))
+        self._keepings.append(keeping_in(code))
         cells = zip(code.co_freevars, function.__closure__ or ())
         self._rebound_cells.update(id(cell) for name, cell in cells if name in names.rebound)
         rebound = names.used if "globals" in names.used else names.rebound - {*code.co_freevars}
