@@ -14,13 +14,22 @@ T = TypeVar("T")
 # Those whose handlers raise, or save the program's state.
 _HELD = [getattr(_signal, name) for name in ("SIGINT", "SIGALRM", "SIGTERM") if hasattr(_signal, name)]
 
-if hasattr(os, "register_at_fork"):
+_main_thread = threading.main_thread().ident
+
+
+def _after_fork() -> None:
+    global _main_thread
+    _main_thread = threading.get_ident()
     # A DataLoader's worker handles SIGTERM in C, and setting the handler that it has inherited would undo that.
-    os.register_at_fork(after_in_child=lambda: _signal.SIGTERM in _HELD and _HELD.remove(_signal.SIGTERM))
+    _HELD[:] = [number for number in _HELD if number != _signal.SIGTERM]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def is_main_thread() -> bool:
-    return threading.get_ident() == threading.main_thread().ident
+    return threading.get_ident() == _main_thread
 
 
 @contextlib.contextmanager

@@ -229,6 +229,7 @@ def test_an_error_in_an_effect_is_raised_and_nothing_runs_twice(monkeypatch):
     for _ in range(2):
         fast(x)
     shortcut_only(fast)
+    monkeypatch.setattr("drypoint.jit.variant.is_alone", lambda: True)  # the test runner may have threads
     sys.stdout.close()
     with pytest.raises(ValueError, match="closed file"):
         fast(x)

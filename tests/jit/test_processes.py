@@ -14,8 +14,9 @@ import torch
 from torch import nn
 
 import drypoint
+from drypoint.codegen import build_image
 from drypoint.runtime.elf import Library
-from tests.helpers import assert_compiles, assert_native, assert_same
+from tests.helpers import assert_compiles, assert_native, assert_same, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork")
 
@@ -171,3 +172,125 @@ def test_dropping_a_compiled_callable_frees_its_code():
     assert libraries() > before
     del fast
     assert libraries() == before
+
+
+def test_reset_after_a_graph_break():
+    layers = [nn.Linear(4, 4) for _ in range(3)]
+
+    def f(x):
+        x = torch.from_numpy(x.numpy())
+        for layer in layers:
+            x = layer(x)
+        return x
+
+    fast, x = drypoint.compile(f), torch.randn(4)
+    for _ in range(2):
+        drypoint.reset()
+        assert not drypoint.explain(fast).recordings
+        for _ in range(4):
+            assert_same(fast(x), f(x))
+        assert drypoint.explain(fast).compiled_calls
+
+
+def test_a_fork_waits_for_llvm_and_the_child_collects_garbage(monkeypatch):
+    inside, finished = threading.Event(), []
+
+    def slowly(*args):
+        inside.set()
+        time.sleep(0.3)
+        image = build_image(*args)
+        finished.append(True)
+        return image
+
+    def child():
+        assert finished and gc.isenabled()
+        assert_compiles(lambda x: x.cos() + 2, torch.ones(3))
+
+    monkeypatch.setattr("drypoint.backend.build_image", slowly)
+    monkeypatch.setattr("drypoint.backend.cache.read", lambda key: None)
+    with ThreadPoolExecutor(1) as pool:
+        compiling = pool.submit(assert_compiles, lambda x: x.sin() + 2, torch.ones(3))
+        assert inside.wait(60)
+        process = multiprocessing.get_context("fork").Process(target=child)
+        process.start()
+        compiling.result()
+    process.join(60)
+    process.kill()
+    assert process.exitcode == 0
+
+
+def test_a_child_that_is_the_first_to_compile_and_its_first_loop():
+    run_python("""
+        import os, signal, torch, drypoint
+
+        torch.set_num_threads(2)
+        torch.ones(1 << 20).exp()
+        if not (child := os.fork()):
+            signal.alarm(60)
+
+            def f(x):
+                return drypoint.while_loop(lambda i, x: i < 3, lambda i, x: (i + 1, (x * x + x) / (x + 2)), (0, x))[1]
+
+            fast, x = drypoint.compile(f, fullgraph=True), torch.ones(30000)
+            assert abs(fast(x)[0] - fast(x)[0]) < 1e-6 and drypoint.explain(fast).compiled_calls == 1
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
+def test_ctrl_c_stops_a_loop_that_would_write_afterwards():
+    total = torch.zeros(1)
+
+    def f(x):
+        total.add_(drypoint.while_loop(lambda x: x.sum() != 10, lambda x: (x + 1,), (x,))[0])
+
+    fast, before = drypoint.compile(f), signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for _ in range(3):
+            fast(torch.zeros(1))
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            fast(torch.tensor([0.5]))
+    finally:
+        signal.signal(signal.SIGALRM, before)
+    assert total == 30
+    assert_native(fast)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llvmlite.binding.create_context",
+        "llvmlite.binding.TargetMachine.emit_object",
+        "torch.autograd.forward_ad._current_level",
+        "torch._C._set_throw_on_mutable_data_ptr",
+    ],
+)
+def test_a_library_that_lacks_a_name_gives_one_warning_and_eagers_results(name, monkeypatch):
+    net, x = nn.Linear(3, 3), torch.randn(3)
+    earlier = drypoint.compile(net)
+    earlier(x), earlier(x)  # its backward pass is yet to be built
+    monkeypatch.setattr("drypoint.execution.lacks._warned", set())
+    monkeypatch.setattr("drypoint.backend.cache.read", lambda key: None)
+    monkeypatch.delattr(name)
+    with pytest.warns(RuntimeWarning, match="lacks something") as warned:
+        for fast in (drypoint.compile(net), drypoint.compile(net, fullgraph=True), earlier):
+            for _ in range(3):
+                assert_same(fast(x), net(x))
+                assert_same(*[torch.autograd.grad(f(x), net.weight, x) for f in (fast, net)])
+    assert len(warned) == 1
+
+
+def test_a_torch_that_the_compiler_cannot_start_on():
+    printed = run_python("""
+        import warnings, torch, drypoint
+
+        del torch._C._AutoDispatchBelowAutograd
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
+            for _ in range(2):
+                fast = drypoint.compile(lambda x: drypoint.cond(x > 0, torch.neg, torch.abs, (x,)))
+                print(fast(torch.tensor(2)).item(), drypoint.explain(fast).compiled_calls)
+        print(len(warned))
+    """)
+    assert printed.split() == ["-2", "0", "-2", "0", "1"]

@@ -4,6 +4,7 @@ Most tests need no race. They let another thread act at a fixed moment: after th
 """
 
 import collections
+import functools
 import random
 import signal
 import sys
@@ -19,6 +20,8 @@ import drypoint
 from drypoint.capture.recorder import Recorder
 from drypoint.capture.torch_calls import drawing_from
 from drypoint.execution.native import Native
+from drypoint.jit.variant import Variant
+from drypoint.jit.wrappers import dispatchers
 from tests.helpers import assert_native, assert_same
 
 X = torch.ones(4)
@@ -28,16 +31,18 @@ calls = 0
 @pytest.fixture
 def meanwhile(monkeypatch):
     """Each function that is added to this list runs on another thread, just before one of the next graphs."""
-    actions, run = [], Native.run
+    actions = []
 
-    def overtaken(*args):
+    def overtaken(owner, run, *args):
         if actions and threading.current_thread() is threading.main_thread():
             pool.submit(actions.pop(0)).result(20)
-        return run(*args)
+        return run(owner, *args)
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
-        monkeypatch.setattr(Native, "run", overtaken)
+        for owner, name in ((Variant, "run_quickly"), (Native, "run")):
+            monkeypatch.setattr(owner, name, functools.partialmethod(overtaken, getattr(owner, name)))
+        monkeypatch.setattr(Variant, "add_shortcut", lambda *_: None)
         yield actions
     assert not actions
 
@@ -171,6 +176,22 @@ def test_a_call_that_is_overtaken_after_its_writes_says_so(meanwhile):
     with pytest.warns(RuntimeWarning, match="another thread"):
         fast(X)
     assert (state.n, weight[0]) == (105, 15)
+
+
+@pytest.mark.parametrize("row", [0, 1])
+def test_a_tensor_that_is_written_before_a_check_keeps_another_threads_write(row, meanwhile):
+    table = torch.zeros(2, 4)
+
+    def f(x):
+        table[0] += x
+        return table[0] * 2 if table.sum() > 0 else x
+
+    fast = warm(f)
+    meanwhile.append(lambda: table[row].add_(100))
+    result = fast(X)
+    assert table[:, 0].tolist() == ([105, 0], [5, 100])[row] and result[0] == 2 * table[0, 0]
+    assert dispatchers(fast)[0].variants[0].writes.drafted
+    assert_native(fast)
 
 
 def streams():
@@ -323,7 +344,7 @@ def test_an_exported_program_does_not_repeat_another_threads_numbers(meanwhile):
     program, drawn = drypoint.export(draw, (X,)), []
     for module in (program.module(), drypoint.unflatten(program)):
         meanwhile.append(lambda: drawn.append(draw(X)))
-        drawn += [module(X), draw(X)]
+        drawn.extend([module(X), draw(X)])
     assert torch.cat(drawn).unique().numel() == 300
 
 

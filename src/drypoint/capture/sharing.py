@@ -17,7 +17,7 @@ from drypoint.capture.generators import Loan
 from drypoint.capture.inputs import set_generator_state
 from drypoint.capture.python import changes, kinds
 from drypoint.capture.python.changes import Effect
-from drypoint.capture.python.replay import Replay
+from drypoint.capture.python.replay import Increment, Replay
 from drypoint.capture.python.sources import MISSING, Script, Source, items
 from drypoint.capture.python.state import (
     CONTENTS,
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 _BY_KEY = ("__setitem__", "__delitem__", "pop", "setdefault")
 _STORES = ("setattr", "__setattr__", "__setitem__")
-_READERS = ("__getitem__", "__contains__")
+_ITEM_METHODS = ("__getitem__", "__setitem__", "__contains__")
 _GRAD = vars(TensorBase)["grad"]
 
 STREAMS[set_generator_state] = Loan
@@ -57,11 +57,12 @@ class Shared(NamedTuple):
 class Sharing:
     """What the calls of one recording share. `find` and `watched` are functions of the values that its guards give.
 
-    A run `is_revocable` if it writes to no tensor of the program's, so that its results can simply be dropped.
+    A call that `goes_stale` depends on something that it changes, so its guards are asked again once it has its turn.
     """
 
-    def __init__(self, shared: Source, watched: Source, is_revocable: bool) -> None:
-        self._shared, self._watched, self.is_revocable = shared, watched, is_revocable
+    def __init__(self, shared: Source, watched: Source, goes_stale: bool) -> None:
+        self._shared, self._watched = shared, watched
+        self.goes_stale = goes_stale
 
     @functools.cached_property
     def find(self) -> Callable[[tuple[Any, ...]], Shared]:
@@ -142,9 +143,9 @@ class Changed:
             self._places.append(place)
             _, added = tracer.sums.get(id(effect), (None, None))
             before = MISSING if id(place.owner) in assigned else held.get(place.key, MISSING)
-            stores = effect[0].__name__ in _STORES
-            if stores and added and self._is_increment(added, before) and (now := self._number_at(place)):
-                replay.increments[id(effect)] = now, added
+            adds = added and effect[0].__name__ in _STORES and self._is_increment(added, before)
+            if added and adds and (increment := self._increment(place, added, isinstance(effect[1][0], type))):
+                replay.increments[id(effect)] = increment
                 self._counters.setdefault(place.key, added.left)
                 held[place.key] = added.result
             elif place.part is None:
@@ -158,34 +159,42 @@ class Changed:
         numbers = (added.left, added.right)
         return added.left is held and all(issubclass(self.t.class_of(x), int | float) for x in numbers)
 
-    def _number_at(self, place: _Place) -> Source | None:
-        """It is read with no call where that can be, as in eager, so that no other thread gets the GIL."""
+    def _increment(self, place: _Place, added: Sum, is_of_class: bool) -> Increment | None:
+        """Where it can, it makes no call, so that no other thread gets the GIL between its read and its store."""
         owner, part = self.replay.build(place.owner), place.part
         if place.slot is not None:
-            return Source("{0}.__get__({1})", place.slot, owner)
+            return Increment(Source("{0}.__get__({1})", place.slot, owner), added, None)
         if type(place.owner) is CellType:
-            return Source("{0}.cell_contents", owner)
+            return Increment(contents := Source("{0}.cell_contents", owner), added, contents)
         base = kinds.container_base(place.owner)
-        overridden = any(getattr(type(place.owner), name) is not getattr(base, name) for name in _READERS)
-        if part is None or (overridden and type(part) is not tuple):
+        overridden = any(getattr(type(place.owner), name) is not getattr(base, name) for name in _ITEM_METHODS)
+        if type(part) is int and not overridden:
+            return Increment(element := Source("{0}[{1}]", owner, part), added, element)
+        if type(part) is not tuple or self.t.operand(*part) is MISSING:
             return None
-        if type(part) is int:
-            return Source("{0}[{1}]", owner, part)
-        template = "dict.get({0}, {1}, 0)" if overridden else "({0}[{1}] if {1} in {0} else 0)"
-        return Source(template, owner, self.replay.build(*part)) if self.t.operand(*part) is not MISSING else None
+        key = self.replay.build(*part)
+        if overridden:
+            return Increment(Source("dict.get({0}, {1}, 0)", owner, key), added, None)
+        target = None if is_of_class else Source("{0}[{1}]", owner, key)
+        return Increment(Source("({0}[{1}] if {1} in {0} else 0)", owner, key), added, target)
 
     def sharing(self, addresses: list[Source], watch: bool) -> Sharing | None:
-        """`addresses` are those of the program's tensors that the graph writes to. None if nothing is shared."""
+        """`addresses` are those of the program's tensors that the graph writes to.
+
+        None if no other thread can come to harm: the call only increments, appends, or overwrites unread places.
+        """
         build, watched = self.replay.build, self._watched() if watch else []
         drawn = [(STREAMS[function], *args) for function, args, _ in self.t.effects if function in STREAMS]
+        draws_in_guards = any(stream is not Loan for stream, _, _ in drawn)
+        goes_stale = bool(watched or draws_in_guards or (self._places and not watch))
+        if not (goes_stale or drawn or addresses):
+            return None
         streams = [items([stream, build(generator), build(copy)]) for stream, generator, copy in drawn]
         owners = {id(place.owner): place.owner for place in self._places}
         owners |= {id(generator): generator for _, generator, _ in drawn}
         keys = [*addresses, *(Source("id({0})", build(owner)) for owner in owners.values())]
-        if not keys:
-            return None
         shared = Source("{0}({1}, {2})", Shared, items(keys), items(streams))
-        return Sharing(shared, items([*map(self._reading, watched)]), not addresses)
+        return Sharing(shared, items([*map(self._reading, watched)]), goes_stale)
 
     def _watched(self) -> list[_Place]:
         t, found = self.t, dict[tuple[int, Any], _Place]()

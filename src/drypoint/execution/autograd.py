@@ -15,6 +15,7 @@ from drypoint.capture.histories import Differentiable
 from drypoint.capture.interpreter import ancestors, run_graph, run_nodes
 from drypoint.capture.torch_calls import Diverged
 from drypoint.execution.callbacks import EXCLUDE, Rerun, has_changed
+from drypoint.execution.lacks import is_lack, warn_once
 from drypoint.execution.native import Failure, Native
 from drypoint.ir import edit, sizes
 from drypoint.ir import strides as layout
@@ -88,6 +89,7 @@ class _Part:
     def __init__(self, native: Native, stage: Stage, keys: list[int], saved: list[Value], make: _Shortcuts) -> None:
         self.native, self._make_shortcut, graph = native, make, native.graph
         self._shortcut: Any = None
+        self._is_unavailable = False  # whether its code cannot be had on this system
         outputs, places = {key: at for at, key in enumerate(keys)}, {value: at for at, value in enumerate(stage.saved)}
         self.outputs, self._pick = [*map(outputs.get, stage.grads)], _picker([places[value] for value in saved])
         shapes = [
@@ -104,7 +106,7 @@ class _Part:
         shapes, dtypes = tuple([size for x in inputs for size in x.shape]), [x.dtype for x in inputs]
         if (shapes, dtypes) != (self._shapes(symbols), self._dtypes):
             raise RuntimeError("a tensor that a compiled call has saved now has another shape or dtype")
-        if torch_internals.modes()[-1] or not all(map(self.native.can_read, inputs)):
+        if self._is_unavailable or torch_internals.modes()[-1] or not all(map(self.native.can_read, inputs)):
             return run_graph(self.native.graph, inputs, dict(symbols))
         wanted = iter(self._strides(symbols))
         for x in inputs:
@@ -113,6 +115,12 @@ class _Part:
         try:
             outputs = self.native.run_on(inputs, dict(symbols))
         except Failure:
+            return run_graph(self.native.graph, inputs, dict(symbols))
+        except Exception as error:
+            if not is_lack(error):
+                raise
+            self._is_unavailable = True
+            warn_once(error)
             return run_graph(self.native.graph, inputs, dict(symbols))
         self._shortcut = self._shortcut or self._make_shortcut(self.native)
         return outputs

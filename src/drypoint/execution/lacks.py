@@ -1,11 +1,15 @@
 """Tell the errors that mean native code cannot be had here from faults of the compiler."""
 
+import sys
 import traceback
+import warnings
 from types import ModuleType
 
 from drypoint.capture import torch_internals
 from drypoint.codegen import build_object
 from drypoint.runtime import elf
+
+_warned: set[str] = set()
 
 
 def is_lack(error: Exception) -> bool:
@@ -21,3 +25,24 @@ def is_lack(error: Exception) -> bool:
     owner = error.obj if isinstance(error, AttributeError) else None
     is_namespace = isinstance(owner, ModuleType) and owner.__name__.partition(".")[0] in ("torch", "llvmlite")
     return is_namespace and modules[-1].partition(".")[0] in ("drypoint", "torch")
+
+
+def described(lack: Exception) -> str:
+    if isinstance(lack, elf.LoadError):
+        return str(lack)
+    return f"this torch or llvmlite lacks something that Drypoint uses ({lack!r})"
+
+
+def warn_once(lack: Exception) -> None:
+    """One warning in a process covers all that torch and llvmlite lack."""
+    if (key := str(lack) if isinstance(lack, elf.LoadError) else "libraries") not in _warned:
+        _warned.add(key)
+        warn(f"running eagerly, because {described(lack)}")
+
+
+def warn(message: str) -> None:
+    """The warning points at the user's line."""
+    frame, level = sys._getframe(1), 2
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("drypoint."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(f"drypoint: {message}", RuntimeWarning, stacklevel=level)

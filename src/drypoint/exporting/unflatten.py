@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,7 @@ from drypoint.exporting.boundaries import edge
 from drypoint.exporting.graphs import AsText, copied
 from drypoint.exporting.module import Holder, adopt, fetch, usable_state
 from drypoint.exporting.program import ExportedProgram
-from drypoint.exporting.running import Runner, random_state, set_random_state
+from drypoint.exporting.running import Runner, borrowed_random_state, random_state
 from drypoint.ir import sizes
 from drypoint.ir.edit import bound_symbols, captured, close, every_node, used_symbols
 from drypoint.ir.graph import Graph, Input, IRError, Node, Output, Value
@@ -100,6 +101,7 @@ class _Stretch:
     """Nodes that run as one native call. It is cut out of the graph when the values that others need are known."""
 
     nodes: list[Node] = field(default_factory=list)
+    random: tuple[Value, Value] | None = None  # if it draws: the generator's state before it, and after
 
     def cut(self, name: str, needed: set[Value]) -> None:
         self.gives = [value for node in self.nodes for value in node.outputs if value in needed]
@@ -109,6 +111,15 @@ class _Stretch:
         inside = {*bound_symbols(every_node(graph))} - {*sizes.symbols(tuple(value.shape for value in self.takes))}
         graph.symbols = sorted(used_symbols(graph) - inside, key=repr)
         self.runner = Runner(graph)
+
+    def run(self, known: dict[Value, Any], found: Sizes) -> None:
+        """Add what it gives to `known`."""
+        with borrowed_random_state() if self.random else contextlib.nullcontext() as state:
+            if self.random:
+                known[self.random[0]] = state.clone()
+            known.update(zip(self.gives, self.runner([known[value] for value in self.takes], found)))
+            if self.random:
+                state.copy_(known[self.random[1]])
 
 
 @dataclass(eq=False)
@@ -166,7 +177,7 @@ class _Call:
         self._load(root, None, known)
         for step in self.steps:
             if isinstance(step, _Stretch):
-                known.update(zip(step.gives, step.runner([known[value] for value in step.takes], found)))
+                step.run(known, found)
             else:
                 self._store(root, step.before, known)
                 known.update(zip(step.received, step.make(root, [known[value] for value in step.passed], found)))
@@ -211,9 +222,7 @@ class _Call:
 
     def _store(self, root: nn.Module, stores: Mapping[InputSpec, Value], known: dict[Value, Any]) -> None:
         for spec, value in stores.items():
-            if spec.target is None:
-                set_random_state(known[value])
-            else:
+            if spec.target is not None:  # a stretch puts the generator's state back itself
                 self._find(root, spec).detach().copy_(known[value].detach())
 
 
@@ -311,6 +320,12 @@ def _connect(call: _Call, state: Mapping[Value, InputSpec]) -> None:
         step.cut(call.fqn or "forward", needed)
     call.loads = {after: {v: s for v, s in loads.items() if v in needed} for after, loads in call.loads.items()}
     call.loads.setdefault(None, {}).update({value: spec for value, spec in state.items() if value in needed})
+    random_states = {value for value, spec in (*loadable.items(), *state.items()) if spec.target is None}
+    for step, following in zip(call.steps, [*call.steps[1:], None]):
+        stores = following.before if isinstance(following, _Call) else call.stores
+        if isinstance(step, _Stretch):
+            ends = [value for spec, value in stores.items() if spec.target is None and value in step.gives]
+            step.random = next(zip(random_states.intersection(step.takes), ends), None)
     own = {*call.inputs, *(v for step in stretches for v in step.gives), *(v for step in inner for v in step.received)}
     if strays := needed - own - loadable.keys() - state.keys():
         name = min(value.name for value in strays)

@@ -8,7 +8,6 @@ import functools
 import os
 import sys
 import threading
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -26,7 +25,7 @@ from drypoint.capture.python.sources import Guard, items
 from drypoint.capture.recording import History, Options, Recording, Refusal, Refused, record
 from drypoint.capture.torch_calls import Diverged
 from drypoint.codegen import host_target
-from drypoint.execution.lacks import is_lack
+from drypoint.execution.lacks import described, is_lack, warn, warn_once
 from drypoint.execution.native import Failure
 from drypoint.ir import control
 from drypoint.jit.allowance import MAX_RECORDINGS, PATIENCE, Allowance
@@ -45,7 +44,6 @@ _CONTENDED = "reading and changing state that another thread changes during the 
 _Kwargs = dict[str, Any]
 _Miss = tuple[Variant, int | Failure] | None  # the variant that came nearest, and its guard or check that failed
 
-_warned: set[str] = set()  # of what stops all compilation in this process
 _dispatchers: weakref.WeakSet["Dispatcher"] = weakref.WeakSet()
 
 
@@ -57,13 +55,6 @@ _thread = _Thread()
 _USUAL = ((False, getattr, _thread, "covered"), (False, torch_internals.profiler_enabled))  # what a shortcut is for
 _UNHOOKED = ((None, torch_internals.saving_hooks),)
 _HOOKED = "under saved-tensor hooks"  # leads the modes of the variants for such calls
-
-
-def warn(message: str) -> None:
-    frame, level = sys._getframe(1), 2
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("drypoint."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(f"drypoint: {message}", RuntimeWarning, stacklevel=level)
 
 
 def reset() -> None:
@@ -133,13 +124,9 @@ class Dispatcher:
         """Run eagerly from now on, if `error` shows that this system lacks something. Any other is raised."""
         if not is_lack(error):
             raise error
-        is_library = not isinstance(error, elf.LoadError)
-        cause = f"this torch or llvmlite lacks something that Drypoint uses ({error!r})" if is_library else str(error)
-        self.note(f"runs eagerly, because {cause}")
+        self.note(f"runs eagerly, because {described(error)}")
         self.variants, self.is_idle = (), True
-        if (key := "library" if is_library else cause) not in _warned:
-            _warned.add(key)
-            warn(f"running eagerly, because {cause}")
+        warn_once(error)
 
     def _modes(self) -> tuple[Any, ...]:
         """Where torch cannot tell them, they are given as those of an intercepted call, which runs eagerly."""
@@ -237,13 +224,19 @@ class Dispatcher:
                 if _is_for_eager(failure):
                     break
                 continue
-            variant.hits += 1
-            self.compiled_calls += 1
-            self.family.compiled_calls += 1
+            except Exception:  # from the effects, as when a checkpoint has recomputed all that it needs
+                self._count(variant)
+                raise
+            self._count(variant)
             if variant in self.variants[1:] and modes[0] is not _HOOKED:
                 self._put_first(variant)
             return True, result
         return False, miss
+
+    def _count(self, variant: Variant) -> None:
+        variant.hits += 1
+        self.compiled_calls += 1
+        self.family.compiled_calls += 1
 
     def _leave_to_python(self, variant: Variant, warns: bool) -> None:
         """Another thread changes what the variant's calls read and change. Only Python sees that as eager does."""

@@ -7,19 +7,24 @@ its random numbers before the graph runs, and afterwards looks whether the place
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from drypoint import _interrupts
+from drypoint.capture import torch_internals
 from drypoint.capture.python import kinds
 from drypoint.capture.python.streams import Stream
+from drypoint.capture.sharing import Shared, Sharing
+from drypoint.execution.drafts import Draft
 
 if TYPE_CHECKING:
     from drypoint.jit.variant import Variant
 
+_Values = tuple[Any, ...]  # what the guards give
 _ATTEMPTS = 4
 _GLANCE = 0.05  # seconds between two looks for a Ctrl-C
 _PATIENCE = 2.0  # seconds of waiting for a call with custom operators, which may itself be waiting for this thread
@@ -34,10 +39,37 @@ class Contended(Exception):
 
 
 class _Turn:
-    def __init__(self, keys: Iterable[int], may_block: bool) -> None:
-        self.keys, self.may_block, self.thread = frozenset(keys), may_block, threading.get_ident()
+    """A call's place in the queue. Inside it, no earlier call that changes any of `keys` is under way."""
+
+    def __init__(self, keys: Sequence[int], may_block: bool) -> None:
+        self.keys, self.may_block, self.thread = keys, may_block, threading.get_ident()
         self.under_way = threading.Lock()
+
+    def wait(self) -> None:
+        """Join the queue. However this ends, `leave` must follow."""
         self.under_way.acquire()
+        _turns.append(self)
+        if _turns[0] is self:
+            return
+        queue, keys = _turns.copy(), set(self.keys)
+        earlier = queue[: queue.index(self)]
+        if any(other.thread == self.thread for other in earlier):  # those that it waited for might wait for it
+            return
+        for other in earlier:
+            if not keys.isdisjoint(other.keys):
+                other.wait_until_over()
+
+    def leave(self) -> None:
+        _turns.remove(self)
+        self.under_way.release()
+
+    def wait_until_over(self) -> None:
+        start = time.monotonic()
+        while not self.under_way.acquire(timeout=_GLANCE):
+            _interrupts.let_through()
+            if self.may_block and time.monotonic() - start > _PATIENCE:
+                raise Contended
+        self.under_way.release()
 
 
 _turns: list[_Turn] = []  # in the order in which they were asked for
@@ -51,58 +83,37 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-@contextlib.contextmanager
-def _taking(turn: _Turn) -> Iterator[None]:
-    _turns.append(turn)
-    try:
-        queue = _turns.copy()
-        earlier = queue[: queue.index(turn)]
-        if all(other.thread != turn.thread for other in earlier):  # else those that it waited for might wait for it
-            for other in earlier:
-                if not turn.keys.isdisjoint(other.keys):
-                    _wait_for(other)
-        yield
-    finally:
-        _turns.remove(turn)
-        turn.under_way.release()
-
-
-def _wait_for(other: _Turn) -> None:
-    start = time.monotonic()
-    while not other.under_way.acquire(timeout=_GLANCE):
-        _interrupts.let_through()
-        if other.may_block and time.monotonic() - start > _PATIENCE:
-            raise Contended
-    other.under_way.release()
-
-
 def _are_same(now: Any, then: Any) -> bool:
     if type(now) is tuple and type(then) is tuple:
-        return len(now) == len(then) and all(map(_are_same, now, then))
+        return len(now) == len(then) and (all(map(operator.is_, now, then)) or all(map(_are_same, now, then)))
     return now is then or (kinds.is_constant(then) and kinds.same(now, then))
 
 
-def run_in_turn(
-    variant: Variant, values: tuple[Any, ...], match: Callable[[], Any], overtaken: Callable[[], None]
-) -> Any:
+def run_in_turn(variant: Variant, values: _Values, match: Callable[[], Any], overtaken: Callable[[], None]) -> Any:
     """The result of a call whose guards gave `values`. `match` asks them again.
 
     `overtaken` is called if a watched place has changed when it is too late to drop the run.
     """
     sharing = variant.sharing
     assert sharing
-    with _taking(_Turn(sharing.find(values).keys, variant.has_custom_calls)):
+    shared = sharing.find(values)
+    turn = _Turn(shared.keys, variant.has_custom_calls)
+    try:
+        turn.wait()
         for _ in range(_ATTEMPTS):
             taken: list[Stream] = []
             try:
                 before = sharing.watched(values)
-                values, is_current = _match_and_draw(variant, values, match, taken)
+                values, is_current = _match_and_draw(sharing, shared, values, match, taken)
                 if not (is_current and _are_same(sharing.watched(values), before)):
+                    shared = sharing.find(values)
                     continue
-                outputs = variant.run(values)
-                is_current = _are_same(sharing.watched(values), before)
-                if not is_current and sharing.is_revocable:
+                outputs, drafts, clashes = _run_on_drafts(variant, values)
+                is_current = not clashes and _are_same(sharing.watched(values), before)
+                if not is_current and variant.writes.is_revocable:
                     continue
+                for draft in drafts:
+                    draft.merge()
                 while taken:
                     taken.pop().keep()
             finally:
@@ -112,23 +123,47 @@ def run_in_turn(
             if not is_current:
                 overtaken()
             return result
+    finally:
+        turn.leave()
     raise Contended
 
 
 def _match_and_draw(
-    variant: Variant, values: tuple[Any, ...], match: Callable[[], Any], taken: list[Stream]
-) -> tuple[tuple[Any, ...], bool]:
+    sharing: Sharing, shared: Shared, values: _Values, match: Callable[[], Any], taken: list[Stream]
+) -> tuple[_Values, bool]:
     """The guards' values as they are now, and whether every stream could be added to `taken`."""
-    assert variant.sharing
+    if not shared.streams:
+        return _matched(match) if sharing.goes_stale else values, True
     with contextlib.ExitStack() as locks:
-        streams = []
-        for kind, generator, _ in variant.sharing.find(values).streams:
+        for kind, generator, _ in shared.streams:
             locks.enter_context(kind.lock(generator))
-            streams.append(kind(generator))
-        if type(values := match()) is int:
-            raise Outdated
-        for stream, (_, generator, copy) in zip(streams, variant.sharing.find(values).streams):
+        streams = [kind(generator) for kind, generator, _ in shared.streams]
+        if sharing.goes_stale:
+            shared = sharing.find(values := _matched(match))
+        for stream, (_, generator, copy) in zip(streams, shared.streams):
             if generator is not stream.generator or not stream.take(copy):
                 return values, False
             taken.append(stream)
     return values, True
+
+
+def _run_on_drafts(variant: Variant, values: _Values) -> tuple[list[Any], list[Draft], bool]:
+    """The outputs, the drafts, and whether another thread has written where the graph writes back."""
+    drafted, watched, _ = variant.writes
+    if not (drafted or watched):
+        return variant.run_quickly(values), [], False
+    addresses, tensors, *rest = values
+    versioned = [tensors[number] for number in watched]
+    versions = torch_internals.versions(versioned)
+    drafts = {number: Draft(tensors[number]) for number in drafted if tensors[number].numel()}
+    if drafts:
+        addresses = tuple([drafts[at].address if at in drafts else address for at, address in enumerate(addresses)])
+    outputs = variant.run_quickly((addresses, tensors, *rest))
+    clashes = torch_internals.versions(versioned) != versions or any(draft.clashes for draft in drafts.values())
+    return outputs, [*drafts.values()], clashes
+
+
+def _matched(match: Callable[[], Any]) -> _Values:
+    if type(values := match()) is int:
+        raise Outdated
+    return values

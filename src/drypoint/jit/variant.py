@@ -1,18 +1,22 @@
 """One recording of a compiled callable, with its native code."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from drypoint import _interrupts
 from drypoint.capture.custom_calls import has_custom_calls
-from drypoint.capture.python.sources import compile_guards
+from drypoint.capture.python.sources import Source, compile_guards, items
 from drypoint.capture.python.streams import is_alone
 from drypoint.capture.recording import Recording
 from drypoint.execution.autograd import Link
 from drypoint.execution.devices import OnDevice
+from drypoint.execution.drafts import Writes, writes_of
 from drypoint.execution.native import Native
 from drypoint.ir.graph import Node
 from drypoint.ir.kernels import Target
+from drypoint.ir.plan import Jump
 from drypoint.jit.backward import backward_shortcut
 from drypoint.jit.entry import Entry, guarded, machine
 from drypoint.jit.shortcut import Condition, whole_call
@@ -64,6 +68,36 @@ class Variant:
     def run(self, values: tuple[Any, ...]) -> list[Any]:
         """The outputs, given what `match` gave. If it raises `Failure`, nothing has changed."""
         return self.native.run(values[0], dict(zip(self.recording.symbols, values[2])), values[1])
+
+    @functools.cached_property
+    def writes(self) -> Writes:
+        """How its writes to tensors are protected among threads. It has been built."""
+        executable = None if self.has_custom_calls else self.native.executable
+        return writes_of(self.graph, executable.plan if executable else None)
+
+    def run_quickly(self, values: tuple[Any, ...]) -> list[Any]:
+        """As `run`, for calls that cannot take the shortcut, and that come again."""
+        outcome = self._run_entry(None, values, {}) if self._run_entry else 0
+        if type(outcome) is tuple:
+            return outcome[0]
+        if outcome < 0:
+            raise self.native.failure(-outcome)
+        return self.run(values)
+
+    @functools.cached_property
+    def _run_entry(self) -> Entry | None:
+        """The part of the shortcut between the guards and the effects. It takes None, and what `match` gave."""
+        if not (machine() and self.native.runs_alone):
+            return None
+        assert self.native.executable
+        if any(type(step) is Jump and step.breaks for step in self.native.executable.plan.steps):
+            return None  # only `run` lets through a signal that is being held
+        given, symbols = Source("args[0]"), Source("args[2]")
+        addresses = [Source("{0}[{1}]", given, number) for number in range(len(self.graph.inputs))]
+        values = [Source("{0}[{1}]", symbols, number) for number in range(len(self.recording.symbols))]
+        wanted = items([items(addresses), items([]), items(values)])
+        recording = dataclasses.replace(self.recording, wanted=wanted, finish=lambda _, outputs: outputs)
+        return whole_call(Table(), recording, self.native, ())
 
     def complete(self, values: tuple[Any, ...], match: Callable[[], Any], overtaken: Callable[[], None]) -> Any:
         """Run the graph and replay the effects. The arguments and the exceptions are those of `run_in_turn`."""

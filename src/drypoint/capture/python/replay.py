@@ -7,7 +7,7 @@ import collections
 import functools
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from drypoint.capture.python import kinds
 from drypoint.capture.python.sources import MISSING, Script, Source, items
@@ -19,21 +19,31 @@ class CannotRebuild(Exception):
     """The call lets out an object that cannot be made again."""
 
 
+class Increment(NamedTuple):
+    """An effect that adds to a number: how to read that `now`, what is `added`, and the `target` of an assignment.
+
+    With no target, the effect's own function stores the sum.
+    """
+
+    now: Source
+    added: Sum
+    target: Source | None
+
+
 class Replay:
     """`wanted` are the sources of the objects from outside that it needs; it finds them in its argument `values`."""
 
     def __init__(self, state: State, wanted: list[Any], special: Callable[["Replay", Any], Source | None]) -> None:
         self.state, self.wanted, self.special = state, wanted, special
         self.script = Script()
-        # By the id of an effect that adds to a number: how to read that number, and what is added.
-        self.increments: dict[int, tuple[Source, Sum]] = {}
+        self.increments: dict[int, Increment] = {}  # by the id of the effect
         self._built: dict[int, tuple[Any, Any]] = {}
 
     def visit(self, result: Any) -> Any:
         for effect in self.state.effects:
             function, args, kwargs = effect
             if id(effect) in self.increments:
-                self._increment(function, args[:-1], *self.increments[id(effect)])
+                self._increment(function, args[:-1], self.increments[id(effect)])
                 continue
             arguments = "".join(f"{{{number}}}, " for number in range(1, len(args) + 1))
             named = f"**{{{len(args) + 1}}}" * bool(kwargs)
@@ -43,11 +53,15 @@ class Replay:
             self.do(template, function, *map(self.build, args), kwargs and self.build(kwargs))
         return self.build(result)
 
-    def _increment(self, store: Any, place: tuple[Any, ...], now: Source, added: Sum) -> None:
+    def _increment(self, store: Any, place: tuple[Any, ...], increment: Increment) -> None:
         """One statement reads, adds and stores, so that what another thread has added meanwhile stays."""
-        step, parts = self.build(added.right), [self.script.name(self.build(part)) for part in place]
-        total = f"{self.script.expression(now)} {added.sign} {self.script.name(step)}"
-        self.script.lines.append(f"{self.script.name(store)}({', '.join(parts)}, {total})")
+        script, (now, added, target) = self.script, increment
+        total = f"{script.expression(now)} {added.sign} {script.name(self.build(added.right))}"
+        if target:
+            statement = f"{script.expression(target)} = {total}"
+        else:
+            statement = f"{script.name(store)}({', '.join(script.name(self.build(part)) for part in place)}, {total})"
+        script.lines.append(statement)
 
     def compile(self, result: Any) -> Callable[..., Any]:
         last = self.script.name(self.visit(result))
