@@ -98,6 +98,7 @@ def test_deterministic_algorithms_fill_new_memory(wrap):
 WARNING = {
     "kernel": lambda x: x[:1].std() + x[1:2].std(),
     "composite": lambda x: torch.cov(x[:1]) + torch.cov(x[1:2]),
+    "mask of bytes": lambda x: x[x.byte()],
     "binding": lambda x: torch.tensor(x) + 1,
     "looked at": lambda x: x + 1 if x[:1].var().isnan() else x,
 }

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import drypoint
 from tests.jit.scenarios import Cases, outcome
-from tests.training.programs import follows_eager, gradients
+from tests.training.programs import batch, follows_eager, gradients, network
 
 PLACES = Cases()  # each gives a function that reads a number, and one that turns a change to it on or off
 
@@ -118,6 +118,12 @@ def tensor_changed_in_place():
     return lambda: scale, lambda on: scale.fill_(3.0 if on else 2.0)
 
 
+@PLACES
+def branch_on_a_tensor():
+    flag = torch.tensor(False)
+    return lambda: 3.0 if flag else 2.0, flag.fill_
+
+
 def scaled_by(read):
     class Scaled(torch.autograd.Function):
         @staticmethod
@@ -204,9 +210,46 @@ def test_a_custom_backward_that_changes_its_context():
         backward = staticmethod(lambda ctx, grad: grad * ctx.scales.pop())
 
     def program(compile):
-        yield from passes(compile(lambda x: Popping.apply(x)), nn.Module(), bool)
+        yield from passes(fast := compile(lambda x: Popping.apply(x)), nn.Module(), bool)
+        total = fast(x := torch.ones(3, 4, requires_grad=True)).sum()
+        yield torch.autograd.grad(total, x, retain_graph=True), torch.autograd.grad(total, x)
+
+    follows_eager(program, 1, 4)
+
+
+@pytest.mark.parametrize("materialize", [True, False])
+def test_a_custom_backward_gets_only_some_of_its_gradients(materialize):
+    class Pair(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, y):
+            ctx.set_materialize_grads(materialize)
+            return x * 2, y * 3
+
+        backward = staticmethod(lambda ctx, one, two: (one * 5, None) if two is None else (one, two))
+
+    def program(compile):
+        model = nn.Linear(4, 4)
+        fast = compile(lambda x: Pair.apply(x, model(x)))
+        yield from passes(lambda x: fast(x)[0], model, bool)
 
     follows_eager(program, 1, 3)
+
+
+def test_the_formula_of_a_custom_operator_reads_what_has_changed():
+    read, change = absent_key()
+
+    @torch.library.custom_op("between_passes::total", mutates_args=())
+    def total(parts: list[torch.Tensor], last: torch.Tensor) -> torch.Tensor:
+        return sum(parts) + last
+
+    total.register_fake(lambda parts, last: torch.empty_like(last))
+    total.register_autograd(lambda ctx, grad: ([grad, grad * read()], grad))
+
+    def program(compile):
+        model = nn.Linear(4, 4)
+        yield from passes(compile(lambda x: total([x.detach(), model(x)], x).sin()), model, change)
+
+    follows_eager(program, 1, 3, torch_ops=None)
 
 
 def test_a_custom_backward_reads_an_object_that_the_call_has_let_out():
@@ -247,6 +290,15 @@ def test_a_checkpointed_region_reads_what_has_changed(place):
     follows_eager(program, 1, 3)
 
 
+def test_a_reentrant_checkpoint_raises_after_a_change():
+    read, change = attribute()
+    fast = drypoint.compile(lambda x: checkpoint(lambda x: (x * read()).sin(), x, use_reentrant=True))
+    results = [fast(torch.ones(3, requires_grad=True)).sum() for _ in range(2)]
+    change(True)
+    with pytest.raises(RuntimeError, match="a reentrant checkpoint reads something that has changed"):
+        results[-1].backward()
+
+
 class Twice(nn.Linear):
     """Autograd saves both its weight and a view of that."""
 
@@ -276,6 +328,20 @@ def test_data_is_replaced_or_changed(name):
                 tensor.data = tensor.data.mul_(0.5) if in_place else tensor.data * 0.5
             result[0].sum().backward()
             yield x.grad, gradients(model)
+
+    follows_eager(program, 1, 2)
+
+
+def test_second_derivatives_after_a_change_through_data():
+    def program(compile):
+        model = network(nn.LayerNorm(7))
+        fast = compile(model)
+        for _ in range(3):
+            result = fast(x := batch()[0].requires_grad_())
+            model[0].weight.data.clamp_(-0.1, 0.1)
+            (slope,) = torch.autograd.grad(result.square().sum(), x, create_graph=True)
+            slope.square().sum().backward()
+            yield slope, gradients(model)
 
     follows_eager(program, 1, 2)
 

@@ -212,6 +212,26 @@ class _Context:
         return self.saved_tensors
 
 
+def _is_own_container(t: TorchTracer, value: Any) -> bool:
+    return type(value) in (list, dict, set) and id(value) not in t.known
+
+
+def _detached(t: TorchTracer, context: _Context) -> _Context:
+    """A copy, with copies of the containers that the call has put in it."""
+    result = copy.copy(context)
+    vars(result).update({name: value.copy() for name, value in vars(context).items() if _is_own_container(t, value)})
+    return result
+
+
+def _contents(t: TorchTracer, context: _Context) -> tuple[Any, ...]:
+    """All that it and those containers hold, as nested tuples."""
+
+    def listed(value: Any) -> Any:
+        return tuple(value.items() if type(value) is dict else value) if _is_own_container(t, value) else value
+
+    return tuple((name, listed(value)) for name, value in vars(context).items())
+
+
 class _Application:
     """One call of a custom Function. Arguments that are not tensors go round autograd, untouched."""
 
@@ -263,10 +283,7 @@ class _Application:
 
     def backward_to_attach(self, tangents: Sequence[Any]) -> list[Any]:
         """Eager makes no such call, so what it does to its `ctx` must not last."""
-        t, context = self.t, copy.copy(self.context)
-        for name, value in vars(context).items():
-            if type(value) in (list, dict, set) and id(value) not in t.known:
-                setattr(context, name, value.copy())
+        t, context = self.t, _detached(self.t, self.context)
         with t.noting_reads(None if t.exports else self.attached_reads):
             return self._record_backward(self._arguments(context, self.saved, tangents))
 
@@ -274,20 +291,24 @@ class _Application:
         t, arguments = self.t, self._arguments(self.context, saved, tangents)
         wanted = tuple(at if at in self.needed else None for at in self.places)
         name = f"{self.cls.__name__}.backward"
-        with callbacks.noting(t, name, _call_backward, (self.cls, wanted, *arguments), saved) as noted:
+        real = self.cls if isinstance(self.cls, type) else self.cls.without_recording()
+        before = _detached(t, self.context)
+        with callbacks.noting(t, name, _call_backward, (arguments[0], real, wanted, *arguments[1:]), saved) as noted:
             found = self._record_backward(arguments)
             if noted is None:
                 return found
             found = [noted.callback.mark(None if at is None else grad) for at, grad in zip(wanted, found)]
         t.tape.private += noted.made
+        noted.callback.takes_none = not self.context._marks.get("set_materialize_grads", (True,))[0]
+        noted.callback.changes_context = not callbacks.is_unchanged(_contents(t, self.context), _contents(t, before))
         if callbacks.disagree(self.attached_reads, noted.reads):
             t.differs_from_autograd = f"{name} reads something that the call goes on to change"
         return found
 
 
-def _call_backward(cls: Any, wanted: tuple[int | None, ...], *arguments: Any) -> list[Any]:
+def _call_backward(context: _Context, cls: Any, wanted: tuple[int | None, ...], *tangents: Any) -> list[Any]:
     """The real gradients of the Function's arguments at the places that are `wanted`."""
-    result = cls.backward(*arguments)
+    result = cls.backward(context, *tangents)
     result = result if isinstance(result, tuple) else (result,)
     return [None if at is None else result[at] for at in wanted]
 

@@ -30,23 +30,27 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class Callback:
-    """One run of such Python. `run(objects, tensors)` makes it for real, and gives a tensor or None for each result.
+    """One run of such Python. `function(*arguments(objects, tensors))` makes it for real.
 
-    `objects` come from outside the call, and `tensors` hold the `operands`. Without `run`, it cannot be made again.
+    That gives a tensor or None for each result. `objects` come from outside the call, and `tensors` hold the
+    `operands`. Without `arguments`, it cannot be made again.
     """
 
     name: str
+    function: Callable[..., list[Any]]
     operands: list[Value] = field(default_factory=list)
     saved: list[Value] = field(default_factory=list)  # those of its tensors that autograd forbids to be changed
     start: int = 0  # how many nodes the backward pass had before it
     nodes: list[Node] = field(default_factory=list)  # its recording
     results: list[Value | None] = field(default_factory=list)
-    run: Callable[[Sequence[Any], Sequence[Any]], list[Any]] | None = None
+    arguments: Callable[[Sequence[Any], Sequence[Any]], tuple[Any, ...]] | None = None
+    takes_none: bool = False  # whether a gradient that is absent comes to it as None, and not as zeros
+    changes_context: bool = False  # whether it changes its first argument, which a later backward pass gets again
 
     def mark(self, result: Any) -> Any:
         """Note the next result. Gives it as a value of its own, which only what comes later uses."""
         if is_wrapper(result):
-            self.run = None
+            self.arguments = None
         elif type(result) is Recorded:
             result = result.detach().clone()
         self.results.append(result.held.read() if type(result) is Recorded and not is_wrapper(result) else None)
@@ -87,11 +91,11 @@ def noting(
     if t.tape.later is None or t.reads is not None:
         yield None
         return
-    noted = Noted(callback := Callback(name), [], [], [])
+    noted = Noted(callback := Callback(name, function), [], [], [])
     tensors = [x for x in flatten(t.lifted(tuple(saved))) if type(x) is Recorded and not is_wrapper(x)]
     callback.saved = [x.held.read() for x in tensors]
     with contextlib.suppress(CannotRebuild):
-        callback.run = _compiled(t, noted, function, args)
+        callback.arguments = _builder(t, noted, args)
     callback.start = len(cursor.graph.nodes)
     t.tape.later.append(noted)
     reads: list[Read] = []
@@ -107,8 +111,8 @@ def noting(
                 noted.reads.append(read)
 
 
-def _compiled(t: TorchTracer, noted: Noted, function: Callable[..., list[Any]], args: tuple[Any, ...]) -> Any:
-    """The callback's `run`. It builds `args` again, as they are now."""
+def _builder(t: TorchTracer, noted: Noted, args: tuple[Any, ...]) -> Any:
+    """The function that builds `args` again, as they are now."""
     operands = noted.callback.operands
 
     def special(replay: Replay, value: Any) -> Source | None:
@@ -127,12 +131,12 @@ def _compiled(t: TorchTracer, noted: Noted, function: Callable[..., list[Any]], 
         return None
 
     replay = Replay(t, noted.sources, special)
-    last = replay.script.name(Source("{0}(*{1})", function, replay.build(args)))
+    last = replay.script.name(replay.build(args))
     return replay.script.define("values, outputs", [*replay.script.lines, f"return {last}"])
 
 
-def _fresh(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
-    return tensor.detach().requires_grad_(requires_grad)
+def _fresh(tensor: torch.Tensor | None, requires_grad: bool) -> torch.Tensor | None:
+    return None if tensor is None else tensor.detach().requires_grad_(requires_grad)
 
 
 def disagree(first: Sequence[Read], second: Sequence[Read]) -> bool:

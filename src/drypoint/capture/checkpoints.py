@@ -28,6 +28,7 @@ class _Region:
         self.t, self.function, self.args, self.kwargs = t, function, [*args], kwargs
         self.places = [at for at, x in enumerate(args) if issubclass(type(x), TensorBase)]
         self.random_state: Value | None = None
+        self.reentrant = False
         self.results: list[Any] = []
 
     def __call__(self, *tensors: Any) -> None:
@@ -54,11 +55,14 @@ class _Region:
     def _noted(self, tensors: tuple[Any, ...]) -> Iterator[None]:
         """In a backward pass after the call, the region is a callback. Its results are the tensors that it saves."""
         t, autocast = self.t, (torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu"))
+        name = "a reentrant checkpoint" if self.reentrant else "a checkpointed region"
         given = (self.function, tuple(self.args), self.kwargs, t.tape.random_state, autocast)
-        with callbacks.noting(t, "a checkpointed region", _saved_by, given, tensors) as noted:
+        with callbacks.noting(t, name, _saved_by, given, tensors) as noted:
             if noted is None:
                 yield
                 return
+            if self.reentrant:  # eager would differentiate the new run, and not only take its tensors
+                noted.callback.arguments = None
             pack, unpack = torch_internals.saving_hooks()
             with torch.autograd.graph.saved_tensors_hooks(lambda x: pack(t.unwatched(noted.callback.mark, x)), unpack):
                 yield
@@ -92,7 +96,7 @@ def _checkpoint(t: TorchTracer, _: Any, function: Any, /, *args: Any, **kwargs: 
     if unusual or asks(t, torch_internals.checkpoint_settings) != (None, None):
         t.refuse("a checkpoint with these settings")
     region = _Region(t, function, args, kwargs)
-    tensors = [args[at] for at in region.places]
+    region.reentrant, tensors = reentrant, [args[at] for at in region.places]
     if reentrant and not (torch.is_grad_enabled() and any(t.get_attribute(x, "requires_grad") for x in tensors)):
         t.call(torch.utils.checkpoint.check_backward_validity, args)
         return t.call(t.call(t.call(torch.no_grad), function), *args)

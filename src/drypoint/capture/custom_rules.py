@@ -1,7 +1,10 @@
 """The rule for a call of a custom operator: what torch's dispatcher would not let the recording see."""
 
 import contextlib
+import functools
+import itertools
 import math
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -163,8 +166,25 @@ class _Formula:
         return tuple(flatten(self._result))
 
     def backward(self, context: Any, *tangents: Any) -> tuple[Any, ...]:
-        given = _shaped(self._result, iter(tangents))
-        found = self._t.call(self._backward, context, *(given if type(given) is tuple else (given,)))
-        found = found if isinstance(found, tuple) else (found,)
-        spread = [[None] * len(x) if type(x) is list and grad is None else grad for x, grad in zip(self._inputs, found)]
-        return (*flatten(spread), *[None] * (len(found) < len(self._inputs)) * len([*flatten(self._inputs)]))
+        return _apply_formula(
+            functools.partial(self._t.call, self._backward), self._inputs, self._result, context, *tangents
+        )
+
+    def without_recording(self) -> Any:
+        """An object with the same `backward`, for real tensors."""
+        forms = _shaped((self._inputs, self._result), itertools.repeat(None))
+        return types.SimpleNamespace(backward=functools.partial(_apply_formula, self._backward, *forms))
+
+
+def _apply_formula(
+    backward: Any, inputs: tuple[Any, ...], result: Any, context: Any, *tangents: Any
+) -> tuple[Any, ...]:
+    """The flat gradients of an operator's `inputs`. Of those and of its `result`, only the nesting matters."""
+    given = _shaped(result, iter(tangents))
+    found = backward(context, *(given if type(given) is tuple else (given,)))
+    found = found if isinstance(found, tuple) else (found,)
+    spread = [[None] * len(x) if type(x) is list and grad is None else grad for x, grad in zip(inputs, found)]
+    gradients = list(flatten(spread))
+    if len(found) < len(inputs):  # inputs that the formula left out get no gradient
+        gradients += [None for _ in flatten(inputs)]
+    return tuple(gradients)

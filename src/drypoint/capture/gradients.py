@@ -66,6 +66,10 @@ class Stage:
             new[seed] = graph.add_input("gradient", seed.type, strides)
         absent = {seed.value for seed in self.seeds.values()} - set(new)
         with building(graph):
+            for callback in self.callbacks:  # a custom backward that gets some gradients gets zeros for the others
+                if not new.keys().isdisjoint(callback.operands):
+                    new.update({x: full(x.shape, 0, x.dtype) for x in callback.operands if x in absent})
+                    absent -= new.keys()
             _copy_without(self.nodes, absent, new)
         kept = {key: grad for key, grad in self.grads.items() if grad.value not in absent}
         graph.outputs = [grad._replace(value=new.get(grad.value, grad.value)) for grad in kept.values()]

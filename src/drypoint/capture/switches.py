@@ -1,4 +1,4 @@
-"""torch's switches that its C++ consults: which kernels it may choose, and whether they must be deterministic.
+"""The switches that torch's C++ consults: for its choice of kernels, for determinism, and for warnings.
 
 No Python of the call reads them, but they decide which operators run, how results are laid out, and what raises.
 """
@@ -23,7 +23,7 @@ _UNFILLED = frozenset("empty empty_like empty_strided empty_permuted new_empty n
 
 @functools.cache
 def _getters(name: str, deterministic: bool) -> tuple[Callable[[], Any], ...]:
-    getters = [torch_internals.is_deterministic]
+    getters = [torch_internals.is_deterministic, torch_internals.always_warns]
     if deterministic:
         getters += [torch_internals.only_warns_of_nondeterminism, torch_internals.fills_new_memory]
     if name.endswith("scaled_dot_product_attention"):

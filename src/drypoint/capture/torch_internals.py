@@ -65,6 +65,7 @@ BACKEND_SETTINGS = [
 SDPBackend = _C._SDPBackend
 ATTENTION_SWITCHES = [getattr(_C, f"_get_{name}_sdp_enabled") for name in _ATTENTIONS]
 uses_mkldnn = _C._get_mkldnn_enabled
+always_warns = _C._get_warnAlways
 is_deterministic = _C._get_deterministic_algorithms
 only_warns_of_nondeterminism = _C._get_deterministic_algorithms_warn_only
 fills_new_memory = _C._get_deterministic_fill_uninitialized_memory

@@ -9,23 +9,24 @@ from typing import Any
 import torch
 
 from drypoint.capture import torch_internals
+from drypoint.capture.callbacks import Callback
 from drypoint.capture.dtypes import IN_MEMORY
 from drypoint.capture.gradients import Stage
 from drypoint.capture.histories import Differentiable
-from drypoint.capture.interpreter import ancestors, run_graph, run_nodes
+from drypoint.capture.interpreter import ancestors, run_graph, run_node, run_nodes
 from drypoint.capture.torch_calls import Diverged
 from drypoint.execution.callbacks import EXCLUDE, Rerun, has_changed
 from drypoint.execution.lacks import is_lack, warn_once
 from drypoint.execution.native import Failure, Native
 from drypoint.ir import edit, sizes
 from drypoint.ir import strides as layout
-from drypoint.ir.graph import Value
+from drypoint.ir.graph import Node, Value
 from drypoint.ir.printer import print_graph
 
 _Tensors = Sequence[Any]
 _Shortcuts = Callable[[Native], Any]  # gives a function that runs a built graph with no Python in between, or None
 _LAYOUT = "compile the code that uses the result as well: a sum or a transpose lays its gradient out differently."
-_SETTLE = "give a custom backward its settings through `ctx`, or change them before the forward pass."
+_SETTLE = "leave what those read unchanged between the two passes, and let them leave their `ctx` as it is."
 _AGAIN = "a backward pass goes through a compiled call a second time, without retain_graph"
 
 
@@ -182,6 +183,7 @@ class _Pass:
     symbols: dict[str, int]
     for_callbacks: tuple[Any, Any, _Tensors] | None
     kept: tuple[_Versioned, _Versioned] | None
+    contexts: dict[Callback, Any] | None = None  # as `Rerun` has them
 
     def backward(self, saved: _Tensors, tangents: _Tensors) -> list[Any]:
         present = {number: x for number, x in zip(self.stage.seeds, tangents) if x is not None}
@@ -192,11 +194,12 @@ class _Pass:
         reads, objects, loose = self.for_callbacks or ((), (), ())
         changed = bool(reads) and has_changed(reads)
         if torch.is_grad_enabled():
-            return self._differentiably(present, changed)
+            return self._differentiably(present, saved, changed)
+        needs_python, contexts = changed or (bool(self.stage.callbacks) and self._needs_python(present)), self.contexts
         if not torch_internals.keeps_graph():
-            self.kept = self.for_callbacks = None
+            self.kept = self.for_callbacks = self.contexts = None
         saved = (*saved, *loose) if loose else saved
-        if not changed:
+        if not needs_python:
             part = self.link.part(self.recorded, self.stage, tuple(present))
             try:
                 grads = part.run([*present.values()], saved, self.symbols)
@@ -204,13 +207,24 @@ class _Pass:
             except Diverged:  # a tensor that has changed may steer a callback another way
                 if not self.stage.callbacks:
                     raise
-        self.link.forward.notes["ran a backward pass on torch's kernels, because what it reads had changed"] = _SETTLE
+        self.link.forward.notes[
+            "ran a backward pass on torch's kernels, with a custom backward or a checkpoint in Python"
+        ] = _SETTLE
         values = dict(
             zip((*(seed.value for seed in self.stage.seeds.values()), *self.stage.saved), (*tangents, *saved))
         )
-        return Rerun(self.stage, values, dict(self.symbols)).gradients(dict(zip(self.recorded.callbacks, objects)))
+        rerun = Rerun(self.stage, values, dict(self.symbols), {} if contexts is None else contexts)
+        return rerun.gradients(dict(zip(self.recorded.callbacks, objects)))
 
-    def _differentiably(self, present: dict[int, Any], changed: bool) -> list[Any]:
+    def _needs_python(self, present: dict[int, Any]) -> bool:
+        """Whether a custom backward gets None where its recording got a tensor, or a `ctx` that it has changed."""
+        callbacks = self.stage.callbacks
+        if self.contexts is None and torch_internals.keeps_graph() and any(x.changes_context for x in callbacks):
+            self.contexts = {}
+        is_partial = len(present) < len(self.stage.seeds)
+        return self.contexts is not None or (is_partial and any(x.takes_none for x in callbacks))
+
+    def _differentiably(self, present: dict[int, Any], saved: _Tensors, changed: bool) -> list[Any]:
         """With `create_graph`, the forward graph runs again on torch's kernels, for autograd to differentiate."""
         recorded = self.recorded
         if cause := recorded.inexact or (changed and "its backward pass reads something that has changed since"):
@@ -223,8 +237,17 @@ class _Pass:
         values.update(
             zip([recorded.leaves[key] if key >= 0 else recorded.results[~key] for key in self.stage.grads], aliases)
         )
-        wanted = [recorded.results[number] for number in present]
-        run_nodes(ancestors(wanted, values), values, dict(self.symbols), set(wanted))
+        wanted, earlier = [recorded.results[number] for number in present], dict(zip(self.stage.saved, saved))
+
+        def run(node: Node, operands: list[Any], symbols: dict[str, int]) -> Sequence[Any]:
+            """What was saved keeps the values that it had, though a weight may have been changed through `.data`."""
+            results = run_node(node, operands, symbols)
+            for value, result in zip(node.outputs, results):
+                if value in earlier and not torch_internals.is_view(result):
+                    result.data.copy_(earlier[value].detach())
+            return results
+
+        run_nodes(ancestors(wanted, values), values, dict(self.symbols), set(wanted), run)
         pairs = [(values[value], x) for value, x in zip(wanted, present.values()) if values[value].requires_grad]
         if not pairs:
             return [None] * len(aliases)

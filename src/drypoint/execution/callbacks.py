@@ -24,10 +24,15 @@ def has_changed(reads: Sequence[tuple[Any, Any, tuple[Any, ...]]]) -> bool:
 
 
 class Rerun:
-    """One such run. In `values`, None is a gradient that is absent."""
+    """One such run. In `values`, None is a gradient that is absent.
 
-    def __init__(self, stage: Stage, values: dict[Value, Any], symbols: dict[str, int]) -> None:
-        self.stage, self.values, self.symbols = stage, values, symbols
+    `contexts` has the `ctx` that each custom backward was left with by an earlier run for the same forward pass.
+    """
+
+    def __init__(
+        self, stage: Stage, values: dict[Value, Any], symbols: dict[str, int], contexts: dict[Callback, Any]
+    ) -> None:
+        self.stage, self.values, self.symbols, self.contexts = stage, values, symbols, contexts
         self._gradients = {seed.value for seed in stage.seeds.values()}  # and all that they lead to
 
     def gradients(self, objects: dict[Callback, Sequence[Any]]) -> list[Any]:
@@ -67,12 +72,17 @@ class Rerun:
 
     def _call(self, callback: Callback, objects: Sequence[Any]) -> None:
         problem = f"{callback.name} reads something that has changed since the compiled forward pass"
-        if callback.run is None:
-            raise RuntimeError(f"{problem}, and its arguments cannot be made again. {EXCLUDE}")
-        self._evaluate(callback.operands)
+        if callback.arguments is None:
+            raise RuntimeError(f"{problem}, and it cannot be run again in Python. {EXCLUDE}")
+        tensors = self._evaluate(callback.operands)
         if self._is_absent(callback.operands, [value for value in callback.results if value is not None]):
             return
-        results = callback.run(objects, [*map(self._filled, callback.operands)])
+        first, *rest = callback.arguments(
+            objects, tensors if callback.takes_none else [*map(self._filled, callback.operands)]
+        )
+        if callback.changes_context:
+            first = self.contexts.setdefault(callback, first)
+        results = callback.function(first, *rest)
         if len(results) < len(callback.results):
             raise RuntimeError(f"{problem}, and now gives fewer tensors. {EXCLUDE}")
         for value, result in zip(callback.results, results):

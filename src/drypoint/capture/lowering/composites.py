@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from drypoint.capture import torch_internals
+
 COMPOSITES: dict[str, Callable[..., Any]] = {}
 
 
@@ -106,7 +108,17 @@ def _without_masks(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor |
 @composes("index")
 def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     plain = _without_masks(x, [i.bool() if i is not None and i.dtype is torch.uint8 else i for i in indices])
-    return NotImplemented if plain is None else torch.ops.aten.index.Tensor(x, plain)
+    if plain is None:
+        return NotImplemented
+    if any(index is not None and index.dtype is torch.uint8 for index in indices):
+        torch_internals.without_mode(_warn_of_bytes)
+    return torch.ops.aten.index.Tensor(x, plain)
+
+
+def _warn_of_bytes() -> None:
+    """Have torch give its warning about a mask of uint8."""
+    mask = torch.zeros(1, dtype=torch.uint8)
+    mask[mask]
 
 
 def _index_put(name: str, x: Tensor, indices: Sequence[Any], values: Tensor, *options: bool) -> Tensor:

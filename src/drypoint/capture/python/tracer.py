@@ -24,7 +24,7 @@ from drypoint.capture.python.instrument import instrumented, is_instrumented
 from drypoint.capture.python.kinds import C_CALLABLES
 from drypoint.capture.python.protocols import Protocols
 from drypoint.capture.python.sources import MISSING, Source, items, show
-from drypoint.capture.python.state import user_frame
+from drypoint.capture.python.state import Read, user_frame
 
 # A rule takes the tracer, the callable and its arguments, makes the call, and records what that reads and changes.
 Rule = Callable[..., Any]
@@ -165,7 +165,7 @@ class Tracer(Protocols):
                 self.refuse(f"{code.co_qualname}, called from C code,")
 
     @contextlib.contextmanager
-    def noting_reads(self, reads: list[tuple[Any, ...]] | None) -> Iterator[None]:
+    def noting_reads(self, reads: list[Read] | None) -> Iterator[None]:
         if reads is not None:
             self.lookups.clear()
             self.globals_read.clear()
