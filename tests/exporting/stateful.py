@@ -505,6 +505,14 @@ def a_log_that_is_averaged_and_trimmed(self, x):
     return x * 2
 
 
+@unused(records=[])
+def records_that_are_trimmed(self, x):
+    self.records.append({"input": x})
+    if len(self.records) > 100:
+        self.records.pop(0)
+    return x * 2 if isinstance(self.records, list) and type(self.records) is list else x
+
+
 @unused(log=(), text="")
 def a_tuple_and_a_text_that_grow(self, x):
     self.log += (x.mean().item(),)
@@ -575,6 +583,19 @@ def a_threshold_on_a_loop_over_a_history(self, x):
 def a_stack_of_all_inputs(self, x):
     self.history.append(x)
     return torch.stack(self.history).mean(0)
+
+
+@refused("history", history=[])
+def a_history_that_is_returned(self, x):
+    self.history.append(x)
+    return x * 2, self.history[-50:]
+
+
+@refused("history", history=[1.0])
+def a_history_with_gaps(self, x):
+    result = x if self.history[-1] is None else -x
+    self.history.append(1.0 if x[0] > 0 else None)
+    return result
 
 
 @refused("past", past=torch.zeros(0))

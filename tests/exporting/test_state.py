@@ -12,6 +12,7 @@ import drypoint
 from drypoint import runtime
 from drypoint.execution.native import Native
 from drypoint.runtime import elf
+from tests import architectures
 from tests.exporting import stateful
 from tests.exporting.support import assert_agrees, rows
 from tests.helpers import assert_same
@@ -110,6 +111,25 @@ def test_a_training_step_with_a_scheduler_and_accumulation():
     assert_same([module(*case) for case in cases], [eager(*case) for case in cases])
 
 
+def test_a_parameter_that_a_training_step_freezes_for_good():
+    def make():
+        weight, calls = torch.ones(4, requires_grad=True), []
+
+        def step(x):
+            (x := x.clone().requires_grad_()).mul(weight).sum().backward()
+            if len(calls) < 3:
+                calls.append(None)
+            else:
+                weight.requires_grad_(False)
+            return weight.grad + x.grad
+
+        return step
+
+    cases, eager = inputs(7), make()
+    module = drypoint.export(make(), cases[0]).module()
+    assert_same([module(*case) for case in cases], [eager(*case) for case in cases])
+
+
 def test_a_carried_number_has_no_gradient_history():
     class Scaled(nn.Linear):
         scale = 0.0
@@ -124,6 +144,19 @@ def test_a_carried_number_has_no_gradient_history():
     both = program.module(), model
     assert_same(*[[torch.autograd.grad(each(x).sum(), model.weight) for (x,) in cases] for each in both])
     assert program.runner.native_runs == len(cases)
+
+
+def test_a_decoder_with_a_sliding_cache_that_its_first_call_makes():
+    transformers = pytest.importorskip("transformers")
+
+    def make():
+        torch.manual_seed(0)
+        model = architectures.build("MistralForCausalLM")
+        cache = transformers.StaticCache(model.config, max_cache_len=16)
+        return lambda ids: model(ids, cache=cache, use_cache=True).logits
+
+    cases = [(torch.tensor([[token]]),) for token in range(3, 13)]
+    assert_same(results(drypoint.export(make(), cases[0]).module(), cases), results(make(), cases))
 
 
 def test_an_argument_may_change_only_if_it_is_returned():

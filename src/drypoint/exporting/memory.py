@@ -10,18 +10,14 @@ If Python turns out to need such a value, its slot becomes *exact* again, and ea
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
-from drypoint.capture import torch_internals
-from drypoint.capture.inputs import apart, extent_of
-from drypoint.capture.interpreter import run_graph
 from drypoint.capture.numbers import node_of
-from drypoint.capture.python.sources import Source
-from drypoint.capture.tensors import Cell, Window, window_of
 from drypoint.exporting import places
+from drypoint.exporting.buffers import Buffers
 from drypoint.exporting.catalogue import Catalogue
 from drypoint.exporting.paths import Fork, error_at
 from drypoint.exporting.places import Entry, Items, Log, Order, Place
@@ -36,10 +32,9 @@ from drypoint.exporting.snapshots import (
     Snapshot,
     restore,
 )
-from drypoint.ir import control, edit, sizes
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import DType
-from drypoint.ir.graph import Graph, Node, Output, Value, scalar
+from drypoint.ir.graph import Value, scalar
 
 if TYPE_CHECKING:
     from drypoint.exporting.tracer import ExportTracer
@@ -47,7 +42,6 @@ if TYPE_CHECKING:
 MAX_PHASES = 24
 _MAX_LESSONS = 100
 _CHANGES = 3  # different values of a slot, after which it is taken to go on changing
-_SMALL = 1 << 16  # elements up to which a buffer has memory, though the model is on the meta device
 STEADY = "keep it in a tensor of one dtype and shape, or pass it in and return it."
 
 
@@ -55,21 +49,14 @@ class Memory:
     """The state of one export. Whatever it learns makes the recordings so far void, so it then starts them again."""
 
     def __init__(self, catalogue: Catalogue) -> None:
-        self.catalogue = catalogue
+        self.buffers = Buffers(catalogue)
         self.kept: list[Place] = []
         self.phases: list[Snapshot] = []  # the first is what the first call finds
         self.carried: dict[tuple[Slot, type], Slot] = {}  # numbers that have always been equal share one slot's buffer
-        self.forgotten: dict[Slot, bool] = {}  # whether it has held only numbers
+        self.forgotten: dict[Slot, type | None] = {}  # the class of its items, if they are all alike
+        self.sized: set[Slot] = set()  # carried integers that are recorded as sizes, whose relations can be followed
         self.exact: set[Slot] = set()
-        self.routes: dict[int, list[Source]] = {}  # the ways in which the code has reached each tensor
         self._written: dict[Hashable, Place] = {}
-        self._buffers: dict[Hashable, torch.Tensor] = {}
-        self._originals: dict[Hashable, torch.Tensor] = {}  # the model's tensors that serve as the buffers of slots
-        self._buffer_ids: set[int] = set()
-        self._arbitrary: dict[Slot, torch.Tensor] = {}
-        self._starts: dict[int, torch.Tensor] = {}
-        self._changed_in_place: set[int] = set()
-        self._sharing: dict[int, Slot] = {}  # tensors that share memory in eager, but not in the program
         self._comes_round = False  # whether a later call can find what the first one does
         self._recorded = False  # whether a path has been recorded since the last start
         self._lessons = 0
@@ -79,8 +66,8 @@ class Memory:
         t.refuse(problem)
 
     def forget_phases(self) -> None:
-        self.phases, self._originals, self._sharing = [], {}, {}
-        self._recorded = False
+        self.phases, self._recorded = [], False
+        self.buffers.start_anew()
 
     def _start_again(self, t: ExportTracer, slot: Slot) -> NoReturn:
         self._recorded = False
@@ -92,8 +79,15 @@ class Memory:
     def make_exact(self, slots: Iterable[Slot]) -> None:
         self.exact.update(slots)
         self.carried = {key: slot for key, slot in self.carried.items() if key[0] not in self.exact}
-        self.forgotten = {slot: numbers for slot, numbers in self.forgotten.items() if slot not in self.exact}
+        self.forgotten = {slot: cls for slot, cls in self.forgotten.items() if slot not in self.exact}
         self.forget_phases()
+
+    def need_in_sizes(self, t: ExportTracer, slots: list[Slot]) -> NoReturn:
+        """A size cannot be worked out, and may be so for want of knowing how the integers in `slots` are related."""
+        if self.sized.issuperset(slots):
+            self.need(t, slots)
+        self.sized.update(slots)
+        self._start_again(t, slots[0])
 
     def need(self, t: ExportTracer, slots: list[Slot]) -> NoReturn:
         """Python needs the values of `slots`, and has only stand-ins."""
@@ -102,56 +96,6 @@ class Memory:
             self.refuse(t, slots[0], problem)
         self.make_exact(slots)
         self._start_again(t, slots[0])
-
-    # Buffers
-
-    def _buffer(self, t: ExportTracer, slot: Slot | None, key: Hashable, shape: Any = (), **options: Any) -> Any:
-        if (slot, key) not in self._buffers:
-            buffer = t.really(torch.zeros, shape, **{"device": "cpu", **options})
-            if key and key[0] is torch.nn.Parameter:  # type: ignore[index]
-                buffer = t.really(torch.nn.Parameter, buffer, buffer.requires_grad)
-            module = self.catalogue.owners.get(id(slot.place.owner), "") if slot else ""
-            self.catalogue.entry(buffer, str(slot or "phase").removeprefix(f"{module}."), module)
-            self._buffers[slot, key] = buffer
-            self._buffer_ids.add(id(buffer))
-        return self._buffers[slot, key]
-
-    def buffer_for_number(self, t: ExportTracer, slot: Slot, cls: type) -> torch.Tensor:
-        return self._buffer(t, self.carried.get((slot, cls), slot), (NUMBERS[cls],), dtype=NUMBERS[cls])
-
-    def buffer_for_forgotten(self, t: ExportTracer, slot: Slot) -> torch.Tensor:
-        return self._arbitrary.setdefault(slot, self._buffer(t, slot, (), dtype=torch.float64))
-
-    def buffer_for_tensor(self, t: ExportTracer, slot: Slot, tensor: torch.Tensor, seen: Window) -> torch.Tensor:
-        key = _sort_of(t, tensor, seen)
-        if (slot, key) in self._originals:
-            return self._originals[slot, key]
-        device = t.blank_device if t.blank_device and sizes.hint(sizes.product(seen.shape)) > _SMALL else "cpu"
-        return self._buffer(t, slot, key, seen.shape, dtype=seen.dtype, device=device, requires_grad=key[1])
-
-    def take_over(self, t: ExportTracer, slot: Slot, tensor: torch.Tensor) -> bool:
-        """Make the tensor that the first call finds in `slot` its buffer, if the code knows it by no other name."""
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or self._has_other_names(tensor):
-            return False
-        self._originals[slot, _sort_of(t, tensor, window_of(tensor))] = tensor
-        t.register(tensor, Source("{0!s}", str(slot)))
-        return True
-
-    def _has_other_names(self, tensor: torch.Tensor) -> bool:
-        entry, modules = self.catalogue.entries.get(id(tensor)), self.catalogue.modules
-        names = [name.rpartition(".") for name in entry.names] if entry else []
-        holders = {(id(modules.get(path)), last) for path, _, last in names}
-        return len(holders) > 1 or len({*map(str, self.routes.get(id(tensor), ()))}) > 1
-
-    def is_buffer(self, tensor: torch.Tensor) -> bool:
-        return id(tensor) in self._buffer_ids or any(tensor is original for original in self._originals.values())
-
-    def source_of(self, key: Any, slot: Slot) -> Source:
-        return next(iter(self.routes.get(id(key), ())), None) or Source("{0!s}", f"a key of {slot}")
-
-    def _phase_buffer(self, t: ExportTracer) -> torch.Tensor:
-        t.register(buffer := self._buffer(t, None, (), dtype=torch.int64), Source("phase"))
-        return buffer
 
     # One path
 
@@ -169,7 +113,7 @@ class Memory:
 
     def _is_in_phase(self, t: ExportTracer, number: int) -> bool:
         line = self._most_changing(self.phases[number - 1 : number + 1]).place.line
-        predicate = pw.eq(t.value(self._phase_buffer(t)), number)
+        predicate = pw.eq(t.value(self.buffers.for_phase(t)), number)
         return t.fork(predicate, Fork(True, line, values=dict(t.symbols.values), on_phase=True))
 
     def _describe_first(self, t: ExportTracer) -> None:
@@ -213,7 +157,7 @@ class Memory:
         earlier, found = self._recorded, self._find_places(t)
         if new and earlier and not found:  # an earlier path may read them
             self._start_again(t, Slot(next(iter(new.values()))))
-        if any(map(self._has_other_names, self._originals.values())):
+        if self.buffers.has_taken_over_too_much():
             self.forget_phases()
             t.start_again()
         replaced = [place for place in self.kept if isinstance(place, Items) and id(place.owner) in t.replaced]
@@ -223,24 +167,21 @@ class Memory:
             self._start_again(t, Slot(found[0]))
         if found:
             self._describe_first(t)
-        self._changed_in_place.update(
-            id(known.real) for known in t.inputs.ports.values() if known.cell and known.cell.epoch
-        )
         self._recorded = True
+        left = t.really(Describer, t, False)
+        self.buffers.note_sharing(t, left.stores)
         if not self.kept:
             return
-        left = t.really(Describer, t, False)
         following = self._phase_of(t, left.snapshot)
         if phase and not following and not self._comes_round:
             self._comes_round = True
             self._start_again(t, Slot(self.kept[0]))
         stored = self._stored(t, left.stores)
-        self._note_sharing(t, left.stores)
         if following != phase:
-            stored[self._phase_buffer(t)] = scalar(following, DType.i64)
+            stored[self.buffers.for_phase(t)] = scalar(following, DType.i64)
         results |= {t.export.port(buffer, "", t.symbols): value for buffer, value in stored.items()}
         if not phase and not self._comes_round:
-            self._start_as_constants(t, stored, results)
+            self.buffers.start_as_constants(t, self.phases, stored, results)
 
     def _stored(self, t: ExportTracer, stores: list[tuple[torch.Tensor, Slot, Any]]) -> dict[torch.Tensor, Value]:
         stored: dict[torch.Tensor, Value] = {}
@@ -258,32 +199,6 @@ class Memory:
                 self.forget_phases()
                 self._start_again(t, slot)
         return stored
-
-    def _note_sharing(self, t: ExportTracer, stores: list[tuple[torch.Tensor, Slot, Any]]) -> None:
-        """Each buffer is memory of its own, though the tensors that they stand for may be views of one another."""
-        staying = {id(buffer) for buffer, _, new in stores if new is buffer}
-        holders: dict[Cell, list[int]] = {}
-        for buffer, slot, new in stores:
-            if isinstance(new, torch.Tensor) and new is not buffer:
-                if (cell := t.lifted(new).held.cell) not in holders:
-                    base = cell.outside
-                    passing = base is None or id(base) in t.export.tensors or self.is_buffer(base)
-                    holders[cell] = [id(base)] if id(base) in staying or not passing else []
-                holders[cell].append(id(buffer))
-                self._sharing |= dict.fromkeys(holders[cell] if holders[cell][1:] else (), slot)
-
-    def _start_as_constants(self, t: ExportTracer, stored: dict[Any, Value], results: dict[Hashable, Value]) -> None:
-        """A new tensor that starts as a constant is in its buffer already, so the first call may be like the others."""
-        in_use, starts = {content.identity for content in self.phases[0].values() if content.kind is Kind.TENSOR}, {}
-        made = {content.identity for each in self.phases for content in each.values() if content.kind is Kind.TENSOR}
-        for buffer, value in stored.items():
-            if id(buffer) in made - in_use and not buffer.is_meta and (origin := t.really(_constant_origin, value)):
-                if id(buffer) not in self._starts:  # the first path to ask decides
-                    self._starts[id(buffer)] = t.really(lambda: buffer.detach().copy_(origin[1]))  # noqa: B023
-                if t.really(torch.equal, buffer, origin[1]):
-                    starts[origin[0]] = t.export.port(buffer, "", t.symbols)
-        edit.replace_uses(t.graph, starts)
-        results.update({key: starts.get(value, value) for key, value in results.items()})
 
     # Phases
 
@@ -322,67 +237,16 @@ class Memory:
             elif content.kind is Kind.TENSOR:
                 counts = [each.value.numel() for each in history if each.kind is Kind.TENSOR]
                 if len(counts) >= _CHANGES and counts == sorted(set(counts)):
-                    self.forgotten[slot] = False
+                    self.forgotten[slot] = None
             elif content.kind is Kind.MADE and content.cls in SEQUENCES:
                 made = [each.value for each in history if each.kind is Kind.MADE]
                 lengths = [len(each.steps) for each in made]
                 if len(lengths) >= _CHANGES and lengths == sorted(set(lengths)):
-                    self.forgotten[slot] = all(each.only_numbers for each in made)
+                    classes = {cls for each in made for cls in each.classes}
+                    self.forgotten[slot] = classes.pop() if len(classes) == 1 else None
         return len(self.carried) + len(self.forgotten) > before
-
-    # The whole program
-
-    def forgotten_among(self, needed: Collection[Value]) -> list[Slot]:
-        """The forgotten sequences that a result depends on, if it needs those inputs."""
-        ports = {slot: self.catalogue.entries[id(buffer)].port for slot, buffer in self._arbitrary.items()}
-        return [slot for slot, port in ports.items() if port and port.value in needed]
-
-    def require_apart(self, needed: Collection[Value]) -> None:
-        """State that is changed in place may share memory with no other state that the program needs."""
-        problem = "shares memory with another tensor, and one of them is changed in place"
-        hint = "keep a clone() of it, or take the view anew in each call."
-        for changed in self._changed_in_place & self._sharing.keys():
-            slot = self._sharing[changed]
-            raise error_at("changing-state", f"{slot} {problem}", slot.place.line, hint)
-        entries = [
-            entry
-            for entry in self.catalogue.entries.values()
-            if entry.port and entry.port.value in needed and isinstance(entry.real, torch.Tensor)
-            if not entry.real.is_meta
-        ]
-        addresses, spans = [entry.real.data_ptr() for entry in entries], [extent_of(entry.real) for entry in entries]
-        written = [at for at, entry in enumerate(entries) if id(entry.real) in self._changed_in_place]
-        if not apart(addresses, spans, frozenset(written)):
-            name = next(entries[at].names[0] for at in written if not apart(addresses, spans, frozenset([at])))
-            raise error_at("changing-state", f"{name} {problem}", None, hint)
 
 
 def _compared(snapshot: Snapshot) -> Snapshot:
     """Without the counts that torch keeps for itself."""
     return {slot: x for slot, x in snapshot.items() if not (isinstance(slot.place, Entry) and slot.place.is_of_torch)}
-
-
-def _sort_of(t: ExportTracer, tensor: torch.Tensor, seen: Window) -> tuple[Any, ...]:
-    """What two tensors have in common if one buffer can stand for either."""
-    trained = torch_internals.without_mode(lambda: tensor.requires_grad and tensor.is_leaf)
-    return t.class_of(tensor), trained and (t.export.autograd or isinstance(tensor, torch.nn.Parameter)), seen.type
-
-
-def _constant_origin(value: Value) -> tuple[Value, torch.Tensor] | None:
-    """What a tensor held before it was changed in place, and its contents then, if those are always the same."""
-    while (node := value.node) and node.op is control.call:
-        written, number = control.Arguments(*node.attrs["arguments"]).written, node.outputs.index(value)
-        if number >= len(written):
-            break
-        value = node.inputs[written[number]]
-    if node is None or node.ordered or len(node.outputs) != 1:
-        return None
-    graph = node.attrs.get("body") or Graph("", nodes=[node], outputs=[Output(value)])
-    if any(map(_varies, graph.nodes)) or any(result.node is None for result in graph.results()):
-        return None
-    return value, run_graph(graph, [], {})[0]
-
-
-def _varies(node: Node) -> bool:
-    own = all(value.node is not None and not value.node.inputs for value in node.inputs)
-    return not own or any(sizes.symbols(tuple(node.attrs.values())))

@@ -133,6 +133,22 @@ class Field(Place):
         return self.key in read
 
 
+class Training(Place):
+    """Whether a tensor requires a gradient. Every operator on it reads that."""
+
+    def original(self) -> Any:
+        return self.owner.requires_grad
+
+    def current(self, t: ExportTracer) -> Any:
+        return t.inputs.twin(self.owner).requires_grad
+
+    def put(self, t: ExportTracer, value: Any) -> None:
+        t.really(t.inputs.twin(self.owner).requires_grad_, value)
+
+    def is_among(self, read: set[Any]) -> bool:
+        return True
+
+
 class Log(Place):
     """The entries that a dict has not been given, because their keys come from the carried numbers in `key`."""
 
@@ -143,6 +159,10 @@ def written(t: ExportTracer) -> Iterator[Place]:
     def place(kind: type[Place], owner: Any, key: Any = None) -> Any:
         return kind(owner, key, t.known[id(owner)], t.lines.get((id(owner), (key,))) or t.lines.get(id(owner)))
 
+    for twin in t.inputs.twins.values() if t.export.autograd else ():
+        if id(twin.real) not in t.export.tensors and twin.tensor.is_leaf and twin.cell.outside is twin.real:
+            if t.really(lambda x: x.real.requires_grad != x.tensor.requires_grad, twin):
+                yield place(Training, twin.real, "requires_grad")
     for owner, slots in t.logs.values():
         yield place(Log, owner, slots)
     for owner, key in t.parts_set.values():

@@ -19,6 +19,7 @@ from drypoint.ir import ops
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Value
+from drypoint.ir.sizes import Size
 
 if TYPE_CHECKING:
     from drypoint.exporting.snapshots import Slot
@@ -36,6 +37,7 @@ class StateNumbers(LateNumbers):
     def __init__(self, tracer: ExportTracer) -> None:
         super().__init__(tracer)
         self._slots: dict[Value, list[Slot]] = {}  # by the input that holds the number
+        self._sizes: dict[Value, Size] = {}
         self.periods: dict[Value, int] = {}  # for each remainder of a carried number, its small divisor
         self._arbitrary: dict[Value | None, Slot] = {}
 
@@ -43,11 +45,15 @@ class StateNumbers(LateNumbers):
         """The number in `buffer`, as the stand-in for what `slot` holds."""
         self.tracer.register(buffer, Source("{0!s}", str(slot)))
         self._slots.setdefault(value := self.tracer.value(buffer), []).append(slot)
-        return self.of_value(value)
+        if value.dtype is not DType.i64 or slot not in self.tracer.export.memory.sized:
+            return self.of_value(value)
+        if value not in self._sizes:
+            self._sizes[value] = self.tracer.size_of(value)
+        return self.of_size(self._sizes[value])
 
     def arbitrary(self, slot: Slot, cls: type) -> Any:
         """A number from a forgotten sequence. It is unlike any other, and a program that needs it is not kept."""
-        start = self.carried(slot, self.tracer.export.memory.buffer_for_forgotten(self.tracer, slot))
+        start = self.carried(slot, self.tracer.export.memory.buffers.for_forgotten(self.tracer, slot))
         value = self.value(start) + len(self._arbitrary)
         number = self.of_value(value > 0 if cls is bool else ops.cast(value, dtype=DType.i64) if cls is int else value)
         if node := node_of(number):
@@ -94,7 +100,7 @@ class StateNumbers(LateNumbers):
 class Forgotten:
     """Stands in for a sequence that grows from call to call, such as a log.
 
-    It takes any change, and its length and its numbers are arbitrary. What else the code asks of it needs the sequence.
+    It takes any change, and its length and its items are arbitrary. What else the code asks of it needs the sequence.
     """
 
     def __init__(self, t: ExportTracer, slot: Slot, cls: type) -> None:
@@ -103,11 +109,18 @@ class Forgotten:
     def _needed(self, *args: Any) -> NoReturn:
         self.t.export.memory.need(self.t, [self.slot])
 
-    def _changed(self, *args: Any) -> None:
-        pass
+    def _add(self, *args: Any) -> None:
+        """The last argument is the new item, which must be like the others."""
+        if self.t.export.memory.forgotten.get(self.slot) not in (None, self.t.class_of(args[-1])):
+            self._needed()
 
-    def _another(self, *args: Any) -> Forgotten:
+    def _join(self, items: Any) -> Forgotten:
+        for item in self.t.open(items) if type(items) in (list, tuple) else self._needed():
+            self._add(item)
         return self
+
+    def _remove(self, *args: Any) -> None:
+        pass
 
     def _length(self) -> Any:
         return self.t.numbers.arbitrary(self.slot, int)
@@ -118,15 +131,21 @@ class Forgotten:
     def _item(self, index: Any = None) -> Any:
         if type(index) is slice:
             return self
-        if self.t.export.memory.forgotten.get(self.slot):
-            return self.t.numbers.arbitrary(self.slot, float)
-        return self.t.unknown(self.slot, torch.Tensor)
+        cls = self.t.export.memory.forgotten.get(self.slot)
+        if cls is int or cls is float:
+            return self.t.numbers.arbitrary(self.slot, cls)
+        return self.t.unknown(self.slot, cls) if cls in (torch.Tensor, str, dict, list, tuple) else self._needed()
 
-    append = appendleft = add = discard = clear = insert = __setitem__ = __delitem__ = _changed
-    copy = __add__ = __radd__ = __iadd__ = _another
+    def _class(self) -> type:
+        return self.cls
+
+    __class__ = property(_class)
+    append = appendleft = add = insert = __setitem__ = _add
+    extend = __add__ = __radd__ = __iadd__ = _join
+    discard = clear = __delitem__ = _remove
     pop = popleft = __getitem__ = _item
     __len__, __bool__, __contains__ = _length, _truth, _truth
-    __getattr__ = __iter__ = __eq__ = __repr__ = __hash__ = _needed
+    __getattr__ = __call__ = __iter__ = __eq__ = __repr__ = __hash__ = _needed
 
 
 rule(*filter(callable, vars(Forgotten).values()))(lambda t, method, /, *args: t.unwatched(method, *args))
@@ -138,6 +157,10 @@ def _total(t: ExportTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+def _type(t: ExportTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return args[0].cls if len(args) == 1 and type(args[0]) is Forgotten else function(*args, **kwargs)
+
+
 def _joined(t: ExportTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     for part in t.open(args[0]) if args and type(args[0]) in (list, tuple) and "out" not in kwargs else ():
         if id(part) in t.unknown_tensors:
@@ -146,4 +169,4 @@ def _joined(t: ExportTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any
 
 
 # What to call in the place of functions that may be given a forgotten sequence or tensor, by their ids.
-GATHERING = {id(sum): _total, id(min): _total, id(max): _total, id(torch.cat): _joined}
+GATHERING = {id(sum): _total, id(min): _total, id(max): _total, id(type): _type, id(torch.cat): _joined}

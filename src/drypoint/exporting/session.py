@@ -137,10 +137,10 @@ class Export:
         graph = Graph(self.name, nodes=recording.nodes)
         graph.outputs = [Output(recording.results[at]) for at, arg in enumerate(recording.leaves) if arg.in_graph]
         entries, needed = self._state(graph, recording)
-        if slots := self.memory.forgotten_among(needed):
+        if slots := self.memory.buffers.forgotten_among(needed):
             self.memory.make_exact(slots)
             return self.program()
-        self.memory.require_apart(needed)
+        self.memory.buffers.require_apart(needed)
         specs = {entry: entry.spec(entry.port.value in graph.mutations) for entry in entries if entry.port}
         if self.trains:  # the program takes their gradients itself
             specs = {entry: dataclasses.replace(spec, requires_grad=False) for entry, spec in specs.items()}

@@ -62,11 +62,11 @@ class Content:
 
 
 class Made(NamedTuple):
-    """How to build an object: the steps to its parts, and a deque's `maxlen`."""
+    """How to build an object: the steps to its parts, a deque's `maxlen`, and the classes of the parts."""
 
     steps: tuple[tuple[str, Any], ...]
     limit: int | None
-    only_numbers: bool
+    classes: frozenset[type]
 
 
 Snapshot = dict[Slot, Content]
@@ -152,7 +152,8 @@ class Describer:
         if type(value) is Deferred or (cls in UNCARRIED and (slot, cls) in self.memory.carried and not hashed):
             return Content(Kind.UNKNOWN, cls)
         if node_of(value) or ((slot, cls) in self.memory.carried and not hashed and _fits(value)):
-            self.stores.append((buffer := self.memory.buffer_for_number(t, slot, cls), slot, value))
+            buffer = self.memory.buffers.for_number(t, self.memory.carried.get((slot, cls), slot), cls)
+            self.stores.append((buffer, slot, value))
             return Content(Kind.NUMBER, cls, id(buffer), buffer)
         if cls in kinds.SCALARS or value is MISSING:
             self._check_key(value if cls is int else None, slot)
@@ -176,18 +177,18 @@ class Describer:
 
     def _tensor(self, value: Any, slot: Slot) -> Content | None:
         """None for one that stays what it is, and is only referred to."""
-        t, memory = self.t, self.memory
+        t, buffers = self.t, self.memory.buffers
         if id(value) in t.unknown_tensors or (type(value) is Recorded and is_wrapper(value)):
             return Content(Kind.UNKNOWN, torch.Tensor)
         if self.first:
-            if not memory.take_over(t, slot, value):
+            if not buffers.take_over(t, slot, value):
                 return None
-        elif not (type(value) is Recorded or id(value) in t.export.tensors or memory.is_buffer(value)):
+        elif not (type(value) is Recorded or id(value) in t.export.tensors or buffers.is_buffer(value)):
             return None
-        seen = window_of(value) if self.first or memory.is_buffer(value) else t.lifted(value).held.window
-        if any(sizes.symbols(seen.shape)) or (slot in memory.forgotten and not self.first):
+        seen = window_of(value) if self.first or buffers.is_buffer(value) else t.lifted(value).held.window
+        if any(sizes.symbols(seen.shape)) or (slot in self.memory.forgotten and not self.first):
             return Content(Kind.UNKNOWN, torch.Tensor, text=repr(seen.type))
-        buffer = memory.buffer_for_tensor(t, slot, value, seen)
+        buffer = buffers.for_tensor(t, slot, value, seen)
         self.stores.append((buffer, slot, value))
         return Content(Kind.TENSOR, torch.Tensor, id(buffer), buffer, repr(seen.type))
 
@@ -205,8 +206,8 @@ class Describer:
             self._check_key(step[1], slot)
             self._visit(part, slot.child(step), outside, hashed or isinstance(value, set | frozenset))
         self._unfinished.discard(id(value))
-        numbers = all(self.t.class_of(part) in NUMBERS for part in parts.values())
-        made = Made(tuple(parts), value.maxlen if isinstance(value, collections.deque) else None, numbers)
+        classes = frozenset(map(self.t.class_of, parts.values()))
+        made = Made(tuple(parts), value.maxlen if isinstance(value, collections.deque) else None, classes)
         size = f" of {len(parts)} item{'s' * (len(parts) != 1)}" if kinds.container_base(value) else ""
         return Content(Kind.MADE, cls, (made.steps, made.limit), made, f"a {cls.__name__}{size}")
 
@@ -268,7 +269,7 @@ def restore(t: ExportTracer, snapshot: Snapshot) -> None:
                 _set_attribute(built[slot], name, build(slot.child((how, name))))
 
     def learned(key: Any, slot: Slot) -> Any:
-        return key if kinds.is_constant(key) else t.learn(key, t.export.memory.source_of(key, slot))
+        return key if kinds.is_constant(key) else t.learn(key, t.export.memory.buffers.source_of(key, slot))
 
     places = [slot.place for slot in snapshot if not slot.steps]
     for place in places:

@@ -243,7 +243,7 @@ class ExportTracer(DatalessTracer):
 
     def learn(self, value: Any, source: Source, vary: bool = False) -> Any:
         if issubclass(type(value), TensorBase):
-            self.export.memory.routes.setdefault(id(value), []).append(source)
+            self.export.memory.buffers.routes.setdefault(id(value), []).append(source)
         return self.replaced.get(id(found := super().learn(value, source, vary)), found)
 
     def overwrite(self, mapping: dict[Any, Any], key: Any) -> None:
@@ -302,7 +302,7 @@ class ExportTracer(DatalessTracer):
 
     def needs_data(self, problem: str) -> NoReturn:
         if self._in_sizes:
-            self.export.memory.need(self, self._in_sizes)
+            self.export.memory.need_in_sizes(self, self._in_sizes)
         super().needs_data(problem)
 
     # The call
