@@ -428,13 +428,6 @@ class State:
         else:
             self.item(mapping, key)
 
-    def has_read(self, container: Any, key: Any) -> bool:
-        """Whether the call has met this entry of a known dict; or any item of a known list, or its length."""
-        if isinstance(container, dict):
-            return not self._seen.isdisjoint(((id(container), (key,)), (id(container), CONTENTS)))
-        places = (CONTENTS, LENGTH, EMPTINESS, *range(-len(container), len(container)))
-        return any((id(container), place) in self._seen for place in places)
-
     def changed_containers(self) -> list[Any]:
         return [self._objects[key] for key in self._shadows if key in self.dirty]
 
