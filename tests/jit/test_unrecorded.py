@@ -172,7 +172,10 @@ def _sharing(kind):
 
 
 @pytest.mark.parametrize(
-    "kind", ["entry", "list", "global", "cell", "attribute", "writes a tensor", "reads a tensor", "random", "new list"]
+    ("define", "kind"),
+    [("Library.impl", kind) for kind in ("entry", "list", "global", "cell", "attribute")]
+    + [("custom_op", kind) for kind in ("writes a tensor", "reads a tensor", "random", "new list")],
+    indirect=["define"],
 )
 def test_state_that_an_operator_shares_with_the_call_breaks_the_graph(define, kind):
     def scenario(wrap):
@@ -445,7 +448,7 @@ def test_the_address_of_a_new_object_is_no_constant(address):
         assert found == address(made)
 
 
-@pytest.mark.parametrize("address", [repr, hash])
+@pytest.mark.parametrize("address", [repr, hash, object.__repr__, object.__hash__])
 def test_the_address_of_an_argument_is_guarded(address):
     fast = drypoint.compile(lambda x, given: (x * 2, address(given)), fullgraph=True)
     for given in revisiting(Writer(), Writer()):

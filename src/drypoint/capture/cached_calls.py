@@ -38,7 +38,7 @@ def _is_cached(wrapper: Any, typed: bool, names: tuple[str, ...], values: tuple[
     return tuple(key) in table
 
 
-def _is_a_librarys(wrapper: Any) -> bool:
+def _wraps_library_code(wrapper: Any) -> bool:
     """Whether it caches a function of torch's or Python's own, as `typing` does, which may run at any time."""
     function = wrapper.__wrapped__
     return type(function) is FunctionType and not function.__closure__ and is_library(function.__module__)
@@ -51,7 +51,7 @@ def is_about_a_cache(guard: Guard) -> bool:
 
 @rule(_WRAPPER.__call__)
 def _call_cached(t: TorchTracer, _: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if t.really(_is_a_librarys, wrapper):
+    if t.really(_wraps_library_code, wrapper):
         return t.query(wrapper, *args, **kwargs)
     settings = t.really(wrapper.cache_parameters)
     if settings["maxsize"] == 0:

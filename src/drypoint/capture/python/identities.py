@@ -45,6 +45,10 @@ def identity(t: Tracer, _: Any, value: Any) -> Any:
     return found
 
 
+rule(object.__repr__)(lambda t, function, value: t.text(function, value))
+
+
+@rule(object.__hash__)
 def hashed(t: Tracer, function: Any, value: Any) -> int:
     """`hash(value)`. An object that has no hash of its own gives one that follows from its address."""
     pending = [value := t.inspected(value)]
