@@ -139,6 +139,30 @@ def test_a_ticket_is_not_given_out_twice(meanwhile):
     assert_native(fast)
 
 
+@drypoint.custom_op("shared_state::twice")
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+twice.register_fake(torch.empty_like)
+
+
+def test_an_effect_before_a_custom_operator_undoes_no_other_threads_change(meanwhile, capsys):
+    state = types.SimpleNamespace(n=0)
+
+    def f(x):
+        state.n += 1
+        print("once")
+        return twice(x)
+
+    fast = drypoint.compile(f, fullgraph=True)
+    for _ in range(4):
+        fast(X)
+    meanwhile.append(lambda: setattr(state, "n", state.n + 100))
+    assert_same(fast(X), X * 2)
+    assert (state.n, capsys.readouterr().out.count("once"), drypoint.explain(fast).compiled_calls) == (105, 5, 5)
+
+
 def test_an_item_is_not_taken_from_a_queue_twice(meanwhile):
     queue, others = collections.deque(), []
     fast = drypoint.compile(lambda x: x * queue.popleft())

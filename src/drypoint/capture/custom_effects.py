@@ -36,12 +36,14 @@ def _make(build: _Builder, objects: tuple[Any, ...], tensors: list[Any]) -> None
     log = journal.current()
     if log is None or log.is_behind:
         return
-    for effect in build(objects, tensors):
-        if changes.is_change(effect):
-            log.changes.make(effect)
-        else:
-            log.shown = log.position
-            effect[0](*effect[1], **effect[2])
+    effects = build(objects, tensors)
+    with log.watch():
+        for effect in effects:
+            if changes.is_change(effect):
+                log.changes.make(effect)
+            else:
+                log.shown = log.position
+                effect[0](*effect[1], **effect[2])
 
 
 def _handle(build: _Builder, objects: tuple[Any, ...]) -> Any:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from drypoint.capture import opaque, small_sizes, subclass_gradients, torch_internals
-from drypoint.capture.custom_calls import has_custom_calls
 from drypoint.capture.histories import Differentiable, Differentiator
 from drypoint.capture.inputs import Input, Twin, apart
 from drypoint.capture.numbers import Deferred, node_of
@@ -99,8 +98,7 @@ class Finisher:
         t.guard_identities()
         ports = [port for port in t.inputs.ports.values() if port.cell in written]
         addresses = [self.replay.want(port.address) for port in ports if port.value.name != "rng_state"]
-        # The body of a custom operator may itself change what the call has read.
-        sharing = changed.sharing(addresses, watch=not has_custom_calls(self.graph.nodes))
+        sharing = changed.sharing(addresses)
         other_mode = frozenset(self._other_mode)
         return Recording(self.graph, t.guards, items(self.wanted), symbols, finish, other_mode, sharing, differentiable)
 

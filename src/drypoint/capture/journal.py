@@ -10,6 +10,7 @@ new attempt, and are made again when it has caught up.
 
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -37,6 +38,7 @@ class Journal:
         self.position = 0
         self.shown = -1  # the position of the last operator before which the call's output has been let out
         self.changes = Changes()
+        self.watch: Callable[[], AbstractContextManager[Any]] = nullcontext  # around each batch of early effects
         self.kept: list[Any] = []  # what must live as long as the call
 
     @property

@@ -137,11 +137,12 @@ class Changed:
         self._places: list[_Place] = []
         self._counters: dict[tuple[int, Any], Any] = {}  # places that are only incremented, with what each held first
         held, assigned = dict(tracer.found), set[Any]()
-        for effect in tracer.effects:
+        early = {id(effect): effect for effect in tracer.operators.effects.flushed}  # made before a custom operator
+        for effect in (*early.values(), *tracer.effects):
             if (place := _place_of(effect)) is None or id(place.owner) not in tracer.known:
                 continue
             self._places.append(place)
-            _, added = tracer.sums.get(id(effect), (None, None))
+            _, added = (None, None) if id(effect) in early else tracer.sums.get(id(effect), (None, None))
             before = MISSING if id(place.owner) in assigned else held.get(place.key, MISSING)
             adds = added and effect[0].__name__ in _STORES and self._is_increment(added, before)
             if added and adds and (increment := self._increment(place, added, isinstance(effect[1][0], type))):
@@ -178,15 +179,15 @@ class Changed:
         target = None if is_of_class else Source("{0}[{1}]", owner, key)
         return Increment(Source("({0}[{1}] if {1} in {0} else 0)", owner, key), added, target)
 
-    def sharing(self, addresses: list[Source], watch: bool) -> Sharing | None:
+    def sharing(self, addresses: list[Source]) -> Sharing | None:
         """`addresses` are those of the program's tensors that the graph writes to.
 
         None if no other thread can come to harm: the call only increments, appends, or overwrites unread places.
         """
-        build, watched = self.replay.build, self._watched() if watch else []
+        build, watched = self.replay.build, self._watched()
         drawn = [(STREAMS[function], *args) for function, args, _ in self.t.effects if function in STREAMS]
         draws_in_guards = any(stream is not Loan for stream, _, _ in drawn)
-        goes_stale = bool(watched or draws_in_guards or (self._places and not watch))
+        goes_stale = bool(watched or draws_in_guards)
         if not (goes_stale or drawn or addresses):
             return None
         streams = [items([stream, build(generator), build(copy)]) for stream, generator, copy in drawn]

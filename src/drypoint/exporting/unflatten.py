@@ -18,7 +18,7 @@ from drypoint.exporting.boundaries import edge
 from drypoint.exporting.graphs import AsText, copied
 from drypoint.exporting.module import Holder, adopt, fetch, usable_state
 from drypoint.exporting.program import ExportedProgram
-from drypoint.exporting.running import Runner, borrowed_random_state, random_state
+from drypoint.exporting.running import Runner, borrowed_random_state, random_state, set_random_state
 from drypoint.ir import sizes
 from drypoint.ir.edit import bound_symbols, captured, close, every_node, used_symbols
 from drypoint.ir.graph import Graph, Input, IRError, Node, Output, Value
@@ -222,7 +222,9 @@ class _Call:
 
     def _store(self, root: nn.Module, stores: Mapping[InputSpec, Value], known: dict[Value, Any]) -> None:
         for spec, value in stores.items():
-            if spec.target is not None:  # a stretch puts the generator's state back itself
+            if spec.target is None:
+                set_random_state(known[value])
+            else:
                 self._find(root, spec).detach().copy_(known[value].detach())
 
 
@@ -324,8 +326,9 @@ def _connect(call: _Call, state: Mapping[Value, InputSpec]) -> None:
     for step, following in zip(call.steps, [*call.steps[1:], None]):
         stores = following.before if isinstance(following, _Call) else call.stores
         if isinstance(step, _Stretch):
-            ends = [value for spec, value in stores.items() if spec.target is None and value in step.gives]
-            step.random = next(zip(random_states.intersection(step.takes), ends), None)
+            drawn = [spec for spec, value in stores.items() if spec.target is None and value in step.gives]
+            for start, spec in zip(random_states.intersection(step.takes), drawn):
+                step.random = start, stores.pop(spec)  # the stretch stores it itself
     own = {*call.inputs, *(v for step in stretches for v in step.gives), *(v for step in inner for v in step.received)}
     if strays := needed - own - loadable.keys() - state.keys():
         name = min(value.name for value in strays)

@@ -11,15 +11,16 @@ import operator
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from drypoint import _interrupts
-from drypoint.capture import torch_internals
+from drypoint.capture import journal, torch_internals
 from drypoint.capture.python import kinds
 from drypoint.capture.python.streams import Stream
 from drypoint.capture.sharing import Shared, Sharing
 from drypoint.execution.drafts import Draft
+from drypoint.execution.native import Failure
 
 if TYPE_CHECKING:
     from drypoint.jit.variant import Variant
@@ -89,6 +90,28 @@ def _are_same(now: Any, then: Any) -> bool:
     return now is then or (kinds.is_constant(then) and kinds.same(now, then))
 
 
+class _Watch:
+    """Looks whether the places that a call has read, and will change, still hold what they held when it was made."""
+
+    def __init__(self, sharing: Sharing, values: _Values) -> None:
+        self._read, self.values = sharing.watched, values
+        self._before, self._was_overtaken = self._read(values), False
+        self._has_begun = False  # whether any effect has been made
+
+    def is_current(self) -> bool:
+        return not self._was_overtaken and _are_same(self._read(self.values), self._before)
+
+    @contextlib.contextmanager
+    def early_effects(self) -> Iterator[None]:
+        """Those that come before a custom operator. Until the first of either, the run can be dropped."""
+        self._was_overtaken = not self.is_current()
+        if self._was_overtaken and not (self._has_begun or journal.is_in_use()):
+            raise Outdated
+        self._has_begun = True
+        yield
+        self._before = self._read(self.values)
+
+
 def run_in_turn(variant: Variant, values: _Values, match: Callable[[], Any], overtaken: Callable[[], None]) -> Any:
     """The result of a call whose guards gave `values`. `match` asks them again.
 
@@ -97,29 +120,32 @@ def run_in_turn(variant: Variant, values: _Values, match: Callable[[], Any], ove
     sharing = variant.sharing
     assert sharing
     shared = sharing.find(values)
-    turn = _Turn(shared.keys, variant.has_custom_calls)
+    turn, is_resumed = _Turn(shared.keys, variant.has_custom_calls), journal.is_in_use()
     try:
         turn.wait()
         for _ in range(_ATTEMPTS):
             taken: list[Stream] = []
             try:
-                before = sharing.watched(values)
-                values, is_current = _match_and_draw(sharing, shared, values, match, taken)
-                if not (is_current and _are_same(sharing.watched(values), before)):
+                watch = _Watch(sharing, values)
+                values, has_drawn = _match_and_draw(sharing, shared, values, match, taken)
+                watch.values = values
+                if not (has_drawn and watch.is_current()):
                     shared = sharing.find(values)
                     continue
-                outputs, drafts, clashes = _run_on_drafts(variant, values)
-                is_current = not clashes and _are_same(sharing.watched(values), before)
-                if not is_current and variant.writes.is_revocable:
+                if (run := _run(variant, values, watch)) is None:
                     continue
-                for draft in drafts:
+                # A resumed call makes again the changes of its earlier attempts, which the watch knows nothing of.
+                is_current = not run.clashes and (is_resumed or watch.is_current())
+                if not is_current and variant.writes.is_revocable and not variant.has_custom_calls:
+                    continue
+                for draft in run.drafts:
                     draft.merge()
                 while taken:
                     taken.pop().keep()
             finally:
                 for stream in taken:
                     stream.give_back()
-            result = variant.finish(values, outputs, streams_taken=True)
+            result = variant.finish(values, run.outputs, streams_taken=True)
             if not is_current:
                 overtaken()
             return result
@@ -147,11 +173,35 @@ def _match_and_draw(
     return values, True
 
 
-def _run_on_drafts(variant: Variant, values: _Values) -> tuple[list[Any], list[Draft], bool]:
-    """The outputs, the drafts, and whether another thread has written where the graph writes back."""
+class _Run(NamedTuple):
+    """A finished graph. It `clashes` if another thread has written where it writes back."""
+
+    outputs: list[Any]
+    drafts: list[Draft]
+    clashes: bool
+
+
+def _run(variant: Variant, values: _Values, watch: _Watch) -> _Run | None:
+    """None if the watch has stopped it before its first custom operator."""
+    if not variant.has_custom_calls:
+        return _run_on_drafts(variant, values)
+    log = journal.current()
+    assert log
+    outer, log.watch = log.watch, watch.early_effects
+    try:
+        return _run_on_drafts(variant, values)
+    except Failure as failure:
+        if isinstance(failure.error, Outdated):
+            return None
+        raise
+    finally:
+        log.watch = outer
+
+
+def _run_on_drafts(variant: Variant, values: _Values) -> _Run:
     drafted, watched, _ = variant.writes
     if not (drafted or watched):
-        return variant.run_quickly(values), [], False
+        return _Run(variant.run_quickly(values), [], False)
     addresses, tensors, *rest = values
     versioned = [tensors[number] for number in watched]
     versions = torch_internals.versions(versioned)
@@ -160,7 +210,7 @@ def _run_on_drafts(variant: Variant, values: _Values) -> tuple[list[Any], list[D
         addresses = tuple([drafts[at].address if at in drafts else address for at, address in enumerate(addresses)])
     outputs = variant.run_quickly((addresses, tensors, *rest))
     clashes = torch_internals.versions(versioned) != versions or any(draft.clashes for draft in drafts.values())
-    return outputs, [*drafts.values()], clashes
+    return _Run(outputs, [*drafts.values()], clashes)
 
 
 def _matched(match: Callable[[], Any]) -> _Values:
