@@ -45,7 +45,8 @@ _found: dict[Any, _Limits] = {}
 
 def require_in_range(call: Call) -> None:
     """Make the recording apply only where eager does not reject a run-time number of `call` as too large."""
-    given = [(place, x) for place, x in (*enumerate(call.args), *call.kwargs.items()) if node_of(x)]
+    arguments: list[tuple[Any, Any]] = [*enumerate(call.args), *call.kwargs.items()]
+    given = [(place, x) for place, x in arguments if node_of(x)]
     lowered = call.study.name in LOWERINGS or call.study.own_name in RANDOM
     if not given or not lowered or call.study.name.startswith(_WORK_GROWS):
         return

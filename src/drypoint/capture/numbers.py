@@ -79,7 +79,7 @@ def _is_size_or_part(atom: sizes.Atom) -> bool:
     if isinstance(atom, sizes.Symbol):
         return True
     inner, scale, _ = sizes.linear(atom.left) or (None, 0, 0)
-    return atom.name == "//" and scale == 1 and _is_size_or_part(inner)
+    return atom.name == "//" and scale == 1 and inner is not None and _is_size_or_part(inner)
 
 
 def _has_huge_divisor(size: Size) -> bool:

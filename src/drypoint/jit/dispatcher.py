@@ -254,8 +254,9 @@ class Dispatcher:
             self.note("ran eagerly under a torch mode, a tracer or a function transform")
         elif failed := miss and isinstance(miss[1], Failure) and _is_for_eager(miss[1]) and miss[1]:
             self.note(f"ran again in eager, because native code stopped: {failed}")
-        elif failed := miss and type(miss[1]) is int and is_about_a_cache(miss[0].guards[miss[1]]):
+        elif miss and isinstance(miss[1], int) and is_about_a_cache(miss[0].guards[miss[1]]):
             self.note("ran in eager to fill the cache of a function", "give that cache room for all its results.")
+            return in_python(function, args, kwargs)
         if intercepted or failed or self.is_idle:
             return in_python(function, args, kwargs)
         if miss and isinstance(miss[1], Failure) and (check := miss[1].check) and check.message != control.STEERED:

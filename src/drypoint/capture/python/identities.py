@@ -56,6 +56,6 @@ def hashed(t: Tracer, function: Any, value: Any) -> int:
         part = pending.pop()
         if issubclass(type(part), tuple | frozenset):
             pending += kinds.container_base(part).__iter__(part)
-        elif kinds.native_base(type(part)) not in kinds.SCALARS and not kinds.is_pinned(part) and type(part).__hash__:
+        elif kinds.native_base(type(part)) not in kinds.SCALARS and not kinds.is_pinned(part):
             t.guard_address(id(part))
     return t.in_c(function, value)
