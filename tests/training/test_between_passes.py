@@ -299,6 +299,27 @@ def test_a_reentrant_checkpoint_raises_after_a_change():
         results[-1].backward()
 
 
+def test_only_a_whole_backward_pass_goes_through_a_reentrant_checkpoint():
+    def program(compile):
+        model = network()
+        fast = compile(lambda x: model[2](checkpoint(model[:2], x, use_reentrant=True)))
+        for _ in range(3):
+            total = fast(x := batch()[0].requires_grad_()).sum()
+            yield torch.autograd.grad(total, model[2].weight, retain_graph=True)
+            yield outcome(torch.autograd.grad, total, x)[0]
+
+    follows_eager(program, 1, 2)
+
+
+def test_a_reentrant_checkpoint_gives_no_history_to_nested_results():
+    def program(compile):
+        fast = compile(lambda x: checkpoint(lambda x: (x.sin(), [x.cos()]), x, use_reentrant=True))
+        for _ in range(3):
+            yield fast(torch.ones(2, requires_grad=True))[1][0].requires_grad
+
+    follows_eager(program, None, 0, breaks=["reentrant checkpoint"])
+
+
 class Twice(nn.Linear):
     """Autograd saves both its weight and a view of that."""
 

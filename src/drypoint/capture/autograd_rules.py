@@ -154,6 +154,21 @@ def _listed(inputs: Any) -> list[Any]:
     return tensors_in(list(inputs.values()) if isinstance(inputs, dict) else inputs)
 
 
+_GRAD_MODES = (torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.inference_mode)
+
+
+@rule(*(manager.__enter__ for manager in _GRAD_MODES))
+def _enter_region(t: TorchTracer, enter: Any, manager: Any) -> None:
+    t.twin(enter)(manager)
+    t.tape.regions.append(not torch.is_grad_enabled())
+
+
+@rule(*(manager.__exit__ for manager in _GRAD_MODES))
+def _leave_region(t: TorchTracer, leave: Any, manager: Any, *exception: Any) -> None:
+    t.twin(leave)(manager, *exception)
+    del t.tape.regions[-1:]
+
+
 @rule(torch.Tensor.register_hook)
 def _register_hook(t: TorchTracer, register: Any, x: Any, function: Any) -> Any:
     if type(x) is not Recorded:
@@ -335,7 +350,7 @@ def apply_function(t: TorchTracer, _: Any, cls: Any, /, *args: Any, **kwargs: An
     def run(*tensors: Recorded) -> tuple[Recorded, ...]:
         before = [None if is_wrapper(x) else x.held.read() for x in tensors]
         # Whoever calls an exported program may want gradients that the example did not.
-        application.for_all = t.exports and not t.tape.attaching and (torch.is_grad_enabled() or not t.differentiable)
+        application.for_all = t.exports and not t.tape.attaching and not t.hides_gradients()
         results = _Custom.apply(application, *tensors)
         if application.for_all or (t.differentiable and torch.is_grad_enabled()):
             _attach_backward(t, application, tensors, before, results)

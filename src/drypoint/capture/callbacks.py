@@ -44,6 +44,7 @@ class Callback:
     nodes: list[Node] = field(default_factory=list)  # its recording
     results: list[Value | None] = field(default_factory=list)
     arguments: Callable[[Sequence[Any], Sequence[Any]], tuple[Any, ...]] | None = None
+    reentrant: bool = False  # whether it is a checkpoint of that kind, which only a whole `backward()` may pass
     takes_none: bool = False  # whether a gradient that is absent comes to it as None, and not as zeros
     changes_context: bool = False  # whether it changes its first argument, which a later backward pass gets again
 

@@ -11,6 +11,7 @@ import torch
 import torch.utils.checkpoint
 
 from drypoint.capture import callbacks, torch_internals
+from drypoint.capture.python import kinds
 from drypoint.capture.python.builtin_rules import asks
 from drypoint.capture.python.tracer import NAMED, rule
 from drypoint.capture.tensors import Unsupported
@@ -62,7 +63,7 @@ class _Region:
                 yield
                 return
             if self.reentrant:  # eager would differentiate the new run, and not only take its tensors
-                noted.callback.arguments = None
+                noted.callback.reentrant, noted.callback.arguments = True, None
             pack, unpack = torch_internals.saving_hooks()
             with torch.autograd.graph.saved_tensors_hooks(lambda x: pack(t.unwatched(noted.callback.mark, x)), unpack):
                 yield
@@ -111,7 +112,15 @@ def _checkpoint(t: TorchTracer, _: Any, function: Any, /, *args: Any, **kwargs: 
         t.tape.reentrant = outer
 
     t.operate(run, *tensors)
-    return region.results[0]
+    result = region.results[0]
+    if reentrant and any(_may_hold_tensors(t, part) for part in (result if type(result) is tuple else (result,))):
+        t.refuse("a reentrant checkpoint with nested results, to which eager gives no gradient history,")
+    return result
+
+
+def _may_hold_tensors(t: TorchTracer, result: Any) -> bool:
+    plain = issubclass(type(result), TensorBase) or kinds.is_constant(result) or type(result) in kinds.UNKNOWNS
+    return not (plain or id(result) in t.known)
 
 
 def _warn_of_default() -> None:

@@ -59,6 +59,15 @@ class Stage:
     callbacks: list[Callback] = field(default_factory=list)
     steps: list[Node | Callback] = field(default_factory=list)
 
+    @functools.cached_property
+    def behind_reentrant(self) -> list[int]:
+        """The positions in `grads` of those that come through a reentrant checkpoint."""
+        reached = {value for callback in self.callbacks if callback.reentrant for value in callback.results}
+        for node in self.nodes:
+            if not reached.isdisjoint(node.inputs):
+                reached.update(node.outputs)
+        return [at for at, grad in enumerate(self.grads.values()) if grad.value in reached]
+
     def part(self, results: Sequence[int]) -> tuple[Graph, list[int]]:
         """The open graph that takes the gradients of `results` only, and the keys in `grads` of its outputs."""
         graph, new = Graph("backward"), dict[Value, Value]()

@@ -511,6 +511,16 @@ def checkpoint_settings() -> tuple[Any, Any]:
     return torch.utils.checkpoint._enable_checkpoint_early_stop, torch.utils.checkpoint._checkpoint_debug_enabled
 
 
+def is_chosen(node: Any) -> bool:
+    """Whether the backward pass under way is for chosen inputs only, and `node` leads to one of them."""
+    if torch.autograd._is_checkpoint_valid():
+        return False
+    try:
+        return _C._will_engine_execute_node(node)
+    except RuntimeError:  # it is the accumulator of a leaf that `autograd.grad` was asked for
+        return True
+
+
 def ends_recomputation(error: Exception) -> bool:
     """Whether it is how a checkpoint stops running its function again, once it has all that it needs."""
     return isinstance(error, torch.utils.checkpoint._StopRecomputationError)

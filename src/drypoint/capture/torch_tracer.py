@@ -149,7 +149,9 @@ class TorchTracer(Tracer):
         return effect is not set_generator_state
 
     def hides_gradients(self) -> bool:
-        return self.differentiable and not torch.is_grad_enabled()
+        """Whether the program has turned gradients off. An exported one may be differentiated in any case."""
+        in_region = self.exports and any(self.tape.regions[-1:])
+        return (self.differentiable or in_region) and not torch.is_grad_enabled()
 
     # Values that Python looks at
 

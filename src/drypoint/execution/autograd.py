@@ -267,6 +267,10 @@ class CompiledFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *tangents: Any) -> Any:
+        for at in ctx.stage.stage.behind_reentrant:
+            if torch_internals.is_chosen(ctx.next_functions[at][0]):
+                problem = "autograd.grad and backward(inputs=...) cannot go through a reentrant checkpoint"
+                raise RuntimeError(f"{problem}. Pass use_reentrant=False to the checkpoint.")
         return None, *(ctx.stage.backward(ctx.saved_tensors, tangents) or [None])
 
 
