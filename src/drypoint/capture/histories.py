@@ -116,7 +116,8 @@ class Differentiator:
         itself = {value: backward.stand_in(value, Access.ITSELF) if value in shared else value for value in inputs}
         # Autograd itself saves a stage's own result as a view.
         viewed = {x for s in backward.stages for x in shared.intersection(s.saved) - {results[at] for at in s.seeds}}
-        meanings, kept = {stand_in: key for key, stand_in in backward.stand_ins.items()}, {}
+        meanings = {stand_in: key for key, stand_in in backward.stand_ins.items()}
+        kept: dict[Value, tuple[Source, Shape | int]] = {}
         for key in (*(x for stage in backward.stages for x in stage.saved), *itself.values()):
             value, access = meanings.get(key, (key, Access.VIEW if key in viewed else Access.ITSELF))
             if access is Access.LOOSE and (port := outside.get(value)) and port.cell:

@@ -90,7 +90,7 @@ def separate_sizes_that_warn(call: Call) -> None:
         return
     axes = next((x for x in call.args[1:] if isinstance(x, list | tuple)), None) or range(len(shape))
     correction = call.kwargs.get("correction")
-    if type(correction) not in (int, float):
+    if not isinstance(correction, int | float):
         correction = next((x for x in call.args[1:] if type(x) is bool), True)  # as `unbiased` says
     count = sizes.product(shape[axis] for axis in axes)
     if is_at_most(count, math.floor(correction)):

@@ -59,7 +59,7 @@ class Link:
             torch_internals.set_grad_enabled(True)
             for stage, pick_edges, pick_saved, pick_loose, pick_results in self._stages:
                 edges = pick_edges(tensors)
-                for_callbacks = (*found, pick_loose(tensors)) if stage.callbacks else None
+                for_callbacks: Any = (*found, pick_loose(tensors)) if stage.callbacks else None
                 share = _Pass(self, recorded, stage, symbols, for_callbacks, (inputs, _Versioned(edges)))
                 _apply(
                     (share, pick_saved(tensors), pick_results(tensors)), *edges or [torch.empty(0, requires_grad=True)]
