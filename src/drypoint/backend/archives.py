@@ -13,6 +13,7 @@ from drypoint.ir import control
 from drypoint.ir.dtypes import DType
 from drypoint.ir.edit import every_node
 from drypoint.ir.graph import Graph, Input, Output
+from drypoint.ir.integers import is_quantised
 from drypoint.ir.kernels import Target
 from drypoint.ir.signature import Interface
 from drypoint.passes.rewrite import rewrite
@@ -32,8 +33,11 @@ class Platform(NamedTuple):
 PLATFORMS = {
     **{name: Platform("x86_64", target) for name, target in TARGETS.items() if name.startswith("avx")},
     "x86_64": Platform("x86_64", TARGETS["portable"]),
-    "aarch64": Platform("aarch64", TARGETS.get("neon", TARGETS["portable"])),
+    "aarch64": Platform("aarch64", TARGETS["neon"]),
+    "dotprod": Platform("aarch64", TARGETS["dotprod"]),
 }
+# A quantised program that has code for one of these has code for its successor too.
+_WITH_DOT_PRODUCTS = {"avx512": "avx512vnni", "avx2": "avxvnni", "aarch64": "dotprod"}
 
 
 def this_platform() -> Platform:
@@ -51,6 +55,8 @@ def platforms(names: str | Iterable[str] | None, graph: Graph) -> list[Platform]
             chosen.add(short)
         else:
             raise ValueError(f"{name!r} is not a known target; choose from default, {', '.join(PLATFORMS)}")
+    if is_quantised(graph):
+        chosen |= {_WITH_DOT_PRODUCTS[name] for name in chosen if name in _WITH_DOT_PRODUCTS}
     return [found for name, found in PLATFORMS.items() if name in chosen]
 
 

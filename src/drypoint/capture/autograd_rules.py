@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from drypoint.capture import accumulators, callbacks, torch_internals
+from drypoint.capture.inference import refuse_backward
 from drypoint.capture.inputs import Twin
 from drypoint.capture.python.builtin_rules import asks
 from drypoint.capture.python.hooks import Abandoned
@@ -126,6 +127,7 @@ def _backward(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> No
         with _hooked(t, twins), _accumulating(t, twins), _pass_scope(t, create_graph):
             function(tensors, grad_tensors, retain_graph, create_graph, **more)
 
+    refuse_backward()
     t.operate(run, *args, **_with_inputs_listed(t, kwargs))
 
 
@@ -138,6 +140,7 @@ def _grad(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         with _hooked(t, twins), _pass_scope(t, options.get("create_graph") or any(rest[2:3])):
             return function(outputs, inputs, *rest, **options)
 
+    refuse_backward()
     if len(args) > 1:
         args = (args[0], _with_inputs_listed(t, {"inputs": args[1]})["inputs"], *args[2:])
     return t.operate(run, *args, **_with_inputs_listed(t, kwargs))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -43,6 +43,8 @@ class Recording:
     sharing: Sharing | None
     differentiable: Differentiable | None
     device: torch.device | None = None  # the accelerator, if it uses one
+    weights: dict[int, Any] = field(default_factory=dict)  # the frozen inputs by position, until they are quantised
+    layers: Sequence[Any] = ()  # what became of each use of those
 
 
 def _view(base: torch.Tensor, shape: Any, strides: Any, shift: int, history: str) -> torch.Tensor:

@@ -48,6 +48,7 @@ class Options(NamedTuple):
     fullgraph: bool = False
     dynamic: bool | None = None
     freeze: bool = False
+    precision: tuple[tuple[str, str | None], ...] = ()  # by the paths of modules
 
 
 @dataclass
@@ -123,6 +124,9 @@ def record(
         if left or tracer.inference != inference or any(tracer.pending.values()):
             tracer.refuse("leaving a mode of torch's, or a context variable, changed")
         recording = Finisher(tracer, inference).finish(result, options.freeze)
+        if options.precision:
+            ports = enumerate(recording.graph.inputs)
+            recording.weights = {at: tracer.inputs.ports[port.value].real for at, port in ports if port.frozen}
         if tracer.device:
             devices.close(tracer, recording.differentiable)
             recording.device = tracer.device

@@ -1,7 +1,7 @@
 """The register tile of integer products. `ir.integers` has the formats of its operands."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from drypoint.codegen.builder import Function, Index, Int, Module, Pointer, Reg
 from drypoint.codegen.kernel import KernelFunction
@@ -20,20 +20,20 @@ _SHARE = 4  # a tall tile prefetches one line for every so many that it reads
 
 
 class Rows(NamedTuple):
-    """A task's `count` rows of activations, of `total`. Row `i` begins at `base + offset(i)`."""
+    """A task's `size` rows of activations, of `total`. Row `i` begins at `base + offset(i)`."""
 
     base: Pointer
     offset: Callable[[Index], Index]
-    count: Index
+    size: Index
     total: Size
     runs: Axes
 
 
 class Columns(NamedTuple):
-    """A task's `count` columns of weights, of `total`. Each has `words` words."""
+    """A task's `size` columns of weights, of `total`. Each has `words` words."""
 
     base: Pointer
-    count: Index
+    size: Index
     total: int
     words: int
 
@@ -89,9 +89,8 @@ def _tile(module: Module, name: str, bits: int, height: int, panels: int) -> Non
     """`c = a @ b` for the strips of `height` rows in the given range, and for `panels` panels."""
     parameters = ", ".join(f"{'ptr' if field in _POINTERS else 'i64'} %{field}" for field in _Arguments._fields)
     k = Function(module, name, parameters, "internal void")
-    given = _Arguments(
-        *(Pointer(k, f"%{n}", _POINTERS[n]) if n in _POINTERS else Int(k, f"%{n}") for n in _Arguments._fields)
-    )  # type: ignore[arg-type]
+    values: Any = (Pointer(k, f"%{n}", _POINTERS[n]) if n in _POINTERS else Int(k, f"%{n}") for n in _Arguments._fields)
+    given = _Arguments(*values)
     lanes, product = k.target.lanes(DType.i32), product_of(DType.i16 if bits == 16 else DType.i8, k.target)
     places = [(panel, lane) for panel in range(panels) for lane in range(0, PANEL, lanes)]
     turn, lines = (_BLOCK_WORDS, _PACKED_WORDS) if bits == 4 else (_TURN, _TURN)
@@ -149,10 +148,10 @@ def multiply_integers(k: KernelFunction, a: Rows, b: Columns, tiling: Tiling, c:
     (height, width), run_count = k.target.integer_tile(bits), hint(a.runs.size)
     run_words, whole_bits = integers.row_words(bits, run) - integers.TRAILER, max(bits, 8)
     # Up to half a tile's rows go singly. More take a whole tile, in which the last is repeated.
-    tall = (a.count + (height - 1 - height // 2)) // height * height
+    tall = (a.size + (height - 1 - height // 2)) // height * height
     rows, runs = k.allocate(DType.i64, tiling.rows), k.allocate(DType.i64, run_count)
-    for row in k.loop(0, k.max(tall, a.count)):
-        (rows + row).store(k.scalar(a.offset(k.min(row, a.count - 1))))
+    for row in k.loop(0, k.max(tall, a.size)):
+        (rows + row).store(k.scalar(a.offset(k.min(row, a.size - 1))))
     for number in k.loop(0, run_count):
         (runs + number).store(k.scalar(a.runs.offset(k, number)))
     words = run_count * run_words
@@ -174,12 +173,12 @@ def multiply_integers(k: KernelFunction, a: Rows, b: Columns, tiling: Tiling, c:
                 k.call("void", k.module.helper(_expand), weights, expanded, panels * words // _BLOCK_WORDS)
             strips(whole_bits, height, expanded or weights, 0, tall, tall // height)
         if not isinstance(a.total, int) or 0 < a.total % height <= height // 2:
-            for _ in k.loop(0, k.min(a.count - tall, 1)):
-                strips(bits, 1, weights, tall, a.count, a.count - tall)
+            for _ in k.loop(0, k.min(a.size - tall, 1)):
+                strips(bits, 1, weights, tall, a.size, a.size - tall)
 
     spare = -(-b.total // PANEL) % (width // PANEL)
-    whole = (b.count + (PANEL - 1)) // width * width
+    whole = (b.size + (PANEL - 1)) // width * width
     for first in k.loop(0, whole, width) if b.total + PANEL > width else ():
         columns(first, width // PANEL)
-    for _ in k.loop(0, k.min(b.count - whole, 1)) if spare else ():
+    for _ in k.loop(0, k.min(b.size - whole, 1)) if spare else ():
         columns(whole, spare)

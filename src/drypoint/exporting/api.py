@@ -7,9 +7,12 @@ from typing import Any
 import torch
 
 from drypoint.capture import torch_internals
+from drypoint.capture.inference import for_inference
+from drypoint.execution.precision import parse_precision
 from drypoint.exporting import meta
 from drypoint.exporting.arguments import signature_of
 from drypoint.exporting.program import ExportedProgram
+from drypoint.exporting.quantised import quantised
 from drypoint.exporting.session import Export
 
 
@@ -19,6 +22,7 @@ def export(
     kwargs: Mapping[str, Any] | None = None,
     *,
     dynamic_shapes: Any = None,
+    precision: str | Mapping[str, str | None] | None = None,
     preserve_module_call_signature: Iterable[str] = (),
     strict: bool = False,
 ) -> ExportedProgram:
@@ -30,6 +34,7 @@ def export(
         kwargs: Its keyword arguments.
         dynamic_shapes: The sizes that may vary, as `Dim`s: a dict by argument name, or a tuple, that mirrors the
             arguments and has a dict by axis, or a list, for each tensor.
+        precision: As for `compile`. The program then holds quantised weights, and gives no gradients.
         preserve_module_call_signature: Paths of submodules whose inputs and outputs stay marked in the graph.
         strict: Accepted for code that was written for torch.export. It has no effect.
 
@@ -44,7 +49,9 @@ def export(
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"kwargs must be a dict of the example's keyword arguments, not a {type(kwargs).__name__}")
     kept = preserve_module_call_signature
-    return _finish(Export(model, args, kwargs or {}, dynamic_shapes, [kept] if isinstance(kept, str) else kept))
+    chosen = parse_precision(precision, model)
+    session = Export(model, args, kwargs or {}, dynamic_shapes, [kept] if isinstance(kept, str) else kept)
+    return quantised(for_inference(_finish, session), chosen, model) if chosen else _finish(session)
 
 
 def trace(

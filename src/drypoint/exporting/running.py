@@ -9,6 +9,7 @@ import torch
 from drypoint._errors import InputError
 from drypoint.capture import torch_internals
 from drypoint.capture.generators import Loan
+from drypoint.capture.inference import for_inference
 from drypoint.capture.inputs import apart, extent_of, generator_state, set_generator_state
 from drypoint.capture.interpreter import run_graph
 from drypoint.capture.python.streams import is_alone
@@ -16,6 +17,7 @@ from drypoint.execution import runner
 from drypoint.ir import control
 from drypoint.ir.edit import host_calls
 from drypoint.ir.graph import Graph, Node, Value
+from drypoint.ir.integers import is_quantised
 
 DETACHING = ("aten.detach.", "aten.detach_.", "aten.detach_copy.")
 
@@ -57,6 +59,7 @@ class Runner(runner.Runner):
         self._written = frozenset(at for at, port in enumerate(graph.inputs) if port.value in graph.mutations)
         kept = {port.value: at for at, port in enumerate(graph.inputs) if at not in self._written}
         self._handed_on = [(at, kept[port.value]) for at, port in enumerate(graph.outputs) if port.value in kept]
+        self._is_quantised = is_quantised(graph)
         self._tracked: dict[tuple[int, ...], set[Value]] = {}
 
     def __call__(self, inputs: Sequence[Any], sizes: dict[str, int]) -> list[Any]:
@@ -69,6 +72,8 @@ class Runner(runner.Runner):
     def _outputs_of(self, inputs: Sequence[Any], sizes: dict[str, int]) -> list[Any]:
         if self._shapes_only:
             raise RuntimeError(f"the program cannot run: it has only the shape of {min(self._shapes_only)}")
+        if self._is_quantised and torch.is_grad_enabled():
+            return for_inference(super().__call__, inputs, sizes)
         if not torch.is_grad_enabled() or not self._repeatable or torch_internals.modes()[-1]:
             return super().__call__(inputs, sizes)
         needing = tuple([at for at, x in enumerate(inputs) if getattr(x, "requires_grad", False)])

@@ -18,8 +18,9 @@ words: the step and the base of its two groups, then the nibbles, with weights 0
 """
 
 from drypoint.ir.dtypes import DType
+from drypoint.ir.edit import every_node
+from drypoint.ir.graph import Graph, op, require, require_equal
 from drypoint.ir.graph import TensorType as Type
-from drypoint.ir.graph import op, require, require_equal
 from drypoint.ir.sizes import Size, ceil_div, product
 
 BITS = {"int16": 16, "int8": 8, "int4": 4}
@@ -93,3 +94,7 @@ def integer_product(rows: Type, weights: Type, *, bits: int, run: int, axes: int
     require_equal(rows.shape[: len(batch)] + rows.shape[-1:], (*batch, row_words(bits, run)))
     require_equal(weights.shape[-3:], (ceil_div(columns, PANEL), words, PANEL))
     return Type(DType.f32, (*rows.shape[:split], columns))
+
+
+def is_quantised(graph: Graph) -> bool:
+    return any(node.op in (integer_product, dequantise_weights) for node in every_node(graph))

@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
 from drypoint import _collector, _forks, _publish
@@ -23,6 +23,7 @@ class _Settings(TypedDict, total=False):
     fullgraph: bool
     dynamic: bool | None
     freeze: bool
+    precision: str | Mapping[str, str | None] | None
     disable: bool
     mode: str | None
     backend: object
@@ -43,6 +44,7 @@ def compile(
     fullgraph: bool = False,
     dynamic: bool | None = None,
     freeze: bool = False,
+    precision: str | Mapping[str, str | None] | None = None,
     disable: bool = False,
     mode: str | None = None,
     backend: object = None,
@@ -58,6 +60,8 @@ def compile(
         fullgraph: Raise `CaptureError` for a call that cannot be recorded whole.
         dynamic: When sizes become symbolic: once they have changed (None), at once (True), or never (False).
         freeze: Your promise that parameters and buffers stay as they are, so that they may be packed and folded.
+        precision: "int16", "int8" or "int4", for inference with quantised weights; or a dict of those by the paths of
+            modules, in which "" is the whole model and None is float. It implies `freeze`.
         disable: Give `f` back as it is.
         mode, backend, options: Accepted as in `torch.compile`. They have no effect.
     """
@@ -69,12 +73,13 @@ def compile(
         _noticed.add("options")
         warnings.warn("drypoint: mode, backend and options are torch.compile's, and have no effect here", stacklevel=2)
     if f is None:
-        return functools.partial(compile, fullgraph=fullgraph, dynamic=dynamic, freeze=freeze, disable=disable)
+        return functools.partial(compile, precision=precision, **flags)
     if (disable or _turned_off()) and callable(f):
         return f
     try:
         with _forks.excluded, _collector.paused():
             from drypoint.capture.recording import Options
+            from drypoint.execution.precision import parse_precision
             from drypoint.jit.wrappers import wrap
     except Exception as error:  # a torch that has moved a private name, or no LLVM
         if "torch" not in sys.modules or not callable(f):
@@ -84,7 +89,8 @@ def compile(
             warnings.warn(f"drypoint: running eagerly, because it cannot start here: {error}", RuntimeWarning, 2)
         return f
     _publish()
-    return wrap(f, Options(fullgraph, dynamic, freeze))
+    chosen = parse_precision(precision, f)
+    return wrap(f, Options(fullgraph, dynamic, freeze or bool(chosen), chosen))
 
 
 @overload

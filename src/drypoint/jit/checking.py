@@ -165,7 +165,7 @@ class _Search(Family):
     is_idle, options = False, Options()
 
     def __init__(self, tolerance: float) -> None:
-        super().__init__(lambda name: self)  # type: ignore[arg-type, return-value]
+        super().__init__(lambda name, family: self)  # type: ignore[arg-type, return-value]
         self.tolerance = tolerance
         self.culprit: _Culprit | None = None
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from drypoint.capture import regions, torch_internals
+from drypoint.capture.inference import refuse_backward
 from drypoint.capture.python.hooks import active
 from drypoint.capture.python.instrument import instrumented
 from drypoint.capture.python.tracer import DISABLING
@@ -43,11 +44,12 @@ def _is_entered(module: str) -> bool:
 class Family:
     """The dispatchers of all that a compiled callable's broken calls have called.
 
-    Something gets one when it is met a second time, so that what is made anew for each call is never recorded.
+    Something gets one when it is met a second time, so that what is made anew for each call is never recorded. A
+    family that is not `patient` gives one at the first meeting.
     """
 
-    def __init__(self, make: Callable[[str], Dispatcher]) -> None:
-        self.make = make
+    def __init__(self, make: Callable[[str, Family], Dispatcher], patient: bool = True) -> None:
+        self.make, self.patient = make, patient
         self.warned = False
         self.compiled_calls = 0
         self._children: dict[tuple[int, int], tuple[Any, Dispatcher | None]] = {}
@@ -61,15 +63,16 @@ class Family:
         if key not in children:
             if len(children) < _MAX_CHILDREN:
                 children[key] = weakref.ref(owner, functools.partial(_forget, weakref.ref(self), key)), None
-            return None
+            if self.patient or key not in children:
+                return None
         if children[key][1] is None:
-            children[key] = children[key][0], self.make(name)
+            children[key] = children[key][0], self.make(name, self)
         return children[key][1]
 
     def _strict_child(self, function: Any) -> Dispatcher:
         """It is recorded from its first call on, and may not fall back on Python."""
         child = self.child(function, None, function.__qualname__) or self.child(function, None, function.__qualname__)
-        child = child or self.make(function.__qualname__)
+        child = child or self.make(function.__qualname__, self)
         child.options = child.options._replace(fullgraph=True)
         return child
 
@@ -83,6 +86,10 @@ class Family:
 
     def _callee(self, broken: Collection[CodeType], callee: Any) -> Any:
         function = callee.__func__ if type(callee) is MethodType else callee
+        if any(
+            function is backward for backward in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+        ):
+            refuse_backward()
         if type(function) is FunctionType:
             code, module = function.__code__, function.__globals__.get("__name__") or ""
             if vars(function).get("_drypoint_disable") is False:

@@ -84,6 +84,8 @@ class _Broken(NamedTuple):
 class Dispatcher:
     """The function is passed to each call and not kept, so methods of many objects can share one dispatcher."""
 
+    runs_at_once = False  # whether a new recording is run in place of the eager call
+
     def __init__(self, name: str, options: Options, family: Family | None = None) -> None:
         self.name, self.options = name, options
         self._root = family and weakref.proxy(family)
@@ -97,7 +99,7 @@ class Dispatcher:
         self.notes: dict[str, str] = {}  # what else `explain` should say, after this one's name, and the fix
         self.compiled_calls = 0
         self.is_idle = False  # whether nothing is to be gained any more, so that calls go straight to eager
-        self.family: Family = self._root or _new_family(self.options)
+        self.family: Family = self._root or self._new_family()
         self._excused: set[tuple[Any, ...]] = set()
         self._history = History()
         self._allowance = Allowance(self._history)
@@ -110,6 +112,10 @@ class Dispatcher:
             self.target = host_target()
         except Exception as error:
             self._give_up(error)
+
+    def _new_family(self) -> Family:
+        options = self.options  # and not `self`, which would make a cycle
+        return Family(lambda name, family: Dispatcher(name, options, family))
 
     @property
     def children(self) -> list["Dispatcher"]:
@@ -275,7 +281,7 @@ class Dispatcher:
         if isinstance(outcome, Refused):
             return self._refuse(outcome, reason, modes, function, args, kwargs)
         self.reasons.append(reason)
-        if has_custom_calls(outcome.graph.nodes):
+        if self.runs_at_once or has_custom_calls(outcome.graph.nodes):
             return self._run_at_once(outcome, modes, function, args, kwargs)
         covered, _thread.covered = _thread.covered, True
         try:
@@ -295,7 +301,7 @@ class Dispatcher:
     @_collector.paused()
     @_interrupts.deferred()
     def _keep(self, recording: Recording, modes: tuple[Any, ...]) -> None:
-        if self._root and not any(node.op is control.call for node in recording.graph.nodes):
+        if self._root and not (recording.layers or any(node.op is control.call for node in recording.graph.nodes)):
             self.is_idle = not self.variants  # plain Python is faster than its guards
             return
         self._put_first(Variant(recording, modes, self.target))
@@ -390,12 +396,6 @@ class Dispatcher:
             self.note(f"runs eagerly, because of a fault in the compiler: {error!r}")
             warn(f"running {self.name} eagerly, because of a fault in the compiler: {error!r}")
         return variant.native.is_built
-
-
-def _new_family(options: Options) -> Family:
-    family: Family = Family(lambda name: Dispatcher(name, options, reference()))
-    reference = weakref.ref(family)
-    return family
 
 
 def _is_for_eager(failure: Failure) -> bool:

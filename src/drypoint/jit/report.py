@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from drypoint.execution.native import Native
     from drypoint.jit.dispatcher import Dispatcher
     from drypoint.jit.variant import Variant
+    from drypoint.passes.precision import Layer
 
 _ENTRIES = 20  # of a section, and
 _PROFILES = 3  # in the printed report. The page has them all.
@@ -94,6 +95,8 @@ class Report:
     """What kept calls in Python, each with its place."""
     torch_ops: list[str]
     """Operators that run on torch's kernels, such as `aten._fft_r2c.default`."""
+    precisions: dict[str, str]
+    """With a `precision`: by the name of each weight that multiplies or is looked up, what it has, or "float"."""
     _sections: dict[str, list[Entry]]
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
@@ -145,6 +148,11 @@ def _placed(text: str, fix: str = "") -> Entry:
     return Entry(found[1], found[2], int(found[3]), fix) if found else Entry(text, fix=fix)
 
 
+def _left_in_float(layers: Sequence[Layer]) -> list[Entry]:
+    reasons = {f"{', '.join(layer.names)}: {layer.reason}": layer.location for layer in layers if not layer.bits}
+    return [Entry(text, place.file, place.line) if place else Entry(text) for text, place in reasons.items()]
+
+
 def _recordings(dispatchers: Sequence[Dispatcher]) -> Iterator[Entry]:
     first: dict[str, int] = {}
     for dispatcher in dispatchers:
@@ -170,10 +178,14 @@ def report(name: str, dispatchers: Sequence[Dispatcher]) -> Report:
     breaks = _breaks(dispatchers)
     notes = [(one.name, one.notes) for one in dispatchers]
     notes += [(name, native.notes) for name, variant in kept for native in variant.natives]
+    layers = [*dict.fromkeys(layer for _, variant in kept for layer in variant.recording.layers)]
+    if breaks and dispatchers[0].options.precision:
+        notes.append((name, {"computes in float in the frames that run in Python": ""}))
     sections = {
         "Graph breaks (these frames ran in Python, and what they call is compiled)": breaks,
         "Notes": [_placed(f"{name} {note}", fix) for name, found in notes for note, fix in found.items()],
         "Left to torch": on_torch,
+        "Left in float": _left_in_float(layers),
         "Recorded": [*_recordings(dispatchers)],
     }
     return Report(
@@ -183,5 +195,6 @@ def report(name: str, dispatchers: Sequence[Dispatcher]) -> Report:
         sorted((Compiled(*pair) for pair in kept), key=lambda variant: -variant.calls),
         [*map(str, breaks)],
         sorted({entry.text for entry in on_torch}),
+        {", ".join(layer.names): f"int{layer.bits}" if layer.bits else "float" for layer in layers},
         {title: entries for title, entries in sections.items() if entries},
     )

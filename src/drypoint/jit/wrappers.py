@@ -11,9 +11,12 @@ from typing import Any
 from torch import nn
 
 from drypoint._errors import CaptureError
+from drypoint.capture import inference
 from drypoint.capture.python.tracer import Tracer, rule
 from drypoint.capture.recording import Options
+from drypoint.execution.precision import Quantiser
 from drypoint.jit.dispatcher import Dispatcher
+from drypoint.jit.quantised import QuantisedDispatcher
 
 
 def _name(function: Any) -> str:
@@ -23,11 +26,17 @@ def _name(function: Any) -> str:
 class CompiledFunction:
     __slots__ = ("__dict__", "__weakref__", "_dispatcher", "_function", "_options")
 
-    def __init__(self, function: Callable[..., Any], options: Options, name: str = "") -> None:
+    def __init__(self, function: Callable[..., Any], options: Options, name: str = "", owner: Any = None) -> None:
+        """A `precision` goes by the paths of `owner`, or else of `function`."""
         if not isinstance(function, nn.Module):
             functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
-        self._dispatcher = Dispatcher(name or _name(function), options)
+        name = name or _name(function)
+        if options.precision:
+            quantiser = Quantiser(options.precision, function if owner is None else owner)
+            self._dispatcher: Dispatcher = QuantisedDispatcher(name, options, quantiser)
+        else:
+            self._dispatcher = Dispatcher(name, options)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -57,7 +66,7 @@ class CompiledModule(nn.Module):
 
     def __init__(self, module: nn.Module, options: Options) -> None:
         # `forward` skips the module's own hooks, so it is a callable of its own.
-        forward = CompiledFunction(functools.partial(_forward, module), options, _name(module) + ".forward")
+        forward = CompiledFunction(functools.partial(_forward, module), options, _name(module) + ".forward", module)
         _own(self).update(module=module, options=options, call=CompiledFunction(module, options), forward=forward)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -118,7 +127,10 @@ for _function in (len, iter, bool, repr, dir, operator.getitem, operator.setitem
 
 @rule(CompiledFunction.__call__, CompiledModule.__call__)
 def _take_in(t: Tracer, _: Any, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """An outer recording goes through to what was compiled."""
+    """An outer recording goes through to what was compiled. One in float stops at a callable that has a precision."""
+    options = _own(compiled)["options"] if type(compiled) is CompiledModule else compiled._options
+    if options.precision and not inference.mode.active:
+        t.refuse("a callable that was compiled with a precision, in a call that has none,")
     if type(compiled) is CompiledModule:
         return t.call(t.item(t.namespace(compiled), "module"), *args, **kwargs)
     return t.call(t.get_attribute(compiled, "_function"), *args, **kwargs)
