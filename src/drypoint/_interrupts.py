@@ -86,11 +86,19 @@ class _Hold:
             self._handlers[number](number, frame)
 
     def end(self) -> None:
-        _thread.hold, self.is_open = self.outer, True
+        _thread.hold = self.outer
+        try:
+            self._put_back()
+        except BaseException:  # from a handler that is back already
+            self._put_back()
+            raise
+        self.is_open = True
+        self.deliver()
+
+    def _put_back(self) -> None:
         for number, handler in self._handlers.items():
             if _signal.getsignal(number) is self:
                 _signal.signal(number, handler)
-        self.deliver()
 
 
 class _Thread(threading.local):

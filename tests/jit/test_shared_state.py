@@ -188,8 +188,22 @@ def test_state_that_keeps_being_overtaken_is_a_graph_break(meanwhile):
     assert "another thread" in str(drypoint.explain(fast).graph_breaks)
 
 
-def test_a_call_that_is_overtaken_after_its_writes_says_so(meanwhile):
+def test_a_call_that_is_overtaken_takes_back_a_small_write(meanwhile):
     state, weight = types.SimpleNamespace(n=0), torch.zeros(4)
+
+    def step(x):
+        state.n += 1
+        weight.add_(x * state.n)
+
+    fast = warm(step)
+    meanwhile.append(lambda: setattr(state, "n", state.n + 100))
+    fast(X)
+    assert (state.n, weight[0]) == (105, 10 + 105)
+    assert_native(fast)
+
+
+def test_a_call_that_is_overtaken_after_a_large_write_says_so(meanwhile):
+    state, weight = types.SimpleNamespace(n=0), torch.zeros(10_000, 4)
 
     def step(x):
         state.n += 1
@@ -199,7 +213,7 @@ def test_a_call_that_is_overtaken_after_its_writes_says_so(meanwhile):
     meanwhile.append(lambda: setattr(state, "n", state.n + 100))
     with pytest.warns(RuntimeWarning, match="another thread"):
         fast(X)
-    assert (state.n, weight[0]) == (105, 15)
+    assert (state.n, weight[0, 0]) == (105, 15)
 
 
 @pytest.mark.parametrize("row", [0, 1])

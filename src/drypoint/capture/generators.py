@@ -4,6 +4,7 @@ import ctypes
 import functools
 import operator
 import os
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +22,8 @@ if hasattr(os, "register_at_fork"):
 
 def swap_state(generator: torch.Generator, state: torch.Tensor) -> torch.Tensor:
     """Set the state, and give the old one. No bytecode runs in between, so no other thread gets the GIL."""
-    old, _ = map(operator.call, (generator.get_state, functools.partial(generator.set_state, state)))
+    steps: list[Any] = [generator.get_state, functools.partial(generator.set_state, state)]
+    old, _ = map(operator.methodcaller("__call__"), steps)
     return old
 
 

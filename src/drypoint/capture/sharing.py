@@ -94,7 +94,8 @@ class _Place(NamedTuple):
 
 def _place_of(effect: Effect) -> _Place | None:
     """What an effect changes. Its part is None where that may be any."""
-    function, args, _ = effect
+    function: Any = effect[0]
+    args = effect[1]
     if function is setattr and args[1] == "grad":
         return _Place(args[0], "grad", _GRAD)
     if not changes.is_change(effect):

@@ -12,9 +12,12 @@ import torch
 
 from drypoint.capture.inputs import extent_of
 from drypoint.ir import sizes
-from drypoint.ir.graph import Graph
+from drypoint.ir import strides as layout
+from drypoint.ir.graph import Graph, Input
 from drypoint.ir.kernels import Loop, leaves
 from drypoint.ir.plan import HEADER, Argument, Plan, Step, step_number
+
+_FEW, _SMALL = 4, 1 << 16  # tensors, and bytes in each
 
 
 class Writes(NamedTuple):
@@ -26,15 +29,22 @@ class Writes(NamedTuple):
     is_revocable: bool
 
 
-def writes_of(graph: Graph, plan: Plan | None) -> Writes:
-    """With no `plan`, nothing is drafted."""
+def writes_of(graph: Graph, plan: Plan | None, may_go_stale: bool) -> Writes:
+    """With no `plan`, nothing is drafted. A call that `may_go_stale` gets drafts of all its writes, if few."""
     values = [port.value for port in graph.inputs]
     written = {at for at, value in enumerate(values) if value in graph.mutations and value.name != "rng_state"}
+    if plan and may_go_stale and len(written) <= _FEW and all(_is_small(graph.inputs[at]) for at in written):
+        return Writes(sorted(written), [], True)
     late = [at for at in _written_back(graph, plan) if at in written] if plan else []
     if len(late) == len(written):
         return Writes(late, [], True)
     single = [at for at in late if sizes.product(values[at].shape) == 1]  # such as step counts: nothing to merge
     return Writes([at for at in late if at not in single], single, False)
+
+
+def _is_small(port: Input) -> bool:
+    span = layout.span(port.value.shape, port.strides or layout.dense(port.value.shape))
+    return isinstance(span, int) and span * port.value.dtype.itemsize <= _SMALL
 
 
 def _written_back(graph: Graph, plan: Plan) -> list[int]:
@@ -70,7 +80,9 @@ class Draft:
     def __init__(self, tensor: torch.Tensor) -> None:
         length = tensor.nbytes if tensor.is_contiguous() else extent_of(tensor)
         memory = (ctypes.c_char * length).from_address(tensor.data_ptr())
-        self._memory = np.frombuffer(memory, f"u{min(tensor.element_size(), 8)}")  # as bits, so that NaN equals NaN
+        self._memory = np.frombuffer(
+            memoryview(memory), f"u{min(tensor.element_size(), 8)}"
+        )  # as bits, so that NaN equals NaN
         self._before = self._memory.copy()
         self._draft = self._before.copy()
         self.address = self._draft.ctypes.data

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import functools
 from collections.abc import Mapping, Sequence
@@ -114,12 +113,17 @@ class _Stretch:
 
     def run(self, known: dict[Value, Any], found: Sizes) -> None:
         """Add what it gives to `known`."""
-        with borrowed_random_state() if self.random else contextlib.nullcontext() as state:
-            if self.random:
-                known[self.random[0]] = state.clone()
-            known.update(zip(self.gives, self.runner([known[value] for value in self.takes], found)))
-            if self.random:
-                state.copy_(known[self.random[1]])
+        if self.random is None:
+            self._run(known, found)
+            return
+        before, after = self.random
+        with borrowed_random_state() as state:
+            known[before] = state.clone()
+            self._run(known, found)
+            state.copy_(known[after])
+
+    def _run(self, known: dict[Value, Any], found: Sizes) -> None:
+        known.update(zip(self.gives, self.runner([known[value] for value in self.takes], found)))
 
 
 @dataclass(eq=False)
@@ -306,6 +310,16 @@ def _cut(graph: Graph, interface: Interface) -> list[_Call]:
     return calls
 
 
+def _note_draws(call: _Call, random_states: set[Value]) -> None:
+    """Tell each stretch that draws where its states of the generator are. `random_states` are those that are loaded."""
+    for step, following in zip(call.steps, [*call.steps[1:], None]):
+        stores = following.before if isinstance(following, _Call) else call.stores
+        if isinstance(step, _Stretch):
+            drawn = [spec for spec, value in stores.items() if spec.target is None and value in step.gives]
+            for start, spec in zip(random_states.intersection(step.takes), drawn):
+                step.random = start, stores.pop(spec)  # the stretch stores it itself
+
+
 def _connect(call: _Call, state: Mapping[Value, InputSpec]) -> None:
     """Cut out its stretches, and load only the state that they use."""
     inner = [step for step in call.steps if isinstance(step, _Call)]
@@ -323,12 +337,7 @@ def _connect(call: _Call, state: Mapping[Value, InputSpec]) -> None:
     call.loads = {after: {v: s for v, s in loads.items() if v in needed} for after, loads in call.loads.items()}
     call.loads.setdefault(None, {}).update({value: spec for value, spec in state.items() if value in needed})
     random_states = {value for value, spec in (*loadable.items(), *state.items()) if spec.target is None}
-    for step, following in zip(call.steps, [*call.steps[1:], None]):
-        stores = following.before if isinstance(following, _Call) else call.stores
-        if isinstance(step, _Stretch):
-            drawn = [spec for spec, value in stores.items() if spec.target is None and value in step.gives]
-            for start, spec in zip(random_states.intersection(step.takes), drawn):
-                step.random = start, stores.pop(spec)  # the stretch stores it itself
+    _note_draws(call, random_states)
     own = {*call.inputs, *(v for step in stretches for v in step.gives), *(v for step in inner for v in step.received)}
     if strays := needed - own - loadable.keys() - state.keys():
         name = min(value.name for value in strays)

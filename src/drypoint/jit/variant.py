@@ -73,7 +73,9 @@ class Variant:
     def writes(self) -> Writes:
         """How its writes to tensors are protected among threads. It has been built."""
         executable = None if self.has_custom_calls else self.native.executable
-        return writes_of(self.graph, executable.plan if executable else None)
+        return writes_of(
+            self.graph, executable.plan if executable else None, bool(self.sharing and self.sharing.goes_stale)
+        )
 
     def run_quickly(self, values: tuple[Any, ...]) -> list[Any]:
         """As `run`, for calls that cannot take the shortcut, and that come again."""
