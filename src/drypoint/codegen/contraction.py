@@ -91,6 +91,8 @@ def emit_contraction(k: KernelFunction, kernel: Contraction) -> Launch:
             map_results(k, stores, point, result + row * step, b.first, b.extent, shape[-1])
     work = min(tiling.rows, hint(product(shape[rows]))) * min(tiling.columns, hint(shape[-1]))
     cycles = work * (hint(product(kernel.depth)) + 8) / k.target.lanes(kernel.a.dtype)
+    if tiling.form == "integer":  # with few rows, the time is that of reading the weights
+        return k.finish(product(items), max(cycles, tiling.columns * hint(product(kernel.depth))))
     return k.finish(product(items), cycles * (2 if tiling.form in ("dot", "scaled") else 0.5))
 
 

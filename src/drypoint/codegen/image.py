@@ -15,7 +15,8 @@ from drypoint.ir.plan import Image
 def _machine(features: tuple[str, ...], triple: str) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    enabled = ",".join(f"+{feature}" for feature in features)
+    tuning = ["fast-dpwssd"] if any("vnni" in feature for feature in features) else []  # or LLVM splits that in two
+    enabled = ",".join(f"+{feature}" for feature in (*features, *tuning))
     return llvm.Target.from_triple(triple).create_target_machine(
         features=enabled, opt=2, reloc="pic", codemodel="small"
     )

@@ -1,5 +1,7 @@
 """The register tile of integer products. `ir.integers` has the formats of its operands."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ from drypoint.ir.sizes import Size, hint
 _TURN = 8  # words of a row in one turn of the innermost loop
 _BLOCK_WORDS, _PACKED_WORDS = integers.weight_words(8, integers.BLOCK), integers.weight_words(4, integers.BLOCK)
 _SHARE = 4  # a tall tile prefetches one line for every so many that it reads
+_STREAMS, _NEAR = 4, 128  # a single row reads so many panels side by side, and prefetches so many words ahead in each
 
 
 class Rows(NamedTuple):
@@ -39,7 +42,7 @@ class Columns(NamedTuple):
 
 
 class _Arguments(NamedTuple):
-    """What a tile's function is given. `ahead` is the memory to prefetch, of which each turn takes `pace` words."""
+    """What a tile's function is given. A tall tile prefetches from `ahead`, by `pace` words in each turn."""
 
     a: Pointer
     rows: Pointer
@@ -59,8 +62,8 @@ class _Arguments(NamedTuple):
 _POINTERS = {"a": DType.i32, "rows": DType.i64, "runs": DType.i64, "b": DType.i32, "c": DType.f32, "ahead": DType.i32}
 
 
-def _expanded(block: Pointer, lanes: int) -> Iterator[tuple[Reg, Reg]]:
-    """The bytes of a block of 4-bit weights, two steps of depth at a time."""
+def _expanded(block: Pointer, lanes: int) -> Iterator[Reg]:
+    """The bytes of a block of 4-bit weights, a step of depth at a time."""
     header = block.load(lanes)
     for group in range(2):
         step, base = (header.shifted("lshr", 16 * group + 8 * byte) & 0xFF for byte in range(2))
@@ -68,8 +71,8 @@ def _expanded(block: Pointer, lanes: int) -> Iterator[tuple[Reg, Reg]]:
         bases = (bases | bases.shifted("shl", 16)).reinterpret(DType.i16)
         for word in range(4):
             nibbles = (block + (1 + 4 * group + word) * PANEL).load(lanes).reinterpret(DType.i16)
-            low, high = ((x & 0x0F0F) * steps + bases for x in (nibbles, nibbles.shifted("lshr", 4)))
-            yield low.reinterpret(DType.i32), high.reinterpret(DType.i32)
+            for x in (nibbles, nibbles.shifted("lshr", 4)):
+                yield ((x & 0x0F0F) * steps + bases).reinterpret(DType.i32)
 
 
 def _expand(module: Module, name: str) -> None:
@@ -80,7 +83,7 @@ def _expand(module: Module, name: str) -> None:
         source = Pointer(k, "%source", DType.i32) + block * (_PACKED_WORDS * PANEL)
         target = Pointer(k, "%target", DType.i32) + block * (_BLOCK_WORDS * PANEL)
         for lane in range(0, PANEL, lanes):
-            for number, weights in enumerate(x for pair in _expanded(source + lane, lanes) for x in pair):
+            for number, weights in enumerate(_expanded(source + lane, lanes)):
                 (target + (number * PANEL + lane)).store(weights)
     k.do("ret void")
 
@@ -95,19 +98,25 @@ def _tile(module: Module, name: str, bits: int, height: int, panels: int) -> Non
     places = [(panel, lane) for panel in range(panels) for lane in range(0, PANEL, lanes)]
     turn, lines = (_BLOCK_WORDS, _PACKED_WORDS) if bits == 4 else (_TURN, _TURN)
 
-    def pairs_of_steps(start: Pointer) -> Iterator[tuple[Reg, Reg]]:
-        if bits == 4:
-            return _expanded(start, lanes)
-        return (((start + i * PANEL).load(lanes), (start + (i + 1) * PANEL).load(lanes)) for i in range(0, turn, 2))
+    def steps_from(start: Pointer) -> Iterator[Reg]:
+        return _expanded(start, lanes) if bits == 4 else ((start + i * PANEL).load(lanes) for i in range(turn))
 
-    def multiply(starts: list[Pointer], down: Index, sums: list[Reg]) -> list[Reg]:
-        columns = [pairs_of_steps(given.b + (given.panel_step * panel + down) + lane) for panel, lane in places]
-        for number, weights in enumerate(zip(*columns)):
+    def multiply(starts: list[Pointer], columns: list[Pointer], sums: list[Reg]) -> list[Reg]:
+        if height == 1 and len(columns) > 2:  # two at a time, so that the steps and bases of nibbles fit in registers
+            return multiply(starts, columns[:2], sums[:2]) + multiply(starts, columns[2:], sums[2:])
+        steps = [*map(steps_from, columns)]
+        for step in range(0, turn, product.steps):
+            weights = [[*itertools.islice(column, product.steps)] for column in steps]
             old, sums = iter(sums), []
             for start in starts:
-                broadcasts = [(start + (2 * number + i)).load().widen(lanes) for i in range(2)]
-                sums += [product.add(next(old), [*zip(broadcasts, pair)]) for pair in weights]
+                broadcasts = [(start + (step + i)).load().widen(lanes) for i in range(product.steps)]
+                sums += [product.add(*itertools.chain(*zip(broadcasts, vectors)), next(old)) for vectors in weights]
         return sums
+
+    def prefetch(tops: list[Pointer], fetched: Index) -> None:
+        streams = [top + _NEAR for top in tops] if height == 1 else [given.ahead + fetched]
+        for stream, line in itertools.product(streams, range(lines if height == 1 else lines * panels // _SHARE)):
+            (stream + line * PANEL).prefetch(level=1 if height == 1 else 2)
 
     def first_sum(start: Pointer) -> Reg:
         """Weights are stored with `WEIGHT` added, which the sum of the run's activations takes out again."""
@@ -126,9 +135,9 @@ def _tile(module: Module, name: str, bits: int, height: int, panels: int) -> Non
             state = [*position, *(total for start in starts for total in [first_sum(start)] * len(places))]
             for along in k.loop(0, given.run_words, turn, state, entered=True):
                 ahead, down, along = state[0].index, state[1].index, k.opaque(along)
-                for line in range(lines * panels // (_SHARE if height > 1 else 1)):
-                    (given.ahead + ahead + line * PANEL).prefetch()
-                sums = multiply([start + along for start in starts], down, state[2:])
+                prefetch(tops := [given.b + given.panel_step * panel + down for panel in range(panels)], ahead)
+                columns = [tops[panel] + lane for panel, lane in places]
+                sums = multiply([start + along for start in starts], columns, state[2:])
                 state[:] = k.scalar(ahead + given.pace), k.scalar(down + lines * PANEL), *sums
             position[:] = state[:2]
             targets = [start + (panel * PANEL + lane) for start in c for panel, lane in places]
@@ -146,9 +155,9 @@ def multiply_integers(k: KernelFunction, a: Rows, b: Columns, tiling: Tiling, c:
     """`c = a @ b`, one tile's width of columns at a time. Meanwhile the next ones come from memory."""
     bits, run = tiling.bits, tiling.depth
     (height, width), run_count = k.target.integer_tile(bits), hint(a.runs.size)
-    run_words, whole_bits = integers.row_words(bits, run) - integers.TRAILER, max(bits, 8)
-    # Up to half a tile's rows go singly. More take a whole tile, in which the last is repeated.
-    tall = (a.size + (height - 1 - height // 2)) // height * height
+    run_words = integers.row_words(bits, run) - integers.TRAILER
+    # One row that is left over goes singly. More take a whole tile, in which the last is repeated.
+    tall = (a.size + (height - 2)) // height * height
     rows, runs = k.allocate(DType.i64, tiling.rows), k.allocate(DType.i64, run_count)
     for row in k.loop(0, k.max(tall, a.size)):
         (rows + row).store(k.scalar(a.offset(k.min(row, a.size - 1))))
@@ -157,28 +166,30 @@ def multiply_integers(k: KernelFunction, a: Rows, b: Columns, tiling: Tiling, c:
     words = run_count * run_words
     expanded = k.allocate(DType.i32, width * words) if bits == 4 and tall != 0 else None
 
-    def columns(first: Index, panels: int) -> None:
-        weights, size = b.base + first * b.words, panels * PANEL * b.words
+    def tile(bits: int, height: int, first: Index, panels: int, weights: Pointer, panel_step: int) -> None:
+        size, turns = panels * PANEL * b.words, words // _TURN
+        span, pace = ((tall, a.size), 0) if height == 1 else ((0, tall), (size // turns * height + tall - 1) // tall)
+        pointers = (a.base, rows, runs, weights, c + first, b.base + (first * b.words + size))
+        arguments = _Arguments(*pointers, span[0], span[1], run_count, run_words, panel_step, c_step, pace)
+        k.call("void", k.module.helper(_tile, bits, height, panels), *arguments)
 
-        def strips(bits: int, height: int, source: Pointer, first_row: Index, last_row: Index, share: Index) -> None:
-            """Each strip prefetches one of `share` parts of the next weights."""
-            turns = words // (_BLOCK_WORDS if bits == 4 else _TURN)
-            ranges = (first_row, last_row, run_count, run_words, PANEL * (b.words if source is weights else words))
-            pointers = (a.base, rows, runs, source, c + first, weights + size)
-            arguments = _Arguments(*pointers, *ranges, c_step, (size // turns + share - 1) // share)
-            k.call("void", k.module.helper(_tile, bits, height, panels), *arguments)
+    def groups(width: int) -> Iterator[tuple[Index, int]]:
+        """The first column and the number of panels, of each group of `width` columns and of the rest."""
+        whole = (b.size + (PANEL - 1)) // width * width
+        for first in k.loop(0, whole, width) if b.total + PANEL > width else ():
+            yield first, width // PANEL
+        if spare := -(-b.total // PANEL) % (width // PANEL):
+            for _ in k.loop(0, k.min(b.size - whole, 1)):
+                yield whole, spare
 
-        for _ in k.loop(0, k.min(tall, 1)):
+    for _ in k.loop(0, k.min(tall, 1)):
+        for first, panels in groups(width):
             if expanded:
-                k.call("void", k.module.helper(_expand), weights, expanded, panels * words // _BLOCK_WORDS)
-            strips(whole_bits, height, expanded or weights, 0, tall, tall // height)
-        if not isinstance(a.total, int) or 0 < a.total % height <= height // 2:
-            for _ in k.loop(0, k.min(a.size - tall, 1)):
-                strips(bits, 1, weights, tall, a.size, a.size - tall)
-
-    spare = -(-b.total // PANEL) % (width // PANEL)
-    whole = (b.size + (PANEL - 1)) // width * width
-    for first in k.loop(0, whole, width) if b.total + PANEL > width else ():
-        columns(first, width // PANEL)
-    for _ in k.loop(0, k.min(b.size - whole, 1)) if spare else ():
-        columns(whole, spare)
+                k.call(
+                    "void", k.module.helper(_expand), b.base + first * b.words, expanded, panels * words // _BLOCK_WORDS
+                )
+            tile(max(bits, 8), height, first, panels, expanded or b.base + first * b.words, PANEL * words)
+    if not isinstance(a.total, int) or a.total % height == 1:
+        for _ in k.loop(0, k.min(a.size - tall, 1)):
+            for first, panels in groups(math.gcd(tiling.columns, _STREAMS * PANEL)):
+                tile(bits, 1, first, panels, b.base + first * b.words, PANEL * b.words)

@@ -1,11 +1,10 @@
 """The table of products: for each kind of operand, the instructions that multiply it and add it to a sum.
 
 A lane is 32 bits, and holds as many neighbours along the depth as fit. A CPU takes the first row of the table whose
-feature it has. The last row for each kind needs none, and all give the same bits. An instruction may take two steps of
-depth at once.
+feature it has. The last row for each kind needs none, and all give the same bits.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from drypoint.codegen.builder import Reg, type_of
@@ -13,27 +12,20 @@ from drypoint.ir.dtypes import DType
 from drypoint.ir.kernels import PAIR, Target
 from drypoint.ir.pointwise import fma
 
-# Each takes the sum, and one or more steps of depth: the broadcast operand and the vector.
-Steps = Sequence[tuple[Reg, Reg]]
 _AVX2_BYTES = 32
 _WORDS, _BYTES = ("pmadd.wd", "pmaddw.d"), ("pmadd.ub.sw", "pmaddubs.w")
 
 
 class Product(NamedTuple):
-    """One way to multiply. It takes bytes of weights as unsigned, or else as less by `offset`."""
+    """One way to multiply. `add` takes the broadcast operand and the vector of `steps` steps of depth, then the sum.
+
+    It takes bytes of weights as unsigned, or else as less by `offset`.
+    """
 
     feature: str
-    add: Callable[[Reg, Steps], Reg]
+    add: Callable[..., Reg]
+    steps: int = 1
     offset: int = 0
-
-
-def _each(step: Callable[[Reg, Reg, Reg], Reg]) -> Callable[[Reg, Steps], Reg]:
-    def add(total: Reg, steps: Steps) -> Reg:
-        for x, y in steps:
-            total = step(x, y, total)
-        return total
-
-    return add
 
 
 def _intrinsic(name: str, result: DType, *operands: Reg | str) -> Reg:
@@ -61,12 +53,12 @@ def _bfloat_plain(x: Reg, y: Reg, total: Reg) -> Reg:
 
 def _vpdpwssd(x: Reg, y: Reg, total: Reg) -> Reg:
     halves = (x.reinterpret(DType.i16), y.reinterpret(DType.i16))
-    return _intrinsic(f"x86.avx512.vpdpwssd.{_bits(x)}", DType.i32, total, *halves)
+    return _intrinsic(f"x86.avx512.vpdpwssd.{_bits(x)}", DType.i32, total, *halves).pinned()
 
 
 def _vpdpbusd(x: Reg, y: Reg, total: Reg) -> Reg:
     unsigned, signed = y.reinterpret(DType.u8), x.reinterpret(DType.i8)
-    return _intrinsic(f"x86.avx512.vpdpbusd.{_bits(x)}", DType.i32, total, unsigned, signed)
+    return _intrinsic(f"x86.avx512.vpdpbusd.{_bits(x)}", DType.i32, total, unsigned, signed).pinned()
 
 
 def _sdot(x: Reg, y: Reg, total: Reg) -> Reg:
@@ -89,9 +81,10 @@ def _vpmaddwd(x: Reg, y: Reg, total: Reg) -> Reg:
     return (total + _x86(_WORDS, DType.i32, x.reinterpret(DType.i16), y.reinterpret(DType.i16))).pinned()
 
 
-def _vpmaddubsw(total: Reg, steps: Steps) -> Reg:
+def _vpmaddubsw(x: Reg, y: Reg, next_x: Reg, next_y: Reg, total: Reg) -> Reg:
     """Two steps are added in 16 bits, for which `ir.integers` leaves room."""
-    first, second = (_x86(_BYTES, DType.i16, y.reinterpret(DType.u8), x.reinterpret(DType.i8)) for x, y in steps)
+    steps = ((x, y), (next_x, next_y))
+    first, second = (_x86(_BYTES, DType.i16, b.reinterpret(DType.u8), a.reinterpret(DType.i8)) for a, b in steps)
     both = first + second
     return (total + _x86(_WORDS, DType.i32, both, both.literal(1).widen(both.width))).pinned()
 
@@ -112,21 +105,21 @@ def _plain(broadcast: DType, vector: DType) -> Callable[[Reg, Reg, Reg], Reg]:
 
 
 _PRODUCTS: dict[DType, list[Product]] = {
-    DType.f32: [Product("", _each(fma))],
-    DType.f64: [Product("", _each(fma))],
-    PAIR: [Product("avx512bf16", _each(_bfloat_instruction)), Product("", _each(_bfloat_plain))],
+    DType.f32: [Product("", fma)],
+    DType.f64: [Product("", fma)],
+    PAIR: [Product("avx512bf16", _bfloat_instruction), Product("", _bfloat_plain)],
     DType.i16: [
-        Product("avx512vnni", _each(_vpdpwssd)),
-        Product("avxvnni", _each(_vpdpwssd)),
-        Product("avx2", _each(_vpmaddwd)),
-        Product("", _each(_plain(DType.i16, DType.i16))),
+        Product("avx512vnni", _vpdpwssd),
+        Product("avxvnni", _vpdpwssd),
+        Product("avx2", _vpmaddwd),
+        Product("", _plain(DType.i16, DType.i16)),
     ],
     DType.i8: [
-        Product("avx512vnni", _each(_vpdpbusd)),
-        Product("avxvnni", _each(_vpdpbusd)),
-        Product("avx2", _vpmaddubsw),
-        Product("dotprod", _each(_sdot), offset=128),
-        Product("", _each(_plain(DType.i8, DType.u8))),
+        Product("avx512vnni", _vpdpbusd),
+        Product("avxvnni", _vpdpbusd),
+        Product("avx2", _vpmaddubsw, steps=2),
+        Product("dotprod", _sdot, offset=128),
+        Product("", _plain(DType.i8, DType.u8)),
     ],
 }
 
@@ -139,4 +132,4 @@ def product_of(dtype: DType, target: Target) -> Product:
 
 def multiply_add(x: Reg, y: Reg, total: Reg) -> Reg:
     """`total + x * y`, for floats and for pairs of them."""
-    return product_of(x.dtype, x.k.target).add(total, [(x, y)])
+    return product_of(x.dtype, x.k.target).add(x, y, total)

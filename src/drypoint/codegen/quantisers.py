@@ -12,7 +12,7 @@ from drypoint.codegen.shuffles import fold
 from drypoint.ir import integers
 from drypoint.ir.dtypes import DType
 from drypoint.ir.integers import BLOCK, GROUP, LEAST_STEP, NIBBLE_GROUP, NORM, SHRINK, SIGNS, WEIGHT
-from drypoint.ir.kernels import Recode
+from drypoint.ir.kernels import Recode, leaves
 from drypoint.ir.plan import Launch
 from drypoint.ir.pointwise import absolute, fma, maximum, sqrt, where
 from drypoint.ir.sizes import hint, product, round_up
@@ -195,7 +195,15 @@ def _evaluate(k: KernelFunction, kernel: Recode, point: list[Index], row: Pointe
 def quantise_row(k: KernelFunction, kernel: Recode, point: list[Index]) -> None:
     padded, words = hint(round_up(kernel.shape[-1], kernel.run)), k.address(kernel.stores[0].target, point)
     _evaluate(k, kernel, point, row := k.allocate(DType.f32, padded), padded)
+    source = dict.fromkeys(leaves(kernel.stores[0].value))
+    large = [
+        x
+        for x in source
+        if x.op == "load" and x.buffer.role == "memory" and x.strides[-1] == 1 and point and x.strides[-2] != 0
+    ]
     for run in k.loop(0, padded // kernel.run):
+        for leaf in large:  # the next row comes while this one is worked on
+            (k.address(leaf, [*point, run * kernel.run]) + k.size(leaf.strides[-2])).prefetch(kernel.run)
         places = (row + run * kernel.run, words + run * integers.row_words(kernel.bits, kernel.run))
         k.call("void", k.module.helper(_quantise_run, kernel.bits), *places, kernel.run, 1, "float 0.0")
 

@@ -208,16 +208,16 @@ def integer_tiling(target: Target, bits: int, run: int, batch: Size, rows: Size,
     m, k = hint(rows) if isinstance(rows, int) else max(hint(rows), _LEAST_ROWS), hint(depth)
     limit = min(max(_BLOCK_BYTES * 8 // (k * max(bits, 8)), _BROADCASTS // 2), _STREAMED_ROWS // 2)
     tall = _even(m, limit, height) if isinstance(rows, int) else _round_up(limit, height)
-    wide = _even(columns, _VECTORS if k < _FAR or m < height else _VECTORS // 2, width)
+    wide = _even(columns, _VECTORS if k < _FAR else _VECTORS // 2, _VECTORS // 2)
 
     def tasks() -> int:
         return hint(batch) * -(-m // tall) * -(-columns // wide)
 
     while tasks() < 4 * target.cores and min(tall, m) * wide * k > 2 * _TASK_WORK:
-        if wide > max(width, _VECTORS // 4):
-            wide = _even(columns, wide // 2, width)
-        elif min(tall, m) > 4 * height:
+        if min(tall, m) > _BROADCASTS // 2 or (wide == width and min(tall, m) > 4 * height):
             tall = _even(m, min(tall, m) // 2, height)
+        elif wide > width and tasks() < 2 * target.cores:
+            wide //= 2
         else:
             break
-    return Tiling("integer", tall, _balanced(target, columns, wide, width, tasks()), run, "ahead", bits=bits)
+    return Tiling("integer", tall, wide, run, "ahead", bits=bits)
