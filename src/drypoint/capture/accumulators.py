@@ -57,4 +57,5 @@ def _is_hooked(leaf: torch.Tensor) -> bool:
     if (tables := _tables.get(key)) is None:
         found = torch_internals.node_hooks(leaf)
         tables = _tables[key] = [weakref.ref(table, functools.partial(_tables.pop, key)) for table in found]
-    return any(table() for table in tables)
+    after, before = tables
+    return bool(after() or before())
