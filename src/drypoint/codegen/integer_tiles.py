@@ -9,15 +9,17 @@ from drypoint.codegen.builder import Function, Index, Int, Module, Pointer, Reg
 from drypoint.codegen.kernel import KernelFunction
 from drypoint.codegen.pack import Axes
 from drypoint.codegen.products import product_of
+from drypoint.codegen.shuffles import fold
 from drypoint.ir import integers
 from drypoint.ir.dtypes import DType
-from drypoint.ir.integers import PANEL, WEIGHT
+from drypoint.ir.integers import NIBBLE_GROUP, PANEL, WEIGHT
 from drypoint.ir.kernels import Tiling
 from drypoint.ir.pointwise import fma
 from drypoint.ir.sizes import Size, hint
 
 _TURN = 8  # words of a row in one turn of the innermost loop
 _BLOCK_WORDS, _PACKED_WORDS = integers.weight_words(8, integers.BLOCK), integers.weight_words(4, integers.BLOCK)
+_TOGETHER = 4  # vectors of 4-bit weights whose sums are in registers at once
 _SHARE = 4  # a tall tile prefetches one line for every so many that it reads
 _STREAMS, _NEAR = 4, 128  # a single row reads so many panels side by side, and prefetches so many words ahead in each
 
@@ -62,17 +64,32 @@ class _Arguments(NamedTuple):
 _POINTERS = {"a": DType.i32, "rows": DType.i64, "runs": DType.i64, "b": DType.i32, "c": DType.f32, "ahead": DType.i32}
 
 
-def _expanded(block: Pointer, lanes: int) -> Iterator[Reg]:
-    """The bytes of a block of 4-bit weights, a step of depth at a time."""
+def _steps(start: Pointer, lanes: int) -> Iterator[Reg]:
+    return ((start + step * PANEL).load(lanes) for step in range(_TURN))
+
+
+def _step_and_base(block: Pointer, group: int, lanes: int) -> list[Reg]:
+    """Those of one of the two groups in a block of 4-bit weights."""
     header = block.load(lanes)
+    return [header.shifted("lshr", 16 * group + 8 * byte) & 0xFF for byte in range(2)]
+
+
+def _nibbles(block: Pointer, group: int, lanes: int) -> Iterator[Reg]:
+    """A group's nibbles as bytes, a step of depth at a time."""
+    for word in range(_TURN // 2):
+        packed = (block + (1 + _TURN // 2 * group + word) * PANEL).load(lanes)
+        yield packed & 0x0F0F0F0F
+        yield packed.shifted("lshr", 4) & 0x0F0F0F0F
+
+
+def _expanded(block: Pointer, lanes: int) -> Iterator[Reg]:
+    """The bytes that a block of 4-bit weights stands for."""
     for group in range(2):
-        step, base = (header.shifted("lshr", 16 * group + 8 * byte) & 0xFF for byte in range(2))
-        steps, bases = (step | step.shifted("shl", 16)).reinterpret(DType.i16), base | base.shifted("shl", 8)
-        bases = (bases | bases.shifted("shl", 16)).reinterpret(DType.i16)
-        for word in range(4):
-            nibbles = (block + (1 + 4 * group + word) * PANEL).load(lanes).reinterpret(DType.i16)
-            for x in (nibbles, nibbles.shifted("lshr", 4)):
-                yield ((x & 0x0F0F) * steps + bases).reinterpret(DType.i32)
+        step, base = _step_and_base(block, group, lanes)
+        base |= base.shifted("shl", 8)
+        steps, bases = ((x | x.shifted("shl", 16)).reinterpret(DType.i16) for x in (step, base))
+        for nibbles in _nibbles(block, group, lanes):
+            yield (nibbles.reinterpret(DType.i16) * steps + bases).reinterpret(DType.i32)
 
 
 def _expand(module: Module, name: str) -> None:
@@ -98,20 +115,34 @@ def _tile(module: Module, name: str, bits: int, height: int, panels: int) -> Non
     places = [(panel, lane) for panel in range(panels) for lane in range(0, PANEL, lanes)]
     turn, lines = (_BLOCK_WORDS, _PACKED_WORDS) if bits == 4 else (_TURN, _TURN)
 
-    def steps_from(start: Pointer) -> Iterator[Reg]:
-        return _expanded(start, lanes) if bits == 4 else ((start + i * PANEL).load(lanes) for i in range(turn))
-
-    def multiply(starts: list[Pointer], columns: list[Pointer], sums: list[Reg]) -> list[Reg]:
-        if height == 1 and len(columns) > 2:  # two at a time, so that the steps and bases of nibbles fit in registers
-            return multiply(starts, columns[:2], sums[:2]) + multiply(starts, columns[2:], sums[2:])
-        steps = [*map(steps_from, columns)]
-        for step in range(0, turn, product.steps):
-            weights = [[*itertools.islice(column, product.steps)] for column in steps]
+    def add_turn(starts: list[Pointer], columns: list[Iterator[Reg]], sums: list[Reg]) -> list[Reg]:
+        for step in range(0, _TURN, product.steps):
+            weights = [[*itertools.islice(column, product.steps)] for column in columns]
             old, sums = iter(sums), []
             for start in starts:
                 broadcasts = [(start + (step + i)).load().widen(lanes) for i in range(product.steps)]
                 sums += [product.add(*itertools.chain(*zip(broadcasts, vectors)), next(old)) for vectors in weights]
         return sums
+
+    def add_block(start: Pointer, columns: list[Pointer], sums: list[Reg]) -> list[Reg]:
+        """One row times 4-bit weights. It is the group's sum that takes the step and the base, not each nibble."""
+        for group in range(2):
+            row = start + group * _TURN
+            total = row.to(DType.i8).load(NIBBLE_GROUP).convert("sext", DType.i16)
+            total = fold(total, Reg.__add__).convert("sext", DType.i32).widen(lanes)
+            for first in range(0, len(columns), _TOGETHER):
+                some = columns[first : first + _TOGETHER]
+                nibbles = [_nibbles(column, group, lanes) for column in some]
+                partial = add_turn([row], nibbles, [total * product.offset] * len(some))
+                for number, (column, of_nibbles) in enumerate(zip(some, partial), first):
+                    step, base = _step_and_base(column, group, lanes)
+                    sums[number] += of_nibbles * step + total * base
+        return sums
+
+    def multiply(starts: list[Pointer], columns: list[Pointer], sums: list[Reg]) -> list[Reg]:
+        if bits == 4:
+            return add_block(starts[0], columns, sums)
+        return add_turn(starts, [_steps(column, lanes) for column in columns], sums)
 
     def prefetch(tops: list[Pointer], fetched: Index) -> None:
         streams = [top + _NEAR for top in tops] if height == 1 else [given.ahead + fetched]
@@ -122,7 +153,8 @@ def _tile(module: Module, name: str, bits: int, height: int, panels: int) -> Non
         """Weights are stored with `WEIGHT` added, which the sum of the run's activations takes out again."""
         if bits == 16:
             return k.literal(0, DType.i32).widen(lanes)
-        return ((start + given.run_words + 1).load() * (product.offset - WEIGHT)).widen(lanes)
+        offset = product.offset if bits == 8 else 0
+        return ((start + given.run_words + 1).load() * (offset - WEIGHT)).widen(lanes)
 
     fetched = [k.scalar(0)]
     for row in k.loop(given.first_row, given.last_row, height, fetched):
