@@ -1,3 +1,5 @@
+import _thread
+import functools
 import gc
 import os
 import tempfile
@@ -10,6 +12,11 @@ _cache = tempfile.TemporaryDirectory(prefix="drypoint-tests-")
 if "PYTEST_XDIST_WORKER" not in os.environ:  # workers share the cache of the process that starts them
     os.environ["DRYPOINT_CACHE_DIR"] = _cache.name
 os.environ.pop("DRYPOINT_DISABLE", None)
+
+# A worker has a thread of its own for its messages. Were that counted, no test would take the path that a compiled call
+# takes in a program with one thread. The new count has no Python frame, which a recording would refuse.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    _thread._count = functools.partial(next, map(_thread._count().__rsub__, iter(_thread._count, None)))
 
 pytest.register_assert_rewrite("tests.helpers")
 
