@@ -1,5 +1,7 @@
 """Run a graph's text on native code, with no recorder in between."""
 
+import ctypes
+import mmap
 import textwrap
 
 import torch
@@ -18,6 +20,15 @@ class CheckFailed(Exception):
 
 def parse(text):
     return parse_graph(textwrap.dedent(text))
+
+
+def at_the_brink(shape, strides, dtype):
+    """A dense tensor, with a page that cannot be read or written right after it."""
+    length = torch.Size(shape).numel() * dtype.itemsize
+    room = -(-length // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, room + mmap.PAGESIZE), dtype=torch.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + room), mmap.PAGESIZE, 0) == 0
+    return memory[room - length : room].view(dtype).as_strided(shape, strides)
 
 
 class NativeGraph:

@@ -1,7 +1,5 @@
 """Seeded matmuls and convolutions in every form, on operands that end where their memory does, on many threads."""
 
-import ctypes
-import mmap
 import random
 
 import pytest
@@ -13,19 +11,10 @@ from drypoint.ir import ops, sizes
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, Output, TensorType, building
 from drypoint.ir.strides import dense
-from tests.graphs import NativeGraph
+from tests.graphs import NativeGraph, at_the_brink
 from tests.helpers import assert_same
 
 LENGTHS = [1, 2, 3, 7, 8, 13, 16, 31, 32, 49, 64, 97, 128, 197, 290, 400]
-
-
-def at_the_brink(shape, strides, dtype):
-    """Random numbers, with a page that cannot be read right after them."""
-    length = torch.Size(shape).numel() * dtype.itemsize
-    room = -(-length // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = torch.frombuffer(mmap.mmap(-1, room + mmap.PAGESIZE), dtype=torch.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + room), mmap.PAGESIZE, 0) == 0
-    return memory[room - length : room].view(dtype).as_strided(shape, strides).normal_()
 
 
 class Case:
@@ -44,7 +33,7 @@ class Case:
         strides = dense(shape, self.rng.sample(range(len(shape)), len(shape)) if self.rng.random() < 0.6 else None)
         frozen = self.rng.random() < 0.25 and not any(sizes.symbols(shape))
         known = (sizes.evaluator(part)(self.numbers) for part in (shape, strides))
-        self.inputs.append(at_the_brink(*known, getattr(torch, self.dtype.long_name)))
+        self.inputs.append(at_the_brink(*known, getattr(torch, self.dtype.long_name)).normal_())
         return self.graph.add_input("", TensorType(self.dtype, shape), strides, frozen)
 
     def check(self, results, expected):

@@ -90,6 +90,13 @@ def test_half_floats_are_quantised(dtype):
     assert_quantised(quantised_call(model, ids)[1], model(ids), "int8", layers=4)
 
 
+def test_quantising_joins_the_norm_before_it_and_scales_join_the_matmul():
+    model = nn.Sequential(nn.LayerNorm(256), nn.Linear(256, 256))
+    fast, found = quantised_call(model, x := torch.randn(2, 9, 256))
+    assert_quantised(found, model(x), "int8")
+    assert len(drypoint.explain(fast).variants[0].profile.steps) == 2
+
+
 def test_weights_inside_a_loop_are_quantised():
     layer = nn.GRU(256, 256)
     fast, found = quantised_call(lambda x: layer(x)[0], x := torch.randn(5, 2, 256))

@@ -77,5 +77,5 @@ def test_the_default_follows_omp_num_threads(monkeypatch):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="asks an x86 CPU")
 def test_features_are_those_that_llvm_finds():
     known = {name for bits in cpu._FEATURES.values() for name in bits}
-    assert known >= {feature for target in TARGETS.values() for feature in target.features} - {"neon"}
+    assert known >= {feature for target in TARGETS.values() for feature in target.features} - {"neon", "dotprod"}
     assert cpu.features() == {name for name in known if llvm.get_host_cpu_features()[name]}

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from drypoint.codegen.builder import Index, Pointer, Reg
 from drypoint.codegen.kernel import KernelFunction, Point
 from drypoint.codegen.pack import Axes, pack_block
+from drypoint.codegen.quantisers import quantise_row
 from drypoint.codegen.scalar import emit_cast
 from drypoint.codegen.shuffles import fold
 from drypoint.ir import sizes
 from drypoint.ir import strides as layout
 from drypoint.ir.dtypes import FLOATS, DType
 from drypoint.ir.graph import OPS
-from drypoint.ir.kernels import Expr, Loop, Rows, Scan, Store, leaves, map_leaves, reshaped
+from drypoint.ir.kernels import Expr, Loop, Recode, Rows, Scan, Store, leaves, map_leaves, reshaped
 from drypoint.ir.plan import ALIGNMENT, Launch
 from drypoint.ir.pointwise import fma, where
 from drypoint.ir.sizes import Shape, Size, ceil_div, hint, product
@@ -35,7 +36,7 @@ def _cost(expr: Expr) -> int:
     return (1 if expr.op in _CHEAP else 8) + sum(map(_cost, expr.args))
 
 
-def _cycles(k: KernelFunction, loop: Loop, elements: Size) -> float:
+def _cycles(k: KernelFunction, loop: Loop | Recode, elements: Size) -> float:
     stores = _sums_and_rest(loop.stores)[0] or loop.stores
     return 4 + hint(elements) * sum(2 + _cost(store.value) for store in stores) / _width(k, stores) / 2
 
@@ -212,6 +213,9 @@ def emit_rows(k: KernelFunction, rows: Rows) -> Launch:
                 k.scratch_bytes = sizes.maximum(k.scratch_bytes, end + ALIGNMENT)
     for (row,) in k.items([rows.length]):
         for stage, outer in zip(rows.stages, rows.outer):
+            if isinstance(stage, Recode):
+                quantise_row(k, stage, k.coordinates(row, stage.shape[:-1]))
+                continue
             stores, (shape, inner) = collapsed(stage.stores, stage.shape, outer)
             if stage.reduced:
                 _reduce_along(k, stores, k.coordinates(row, shape), inner, product(inner))

@@ -55,7 +55,9 @@ def summarise(kernel: Kernel) -> tuple[str, Size, Size]:
             stores = [store for stage in stages for store in stage.stores]
             longest = max(stages, key=lambda stage: len(stage.shape))
             traffic = sum(_bytes(stage.shape, stage.stores) for stage in stages)
-            return f"rows {_sizes(longest.shape)}{_formula(stores)}", sum(map(_operations, stages)), traffic
+            loops = [stage for stage in stages if isinstance(stage, Loop)]
+            kind = "rows" if len(loops) == len(stages) else "quantised rows"
+            return f"{kind} {_sizes(longest.shape)}{_formula(stores)}", sum(map(_operations, loops)), traffic
         case Loop(shape=shape):
             shape = shape[kernel.split :]
             kind = "reduce" if kernel.reduced else "serial loop" if kernel.serial else "loop"

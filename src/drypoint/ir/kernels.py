@@ -146,7 +146,7 @@ class Rows(NamedTuple):
     """Loops that share their first axes, `outer[i]` of them in stage `i`: each of `length` rows goes through all."""
 
     length: Size
-    stages: tuple[Loop, ...]
+    stages: tuple[Loop | Recode, ...]
     outer: tuple[int, ...]
 
 

@@ -1,10 +1,12 @@
 """Fuse a reduction along rows with the loops around it, so that a row goes through them all while it is in cache.
 
-Softmax, layer norm and their hand-written relatives each become one kernel this way.
+Softmax, layer norm and their hand-written relatives each become one kernel this way. So does a norm with the
+quantising of its result.
 """
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from drypoint.ir import sizes
 from drypoint.ir import strides as layout
@@ -12,6 +14,7 @@ from drypoint.ir.kernels import (
     Buffer,
     Expr,
     Loop,
+    Recode,
     Rows,
     Task,
     leaves,
@@ -47,27 +50,26 @@ def fuse_rows(steps: Sequence[Task]) -> list[Task]:
     return [_localise(step, users) if isinstance(step, Rows) else step for step in result]
 
 
-def _is_shareable(stage: Loop, length: Size) -> bool:
+def _is_shareable(stage: Loop | Recode, length: Size) -> bool:
     """Rows that are both few and long would leave threads idle."""
     return hint(length) >= _FEW_ROWS or hint(product(stage.shape)) <= _LONG_ROW * hint(length)
 
 
-def _join(rows: Rows, step: Task, at: int) -> Rows | None:
-    if (
-        not isinstance(step, Loop)
-        or step.serial
-        or step.across
-        or step.split
-        or can_fail(step)
-        or len(rows.stages) >= _MAX_STAGES
-    ):
+def _outer_axes(step: Task, length: Size) -> int | None:
+    """How many of the step's first axes count `length` rows, if it can be a stage over those."""
+    if isinstance(step, Recode):
+        return len(step.shape) - 1 if step.op == "quantise_rows" and product(step.shape[:-1]) == length else None
+    if not isinstance(step, Loop) or step.serial or step.across or step.split or can_fail(step):
         return None
-    outer = next((n for n in range(len(step.shape) + 1) if product(step.shape[:n]) == rows.length), None)
-    if (
-        outer is None
-        or not _is_shareable(step, rows.length)
-        or (step.reduced and outer != len(step.shape) - step.reduced)
-    ):
+    outer = next((n for n in range(len(step.shape) + 1) if product(step.shape[:n]) == length), None)
+    return outer if not step.reduced or outer == len(step.shape) - step.reduced else None
+
+
+def _join(rows: Rows, step: Any, at: int) -> Rows | None:
+    outer = _outer_axes(step, rows.length)
+    if outer is None or len(rows.stages) >= _MAX_STAGES or not _is_shareable(step, rows.length):
+        return None
+    if isinstance(step, Recode) and at == 0:
         return None
     joined = Rows(
         rows.length, (*rows.stages[:at], step, *rows.stages[at:]), (*rows.outer[:at], outer, *rows.outer[at:])
@@ -83,7 +85,7 @@ def _join(rows: Rows, step: Task, at: int) -> Rows | None:
     return joined if stays and (shared or any(buffer.size == product(step.shape) for buffer in common)) else None
 
 
-def _stays_in_row(leaf: Expr, stage: Loop, outer: int, length: Size) -> bool:
+def _stays_in_row(leaf: Expr, stage: Loop | Recode, outer: int, length: Size) -> bool:
     """Whether, at row `r`, `leaf` touches only the `r`th of `length` equal parts of its buffer."""
     part = sizes.divide(leaf.buffer.size, length)
     flat = layout.reshape(stage.shape[:outer], leaf.strides[:outer], (length,))
@@ -106,7 +108,7 @@ def _localise(rows: Rows, users: Counter[Buffer]) -> Rows:
             starts[buffer] = used * (ALIGNMENT // buffer.dtype.itemsize)
             used = used + sizes.ceil_div(buffer.size * buffer.dtype.itemsize, ALIGNMENT)
 
-    def move(stage: Loop, outer: int) -> Loop:
+    def move(stage: Loop | Recode, outer: int) -> Loop | Recode:
         def into_scratch(leaf: Expr) -> Expr:
             if leaf.buffer not in starts:
                 return leaf
