@@ -31,7 +31,8 @@ def _export(parser: argparse.ArgumentParser) -> None:
     add("--dim", action="append", default=[], metavar="NAME=MIN:MAX", help="default: the range that the code allows")
     add("--example", action="append", default=[], metavar="FILE", help="values for the inputs, as for `run`")
     add("--target", action="append", metavar="CPU", help="avx512, avx2, x86_64, aarch64 or default; may be repeated")
-    add("--tolerance", type=float, help="of eager's largest value; default: 1e-4, and 3e-2 with half floats")
+    add("--precision", action="append", metavar="[PATH=]NAME", help="int16, int8, int4 or float; may be repeated")
+    add("--tolerance", type=float, help="default: 1e-4, 3e-2 with half floats, or the precision's own")
     add("--hf-class", metavar="CLASS", help="such as AutoModel; default: the class that the checkpoint names")
     add("--hf-dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="default: %(default)s")
 

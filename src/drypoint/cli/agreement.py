@@ -12,6 +12,7 @@ from drypoint._errors import InputError
 from drypoint.cli.arrays import output_names
 from drypoint.cli.models import arguments
 from drypoint.cli.terminal import Failure
+from drypoint.execution.accuracy import integer_tolerance, is_float, relative_error
 from drypoint.exporting import saving
 from drypoint.exporting.program import ExportedProgram
 from drypoint.ir.dtypes import HALVES
@@ -21,13 +22,15 @@ from drypoint.ir.edit import every_node, host_calls
 def check(
     model: Any, program: ExportedProgram, file: BinaryIO, cases: Sequence[dict[str, Any]], tolerance: float | None
 ) -> list[float]:
-    """For each case, the largest error as a share of eager's largest value.
+    """For each case, the largest error as a share of eager's largest value, or if quantised, of its L2 norm.
 
     After the first, a case is passed over if the program is not for its sizes.
     """
+    quantised = integer_tolerance([program.graph])
     if tolerance is None:
         halves = any(value.dtype in HALVES for node in every_node(program.graph) for value in node.outputs)
-        tolerance = 3e-2 if halves else 1e-4
+        tolerance = max(quantised, 3e-2 if halves else 1e-4)
+    measure, whole = (_quantised_error, "norm") if quantised else (_error, "largest value")
     on_torch = bool(host_calls(program.graph))
     saved: Any = saving.load(file).module() if on_torch else runtime.load(file)
     structure, errors = program.interface.call_spec.out_spec, list[float]()
@@ -48,11 +51,12 @@ def check(
         structure.match(model(*args, **kwargs), "eager's result", eager)
         errors.append(0)
         for name, spec, *pair in zip(output_names(structure), program.interface.user_outputs, ours, eager):
-            error = _error(*map(_array, pair)) if spec.arg.in_graph else 0.0
+            error = measure(*map(_array, pair)) if spec.arg.in_graph else 0.0
             if not error <= tolerance:
                 shapes = ", ".join(f"{key}{list(tensor.shape)}" for key, tensor in tensors.items())
-                problem = f"{name} differs from eager by {error:.1e} of its largest value"
-                raise Failure(f"nothing was written: with {shapes}, {problem}; the tolerance is {tolerance:.0e}")
+                problem = f"{name} differs from eager by {error:.1e} of its {whole}"
+                fix = ". Give real inputs with --example, or more bits with --precision PATH=NAME" if quantised else ""
+                raise Failure(f"nothing was written: with {shapes}, {problem}; the tolerance is {tolerance:.0e}{fix}")
             errors[-1] = max(errors[-1], error)
     return errors
 
@@ -61,6 +65,11 @@ def _array(value: Any) -> np.ndarray:
     if not isinstance(value, torch.Tensor):
         return np.asarray(value)
     return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True).copy()
+
+
+def _quantised_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    """Only floats are judged, since the least error can change an integer such as an argmax."""
+    return relative_error(actual, expected) if is_float(expected) else 0
 
 
 def _error(actual: np.ndarray, expected: np.ndarray) -> float:

@@ -19,6 +19,7 @@ from drypoint.cli.terminal import Failure, Progress, size_text
 from drypoint.exporting import saving
 from drypoint.exporting.program import ExportedProgram
 from drypoint.ir import sizes
+from drypoint.ir.integers import is_quantised, precisions
 from drypoint.ir.signature import GeneratorArgument, TensorArgument
 
 _Inputs = dict[str, Any]
@@ -39,7 +40,11 @@ def main(options: argparse.Namespace) -> None:
     example = _inputs(specs, _example_sizes(specs, ranges, given), given) if specs else given
 
     progress("exporting")
-    program = _export(model, example, specs, ranges)
+    overrides = (text.rpartition("=") for text in options.precision or ())
+    precision = {path: None if name == "float" else name for path, _, name in overrides}
+    program = _export(model, example, specs, ranges, precision)
+    if any(precision.values()) and not is_quantised(program.graph):
+        warnings.warn("nothing was quantised: no layer with a precision is large enough to gain", stacklevel=1)
     _require_inputs_read(model, program)
     if getattr(model, "training", False) and _has_state(program):
         warnings.warn("the model is in training mode; for inference, return model.eval()", stacklevel=1)
@@ -49,6 +54,8 @@ def main(options: argparse.Namespace) -> None:
         cases = [example, *(_inputs(specs, other, {}) for other in _other_sizes(program, specs))]
         errors = check(model, program, unchecked, cases, options.tolerance)
     agreement = f"checked against eager at {len(errors)} size(s), the largest error is {max(errors):.1e}"
+    if used := precisions(program.graph):
+        agreement += f" ({max(errors):.2%}) in {' and '.join(used)}"
     print(f"wrote {options.output}, {size_text(os.path.getsize(output))}; {agreement}")
 
 
@@ -101,7 +108,9 @@ def _inputs(specs: _Inputs, values: dict[str, int], given: _Inputs) -> _Inputs:
     return inputs
 
 
-def _export(model: Any, example: _Inputs, specs: _Inputs, ranges: dict[str, Range]) -> ExportedProgram:
+def _export(
+    model: Any, example: _Inputs, specs: _Inputs, ranges: dict[str, Range], precision: dict[str, str | None]
+) -> ExportedProgram:
     args, kwargs = arguments(model, example)
 
     def attempt(dims: dict[str, Any]) -> ExportedProgram:
@@ -112,7 +121,7 @@ def _export(model: Any, example: _Inputs, specs: _Inputs, ranges: dict[str, Rang
             for spec in map(specs.get, example)
         ]
         declared = (tuple(shapes) if args else dict(zip(example, shapes))) if dims else None
-        return drypoint.export(model, args, kwargs, dynamic_shapes=declared)
+        return drypoint.export(model, args, kwargs, dynamic_shapes=declared, precision=precision)
 
     def named(limits: dict[str, Range]) -> dict[str, Any]:
         return {name: drypoint.Dim(name, min=low, max=high) for name, (low, high) in limits.items()}

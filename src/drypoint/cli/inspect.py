@@ -14,6 +14,7 @@ from drypoint.cli.terminal import printable, size_text, table
 from drypoint.ir import control
 from drypoint.ir.edit import every_node, host_calls
 from drypoint.ir.graph import Graph, Node
+from drypoint.ir.integers import precisions
 from drypoint.ir.printer import print_graph, short_name
 from drypoint.ir.signature import ConstantArgument, CustomObjArgument, InputKind, Interface, SymIntArgument
 from drypoint.ir.verifier import given_symbols
@@ -98,6 +99,7 @@ def _facts(archive: Archive, graph: Graph, interface: Interface) -> dict[str, An
         "constraints": [str(rule) for rule in interface.constraints],
         "state": state,
         "parameters": sum(math.prod(item.get("shape", [0])) for item in state if item["kind"] == "parameter"),
+        "precision": precisions(graph),
         "operators": dict(Counter(map(short_name, _nodes(graph))).most_common()),
         "custom_operators": [operator_name(target) for target in hosted if not needs_torch(target)],
         "torch_operators": [operator_name(target) for target in hosted if needs_torch(target)],
@@ -119,6 +121,7 @@ def _sections(facts: dict[str, Any]) -> Iterator[tuple[str, list[tuple[object, .
     summary = {
         "format": f"version {facts['version']}",
         "parameters": f"{facts['parameters']:,}",
+        "precision": ", ".join(facts["precision"]),
         "weights": f"{size_text(sum(item['bytes'] for item in state))} in {len(state)} tensors",
         "changed by calls": sum(item["mutated"] for item in state) or "",
         "nodes": f"{sum(operators.values())}: {commonest}" + ", ..." * (len(operators) > 6),

@@ -61,6 +61,7 @@ class Quantiser:
     def __init__(self, precision: Precision, function: Any) -> None:
         self.precision, self.root = dict(precision), module_of(function)
         self._made: weakref.WeakValueDictionary[Hashable, torch.Tensor] = weakref.WeakValueDictionary()
+        self.switches: dict[str, torch.Tensor] | None = None  # if a dict, it gets a bool that turns each module on
 
     def forget(self) -> None:
         self._made.clear()
@@ -69,13 +70,17 @@ class Quantiser:
         """The new graph, and the tensors of its new inputs. `weights` are by their positions among the old ones."""
         owners = self._owners()
         described = {at: self._describe(x, owners[id(x)], graph.inputs[at].value.name) for at, x in weights.items()}
-        result = quantise(graph, described)
+        result = quantise(graph, described, self.switches is not None)
         tensors = {x.key: tensor for x in result.prepared if (tensor := self._made.get(x.key)) is not None}
         if missing := [x for x in result.prepared if x.key not in tensors]:
             made = _computed(result.weights, missing, [weights[at].detach() for at in result.positions])
             tensors.update(zip((x.key for x in missing), made))
             self._made.update(tensors)
-        return result, [tensors[x.key] for x in result.prepared]
+        inputs = [tensors[x.key] for x in result.prepared]
+        if self.switches is not None:
+            paths = {owner.name: owner.path for found in owners.values() for owner in found}
+            inputs += [self.switches.setdefault(paths.get(name, name), torch.tensor(False)) for name in result.switches]
+        return result, inputs
 
     def _owners(self) -> dict[int, list[_Owner]]:
         owners = defaultdict(list)

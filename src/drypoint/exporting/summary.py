@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from drypoint.ir import control, ops, sizes
+from drypoint.ir import control, integers, ops, sizes
 from drypoint.ir.dtypes import DType
 from drypoint.ir.edit import subgraphs
 from drypoint.ir.graph import Graph, Node, TensorType
@@ -62,6 +62,9 @@ class _Costs(dict[Graph, tuple[int, bool]]):
             return 2 * _count(node.outputs[0].shape + node.inputs[0].shape[-1:]), False
         if node.op is ops.conv:
             return 2 * _count(node.outputs[0].shape + node.inputs[1].shape[1:]), False
+        if node.op is integers.integer_product:  # with the zeros that fill up the last run
+            runs = node.inputs[0].shape[-1 - node.attrs["axes"] : -1]
+            return 2 * _count(node.outputs[0].shape + runs) * node.attrs["run"], False
         if node.op is ops.attention:
             q, k, v = (value.shape for value in node.inputs[:3])
             return 2 * _count((*q[:-1], k[-2], q[-1] + v[-1])), False

@@ -96,5 +96,11 @@ def integer_product(rows: Type, weights: Type, *, bits: int, run: int, axes: int
     return Type(DType.f32, (*rows.shape[:split], columns))
 
 
+def precisions(graph: Graph) -> list[str]:
+    """The names of those that `graph` computes in."""
+    used = {node.attrs["bits"] for node in every_node(graph) if node.op in (integer_product, dequantise_weights)}
+    return [name for name, bits in BITS.items() if bits in used]
+
+
 def is_quantised(graph: Graph) -> bool:
-    return any(node.op in (integer_product, dequantise_weights) for node in every_node(graph))
+    return bool(precisions(graph))

@@ -164,6 +164,9 @@ def check(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Comparison":
 
     Results, gradients and the state that the call leaves are compared. The answer is true if they agree. If not, it
     names the first operator and source line that diverge, and is also given as a warning. `f` may be compiled already.
+
+    A keyword `precision` is as for `compile`, unless `f` has a parameter of that name. With a precision, the answer has
+    the relative error, judged by that precision's tolerance, and the `layers` that add most to it.
     """
     from drypoint.jit.checking import compare
 

@@ -2,13 +2,14 @@
 
 import bisect
 import contextlib
+import inspect
 import io
 import linecache
 import math
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,11 +19,15 @@ from drypoint.capture import journal
 from drypoint.capture.interpreter import run_nodes
 from drypoint.capture.python.sources import compile_guards
 from drypoint.capture.recording import History, Options, Recording, parameter_names, record
+from drypoint.execution.accuracy import integer_tolerance, is_float, relative_error, share_changed
 from drypoint.execution.native import Failure, Native
+from drypoint.execution.precision import parse_precision
 from drypoint.ir import control, edit
 from drypoint.ir.dtypes import HALVES
 from drypoint.ir.graph import Graph, Node, Output
+from drypoint.jit.blame import worst_modules
 from drypoint.jit.descent import Family
+from drypoint.jit.quantised import QuantisedDispatcher
 from drypoint.jit.resuming import in_python
 from drypoint.jit.snapshot import Snapshot, walk
 from drypoint.jit.wrappers import dispatchers, original, wrap
@@ -39,12 +44,17 @@ class Comparison:
 
     ok: bool
     error: float
-    """The largest difference, as a share of the largest value in its tensor. Any other difference is infinite."""
+    """The largest difference, as a share of the largest value in its tensor. Any other difference is infinite.
+
+    With a precision, it is the largest relative L2 error of a float tensor.
+    """
     op: str | None
     """The first operator that diverges, such as `aten.sum.default`, if one does."""
     location: str | None
     """Its file and line."""
     _text: str
+    layers: dict[str, float] = field(default_factory=dict)
+    """With a precision: the modules that add most to the error, by path, each with the error that it gives alone."""
 
     def __bool__(self) -> bool:
         return self.ok
@@ -226,10 +236,54 @@ def _explanation(trial: _Trial, function: Any, expected: dict[str, Any], toleran
     )
 
 
+def _readable(path: str) -> str:
+    return re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", path)
+
+
+def _compare_quantised(trial: _Trial, compiled: Any, dispatcher: QuantisedDispatcher) -> Comparison:
+    """Only floats are judged, since the least error can change an integer such as an argmax."""
+    function = original(compiled)
+    with torch.no_grad():
+        expected, found = trial.outcome(function), trial.outcome(compiled)
+    errors = {path: relative_error(found.get(path), x) for path, x in expected.items() if is_float(x)}
+    graphs = [variant.graph for one in dispatchers(compiled) for variant in one.variants]
+    allowed = integer_tolerance(graphs)
+    worst, tolerance = max(errors.values(), default=0), max(allowed, _tolerance(compiled))
+    where = f" in {_readable(max(errors, key=errors.__getitem__))}" if worst else ""
+    verdict = "agrees with" if worst <= tolerance else "differs from"
+    lines = [f"{dispatcher.name} {verdict} eager: the error is {worst:.2%}{where} (the tolerance is {tolerance:.2%})"]
+    changed = {path: share_changed(found.get(path), x) for path, x in expected.items() if path not in errors}
+    unjudged = [f"{_readable(path)} differs in {share:.1%} of its values" for path, share in changed.items() if share]
+    lines += [f"{text}, which are not floats and are not judged." for text in unjudged[:3]]
+    if not allowed:
+        lines.append("Nothing was quantised. Compile it, call it and ask drypoint.explain why.")
+        return Comparison(worst <= tolerance, worst, None, None, "\n  ".join(lines))
+    with trial.undone():
+        layers = worst_modules(dispatcher, function, trial.args, trial.kwargs)
+    lines += ["These add most to it. Each figure is the error with only that one quantised:"] if layers else []
+    lines += [f"  {error:7.3%}  {path!r}" for path, error in layers.items()]
+    return Comparison(worst <= tolerance, worst, None, None, "\n  ".join(lines), layers)
+
+
+def _takes_precision(function: Any) -> bool:
+    try:
+        called = original(function.forward) if isinstance(function, torch.nn.Module) else function
+        return "precision" in inspect.signature(called).parameters
+    except ValueError:  # a builtin
+        return False
+
+
 def compare(f: Any, args: tuple[Any, ...], kwargs: _Kwargs) -> Comparison:
     function = original(f)
-    compiled = wrap(f, Options()) if function is f else f
-    trial, name = _Trial(function, args, kwargs), dispatchers(compiled)[0].name
+    if "precision" in kwargs and not _takes_precision(function):
+        chosen = parse_precision(kwargs.pop("precision"), function)
+        compiled = wrap(function, Options(freeze=bool(chosen), precision=chosen))
+    else:
+        compiled = wrap(f, Options()) if function is f else f
+    trial, dispatcher = _Trial(function, args, kwargs), dispatchers(compiled)[0]
+    if isinstance(dispatcher, QuantisedDispatcher):
+        return _compare_quantised(trial, compiled, dispatcher)
+    name = dispatcher.name
     expected = trial.outcome(function)
     found, ran = _native_outcome(trial, compiled)
     tolerance, errors = _tolerance(compiled), _differences(found, expected)
@@ -238,7 +292,7 @@ def compare(f: Any, args: tuple[Any, ...], kwargs: _Kwargs) -> Comparison:
         text = f"{name} agrees with eager: the largest difference is {worst:.1e} of the largest value"
         idle = "\n  No native code ran. Compile it, call it and ask drypoint.explain why."
         return Comparison(True, worst, None, None, text + idle * (not ran))
-    path = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", wrong[0])
+    path = _readable(wrong[0])
     subject = "the gradient" if path == _GRADIENTS else path
     lines = [f"{name} differs from eager: {subject} {_amount(errors[wrong[0]])} (the tolerance is {tolerance:.0e})"]
     cause = _explanation(trial, function, expected, tolerance)

@@ -11,7 +11,7 @@ from drypoint.ir import control, integers, ops
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import HALVES, DType
 from drypoint.ir.edit import captured, close, every_node, prune, replace_uses, subgraphs, use_only_if_needed
-from drypoint.ir.graph import Graph, Location, Node, Value, building, cursor
+from drypoint.ir.graph import Graph, Location, Node, TensorType, Value, add_node, building, cursor
 from drypoint.ir.integers import LONGEST_RUN, PANEL
 from drypoint.ir.sizes import hint, product
 from drypoint.passes.simplify import simplify
@@ -47,13 +47,14 @@ class Prepared(NamedTuple):
 
 
 class Quantised(NamedTuple):
-    """`graph` has the old inputs, then those of `prepared`. `weights` takes the old inputs at `positions`."""
+    """`graph` has the old inputs, then `prepared` and `switches`. `weights` takes the old inputs at `positions`."""
 
     graph: Graph
     weights: Graph
     positions: list[int]
     prepared: list[Prepared]
     layers: list[Layer]
+    switches: list[str]  # the name of the weight whose layer each one turns from float to integers
 
 
 class _Packed(NamedTuple):
@@ -67,8 +68,11 @@ class _Packed(NamedTuple):
     spread: Value | None = None
 
 
-def quantise(graph: Graph, weights: Mapping[int, Weight]) -> Quantised:
-    """`weights` are by their positions among the inputs. `graph` stays as it is."""
+def quantise(graph: Graph, weights: Mapping[int, Weight], switched: bool = False) -> Quantised:
+    """`weights` are by their positions among the inputs. `graph` stays as it is.
+
+    If `switched`, each layer is computed in float too, and a bool input chooses between the two.
+    """
 
     def constants(graph: Graph) -> Constants:
         return Constants(graph, {graph.inputs[position].value: weight for position, weight in weights.items()})
@@ -78,11 +82,13 @@ def quantise(graph: Graph, weights: Mapping[int, Weight]) -> Quantised:
 
     before = constants(graph)
     graph = simplify(graph, is_kept)
-    rewriter = _Rewriter(graph, constants(graph))
+    rewriter = _Rewriter(graph, constants(graph), switched)
     rewriter.rewrite(graph)
+    graph.inputs.sort(key=lambda port: port.value in rewriter.switches)
     positions = {port.value: position for position, port in enumerate(graph.inputs)}
     needed = [positions[value] for value in rewriter.constants.inputs]
-    return Quantised(graph, rewriter.constants.graph, needed, rewriter.prepared, [*dict.fromkeys(rewriter.layers)])
+    layers, switches = [*dict.fromkeys(rewriter.layers)], [*rewriter.switches.values()]
+    return Quantised(graph, rewriter.constants.graph, needed, rewriter.prepared, layers, switches)
 
 
 def _run_length(depth: int, bits: int) -> int:
@@ -112,8 +118,9 @@ def _why_float(dtype: DType, columns: int, depth: int, least: int) -> str:
 
 
 class _Rewriter:
-    def __init__(self, graph: Graph, constants: Constants) -> None:
-        self.graph, self.constants = graph, constants
+    def __init__(self, graph: Graph, constants: Constants, switched: bool) -> None:
+        self.graph, self.constants, self.switched = graph, constants, switched
+        self.switches: dict[Value, str] = {}
         self.prepared: list[Prepared] = []
         self.layers: list[Layer] = []
         self._packed: dict[Hashable, _Packed] = {}
@@ -136,9 +143,14 @@ class _Rewriter:
                 if (result := self._replacement(node)) is None:
                     graph.nodes.append(node)
                 else:
-                    new[node.outputs[0]] = result
+                    new[node.outputs[0]] = self._switch(node, result) if self.switched else result
         replace_uses(graph, new)
         prune(graph)
+
+    def _switch(self, node: Node, quantised: Value) -> Value:
+        switch = self.graph.add_input("", TensorType(DType.bool, ()))
+        self.switches[switch] = self.layers[-1].names[0]
+        return pw.where(switch, quantised, add_node(node.op, node.inputs, node.attrs).outputs[0])
 
     def _rewrite_inside(self, node: Node) -> None:
         """The subgraphs take the quantised weights as operands, in place of the float ones."""
