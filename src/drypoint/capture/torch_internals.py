@@ -534,6 +534,7 @@ def allowed_in_graph() -> Any:
 
 # Tensor subclasses
 
+int_mm = torch._int_mm
 make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
 return_and_correct_aliasing = _python_dispatch.return_and_correct_aliasing
 without_function_overrides = _C.DisableTorchFunctionSubclass

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from drypoint.capture import custom_rules, switches, torch_internals
+from drypoint.capture import custom_rules, packed_weights, switches, torch_internals
 from drypoint.capture.lowering import COMPOSITES
 from drypoint.capture.lowering.composites import require
 from drypoint.capture.lowering.recurrent import CELLS
@@ -324,6 +324,9 @@ TENSOR_SLOTS.update(read=_read_attribute, write=_write_attribute)
 @rule(torch_internals.OpOverload.__call__, torch_internals.OpOverloadPacket.__call__)
 def _registered_operator(t: TorchTracer, _: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
     namespace, name, *_ = t.unwatched(str, op).split(".")
+    if (namespace, name) == ("quantized", "linear_dynamic") and len(args) > 1:
+        if (result := packed_weights.linear_dynamic(t, *args, **kwargs)) is not MISSING:
+            return result
     if namespace != "aten":
         return custom_rules.call_operator(t, op, args, kwargs)
     return _named_operator(t, name, op, args, kwargs)

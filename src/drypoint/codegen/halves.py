@@ -25,8 +25,10 @@ def widen(x: Reg) -> Reg:
 
 
 def load_wide(address: Pointer, width: int = 1, mask: Reg | None = None, offsets: Reg | None = None) -> Reg:
-    """As `Pointer.load`, with half floats widened."""
+    """As `Pointer.load`, with half floats and int8 widened to float32."""
     x = address.load(width, mask, offsets)
+    if x.dtype is DType.i8:
+        return x.convert("sitofp", DType.f32)
     return widen(x) if x.dtype in HALVES else x
 
 

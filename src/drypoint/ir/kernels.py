@@ -48,8 +48,11 @@ PAIR = DType.u32  # as an operand of a contraction: two bfloat16 that are neighb
 FEW_ROWS = 3  # so many rows of a matmul, or queries, go by dot products on operands that are read in place
 
 
+NARROW = HALVES | {DType.i8}  # what a contraction widens to float32 as it reads
+
+
 def widened(dtype: DType) -> DType:
-    return DType.f32 if dtype in HALVES else dtype
+    return DType.f32 if dtype in NARROW else dtype
 
 
 def summed_in(dtype: DType) -> DType:

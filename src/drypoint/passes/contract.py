@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from drypoint.ir import strides as layout
-from drypoint.ir.dtypes import DType
+from drypoint.ir.dtypes import HALVES, DType
 from drypoint.ir.kernels import (
     FEW_ROWS,
     PAIR,
@@ -59,13 +59,22 @@ def _joined(program: Program, parts: Lazy, combine: str) -> Lazy:
 
 def matmul(program: Program, a: Lazy, b: Lazy, uses: int) -> Lazy:
     """`uses` is how many matmuls share `b`."""
-    a, b = _as_pairs(program, a, b) or (program.realise(a), program.realise(b.unwidened()))
+    a, b = _as_pairs(program, a, b) or (program.realise(a), program.realise(_as_stored(b)))
     space = (*a.shape[:-1], b.shape[-1], a.shape[-1])
     a = a.view(space, lambda old: (*old[:-1], 0, old[-1]))
     b = b.view(space, lambda old: (*old[:-2], 0, old[-1], old[-2]))
     if a.expr.dtype.kind in "iu":
         return program.reshape(_sum_of_products(program, a, b, 1), space[:-1])
     return _contract(program, a, b, len(space) - 1, uses)
+
+
+def _as_stored(x: Lazy) -> Lazy:
+    """The half floats or the int8 that float32 was cast from, if it was. Every float holds an int8 exactly."""
+    inner = x.expr
+    while inner.op == "cast" and inner.dtype in (DType.f32, *HALVES):
+        inner = inner.args[0]
+    is_bytes = inner.dtype is DType.i8 and x.expr.dtype is DType.f32
+    return Lazy(x.shape, inner, x.terms if inner.args else 0) if is_bytes else x.unwidened()
 
 
 def _as_pairs(program: Program, a: Lazy, b: Lazy) -> tuple[Lazy, Lazy] | None:

@@ -8,11 +8,12 @@ from typing import Any
 
 from drypoint.ir import control, ops
 from drypoint.ir import pointwise as pw
-from drypoint.ir.dtypes import COMPUTED, HALVES, Number
+from drypoint.ir.dtypes import COMPUTED, HALVES, DType, Number
 from drypoint.ir.edit import inline, prune
 from drypoint.ir.graph import OPS, Graph, Node, Op, Value, add_node
 from drypoint.ir.sizes import at_most
 from drypoint.ir.strides import dense, pick, same
+from drypoint.passes.byte_products import byte_product
 from drypoint.passes.rewrite import Rule, rewrite, source
 
 _RULES: dict[Op, list[Rule]] = defaultdict(list)
@@ -70,6 +71,14 @@ def _empty_result(node: Node) -> list[Value] | None:
 def _empty_sum(node: Node) -> list[Value] | None:
     summed = node.inputs[{ops.attention: 2, ops.attention_backward: 5}.get(node.op, 1)]
     return _zeros(node) if 0 in summed.shape else None
+
+
+@_rule(ops.matmul)
+def _product_of_bytes(node: Node) -> Value | None:
+    factors = [cast.inputs[0] for x in node.inputs if (cast := source(x, ops.cast))]
+    if node.outputs[0].dtype is not DType.i32 or [(x.dtype, x.rank) for x in factors] != [(DType.i8, 2)] * 2:
+        return None
+    return byte_product(*factors) if all(isinstance(size, int) for size in factors[1].shape) else None
 
 
 @_rule(ops.reduce)

@@ -4,8 +4,7 @@ import math
 from typing import NamedTuple
 
 from drypoint.ir import strides as layout
-from drypoint.ir.dtypes import HALVES
-from drypoint.ir.kernels import FEW_ROWS, PAIR, Form, Packing, Target, Tiling, summed_in
+from drypoint.ir.kernels import FEW_ROWS, NARROW, PAIR, Form, Packing, Target, Tiling, summed_in
 from drypoint.ir.sizes import Size, hint, product
 from drypoint.passes.lazy import Lazy
 
@@ -89,10 +88,10 @@ def _packing(target: Target, p: Problem) -> Packing:
     """Of `b`, in the direct form."""
     dtype, down, rows = p.b.expr.dtype, _step(p.b, p.depth), p.count(p.rows)
     elements = p.count(p.batch) * p.count(p.columns) * p.count(p.depth)
-    if down is None or (p.b.repeats_constant and dtype not in HALVES):
+    if down is None or (p.b.repeats_constant and dtype not in NARROW):
         return "ahead"
     if _step(p.b, p.columns) == 1 and p.size(p.columns) % target.lanes(dtype) == 0:
-        if rows <= 2 * target.rows or (abs(hint(down)) * dtype.itemsize <= _NEAR and dtype not in HALVES):
+        if rows <= 2 * target.rows or (abs(hint(down)) * dtype.itemsize <= _NEAR and dtype not in NARROW):
             return "never"
     once = rows <= _STREAMED_ROWS and p.uses == 1 and (elements > _CACHED or rows <= _BROADCASTS)
     return (
@@ -116,14 +115,14 @@ def _cheapest_form(target: Target, p: Problem) -> Form:
         cost = _COPY if _step(x, along) == 1 else _TRANSPOSE if contiguous(x) else _GATHER
         elements = p.count(along) * k
         return (
-            0 if x.repeats_constant and x.expr.dtype not in HALVES else elements * (cost + _MISS * (elements > _CACHED))
+            0 if x.repeats_constant and x.expr.dtype not in NARROW else elements * (cost + _MISS * (elements > _CACHED))
         )
 
     if m <= FEW_ROWS and p.is_scaled and n * k > _CACHED:
         return "scaled"
     in_place = _packing(target, p) == "never"
     costs: dict[Form, float] = {"direct": tiles(m, n) + (0 if in_place else packing(p.b, p.columns) / p.uses)}
-    if p.b.expr.dtype not in HALVES and p.rows:
+    if p.b.expr.dtype not in NARROW and p.rows:
         costs["swapped"] = tiles(n, m) * (1 if contiguous(p.b) else 1.2) + packing(p.a, p.rows) + m * n * _TRANSPOSE
     if p.is_dotted and (m <= _DOT_ROWS or n < lanes // 2):
         costs["dot"] = m * n * (_round_up(k, lanes) * 0.6 + 2 * lanes)

@@ -12,6 +12,7 @@ from drypoint.capture.lowering import (  # noqa: F401
     layers,
     linalg,
     losses,
+    nibbles,
     norms,
     optimizers,
     pooling,
