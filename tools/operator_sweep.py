@@ -27,10 +27,13 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
-from torch.testing._internal import common_methods_invocations as samples_module
 from torch.utils import _pytree as pytree
 
 import drypoint
+
+# This import replaces the call of TorchScript functions, for which the recorder may have a rule already. Put it back.
+with mock.patch.object(torch.jit.ScriptFunction, "__call__", torch.jit.ScriptFunction.__call__):
+    from torch.testing._internal import common_methods_invocations as samples_module
 
 FAULTS = ("wrong", "failed", "crashed")
 VERDICTS = ("native", "whole", "eager", "ill-conditioned", *FAULTS)  # from best to worst
