@@ -17,7 +17,9 @@ RECORDED.add("sym_storage_offset")
 FAMILIES = {
     "On lists of tensors, and fused optimizers": r"_foreach_|_fused_",
     "Backwards": r".*backward",
-    "Matrix products, convolution, attention": r".*(mm|mm_for_cpu|mv|dot|addr|cross|conv.*|attention.*|trilinear|layer_fwd)$",
+    "Matrix products, convolution, attention": (
+        r".*(mm|mm_for_cpu|mv|dot|addr|cross|conv.*|attention.*|trilinear|layer_fwd)$"
+    ),
     "Recurrent layers": r"lstm|gru|rnn_|.*_sequence",
     "Linear algebra": r".*(cholesky|solve|det$|inv_ex|check_errors)",
     "Normalisation and softmax": r".*(batch|layer|group|weight)_norm|.*softmax",

@@ -58,6 +58,7 @@ def test_dynamic_linear_layers(freeze):
     model = dynamic(quantization.per_channel_dynamic_qconfig, bias=False) if freeze else dynamic()
     x = torch.randn(2, 7, 200)
     fast = assert_compiles(model, x, options={"freeze": freeze})
+    assert ("frozen" in drypoint.explain(fast).variants[0].graph) == freeze
     with torch.no_grad():
         for other in (x.abs(), -x.abs(), x * 0, x * 1e-4, x * 1e4):
             torch.testing.assert_close(fast(other), model(other))
@@ -84,3 +85,10 @@ def test_an_archive_holds_the_bytes_of_a_dynamic_layer(tmp_path):
     for x in (torch.randn(1, 200), torch.randn(21, 200)):
         assert_same(torch.from_numpy(runtime.load(path)(x.numpy())), model(x))
         assert_same(drypoint.load(path).module()(x), model(x))
+
+
+@needs_x86
+def test_a_dynamic_layer_refuses_nan():
+    fast = assert_compiles(dynamic(), torch.randn(2, 200))
+    with torch.no_grad(), pytest.raises(RuntimeError, match="ChooseQuantizationParams"):
+        fast(torch.full((2, 200), torch.nan))

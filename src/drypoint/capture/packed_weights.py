@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from drypoint.capture import torch_internals
+from drypoint.capture.lowering.composites import require
 from drypoint.capture.python.sources import MISSING, Source
 from drypoint.capture.torch_tracer import TorchTracer
 
@@ -48,6 +49,7 @@ def _unpack(packed: Any) -> _Unpacked:
 
 def _scale_and_zero_point(x: Tensor) -> tuple[Tensor, Tensor]:
     low, high = x.amin().clamp(max=0).double(), x.amax().clamp(min=0).double()
+    require(low <= high, "the input of a dynamically quantised layer holds NaN")
     scale = (high - low) / _LEVELS
     scale = torch.where(scale.float().reciprocal().isinf(), 0.1, scale)
     zero = torch.where((high == 0) & (low < 0), _LEVELS, (-low / scale).round())
@@ -82,4 +84,5 @@ def linear_dynamic(t: TorchTracer, x: Any, packed: Any, reduce_range: bool = Fal
         t.learn(part, Source("getattr({1}({0}), {2})", t.known[id(packed)], _unpack, name, label="{0}.{2!s}"))
         for name, part in zip(_Unpacked._fields, t.really(_unpack, packed))
     ]
+    t.inputs.buffers.update(id(part) for part in parts if part is not None)
     return t.operate(_linear, x, *parts)
