@@ -16,6 +16,7 @@ _TABLE = (
     (r"^filling the cache", "cache", "call the cached function once before the compiled call, and keep its cache."),
     (r"the body of \S+::", "shared-state", "pass it to the operator as an argument, or keep it in a reference object."),
     (r"which the call's output", "shared-state", "read what was printed or logged after the compiled call."),
+    (r"^printing to a Python", "shared-state", "print outside the `try` block, or call the writer's `write` yourself."),
     (r"^(code|an operator|a backward pass) that raises", "raises", "if eager raises too, mend the program."),
     (
         r"(?i)numpy|ndarray",
@@ -42,7 +43,11 @@ _TABLE = (
     (r"^iterating over", "iterator", "advance the iterator outside the compiled call, and pass its items in."),
     (r"another thread", "threads", "change it outside the compiled call, or give each thread its own."),
     (r"a lock", "lock", "take the lock around the compiled call, not inside it."),
-    (r"^leaving a mode|context variable", "mode", "change it in a `with` block, or outside the compiled call."),
+    (
+        r"^leaving a mode|^putting the grad mode|context variable",
+        "mode",
+        "change it in a `with` block, or outside the compiled call.",
+    ),
     (r"called from C code", "callback", "call it from Python: a loop or a comprehension can be recorded."),
     (
         r"^a call of ",

@@ -160,16 +160,48 @@ def _listed(inputs: Any) -> list[Any]:
 _GRAD_MODES = (torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.inference_mode)
 
 
+@rule(torch.set_grad_enabled.__init__)
+def _switch_gradients(t: TorchTracer, initialise: Any, manager: Any, mode: Any) -> None:
+    """It holds from here on, unless it turns out to open a `with` block or to decorate a function."""
+    t.twin(initialise)(manager, mode)
+    t.tape.switches[manager] = t.tape.regions
+    t.tape.regions = [*t.tape.regions[:-1], not torch.is_grad_enabled()]
+    if t.exports and not t.differentiable:
+        t.final_checks[_switch_gradients] = functools.partial(_require_plain_switches, t)
+
+
+def _require_plain_switches(t: TorchTracer) -> None:
+    """Under `no_grad`, putting back the mode that the code has asked for looks just like turning gradients off."""
+    _, *later = [*t.tape.switches] or [None]
+    if t.tape.asked_grad_mode and not all(manager.mode for manager in later):
+        t.refuse("putting the grad mode back without a `with` block, in an export under no_grad,")
+
+
+@rule(torch.set_grad_enabled.__call__)
+def _decorate(t: TorchTracer, decorate: Any, manager: Any, function: Any) -> Any:
+    t.tape.regions = t.tape.switches.pop(manager, t.tape.regions)
+    return t.twin(decorate)(manager, function)
+
+
 @rule(*(manager.__enter__ for manager in _GRAD_MODES))
 def _enter_region(t: TorchTracer, enter: Any, manager: Any) -> None:
-    t.twin(enter)(manager)
-    t.tape.regions.append(not torch.is_grad_enabled())
+    outer = t.tape.switches.pop(manager, t.tape.regions)
+    _without_switches(t, enter, manager)
+    t.tape.regions = [*outer, not torch.is_grad_enabled()]
 
 
 @rule(*(manager.__exit__ for manager in _GRAD_MODES))
 def _leave_region(t: TorchTracer, leave: Any, manager: Any, *exception: Any) -> None:
-    t.twin(leave)(manager, *exception)
-    del t.tape.regions[-1:]
+    outer = t.tape.regions[:-1]
+    _without_switches(t, leave, manager, *exception)
+    t.tape.regions = outer
+
+
+def _without_switches(t: TorchTracer, method: Any, *args: Any) -> None:
+    """Record a method of a context manager. Its own calls of `set_grad_enabled` are not the program's."""
+    switches = t.tape.switches.copy()
+    t.twin(method)(*args)
+    t.tape.switches = switches
 
 
 @rule(torch.Tensor.register_hook)

@@ -13,6 +13,7 @@ import torch.utils.checkpoint
 from drypoint.capture import callbacks, torch_internals
 from drypoint.capture.python import kinds
 from drypoint.capture.python.builtin_rules import asks
+from drypoint.capture.python.state import user_frame
 from drypoint.capture.python.tracer import NAMED, rule
 from drypoint.capture.tensors import Unsupported
 from drypoint.capture.torch_calls import drawing_from
@@ -113,9 +114,19 @@ def _checkpoint(t: TorchTracer, _: Any, function: Any, /, *args: Any, **kwargs: 
 
     t.operate(run, *tensors)
     result = region.results[0]
-    if reentrant and any(_may_hold_tensors(t, part) for part in (result if type(result) is tuple else (result,))):
+    parts = result if type(result) is tuple else (result,)
+    if reentrant and not t.exports and any(_lacks_history(t, part) for part in parts):
+        t.refuse("a reentrant checkpoint with a result that only the checkpoint gives a gradient history")
+    if reentrant and any(_may_hold_tensors(t, part) for part in parts):
         t.refuse("a reentrant checkpoint with nested results, to which eager gives no gradient history,")
     return result
+
+
+def _lacks_history(t: TorchTracer, result: Any) -> bool:
+    if not issubclass(type(result), TensorBase) or t.get_attribute(result, "requires_grad"):
+        return False
+    dtype = t.get_attribute(result, "dtype")
+    return bool(dtype.is_floating_point or dtype.is_complex)
 
 
 def _may_hold_tensors(t: TorchTracer, result: Any) -> bool:
@@ -132,6 +143,8 @@ def _is_grad_enabled(t: TorchTracer, _: Any) -> bool:
     """A reentrant checkpoint is recorded as the other kind. Only code that asks this could tell the difference."""
     if t.tape.reentrant:
         t.refuse("asking for the grad mode inside a reentrant checkpoint")
+    if (frame := user_frame()) and not frame.f_code.co_filename.startswith(t.library):
+        t.tape.asked_grad_mode = True
     return torch.is_grad_enabled()
 
 

@@ -14,6 +14,7 @@ from drypoint.capture import torch_internals
 from drypoint.capture.autograd_rules import apply_function
 from drypoint.capture.numbers import node_of
 from drypoint.capture.python import kinds
+from drypoint.capture.python.builtin_rules import asks
 from drypoint.capture.python.tracer import PURE_CODE, rule
 from drypoint.capture.python_kernels import KernelCall, stopped_at_kernel
 from drypoint.capture.tensors import Recorded
@@ -32,7 +33,15 @@ def _call_definition(t: TorchTracer, _: Any, definition: Any, /, *args: Any, **k
     return t.call(t.get_attribute(definition, torch_internals.OVERLOAD), *args, **kwargs)
 
 
+def _open_to_kernels(op: Any) -> list[str]:
+    """The names of the overloads that get their kernels from `Library.impl`."""
+    overloads = torch_internals.overloads_of(op)
+    return [x.name() for x in overloads if x.namespace != "aten" and torch_internals.definition_of(x) is None]
+
+
 def call_operator(t: TorchTracer, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    for name in t.unwatched(_open_to_kernels, op):
+        asks(t, torch_internals.recorded_kernels, name)
     overload = t.unwatched(torch_internals.only_overload, op)
     if entry := t.unwatched(torch_internals.python_entry, op):
         return _through_python_kernel(t, entry, overload, args, kwargs)

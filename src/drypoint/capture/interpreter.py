@@ -11,6 +11,7 @@ import torch
 
 from drypoint.capture.custom_calls import is_custom, run_custom
 from drypoint.capture.equivalents import EQUIVALENTS
+from drypoint.capture.python.streams import is_alone
 from drypoint.capture.tensors import Cell
 from drypoint.capture.torch_calls import Diverged, is_operator, run_call
 from drypoint.ir import control, sizes
@@ -83,6 +84,15 @@ def run_node(node: Node, operands: list[Any], symbols: dict[str, int]) -> Sequen
     return [results] if isinstance(results, torch.Tensor) else results
 
 
+def _run_privately(node: Node, operands: list[Any], symbols: dict[str, int]) -> Sequence[Any]:
+    """As `run_node`. torch's kernel would need the state in torch's generator, where another thread could draw it."""
+    attrs = node.attrs
+    if node.op is control.call and "body" in attrs and not is_alone() and is_operator(attrs["target"]):
+        if control.Arguments(*attrs["arguments"]).seeded:
+            return run_graph(attrs["body"], operands, symbols)
+    return run_node(node, operands, symbols)
+
+
 class _CustomBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, attrs: dict[str, Any], symbols: dict[str, int], *operands: torch.Tensor) -> Any:
@@ -117,7 +127,7 @@ class Evaluator:
         if nodes:
             cells = [cell for reference in self.cells if (cell := reference())]
             self.cells, live = [*map(weakref.ref, cells)], {*wanted, *self.pinned, *(cell.value for cell in cells)}
-            run_nodes(nodes, self.values, self.symbols, _Kept(live))
+            run_nodes(nodes, self.values, self.symbols, _Kept(live), _run_privately)
             self.values = {value: x for value, x in self.values.items() if value in _Kept(live)}
         return [self.values[value] for value in wanted]
 

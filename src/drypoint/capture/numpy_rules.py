@@ -20,6 +20,7 @@ from drypoint import _forks
 from drypoint.capture.inputs import apart, extent_of
 from drypoint.capture.numbers import node_of
 from drypoint.capture.python import kinds, protocols
+from drypoint.capture.python.builtin_rules import asks
 from drypoint.capture.python.sources import MISSING, Source, items
 from drypoint.capture.python.streams import STREAMS, Stream
 from drypoint.capture.python.tracer import FAMILIES, Rule, rule
@@ -120,14 +121,22 @@ def _on_constants(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -
     args, kwargs = t.inspected(args), t.inspected(kwargs)
     if not all(type(x) is np.ufunc or _is_plain(x) for x in (*args, *kwargs.values())):
         t.refuse(f"NumPy's {name} on other things than numbers and arrays")
+    underflows = []
+
+    def run() -> Any:
+        with np.errstate(all="raise", under="call", call=lambda *report: underflows.append(report)):
+            return function(*args, **kwargs)
+
     try:
-        result = t.unwatched(_strictly, function, *args, **kwargs)
+        result = t.unwatched(run)
     except (FloatingPointError, Warning):
         t.refuse(f"NumPy's {name} giving a warning")
     except ValueError as error:
         if "read-only" in str(error):
             t.refuse("changing a NumPy array from outside the call")
         raise
+    if underflows and not asks(t, _ignores_underflow):
+        t.refuse(f"NumPy's {name} giving a warning")
     if not (_is_plain(result) or hasattr(type(result), "__next__")):
         t.refuse(f"the {type(result).__name__} that NumPy's {name} gives")
     if any((owner := alive()) is not None and owner.tobytes() != data for alive, data, _ in _notes(t, _as_tensor)):
@@ -170,8 +179,12 @@ def _private(value: Any) -> Any:
     return value
 
 
+def _ignores_underflow() -> bool:
+    return np.geterr()["under"] == "ignore"
+
+
 def _strictly(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with np.errstate(all="raise", under="ignore"):
+    with np.errstate(all="raise", under="ignore" if _ignores_underflow() else "raise"):
         return function(*args, **kwargs)
 
 

@@ -62,7 +62,9 @@ class Tape:
         self.attaching = False  # whether a custom backward is being recorded for the graph to carry
         self.later: list[Noted] | None = None  # while a backward pass for after the call is recorded: its callbacks
         self.private: list[Any] = []  # objects of the call's own whose contents those take as fixed
-        self.regions: list[bool] = []  # for each open `with` block that sets the grad mode, whether it turns it off
+        self.regions = [False]  # for the call and each open `with` block of a grad mode, whether it has turned it off
+        self.switches: dict[Any, list[bool]] = {}  # each bare `set_grad_enabled`, with the `regions` before it
+        self.asked_grad_mode = False  # whether the program's own code has
         self.reentrant = False  # whether eager would be running this code with gradients off
 
     def note(self, items: Iterable[Any], fresh: bool = False) -> None:

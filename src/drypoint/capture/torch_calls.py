@@ -116,6 +116,23 @@ def drawing_from(state: torch.Tensor | None) -> Iterator[list[torch.Tensor]]:
         after.append(swap_state(generator, before).view(torch.int64))
 
 
+@contextlib.contextmanager
+def _drawing_in_call(op: Any, args: list[Any], kwargs: dict[str, Any], state: Any) -> Iterator[list[torch.Tensor]]:
+    """As `drawing_from`. If `op` takes a generator, its arguments get one that no other thread can draw from."""
+    names = [argument.name for argument in torch_internals.schema(op).arguments]
+    if "generator" not in names:
+        with drawing_from(state) as after:
+            yield after
+        return
+    generator, after = torch.Generator().set_state(state.view(torch.uint8)), []
+    if (place := names.index("generator")) < len(args):
+        args[place] = generator
+    else:
+        kwargs["generator"] = generator
+    yield after
+    after.append(generator.get_state().view(torch.int64))
+
+
 def warning_in_python(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Make a call. What torch's C++ warns of in it goes to Python's `warnings` as it returns.
 
@@ -150,11 +167,12 @@ def run_call(attrs: Mapping[str, Any], operands: Sequence[Any], values: dict[str
         given[number] = given[number].item()
     args, kwargs = revive(arguments, given, size)
     with contextlib.ExitStack() as stack:
-        state = stack.enter_context(drawing_from(given[-1])) if arguments.seeded else []
+        op = operator(attrs["target"])
+        state = stack.enter_context(_drawing_in_call(op, args, kwargs, given[-1])) if arguments.seeded else []
         stack.enter_context(torch_internals.without_autocast())
         if attrs.get("no_grad"):
             stack.enter_context(torch.no_grad())
-        result = warning_in_python(operator(attrs["target"]), *args, **kwargs)
+        result = warning_in_python(op, *args, **kwargs)
     written = [given[number] for number in arguments.written]
     results = written + [x for x in tensors_in(result) if not any(x is other for other in written)] + state
     if attrs.get("no_grad"):  # a view made without gradients would still lead to its base

@@ -4,8 +4,10 @@ import contextlib
 import ctypes
 import functools
 import inspect
+import itertools
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -384,6 +386,35 @@ def _registered_from_python(op: Any, key: str) -> bool:
     return any(f"{op.name().replace('::', '/')}/{each}" in torch.library._impls for each in keys)
 
 
+class _Registration(str):
+    """An entry in torch's set of Python kernels. It dies when its kernel is taken out, even if another follows."""
+
+    number: int
+
+
+_registrations: weakref.WeakValueDictionary[str, _Registration] = weakref.WeakValueDictionary()
+_registration_numbers = itertools.count()
+
+
+def recorded_kernels(name: str) -> str:
+    """A text that changes when the operator `name` gains, loses or changes a composite or autograd kernel in Python."""
+    prefix, entries, numbers = name.replace("::", "/"), torch.library._impls, []
+    for key in ("", "CompositeImplicitAutograd", "Autograd", "AutogradCPU"):
+        if (entry := f"{prefix}/{key}") in entries:
+            if (registration := _registrations.get(entry)) is None:
+                registration = _registrations[entry] = _Registration(entry)
+                registration.number = next(_registration_numbers)
+                entries.discard(entry)
+                entries.add(registration)
+            numbers.append(registration.number)
+    return f"{numbers} {_C._dispatch_dump(name)}" if numbers else ""
+
+
+def overloads_of(op: Any) -> list[Any]:
+    """Those of a packet, or the overload itself."""
+    return [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
+
+
 def python_backend(op: Any) -> Callable[..., Any] | None:
     """A C function that enters the operator's kernel for the CPU, if `Library.impl` has given it one."""
     for key in ("CPU", "CompositeExplicitAutogradNonFunctional", "CompositeExplicitAutograd"):
@@ -394,8 +425,7 @@ def python_backend(op: Any) -> Callable[..., Any] | None:
 
 def python_entry(op: Any) -> Callable[..., Any] | None:
     """The C function that calls an operator or a packet, if `Library.impl` gave it a composite or autograd kernel."""
-    overloads = [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
-    for each in filter(lambda x: definition_of(x) is None, overloads):
+    for each in filter(lambda x: definition_of(x) is None, overloads_of(op)):
         composite = _registered_from_python(each, "CompositeImplicitAutograd") and composite_kernel(each)
         if composite or _registered_from_python(each, "Autograd") or _registered_from_python(each, "AutogradCPU"):
             return op._op

@@ -22,6 +22,7 @@ from drypoint.capture.numbers import Deferred, node_of
 from drypoint.capture.probes import Probe
 from drypoint.capture.python import kinds
 from drypoint.capture.python.hooks import INERT, active
+from drypoint.capture.python.reach import Reach
 from drypoint.capture.python.sources import Source
 from drypoint.capture.python.state import user_frame
 from drypoint.capture.recording import Refused
@@ -77,6 +78,7 @@ class DatalessTracer(TorchTracer):
         self.numbers = LateNumbers(self)
         self.computing = False  # whether it is Python that asks about numbers, and not an operator
         self._blind_guess = False
+        self._examined: set[int] = set()  # ids of classes
         self.probed: Exception | None = None  # what one of torch's real kernels has raised
         self.problem: CaptureError | None = None
 
@@ -114,6 +116,23 @@ class DatalessTracer(TorchTracer):
         finally:
             self._in_c = False
             sys.settrace(self._outer_trace)
+
+    def meet(self, value: Any, source: Source) -> None:
+        super().meet(value, source)
+        self._watch_keys_of(value if issubclass(type(value), type) else type(value))
+
+    def _watch_keys_of(self, cls: type) -> None:
+        """Any dict or set may hash and compare an instance. If that can change something, all frames are watched."""
+        if not self._in_c and id(cls) not in self._examined:
+            self._examined.add(id(cls))
+            if self.really(self._changes_as_key, cls):
+                self._in_c = True
+                self._switch(active.hooks is self)
+
+    def _changes_as_key(self, cls: type) -> bool:
+        methods = [method for method in (cls.__hash__, cls.__eq__) if type(method) is FunctionType]
+        own = [method for method in methods if not method.__code__.co_filename.startswith(self.library)]
+        return bool(own) and Reach(self, own).may_change_anything()
 
     def compute(self, function: Any, *args: Any) -> Any:
         outer, self.computing = self.computing, True

@@ -12,7 +12,7 @@ from drypoint.capture import torch_calls, torch_internals
 from drypoint.capture.dtypes import TO_TORCH
 from drypoint.capture.equivalents import EQUIVALENTS
 from drypoint.exporting.boundaries import edge
-from drypoint.exporting.running import random_state, set_random_state
+from drypoint.exporting.running import set_random_state, take_random_state
 from drypoint.ir import control, ops, sizes
 from drypoint.ir import signature as described
 from drypoint.ir.dtypes import DType
@@ -140,7 +140,8 @@ class _Writer:
 
     def read(self, value: Value) -> Any:
         if self.values[value] is _IN_TORCH:
-            self.values[value] = self.call(random_state)
+            names = [other for other, held in self.values.items() if held is _IN_TORCH]
+            self.values.update(dict.fromkeys(names, self.call(take_random_state)))
         return self.values[value]
 
     def reseed(self, state: Value) -> None:
@@ -280,15 +281,16 @@ def to_fx(graph: Graph, interface: Interface, state: Mapping[InputSpec, Any]) ->
         elif spec.kind is not InputKind.USER_INPUT:
             writer.held[str(spec.target)] = state[spec]
             writer.values[ports[spec.arg.name]] = writer.attribute(str(spec.target))
+    generators = [value for value, held in writer.values.items() if held is _IN_TORCH]
     targets = {value: writer.values[value] for value in graph.mutations}
     for value, target in targets.items():
         if target is not _IN_TORCH:  # so that no result is a view of what is overwritten
             writer.values[value] = writer.call(aten.clone.default, target)
     writer.nodes(graph)
+    for value in generators:
+        writer.reseed(graph.mutations.get(value, value))
     for value, target in targets.items():
-        if target is _IN_TORCH:
-            writer.reseed(graph.mutations[value])
-        else:
+        if target is not _IN_TORCH:
             new = writer.call(aten.detach.default, writer.read(graph.mutations[value]))
             writer.call(aten.copy_.default, writer.call(aten.detach.default, target), new)
     outputs, results = iter(graph.outputs), []

@@ -26,6 +26,14 @@ def random_state() -> torch.Tensor:
     return generator_state(torch.default_generator)
 
 
+def take_random_state() -> torch.Tensor:
+    """The state of torch's generator. Until it is set again, other threads draw from an unrelated stream."""
+    state = random_state()
+    if not is_alone():
+        Loan(torch.default_generator).take(state)
+    return state
+
+
 def set_random_state(state: torch.Tensor) -> None:
     set_generator_state(torch.default_generator, state)
 

@@ -174,7 +174,8 @@ def moments(x: Value, dim: Dims, squares: DType, correction: Scalar = 0) -> tupl
     if squares is not DType.f64:  # take out what the rounding of the mean has added
         rounding = precise - to(centre, DType.f64)
         total = to(pw.relu(to(total, DType.f64) - rounding * rounding * to(size, DType.f64)), squares)
-    return total / pw.relu(size - correction), centre
+    freedom = size - correction
+    return total / pw.where(freedom > 0, freedom, 0), centre
 
 
 def _spreads(name: str, root: bool) -> None:

@@ -85,6 +85,19 @@ def decode(code: CodeType) -> tuple[list[Instruction], list[Handler]]:
     return list(at.values()), handlers
 
 
+def is_in_try(code: CodeType, line: int) -> bool:
+    """Whether a `try` statement of `code` would handle an exception that `line` raises. A `with` block is none."""
+    instructions, handlers = decode(code)
+    place = {instruction: number for number, instruction in enumerate(instructions)}
+    pending = {place[instruction] for instruction in instructions if instruction.line == line}
+    for start, end, target, _ in handlers * len(handlers):  # a handler may raise into any other
+        if any(place[start] <= number < place[end] for number in pending):
+            if target.name == "PUSH_EXC_INFO" and instructions[place[target] + 1].name != "WITH_EXCEPT_START":
+                return True
+            pending.add(place[target])
+    return False
+
+
 @functools.lru_cache(4096)
 def _encoded(name: str, arg: int) -> bytes:
     """With its prefixes before it, and its caches after."""

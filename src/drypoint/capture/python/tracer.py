@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from drypoint import _collector
 from drypoint.capture.python import kinds
+from drypoint.capture.python.bytecode import is_in_try
 from drypoint.capture.python.hooks import INERT, Abandoned, active
 from drypoint.capture.python.instrument import instrumented, is_instrumented
 from drypoint.capture.python.kinds import C_CALLABLES
@@ -98,6 +99,13 @@ class Tracer(Protocols):
     def running(self) -> list[CodeType]:
         """The program's code that has a frame open, innermost first."""
         return [code for frame in callers() if (code := self._originals.get(id(frame.f_code)))]
+
+    def is_in_try(self) -> bool:
+        """Whether the program, apart from the library's own files, is inside a `try` statement."""
+        places = [(self._originals.get(id(frame.f_code)), frame.f_lineno) for frame in callers()]
+        return any(
+            code and not code.co_filename.startswith(self.library) and is_in_try(code, line) for code, line in places
+        )
 
     def parts_met(self) -> dict[int, set[Any]]:
         """By the id of each object from outside, the parts that the call has read or overwritten."""

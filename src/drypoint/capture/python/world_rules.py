@@ -69,6 +69,10 @@ def _handling(logger: Any) -> list[Any]:
     return [*filters, *_methods([*handlers, *helpers], "handle", "emit", "filter", "format", "write", "append")]
 
 
+def _writes_in_python(stream: Any) -> bool:
+    return stream is not None and type(getattr(stream, "write", None)) not in kinds.C_CALLABLES
+
+
 @rule(print)
 def _print(t: Tracer, _: Any, /, *args: Any, **kwargs: Any) -> None:
     texts = tuple([t.call(str, value) for value in args])
@@ -77,6 +81,8 @@ def _print(t: Tracer, _: Any, /, *args: Any, **kwargs: Any) -> None:
         stream = t.get_attribute(sys, "stdout")
     if stream is None or id(stream) in t.known:
         _require_unread(t, stream, lambda: _methods([stream], "write", "flush"))
+        if not getattr(t, "exports", False) and t.really(_writes_in_python, stream) and t.really(t.is_in_try):
+            t.refuse("printing to a Python object inside a `try`, which could not catch what that raises,")
         t.effects.append((print, texts, kwargs))
     else:
         _print_now(t, texts, **kwargs | {"file": stream})
