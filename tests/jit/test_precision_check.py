@@ -55,3 +55,10 @@ def test_the_command_exports_with_a_precision_and_inspect_shows_it(tmp_path, cap
     assert drypoint.load(path).summary().rows[""].flops == 3 * 2 * 4 * 256 * 256
     assert main([*command, "--precision", "int4", "--tolerance", "0.01"])
     assert "of its norm" in capsys.readouterr().err
+
+
+def test_explain_lists_a_large_weight_that_no_integer_op_can_take():
+    fast = drypoint.compile(nn.Bilinear(64, 64, 64), precision="int8")
+    fast(torch.randn(2, 64), torch.randn(2, 64))
+    assert drypoint.explain(fast).precisions == {"weight": "float"}
+    assert "has no integer form" in str(drypoint.explain(fast))

@@ -84,6 +84,7 @@ def quantise(graph: Graph, weights: Mapping[int, Weight], switched: bool = False
     graph = simplify(graph, is_kept)
     rewriter = _Rewriter(graph, constants(graph), switched)
     rewriter.rewrite(graph)
+    rewriter.note_other_uses()
     graph.inputs.sort(key=lambda port: port.value in rewriter.switches)
     positions = {port.value: position for position, port in enumerate(graph.inputs)}
     needed = [positions[value] for value in rewriter.constants.inputs]
@@ -123,6 +124,7 @@ class _Rewriter:
         self.switches: dict[Value, str] = {}
         self.prepared: list[Prepared] = []
         self.layers: list[Layer] = []
+        self._decided: set[Weight] = set()
         self._packed: dict[Hashable, _Packed] = {}
         tables = [
             node.inputs[0] for node in every_node(graph) if _is_table(node) and self._may_be_table(node.inputs[0])
@@ -146,6 +148,20 @@ class _Rewriter:
                     new[node.outputs[0]] = self._switch(node, result) if self.switched else result
         replace_uses(graph, new)
         prune(graph)
+
+    def note_other_uses(self) -> None:
+        """List the large weights that are read, but by nothing that has an integer form."""
+        for node in every_node(self.graph):
+            is_constant = bool(node.outputs and self.constants.origins(node.outputs[0]))
+            if node.op in (control.cond, control.while_loop) or (is_constant and node.op is not control.call):
+                continue
+            reader = node.attrs["target"] if node.op is control.call else node.op.name
+            for x in node.inputs:
+                if x.dtype in (DType.f32, DType.f64, *HALVES) and hint(product(x.shape)) >= _SMALL_TABLE:
+                    if names := sorted(weight.factor.name for weight in self.constants.origins(x) - self._decided):
+                        reason = f"its use in {reader} has no integer form"
+                        self.layers.append(Layer(tuple(names), node.location, None, reason))
+                        self._decided |= self.constants.origins(x)
 
     def _switch(self, node: Node, quantised: Value) -> Value:
         switch = self.graph.add_input("", TensorType(DType.bool, ()))
@@ -186,6 +202,7 @@ class _Rewriter:
     def _choose(self, weight: Value, reason: str, least: int = 4, is_table: bool = False) -> int | None:
         """The bits for a use of `weight`, unless there is a `reason` against any. The decision is noted."""
         roles = [origin.table if is_table else origin.factor for origin in self.constants.origins(weight)]
+        self._decided |= self.constants.origins(weight)
         asked = [role.bits for role in roles]
         if None in asked:
             reason = "no precision was asked for it"
