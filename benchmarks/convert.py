@@ -41,7 +41,7 @@ def _onnx(target, workload, model, inputs):
     torch.onnx.export(model, inputs, target, verbose=False)
 
 
-def _onnxruntime_int8(target, workload, model, inputs):
+def _onnxruntime_int8(target, workload, model, inputs, float_head=False):
     import onnx
     from onnxruntime import quantization
 
@@ -50,6 +50,8 @@ def _onnxruntime_int8(target, workload, model, inputs):
         quantization.quant_pre_process(onnx.load(make(workload, "model.onnx", model, inputs)), prepared)
         graph = onnx.load(prepared)
     options = {"per_channel": True, "reduce_range": True, "weight_type": quantization.QuantType.QInt8}
+    if float_head:
+        options["nodes_to_exclude"] = [node.name for node in graph.graph.node if node.op_type == "MatMul"][-1:]
     if workload in suite.TRANSFORMERS:
         quantization.quantize_dynamic(graph, target, op_types_to_quantize=["MatMul"], **options)
     else:
@@ -66,7 +68,12 @@ def _openvino_int8(target, workload, model, inputs):
     graph = openvino.Core().read_model(make(workload, "model.onnx", model, inputs))
     feeds = _calibration(model, [spec.any_name for spec in graph.inputs])
     kind = nncf.ModelType.TRANSFORMER if workload in suite.TRANSFORMERS else None
-    quantised = nncf.quantize(graph, nncf.Dataset(feeds), model_type=kind, subset_size=len(feeds))
+    tuning = nncf.AdvancedQuantizationParameters()
+    if workload == "vit":  # SmoothQuant fits its calibration, and is five times as far off on other photographs
+        tuning.smooth_quant_alphas.matmul = -1
+    quantised = nncf.quantize(
+        graph, nncf.Dataset(feeds), model_type=kind, subset_size=len(feeds), advanced_parameters=tuning
+    )
     openvino.save_model(quantised, target, compress_to_fp16=False)
 
 
@@ -112,6 +119,7 @@ def _gguf(kind, target, workload, generate, inputs):
 WRITERS = {
     "model.onnx": _onnx,
     "int8.onnx": _onnxruntime_int8,
+    "int8-float-head.onnx": partial(_onnxruntime_int8, float_head=True),
     "int8.xml": _openvino_int8,
     "q8_0.gguf": partial(_gguf, "Q8_0"),
     "q4_0.gguf": partial(_gguf, "Q4_0"),

@@ -115,6 +115,7 @@ FROM_FILE = {
     "openvino": _openvino,
     "openvino-avx2": _openvino,
     "onnxruntime-int8": _onnxruntime,
+    "onnxruntime-int8-float-head": _onnxruntime,
     "openvino-int8": _openvino,
     "llama.cpp-q8_0": _llama_cpp,
     "llama.cpp-q4_0": _llama_cpp,

@@ -36,7 +36,7 @@ RATIOS = [
     ("Time to the third result, against torch.compile", "setup", INFERENCE, "drypoint", ["torch.compile"]),
     ("The same in training", "setup", TRAINING, "drypoint", ["torch.compile"]),
 ]
-INT8_PEERS = ("onnxruntime-int8", "openvino-int8")
+INT8_PEERS = ("onnxruntime-int8", "onnxruntime-int8-float-head", "openvino-int8")
 # What is compared at each precision: the workloads, our engine, and the peers whose best time and error it is held to.
 PRECISION_RATIOS = [
     ("int16, against the faster float32 peer", HUB, "drypoint-int16", PEERS),
@@ -82,9 +82,13 @@ def _grid(title, workloads, engines, cell):
 
 
 def _multiples(workloads, figure, names, ours, others):
-    """The least figure of `others` over that of `ours`, for each of the named workloads that they all ran."""
-    rows = {name: workloads[name] for name in names if {ours, *others} <= workloads.get(name, {}).keys()}
-    return {name: min(row[other][figure] for other in others) / row[ours][figure] for name, row in rows.items()}
+    """The least figure of `others` over that of `ours`, for each of the named workloads that lacks no engine."""
+    found = {}
+    for name in names:
+        row, rivals = workloads.get(name, {}), [other for other in others if name in suite.ENGINES[other]]
+        if {ours, *rivals} <= row.keys():
+            found[name] = min(row[rival][figure] for rival in rivals) / row[ours][figure]
+    return found
 
 
 def _extreme(which, values, style=".2f"):

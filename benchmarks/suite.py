@@ -18,6 +18,7 @@ SAMPLES = {**dict.fromkeys(HUB, 8), DECODING: 4, PROMPT: 1}  # inputs over which
 
 INTEGER_ENGINES = {
     "onnxruntime-int8": HUB,
+    "onnxruntime-int8-float-head": ["distilgpt2_1x128"],  # slower, and far more accurate
     "openvino-int8": HUB,
     "llama.cpp-q8_0": LANGUAGE,
     "llama.cpp-q4_0": LANGUAGE,
@@ -60,6 +61,7 @@ FILES = {
     **dict.fromkeys(("onnxruntime", "openvino", "openvino-avx2"), "model.onnx"),
     **dict.fromkeys(("archive", "archive-packed"), "model.dry"),
     "onnxruntime-int8": "int8.onnx",
+    "onnxruntime-int8-float-head": "int8-float-head.onnx",
     "openvino-int8": "int8.xml",
     "llama.cpp-q8_0": "q8_0.gguf",
     "llama.cpp-q4_0": "q4_0.gguf",
