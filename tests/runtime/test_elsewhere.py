@@ -82,3 +82,17 @@ def test_arm_code_under_qemu(tmp_path):
     prepare(tmp_path, ["default", "aarch64"])
     done = run([qemu, "-L", system, f"{system}/usr/bin/python3", "-c", RUN], tmp_path, ROOT / "src")
     assert done.stdout == "True aarch64 []\n", done.stderr
+
+
+@pytest.mark.parametrize(("cpu", "target"), [("max", "dotprod"), ("cortex-a53", "neon")])
+def test_quantised_arm_code_under_qemu(cpu, target, tmp_path):
+    qemu, system = shutil.which("qemu-aarch64"), os.environ.get("DRYPOINT_TEST_ARM_ROOT")
+    if not qemu or not system:
+        pytest.skip("needs qemu-aarch64 and DRYPOINT_TEST_ARM_ROOT")
+    model, image = nn.Sequential(*(nn.Linear(200, 200) for _ in range(3))), torch.randn(3, 7, 200)
+    program = drypoint.export(model, (image,), precision={"0": "int8", "1": "int4", "2": "int16"})
+    drypoint.save(program, tmp_path / "model.dry", targets="aarch64")
+    np.savez(tmp_path / "case.npz", image=image, expected=program.module()(image))
+    script = RUN + "print(runtime.code.best_entry(runtime.archive.Archive('model.dry')).cpu)"
+    done = run([qemu, "-cpu", cpu, "-L", system, f"{system}/usr/bin/python3", "-c", script], tmp_path, ROOT / "src")
+    assert done.stdout == f"True aarch64 []\n{target}\n", done.stderr
