@@ -46,14 +46,14 @@ def _seeded():
 @pytest.fixture(autouse=True)
 def _programs_run_natively(request, monkeypatch):
     """Fails a test in which an exported program gave all of its results through torch's kernels."""
-    from drypoint.capture import torch_internals
     from drypoint.execution.runner import Runner
+    from drypoint.host import internals
 
     interpreted, interpret = set(), Runner.interpret
 
     def noted(runner, *args):
         outputs = interpret(runner, *args)
-        if not torch_internals.modes()[-1]:  # a mode, such as the recorder's, must see each operator
+        if not internals.modes()[-1]:  # a mode, such as the recorder's, must see each operator
             interpreted.add(runner)
         return outputs
 

@@ -6,12 +6,12 @@ import textwrap
 
 import torch
 
-from drypoint.capture.torch_internals import openmp_parallel
 from drypoint.codegen import build_image, host_target
+from drypoint.host.internals import openmp_parallel
 from drypoint.ir import sizes
 from drypoint.ir.parser import parse_graph
 from drypoint.passes import make_plan
-from drypoint.runtime.executable import Executable
+from drypoint.runtime.native.executable import Executable
 
 
 class CheckFailed(Exception):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from drypoint.capture import advice
+from drypoint.pytrace import refusals
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -43,4 +43,4 @@ def test_links_lead_somewhere_and_the_readme_lists_each_page(page):
 
 def test_the_manual_lists_each_category_of_graph_break():
     manual = (ROOT / "docs/compile.md").read_text()
-    assert [category for _, category, _ in advice._TABLE if f"`{category}`" not in manual] == []
+    assert [category for _, category, _ in refusals._TABLE if f"`{category}`" not in manual] == []

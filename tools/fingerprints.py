@@ -15,7 +15,7 @@ import torch
 
 import drypoint
 from benchmarks import workloads
-from drypoint.codegen.module import write_module
+from drypoint.codegen import write_module
 from drypoint.codegen.targets import TARGETS
 from drypoint.ir.graph import Graph
 from drypoint.ir.printer import print_graph

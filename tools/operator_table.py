@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from drypoint.capture import lowering
-from drypoint.capture.torch_internals import composite_kernel
+from drypoint import lowering
+from drypoint.host.internals import composite_kernel
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 START = "<!-- What follows is written by tools/operator_table.py. -->\n"

@@ -14,30 +14,30 @@ from drypoint._errors import ArchiveError, CaptureError, ConstraintError, InputE
 if _t.TYPE_CHECKING:
     from drypoint._extending import allow_in_graph, custom_op, mark_strict
     from drypoint.capture.control_functions import cond, map, while_loop
-    from drypoint.capture.opaque import (
+    from drypoint.exporting.api import export, register_meta, trace
+    from drypoint.exporting.dims import Dim
+    from drypoint.exporting.program import ExportedProgram
+    from drypoint.exporting.saving import load, save
+    from drypoint.exporting.transform.decompositions import default_decompositions
+    from drypoint.exporting.unflatten import unflatten
+    from drypoint.host.opaque import (
         get_opaque_type_name,
         is_opaque_reference_type,
         is_opaque_type,
         is_opaque_value_type,
         register_opaque_type,
     )
-    from drypoint.exporting.api import export, register_meta, trace
-    from drypoint.exporting.decompositions import default_decompositions
-    from drypoint.exporting.dims import Dim
-    from drypoint.exporting.program import ExportedProgram
-    from drypoint.exporting.saving import load, save
-    from drypoint.exporting.unflatten import unflatten
     from drypoint.ir.signature import InputKind, OutputKind
     from drypoint.jit.api import check, compile, disable, explain, mark_static_address, reset
 
 _MODULES = {
     "capture.control_functions": "cond map while_loop",
     "exporting.api": "export register_meta trace",
-    "exporting.decompositions": "default_decompositions",
+    "exporting.transform.decompositions": "default_decompositions",
     "exporting.dims": "Dim",
     "exporting.program": "ExportedProgram",
     "_extending": "allow_in_graph custom_op mark_strict",
-    "capture.opaque": "register_opaque_type get_opaque_type_name "
+    "host.opaque": "register_opaque_type get_opaque_type_name "
     "is_opaque_type is_opaque_reference_type is_opaque_value_type",
     "exporting.saving": "load save",
     "exporting.unflatten": "unflatten",

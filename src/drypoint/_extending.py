@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from drypoint.capture import opaque, regions, torch_internals
+from drypoint.capture.custom import marks
+from drypoint.host import internals, opaque
 
 
 def custom_op(
@@ -39,7 +40,7 @@ def custom_op(
     schema, mutated = _schema(fn, mutates_args)
     devices: Any = device_types
     definition = torch.library.custom_op(name, fn, mutates_args=mutated, device_types=devices, schema=schema)
-    torch_internals.call_body_directly(definition, fn)
+    internals.call_body_directly(definition, fn)
     return definition
 
 
@@ -68,7 +69,7 @@ def _schema(body: Callable[..., Any], mutates_args: str | Iterable[str]) -> tupl
     vars(prototype)["__signature__"] = inspect.Signature(parameters, return_annotation=_without_objects(returned))
     tensors = mutates_args if isinstance(mutates_args, str) else [x for x in mutates_args if x not in objects]
     given, _, gives = torch.library.infer_schema(prototype, mutates_args=tensors).rpartition(" -> ")
-    any_object = torch_internals.allow_in_schemas("drypoint.Object")
+    any_object = internals.allow_in_schemas("drypoint.Object")
     for each in objects:
         given = re.sub(rf"SymInt(?=[\[\]?]* {each}\b)", any_object, given)
     results = typing.get_args(returned) if typing.get_origin(returned) is tuple else (returned,)
@@ -89,13 +90,13 @@ def allow_in_graph(fn: Any) -> Any:
     if isinstance(fn, list | tuple):
         return [allow_in_graph(each) for each in fn]
     marked = fn.__func__ if isinstance(fn, staticmethod) else fn
-    marked = regions.applied_class(marked) or marked
+    marked = marks.applied_class(marked) or marked
     is_class = isinstance(marked, type) and issubclass(marked, torch.autograd.Function | torch.Tensor)
     if not (is_class or inspect.isfunction(marked)):
         shown = f"the class {fn.__name__}" if isinstance(fn, type) else f"a {type(fn).__name__}"
         takes = "a Python function, an autograd Function, or a tensor subclass or its constructor"
         raise TypeError(f"drypoint.allow_in_graph takes {takes}, not {shown}")
-    setattr(marked, regions.ALLOWED, True)
+    setattr(marked, marks.ALLOWED, True)
     return fn
 
 
@@ -106,9 +107,9 @@ def mark_strict(region: Any) -> Any:
     among its arguments nor its module's own. Gives the class, or a function to use in the place of `region`.
     """
     if isinstance(region, type) and issubclass(region, torch.nn.Module):
-        region.forward = regions.strictly(region.forward)
+        region.forward = marks.strictly(region.forward)
         return region
     if not (inspect.isfunction(region) or inspect.ismethod(region)):
         shown = f"the class {region.__name__}" if isinstance(region, type) else f"a {type(region).__name__}"
         raise TypeError(f"drypoint.mark_strict takes a subclass of torch.nn.Module or a function, not {shown}")
-    return regions.strictly(region)
+    return marks.strictly(region)

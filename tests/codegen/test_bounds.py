@@ -10,9 +10,9 @@ from drypoint.codegen.targets import TARGETS, runs_here
 from drypoint.ir import ops, sizes
 from drypoint.ir.dtypes import COMPUTED, HALVES, DType
 from drypoint.ir.graph import Graph, Output, TensorType, building
-from drypoint.passes import memory, share
-from drypoint.runtime import executable, frames
-from tests.codegen.test_integers import product
+from drypoint.passes.plan import memory, share_kernels
+from drypoint.runtime.native import executable, frames
+from tests.codegen.matmul.test_integers import product
 from tests.graphs import NativeGraph, at_the_brink
 from tests.helpers import run_python
 from tests.passes.random_graphs import RandomGraph
@@ -28,7 +28,7 @@ def guarded_address(size):
 
 def guard_all_memory():
     """From here on, each buffer of a plan has a region of its own, and each region a protected page."""
-    memory._GAPS, share._FEWEST, occupy = (), 1 << 30, frames.Frame.occupy
+    memory._GAPS, share_kernels._FEWEST, occupy = (), 1 << 30, frames.Frame.occupy
 
     def occupy_guarded(frame, number):
         occupy(frame, number)

@@ -9,10 +9,10 @@ import drypoint
 from drypoint.ir import signature as s
 from drypoint.ir import sizes
 from drypoint.ir.graph import IRError
-from drypoint.ir.inputs import InputChecker
-from drypoint.ir.interface_data import from_data, to_data
+from drypoint.ir.input_checks import InputChecker
 from drypoint.ir.parser import parse_graph
 from drypoint.ir.trees import Record, flatten
+from drypoint.runtime.format.interface import from_data, to_data
 
 Pair = collections.namedtuple("Pair", "a b")
 

@@ -15,7 +15,7 @@ from torch import nn
 
 import drypoint
 from drypoint.codegen import build_image
-from drypoint.runtime.elf import Library
+from drypoint.runtime.native.elf import Library
 from tests.helpers import assert_compiles, assert_native, assert_same, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork")

@@ -10,9 +10,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import drypoint
-from drypoint.capture import torch_calls
+from drypoint.host import calls
+from tests.capture.autograd.programs import follows_eager
 from tests.helpers import assert_same
-from tests.training.programs import follows_eager
 
 
 def test_a_backward_pass_under_autocast_in_the_call():
@@ -71,7 +71,7 @@ def another_thread():
 
 @pytest.mark.parametrize("draw", [torch.rand_like, torch.poisson, torch.nn.functional.dropout])
 def test_a_recording_shows_its_random_state_to_no_other_thread(draw, monkeypatch):
-    run, seen = torch_calls.warning_in_python, []
+    run, seen = calls.warning_in_python, []
 
     def interrupted(function, /, *args, **kwargs):
         """Draws as another thread would, just as an operator starts."""
@@ -79,7 +79,7 @@ def test_a_recording_shows_its_random_state_to_no_other_thread(draw, monkeypatch
             seen.append(torch.rand((), dtype=torch.float64).item())
         return run(function, *args, **kwargs)
 
-    monkeypatch.setattr(torch_calls, "warning_in_python", interrupted)
+    monkeypatch.setattr(calls, "warning_in_python", interrupted)
     fast = drypoint.compile(lambda x: x + 1 if draw(x).sum() >= 0 else x, fullgraph=True)
     with another_thread():
         torch.manual_seed(0)

@@ -206,7 +206,7 @@ def test_the_environment_turns_compilation_off(monkeypatch, x):
     "elsewhere",
     [
         "sys.platform = 'sunos5'",
-        "from drypoint.capture.python import bytecode; bytecode.SUPPORTED = False",
+        "from drypoint.pytrace import bytecode; bytecode.SUPPORTED = False",
     ],
 )
 def test_an_unknown_platform_or_python_warns_once_and_runs_eagerly(elsewhere):

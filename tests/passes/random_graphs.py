@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from drypoint.capture.equivalents import EQUIVALENTS
+from drypoint.host.equivalents import EQUIVALENTS
 from drypoint.ir import ops, sizes
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import DType

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 import drypoint
-from drypoint.exporting.assembly import assemble
 from drypoint.exporting.program import ExportedProgram
+from drypoint.exporting.transform.interface import assemble
 from drypoint.ir import signature
 from drypoint.ir.signature import InputKind, InputSpec, TensorArgument
 from drypoint.ir.trees import flatten

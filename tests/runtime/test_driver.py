@@ -9,7 +9,7 @@ import torch
 
 import drypoint
 from drypoint import runtime
-from drypoint.runtime import frames
+from drypoint.runtime.native import frames
 from tests.helpers import assert_compiles, assert_native
 
 

@@ -1,7 +1,7 @@
 """An archive of each format version, which every later release must open. Never write these files again.
 
-If the stored code stops working after a change to plans, frames or the pool, raise `runtime.code.ABI`: it is then
-rebuilt from the graph. If the graph or the manifest stops loading, the change breaks users' files.
+If the stored code stops working after a change to plans, frames or the pool, raise `runtime.format.code.ABI`: it is
+then rebuilt from the graph. If the graph or the manifest stops loading, the change breaks users' files.
 """
 
 from pathlib import Path

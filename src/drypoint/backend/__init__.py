@@ -12,12 +12,13 @@ from drypoint import _forks
 from drypoint.backend import cache
 from drypoint.codegen import build_image, build_object
 from drypoint.ir import graph as graphs
-from drypoint.ir import kernels, plan, records, sizes
+from drypoint.ir import kernels, plan, sizes
 from drypoint.ir.graph import Graph
 from drypoint.ir.kernels import Target
 from drypoint.ir.plan import Image, Plan
 from drypoint.ir.printer import print_graph
 from drypoint.passes import make_plan
+from drypoint.runtime.format import records
 
 __all__ = ["compiled", "compiled_text"]
 
@@ -28,7 +29,7 @@ def _compiler_version() -> bytes:
     """A digest of the source that code depends on, so that an edited checkout never reuses stale code."""
     digest = hashlib.sha256(f"{llvmlite.__version__} {os.uname().machine if hasattr(os, 'uname') else ''}".encode())
     root = os.path.dirname(os.path.dirname(__file__))
-    for package in ("ir", "passes", "codegen", "backend"):
+    for package in ("ir", "passes", "codegen", "backend", "jit/guards", "runtime/format"):
         for folder, _, names in sorted(os.walk(os.path.join(root, package))):
             for name in sorted(name for name in names if name.endswith(".py")):
                 with open(os.path.join(folder, name), "rb") as source:

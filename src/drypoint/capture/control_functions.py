@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from drypoint.capture.python import kinds
 from drypoint.ir import trees
+from drypoint.pytrace import kinds
 
 
 def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Sequence[Any] = ()) -> Any:

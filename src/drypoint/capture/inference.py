@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from drypoint.capture import torch_internals
+from drypoint.host import internals
 
 T = TypeVar("T")
 
@@ -24,12 +24,12 @@ mode = _Mode()
 
 def for_inference(function: Callable[..., T], *args: Any) -> T:
     outer, mode.active, grad = mode.active, True, torch.is_grad_enabled()
-    torch_internals.set_grad_enabled(False)
+    internals.set_grad_enabled(False)
     try:
         return function(*args)
     finally:
         mode.active = outer
-        torch_internals.set_grad_enabled(grad)
+        internals.set_grad_enabled(grad)
 
 
 def refuse_backward() -> None:

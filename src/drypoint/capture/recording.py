@@ -10,34 +10,34 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from drypoint import _collector, _interrupts
-from drypoint.capture import (  # noqa: F401
-    autograd_rules,
+from drypoint.capture.autograd import checkpoints, rules  # noqa: F401
+from drypoint.capture.custom import collectives  # noqa: F401
+from drypoint.capture.outputs import Finisher, Recording
+from drypoint.capture.rules import (  # noqa: F401
+    attributes,
     cached_calls,
-    checkpoints,
-    collectives,
+    changing_numbers,
     control_flow,
-    devices,
-    idiom_rules,
-    number_rules,
-    numpy_rules,
-    operator_warnings,
-    random_rules,
-    torch_internals,
-    torch_rules,
+    generators,
+    legacy,
+    numpy,
+    operators,
+    settings,
 )
-from drypoint.capture.finisher import Finisher, Recording
-from drypoint.capture.inputs import History
-from drypoint.capture.python import library_rules, world_rules  # noqa: F401
-from drypoint.capture.python.hooks import Abandoned
-from drypoint.capture.python.instrument import is_instrumented
-from drypoint.capture.python.replay import CannotRebuild
-from drypoint.capture.python.sources import Guard
-from drypoint.capture.python.tracer import Refusal
-from drypoint.capture.symbols import Knowledge
-from drypoint.capture.torch_tracer import TorchTracer
+from drypoint.capture.symbolic.symbols import Knowledge
+from drypoint.capture.tensors import devices, operator_warnings
+from drypoint.capture.tensors.seen_sizes import SeenSizes
+from drypoint.capture.tracer import TorchTracer
+from drypoint.host import internals
 from drypoint.ir.graph import Graph
+from drypoint.pytrace.hooks import Abandoned
+from drypoint.pytrace.instrument import is_instrumented
+from drypoint.pytrace.refusals import Refusal
+from drypoint.pytrace.replay import CannotRebuild
+from drypoint.pytrace.rules import io_and_random, stdlib  # noqa: F401
+from drypoint.pytrace.sources import Guard
 
-__all__ = ["BUDGET", "History", "Options", "Recording", "Refusal", "Refused", "attempt", "record"]
+__all__ = ["BUDGET", "Options", "Recording", "Refusal", "Refused", "SeenSizes", "attempt", "record"]
 
 T = TypeVar("T")
 _RESTARTS = 64
@@ -109,7 +109,7 @@ def parameter_names(function: Any) -> list[str]:
 
 @_collector.paused()
 def record(
-    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str, options: Options, history: History
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str, options: Options, history: SeenSizes
 ) -> Recording | Refused:
     """Stand-ins for sizes and numbers are tried first. What cannot be recorded with them is tried without."""
     knowledge, names, inference = Knowledge(), parameter_names(function), torch.is_inference_mode_enabled()
@@ -119,7 +119,7 @@ def record(
         grad = torch.is_grad_enabled()
         result = tracer.run(function, args, kwargs, names)
         if torch.is_grad_enabled() != grad:
-            tracer.effects.append((torch_internals.set_grad_enabled, (not grad,), {}))
+            tracer.effects.append((internals.set_grad_enabled, (not grad,), {}))
         left = any(getter(*key) != old for (getter, *key), (_, old) in tracer.settings.items())
         if left or tracer.inference != inference or any(tracer.pending.values()):
             tracer.refuse("leaving a mode of torch's, or a context variable, changed")

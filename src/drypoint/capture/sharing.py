@@ -13,13 +13,16 @@ from collections.abc import Callable, Iterable
 from types import CellType, MemberDescriptorType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from drypoint.capture.generators import Loan
-from drypoint.capture.inputs import set_generator_state
-from drypoint.capture.python import changes, kinds
-from drypoint.capture.python.changes import Effect
-from drypoint.capture.python.replay import Increment, Replay
-from drypoint.capture.python.sources import MISSING, Script, Source, items
-from drypoint.capture.python.state import (
+from drypoint.capture.symbolic.symbols import LIMIT
+from drypoint.host.generators import Loan
+from drypoint.host.internals import TensorBase
+from drypoint.host.tensors import set_generator_state
+from drypoint.ir import control, edit
+from drypoint.ir.graph import Graph
+from drypoint.pytrace import kinds, undo
+from drypoint.pytrace.replay import Increment, Replay
+from drypoint.pytrace.sources import MISSING, Script, Source, items
+from drypoint.pytrace.state import (
     CONTENTS,
     EMPTINESS,
     LENGTH,
@@ -29,14 +32,11 @@ from drypoint.capture.python.state import (
     element_of,
     slot_contents,
 )
-from drypoint.capture.python.streams import STREAMS, Stream
-from drypoint.capture.symbols import LIMIT
-from drypoint.capture.torch_internals import TensorBase
-from drypoint.ir import control, edit
-from drypoint.ir.graph import Graph
+from drypoint.pytrace.streams import STREAMS, Stream
+from drypoint.pytrace.undo import Effect
 
 if TYPE_CHECKING:
-    from drypoint.capture.torch_tracer import TorchTracer
+    from drypoint.capture.tracer import TorchTracer
 
 _BY_KEY = ("__setitem__", "__delitem__", "pop", "setdefault")
 _STORES = ("setattr", "__setattr__", "__setitem__")
@@ -98,7 +98,7 @@ def _place_of(effect: Effect) -> _Place | None:
     args = effect[1]
     if function is setattr and args[1] == "grad":
         return _Place(args[0], "grad", _GRAD)
-    if not changes.is_change(effect):
+    if not undo.is_change(effect):
         return None
     owner, name = args[0], function.__name__
     if function is setattr:

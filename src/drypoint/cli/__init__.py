@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from drypoint.cli.terminal import Failure, one_line, say
+from drypoint.cli.terminal import CommandError, one_line, say
 
 
 class _Parser(argparse.ArgumentParser):
@@ -110,5 +110,5 @@ def _explained(command: str, error: Exception) -> str:
         return f"{error.filename}: {error.strerror}"
     if isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] in ("torch", "drypoint"):
         return f"`drypoint {command}` needs PyTorch and the full drypoint package, not only drypoint-runtime"
-    ours = isinstance(error, Failure) or type(error).__module__ == "drypoint"
+    ours = isinstance(error, CommandError) or type(error).__module__ == "drypoint"
     return str(error) if ours else f"{type(error).__name__}: {error}"

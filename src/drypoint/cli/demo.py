@@ -16,7 +16,7 @@ from torch.nn import functional
 
 import drypoint
 from drypoint._files import unwinding_at_sigterm
-from drypoint.cli.terminal import Failure, size_text
+from drypoint.cli.terminal import CommandError, size_text
 
 _VOCABULARY, _WIDTH, _HEADS, _LAYERS, _TOKENS = 1000, 256, 4, 4, 32
 _WITHOUT_TORCH = """
@@ -85,7 +85,7 @@ def _ship(model: nn.Module, ids: Tensor, archive: str, inputs: str, results: str
     command = [sys.executable, "-c", _WITHOUT_TORCH, archive, inputs, results]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
-        raise Failure(f"the saved model did not run: {done.stderr}")
+        raise CommandError(f"the saved model did not run: {done.stderr}")
     seconds, imported = done.stdout.split()
     print(f"without torch: a new process has its first result in {float(seconds):.2f} s (torch imported: {imported})")
     print(f"agreement:     {_agreement(torch.from_numpy(np.load(results)), model(other))}, at {list(other.shape)}")

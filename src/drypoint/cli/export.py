@@ -10,14 +10,14 @@ import torch
 
 import drypoint
 from drypoint._files import replacing
-from drypoint.capture.dtypes import TO_TORCH
-from drypoint.cli.agreement import check
-from drypoint.cli.arrays import read_inputs
-from drypoint.cli.models import arguments, declared_names, find_model, parameters, unknown_input
-from drypoint.cli.specs import Range, TensorSpec, parse_inputs, parse_ranges
-from drypoint.cli.terminal import Failure, Progress, size_text
+from drypoint.cli.array_files import read_inputs
+from drypoint.cli.find_model import arguments, declared_names, find_model, parameters, unknown_input
+from drypoint.cli.input_specs import Range, TensorSpec, parse_inputs, parse_ranges
+from drypoint.cli.terminal import CommandError, Progress, size_text
+from drypoint.cli.verify import check
 from drypoint.exporting import saving
 from drypoint.exporting.program import ExportedProgram
+from drypoint.host.dtypes import TO_TORCH
 from drypoint.ir import sizes
 from drypoint.ir.integers import is_quantised, precisions
 from drypoint.ir.signature import GeneratorArgument, TensorArgument
@@ -29,11 +29,11 @@ def main(options: argparse.Namespace) -> None:
     specs, progress = parse_inputs(options.inputs + options.input), Progress()
     ranges, output = parse_ranges(options.dim, specs), os.path.realpath(os.path.expanduser(options.output))
     if (os.path.exists(output) and not os.path.isfile(output)) or not os.path.isdir(os.path.dirname(output)):
-        raise Failure(f"{options.output} is a folder, a pipe or a device, or is in a folder that does not exist")
+        raise CommandError(f"{options.output} is a folder, a pipe or a device, or is in a folder that does not exist")
     progress(f"loading {options.model}")
     model, given = find_model(options.model, options.hf_class, options.hf_dtype, specs)
     if not specs and given is None:
-        raise Failure("give the model's inputs, such as input_ids=i64[batch,seq]")
+        raise CommandError("give the model's inputs, such as input_ids=i64[batch,seq]")
     if given is not None and not isinstance(given, dict):
         given = dict(zip([*(specs or parameters(model)), *(f"arg{n}" for n in range(len(given)))], given))
     given = (given or {}) | {k: torch.tensor(v) for k, v in read_inputs(options.example, list(specs)).items()}
@@ -104,7 +104,7 @@ def _inputs(specs: _Inputs, values: dict[str, int], given: _Inputs) -> _Inputs:
                 torch.atleast_1d(tensor)[..., :1] = True
             inputs[name] = given.get(name, tensor).to(dtype)
             if list(inputs[name].shape) != shape:
-                raise Failure(f"the example for {name} has the shape {list(inputs[name].shape)}, not {shape}")
+                raise CommandError(f"the example for {name} has the shape {list(inputs[name].shape)}, not {shape}")
     return inputs
 
 

@@ -9,18 +9,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from drypoint._files import writing
-from drypoint.cli.arrays import output_names
+from drypoint.cli.array_files import output_names
 from drypoint.cli.terminal import printable, size_text, table
 from drypoint.ir import control
-from drypoint.ir.edit import every_node, host_calls
+from drypoint.ir.edit import every_node, given_symbols, host_calls
 from drypoint.ir.graph import Graph, Node
 from drypoint.ir.integers import precisions
 from drypoint.ir.printer import print_graph, short_name
 from drypoint.ir.signature import ConstantArgument, CustomObjArgument, InputKind, Interface, SymIntArgument
-from drypoint.ir.verifier import given_symbols
-from drypoint.runtime.archive import Archive, is_weight, naming
-from drypoint.runtime.code import why_unusable
-from drypoint.runtime.operators import needs_torch, operator_name
+from drypoint.runtime.callbacks import needs_torch, operator_name
+from drypoint.runtime.format.archive import Archive, is_weight, naming
+from drypoint.runtime.format.code import why_unusable
 
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from drypoint import runtime
-from drypoint.cli.arrays import check_output, output_names, read_inputs, write_file
-from drypoint.cli.terminal import Failure, Progress, printable
+from drypoint.cli.array_files import check_output, output_names, read_inputs, write_file
+from drypoint.cli.terminal import CommandError, Progress, printable
 from drypoint.ir.signature import ConstantArgument, Interface, TensorArgument
-from drypoint.runtime.archive import Archive
 from drypoint.runtime.arrays import converted, from_raw, raw_view
-from drypoint.runtime.profile import profile
-from drypoint.runtime.tensors import Stored
+from drypoint.runtime.format.archive import Archive
+from drypoint.runtime.format.safetensors import Stored
+from drypoint.runtime.native.profile import profile
 
 _BENCH_SECONDS, _BENCH_CALLS = 1.0, 5
 
@@ -55,7 +55,7 @@ def _leaves(items: list[str], interface: Interface) -> list[Any]:
     names = [*(path for path in paths if path not in fixed), *fixed]
     given = fixed | read_inputs(items, names, {arg.name: path for path, arg in arguments.items()})
     if missing := [path for path in paths if path not in given]:
-        raise Failure(f"no value for {', '.join(missing)}; give one as {missing[0]}=FILE.npy")
+        raise CommandError(f"no value for {', '.join(missing)}; give one as {missing[0]}=FILE.npy")
     return [given[path] for path in paths]
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 
-class Failure(Exception):
+class CommandError(Exception):
     """Its message is all that the user needs."""
 
 

@@ -1,6 +1,88 @@
 """Private. From a plan's kernels to object code, by way of LLVM text."""
 
-from drypoint.codegen.image import build_image, build_object
-from drypoint.codegen.targets import host_target
+import functools
+import platform
+from collections.abc import Callable, Sequence
+from typing import Any
 
-__all__ = ["build_image", "build_object", "host_target"]
+from llvmlite import binding
+
+from drypoint.codegen.driver import emit_driver
+from drypoint.codegen.kernels.describe import summarise
+from drypoint.codegen.kernels.function import KernelFunction
+from drypoint.codegen.kernels.loops import emit_loop, emit_rows, emit_scan
+from drypoint.codegen.kernels.pack import emit_pack
+from drypoint.codegen.kernels.quantisers import emit_recode
+from drypoint.codegen.kernels.roofline import emit_limits
+from drypoint.codegen.kernels.sort import emit_sort
+from drypoint.codegen.llvm.builder import Module
+from drypoint.codegen.llvm.pointwise import emit_pointwise
+from drypoint.codegen.matmul.attention import emit_attention
+from drypoint.codegen.matmul.attention_backward import emit_attention_backward
+from drypoint.codegen.matmul.contraction import emit_contraction
+from drypoint.codegen.targets import host_target
+from drypoint.ir.kernels import (
+    Attention,
+    AttentionBackward,
+    Contraction,
+    Kernel,
+    Loop,
+    Pack,
+    Recode,
+    Rows,
+    Scan,
+    Sort,
+    Target,
+)
+from drypoint.ir.plan import Image, Launch, kernel_name
+
+__all__ = ["build_image", "build_object", "host_target", "write_module"]
+
+
+_EMITTERS: dict[type, Callable[[KernelFunction, Any], Launch]] = {
+    Loop: emit_loop,
+    Rows: emit_rows,
+    Contraction: emit_contraction,
+    Pack: emit_pack,
+    Recode: emit_recode,
+    Attention: emit_attention,
+    AttentionBackward: emit_attention_backward,
+    Scan: emit_scan,
+    Sort: emit_sort,
+}
+
+
+def write_module(kernels: Sequence[Kernel], target: Target, triple: str = "") -> tuple[str, list[Launch]]:
+    """`triple` is LLVM's name for a platform other than this one."""
+    module = Module(target, emit_pointwise)
+    launches = []
+    for number, kernel in enumerate(kernels):
+        launch = _EMITTERS[type(kernel)](KernelFunction(module, kernel_name(number), kernel), kernel)
+        summary, flops, traffic = summarise(kernel)
+        launches.append(launch._replace(summary=summary, flops=flops, traffic=traffic))
+    emit_driver(module, triple.partition("-")[0] or platform.machine())
+    emit_limits(module)
+    return module.text(), launches
+
+
+@functools.cache
+def _machine(features: tuple[str, ...], triple: str) -> Any:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    tuning = ["fast-dpwssd"] if any("vnni" in feature for feature in features) else []  # or LLVM splits that in two
+    enabled = ",".join(f"+{feature}" for feature in (*features, *tuning))
+    return binding.Target.from_triple(triple).create_target_machine(
+        features=enabled, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def build_object(text: str, features: tuple[str, ...] = (), triple: str = "") -> bytes:
+    """`triple` is LLVM's name for a platform other than this one."""
+    with binding.create_context() as context, binding.parse_assembly(text, context) as module:
+        module.verify()  # LLVM would abort the process on a malformed module
+        return _machine(features, triple or binding.get_process_triple()).emit_object(module)
+
+
+def build_image(kernels: Sequence[Kernel], target: Target, triple: str = "") -> Image:
+    text, launches = write_module(kernels, target, triple)
+    return Image(build_object(text, target.features, triple), launches)

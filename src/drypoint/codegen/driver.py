@@ -8,7 +8,7 @@ waits for chunks and never for threads, so a helper may come late, or not at all
 
 from collections.abc import Iterator
 
-from drypoint.codegen.builder import Function, Index, Int, Module, Pointer, Reg
+from drypoint.codegen.llvm.builder import Function, Index, Int, Module, Pointer, Reg
 from drypoint.ir import plan
 from drypoint.ir.dtypes import DType
 from drypoint.ir.pointwise import where

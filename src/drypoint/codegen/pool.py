@@ -1,4 +1,4 @@
-"""A thread pool for processes that have no OpenMP. `runtime.threads` starts its workers.
+"""A thread pool for processes that have no OpenMP. `runtime.native.threads` starts its workers.
 
 `parallel` has the signature of `GOMP_parallel`, and a looser promise: the function runs on the caller and on up to
 `threads - 1` workers, those that come before the caller is done. So a sleeping or descheduled worker delays nobody.

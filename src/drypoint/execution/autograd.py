@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from drypoint.capture import torch_internals
-from drypoint.capture.callbacks import Callback
-from drypoint.capture.dtypes import IN_MEMORY
-from drypoint.capture.gradients import Stage
-from drypoint.capture.histories import Differentiable
-from drypoint.capture.interpreter import ancestors, run_graph, run_node, run_nodes
-from drypoint.capture.torch_calls import Diverged
+from drypoint.capture.autograd.callbacks import Callback
+from drypoint.capture.autograd.results import BackwardPlan
+from drypoint.capture.autograd.stages import BackwardStage
 from drypoint.execution.callbacks import EXCLUDE, Rerun, has_changed
 from drypoint.execution.lacks import is_lack, warn_once
-from drypoint.execution.native import Failure, Native
+from drypoint.execution.native import Native, RunFailed
+from drypoint.host import internals
+from drypoint.host.calls import Diverged
+from drypoint.host.dtypes import IN_MEMORY
+from drypoint.host.interpreter import ancestors, run_graph, run_node, run_nodes
 from drypoint.ir import edit, sizes
 from drypoint.ir import strides as layout
 from drypoint.ir.graph import Node, Value
@@ -33,7 +33,7 @@ _AGAIN = "a backward pass goes through a compiled call a second time, without re
 class Link:
     """The backward pass of one recording. A stage's code is generated for each set of results that gets gradients."""
 
-    def __init__(self, recorded: Differentiable, forward: Native, make_shortcut: _Shortcuts) -> None:
+    def __init__(self, recorded: BackwardPlan, forward: Native, make_shortcut: _Shortcuts) -> None:
         self.forward, self._make_shortcut = forward, make_shortcut
         self.natives: dict[str, Native] = {}  # by their text, so that the stages of like layers share one
         self._parts: dict[tuple[int, ...], _Part] = {}
@@ -53,10 +53,10 @@ class Link:
             for stage in recorded.stages
         ]
 
-    def __call__(self, recorded: Differentiable, tensors: _Tensors, symbols: dict[str, int], found: Any) -> None:
+    def __call__(self, recorded: BackwardPlan, tensors: _Tensors, symbols: dict[str, int], found: Any) -> None:
         inputs, was_on = _Inputs(self._pick_inputs(tensors)), torch.is_grad_enabled()
         try:
-            torch_internals.set_grad_enabled(True)
+            internals.set_grad_enabled(True)
             for stage, pick_edges, pick_saved, pick_loose, pick_results in self._stages:
                 edges = pick_edges(tensors)
                 for_callbacks: Any = (*found, pick_loose(tensors)) if stage.callbacks else None
@@ -65,9 +65,9 @@ class Link:
                     (share, pick_saved(tensors), pick_results(tensors)), *edges or [torch.empty(0, requires_grad=True)]
                 )
         finally:
-            torch_internals.set_grad_enabled(was_on)
+            internals.set_grad_enabled(was_on)
 
-    def part(self, recorded: Differentiable, stage: Stage, results: tuple[int, ...]) -> "_Part":
+    def part(self, recorded: BackwardPlan, stage: BackwardStage, results: tuple[int, ...]) -> "_Part":
         if results not in self._parts:
             graph, keys = stage.part(results)
             saved = edit.captured(graph)
@@ -87,7 +87,9 @@ class Link:
 class _Part:
     """The code of a stage, given the gradients of some of its results."""
 
-    def __init__(self, native: Native, stage: Stage, keys: list[int], saved: list[Value], make: _Shortcuts) -> None:
+    def __init__(
+        self, native: Native, stage: BackwardStage, keys: list[int], saved: list[Value], make: _Shortcuts
+    ) -> None:
         self.native, self._make_shortcut, graph = native, make, native.graph
         self._shortcut: Any = None
         self._is_unavailable = False  # whether its code cannot be had on this system
@@ -107,7 +109,7 @@ class _Part:
         shapes, dtypes = tuple([size for x in inputs for size in x.shape]), [x.dtype for x in inputs]
         if (shapes, dtypes) != (self._shapes(symbols), self._dtypes):
             raise RuntimeError("a tensor that a compiled call has saved now has another shape or dtype")
-        if self._is_unavailable or torch_internals.modes()[-1] or not all(map(self.native.can_read, inputs)):
+        if self._is_unavailable or internals.modes()[-1] or not all(map(self.native.can_read, inputs)):
             return run_graph(self.native.graph, inputs, dict(symbols))
         wanted = iter(self._strides(symbols))
         for x in inputs:
@@ -115,7 +117,7 @@ class _Part:
                 self._note_copy(x)
         try:
             outputs = self.native.run_on(inputs, dict(symbols))
-        except Failure:
+        except RunFailed:
             return run_graph(self.native.graph, inputs, dict(symbols))
         except Exception as error:
             if not is_lack(error):
@@ -145,10 +147,10 @@ class _Versioned:
     """Tensors that are kept for second derivatives. Eager may not save them, so a change is no error until then."""
 
     def __init__(self, tensors: _Tensors) -> None:
-        self._tensors, self._versions = tensors, torch_internals.versions(tensors)
+        self._tensors, self._versions = tensors, internals.versions(tensors)
 
     def unchanged(self) -> _Tensors:
-        if torch_internals.versions(self._tensors) != self._versions:
+        if internals.versions(self._tensors) != self._versions:
             problem = "a tensor that a compiled call read has been modified by an inplace operation"
             raise RuntimeError(f"{problem}. {EXCLUDE}")
         return self._tensors
@@ -178,8 +180,8 @@ class _Pass:
     """
 
     link: Link
-    recorded: Differentiable
-    stage: Stage
+    recorded: BackwardPlan
+    stage: BackwardStage
     symbols: dict[str, int]
     for_callbacks: tuple[Any, Any, _Tensors] | None
     kept: tuple[_Versioned, _Versioned] | None
@@ -196,7 +198,7 @@ class _Pass:
         if torch.is_grad_enabled():
             return self._differentiably(present, saved, changed)
         needs_python, contexts = changed or (bool(self.stage.callbacks) and self._needs_python(present)), self.contexts
-        if not torch_internals.keeps_graph():
+        if not internals.keeps_graph():
             self.kept = self.for_callbacks = self.contexts = None
         saved = (*saved, *loose) if loose else saved
         if not needs_python:
@@ -219,7 +221,7 @@ class _Pass:
     def _needs_python(self, present: dict[int, Any]) -> bool:
         """Whether a custom backward gets None where its recording got a tensor, or a `ctx` that it has changed."""
         callbacks = self.stage.callbacks
-        if self.contexts is None and torch_internals.keeps_graph() and any(x.changes_context for x in callbacks):
+        if self.contexts is None and internals.keeps_graph() and any(x.changes_context for x in callbacks):
             self.contexts = {}
         is_partial = len(present) < len(self.stage.seeds)
         return self.contexts is not None or (is_partial and any(x.takes_none for x in callbacks))
@@ -243,7 +245,7 @@ class _Pass:
             """What was saved keeps the values that it had, though a weight may have been changed through `.data`."""
             results = run_node(node, operands, symbols)
             for value, result in zip(node.outputs, results):
-                if value in earlier and not torch_internals.is_view(result):
+                if value in earlier and not internals.is_view(result):
                     result.data.copy_(earlier[value].detach())
             return results
 
@@ -268,10 +270,10 @@ class CompiledFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *tangents: Any) -> Any:
         for at in ctx.stage.stage.behind_reentrant:
-            if torch_internals.is_chosen(ctx.next_functions[at][0]):
+            if internals.is_chosen(ctx.next_functions[at][0]):
                 problem = "autograd.grad and backward(inputs=...) cannot go through a reentrant checkpoint"
                 raise RuntimeError(f"{problem}. Pass use_reentrant=False to the checkpoint.")
         return None, *(ctx.stage.backward(ctx.saved_tensors, tangents) or [None])
 
 
-_apply = torch_internals.bare_apply(CompiledFunction)
+_apply = internals.bare_apply(CompiledFunction)

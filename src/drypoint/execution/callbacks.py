@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from drypoint.capture.callbacks import Callback, is_unchanged
-from drypoint.capture.dtypes import TO_TORCH
-from drypoint.capture.gradients import Stage
-from drypoint.capture.interpreter import ancestors, run_node
+from drypoint.capture.autograd.callbacks import Callback, is_unchanged
+from drypoint.capture.autograd.stages import BackwardStage
+from drypoint.host.dtypes import TO_TORCH
+from drypoint.host.interpreter import ancestors, run_node
 from drypoint.ir import sizes
 from drypoint.ir.graph import Node, Value
 
@@ -30,7 +30,7 @@ class Rerun:
     """
 
     def __init__(
-        self, stage: Stage, values: dict[Value, Any], symbols: dict[str, int], contexts: dict[Callback, Any]
+        self, stage: BackwardStage, values: dict[Value, Any], symbols: dict[str, int], contexts: dict[Callback, Any]
     ) -> None:
         self.stage, self.values, self.symbols, self.contexts = stage, values, symbols, contexts
         self._gradients = {seed.value for seed in stage.seeds.values()}  # and all that they lead to

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from drypoint.capture.inputs import extent_of
+from drypoint.host.tensors import extent_of
 from drypoint.ir import sizes
 from drypoint.ir import strides as layout
 from drypoint.ir.graph import Graph, Input

@@ -5,9 +5,9 @@ import traceback
 import warnings
 from types import ModuleType
 
-from drypoint.capture import torch_internals
 from drypoint.codegen import build_object
-from drypoint.runtime import elf
+from drypoint.host import internals
+from drypoint.runtime.native import elf
 
 _warned: set[str] = set()
 
@@ -20,7 +20,7 @@ def is_lack(error: Exception) -> bool:
     if any(module.partition(".")[0] == "llvmlite" for module in modules):
         return True
     is_misuse = isinstance(error, AttributeError | ImportError | TypeError)
-    if is_misuse and modules[-1:] in ([torch_internals.__name__], [build_object.__module__]):
+    if is_misuse and modules[-1:] in ([internals.__name__], [build_object.__module__]):
         return True
     owner = error.obj if isinstance(error, AttributeError) else None
     is_namespace = isinstance(owner, ModuleType) and owner.__name__.partition(".")[0] in ("torch", "llvmlite")

@@ -11,12 +11,11 @@ import torch
 
 from drypoint import _collector, _interrupts
 from drypoint.backend import compiled, compiled_text
-from drypoint.capture import torch_internals
-from drypoint.capture.custom_calls import FLUSH, is_custom, run_custom
-from drypoint.capture.dtypes import IN_MEMORY
-from drypoint.capture.torch_calls import laid_out, run_call
 from drypoint.codegen import host_target
 from drypoint.codegen.pool import host_pool_text
+from drypoint.host import internals
+from drypoint.host.calls import FLUSH, is_custom, laid_out, run_call, run_custom
+from drypoint.host.dtypes import IN_MEMORY
 from drypoint.ir import edit, sizes
 from drypoint.ir import strides as layout
 from drypoint.ir.graph import Graph, TensorType
@@ -24,9 +23,9 @@ from drypoint.ir.kernels import Target
 from drypoint.ir.plan import Check, HostStep, stage_of
 from drypoint.ir.sizes import Shape
 from drypoint.ir.verifier import verify
-from drypoint.runtime import arenas
-from drypoint.runtime import threads as pools
-from drypoint.runtime.executable import Executable
+from drypoint.runtime.native import arenas
+from drypoint.runtime.native import threads as pools
+from drypoint.runtime.native.executable import Executable
 
 _CPU = torch.device("cpu")
 
@@ -58,7 +57,7 @@ def _release_free_memory() -> None:
 
 
 def threads() -> int:
-    if _Process.forked or not torch_internals.openmp_parallel():
+    if _Process.forked or not internals.openmp_parallel():
         return 1
     count = torch.get_num_threads()
     if _Process.has_own_pool:
@@ -72,17 +71,17 @@ def _own_pool() -> pools.Pool:
 
 def _parallel() -> int:
     """The address of the function that starts a parallel region, or 0."""
-    openmp = torch_internals.openmp_parallel()
+    openmp = internals.openmp_parallel()
     return _own_pool().parallel if openmp and _Process.has_own_pool else openmp
 
 
 def thread_counter() -> Callable[[], int]:
     """The quickest function that gives `threads()`, in this process but not in a fork of it."""
-    uses_openmp = torch_internals.openmp_parallel() and not (_Process.forked or _Process.has_own_pool)
+    uses_openmp = internals.openmp_parallel() and not (_Process.forked or _Process.has_own_pool)
     return torch.get_num_threads if uses_openmp else threads
 
 
-class Failure(Exception):
+class RunFailed(Exception):
     """A run was abandoned, and has changed nothing: a `check` failed, or else the host met an `error` or a new size."""
 
     def __init__(self, check: Check | None, error: Exception | None) -> None:
@@ -137,7 +136,7 @@ class Native:
     @staticmethod
     def can_read(tensor: torch.Tensor) -> bool:
         """Whether its memory holds its values."""
-        plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and torch_internals.has_storage(tensor)
+        plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and internals.has_storage(tensor)
         return plain and tensor.is_cpu and not (tensor.is_neg() or tensor.is_conj()) and _is_there(tensor)
 
     def allocate(self, number: int, values: dict[str, int]) -> torch.Tensor:
@@ -152,7 +151,7 @@ class Native:
             raise arenas.OutOfMemory(str(error)) from None
 
     def run(self, addresses: Sequence[int], values: dict[str, int], owners: Sequence[Any] = ()) -> list[Any]:
-        """The outputs. The symbols that the run binds are added to `values`. It may raise `Failure`.
+        """The outputs. The symbols that the run binds are added to `values`. It may raise `RunFailed`.
 
         `owners` hold the memory at `addresses`.
         """
@@ -165,14 +164,14 @@ class Native:
             status = executable.run(everything, threads(), values, host)
         except arenas.OutOfMemory as error:  # torch's kernels get their turn, and all the room that there is
             arenas.drop_all()
-            raise Failure(None, error.with_traceback(None)) from None
+            raise RunFailed(None, error.with_traceback(None)) from None
         if status:
             raise self.failure(status, host.error if host else None)
         return outputs
 
-    def failure(self, status: int, error: Exception | None = None) -> Failure:
+    def failure(self, status: int, error: Exception | None = None) -> RunFailed:
         assert self.executable
-        return Failure(self.executable.plan.checks[status - 1] if status > 0 else None, error)
+        return RunFailed(self.executable.plan.checks[status - 1] if status > 0 else None, error)
 
     def run_on(self, tensors: Sequence[torch.Tensor], values: dict[str, int]) -> list[Any]:
         """Inputs with other strides than the graph's are copied, and copied back if the graph changes them."""
@@ -188,7 +187,7 @@ class Native:
                 if used is not tensor:
                     tensor.detach().copy_(used)
                 elif not tensor.is_inference():
-                    torch_internals.bump_versions([tensor])
+                    internals.bump_versions([tensor])
         return outputs
 
 

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from drypoint.capture import torch_internals
-from drypoint.capture.dtypes import TO_TORCH
 from drypoint.execution.native import Native
+from drypoint.host import internals
+from drypoint.host.dtypes import TO_TORCH
 from drypoint.ir.edit import prune
 from drypoint.ir.graph import Graph, Output, TensorType
 from drypoint.ir.integers import BITS
 from drypoint.ir.plan import Region
 from drypoint.ir.sizes import hint, product
-from drypoint.passes.precision import Prepared, Quantised, quantise
-from drypoint.passes.weights import Role, Weight
-from drypoint.runtime.frames import place_constants
+from drypoint.passes.graph.precision import Prepared, Quantised, quantise
+from drypoint.passes.graph.weights import Role, Weight
+from drypoint.runtime.native.frames import place_constants
 
 Precision = tuple[tuple[str, str | None], ...]  # paths of modules, each with the name of a precision, or None for float
 _LISTED = 40  # paths, in a message
@@ -91,7 +91,7 @@ class Quantiser:
 
     def _describe(self, tensor: torch.Tensor, owners: Sequence[_Owner], name: str) -> Weight:
         """A weight that a table and a layer share follows the table's path where it is looked up, else the layer's."""
-        version = 0 if tensor.is_inference() else torch_internals.version(tensor)
+        version = 0 if tensor.is_inference() else internals.version(tensor)
         identity = (tensor.untyped_storage(), tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), version)
         factor = self._role([owner for owner in owners if not owner.is_table] or owners, name)
         table = self._role([owner for owner in owners if owner.is_table] or owners, name)

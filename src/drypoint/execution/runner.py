@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from drypoint.capture import journal, opaque, torch_internals
-from drypoint.capture.custom_calls import has_custom_calls
-from drypoint.capture.interpreter import run_graph
 from drypoint.execution.lacks import is_lack
-from drypoint.execution.native import Failure, Native
+from drypoint.execution.native import Native, RunFailed
+from drypoint.host import internals, journal, opaque
+from drypoint.host.calls import has_custom_calls
+from drypoint.host.interpreter import run_graph
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph
 
@@ -35,12 +35,12 @@ class Runner:
 
     def _run(self, inputs: Sequence[Any], sizes: dict[str, int]) -> list[Any]:
         tracked = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        if not (tracked or self._is_unavailable or torch_internals.modes()[-1]) and all(x.is_cpu for x in inputs):
+        if not (tracked or self._is_unavailable or internals.modes()[-1]) and all(x.is_cpu for x in inputs):
             try:
                 outputs = self.native.run_on(inputs, dict(sizes))
                 self.native_runs += 1
                 return outputs
-            except Failure as failure:
+            except RunFailed as failure:
                 if failure.check and not failure.check.error:  # a lowering gives way to torch's own operator
                     return self.interpret(inputs, sizes)
                 if isinstance(failure.error, MemoryError):  # torch needs less, or raises its own error

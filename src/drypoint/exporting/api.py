@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from drypoint.capture import torch_internals
 from drypoint.capture.inference import for_inference
 from drypoint.execution.precision import parse_precision
-from drypoint.exporting import meta
-from drypoint.exporting.arguments import signature_of
 from drypoint.exporting.program import ExportedProgram
-from drypoint.exporting.quantised import quantised
-from drypoint.exporting.session import Export
+from drypoint.exporting.tracing import shapes_only
+from drypoint.exporting.tracing.arguments import signature_of
+from drypoint.exporting.tracing.session import Export
+from drypoint.exporting.transform.quantised import quantised
+from drypoint.host import internals
 
 
 def export(
@@ -76,12 +76,12 @@ def trace(
     given = {**meta_args, **(concrete_args or {})}
     parameters = signature_of(root).parameters
     args = [given.pop(name) for name, each in parameters.items() if each.kind is each.POSITIONAL_ONLY and name in given]
-    return _finish(meta.Trace(root, args, given, classes))
+    return _finish(shapes_only.Trace(root, args, given, classes))
 
 
 def _finish(session: Export) -> ExportedProgram:
     try:
-        with torch_internals.without_default_device():
+        with internals.without_default_device():
             return session.program()
     finally:
         for message in session.warnings:
@@ -95,12 +95,12 @@ def register_meta(target: Any, rule: Callable[..., Any] | None = None) -> Any:
     its results. Without `rule`, this is a decorator.
     """
     if isinstance(target, torch.library.CustomOpDef):
-        target = torch_internals.overload_of(target)
+        target = internals.overload_of(target)
     if not callable(target) or not (rule is None or callable(rule)):
         raise TypeError(
             f"register_meta takes an operator, a function or a module class, and a function; not {target!r}"
         )
     if rule is None:
         return lambda rule: register_meta(target, rule)
-    meta.RULES[id(target)] = target, rule
+    shapes_only.RULES[id(target)] = target, rule
     return rule

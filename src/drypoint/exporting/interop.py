@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from drypoint.capture import torch_calls, torch_internals
-from drypoint.capture.dtypes import TO_TORCH
-from drypoint.capture.equivalents import EQUIVALENTS
-from drypoint.exporting.boundaries import edge
 from drypoint.exporting.running import set_random_state, take_random_state
+from drypoint.exporting.transform.boundaries import edge
+from drypoint.host import calls, internals
+from drypoint.host.dtypes import TO_TORCH
+from drypoint.host.equivalents import EQUIVALENTS
 from drypoint.ir import control, ops, sizes
 from drypoint.ir import signature as described
 from drypoint.ir.dtypes import DType
@@ -175,7 +175,7 @@ class _Writer:
             return self.operator(node)
         operands, symbols = [*map(self.read, node.inputs)], [*self.symbols.values()]
         if op is control.check:
-            self.call(torch_internals.ASSERT, operands[0], attrs["message"])
+            self.call(internals.ASSERT, operands[0], attrs["message"])
             return ()
         if op is control.bind:
             self.solve(attrs["size"], lambda: self.call(aten.item.default, operands[0]))
@@ -205,7 +205,7 @@ class _Writer:
 
     def operator(self, node: Node) -> Sequence[Any]:
         attrs, arguments = node.attrs, control.Arguments(*node.attrs["arguments"])
-        if not torch_calls.is_operator(attrs["target"]):
+        if not calls.is_operator(attrs["target"]):
             if "body" not in attrs:
                 raise NotImplementedError(f"{attrs['target']} is no operator of torch's, and has no graph of its own")
             body = attrs["body"]
@@ -219,21 +219,21 @@ class _Writer:
             if attrs.get("no_grad") and value.dtype.kind in "fh":
                 operands[number] = self.call(aten.detach.default, operands[number])
             if "as_strided" in attrs["target"]:
-                operands[number] = self.call(torch_calls.laid_out, operands[number], self.size(strides), True)
+                operands[number] = self.call(calls.laid_out, operands[number], self.size(strides), True)
             elif number in arguments.written:
                 operands[number] = self.call(aten.clone.default, operands[number])
-        for number in set(torch_calls.number_operands(arguments[:2])):
+        for number in set(calls.number_operands(arguments[:2])):
             operands[number] = self.call(aten.item.default, operands[number])
-        args, kwargs = torch_calls.revive(arguments, operands, self.size)
-        target = torch_calls.operator(_ANY_LAYOUT.get(attrs["target"], attrs["target"]))
+        args, kwargs = calls.revive(arguments, operands, self.size)
+        target = calls.operator(_ANY_LAYOUT.get(attrs["target"], attrs["target"]))
         result = self.call(target, *args, **kwargs)
         count = len(node.outputs) - len(arguments.written) - arguments.seeded
-        returned = [str(part.type) for part in torch_internals.schema(target).returns]
+        returned = [str(part.type) for part in internals.schema(target).returns]
         if returned == ["Tensor"] and count:
             fresh = [result]
         else:
             simple = returned == ["List[Tensor]"] or returned == ["Tensor"] * count
-            result = result if simple or not count else self.call(torch_calls.tensors_in, result)
+            result = result if simple or not count else self.call(calls.tensors_in, result)
             fresh = [result[number] for number in range(count)]
         return [*(operands[number] for number in arguments.written), *fresh, *[_IN_TORCH] * arguments.seeded]
 

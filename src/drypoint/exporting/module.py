@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 from drypoint._errors import InputError
-from drypoint.capture.dtypes import TO_TORCH
 from drypoint.exporting.graphs import AsText
 from drypoint.exporting.running import Runner, borrowed_random_state, require_apart
+from drypoint.host.dtypes import TO_TORCH
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, Output, TensorType
-from drypoint.ir.inputs import InputChecker
+from drypoint.ir.input_checks import InputChecker
 from drypoint.ir.printer import print_graph
 from drypoint.ir.signature import (
     ConstantArgument,

@@ -12,21 +12,21 @@ from typing import Any, NamedTuple
 import torch
 
 from drypoint._errors import VerificationError
-from drypoint.exporting.assembly import assemble
-from drypoint.exporting.conditions import asserted_ranges
-from drypoint.exporting.decompositions import decompose
-from drypoint.exporting.editing import EditableGraph
 from drypoint.exporting.graphs import AsText, copied
 from drypoint.exporting.module import GraphModule, ProgramModule, check_state
 from drypoint.exporting.running import Runner
+from drypoint.exporting.sizes.search import asserted_ranges
 from drypoint.exporting.summary import Summary, summarise
+from drypoint.exporting.transform.decompositions import decompose
+from drypoint.exporting.transform.editing import EditableGraph
+from drypoint.exporting.transform.interface import assemble
 from drypoint.ir import sizes
-from drypoint.ir.edit import bound_symbols, every_node
+from drypoint.ir.edit import bound_symbols, every_node, given_symbols
 from drypoint.ir.graph import Graph, IRError, require
-from drypoint.ir.inputs import InputChecker
+from drypoint.ir.input_checks import InputChecker
 from drypoint.ir.printer import print_graph
 from drypoint.ir.signature import CallSpec, GraphSignature, InputKind, InputSpec, Interface, ModuleCallEntry
-from drypoint.ir.verifier import given_symbols, verify
+from drypoint.ir.verifier import verify
 
 _BROKEN = (IRError, AttributeError, TypeError, LookupError, ValueError)  # a pass may leave anything in a graph
 _STATE = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR, InputKind.CUSTOM_OBJ)

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 
 from drypoint._errors import InputError
-from drypoint.capture import torch_internals
-from drypoint.capture.generators import Loan
 from drypoint.capture.inference import for_inference
-from drypoint.capture.inputs import apart, extent_of, generator_state, set_generator_state
-from drypoint.capture.interpreter import run_graph
-from drypoint.capture.python.streams import is_alone
 from drypoint.execution import runner
+from drypoint.host import internals
+from drypoint.host.generators import Loan
+from drypoint.host.interpreter import run_graph
+from drypoint.host.tensors import apart, extent_of, generator_state, set_generator_state
 from drypoint.ir import control
 from drypoint.ir.edit import host_calls
 from drypoint.ir.graph import Graph, Node, Value
 from drypoint.ir.integers import is_quantised
+from drypoint.pytrace.streams import is_alone
 
 DETACHING = ("aten.detach.", "aten.detach_.", "aten.detach_copy.")
 
@@ -82,7 +82,7 @@ class Runner(runner.Runner):
             raise RuntimeError(f"the program cannot run: it has only the shape of {min(self._shapes_only)}")
         if self._is_quantised and torch.is_grad_enabled():
             return for_inference(super().__call__, inputs, sizes)
-        if not torch.is_grad_enabled() or not self._repeatable or torch_internals.modes()[-1]:
+        if not torch.is_grad_enabled() or not self._repeatable or internals.modes()[-1]:
             return super().__call__(inputs, sizes)
         needing = tuple([at for at, x in enumerate(inputs) if getattr(x, "requires_grad", False)])
         if not needing:

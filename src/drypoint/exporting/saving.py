@@ -2,7 +2,10 @@
 
 import contextlib
 import dataclasses
+import enum
 import os
+import re
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -12,27 +15,30 @@ import torch
 
 from drypoint._errors import ArchiveError, InputError
 from drypoint._files import writing
-from drypoint.backend.archives import entry_for, platforms
-from drypoint.capture.dtypes import FROM_TORCH, TO_TORCH
-from drypoint.exporting import constants
+from drypoint.backend.cross_compile import entry_for, platforms
 from drypoint.exporting.program import ExportedProgram
+from drypoint.host import opaque
+from drypoint.host.dtypes import FROM_TORCH, TO_TORCH
 from drypoint.ir import control, ops
 from drypoint.ir.edit import host_calls
 from drypoint.ir.graph import Graph, Input, IRError, Value
-from drypoint.ir.inputs import leaves_of_call
-from drypoint.ir.interface_data import to_data
+from drypoint.ir.input_checks import leaves_of_call
 from drypoint.ir.parser import parse_graph
 from drypoint.ir.printer import print_graph
 from drypoint.ir.signature import (
     ConstantArgument,
     CustomObjArgument,
+    Foreign,
     InputKind,
     Interface,
     TensorArgument,
 )
-from drypoint.runtime.archive import EXAMPLES, WEIGHTS, Archive, File, is_weight, naming, write_archive
-from drypoint.runtime.operators import needs_torch, operator_name
-from drypoint.runtime.tensors import Stored
+from drypoint.ir.trees import class_name
+from drypoint.ir.value_objects import VALUE_OBJECT, value_in_file
+from drypoint.runtime.callbacks import needs_torch, operator_name
+from drypoint.runtime.format.archive import EXAMPLES, WEIGHTS, Archive, File, is_weight, naming, write_archive
+from drypoint.runtime.format.interface import to_data
+from drypoint.runtime.format.safetensors import Stored
 
 
 def save(program: ExportedProgram, file: File, *, targets: str | Iterable[str] | None = None) -> None:
@@ -61,7 +67,7 @@ def write(program: ExportedProgram, file: File, targets: Any, progress: Callable
         names = ", ".join(map(operator_name, on_torch))
         advice = "`drypoint.load` runs this archive; `drypoint.runtime` does only if it is given them in `ops`"
         warnings.warn(f"drypoint.save: these operators need torch: {names}. {advice}.", stacklevel=3)
-    described = to_data(interface, constants.describe)
+    described = to_data(interface, describe_constant)
     tensors = {WEIGHTS: _stored_weights(program)}
     if (examples := _stored_examples(program)) is not None:
         tensors[EXAMPLES] = examples
@@ -140,7 +146,7 @@ def load(file: File, *, verify: bool = False, objects: Mapping[str, Any] | None 
     """
     with naming(file):
         archive = Archive(file, verify=verify)
-        interface = archive.interface(constants.revive)
+        interface = archive.interface(revive_constant)
         graph = archive.graph(interface)
         state_dict, others = _state(archive, graph, interface, objects or {})
         return ExportedProgram(graph, interface, state_dict, others, _examples(archive, interface))
@@ -187,3 +193,48 @@ def _examples(archive: Archive, interface: Interface) -> Any:
             tensor = _tensor(examples[number])
             examples[number] = tensor if isinstance(spec.arg, TensorArgument) else tensor.item()
     return interface.call_spec.in_spec.unflatten(examples)
+
+
+# Constants among a program's arguments and results that are no Python literals, as text for a file, and back.
+#
+# Reading imports nothing, and calls only the constructors of registered value types. What cannot be rebuilt stays a
+# `Foreign`, which an argument matches by its class and its `repr`.
+
+
+_NAMED = (torch.dtype, torch.layout, torch.memory_format)
+
+
+def describe_constant(value: Any) -> Foreign:
+    if opaque.is_opaque_value_type(type(value)) and not isinstance(value, enum.Enum):
+        try:
+            return Foreign(VALUE_OBJECT, opaque.text_of(value))
+        except TypeError as error:
+            raise ArchiveError(str(error)) from None
+    text = repr(value)
+    if f"{id(value):x}" in text:
+        problem = f"the program has {text} among its constant arguments or results, and no file can hold that"
+        raise ArchiveError(f"{problem}. Export a function that neither takes nor returns it.")
+    return Foreign(class_name(type(value)), text)
+
+
+def revive_constant(stored: Foreign) -> Any:
+    if stored.type == VALUE_OBJECT:
+        return value_in_file(stored.text, opaque.value_of)
+    return next((value for value in _candidates(stored) if (class_name(type(value)), repr(value)) == stored), stored)
+
+
+def _candidates(stored: Foreign) -> list[Any]:
+    module, _, path = stored.type.partition(":")
+    cls: Any = sys.modules.get(module)
+    for name in path.split("."):
+        cls = getattr(cls, "__dict__", {}).get(name)
+    if any(cls is named for named in _NAMED):
+        return [vars(torch).get(stored.text.removeprefix("torch."))]
+    if isinstance(cls, enum.EnumType):
+        return list(cls)
+    with contextlib.suppress(ValueError, RuntimeError):
+        if cls is complex:
+            return [complex(stored.text)]
+        if cls is torch.device:
+            return [torch.device(":".join(re.findall(r"=['\"]?(\w+)", stored.text)))]
+    return [..., NotImplemented]

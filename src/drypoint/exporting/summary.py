@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from drypoint.ir import control, integers, ops, sizes
 from drypoint.ir.dtypes import DType
-from drypoint.ir.edit import subgraphs
+from drypoint.ir.edit import given_symbols, subgraphs
 from drypoint.ir.graph import Graph, Node, TensorType
 from drypoint.ir.signature import InputKind, Interface
-from drypoint.ir.verifier import given_symbols
 
 _VIEWS = (ops.reshape, ops.permute, ops.expand, ops.slice_, ops.strided, ops.windows, control.custom_backward)
 

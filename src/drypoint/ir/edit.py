@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from drypoint.ir import control, ops, sizes
+from drypoint.ir import control, sizes
 from drypoint.ir.graph import Graph, Input, Node, Output, Value, cursor
 
 
@@ -105,17 +105,15 @@ def bound_symbols(nodes: Iterable[Node]) -> list[sizes.Symbol]:
     return found
 
 
-def retyped(value: Value, shape: sizes.Shape) -> Value:
-    """`value`, with its sizes written in another way that is equal where it is used."""
-    for axis, size in enumerate(shape):
-        if value.shape[axis] != size:
-            value = ops.slice_(value, axis=axis, start=0, size=size, step=1)
-    return value
-
-
 def use_only_if_needed(graph: Graph, first: int = 0) -> list[int]:
     """Drop the inputs from `first` on that nothing uses. Gives the old positions of those that stay."""
     used = {value for node in graph.nodes for value in node.inputs} | {*graph.results(), *graph.mutations}
     kept = [number for number, port in enumerate(graph.inputs) if number < first or port.value in used]
     graph.inputs = [graph.inputs[number] for number in kept]
     return kept
+
+
+def given_symbols(graph: Graph) -> list[sizes.Symbol]:
+    """Those whose values the caller gives."""
+    found = sizes.symbols(tuple((port.value.shape, port.strides) for port in graph.inputs))
+    return list(dict.fromkeys([*found, *graph.symbols]))

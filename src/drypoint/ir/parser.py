@@ -1,15 +1,20 @@
 """Read back what `printer` writes. Expressions go through Python's parser, and are never evaluated by Python."""
 
 import ast
+import functools
 import math
 import operator
 import re
-from collections.abc import Callable
-from typing import Any
+import types
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from drypoint.ir import limits, sizes
+from drypoint.ir import sizes
 from drypoint.ir.dtypes import DType
-from drypoint.ir.graph import OPS, Graph, IRError, Location, Node, Output, TensorType, Value, require
+from drypoint.ir.edit import subgraphs
+from drypoint.ir.graph import OPS, Graph, IRError, Location, Node, Op, Output, TensorType, Value, require
+from drypoint.ir.sizes import Function, Shape, Size, Sym
 from drypoint.ir.verifier import verify
 
 _HEADER = re.compile(r"graph (\w+)\((.*)\)(?: where ([^()]*))?:")
@@ -59,7 +64,7 @@ class _Parser:
         self.graph: Graph | None = None
         self.values: dict[str, Value] = {}
         self.symbols: dict[str, sizes.Sym] = {}
-        self.extents: dict[Graph, limits.Extent] = {}
+        self.extents: dict[Graph, Extent] = {}
 
     def line(self, line: str) -> None:
         if not line or line.startswith("#"):
@@ -72,7 +77,7 @@ class _Parser:
             for item in _arguments(line.removeprefix("return")).args:
                 name, strides, free = self._marked(item, "free")
                 self.graph.outputs.append(Output(self._value(name), strides, free))
-            self.extents[self.graph] = limits.extent(self.graph, self.extents)
+            self.extents[self.graph] = extent_of(self.graph, self.extents)
             self.graphs[self.graph.name], self.graph = self.graph, None
         elif match := _MUTATION.fullmatch(line):
             self.graph.mutations[self.values[match[1]]] = self.values[match[2]]
@@ -112,9 +117,9 @@ class _Parser:
         attrs = {str(item.arg): self._literal(item.value) for item in call.keywords}
         file, line, module = ((text or "").encode().decode("unicode_escape") for text in place)
         location = Location(file, int(line), module) if line else None
-        limits.check_attributes(OPS[op], attrs)
+        check_attributes(OPS[op], attrs)
         node = Node(OPS[op], [self._value(item) for item in call.args], attrs, location)
-        found = [TensorType(value.dtype, limits.shape(value.shape)) for value in node.outputs]
+        found = [TensorType(value.dtype, bounded_shape(value.shape)) for value in node.outputs]
         require(types is None or found == [self._literal(t) for t in _arguments(types).args], f"{op} gives {found}")
         given = names.split(",") if names else []
         require(len(given) == len(found), f"{op} has {len(found)} results")
@@ -139,12 +144,12 @@ class _Parser:
 
     def _shape(self, expression: ast.expr) -> sizes.Shape:
         items = expression.elts if isinstance(expression, ast.Tuple) else [expression]
-        return limits.shape(tuple(map(self._size, items)))
+        return bounded_shape(tuple(map(self._size, items)))
 
     def _size(self, expression: ast.expr) -> sizes.Size:
         size = self._literal(expression)
         require(type(size) in (int, sizes.Sym), f"{size!r} is not a size")
-        return limits.size(size)
+        return bounded_size(size)
 
     def _literal(self, expression: ast.expr) -> Any:
         match expression:
@@ -162,7 +167,81 @@ class _Parser:
                 return -self._literal(operand)
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _ARITHMETIC:
                 pair = (self._size(left), self._size(right))
-                return limits.size(_ARITHMETIC[type(op)](*(limits.shape(pair) if type(op) is ast.Mult else pair)))
+                return bounded_size(_ARITHMETIC[type(op)](*(bounded_shape(pair) if type(op) is ast.Mult else pair)))
             case ast.Call(func=ast.Name(id="min" | "max" as name), args=[left, right]):
                 return (sizes.minimum if name == "min" else sizes.maximum)(self._size(left), self._size(right))
         raise IRError(f"cannot read {ast.unparse(expression)!r}")
+
+
+# What the text of a graph may hold. A few lines could otherwise take any amount of time or memory to check.
+
+
+MAX_RANK = 64
+MAX_TERMS = 4096  # in the product of a shape's sizes, written out
+MAX_DEGREE = 10
+MAX_EXTREMES = 12  # distinct uses of min and max in one size; a comparison tries each side of each
+MAX_SIZE_TEXT = 4000
+MAX_DEPTH = 100
+MAX_NODES = 5_000_000  # with each subgraph counted once for each use
+
+
+class Extent(NamedTuple):
+    depth: int
+    nodes: int
+
+
+def extent_of(graph: Graph, known: Mapping[Graph, Extent]) -> Extent:
+    inner = [known[subgraph] for node in graph.nodes for subgraph in subgraphs(node)]
+    found = Extent(1 + max((e.depth for e in inner), default=0), len(graph.nodes) + sum(e.nodes for e in inner))
+    require(found.depth <= MAX_DEPTH, f"subgraphs are nested more than {MAX_DEPTH} deep")
+    require(found.nodes <= MAX_NODES, f"the graph has more than {MAX_NODES} nodes")
+    return found
+
+
+def _functions(size: Size) -> Iterator[Function]:
+    for atoms, _ in size.terms if isinstance(size, Sym) else ():
+        for atom in atoms:
+            if isinstance(atom, Function):
+                yield from (atom, *_functions(atom.left), *_functions(atom.right))
+
+
+@functools.lru_cache(maxsize=4096)
+def bounded_size(item: Size) -> Size:
+    terms = item.terms if isinstance(item, Sym) else (((), item),)
+    require(all(abs(factor) < 1 << 64 and len(atoms) <= MAX_DEGREE for atoms, factor in terms), "a size is too large")
+    require(len(repr(item)) <= MAX_SIZE_TEXT, "a size is too intricate")
+    require(len({f for f in _functions(item) if f.name.isalpha()}) <= MAX_EXTREMES, "a size is too intricate")
+    return item
+
+
+def bounded_shape(sizes: Shape) -> Shape:
+    require(len(sizes) <= MAX_RANK, f"more than {MAX_RANK} axes")
+    terms = math.prod(len(item.terms) for item in map(bounded_size, sizes) if isinstance(item, Sym))
+    require(terms <= MAX_TERMS, "a shape is too intricate")
+    return sizes
+
+
+@functools.cache
+def _annotations(op: Op) -> dict[str, Any]:
+    return typing.get_type_hints(op.rule)
+
+
+def check_attributes(op: Op, attrs: Mapping[str, Any]) -> None:
+    """Each must be of the type that the op's rule is annotated with."""
+    for name, attr in attrs.items():
+        require(_conforms(attr, _annotations(op).get(name)), f"{op.name} takes no such `{name}`")
+        if _annotations(op)[name] == Shape:
+            bounded_shape(attr)
+
+
+def _conforms(item: Any, hint: Any) -> bool:
+    origin, inner = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        return any(_conforms(item, option) for option in inner)
+    if origin is tuple:
+        return type(item) is tuple and all(_conforms(part, inner[0]) for part in item)
+    if type(item) is int and hint in (int, float):
+        return abs(item) <= 1 << 64
+    if hint is TensorType:
+        return type(item) is hint and all(isinstance(n, Sym) or n >= 0 for n in item.shape)
+    return hint is Any or type(item) is hint

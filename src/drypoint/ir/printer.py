@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from drypoint.ir import control, sizes
-from drypoint.ir.edit import subgraphs, used_symbols
+from drypoint.ir.edit import given_symbols, subgraphs, used_symbols
 from drypoint.ir.graph import Graph, Location, Node
-from drypoint.ir.verifier import given_symbols
 
 
 class Names(dict[object, str]):

@@ -1,7 +1,7 @@
 """Check that a graph keeps the rules of the IR."""
 
 from drypoint.ir import control, sizes
-from drypoint.ir.edit import subgraphs
+from drypoint.ir.edit import given_symbols, subgraphs
 from drypoint.ir.graph import Graph, IRError, Value, require
 
 
@@ -11,12 +11,6 @@ def verify(graph: Graph) -> None:
         _verify(graph, {*given_symbols(graph)}, set())
     except IRError as error:
         raise IRError(f"in graph {graph.name}: {error}") from None
-
-
-def given_symbols(graph: Graph) -> list[sizes.Symbol]:
-    """Those whose values the caller gives."""
-    found = sizes.symbols(tuple((port.value.shape, port.strides) for port in graph.inputs))
-    return list(dict.fromkeys([*found, *graph.symbols]))
 
 
 def _verify(graph: Graph, bound: set[sizes.Symbol], verified: set[Graph]) -> None:

@@ -12,8 +12,8 @@ from drypoint import _collector, _forks, _publish
 if TYPE_CHECKING:
     import torch
 
-    from drypoint.jit.checking import Comparison
-    from drypoint.jit.report import Report
+    from drypoint.jit.explain.check import Comparison
+    from drypoint.jit.explain.report import Report
 
 F = TypeVar("F", bound=Callable[..., Any])
 _noticed: set[str] = set()  # what has been warned of
@@ -132,7 +132,7 @@ def mark_static_address(t: "torch.Tensor", guard: bool = True) -> None:
     """
     import torch
 
-    from drypoint.capture.torch_internals import STATIC_MARK
+    from drypoint.host.internals import STATIC_MARK
 
     if not isinstance(t, torch.Tensor):
         raise TypeError(f"drypoint.mark_static_address takes a tensor, not a {type(t).__name__}")
@@ -147,7 +147,7 @@ def reset() -> None:
 
 def explain(compiled: Callable[..., Any]) -> "Report":
     """A report on the calls so far of what `compile` returned."""
-    from drypoint.jit.report import report
+    from drypoint.jit.explain.report import report
 
     if "start" in _noticed:
         return report("Drypoint cannot start here", [])
@@ -168,7 +168,7 @@ def check(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Comparison":
     A keyword `precision` is as for `compile`, unless `f` has a parameter of that name. With a precision, the answer has
     the relative error, judged by that precision's tolerance, and the `layers` that add most to it.
     """
-    from drypoint.jit.checking import compare
+    from drypoint.jit.explain.check import compare
 
     if not callable(f):
         raise TypeError(f"drypoint.check takes a module, a function or a method, not a {type(f).__name__}")

@@ -16,25 +16,24 @@ import torch
 
 from drypoint import _collector, _interrupts
 from drypoint._errors import CaptureError
-from drypoint.capture import journal, torch_internals
-from drypoint.capture.advice import advice
-from drypoint.capture.cached_calls import is_about_a_cache
-from drypoint.capture.custom_calls import has_custom_calls
-from drypoint.capture.python import bytecode
-from drypoint.capture.python.sources import Guard, items
-from drypoint.capture.recording import History, Options, Recording, Refusal, Refused, record
-from drypoint.capture.torch_calls import Diverged
+from drypoint.capture.recording import Options, Recording, Refusal, Refused, SeenSizes, record
+from drypoint.capture.rules.cached_calls import is_about_a_cache
 from drypoint.codegen import host_target
 from drypoint.execution.lacks import described, is_lack, warn, warn_once
-from drypoint.execution.native import Failure
+from drypoint.execution.native import RunFailed
+from drypoint.host import internals, journal
+from drypoint.host.calls import Diverged, has_custom_calls
 from drypoint.ir import control
-from drypoint.jit.allowance import MAX_RECORDINGS, PATIENCE, Allowance
-from drypoint.jit.descent import Family
-from drypoint.jit.entry import matcher
-from drypoint.jit.resuming import in_python
+from drypoint.jit.budget import MAX_RECORDINGS, PATIENCE, Allowance
+from drypoint.jit.graph_breaks import Family
+from drypoint.jit.guards.machine import matcher
+from drypoint.jit.resume import in_python
 from drypoint.jit.turns import Contended, Outdated
 from drypoint.jit.variant import Variant
-from drypoint.runtime import elf
+from drypoint.pytrace import bytecode
+from drypoint.pytrace.refusals import advice
+from drypoint.pytrace.sources import Guard, items
+from drypoint.runtime.native import elf
 
 _MAX_VARIANTS = 32
 _SETTING_UP = ("lock", "lazy-module", "cache")  # refusals that are a graph break only if they come again
@@ -42,7 +41,7 @@ _MAX_REFUSALS = 6  # after that, any call that matches no variant runs in parts
 _SETTLE = "keep that value the same between calls, pass it as a tensor, or move its use out of the compiled call."
 _CONTENDED = "reading and changing state that another thread changes during the call"
 _Kwargs = dict[str, Any]
-_Miss = tuple[Variant, int | Failure] | None  # the variant that came nearest, and its guard or check that failed
+_Miss = tuple[Variant, int | RunFailed] | None  # the variant that came nearest, and its guard or check that failed
 
 _dispatchers: weakref.WeakSet["Dispatcher"] = weakref.WeakSet()
 
@@ -52,8 +51,8 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_USUAL = ((False, getattr, _thread, "covered"), (False, torch_internals.profiler_enabled))  # what a shortcut is for
-_UNHOOKED = ((None, torch_internals.saving_hooks),)
+_USUAL = ((False, getattr, _thread, "covered"), (False, internals.profiler_enabled))  # what a shortcut is for
+_UNHOOKED = ((None, internals.saving_hooks),)
 _HOOKED = "under saved-tensor hooks"  # leads the modes of the variants for such calls
 
 
@@ -101,7 +100,7 @@ class Dispatcher:
         self.is_idle = False  # whether nothing is to be gained any more, so that calls go straight to eager
         self.family: Family = self._root or self._new_family()
         self._excused: set[tuple[Any, ...]] = set()
-        self._history = History()
+        self._history = SeenSizes()
         self._allowance = Allowance(self._history)
         self._broken: tuple[_Broken, ...] = ()
         self._refused = self._fruitless = self._hooked_recordings = 0
@@ -137,7 +136,7 @@ class Dispatcher:
     def _modes(self) -> tuple[Any, ...]:
         """Where torch cannot tell them, they are given as those of an intercepted call, which runs eagerly."""
         try:
-            return torch_internals.modes()
+            return internals.modes()
         except Exception as error:
             self._give_up(error)
             return (True,)
@@ -160,11 +159,11 @@ class Dispatcher:
                 return outcome[0]
             if outcome < 0:
                 failed = variants[0], variants[0].native.failure(-outcome)
-        if torch_internals.saving_hooks() and not self.is_idle:
+        if internals.saving_hooks() and not self.is_idle:
             return journal.under(journal.Journal(), self._under_saving_hooks, function, args, kwargs)
         if self.is_idle or _thread.covered:
             return function(*args, **kwargs)
-        if not torch_internals.profiler_enabled():
+        if not internals.profiler_enabled():
             return journal.under(journal.Journal(), self._call, failed, function, args, kwargs)
         with torch.profiler.record_function(f"drypoint::{self.name}"):
             return journal.under(journal.Journal(), self._call, failed, function, args, kwargs)
@@ -200,7 +199,7 @@ class Dispatcher:
     def _try_variants(self, failed: _Miss, modes: Any, function: Any, args: Any, kwargs: _Kwargs) -> tuple[bool, Any]:
         """True and the result, or False and the nearest miss. `failed` is a variant that has been run already."""
         miss = failed
-        if failed and isinstance(failed[1], Failure) and _is_for_eager(failed[1]):
+        if failed and isinstance(failed[1], RunFailed) and _is_for_eager(failed[1]):
             return False, miss
         waiting = [*reversed(self.variants)]
         while waiting:
@@ -224,7 +223,7 @@ class Dispatcher:
             except Contended:
                 self._leave_to_python(variant, self.options.fullgraph)
                 break
-            except Failure as failure:
+            except RunFailed as failure:
                 miss = variant, failure
                 journal.restart()
                 if _is_for_eager(failure):
@@ -258,14 +257,14 @@ class Dispatcher:
         intercepted = modes[-1]
         if intercepted:
             self.note("ran eagerly under a torch mode, a tracer or a function transform")
-        elif failed := miss and isinstance(miss[1], Failure) and _is_for_eager(miss[1]) and miss[1]:
+        elif failed := miss and isinstance(miss[1], RunFailed) and _is_for_eager(miss[1]) and miss[1]:
             self.note(f"ran again in eager, because native code stopped: {failed}")
         elif miss and isinstance(miss[1], int) and is_about_a_cache(miss[0].guards[miss[1]]):
             self.note("ran in eager to fill the cache of a function", "give that cache room for all its results.")
             return in_python(function, args, kwargs)
         if intercepted or failed or self.is_idle:
             return in_python(function, args, kwargs)
-        if miss and isinstance(miss[1], Failure) and (check := miss[1].check) and check.message != control.STEERED:
+        if miss and isinstance(miss[1], RunFailed) and (check := miss[1].check) and check.message != control.STEERED:
             self._history.quirks.add(check.message)  # the next recording leaves that operator to torch
             self.variants = self._without(miss[0])
         if self._refused >= _MAX_REFUSALS and self.refusals:
@@ -398,7 +397,7 @@ class Dispatcher:
         return variant.native.is_built
 
 
-def _is_for_eager(failure: Failure) -> bool:
+def _is_for_eager(failure: RunFailed) -> bool:
     """Whether another recording would not help: eager raises."""
     if failure.check:
         return failure.check.error

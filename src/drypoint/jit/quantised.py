@@ -4,11 +4,11 @@ import dataclasses
 from typing import Any
 
 from drypoint.capture.inference import InferenceOnly, for_inference
-from drypoint.capture.python.sources import items
 from drypoint.capture.recording import Options, Recording, Refused
 from drypoint.execution.precision import Quantiser
-from drypoint.jit.descent import Family
 from drypoint.jit.dispatcher import Dispatcher
+from drypoint.jit.graph_breaks import Family
+from drypoint.pytrace.sources import items
 
 
 class QuantisedDispatcher(Dispatcher):

@@ -15,12 +15,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from drypoint import _interrupts
-from drypoint.capture import journal, torch_internals
-from drypoint.capture.python import kinds
-from drypoint.capture.python.streams import Stream
 from drypoint.capture.sharing import Shared, Sharing
 from drypoint.execution.drafts import Draft
-from drypoint.execution.native import Failure
+from drypoint.execution.native import RunFailed
+from drypoint.host import internals, journal
+from drypoint.pytrace import kinds
+from drypoint.pytrace.streams import Stream
 
 if TYPE_CHECKING:
     from drypoint.jit.variant import Variant
@@ -190,7 +190,7 @@ def _run(variant: Variant, values: _Values, watch: _Watch) -> _Run | None:
     outer, log.watch = log.watch, watch.early_effects
     try:
         return _run_on_drafts(variant, values)
-    except Failure as failure:
+    except RunFailed as failure:
         if isinstance(failure.error, Outdated):
             return None
         raise
@@ -204,12 +204,12 @@ def _run_on_drafts(variant: Variant, values: _Values) -> _Run:
         return _Run(variant.run_quickly(values), [], False)
     addresses, tensors, *rest = values
     versioned = [tensors[number] for number in watched]
-    versions = torch_internals.versions(versioned)
+    versions = internals.versions(versioned)
     drafts = {number: Draft(tensors[number]) for number in drafted if tensors[number].numel()}
     if drafts:
         addresses = tuple([drafts[at].address if at in drafts else address for at, address in enumerate(addresses)])
     outputs = variant.run_quickly((addresses, tensors, *rest))
-    clashes = torch_internals.versions(versioned) != versions or any(draft.clashes for draft in drafts.values())
+    clashes = internals.versions(versioned) != versions or any(draft.clashes for draft in drafts.values())
     return _Run(outputs, [*drafts.values()], clashes)
 
 

@@ -6,22 +6,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from drypoint import _interrupts
-from drypoint.capture.custom_calls import has_custom_calls
-from drypoint.capture.python.sources import Source, compile_guards, items
-from drypoint.capture.python.streams import is_alone
 from drypoint.capture.recording import Recording
 from drypoint.execution.autograd import Link
-from drypoint.execution.devices import OnDevice
+from drypoint.execution.cuda import OnDevice
 from drypoint.execution.drafts import Writes, writes_of
 from drypoint.execution.native import Native
+from drypoint.host.calls import has_custom_calls
 from drypoint.ir.graph import Node
 from drypoint.ir.kernels import Target
 from drypoint.ir.plan import Jump
-from drypoint.jit.backward import backward_shortcut
-from drypoint.jit.entry import Entry, guarded, machine
-from drypoint.jit.shortcut import Condition, whole_call
-from drypoint.jit.tables import Table
+from drypoint.jit.guards.assembler import Table
+from drypoint.jit.guards.fast_path import Condition, backward_shortcut, whole_call
+from drypoint.jit.guards.machine import Matcher, guarded, machine
 from drypoint.jit.turns import run_in_turn
+from drypoint.pytrace.sources import Source, compile_guards, items
+from drypoint.pytrace.streams import is_alone
 
 
 class Variant:
@@ -34,7 +33,7 @@ class Variant:
         self.recording, self.modes = recording, modes
         self.graph, self.guards, self.finish = recording.graph, recording.guards, recording.finish
         self.sharing, self.has_custom_calls = recording.sharing, has_custom_calls(recording.graph.nodes)
-        self.shortcut: Entry | None = None
+        self.shortcut: Matcher | None = None
         self._table = None
         if loaded := machine():
             self._table = guarded(recording.guards)
@@ -66,7 +65,7 @@ class Variant:
             self.shortcut = _when_alone(entry, bool(self.graph.mutations)) if entry and self.sharing else entry
 
     def run(self, values: tuple[Any, ...]) -> list[Any]:
-        """The outputs, given what `match` gave. If it raises `Failure`, nothing has changed."""
+        """The outputs, given what `match` gave. If it raises `RunFailed`, nothing has changed."""
         return self.native.run(values[0], dict(zip(self.recording.symbols, values[2])), values[1])
 
     @functools.cached_property
@@ -87,7 +86,7 @@ class Variant:
         return self.run(values)
 
     @functools.cached_property
-    def _run_entry(self) -> Entry | None:
+    def _run_entry(self) -> Matcher | None:
         """The part of the shortcut between the guards and the effects. It takes None, and what `match` gave."""
         if not (machine() and self.native.runs_alone):
             return None
@@ -115,7 +114,7 @@ class Variant:
         return self.finish(values, self.run(values))
 
 
-def _when_alone(entry: Entry, writes: bool) -> Entry:
+def _when_alone(entry: Matcher, writes: bool) -> Matcher:
     """The shortcut of a call that changes something. Ctrl-C must not come between its `writes` and its effects."""
 
     def shortcut(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -12,11 +12,11 @@ from torch import nn
 
 from drypoint._errors import CaptureError
 from drypoint.capture import inference
-from drypoint.capture.python.tracer import Tracer, rule
 from drypoint.capture.recording import Options
 from drypoint.execution.precision import Quantiser
 from drypoint.jit.dispatcher import Dispatcher
 from drypoint.jit.quantised import QuantisedDispatcher
+from drypoint.pytrace.tracer import Tracer, rule
 
 
 def _name(function: Any) -> str:

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 
 from drypoint._collector import paused
+from drypoint.ir.edit import given_symbols
 from drypoint.ir.graph import Graph
 from drypoint.ir.kernels import Branch, Target, Task, While
 from drypoint.ir.plan import Plan
-from drypoint.ir.verifier import given_symbols
-from drypoint.passes.branches import prepare
-from drypoint.passes.copies import elide_copies
-from drypoint.passes.fuse import fuse_pointwise
-from drypoint.passes.memory import plan_memory
-from drypoint.passes.rows import fuse_rows
-from drypoint.passes.schedule import schedule
+from drypoint.passes.graph.split_on_cond import prepare
+from drypoint.passes.plan.elide_copies import elide_copies
+from drypoint.passes.plan.fuse_pointwise import fuse_pointwise
+from drypoint.passes.plan.fuse_rows import fuse_rows
+from drypoint.passes.plan.memory import plan_memory
+from drypoint.passes.schedule.scheduler import schedule
 
 __all__ = ["make_plan"]
 

@@ -7,12 +7,12 @@ import operator as _operator
 import typing as _t
 
 from drypoint._errors import ArchiveError, InputError
-from drypoint.runtime import archive as _archive
-from drypoint.runtime import code as _code
-from drypoint.runtime import elf as _elf
-from drypoint.runtime import threads as _threads
-from drypoint.runtime import values as _values
+from drypoint.runtime import callbacks as _callbacks
+from drypoint.runtime.format import archive as _archive
+from drypoint.runtime.format import code as _code
 from drypoint.runtime.model import Model
+from drypoint.runtime.native import elf as _elf
+from drypoint.runtime.native import threads as _threads
 
 __all__ = ["ArchiveError", "InputError", "Model", "load"]
 
@@ -50,7 +50,7 @@ def load(
         raise ValueError(f"threads must be from 1 to {_MAX_THREADS}, not {threads!r}")
     with _archive.naming(file):
         opened = _archive.Archive(file, mapped=mmap, verify=verify)
-        interface = opened.interface(_values.Values(objects or {}).revive)
+        interface = opened.interface(_callbacks.Values(objects or {}).revive)
         try:
             _elf.require_support()
             if not rebuild and (entry := _code.best_entry(opened)):

@@ -7,7 +7,7 @@ import numpy as np
 
 from drypoint.ir.dtypes import DType
 from drypoint.runtime import dlpack
-from drypoint.runtime.tensors import Stored
+from drypoint.runtime.format.safetensors import Stored
 
 _SUBSTITUTES = {DType.bf16: "uint16", DType.obj: "int64"}
 RAW = {dtype: np.dtype(_SUBSTITUTES.get(dtype, dtype.long_name)) for dtype in DType}
@@ -107,3 +107,16 @@ def raw_view(stored: Stored) -> np.ndarray:
     """A copy only if the file was zipped again by a tool that left the tensor unaligned."""
     data = stored.data if stored.data.ctypes.data % stored.dtype.itemsize == 0 else stored.data.copy()
     return data.view(RAW[stored.dtype]).reshape(stored.shape)
+
+
+_WORDS, _TWISTER_WORDS = 632, 624
+
+
+def seeded_state(seed: int) -> np.ndarray:
+    """What `torch.get_rng_state()` holds after `torch.manual_seed(seed)`: a Mersenne Twister, about to twist."""
+    twister = [seed & 0xFFFFFFFF]
+    for number in range(1, _TWISTER_WORDS):
+        twister.append((1812433253 * (twister[-1] ^ twister[-1] >> 30) + number) & 0xFFFFFFFF)
+    # The seed; two 32-bit fields: one word is left, and it is seeded; the position of the next word.
+    words = [seed % (1 << 64), 1 | 1 << 32, 0, *twister]
+    return np.array(words + [0] * (_WORDS - len(words)), np.uint64).view(np.int64)

@@ -9,20 +9,17 @@ import numpy as np
 
 from drypoint._errors import ArchiveError, InputError
 from drypoint.ir.dtypes import DType
-from drypoint.ir.inputs import InputChecker
-from drypoint.ir.plan import Step
+from drypoint.ir.input_checks import InputChecker
+from drypoint.ir.plan import Plan, Step
 from drypoint.ir.signature import CustomObjArgument, GeneratorArgument, InputKind, Interface
 from drypoint.ir.sizes import evaluator
-from drypoint.runtime import threads as pools
-from drypoint.runtime.archive import Archive
-from drypoint.runtime.arenas import OutOfMemory
-from drypoint.runtime.arrays import RAW, address_of, adopt, from_raw, raw_view, to_raw, write_back
-from drypoint.runtime.code import Code
-from drypoint.runtime.executable import Executable
-from drypoint.runtime.failures import failure
-from drypoint.runtime.generator import seeded_state
-from drypoint.runtime.operators import Host, Operators, bind_operators, bind_values
-from drypoint.runtime.values import Values
+from drypoint.runtime.arrays import RAW, address_of, adopt, from_raw, raw_view, seeded_state, to_raw, write_back
+from drypoint.runtime.callbacks import Host, Operators, Values, bind_operators, bind_values
+from drypoint.runtime.format.archive import Archive
+from drypoint.runtime.format.code import Code
+from drypoint.runtime.native import threads as pools
+from drypoint.runtime.native.arenas import OutOfMemory
+from drypoint.runtime.native.executable import Executable
 
 
 class Model:
@@ -177,3 +174,15 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<drypoint.runtime.Model({', '.join(self._interface.arguments)}), {self._threads} thread(s)>"
+
+
+def failure(plan: Plan, status: int) -> Exception:
+    """`status` is what `Executable.run` gave."""
+    if status < 0:
+        return RuntimeError("a size that depends on the data is outside the range that the program allows")
+    check = plan.checks[status - 1]
+    if not check.error:
+        problem = f"the archive has no native code for this input, where {check.message}"
+        return RuntimeError(f"{problem}    # {check.location}\n  `drypoint.load` runs it on torch's kernels.")
+    kind = IndexError if "index" in check.message and "out of" in check.message else RuntimeError
+    return kind(check.message + (f"    # {check.location}" if check.location else ""))

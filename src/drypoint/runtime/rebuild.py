@@ -6,8 +6,8 @@ import platform
 
 from drypoint._errors import ArchiveError
 from drypoint.ir.signature import Interface
-from drypoint.runtime.archive import Archive
-from drypoint.runtime.code import Code, why_unusable
+from drypoint.runtime.format.archive import Archive
+from drypoint.runtime.format.code import Code, why_unusable
 
 
 def rebuilt(archive: Archive, interface: Interface, pack: bool, asked: bool) -> tuple[Code, bytes]:
@@ -15,8 +15,8 @@ def rebuilt(archive: Archive, interface: Interface, pack: bool, asked: bool) -> 
     if not _has_llvmlite():
         problem = "rebuild=True compiles the graph, which needs llvmlite" if asked else _no_code(archive)
         raise ArchiveError(f"{problem}. With `pip install llvmlite`, the code is rebuilt as the file is loaded.")
-    from drypoint.backend.archives import code_for, pool_for, this_platform
-    from drypoint.backend.fences import fence
+    from drypoint.backend.cross_compile import code_for, pool_for, this_platform
+    from drypoint.passes.graph.bounds_checks import fence
 
     graph, where = archive.graph(interface), this_platform()
     archive.weights(graph, interface)  # before the slow part

@@ -1,0 +1,88 @@
+"""Code for an archive: for any of the CPUs that it may carry, with the weights read in place or packed."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from drypoint._cpus import machine, usual_name
+from drypoint.backend import compiled
+from drypoint.codegen import build_object, host_target
+from drypoint.codegen.pool import pool_text
+from drypoint.codegen.targets import TARGETS
+from drypoint.ir import control
+from drypoint.ir.dtypes import DType
+from drypoint.ir.edit import every_node
+from drypoint.ir.graph import Graph, Input, Output
+from drypoint.ir.integers import is_quantised
+from drypoint.ir.kernels import Target
+from drypoint.ir.rewrite import rewrite
+from drypoint.ir.signature import Interface
+from drypoint.runtime.format.archive import CodeEntry, is_weight
+from drypoint.runtime.format.code import ABI, POOL, REVISION, Code
+
+
+class Platform(NamedTuple):
+    machine: str
+    target: Target
+
+    @property
+    def triple(self) -> str:
+        return f"{self.machine}-unknown-linux-gnu"
+
+
+PLATFORMS = {
+    **{name: Platform("x86_64", target) for name, target in TARGETS.items() if name.startswith("avx")},
+    "x86_64": Platform("x86_64", TARGETS["portable"]),
+    "aarch64": Platform("aarch64", TARGETS["neon"]),
+    "dotprod": Platform("aarch64", TARGETS["dotprod"]),
+}
+# A quantised program that has code for one of these has code for its successor too.
+_WITH_DOT_PRODUCTS = {"avx512": "avx512vnni", "avx2": "avxvnni", "aarch64": "dotprod"}
+
+
+def this_platform() -> Platform:
+    return Platform(machine(), host_target())
+
+
+def platforms(names: str | Iterable[str] | None, graph: Graph) -> list[Platform]:
+    """Those that `save`'s `targets` asks for, in an order that does not depend on the caller's."""
+    chosen = set()
+    for name in ["default"] if names is None else [names] if isinstance(names, str) else names:
+        short = machine() if usual_name(str(name)) == "portable" else usual_name(str(name))
+        if short == "default":
+            chosen |= {"aarch64"} if machine() == "aarch64" else {"avx512", "avx2", *_with_bfloat16(graph)}
+        elif short in PLATFORMS:
+            chosen.add(short)
+        else:
+            raise ValueError(f"{name!r} is not a known target; choose from default, {', '.join(PLATFORMS)}")
+    if is_quantised(graph):
+        chosen |= {_WITH_DOT_PRODUCTS[name] for name in chosen if name in _WITH_DOT_PRODUCTS}
+    return [found for name, found in PLATFORMS.items() if name in chosen]
+
+
+def _with_bfloat16(graph: Graph) -> list[str]:
+    used = any(value.dtype is DType.bf16 for node in every_node(graph) for value in node.inputs)
+    return [name for name in PLATFORMS if used and name.endswith("bf16")]
+
+
+def code_for(graph: Graph, interface: Interface, where: Platform, pack: bool) -> Code:
+    """Every input and output is row-major. Equal elements stay in their order: there is no torch to ask for its own."""
+    graph = rewrite(graph, {control.check: [lambda node: [] if node.attrs["message"] == control.TIES else None]})
+    inputs = [
+        Input(port.value, None, pack and is_weight(spec) and port.value not in graph.mutations)
+        for spec, port in zip(interface.signature.ports, graph.inputs)
+    ]
+    graph = dataclasses.replace(graph, inputs=inputs, outputs=[Output(port.value) for port in graph.outputs])
+    return Code(graph, *compiled(graph, where.target, where.triple))
+
+
+def pool_for(where: Platform) -> bytes:
+    return build_object(pool_text(where.machine), (), where.triple)
+
+
+def entry_for(graph: Graph, interface: Interface, where: Platform) -> tuple[CodeEntry, dict[str, bytes]]:
+    """What the manifest says of a platform's code, and its members."""
+    plain, packed = (code_for(graph, interface, where, pack) for pack in (False, True))
+    differs = plain.plan.setup != packed.plan.setup
+    entry = CodeEntry(where.machine, where.target.name, where.target.features, ABI, differs, REVISION)
+    return entry, plain.files("plain") | (packed.files("packed") if differs else {}) | {POOL: pool_for(where)}

@@ -1,0 +1,154 @@
+"""The program's Python that a backward pass after the call runs: custom backward methods, and checkpointed regions.
+
+It is recorded with the forward pass, on what it finds as the call ends. What it has read is noted, and read again
+before the real backward pass. If any of that has changed, the Python itself runs in the place of its recording.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from types import FunctionType, MethodType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from drypoint.capture.symbolic.numbers import Deferred, node_of
+from drypoint.capture.tensors.memory import TracedTensor, is_wrapper
+from drypoint.host.calls import flatten
+from drypoint.ir.graph import Node, Value, cursor
+from drypoint.pytrace import kinds
+from drypoint.pytrace.replay import CannotRebuild, Replay
+from drypoint.pytrace.sources import MISSING, Source
+from drypoint.pytrace.state import Read
+
+if TYPE_CHECKING:
+    from drypoint.capture.tracer import TorchTracer
+
+
+@dataclass(eq=False)
+class Callback:
+    """One run of such Python. `function(*arguments(objects, tensors))` makes it for real.
+
+    That gives a tensor or None for each result. `objects` come from outside the call, and `tensors` hold the
+    `operands`. Without `arguments`, it cannot be made again.
+    """
+
+    name: str
+    function: Callable[..., list[Any]]
+    operands: list[Value] = field(default_factory=list)
+    saved: list[Value] = field(default_factory=list)  # those of its tensors that autograd forbids to be changed
+    start: int = 0  # how many nodes the backward pass had before it
+    nodes: list[Node] = field(default_factory=list)  # its recording
+    results: list[Value | None] = field(default_factory=list)
+    arguments: Callable[[Sequence[Any], Sequence[Any]], tuple[Any, ...]] | None = None
+    reentrant: bool = False  # whether it is a checkpoint of that kind, which only a whole `backward()` may pass
+    takes_none: bool = False  # whether a gradient that is absent comes to it as None, and not as zeros
+    changes_context: bool = False  # whether it changes its first argument, which a later backward pass gets again
+
+    def mark(self, result: Any) -> Any:
+        """Note the next result. Gives it as a value of its own, which only what comes later uses."""
+        if is_wrapper(result):
+            self.arguments = None
+        elif type(result) is TracedTensor:
+            result = result.detach().clone()
+        self.results.append(result.held.read() if type(result) is TracedTensor and not is_wrapper(result) else None)
+        return result
+
+
+class Noted(NamedTuple):
+    """What only the recording needs of a callback: the sources of its `objects`, and what it has read.
+
+    `made` has the mutable objects of the call's own that it can reach. What it reads of those is not noted.
+    """
+
+    callback: Callback
+    sources: list[Source]
+    reads: list[Read]
+    made: list[Any]
+
+
+def _is_made(t: TorchTracer, value: Any) -> bool:
+    """Whether it is an object that the call has made, and neither a tensor nor a number."""
+    plain = kinds.is_constant(value) or kinds.is_pinned(value) or type(value) in (TracedTensor, *kinds.UNKNOWNS)
+    return not (plain or value is MISSING or id(value) in t.known)
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple):
+        for part in value:
+            yield from _parts(part)
+    else:
+        yield value
+
+
+@contextlib.contextmanager
+def noting(
+    t: TorchTracer, name: str, function: Callable[..., list[Any]], args: tuple[Any, ...], saved: Sequence[Any]
+) -> Iterator[Noted | None]:
+    """Inside, record what `function(*args)` does for real. Gives None unless that is a callback of its own."""
+    if t.tape.later is None or t.reads is not None:
+        yield None
+        return
+    noted = Noted(callback := Callback(name, function), [], [], [])
+    tensors = [x for x in flatten(t.lifted(tuple(saved))) if type(x) is TracedTensor and not is_wrapper(x)]
+    callback.saved = [x.held.read() for x in tensors]
+    with contextlib.suppress(CannotRebuild):
+        callback.arguments = _builder(t, noted, args)
+    callback.start = len(cursor.graph.nodes)
+    t.tape.later.append(noted)
+    reads: list[Read] = []
+    try:
+        with t.noting_reads(reads):
+            yield noted
+    finally:  # a checkpoint ends its region by an exception
+        callback.nodes = cursor.graph.nodes[callback.start :]
+        for read in reads:
+            made = [part for part in _parts((read.value, read.operands)) if _is_made(t, part)]
+            noted.made.extend(made)
+            if not made:
+                noted.reads.append(read)
+
+
+def _builder(t: TorchTracer, noted: Noted, args: tuple[Any, ...]) -> Any:
+    """The function that builds `args` again, as they are now."""
+    operands = noted.callback.operands
+
+    def special(replay: Replay, value: Any) -> Source | None:
+        if is_wrapper(value) or type(value) is Deferred or id(value) in t.operators.made:
+            raise CannotRebuild
+        if type(value) is TracedTensor:
+            operands.append(value.held.read())
+            return Source("{0}(outputs[{1}], {2})", _fresh, len(operands) - 1, value.requires_grad)
+        if node_of(value):
+            if (source := t.numbers.source(value)) is not None:
+                return replay.want(source)
+            operands.append(t.numbers.value(value))
+            return Source("outputs[{0}].item()", len(operands) - 1)
+        if not isinstance(value, tuple | frozenset | FunctionType | MethodType | functools.partial):
+            noted.made.append(value)
+        return None
+
+    replay = Replay(t, noted.sources, special)
+    last = replay.script.name(replay.build(args))
+    return replay.script.define("values, outputs", [*replay.script.lines, f"return {last}"])
+
+
+def _fresh(tensor: torch.Tensor | None, requires_grad: bool) -> torch.Tensor | None:
+    return None if tensor is None else tensor.detach().requires_grad_(requires_grad)
+
+
+def disagree(first: Sequence[Read], second: Sequence[Read]) -> bool:
+    """Whether two recordings have found different things in one place."""
+    found = {read.place: read.value for read in first}
+    return any(read.place in found and not is_unchanged(read.value, found[read.place]) for read in second)
+
+
+def is_unchanged(now: Any, then: Any) -> bool:
+    if now is then:
+        return True
+    if isinstance(then, tuple):
+        return type(now) is type(then) and len(now) == len(then) and all(map(is_unchanged, now, then))
+    return kinds.is_constant(then) and kinds.same(now, then)

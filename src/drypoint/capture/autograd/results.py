@@ -1,0 +1,203 @@
+"""Work out the gradient history of the results that a call lets out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from drypoint.capture.autograd import accumulators, subclasses
+from drypoint.capture.autograd.callbacks import Callback
+from drypoint.capture.autograd.stages import Access, Backward, BackwardStage
+from drypoint.capture.autograd.tape import leaves_under
+from drypoint.capture.tensors.inputs import InputTensor
+from drypoint.capture.tensors.memory import Storage, TracedTensor, is_wrapper
+from drypoint.host import internals
+from drypoint.ir import edit, sizes
+from drypoint.ir.graph import Graph, Value
+from drypoint.ir.sizes import Shape
+from drypoint.pytrace.refusals import Unsupported
+from drypoint.pytrace.sources import MISSING, Source, items
+
+if TYPE_CHECKING:
+    from drypoint.capture.outputs import Finisher
+
+# What autograd says of a history that cannot be followed. Eager would say so only when a gradient is asked for.
+_LATER_ERRORS = ("a second time", "modified by an inplace operation", "is not implemented", "no autograd formula")
+
+
+@dataclass
+class BackwardPlan:
+    """What it takes to give a call's results their gradient history.
+
+    `link(self, tensors, sizes, found)` does so. `tensors` are the leaves, then the results, then one for each of
+    `values`. `found` is None, or what the `callbacks` have read and the objects that each of them takes.
+    """
+
+    stages: list[BackwardStage]
+    leaves: list[Value]
+    results: list[Value]
+    values: list[Value]
+    strides: dict[Value, Shape | int | None]  # of `values`; an int is the number of an output of the forward graph
+    inputs: dict[Value, Value]  # the forward graph's inputs that the results come from, and which of `values` each is
+    loose: set[Value]  # those of `values` that may be changed in place before the backward pass
+    callbacks: list[Callback]
+    own_symbols: set[str]  # those that the backward pass binds
+    inexact: str  # why differentiating the forward graph would not give eager's second derivatives
+    link: Any = None
+
+
+def _link(differentiable: BackwardPlan, tensors: Any, names: tuple[str, ...], values: Any, found: Any) -> None:
+    differentiable.link(differentiable, tensors, dict(zip(names, values)), found)
+
+
+class Differentiator:
+    """The hooks that the call has made leave its own tensors, and go on the real ones that stand for them."""
+
+    def __init__(self, finisher: Finisher) -> None:
+        self.finisher, self.t = finisher, finisher.t
+        self._error = ""  # of the latest backward pass to fail
+        for hook in self.t.tape.hooks:
+            hook.handle.remove()
+        self._hooks = [hook for hook in self.t.tape.hooks if not hook.spent]
+
+    def outliving(self) -> list[Any]:
+        """What a backward pass after the call may need: hooks, and the leaves that have one."""
+        return [(hook.function, hook.tensor if hook.edge[0] is None else None) for hook in self._hooks]
+
+    def run(self, tensors: list[TracedTensor], twins: list[InputTensor], written: set[Storage]) -> BackwardPlan | None:
+        finisher = self.finisher
+        for hook in self._hooks:
+            if hook.edge[0] is None:
+                self._register(finisher.sources[id(hook.tensor)], hook.function)
+        reals = {id(twin.leaf): twin.real for twin in twins}
+        while finisher.tracked:
+            results = [x for x, _ in finisher.tracked]
+            leaves = [
+                x for x in leaves_under(results) if x.requires_grad and (id(x) in reals or id(x) in finisher.sources)
+            ]
+            if backward := self._try_backward(results, leaves):
+                for leaf in (x for x in leaves if id(x) in reals):
+                    accumulators.guard_gradient_dtype(self.t, reals[id(leaf)])
+                starts = [finisher.sources.get(id(x)) or finisher.replay.build(reals[id(x)]) for x in leaves]
+                for number, parts in backward.wrapped:
+                    starts += subclasses.carriers(finisher, starts[number], parts)
+                    leaves += parts.tensors
+                moved = written | {twin.cell for twin in twins if twin.tensor.held.cell is not twin.cell}
+                return self._describe(backward, leaves, starts, moved)
+            self._drop_spent()
+        return None
+
+    def _register(self, tensor: Source, hook: Any) -> None:
+        function = self.finisher.replay.build(hook)
+        self.finisher.first.append(Source("{0}({1}, {2})", torch.Tensor.register_hook, tensor, function))
+
+    def _describe(
+        self, backward: Backward, leaves: list[TracedTensor], starts: list[Any], moved: set[Storage]
+    ) -> BackwardPlan:
+        """`starts` are the sources of the leaves. The cells that have `moved` no longer hold what the graph read."""
+        t, finisher = self.t, self.finisher
+        if any(map(finisher.lets_out, t.tape.private)):
+            raise Unsupported("a gradient history with a custom backward that reads an object which the call lets out")
+        ports = [port for port in t.inputs.ports.values() if port.cell]
+        shared = {port.value for port in ports if port.cell not in moved} | {*finisher.output_numbers}
+        outside = {port.cell.value: port for port in ports if port.cell}
+        backward.complete(shared, outside)
+        if any(hook.spent and hook.edge in backward.results for hook in t.tape.hooks):
+            raise Unsupported("a hook that runs in backward passes both inside and outside the call")
+        if any(map(is_wrapper, leaves)):
+            t.differs_from_autograd = subclasses.INEXACT
+        elif any(x.held.cell in moved or x.held.cell.epoch for x in leaves):
+            t.differs_from_autograd = "a tensor that needs a gradient is changed in place"
+        results = [result.value for result in backward.results.values()]
+        sources = [source for _, source in finisher.tracked]
+        sources += [finisher.output(*hidden[:2]) for hidden in [*backward.results.values()][len(sources) :]]
+        needed = edit.needed_for(t.graph.nodes, results, lambda node: False)
+        inputs = [value for value in (*results, *(x for node in needed for x in node.inputs)) if value.node is None]
+        itself = {value: backward.stand_in(value, Access.ITSELF) if value in shared else value for value in inputs}
+        # Autograd itself saves a stage's own result as a view.
+        viewed = {x for s in backward.stages for x in shared.intersection(s.saved) - {results[at] for at in s.seeds}}
+        meanings = {stand_in: key for key, stand_in in backward.stand_ins.items()}
+        kept: dict[Value, tuple[Source, Shape | int]] = {}
+        for key in (*(x for stage in backward.stages for x in stage.saved), *itself.values()):
+            value, access = meanings.get(key, (key, Access.VIEW if key in viewed else Access.ITSELF))
+            if access is Access.LOOSE and (port := outside.get(value)) and port.cell:
+                kept[key] = finisher.replay.build(port.real), port.cell.base.strides
+            else:
+                source, strides = self._keep(value, moved)
+                kept[key] = source if access is Access.ITSELF else Source("{0}.detach()", source), strides
+        described = BackwardPlan(
+            backward.stages,
+            [*map(_start_of, leaves)],
+            results,
+            [*kept],
+            {value: strides for value, (_, strides) in kept.items()},
+            itself,
+            {stand_in for stand_in, (_, access) in meanings.items() if access is Access.LOOSE},
+            [noted.callback for noted in backward.noted],
+            backward.own_symbols,
+            t.differs_from_autograd or ("" if t.differentiable else "it is made with gradients off"),
+        )
+        symbols = _symbols(described, needed)
+        operands = items([*starts, *sources, *(source for source, _ in kept.values())])
+        names, numbers = tuple(x.name for x in symbols), items([finisher.size(sizes.of(x)) for x in symbols])
+        found = self._found_by_callbacks(backward) if backward.noted else None
+        finisher.first.append(Source("{0}({1}, {2}, {3}, {4}, {5})", _link, described, operands, names, numbers, found))
+        by_edge = dict(zip(backward.results, sources))
+        for hook in self._hooks:
+            if hook.edge in by_edge:
+                self._register(by_edge[hook.edge], hook.function)
+        return described
+
+    def _found_by_callbacks(self, backward: Backward) -> Source:
+        replay, reads = self.finisher.replay, []
+        for value, reader, operands in {x.place: x for noted in backward.noted for x in noted.reads}.values():
+            reads.append(items([value if value is MISSING else replay.build(value), reader, replay.build(operands)]))
+        return items([items(reads), items([items([*map(replay.want, noted.sources)]) for noted in backward.noted])])
+
+    def _keep(self, value: Value, moved: set[Storage]) -> tuple[Source, Shape | int]:
+        """A tensor that holds `value` after the call, and its strides as `BackwardPlan` has them."""
+        finisher, port = self.finisher, self.t.inputs.ports.get(value)
+        if port and port.cell and port.cell not in moved:
+            return finisher.replay.build(port.real), port.cell.base.strides
+        if value not in finisher.output_numbers:
+            finisher.output(value, None)
+        return Source("outputs[{0}]", finisher.output_numbers[value]), finisher.output_numbers[value]
+
+    def _try_backward(self, results: list[TracedTensor], leaves: list[TracedTensor]) -> Backward | None:
+        try:
+            return Backward(self.t, results, leaves, [hook.edge for hook in self.t.tape.hooks])
+        except RuntimeError as error:
+            if not any(text in str(error) for text in _LATER_ERRORS):
+                self.t.symbols.fix_all(tuple(edit.used_symbols(self.t.graph)))
+                raise Unsupported(f"a backward pass that raises ({error})") from None
+            self._error = str(error)
+            return None
+
+    def _drop_spent(self) -> None:
+        """Results whose history cannot be followed get one that raises as eager's would."""
+        finisher, count = self.finisher, len(self.finisher.tracked)
+        for x, source in list(finisher.tracked):
+            if count == 1 or self._try_backward([x], []) is None:
+                finisher.tracked = [pair for pair in finisher.tracked if pair[0] is not x]
+                operands = (internals.failing_backward, self._error, *source.operands)
+                finisher.first.append(Source("outputs.__setitem__({2}, {0}(outputs[{2}], {1}))", *operands))
+        if len(finisher.tracked) == count:
+            raise Unsupported(f"a backward pass that raises ({self._error})")
+
+
+def _start_of(leaf: TracedTensor) -> Value:
+    if is_wrapper(leaf):
+        return Value(leaf.held.window.type)
+    return leaf.held.read() if leaf.held.outside is None else leaf.held.cell.value
+
+
+def _symbols(described: BackwardPlan, forward: list[Any]) -> list[sizes.Symbol]:
+    """Those that the stages need from the call, and that the nodes `forward` do."""
+    stages = described.stages
+    used = edit.used_symbols(Graph("", nodes=[*forward, *(node for stage in stages for node in stage.nodes)]))
+    layouts = [end.strides for stage in stages for end in (*stage.seeds.values(), *stage.grads.values())]
+    layouts += [strides for strides in described.strides.values() if type(strides) is tuple]
+    used.update(sizes.symbols((*layouts, *(value.shape for value in described.results + described.values))))
+    return sorted((symbol for symbol in used if symbol.name not in described.own_symbols), key=repr)

@@ -1,0 +1,1 @@
+"""Record what users add to torch: custom operators, marked functions and collectives."""

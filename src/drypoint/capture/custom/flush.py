@@ -1,0 +1,201 @@
+"""Keep a custom operator in order with the Python around it.
+
+The effects that come before it are made first, if it can tell. Where it shares state with the call in a way that this
+does not put right, the recording is refused.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from drypoint.capture.custom import python_kernels
+from drypoint.capture.symbolic.numbers import Deferred, node_of
+from drypoint.capture.tensors.call import Call
+from drypoint.capture.tensors.memory import Storage, TracedTensor, is_wrapper
+from drypoint.capture.tensors.tensor_reach import TensorReach
+from drypoint.capture.tensors.texts import Frozen
+from drypoint.host import journal, opaque
+from drypoint.host.calls import FLUSH, shown_name
+from drypoint.ir import control
+from drypoint.ir import strides as layout
+from drypoint.ir.graph import Value, add_node, cursor
+from drypoint.pytrace import kinds, undo
+from drypoint.pytrace.reach import attributes_of
+from drypoint.pytrace.refusals import Unsupported
+from drypoint.pytrace.replay import Replay
+from drypoint.pytrace.rules import io_and_random
+from drypoint.pytrace.sources import Source, items
+from drypoint.pytrace.undo import Effect
+
+if TYPE_CHECKING:
+    from drypoint.capture.tracer import TorchTracer
+
+_Builder = Callable[[tuple[Any, ...], list[Any]], list[Effect]]
+
+
+def _make(build: _Builder, objects: tuple[Any, ...], tensors: list[Any]) -> None:
+    log = journal.current()
+    if log is None or log.is_behind:
+        return
+    effects = build(objects, tensors)
+    with log.watch():
+        for effect in effects:
+            if undo.is_change(effect):
+                log.changes.make(effect)
+            else:
+                log.shown = log.position
+                effect[0](*effect[1], **effect[2])
+
+
+def _handle(build: _Builder, objects: tuple[Any, ...]) -> Any:
+    return opaque.handle(functools.partial(_make, build, objects))
+
+
+def _settle(finished: list[tuple[Any, ...]]) -> None:
+    if log := journal.current():
+        log.changes.settle(finished)
+
+
+class _Drafts(Replay):
+    """Builds objects as they are at this point of the call, with copies of its tensors."""
+
+    def __init__(self, tracer: TorchTracer) -> None:
+        super().__init__(tracer, [], lambda _, value: self._stand_in(value))
+        self.tracer = tracer
+        self.objects: list[Any] = []  # those that the `wanted` sources give in this call
+        self.operands: list[Value] = []
+        self.made: list[Any] = []  # the objects of the call's own that it builds
+
+    def build(self, value: Any) -> Any:
+        count = len(self.wanted)
+        built = super().build(value)
+        if len(self.wanted) > count and id(value) in self.state.known:
+            self.objects.append(value)
+        elif type(built) is Source and id(value) not in self.state.known and type(value) not in kinds.UNKNOWNS:
+            self.made.append(value)
+        return built
+
+    def _operand(self, value: Value) -> Source:
+        self.operands.append(value)
+        return Source("outputs[{0}]", len(self.operands) - 1)
+
+    def _stand_in(self, value: Any) -> Source | None:
+        if is_wrapper(value):
+            return self.tracer.subclasses.rebuilding(value, self, self._size)
+        if type(value) is TracedTensor:
+            return self._operand(value.held.read())
+        if type(value) is Deferred:
+            return Source("{0}(*{1})", value.function, self.build(value.args))
+        if type(value) is Frozen:
+            return Source("{0}({1})", value.shown, self.build(value.tensor))
+        if node_of(value):
+            return Source("{0}.item()", self._operand(self.tracer.numbers.value(value)))
+        if (made := self.tracer.operators.made.get(id(value))) is not None:
+            return Source("{0}({1})", opaque.content, self._operand(made[1]))
+        return None
+
+    def _size(self, size: Any) -> Any:
+        return self.build(self.tracer.numbers.of_size(size))
+
+
+def _parts(value: Any) -> list[Any]:
+    """The objects that one of the call's own holds now."""
+    if type(value) is TracedTensor:
+        return [] if is_wrapper(value) else [value.held.cell.value]
+    base, attributes = kinds.container_base(value), attributes_of(value) or {}
+    contents = [*base.__iter__(value), *(dict.values(value) if issubclass(base, dict) else ())] if base else []
+    return [*contents, *attributes.values()]
+
+
+def _require_unread(reach: TensorReach, name: str) -> None:
+    if shared := reach.changed_and_met():
+        raise Unsupported(f"using {shared}, which the body of {name} may change,")
+
+
+class Effects:
+    def __init__(self, tracer: TorchTracer) -> None:
+        self.tracer = tracer
+        self.flushed: list[Effect] = []
+        self._changes: list[tuple[Any, ...]] = []  # the arguments of those that are made early
+        self._drafted: dict[int, tuple[Any, list[Any]]] = {}  # by id: objects of the call's own, and what a draft holds
+        self._kept_inputs: list[tuple[Storage, int, str]] = []  # each with its epoch then, and how to describe it
+
+    def precede(self, call: Call, references: list[Any], irreversible: bool) -> TensorReach:
+        """Prepare for the operator of `call`, which takes these reference objects."""
+        t, name = self.tracer, shown_name(str(call.op))
+        reach = t.really(lambda: TensorReach(t, [*python_kernels.bodies(call.op, call.args, call.kwargs), *references]))
+        for cell, epoch, cause in self._kept_inputs:
+            if cell.epoch != epoch:  # which shows only once the call is over
+                raise Unsupported(f"changing {cause}")
+        seen = [effect for effect in t.effects if reach.sees(effect)]
+        can_flush = t.operators.journal is not None and cursor.graph is t.graph
+        unmade = [effect for effect in seen if not io_and_random.is_output(effect[0])]
+        if can_flush:
+            unmade = [effect for effect in unmade if not undo.is_change(effect)]
+        labels = [str(t.known.get(id(effect[1][0]), "an object")) for effect in unmade]
+        if changed := next(iter(labels), "") or t.really(reach.changed_in_recording_only):
+            raise Unsupported(f"changing {changed} before the body of {name} reads it")
+        if can_flush and (irreversible or seen or any(io_and_random.is_output(effect[0]) for effect in t.effects)):
+            self.flush()
+        t.really(self._require_apart, reach, name)
+        t.final_checks[name] = functools.partial(_require_unread, reach, name)
+        return reach
+
+    def follow(self, call: Call, reach: TensorReach, results: list[Any]) -> None:
+        """The operator of `call` has its node. A tensor that its body holds on to is not the graph's, but a copy."""
+        shared = [*(call.operands if reach.keeps_arguments else ())]
+        shared += results if self.tracer.really(lambda: reach.shares_results) else ()
+        cause = f"a tensor that the body of {shown_name(str(call.op))} may have kept"
+
+        def refuse() -> None:
+            raise Unsupported(f"changing {cause}")
+
+        for cell in [x.held.cell for x in shared if type(x) is TracedTensor]:
+            if cell.outside is not None:
+                self._kept_inputs.append((cell, cell.epoch, cause))
+            else:
+                cell.before_write.append(refuse)
+                cell.stays_inside = "" if self.tracer.exports else f"letting out {cause}"
+
+    def _require_apart(self, reach: TensorReach, name: str) -> None:
+        _require_unread(reach, name)
+        for number in self._drafted.keys() & reach.objects.keys():
+            value, parts = self._drafted[number]
+            if reach.may_change(value) or [*map(id, _parts(value))] != [*map(id, parts)]:
+                kind = self.tracer.class_of(value).__name__
+                raise Unsupported(f"changing a {kind} made in the call, which the body of {name} can reach,")
+
+    def pending(self) -> list[Effect]:
+        """Those on Python's objects, and output."""
+        return [
+            effect for effect in self.tracer.effects if undo.is_change(effect) or io_and_random.is_output(effect[0])
+        ]
+
+    def flush(self) -> None:
+        """Add a node that makes the effects so far. They are no longer among those at the end of the call."""
+        t = self.tracer
+        if not (early := self.pending()):
+            return
+        self.flushed += early
+        taken = set(map(id, early))
+        t.effects[:] = [effect for effect in t.effects if id(effect) not in taken and effect[0] is not _settle]
+        self._changes += [(*args[1:], *named.values()) for _, args, named in filter(undo.is_change, early)]
+        known = all(kinds.is_constant(x) or id(x) in t.known for args in self._changes for x in args)
+        t.effects.insert(0, (_settle, ([] if known else self._changes,), {}))
+
+        drafts = _Drafts(t)
+        built = [
+            items([function, items([*map(drafts.build, args)]), drafts.build(named)]) for function, args, named in early
+        ]
+        self._drafted |= {id(value): (value, _parts(value)) for value in drafts.made}
+        last = drafts.script.name(items(built))
+        build = drafts.script.define("values, outputs", [*drafts.script.lines, f"return {last}"])
+        real = t.really(_handle, build, tuple(drafts.objects))
+        source = Source("{0}({1}, {2})", _handle, build, items(drafts.wanted), label="the effects before an operator")
+        operands = [t.inputs.add_object(real, source, "effects"), *drafts.operands]
+        positional = (("object", 0), *(("tensor", number) for number in range(1, len(operands))))
+        strides = tuple(layout.dense(value.shape) for value in operands)
+        attrs = {"target": FLUSH, "arguments": tuple(control.Arguments(positional)), "strides": strides, "results": ()}
+        add_node(control.call, operands, attrs)

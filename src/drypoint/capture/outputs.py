@@ -1,0 +1,328 @@
+"""Close a recording: choose the graph's outputs, and write the function that finishes a call from them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from drypoint.capture.autograd import subclasses
+from drypoint.capture.autograd.results import BackwardPlan, Differentiator
+from drypoint.capture.sharing import Changed, Sharing
+from drypoint.capture.symbolic.numbers import Deferred, node_of
+from drypoint.capture.tensors import size_one_views
+from drypoint.capture.tensors.inputs import Input, InputTensor
+from drypoint.capture.tensors.memory import Storage, TracedTensor, View, is_wrapper
+from drypoint.capture.tensors.texts import Frozen
+from drypoint.capture.tracer import TorchTracer
+from drypoint.host import internals, opaque
+from drypoint.host.internals import TensorBase
+from drypoint.host.tensors import apart, overlaps
+from drypoint.ir import edit, sizes
+from drypoint.ir import strides as layout
+from drypoint.ir.dtypes import DType
+from drypoint.ir.graph import Graph, Output, Value, scalar
+from drypoint.ir.sizes import Shape, Size, product
+from drypoint.pytrace.refusals import Unsupported
+from drypoint.pytrace.replay import Replay
+from drypoint.pytrace.sources import Guard, Source, items
+
+
+@dataclass
+class Recording:
+    """`wanted` gives a tuple: the addresses of the graph's inputs, the objects that own that memory, the values of
+    `symbols`, and then what `finish` needs. `finish(that tuple, outputs)` replays the effects and gives the result.
+
+    The outputs at `other_mode` are made with inference mode switched. `sharing` is for a call that changes something.
+    """
+
+    graph: Graph
+    guards: list[Guard]
+    wanted: Source
+    symbols: tuple[str, ...]
+    finish: Callable[..., Any]
+    other_mode: frozenset[int]
+    sharing: Sharing | None
+    differentiable: BackwardPlan | None
+    device: torch.device | None = None  # the accelerator, if it uses one
+    weights: dict[int, Any] = field(default_factory=dict)  # the frozen inputs by position, until they are quantised
+    layers: Sequence[Any] = ()  # what became of each use of those
+
+
+def _view(base: torch.Tensor, shape: Any, strides: Any, shift: int, history: str) -> torch.Tensor:
+    with torch.set_grad_enabled(history == "tracked"):
+        base = base.detach() if history == "detached" else base
+        return base.as_strided(shape, strides, base.storage_offset() + shift)
+
+
+def _overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
+    with torch.enable_grad():
+        target.copy_(source)
+
+
+class Finisher:
+    def __init__(self, tracer: TorchTracer, inference: bool) -> None:
+        self.t, self.graph, self.inference = tracer, tracer.graph, inference
+        self.wanted: list[Any] = [None] * 3
+        self.replay = Replay(tracer, self.wanted, self._special)
+        self.sources: dict[int, Source] = {}  # for the tensors that the call lets out
+        self._split: dict[int, tuple[TracedTensor, ...]] = {}
+        self._own_leaves: list[TracedTensor] = []
+        self._numbers: dict[Any, Source] = {}
+        self.output_numbers: dict[Value, int] = {}
+        self._other_mode: set[int] = set()
+        self.tracked: list[tuple[TracedTensor, Source]] = []  # outputs with a gradient history
+        self.lets_out: Callable[[Any], bool]  # whether an object that the call has made outlives it
+        self.first: list[Source] = []  # what is done before the effects
+
+    def finish(self, result: Any, freeze: bool) -> Recording:
+        t = self.t
+        for real in t.gradients.values():
+            t.effect(setattr, real, "grad", t.part(real, "grad"))
+        twins = list(t.inputs.twins.values())
+        copies = {twin: twin.tensor.clone() for twin in twins if self._gained_history(twin)}
+        written = {port.cell for port in t.inputs.ports.values() if port.cell and port.cell.value is not port.value}
+        t.really(t.inputs.separate, written)
+        self._declare_mutations(written - {twin.cell for twin in copies}, twins)
+        differentiator = Differentiator(self)
+        tensors = self._let_out([result, *copies.values(), differentiator.outliving()])
+        for cell, group in _by_cell(tensors).items():
+            self._place(cell, group)
+        if self._own_leaves and self.tracked:
+            raise Unsupported("letting out a tensor subclass that the call has made a leaf, beside a gradient history,")
+        differentiable = differentiator.run(tensors, twins, written)
+        for twin, copy in copies.items():
+            self.first.append(Source("{0}({1}, {2})", _overwrite, self.replay.build(twin.real), self.sources[id(copy)]))
+        # A view is made once its base has its history, and before an effect can give that base other memory.
+        for source in (*self.first, *self.sources.values()):
+            self.replay.script.name(source)
+        changed = Changed(t, self.replay)
+        finish = self.replay.compile(result)
+        symbols = self._close_graph(written, freeze)
+        t.guard_identities()
+        ports = [port for port in t.inputs.ports.values() if port.cell in written]
+        addresses = [self.replay.want(port.address) for port in ports if port.value.name != "rng_state"]
+        sharing = changed.sharing(addresses)
+        other_mode = frozenset(self._other_mode)
+        return Recording(self.graph, t.guards, items(self.wanted), symbols, finish, other_mode, sharing, differentiable)
+
+    # Inputs
+
+    def _gained_history(self, twin: InputTensor) -> bool:
+        """Whether it was changed in place, in a way that autograd has to know of."""
+        if twin.tensor.grad_fn is None or twin.tensor.grad_fn is twin.history:
+            return False
+        if twin.cell.outside is not twin.real or twin.tensor.held.cell is not twin.cell:
+            raise Unsupported("giving a gradient history to an input that overlaps another")
+        self.t.ask(twin.real, "is_leaf")
+        internals.set_grad_enabled(True)
+        return True
+
+    def _declare_mutations(self, cells: set[Storage], twins: Sequence[InputTensor]) -> None:
+        t = self.t
+        for port in t.inputs.ports.values():
+            if port.cell in cells:
+                assert port.cell
+                if not port.cell.base.dense:
+                    t.guard(
+                        "not {1}({0}.shape, {0}.stride())", port.holder, overlaps, label="{0} does not overlap itself"
+                    )
+                self.graph.mutations[port.value] = port.cell.value
+        changed = []
+        for twin in twins:
+            if twin.cell in cells and not t.query(TensorBase.is_inference, twin.real):
+                changed += [twin.real] * (internals.version(twin.tensor) != twin.version)
+            if twin.tensor.is_leaf and twin.tensor.requires_grad != twin.real.requires_grad:
+                real = self.replay.build(twin.real)
+                self.first.append(Source("{0}.requires_grad_({1})", real, twin.tensor.requires_grad))
+        if changed:  # or a backward pass that saved one would silently use the new values
+            self.first.append(Source("{0}({1})", internals.bump_versions, self.replay.build(tuple(changed))))
+
+    def _close_graph(self, written: set[Storage], freeze: bool) -> tuple[str, ...]:
+        t, graph = self.t, edit.prune(self.graph)
+        edit.use_only_if_needed(graph)
+        ports = [t.inputs.ports[port.value] for port in graph.inputs]
+        for number, port in enumerate(ports):
+            if port.cell and 0 not in port.value.shape:
+                t.guard("{0}", port.address, label="{0} is there")
+            if freeze and port.cell not in written and self._freeze(port):
+                graph.inputs[number] = graph.inputs[number]._replace(frozen=True)
+        if written:
+            ports_read = [port for port in t.inputs.ports.values() if port.cell]
+            spans = [layout.span(*port.cell.base[1:3]) * port.value.dtype.itemsize for port in ports_read if port.cell]
+            numbers = frozenset(number for number, port in enumerate(ports_read) if port.cell in written)
+            addresses, label = items([port.address for port in ports_read]), "inputs that are changed overlap no others"
+            t.guard("{1}({0}, {2}, {3})", addresses, apart, t.symbols.expressions(tuple(spans)), numbers, label=label)
+        early = [symbol for symbol in edit.used_symbols(graph) if symbol.name not in t.symbols.late]
+        graph.symbols = sorted(early, key=repr)
+        names = tuple(symbol.name for symbol in graph.symbols)
+        self.wanted[:3] = map(
+            items, ([p.address for p in ports], [p.holder for p in ports], [t.symbols.sources[n] for n in names])
+        )
+        return names
+
+    def _freeze(self, port: Input) -> bool:
+        real = port.real
+        if not (isinstance(real, torch.nn.Parameter) or id(real) in self.t.inputs.buffers) or any(
+            sizes.symbols(port.value.shape)
+        ):
+            return False
+        # The storage is kept, so that no other tensor can come to have this address.
+        version = internals.version if real.is_inference() else internals.counted_version
+        state = (port.address, real.data_ptr(), port.holder, version, version(real), real.untyped_storage())
+        self.t.guard("{0} == {1} and {3}({2}) == {4}", *state, label="{2} is unchanged")
+        return True
+
+    # Outputs
+
+    def _let_out(self, result: Any) -> list[TracedTensor]:
+        """The tensors made in the call that outlive it."""
+        found: list[TracedTensor] = []
+
+        def note(replay: Replay, value: Any) -> Source | None:
+            if type(value) is TracedTensor:
+                found.extend(self._carriers(value) if is_wrapper(value) else [value])
+                replay.build((vars(value), self._grad_of(value)))
+            elif type(value) is Deferred:
+                replay.build(value.args)
+            elif type(value) is Frozen:
+                replay.build(value.tensor)
+            elif not node_of(value) and id(value) not in self.t.operators.made:
+                return None
+            return Source("None")
+
+        survey = Replay(self.t, [], note)
+        survey.visit(result)
+        self.lets_out = survey.has_built
+        return found
+
+    def _carriers(self, wrapper: TracedTensor) -> tuple[TracedTensor, ...]:
+        """The plain tensors that have its gradient history."""
+        if wrapper.is_leaf and wrapper.requires_grad:
+            self._own_leaves.append(wrapper)
+        elif wrapper.grad_fn is not None:
+            self._split[id(wrapper)] = subclasses.split(self.t, wrapper)
+        return self._split.get(id(wrapper), ())
+
+    def _grad_of(self, tensor: TracedTensor) -> Any:
+        return self.t.released(tensor.grad) if tensor.is_leaf or tensor.retains_grad else None
+
+    def output(self, value: Value, strides: Shape | None, inference: bool | None = None) -> Source:
+        """`strides` of None leave the layout to the kernels."""
+        number = len(self.graph.outputs)
+        self.output_numbers.setdefault(value, number)
+        self.graph.outputs.append(Output(value, strides, strides is None))
+        if value.dtype is DType.obj:
+            self.first.append(Source("{0}(outputs[{1}])", opaque.holding, number))
+        if inference not in (None, self.inference):
+            self._other_mode.add(number)
+        return Source("outputs[{0}]", number)
+
+    def size(self, size: Size) -> Any:
+        if isinstance(size, int):
+            return size
+        if size not in self._numbers:
+            late = self.t.symbols.is_late(size)
+            self._numbers[size] = (
+                self._item(scalar(size, DType.i64)) if late else self.replay.want(self.t.symbols.expression(size))
+            )
+        return self._numbers[size]
+
+    def _item(self, value: Value) -> Source:
+        return Source("{0}.item()", self.output(value, ()))
+
+    def _place(self, cell: Storage, tensors: list[TracedTensor]) -> None:
+        """Tensors get eager's strides, and share memory as they do there."""
+        tracked = [x for x in tensors if x.grad_fn is not None]
+        if cell.outside is None and len(tensors) == 1 and not tensors[0].held.window.overlaps_itself:
+            self.sources[id(tensors[0])] = self._dressed(tensors[0], self._base(cell, tensors[0]))
+            return
+        roots = {id(root): root for root in map(internals.base_of, tracked)}
+        if len(roots) > 1 or (cell.rerouted and any(x is not internals.base_of(x) for x in tracked)):
+            raise Unsupported("letting out tensors that share memory but not their gradient history")
+        root = next(iter(roots.values()), None)
+        if cell.outside is not None:
+            if root is not None and root.held.outside is None:
+                raise Unsupported("letting out a view of an input with a gradient history of its own")
+            real = cell.outside if root is None else root.held.outside
+            base, seen = self.replay.build(real), self.t.inputs.twins[id(real)].window
+        else:
+            whole = [x for x in tensors if _covers(x.held.window, cell.base)]
+            whole.sort(key=lambda x: (x.requires_grad, internals.is_view(x)))
+            root = root if root is not None else whole[0] if whole and not whole[0].requires_grad else None
+            if root is not None and not _covers(root.held.window, cell.base):
+                raise Unsupported("letting out views of a part of a tensor")
+            seen = cell.base if root is None else root.held.window
+            base = self.output(cell.value, seen.strides, cell.inference) if root is None else self._base(cell, root)
+        for x in tensors:
+            self.sources[id(x)] = self._dressed(x, base if x is root else self._window(x, base, seen))
+
+    def _base(self, cell: Storage, tensor: TracedTensor) -> Source:
+        source = self.output(tensor.held.read(), tensor.held.window.strides, cell.inference)
+        if tensor.grad_fn is not None:
+            self.tracked.append((tensor, source))
+        return source
+
+    def _window(self, tensor: TracedTensor, base: Source, of: View) -> Source:
+        seen = tensor.held.window
+        shape, strides = (items([*map(self.size, part)]) for part in (seen.shape, seen.strides))
+        history = "tracked" if tensor.grad_fn else "untracked" if internals.is_view(tensor) else "detached"
+        if history == "untracked" and not internals.base_of(tensor).requires_grad:
+            history = "untracked" if internals.base_of(tensor).held.outside is not None else "detached"
+        return Source(
+            "{0}({1}, {2}, {3}, {4}, {5})", _view, base, shape, strides, self.size(seen.offset - of.offset), history
+        )
+
+    @staticmethod
+    def _dressed(tensor: TracedTensor, source: Source) -> Source:
+        """With its class, and what else autograd knows of it."""
+        if tensor.held.cls is not torch.Tensor:
+            return Source("{0}({1}, {2}, {3})", internals.make_subclass, tensor.held.cls, source, tensor.requires_grad)
+        if tensor.retains_grad:
+            return Source("{0}.retain_grad() or {0}", source)
+        own = tensor.is_leaf and tensor.requires_grad and not internals.is_view(tensor)
+        return Source("{0}.requires_grad_()", source) if own else source
+
+    def _special(self, replay: Replay, value: Any) -> Source | None:
+        if type(value) is TracedTensor:
+            if is_wrapper(value):
+                source = self.t.subclasses.rebuilding(value, replay, self.size)
+                if carriers := [self.sources[id(x)] for x in self._split.get(id(value), ())]:
+                    replay.do("{0}({1}, *{2})", subclasses.join, source, items(carriers))
+            else:
+                replay.fill_attributes(value, source := replay.note(value, self.sources[id(value)]))
+            if (grad := self._grad_of(value)) is not None:
+                replay.do("{0}.grad = {1}", source, replay.build(grad))
+            return source
+        if type(value) is Deferred:
+            return Source("{0}(*{1})", value.function, replay.build(value.args))
+        if type(value) is Frozen:
+            return Source("{0}({1})", value.shown, replay.build(value.tensor))
+        if made := self.t.operators.made.get(id(value)):
+            return Source("{0}({1})", opaque.content, self.output(made[1], ()))
+        if (node := node_of(value)) is None:
+            return None
+        if (source := self.t.numbers.source(value)) is not None:
+            return replay.want(source)
+        return self._item(node.value) if node.value else self.size(self.t.numbers.size(node))
+
+
+def _covers(seen: View, base: View) -> bool:
+    return seen == base or (
+        seen.dense and base.dense and seen.offset == 0 and product(seen.shape) == product(base.shape)
+    )
+
+
+def _by_cell(tensors: Sequence[TracedTensor]) -> dict[Storage, list[TracedTensor]]:
+    groups: dict[Storage, list[TracedTensor]] = {}
+    for tensor in tensors:
+        groups.setdefault(tensor.held.cell, []).append(tensor)
+    size_one_views.note_let_out(list(groups))
+    if causes := [cell.stays_inside for cell in groups if cell.stays_inside]:
+        raise Unsupported(causes[0])
+    origins = [cell.copy_of for cell in groups if cell.copy_of]
+    if len(set(origins)) < len(origins) or any(cell in groups or cell.outside is not None for cell in origins):
+        raise Unsupported("letting out a view that has another dtype, or a lazy sign,")
+    return groups

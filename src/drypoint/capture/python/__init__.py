@@ -1,1 +1,0 @@
-"""The Python half of capture. Nothing here imports torch."""

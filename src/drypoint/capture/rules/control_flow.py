@@ -1,0 +1,314 @@
+"""Record `cond`, `while_loop` and `map` as subgraphs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from drypoint.capture.control_functions import as_sequence, as_tuple, cond, is_operand, map, mapped, while_loop
+from drypoint.capture.symbolic.numbers import node_of
+from drypoint.capture.tensors.memory import GENERATOR_STATE, Storage, is_wrapper
+from drypoint.capture.tracer import TorchTracer
+from drypoint.host import opaque
+from drypoint.ir import control, edit, ops, sizes, trees
+from drypoint.ir import pointwise as pw
+from drypoint.ir.dtypes import DType
+from drypoint.ir.graph import Graph, Output, TensorType, Value, add_node, building, scalar
+from drypoint.ir.rewrite import retyped
+from drypoint.ir.trees import Tree
+from drypoint.lowering.helpers import full
+from drypoint.pytrace import kinds
+from drypoint.pytrace.refusals import Unsupported
+from drypoint.pytrace.tracer import rule
+
+_MAX_COMPARISONS = 6
+_NUMBERS = {int: DType.i64, float: DType.f64}
+
+
+def taken_apart(t: TorchTracer, value: Any, unwrap: bool = False) -> tuple[list[Any], Tree]:
+    """The leaves of a value of the program's, as it is by now. An object from outside is a leaf, unless a container.
+
+    With `unwrap`, a wrapper tensor subclass is taken apart too.
+    """
+
+    def is_wrapped(part: Any) -> bool:
+        return unwrap and (is_wrapper(part) or trees.is_wrapper(part))
+
+    def is_leaf(part: Any) -> bool:
+        if is_wrapped(part) or opaque.kind_of(type(part)):
+            return not is_wrapped(part)
+        return is_operand(part) or (id(part) in t.known and not kinds.container_base(part))
+
+    def now(part: Any) -> Any:
+        if is_wrapped(part):
+            return t.watched(t.subclasses.unwrapped, part)
+        if id(part) not in t.known or not kinds.container_base(part):
+            return part
+        opened = t.open(part)
+        return opened if id(part) in t.dirty else part
+
+    return t.unwatched(trees.flatten, value, is_leaf, now)
+
+
+@dataclass
+class Subgraph:
+    """A function of the program's, recorded as a subgraph that is not closed yet.
+
+    `changed` has, for each piece of memory from around it that it writes to, the contents before and after.
+    """
+
+    graph: Graph
+    tree: Tree = trees.LEAF
+    leaves: list[Any] = field(default_factory=list)
+    values: list[Value | None] = field(default_factory=list)  # None for a constant
+    changed: dict[Storage, tuple[Value, Value]] = field(default_factory=dict)
+
+    @property
+    def tracked(self) -> bool:
+        """Whether autograd would have to follow it."""
+        tensors = [x for x in self.leaves if isinstance(x, torch.Tensor)]
+        return any(cell.tracked for cell in self.changed) or any(x.requires_grad for x in tensors)
+
+    def end(self, t: TorchTracer, result: Any) -> None:
+        self.leaves, self.tree = taken_apart(t, result)
+        self.values = t.unwatched(lambda: [_value_of(t, leaf) for leaf in self.leaves])
+
+
+@contextlib.contextmanager
+def _borrowing(t: TorchTracer, found: Subgraph) -> Iterator[None]:
+    outer, t.recorder.borrowed = t.recorder.borrowed, {}
+    try:
+        yield
+    finally:
+        for cell, (graph, old) in t.recorder.borrowed.items():
+            found.changed[cell] = old, cell.value
+            cell.graph, cell.value, cell.epoch = graph, old, cell.epoch + 1
+        t.recorder.borrowed = outer
+        torch.clear_autocast_cache()  # what it holds exists only in the subgraph
+
+
+def region(t: TorchTracer, name: str, work: Callable[[Graph], Any], effects: bool = False) -> Subgraph:
+    """Call it unwatched. `work` runs watched. Unless `effects`, it may not change Python's objects."""
+    found, count = Subgraph(Graph(name)), len(t.effects)
+    with t.inside(found.graph), _borrowing(t, found):
+        found.end(t, t.watched(work, found.graph))
+    if not effects and any(t.is_visible(function) for function, *_ in t.effects[count:]):
+        raise Unsupported("changing Python's objects, or printing, in a branch or a loop")
+    return found
+
+
+def _value_of(t: TorchTracer, leaf: Any) -> Value | None:
+    if isinstance(leaf, torch.Tensor):
+        return t.value(leaf)
+    return t.numbers.value(leaf) if node_of(leaf) else None
+
+
+def _leaf_of(t: TorchTracer, value: Value, like: Any) -> Any:
+    return t.proxy(value) if isinstance(like, torch.Tensor) else t.numbers.of_value(value)
+
+
+def _truth(t: TorchTracer, pred: Any) -> Value:
+    if not isinstance(pred, torch.Tensor):
+        return scalar(t.truth(pred), DType.bool)
+    return t.value(t.operate(lambda x: (x if x.dtype is torch.bool else x != 0).reshape(()), pred))
+
+
+def _unwatched(handler: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda t, _, /, *args, **kwargs: t.unwatched(handler, t, *args, **kwargs)
+
+
+@rule(cond, torch.cond)
+@_unwatched
+def _cond(t: TorchTracer, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+    given = as_sequence(t.open(operands) if kinds.container_base(operands) else operands, "operands")
+    if isinstance(pred, torch.Tensor):
+        predicate = _truth(t, pred)
+        arms = [
+            region(t, name, lambda _, function=function: t.call(function, *given))  # type: ignore[misc]
+            for name, function in (("then", true_fn), ("otherwise", false_fn))
+        ]
+        if not (torch.is_grad_enabled() and any(arm.tracked for arm in arms)):
+            t.locate()
+            return _join(t, predicate, *arms)
+    return t.watched(lambda: t.call(true_fn if t.truth(pred) else false_fn, *given))
+
+
+def _join(t: TorchTracer, predicate: Value, yes: Subgraph, no: Subgraph) -> Any:
+    if yes.tree != no.tree:
+        raise Unsupported(f"a cond whose branches give different structures, {yes.tree} and {no.tree},")
+    arms, varying, chosen = (yes, no), [], {}
+    for at, pair in enumerate(zip(yes.leaves, no.leaves)):
+        if yes.values[at] is None and no.values[at] is None and (pair[0] is pair[1] or kinds.same(*pair)):
+            continue
+        varying.append(at)
+        for arm, leaf in zip(arms, pair):
+            if isinstance(leaf, torch.Tensor) != isinstance(pair[0], torch.Tensor) or not (
+                arm.values[at] or type(leaf) in _NUMBERS
+            ):
+                raise Unsupported(f"a cond whose branches give different values, one a {t.class_of(leaf).__name__},")
+            with building(arm.graph):
+                arm.graph.outputs.append(Output(arm.values[at] or scalar(leaf, _NUMBERS[type(leaf)])))
+        one, two = (arm.graph.outputs[-1].value for arm in arms)
+        if (one.dtype, one.rank) != (two.dtype, two.rank):
+            raise Unsupported(f"a cond whose branches give {one.type} and {two.type}")
+        for both in zip(one.shape, two.shape):
+            if both not in chosen:
+                chosen[both] = _either(t, predicate, both, arms)
+        for arm, value in zip(arms, (one, two)):
+            with building(arm.graph):
+                shape = tuple(chosen[both] for both in zip(one.shape, two.shape))
+                arm.graph.outputs[-1] = Output(retyped(value, shape))
+    cells = list(yes.changed | no.changed)
+    for arm in arms:
+        arm.graph.outputs += [Output(arm.changed[cell][1] if cell in arm.changed else cell.value) for cell in cells]
+    operands = _close(yes.graph, no.graph)
+    results = add_node(control.cond, [predicate, *operands], {"then": yes.graph, "otherwise": no.graph}).outputs
+    for cell, value in zip(cells, results[len(varying) :]):
+        t.recorder.overwrite(cell, value)
+    leaves = list(yes.leaves)
+    for at, value in zip(varying, results):
+        leaves[at] = _leaf_of(t, value, leaves[at])
+    return yes.tree.unflatten(leaves)
+
+
+def _either(t: TorchTracer, predicate: Value, pair: sizes.Shape, arms: Sequence[Subgraph]) -> sizes.Size:
+    inner = {symbol for arm in arms for symbol in edit.bound_symbols(arm.graph.nodes)}
+    if not inner.isdisjoint(sizes.symbols(pair)):
+        raise Unsupported("a branch that gives a tensor whose size depends on data")
+    if pair[0] == pair[1]:
+        return pair[0]
+    return t.size_of(pw.where(predicate, *(scalar(size, DType.i64) for size in pair)), low=0)
+
+
+def _close(*graphs: Graph, first: Sequence[Value] = ()) -> list[Value]:
+    """Give them the same further inputs. Gives the operands for those."""
+    used = [value for graph in graphs for value in edit.captured(edit.prune(graph))]
+    operands = list(dict.fromkeys([*first, *used]))
+    for graph in graphs:
+        edit.close(graph, operands)
+    return operands
+
+
+def _add_loop(t: TorchTracer, start: Sequence[Value], test: Graph, body: Subgraph) -> Sequence[Value]:
+    """The generator's state is carried along with the rest."""
+    if any(cell.base != GENERATOR_STATE or cell.outside is None for cell in body.changed):
+        raise Unsupported("changing, in a loop, a tensor from outside it")
+    body.graph.outputs += [Output(new) for _, new in body.changed.values()]
+    operands = _close(test, body.graph, first=[old for old, _ in body.changed.values()])
+    t.locate()
+    results = add_node(control.while_loop, [*start, *operands], {"test": test, "body": body.graph}).outputs
+    for cell, value in zip(body.changed, results[len(start) :]):
+        t.recorder.overwrite(cell, value)
+    return results[: len(start)]
+
+
+def _on_copies(t: TorchTracer, function: Any, tree: Tree, leaves: list[Any], *args: Any) -> Any:
+    """In eager, `leaves` share memory with tensors from outside the loop."""
+    result = t.call(function, *t.unwatched(tree.unflatten, leaves), *args)
+    if any(isinstance(x, torch.Tensor) and x.held.cell.epoch for x in leaves):  # type: ignore[attr-defined]
+        raise Unsupported("changing in place what a loop carries")
+    return result
+
+
+def _as_one_predicate(t: TorchTracer, test: Callable[[], Any], answers: tuple[bool, ...]) -> Value:
+    """Python makes a bool of `i < n` at once, so `test` runs for each answer. `answers` are those settled so far."""
+    asked: list[Value] = []
+
+    def suppose(condition: Value) -> bool:
+        asked.append(condition)
+        if len(asked) > _MAX_COMPARISONS:
+            raise Unsupported("a loop's test with so many branches")
+        return answers[len(asked) - 1] if len(asked) <= len(answers) else True
+
+    nodes = t.scope_graph.nodes
+    mark, outer, t.numbers.supposing = len(nodes), t.numbers.supposing, suppose
+    try:
+        result = _truth(t, test())
+    finally:
+        t.numbers.supposing = outer
+    if asked and any(node.ordered for node in nodes[mark:]):
+        raise Unsupported("a loop's test that both branches in Python and may raise")
+    for at in reversed(range(len(answers), len(asked))):
+        other = _as_one_predicate(t, test, (*answers, *[True] * (at - len(answers)), False))
+        result = pw.where(asked[at], result, other)
+    return result
+
+
+@rule(while_loop, torch.while_loop)
+@_unwatched
+def _while_loop(t: TorchTracer, cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any:
+    carried = as_sequence(t.open(carried_inputs) if kinds.container_base(carried_inputs) else carried_inputs, "carried")
+    leaves, tree = taken_apart(t, carried)
+    if not all(isinstance(x, torch.Tensor) or t.class_of(x) in _NUMBERS for x in leaves):
+        raise Unsupported("a loop that carries something other than tensors, ints and floats")
+    start = [_value_of(t, leaf) or scalar(leaf, _NUMBERS[type(leaf)]) for leaf in leaves]
+
+    def given(graph: Graph) -> list[Any]:
+        return [_leaf_of(t, graph.add_input(f"carried{at}", start[at].type), x) for at, x in enumerate(leaves)]
+
+    def holds(graph: Graph) -> None:
+        inputs = t.unwatched(given, graph)
+        test = functools.partial(t.watched, _on_copies, t, cond_fn, tree, inputs)
+        graph.outputs.append(Output(t.unwatched(_as_one_predicate, t, test, ())))
+
+    body = region(t, "body", lambda graph: as_tuple(_on_copies(t, body_fn, tree, t.unwatched(given, graph))))
+    if torch.is_grad_enabled() and (body.tracked or any(getattr(t.lifted(x), "requires_grad", 0) for x in leaves)):
+        while t.watched(lambda now: t.truth(t.call(cond_fn, *now)), carried):
+            carried = as_tuple(t.watched(t.call, body_fn, *carried))
+        return carried
+    test = region(t, "test", holds)
+    if body.tree != tree or test.changed:
+        raise Unsupported(f"a loop whose test changes a tensor, or whose body turns {tree} into {body.tree},")
+    for old, new, leaf in zip(start, body.values, body.leaves):
+        with building(body.graph):
+            new = new or scalar(leaf, _NUMBERS.get(type(leaf), DType.bool))
+        for both in zip(old.shape, new.shape):
+            if both[0] != both[1] and t.symbols.value(both[0]) == t.symbols.value(both[1]):
+                t.symbols.unify(*both)
+        if old.type != new.type:
+            raise Unsupported(f"a loop whose body turns {old.type} into {new.type}")
+        body.graph.outputs.append(Output(new))
+    results = _add_loop(t, start, test.graph, body)
+    return tree.unflatten([_leaf_of(t, value, leaf) for value, leaf in zip(results, leaves)])
+
+
+@rule(map)
+@_unwatched
+def _map(t: TorchTracer, f: Any, xs: Any, *args: Any) -> Any:
+    leaves, tree = taken_apart(t, (xs,))
+    if not leaves or not all(isinstance(x, torch.Tensor) and t.lifted(x).dim() for x in leaves):
+        raise TypeError("map needs tensors that have a first axis")
+    tables, counter = [t.value(x) for x in leaves], TensorType(DType.i64, ())
+    length = tables[0].shape[0]
+    for table in tables:
+        t.symbols.decide("==", table.shape[0] - length, True)
+    t.symbols.decide(">=", length - 1, True)
+
+    def one_row(graph: Graph) -> Any:
+        position = t.unwatched(graph.add_input, "position", counter)
+        rows = t.unwatched(lambda: [t.proxy(ops.gather(table, position)) for table in tables])
+        return _on_copies(t, f, tree, rows, *args)
+
+    body = region(t, "body", one_row)
+    if torch.is_grad_enabled() and (body.tracked or any(t.lifted(x).requires_grad for x in leaves)):
+        return mapped(f, xs, args, lambda *call: t.watched(t.call, *call))
+    if not all(isinstance(leaf, torch.Tensor) for leaf in body.leaves):
+        raise TypeError("the function given to map must give only tensors")
+    rows: Any = body.values
+    if not {*edit.bound_symbols(body.graph.nodes)}.isdisjoint(sizes.symbols(tuple(row.shape for row in rows))):
+        raise Unsupported("a map whose results have sizes that depend on data")
+    start = [scalar(0, DType.i64), *(full((length, *row.shape), 0, row.dtype) for row in rows)]
+    with building(body.graph) as graph:
+        position = graph.inputs[0].value
+        stacks = [graph.add_input(f"stack{at}", stack.type) for at, stack in enumerate(start[1:])]
+        filled = [ops.scatter(stack, row, position, combine=None) for stack, row in zip(stacks, rows)]
+        graph.outputs += [Output(value) for value in (position + 1, *filled)]
+    with building(Graph("test")) as test:
+        position, *_ = [test.add_input(port.value.name, port.value.type) for port in body.graph.inputs]
+        test.outputs.append(Output(position < scalar(length, DType.i64)))
+    return body.tree.unflatten([t.proxy(value) for value in _add_loop(t, start, test, body)[1:]])

@@ -1,0 +1,352 @@
+"""Rules for torch's C callables.
+
+An operator needs no rule of its own, because the recorder sees what it dispatches. Rules are for what it does not see.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from drypoint.capture.autograd.rnn import recurrent_layers
+from drypoint.capture.custom import rules
+from drypoint.capture.rules import packed_weights
+from drypoint.capture.rules.symbolic_shapes import STAND_INS
+from drypoint.capture.symbolic.numbers import node_of
+from drypoint.capture.tensors import switches
+from drypoint.capture.tensors.dispatch import WHOLE
+from drypoint.capture.tensors.memory import TracedTensor
+from drypoint.capture.tracer import TorchTracer
+from drypoint.host import internals
+from drypoint.host.calls import flatten, tensors_in
+from drypoint.host.internals import TensorBase
+from drypoint.lowering import COMPOSITES
+from drypoint.lowering.composites import require
+from drypoint.lowering.rnn import CELLS
+from drypoint.pytrace import kinds, protocols
+from drypoint.pytrace.rules import builtins, containers
+from drypoint.pytrace.sources import MISSING
+from drypoint.pytrace.tracer import DISABLING, FAMILIES, NAMED, PURE_CODE, Rule, rule
+
+# Callables that reach a tensor's memory, its identity or autograd without dispatching an operator.
+_UNSEEN = frozenset(
+    """numpy data_ptr const_data_ptr untyped_storage apply_ map_ map2_ set_ set_data as_subclass is_set_to is_pinned
+    from_numpy frombuffer from_file _from_blob _make_wrapper_subclass _dtensor__new__ _fix_weakref _view_func
+    _view_func_unsafe _rev_view_func_unsafe _use_count _is_view _is_zerotensor is_conj is_neg""".split()
+)
+# Callables that read, without dispatching, the values that they find in lists.
+_FROM_LISTS = frozenset("tensor as_tensor asarray new new_tensor __new__".split())
+# Callables that read their vectors of integers without dispatching.
+_READ_INTEGERS = frozenset(["tensor_split"])
+# Callables that do not check their levels while a dispatch mode is on.
+_QUANTILES = frozenset(["quantile", "nanquantile"])
+_PACKING = frozenset(["_pack_padded_sequence", "_pad_packed_sequence"])
+_ABSOLUTE = frozenset("storage_offset as_strided as_strided_ as_strided_copy as_strided_scatter".split())
+# For a class of arrays, the rule that makes a tensor of one.
+ARRAY_MAKERS: dict[type, Rule] = {}
+_LISTED = 1024  # elements up to which `tolist` gives run-time numbers
+
+
+def operator_rule(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _named_operator(t, getattr(function, "__name__", ""), function, args, kwargs)
+
+
+def _named_operator(t: TorchTracer, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if name in _FROM_LISTS or name == "from_numpy" or isinstance(function, type):
+        for data in (*args, *kwargs.values()):
+            if type(data) in ARRAY_MAKERS:
+                return ARRAY_MAKERS[type(data)](t, function, data, args, kwargs)
+    if name in WHOLE:
+        t.unwatched(switches.consult, t, name)  # its C++ may choose other operators before any is dispatched
+        function = functools.partial(_whole, function)
+    if name in _UNSEEN:
+        t.refuse(f"Tensor.{name}")
+    elif name.startswith(("_foreach_", "_fused_")) and name in COMPOSITES:  # their C++ takes only plain numbers
+        if (result := t.operate(COMPOSITES[name], *args, **kwargs)) is not NotImplemented:
+            if not name.startswith("_foreach_") or type(function) is not type(torch.add):
+                return result
+            return args[0] if result is None else tuple(result)  # as torch's Python bindings give them
+    elif name in STAND_INS:
+        function = functools.partial(_for_any_sizes, STAND_INS[name], function)
+    elif name in _PACKING or name in CELLS:
+        function = functools.partial(_on_sequences, t, name, function)
+    elif name in _FROM_LISTS or isinstance(function, type):
+        function = functools.partial(_from_lists, t, function)
+    elif name in _READ_INTEGERS:
+        function = functools.partial(_with_integers, t, function)
+    elif name in _QUANTILES:
+        function = functools.partial(_with_levels_checked, function)
+    elif name in _ABSOLUTE:
+        function = functools.partial(_from_the_start, t, name, function)
+    return t.operate(function, *args, **kwargs)
+
+
+def _whole(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in([*args, *kwargs.values()]))
+    if tracked or torch.is_autocast_enabled("cpu"):
+        return function(*args, **kwargs)
+    with internals.below_autograd():
+        return function(*args, **kwargs)
+
+
+def _with_levels_checked(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(q := args[1] if args[1:] else kwargs.get("q"), torch.Tensor):
+        require(((q >= 0) & (q <= 1)).all(), "a quantile is not between 0 and 1")
+    return function(*args, **kwargs)
+
+
+def _for_any_sizes(stand_in: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    operands = flatten([*args, *kwargs.values()])
+    symbolic = any(node_of(size) for x in operands for size in (x.shape if isinstance(x, torch.Tensor) else [x]))
+    if symbolic and "out" not in kwargs and not torch.is_autocast_enabled("cpu"):
+        if (result := stand_in(*args, **kwargs)) is not NotImplemented:
+            return result
+    return function(*args, **kwargs)
+
+
+def _on_sequences(t: TorchTracer, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """torch's own C++ reads the lengths of packed sequences without dispatching, so it must not get them."""
+    ours = COMPOSITES[name] if name in _PACKING else functools.partial(recurrent_layers, t, name)
+    if not kwargs and (result := ours(*args)) is not NotImplemented:
+        return result
+    if name in _PACKING or not all(x.is_floating_point() for x in tensors_in([*args, *kwargs.values()])):
+        t.refuse("this use of a packed sequence")
+    return function(*args, **kwargs)
+
+
+def _is_recorded(value: Any) -> bool:
+    return type(value) is TracedTensor or node_of(value) is not None
+
+
+def _mapped(change: Callable[[Any], Any], item: Any) -> Any:
+    return [_mapped(change, part) for part in item] if isinstance(item, list | tuple) else change(item)
+
+
+def _placeholder(part: Any) -> Any:
+    if type(part) is TracedTensor:
+        return torch.zeros([int(size) for size in part.shape], dtype=part.dtype)
+    return part if (node := node_of(part)) is None else node.kind(0)
+
+
+def _from_lists(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A tensor of the values in nested lists. The real function, given placeholders, tells its dtype and shape."""
+    given = [kwargs.get("data"), *args]
+    data = next((x for x in given if isinstance(x, list | tuple) and type(x) is not torch.Size), None)
+    if data is None and getattr(function, "__name__", "") in ("tensor", "as_tensor", "asarray", "new_tensor"):
+        data = next((x for x in given if node_of(x) or type(x) is torch.Size), None)
+    if data is None or not any(map(_is_recorded, flatten(data))):
+        result = function(*args, **kwargs)
+        if type(result) is TracedTensor and type(internals.base_of(result)) is not TracedTensor:
+            return result.detach().requires_grad_(result.requires_grad)
+        return result
+
+    def blank(x: Any) -> Any:
+        return (
+            _mapped(_placeholder, x) if x is data else torch.zeros(0, dtype=x.dtype) if type(x) is TracedTensor else x
+        )
+
+    like = t.really(lambda: function(*map(blank, args), **{name: blank(x) for name, x in kwargs.items()}))
+    parts = [
+        x.detach().reshape(()).to(like.dtype) if type(x) is TracedTensor else torch.full((), x, dtype=like.dtype)
+        for x in flatten(data)
+    ]
+    return torch.stack(parts).view(like.shape).detach().requires_grad_(like.requires_grad)
+
+
+def _with_integers(t: TorchTracer, function: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def known(x: Any) -> Any:
+        if type(x) is not TracedTensor or x.is_floating_point() or x.dim() > 1:
+            return x
+        return t.really(TensorBase.tolist, t.fix_value(x.held.read()))
+
+    return function(first, *map(known, args), **{key: known(value) for key, value in kwargs.items()})
+
+
+def _from_the_start(t: TorchTracer, name: str, function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An offset of a twin counts from the tensor's first element, not from the start of its storage."""
+    explicit = name == "storage_offset" or "storage_offset" in kwargs or len(args) > 2 + ("scatter" in name)
+    outside = x.held.cell.outside
+    start = t.query(TensorBase.storage_offset, outside) if outside is not None and explicit else 0
+    if start and name != "storage_offset":
+        t.refuse(f"{name} with an offset, on a view from outside the call,")
+    return function(x, *args, **kwargs) + start if start else function(x, *args, **kwargs)
+
+
+@rule(TensorBase.__getitem__, TensorBase.__setitem__)
+def _subscript(t: TorchTracer, function: Any, x: Any, index: Any, *value: Any) -> Any:
+    """torch would ask for the value of an integer tensor, and read the items of a list, without dispatching."""
+
+    def one(part: Any) -> Any:
+        if type(part) is slice:
+            return slice(*map(one, (part.start, part.stop, part.step)))
+        if type(part) is TracedTensor and part.dim() == 0 and part.dtype in (torch.int64, torch.int32):
+            return t.number_in(part)
+        if isinstance(part, list | tuple) and any(map(_is_recorded, flatten(part))):
+            return _from_lists(t, torch.tensor, part)
+        return part
+
+    def run(x: Any, index: Any, *value: Any) -> Any:
+        if type(index) is list and any(isinstance(part, TracedTensor | list | tuple | slice | None) for part in index):
+            index = tuple(index) if len(index) < 32 else index  # as torch takes it
+        numbers = [torch.full((), number, dtype=x.dtype) if node_of(number) else number for number in value]
+        parts = [one(part) for part in (index if isinstance(index, tuple) else [index])]
+        if not any(type(part) is torch.SymInt for part in parts):
+            return function(x, tuple(parts) if isinstance(index, tuple) else parts[0], *numbers)
+        x, rest = _selected(x, parts)
+        return function(x, rest, *numbers) if rest or numbers else x
+
+    def from_array(part: Any) -> Any:  # so that its contents may change from call to call
+        listed = type(part) in ARRAY_MAKERS and id(part) in t.known and t.field(part, "ndim")
+        return t.call(torch.from_numpy, part) if listed and t.field(part, "dtype") == "int64" else part
+
+    return t.operate(run, x, tuple(map(from_array, index)) if type(index) is tuple else from_array(index), *value)
+
+
+def _selected(x: TracedTensor, parts: list[Any]) -> tuple[Any, tuple[Any, ...]]:
+    """`x` at those indices that are run-time integers, and the other indices."""
+
+    def axes(part: Any) -> int:
+        if isinstance(part, list | tuple):
+            part = torch.tensor(part)
+        if isinstance(part, torch.Tensor) and part.dtype in (torch.bool, torch.uint8):
+            return part.dim()
+        return int(not (part is None or part is ... or type(part) is bool))
+
+    axis, spare, rest = 0, x.dim() - sum(map(axes, parts)), []
+    for part in parts:
+        if type(part) is torch.SymInt:
+            x = x.select(axis, part)  # type: ignore[assignment]
+        else:
+            axis += spare if part is ... else axes(part)
+            rest.append(part)
+    return x, tuple(rest)
+
+
+@rule(TensorBase.__bool__, TensorBase.is_nonzero, torch.is_nonzero)
+def _truth(t: TorchTracer, _: Any, x: Any) -> bool:
+    return t.operate(lambda x: t.number_in(x if x.dtype is torch.bool else x != 0), x)
+
+
+rule(TensorBase.item)(lambda t, _, x: t.operate(t.number_in, x))
+rule(TensorBase.__float__)(lambda t, _, x: t.call(float, t.operate(t.number_in, x)))
+rule(TensorBase.__int__)(lambda t, _, x: t.call(int, t.operate(t.number_in, x)))
+
+
+@rule(TensorBase.__index__)
+def _index(t: TorchTracer, _: Any, x: Any) -> Any:
+    if t.class_of(number := t.operate(t.number_in, x)) is float:
+        raise TypeError("only an integer tensor can be an index")
+    return t.call(int, number)
+
+
+@rule(TensorBase.tolist)
+def _to_list(t: TorchTracer, function: Any, x: Any) -> Any:
+    def listed(x: Any) -> Any:
+        value = x.held.read()
+        if math.prod(map(int, x.shape)) > _LISTED or x.dtype is torch.bool or t.evaluator.is_constant(value):
+            return t.really(function, t.fix_value(value))
+        return [listed(row) for row in x.unbind()] if x.dim() else t.number_in(x)
+
+    return t.operate(lambda x: listed(x.detach()), x)
+
+
+@rule(TensorBase.is_inference, torch.is_inference)
+def _is_inference(t: TorchTracer, _: Any, x: Any) -> bool:
+    cell = t.lifted(x).held.cell
+    return cell.inference if cell.outside is None else t.query(TensorBase.is_inference, cell.outside)
+
+
+@rule(internals.make_subclass)
+def _make_subclass(t: TorchTracer, _: Any, cls: type, data: Any, require_grad: bool = False) -> Any:
+    if cls is not torch.nn.Parameter and cls is not torch.Tensor:
+        t.refuse(f"making a {cls.__name__}")
+    made = t.operate(lambda data: data.data.requires_grad_(require_grad), data)
+    made.held.cls = cls
+    return made
+
+
+@rule(internals.OpOverload.__call__, internals.OpOverloadPacket.__call__)
+def _registered_operator(t: TorchTracer, _: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    namespace, name, *_ = t.unwatched(str, op).split(".")
+    if (namespace, name) == ("quantized", "linear_dynamic") and len(args) > 1:
+        if (result := packed_weights.linear_dynamic(t, *args, **kwargs)) is not MISSING:
+            return result
+    if namespace != "aten":
+        return rules.call_operator(t, op, args, kwargs)
+    return _named_operator(t, name, op, args, kwargs)
+
+
+@rule(internals.call_module)
+def _call_module(t: TorchTracer, function: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return t.call_module(module, t.twin(function), args, kwargs)
+
+
+@rule(torch.nn.Module.__getattr__)
+def _registered(t: TorchTracer, function: Any, module: Any, name: str) -> Any:
+    """A short cut for the most frequent call of all."""
+    names = t.namespace(module)
+    for registry in internals.REGISTRIES:
+        if type(table := t.item(names, registry)) is not dict:
+            break
+        if (found := t.item(table, name)) is not MISSING:
+            return found
+    return t.twin(function)(module, name)
+
+
+@rule(internals.check)
+def _check(t: TorchTracer, _: Any, condition: Any, message: Any = None) -> None:
+    if not t.truth(condition):
+        t.failed(RuntimeError("a condition given to torch._check is false"), [])
+
+
+@rule(torch.Size.numel)
+def _elements(t: TorchTracer, _: Any, shape: Any) -> Any:
+    return t.call(math.prod, shape)
+
+
+_OPERATORS = {
+    id(getattr(space, name)) for space in internals.OPERATOR_NAMESPACES for name in dir(space) if name[:2] != "__"
+}
+
+
+def _harmless(t: TorchTracer, function: Any, /, *args: Any) -> Any:
+    return t.really(function, *args)
+
+
+def _torch_callable(function: Any) -> Rule | None:
+    owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
+    if id(function) in _OPERATORS or owner is TensorBase or type(function) is type(torch.FloatTensor):
+        return operator_rule
+    module, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "")
+    if (module == "torch" or module.startswith("torch._C")) and name.startswith(internals.QUERY_PREFIXES):
+        return builtins.asks
+    return None
+
+
+def _unwrapped(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return t.call(t.get_attribute(function, "__wrapped__"), *args, **kwargs)
+
+
+def _tensor_type_check(t: TorchTracer, function: Any, cls: Any, value: Any) -> bool:
+    return issubclass(type(value), TensorBase) and t.operate(functools.partial(function, cls), value)
+
+
+FAMILIES.append(_torch_callable)
+DISABLING.add(internals.DISABLED)
+NAMED.update(dict.fromkeys(internals.ANNOTATIONS, lambda t, _, owner, *args, **kwargs: None))
+NAMED[internals.HIDDEN_FROM_DYNAMO] = _unwrapped
+PURE_CODE.add(id(torch.Tensor.__hash__.__code__))
+kinds.SCALARS.update((torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo))
+kinds.PINNED.update((internals.OpOverload, internals.OpOverloadPacket))
+protocols.TRANSPARENT.update((TensorBase, torch.Generator))
+containers.declare_tuple(torch.Size)
+rule(*internals.HARMLESS)(_harmless)
+rule(type(torch.FloatTensor).__instancecheck__)(_tensor_type_check)
+rule(torch.Tensor, internals.group_tensors, internals.infer_size)(operator_rule)
+rule(torch.sym_int)(lambda t, _, x: t.call(int, x))
+rule(torch.sym_float)(lambda t, _, x: t.call(float, x))
+rule(torch.sym_max, torch.sym_min)(lambda t, function, *pair: t.call(max if function is torch.sym_max else min, *pair))
+rule(torch.sym_not)(lambda t, _, x: t.call(operator.not_, x))

@@ -1,0 +1,133 @@
+"""Functions whose C++ would fix symbolic sizes. Where there are any, these run in their place, above autograd.
+
+Each takes the arguments of torch's function of that name, and may give `NotImplemented`.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from drypoint.capture.symbolic.numbers import node_of
+from drypoint.ir.sizes import EXACT_DENOMINATOR
+from drypoint.lowering.composites import require
+
+_POOL_OPTIONS = {
+    "avg": ("padding", "ceil_mode", "count_include_pad", "divisor_override"),
+    "max": ("padding", "dilation", "ceil_mode"),
+}
+
+
+def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
+    if dim is None:
+        return input.reshape(-1).gather(0, indices.reshape(-1))
+    if input.dim() != indices.dim() or indices.dtype is not torch.int64 or not -input.dim() <= dim < input.dim():
+        return NotImplemented
+    # Along the other axes the two are broadcast.
+    shape = list(torch.broadcast_tensors(*(x.sum(dim, keepdim=True) for x in (input.detach(), indices)))[0].shape)
+    shape[dim] = -1
+    return input.expand(shape).gather(dim, indices.expand(shape) % input.shape[dim])
+
+
+def _kron(input: Tensor, other: Tensor) -> Tensor:
+    rank = max(input.dim(), other.dim())
+    outer, inner = ([1] * (rank - x.dim()) + list(x.shape) for x in (input, other))
+    input = input.reshape([part for size in outer for part in (size, 1)])
+    other = other.reshape([part for size in inner for part in (1, size)])
+    return (input * other).contiguous().view([a * b for a, b in zip(outer, inner)])
+
+
+def _projections(x: Tensor, hidden: Tensor, *weights: Any) -> tuple[Tensor, Tensor]:
+    if x.shape[0] != hidden.shape[0]:
+        raise RuntimeError("the input and the hidden state have different batch sizes")
+    return functional.linear(x, *weights[0::2]), functional.linear(hidden, *weights[1::2])
+
+
+def _lstm_cell(x: Tensor, states: Sequence[Tensor], *weights: Any) -> tuple[Tensor, Tensor]:
+    if states[0].shape != states[1].shape:
+        raise RuntimeError("the two states have different shapes")
+    admit, keep, news, emit = torch.add(*_projections(x, states[0], *weights)).chunk(4, 1)
+    memory = keep.sigmoid() * states[1] + admit.sigmoid() * news.tanh()
+    return emit.sigmoid() * memory.tanh(), memory
+
+
+def _gru_cell(x: Tensor, hidden: Tensor, *weights: Any) -> Tensor:
+    given, recalled = (part.chunk(3, 1) for part in _projections(x, hidden, *weights))
+    news = (given[2] + (given[0] + recalled[0]).sigmoid() * recalled[2]).tanh()
+    return (hidden - news) * (given[1] + recalled[1]).sigmoid() + news
+
+
+def _plain_cell(activation: Callable[[Tensor], Tensor], x: Tensor, hidden: Tensor, *weights: Any) -> Tensor:
+    return activation(torch.add(*_projections(x, hidden, *weights)))
+
+
+def _one_hot(input: Tensor, num_classes: int = -1) -> Any:
+    if type(num_classes) is not torch.SymInt or num_classes < 1 or input.dtype is not torch.int64:
+        return NotImplemented
+    require(((input >= 0) & (input < num_classes)).all(), "a class is out of range")
+    return (input.unsqueeze(-1) == torch.arange(num_classes, device=input.device)).long().contiguous()
+
+
+def _upsample(name: str, x: Tensor, shape: Any = None, *options: Any) -> Any:
+    """The form that `interpolate` calls, which ends with a list of scales or None."""
+    if len(options) != 2 - ("nearest" in name) or not isinstance(scales := options[-1], list | tuple | None):
+        return NotImplemented
+    if (shape is None) == (scales is None) or len(shape or scales or ()) != x.dim() - 2:
+        return NotImplemented
+    if scales is not None:
+        scales = [float(scale) for scale in scales]
+        shape = [_scaled(size, scale) for size, scale in zip(x.shape[2:], scales)]
+    return getattr(torch.ops.aten, name).default(x, shape, *options[:-1], *(scales or ()))
+
+
+def _scaled(size: int, scale: float) -> int:
+    numerator, denominator = scale.as_integer_ratio()
+    if denominator <= EXACT_DENOMINATOR:
+        return size * numerator // denominator
+    return torch.sym_int(size * scale) if (node := node_of(size)) and node.numbers.early else int(int(size) * scale)
+
+
+def _pool(kind: str, rank: int, input: Tensor, kernel_size: Any, stride: Any = None, *rest: Any, **more: Any) -> Any:
+    """A window as large as the input along some axes, and of one element along the others, is an adaptive one."""
+    window, steps = (
+        list(x) if isinstance(x, list | tuple) else [x] * rank for x in (kernel_size, () if stride is None else stride)
+    )
+    options = dict(zip(_POOL_OPTIONS[kind], rest)) | more
+    plain = _all_are(options.get("padding", 0), 0) and _all_are(options.get("dilation", 1), 1)
+    plain = plain and options.get("divisor_override") is None and options.keys() <= {*_POOL_OPTIONS[kind]}
+    if not plain or len(window) != rank or input.dim() - rank not in (1, 2) or torch.SymInt not in map(type, window):
+        return NotImplemented
+    shape, steps = [], steps or window
+    for size, length, step in zip(input.shape[-rank:], window, steps * rank):
+        if length == size and size > 0 and step > 0:
+            shape.append(1)
+        elif type(length) is int and length == step == 1:
+            shape.append(size)
+        else:
+            return NotImplemented
+    return getattr(functional, f"adaptive_{kind}_pool{rank}d")(input, shape)
+
+
+def _all_are(numbers: Any, wanted: int) -> bool:
+    return all(number == wanted for number in (numbers if isinstance(numbers, list | tuple) else [numbers]))
+
+
+_UPSAMPLES = (
+    *(f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),
+    *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
+    *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
+)
+STAND_INS: dict[str, Callable[..., Any]] = {
+    "take_along_dim": _take_along_dim,
+    "kron": _kron,
+    "one_hot": _one_hot,
+    **{f"{kind}_pool{n}d": functools.partial(_pool, kind, n) for kind in ("avg", "max") for n in (1, 2, 3)},
+    **{name: functools.partial(_upsample, name) for name in _UPSAMPLES},
+    "lstm_cell": _lstm_cell,
+    "gru_cell": _gru_cell,
+    "rnn_tanh_cell": functools.partial(_plain_cell, torch.tanh),
+    "rnn_relu_cell": functools.partial(_plain_cell, torch.relu),
+}

@@ -1,0 +1,1 @@
+"""Sizes and Python numbers that stay symbolic in a recording, so that it serves other values of them."""

@@ -1,0 +1,273 @@
+"""The symbols of one recording: where each gets its value, and what the program has assumed of them.
+
+An early symbol is worked out from the call's arguments before the graph runs, and assumptions on it are guards. A late
+one is bound inside the graph, and they are checks. When two sizes turn out to be one, the recording starts again
+knowing that, so that sizes which are equal are always written alike.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+from drypoint.ir import control, ops, sizes
+from drypoint.ir import pointwise as pw
+from drypoint.ir.dtypes import DType
+from drypoint.ir.graph import building
+from drypoint.ir.sizes import Function, Size, Sym, Symbol
+from drypoint.pytrace.refusals import Unsupported
+from drypoint.pytrace.sources import Source, items
+
+if TYPE_CHECKING:
+    from drypoint.capture.tracer import TorchTracer
+
+LIMIT = 2**31  # on the size of a Python integer that becomes a symbol, so that a product of two cannot overflow
+
+
+@dataclass
+class Knowledge:
+    """What the attempts so far to record one call have found out."""
+
+    names: dict[Hashable, str] = field(default_factory=dict)  # in the order of their first use
+    definitions: dict[str, Size] = field(default_factory=dict)
+    formulas: dict[str, Size] = field(default_factory=dict)  # for the symbols that definitions brought in
+    ranges: dict[str, tuple[int, int | None]] = field(default_factory=dict)
+    # By the id of a tensor from outside that overlaps others: their group, its offset, and the length of them all.
+    shared: dict[int, tuple[int, int, int]] = field(default_factory=dict)
+    static: bool = False
+    notes: set[Hashable] = field(default_factory=set)  # whatever else the next attempt must know from its start
+    # The warnings that operators have given, by text and category, with the place of each that has not come again.
+    warnings: dict[tuple[str, type[Warning]], tuple[str, int, Any] | None] = field(default_factory=dict)
+    unrolled: bool = False  # whether recurrent layers must be, to be differentiated twice
+
+
+class Late(NamedTuple):
+    """An integer of the graph, and the `size` to use for it. If that is not its symbol, a check compares them."""
+
+    symbol: Sym
+    size: Size
+
+
+class Symbols:
+    general_layouts = False  # whether torch is kept from the short cuts that only particular sizes allow
+
+    def __init__(self, tracer: TorchTracer, knowledge: Knowledge) -> None:
+        self.tracer, self.knowledge = tracer, knowledge
+        self.values: dict[str, int] = {}  # in this call
+        self.sources: dict[str, Source] = {}
+        self.late: set[str] = set()
+        self.shaping: set[str] = set()  # those in the sizes of tensors
+        self.learned = False
+        self._facts: dict[tuple[str, Size], bool] = {}
+        self._narrowed: dict[str, sizes.Range] = {}
+        self._expressions: dict[Size, Source] = {}
+        self._made: dict[str, Size] = {}
+
+    def name(self, key: Hashable, stem: str = "s") -> str:
+        return self.knowledge.names.setdefault(key, f"{stem}{len(self.knowledge.names)}")
+
+    def early(self, name: str, value: int, source: Source, low: int, high: int | None = None) -> Size:
+        """The size to use for the integer at `source`."""
+        if name not in self._made:
+            self.sources[name] = source
+            low, high = self.knowledge.ranges.get(name, (low, high))
+            self.tracer.guard("{1} <= {0}" + " <= {2}" * (high is not None), source, low, high)
+            self._made[name] = size = self._new(name, value, low, high)
+            if name in self.knowledge.definitions:
+                self.tracer.guard("{0} == {1}", source, self.expression(size))
+        return self._made[name]
+
+    def bound_later(self, value: int, low: int, high: int | None = None) -> Late:
+        self.late.add(name := self.name(("late", len(self.late)), "u"))
+        low, high = self.knowledge.ranges.get(name, (low, high))
+        self._made[name] = self._new(name, value, low, high)
+        return Late(sizes.symbol(name, low, high, value), self._made[name])
+
+    def _new(self, name: str, value: int, low: int, high: int | None) -> Size:
+        self.values[name] = value
+        if name in self.knowledge.definitions:
+            return sizes.substitute(self.knowledge.definitions[name], self._current)
+        return sizes.symbol(name, low, high, value)
+
+    def _current(self, symbol: Symbol) -> Size:
+        if symbol.name not in self._made:
+            if (formula := self.knowledge.formulas.get(symbol.name)) is None:
+                raise Unsupported("sizes that are met in another order at each attempt to record them")
+            self.early(symbol.name, self.value(formula), self.expression(formula), symbol.low, symbol.high)
+        return self._made[symbol.name]
+
+    def value(self, size: Size) -> int:
+        return size if type(size) is int else sizes.value_at(size, self.values)
+
+    def is_late(self, item: object) -> bool:
+        return bool(self.late) and any(symbol.name in self.late for symbol in sizes.symbols(item))
+
+    def expression(self, size: Size) -> Any:
+        """An early size, as an operand of guards."""
+        if isinstance(size, int):
+            return size
+        if size not in self._expressions:
+            names = list(dict.fromkeys(symbol.name for symbol in sizes.symbols(size)))
+            template = sizes.as_python(size, lambda symbol: f"{{{names.index(symbol.name)}}}")
+            operands = [self.sources[name] for name in names]
+            self._expressions[size] = operands[0] if template == "({0})" else Source(template, *operands)
+        return self._expressions[size]
+
+    def expressions(self, shape: sizes.Shape) -> Any:
+        return shape if all(type(size) is int for size in shape) else items([*map(self.expression, shape)])
+
+    def known(self, relation: str, gap: Size) -> bool | None:
+        """Whether `gap == 0` or `gap >= 0`, if that follows from what has been assumed so far."""
+        if isinstance(gap, int):
+            return gap == 0 if relation == "==" else gap >= 0
+        if (relation, gap) in self._facts:
+            return self._facts[relation, gap]
+        low, high = sizes.bounds(gap, self.range)
+        if high < 0 or sizes.at_most(gap, -1):
+            return False
+        if relation == ">=":
+            return True if low >= 0 or sizes.at_most(0, gap) else None
+        return False if low > 0 or sizes.at_most(1, gap) else True if low == high else None
+
+    def usual(self, relation: str, gap: Size) -> bool:
+        """The answer for most sizes."""
+        if self.general_layouts and relation == "==":
+            return gap == 0
+        if not self.general_layouts and (known := self.known(relation, gap)) is not None:
+            return known
+        return sizes.typical(gap) == 0 if relation == "==" else sizes.typical(gap) >= 0
+
+    def range(self, symbol: Symbol) -> sizes.Range:
+        return self._narrowed.get(symbol.name) or (symbol.low, math.inf if symbol.high is None else symbol.high)
+
+    def settled(self, shape: sizes.Shape) -> sizes.Shape:
+        """`shape` without the symbols that have only one value left."""
+
+        def only(symbol: Symbol) -> Size:
+            low, high = self.range(symbol)
+            return int(low) if low == high else sizes.of(symbol)
+
+        return tuple(sizes.substitute(size, only) for size in shape)
+
+    def decide(self, relation: str, gap: Size, expected: bool = False) -> bool:
+        if (answer := self.known(relation, gap)) is None:
+            answer = self._facts[relation, gap] = self.choose(relation, gap, expected)
+            self._facts[relation, -gap if relation == "==" else -gap - 1] = answer == (relation == "==")
+            self._narrow(relation, gap, answer)
+        if expected and not answer:
+            raise Unsupported("sizes that do not fit an operator")
+        if relation == "==" and answer and any(symbol.name in self.shaping for symbol in sizes.symbols(gap)):
+            self._solve(gap)
+        return answer
+
+    def choose(self, relation: str, gap: Size, expected: bool) -> bool:
+        """Answer an open question as this call does, and see to it that the recording applies only if so."""
+        answer = self.value(gap) == 0 if relation == "==" else self.value(gap) >= 0
+        if self.is_late(gap):
+            with building(self.tracer.scope_graph):
+                holds = (pw.eq if relation == "==" else pw.ge)(ops.full(value=gap, shape=(), dtype=DType.i64), 0)
+                control.check(holds if answer else ~holds, error=expected, message=control.STEERED)
+                self.tracer.checked = True
+        else:
+            assert isinstance(gap, Sym)
+            test = relation if answer else {"==": "!=", ">=": "<"}[relation]
+            constant = dict(gap.terms).get((), 0)
+            if gap.terms[0][1] < 0:  # as one would write it
+                gap, constant, test = -gap, -constant, {">=": "<=", "<": ">"}.get(test, test)
+            self.tracer.guard(f"{{0}} {test} {{1}}", self.expression(gap - constant), -constant)
+        return answer
+
+    def _narrow(self, relation: str, gap: Size, answer: bool) -> None:
+        symbol, scale, shift = sizes.linear(gap if answer or relation == "==" else -gap - 1) or (None, 0, 0)
+        if not isinstance(symbol, Symbol):
+            return
+        low, high = self.range(symbol)
+        if relation == ">=":
+            low, high = (max(low, -(shift // scale)), high) if scale > 0 else (low, min(high, shift // -scale))
+        elif answer:
+            low = high = -shift // scale
+        else:
+            low, high = low + (scale * low + shift == 0), high - (scale * high + shift == 0)
+        self._narrowed[symbol.name] = low, high
+        if low == high and symbol.name in self.shaping:
+            self.define(symbol, int(low))
+
+    def fix(self, size: Size) -> int:
+        if not isinstance(size, int):
+            self.decide("==", size - self.value(size), expected=False)
+        return self.value(size)
+
+    def fix_all(self, item: object) -> None:
+        """Give up on the symbols in `item`. It returns only if there are none."""
+        if found := set(sizes.symbols(item)):
+            self.knowledge.definitions.update({symbol.name: self.values[symbol.name] for symbol in found})
+            self.restart()
+
+    def unify(self, a: Size, b: Size) -> NoReturn:
+        """An op needs two sizes to be the same."""
+        if self.value(a) == self.value(b):
+            self._solve(a - b)
+            self.fix_all(a - b)
+        else:  # eager broadcasts a size that happens to be 1, or raises
+            self.fix_all(tuple(size for size in (a, b) if self.value(size) == 1))
+        raise Unsupported(f"an operator on sizes {self.value(a)} and {self.value(b)}")
+
+    def _solve(self, gap: Size) -> None:
+        """Start again, knowing more about why `gap` is zero, if there is more to know."""
+        if isinstance(gap, int):
+            return
+        if (last := self._last_symbol(gap)) and (rest := sizes.divide(gap, last[1])) is not None:
+            self.define(last[0], sizes.of(last[0]) - rest)
+        for atom in (atom for atoms, _ in gap.terms for atom in atoms if isinstance(atom, Function)):
+            if atom.name in ("min", "max"):
+                step = atom.right - atom.left
+                tie = (self._replaced(gap, atom, atom.left) == 0) == (atom.name == "min")
+                self._bound(step if self.value(step) > 0 or (self.value(step) == 0 and tie) else -step)
+            elif isinstance(atom.right, int) and atom.right > 1:
+                for symbol in sizes.symbols(atom.left):
+                    self._split(symbol, atom.right)
+
+    @staticmethod
+    def _replaced(size: Sym, atom: Function, new: Size) -> Size:
+        return size + (new - sizes.of(atom)) * dict(size.terms).get((atom,), 0)
+
+    def _last_symbol(self, size: Sym) -> tuple[Symbol, int] | None:
+        """The symbol met last, and its coefficient, if it has a term to itself and is in no other."""
+        found, order = list(sizes.symbols(size)), list(self._made)
+        last = max(found, key=lambda symbol: (symbol.name in self.late, order.index(symbol.name)))
+        scale = dict(size.terms).get((last,))
+        return (last, scale) if scale and found.count(last) == 1 else None
+
+    def _bound(self, gap: Size) -> None:
+        """Start again such that `gap >= 0` follows from the symbols' ranges, if that can be arranged."""
+        if isinstance(gap, int) or not (last := self._last_symbol(gap)):
+            return
+        symbol, scale = last
+        if sizes.linear(gap):
+            self._narrow(">=", gap, True)
+            low, high = self.range(symbol)
+            self.knowledge.ranges[symbol.name] = int(low), None if high == math.inf else int(high)
+            self.restart()
+        if abs(scale) == 1:
+            self._introduce(symbol, gap, 0, lambda slack: sizes.of(symbol) + (slack - gap) * scale)
+
+    def _split(self, symbol: Symbol, divisor: int) -> None:
+        rest = self.values[symbol.name] % divisor
+        low = -((rest - symbol.low) // divisor)
+        self._introduce(symbol, sizes.of(symbol) // divisor, low, lambda part: part * divisor + rest)
+
+    def _introduce(self, symbol: Symbol, formula: Size, low: int, definition: Callable[[Sym], Size]) -> None:
+        """Define `symbol` through a new one, which stands for `formula`."""
+        if not self.is_late(formula):
+            self.knowledge.formulas[name := self.name((symbol.name, "part"))] = formula
+            self.define(symbol, definition(sizes.symbol(name, low, None, self.value(formula))))
+
+    def define(self, symbol: Symbol, size: Size) -> NoReturn:
+        self.knowledge.definitions[symbol.name] = size
+        self.restart()
+
+    def restart(self) -> NoReturn:
+        self.learned = True
+        self.tracer.refuse("sizes that keep turning out to be related")

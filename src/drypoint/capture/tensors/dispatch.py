@@ -1,0 +1,323 @@
+"""Turn each operator that a call dispatches into a node of the graph. No operator computes anything.
+
+Calls of one operator with the same layouts and arguments share a recipe, so each further layer of a model is cheap.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from drypoint.capture.symbolic.numbers import node_of
+from drypoint.capture.tensors import number_limits, operator_warnings, probes, size_one_views, switches
+from drypoint.capture.tensors.call import Call
+from drypoint.capture.tensors.memory import Storage, TensorState, TracedTensor, View, window_of
+from drypoint.capture.tensors.recipes import NumberNeeded, Recipe, attributes
+from drypoint.host import internals
+from drypoint.host.calls import flatten
+from drypoint.host.schemas import study
+from drypoint.ir import control, edit, ops, sizes
+from drypoint.ir import strides as layout
+from drypoint.ir.dtypes import COMPUTED
+from drypoint.ir.graph import Graph, Output, Value, add_node, cursor
+from drypoint.lowering import COMPOSITES, LOWERINGS
+from drypoint.lowering.assumptions import assume_at_most, is_at_most, is_equal
+from drypoint.pytrace.refusals import Unsupported
+
+if TYPE_CHECKING:
+    from drypoint.capture.tracer import TorchTracer
+
+aten = torch.ops.aten
+_FOLDED = 1 << 22  # bytes
+_OPERATOR_COST = 120  # in calls of hooks, which take about as long
+
+# Operators that eager runs by calling others, and that never give a view. Where autograd has no need to see the
+# parts, each is one node.
+WHOLE = frozenset(
+    """linear bilinear matmul __matmul__ conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
+    layer_norm group_norm rms_norm batch_norm scaled_dot_product_attention softmax log_softmax cross_entropy_loss
+    max_pool1d max_pool2d max_pool3d adaptive_avg_pool1d adaptive_avg_pool2d upsample_nearest1d upsample_nearest2d
+    upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d lstm gru rnn_tanh
+    rnn_relu lstm_cell gru_cell _upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d""".split()
+)
+
+
+class Recorder(internals.DispatchMode):
+    """Nodes go to the graph that is being built."""
+
+    def __init__(self, tracer: TorchTracer) -> None:
+        super().__init__()
+        self.tracer = tracer
+        self.dispatched = 0
+        self.intercept: Callable[[Any, Any, dict[str, Any]], Any] | None = None  # is asked first about each operator
+        self._recipes: dict[Any, Recipe] = {}
+        self.cells_made = 0
+        self._written: list[Storage] = []
+        # While a branch is recorded: the cells from around it that it writes to, with their graphs and old values.
+        self.borrowed: dict[Storage, tuple[Graph, Value]] | None = None
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.dispatched += 1
+        self.tracer.spend(_OPERATOR_COST)
+        return self.tracer.unwatched(self.dispatch, op, args, kwargs or {})
+
+    def wrap(self, held: TensorState) -> TracedTensor:
+        of_size, seen = self.tracer.numbers.of_size, held.window
+        shape, strides = [*map(of_size, seen.shape)], [*map(of_size, seen.strides)]
+        tensor = internals.make_wrapper(TracedTensor, shape, strides, of_size(seen.offset), seen.dtype, seen.device)
+        tensor.held = held
+        return tensor
+
+    def cell(self, seen: View, value: Value) -> Storage:
+        self.cells_made += 1
+        cell = Storage(seen, value, cursor.graph, self.cells_made, inference=self.tracer.inference)
+        self.tracer.evaluator.cells.append(weakref.ref(cell))
+        self.tracer.symbols.shaping.update(symbol.name for symbol in sizes.symbols(seen.shape))
+        return cell
+
+    def tensor(self, value: Value, seen: View | None = None) -> TracedTensor:
+        """A new tensor that holds `value`. It is row-major unless `seen` says otherwise."""
+        seen = seen or View.of(value.type)
+        return self.wrap(TensorState(self.cell(seen, value), seen))
+
+    def constant(self, real: torch.Tensor) -> TracedTensor:
+        """A tensor that the call made from Python's values."""
+        seen = window_of(real)
+        self.tracer.require_device(seen.device)
+        if not real.is_cpu and seen.device == self.tracer.device:
+            on_host = self.constant(self.tracer.really(real.cpu))
+            return self.dispatch(aten._to_copy.default, (on_host,), {"device": seen.device})
+        return self.tensor(self.tracer.really(literal, real), probes.like(seen, seen.shape))
+
+    def become(self, tensor: TracedTensor, other: TracedTensor) -> TracedTensor:
+        """Make `tensor` a window on what `other` is a window on."""
+        internals.set_data(tensor, other)
+        new = other.held
+        tensor.held = TensorState(new.cell, new.window, new.value, new.epoch, tensor.held.outside, tensor.held.cls)
+        return tensor
+
+    def write(self, tensor: TracedTensor, value: Value) -> None:
+        cell = tensor.held.cell
+        if self.borrowed is not None and cell.graph is not cursor.graph:
+            self.borrowed[cell], cell.graph = (cell.graph, cell.value), cursor.graph
+        tensor.held.write(value)
+        self._written.append(cell)
+        if cell.tracked and not (tensor.requires_grad and torch.is_grad_enabled()):
+            self.tracer.differs_from_autograd = "a tensor with a gradient history is changed behind autograd's back"
+
+    def overwrite(self, cell: Storage, value: Value) -> None:
+        self.write(self.wrap(TensorState(cell, cell.base)), value)
+
+    def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.intercept and (result := self.intercept(op, args, kwargs)) is not NotImplemented:
+            return result
+        subclasses = self.tracer.subclasses
+        if subclasses.in_use and (result := subclasses.dispatch(op, args, kwargs)) is not NotImplemented:
+            return result
+        if op.namespace != "aten":
+            return self.tracer.foreign_operator(op, args, kwargs)
+        facts = study(op)
+        if special := _SPECIAL.get(facts.own_name):
+            return special(self, *args, **kwargs)
+        if facts.reshapes:
+            return self._reshape_in_place(op, args, kwargs)
+        if composite := COMPOSITES.get(facts.own_name):
+            if (result := self.listen(composite, args, kwargs)) is not NotImplemented:
+                return result
+        call = Call(self.tracer, op, args, kwargs)
+        if op is aten.nonzero.default and self.tracer.evaluator.is_constant(mask := call.values[0]):
+            if (places := self.tracer.really(torch.nonzero, self.tracer.evaluate(mask))).nbytes <= _FOLDED:
+                return self.constant(places)  # so that what a constant mask selects has a fixed size
+        self.tracer.tape.note(call.operands)
+        if call.written:
+            call.require_no_overlap()
+        number_limits.require_in_range(call)
+        modes = self.tracer.hides_gradients(), switches.consult(self.tracer, facts.name)
+        key = (op, repr(call.arguments), *call.windows, modes)
+        if (recipe := self._recipes.get(key)) is None:
+            late, kernel = len(self.tracer.symbols.late), internals.composite_kernel(op)
+            effects = len(self.tracer.effects)
+            try:
+                if not kernel or (facts.name in WHOLE and facts.name in LOWERINGS):
+                    recipe = self._new_recipe(call, key, host=not kernel)
+            except NumberNeeded:
+                return self.dispatch(op, *self._with_known_numbers((args, kwargs)))
+            if recipe is None:
+                assert kernel
+                recipe, result = self._compose(call, kernel)
+                if recipe is None:
+                    return result
+            if (late, effects) == (len(self.tracer.symbols.late), len(self.tracer.effects)) and not facts.reads_data:
+                self._recipes[key] = recipe
+        result = self.emit(call, recipe)
+        if (number := switches.filler(facts.name, result)) is not None:
+            self.dispatch(aten.fill_.Scalar, (result, number), {})
+        return result
+
+    def _new_recipe(self, call: Call, key: Any, host: bool) -> Recipe | None:
+        """What its probe warns of becomes an effect, unless the operator is left to torch and so warns at each run."""
+        recipe, heard = operator_warnings.listen(self.tracer, self.tracer.recipe, call, key, host)
+        if recipe and (recipe.attrs is None or "body" in recipe.attrs):
+            operator_warnings.separate_sizes_that_warn(call)
+            operator_warnings.repeat(self.tracer, heard)
+        return recipe
+
+    def _with_known_numbers(self, item: Any) -> Any:
+        if isinstance(item, dict):
+            return {name: self._with_known_numbers(part) for name, part in item.items()}
+        if isinstance(item, list | tuple):
+            return [self._with_known_numbers(part) for part in item]
+        if (node := node_of(item)) is None:
+            return item
+        numbers = self.tracer.numbers
+        return numbers.of_size(numbers.size(node)) if node.kind is int else numbers.fixed(item)
+
+    def listen(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """From inside `dispatch`, record what `function` dispatches."""
+        internals.push_mode(self)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            internals.pop_mode()
+
+    def _compose(self, call: Call, kernel: Callable[..., Any]) -> tuple[Recipe | None, Any]:
+        """Record the parts of an operator. If all they do is make new tensors, they become the body of one node."""
+        nodes, symbols = cursor.graph.nodes, self.tracer.symbols
+        mark, cells, writes, late = len(nodes), self.cells_made, len(self._written), len(symbols.late)
+        result, heard = operator_warnings.listen(self.tracer, self.listen, kernel, call.args, call.kwargs)
+        operator_warnings.repeat(self.tracer, heard)
+        form, tensors = probes.formed(result, [])
+        held = [x.held for x in tensors if type(x) is TracedTensor]
+        if not (
+            len(symbols.late) == late
+            and len({x.cell for x in held}) == len(tensors) > 0
+            and all(part is None or isinstance(part, torch.Tensor) for part in flatten(result))
+            and all(x.cell.serial > cells and x.window.dense and x.window.offset == 0 for x in held)
+            and all(cell.serial > cells for cell in self._written[writes:])
+            and len(set(call.values)) == len(call.values)
+            and not any(node.op is control.check and not node.attrs["error"] for node in nodes[mark:])
+        ):
+            return None, result
+        body = Graph(call.study.name.strip("_"), outputs=[Output(x.read()) for x in held])
+        body.nodes = nodes[mark:]
+        if not set(edit.captured(body)) <= set(call.values):
+            return None, result
+        del nodes[mark:]
+        windows = [x.window for x in held]
+        edit.prune(edit.close(body, call.values))
+        return Recipe(attributes(call, windows, body, "", False), form, windows), None
+
+    def emit(self, call: Call, recipe: Recipe) -> Any:
+        """Add the node for a call, and give what the operator gives."""
+        if recipe.attrs is None:
+            return self._views(call, recipe, [None] * len(recipe.windows))
+        state = [self.tracer.inputs.generator(call.generator)] if control.is_seeded(recipe.attrs) else []
+        values = add_node(control.call, [*call.values, *(x.held.read() for x in state)], recipe.attrs).outputs
+        if recipe.is_view:
+            return self._views(call, recipe, values)
+        tensors = []
+        for tensor, seen, value in zip(call.written, recipe.windows, values):
+            if seen.shape == tensor.held.window.shape:
+                self.write(tensor, value)
+            else:
+                self.become(self._own(tensor, call.op), self.tensor(value, seen))
+            tensors.append(tensor)
+        for tensor in state:
+            self.write(tensor, values[-1])
+        tensors += [self.tensor(value, seen) for value, seen in [*zip(values, recipe.windows)][len(tensors) :]]
+        if call.study.is_view and not internals.composite_kernel(call.op):  # else it has made a copy
+            _share(call.operands[0].held.cell, tensors, f"changing a tensor that shares memory through {call.op}")
+        elif call.op is aten.clone.default and type(call.operands[0]) is TracedTensor:
+            size_one_views.note_copy(call.operands[0].held, tensors[0].held)
+        return probes.filled(recipe.form, tensors)
+
+    def _views(self, call: Call, recipe: Recipe, values: Any) -> Any:
+        base = call.operands[0]
+        base = (base if type(base) is TracedTensor else self.tracer.stray(base)).held
+        if call.op is aten._unsafe_view.default and self.tracer.numbers.early:  # an exported program holds for size 1
+            size_one_views.note_reshape(base.cell, recipe.windows[0].shape)
+        views = [
+            self.wrap(
+                TensorState(base.cell, seen._replace(offset=base.window.offset + seen.offset), value, base.cell.epoch)
+            )
+            for seen, value in zip(recipe.windows, values)
+        ]
+        return probes.filled(recipe.form, views)
+
+    @staticmethod
+    def _own(tensor: TracedTensor, op: Any) -> TracedTensor:
+        if tensor.held.outside is not None:
+            raise Unsupported(f"{op} changing the shape of a tensor from outside the call")
+        return tensor
+
+    def _reshape_in_place(self, op: Any, args: Any, kwargs: dict[str, Any]) -> TracedTensor:
+        name, tensor = study(op).name, self._own(args[0], op)
+        if name in ("resize", "resize_as"):
+            shape = args[1] if name == "resize" else args[1].shape
+            if 0 in tensor.held.cell.base.shape and tensor.held.cell.outside is None:
+                return self.become(tensor, self.dispatch(aten.new_empty.default, (tensor, shape), {}))
+            if not kwargs and self.listen(
+                lambda: tensor.is_contiguous() and tensor.numel() == sizes.product(shape), (), {}
+            ):
+                return self.become(tensor, self.dispatch(aten.view.default, (tensor, shape), {}))
+        elif name != "set" and (view := internals.sibling(op, name)):
+            return self.become(tensor, self.dispatch(view, args, kwargs))
+        raise Unsupported(str(op))
+
+
+def _share(cell: Storage, copies: list[TracedTensor], cause: str) -> None:
+    """`copies` are views in eager, with another dtype or a lazy sign. That is all one until either side changes."""
+
+    def refuse() -> None:
+        raise Unsupported(cause)
+
+    cell.before_write.append(refuse)
+    for copy in copies:
+        copy.held.cell.before_write.append(refuse)
+        copy.held.cell.copy_of = cell.copy_of or cell
+
+
+def literal(real: torch.Tensor) -> Value:
+    dtype, shape = window_of(real).type
+    if real.numel() == 1 and dtype in COMPUTED:
+        return ops.full(value=real.item(), shape=shape, dtype=dtype)
+    real = real.detach().resolve_conj().resolve_neg().contiguous().cpu()
+    return ops.constant(data=ctypes.string_at(real.data_ptr(), real.nbytes), shape=shape, dtype=dtype)
+
+
+def _as_strided(
+    recorder: Recorder, x: TracedTensor, size: Any, stride: Any, storage_offset: Any = None
+) -> TracedTensor:
+    held, as_size = x.held, recorder.tracer.numbers.as_size
+    offset = held.window.offset if storage_offset is None else as_size(storage_offset)
+    seen = held.window._replace(shape=tuple(map(as_size, size)), strides=tuple(map(as_size, stride)), offset=offset)
+    for amount in (*seen.shape, *seen.strides, offset):
+        assume_at_most(0, amount)
+    if 0 not in seen.shape:
+        reach, room = offset + layout.span(seen.shape, seen.strides), layout.span(*held.cell.base[1:3])
+        if not is_at_most(reach, room):
+            raise Unsupported("a view that reaches outside its tensor")
+    return recorder.wrap(TensorState(held.cell, seen))
+
+
+def _is_same_size(recorder: Recorder, a: TracedTensor, b: TracedTensor) -> bool:
+    one, two = a.held.window.shape, b.held.window.shape
+    return len(one) == len(two) and all(map(is_equal, one, two))
+
+
+def _lift(recorder: Recorder, x: torch.Tensor) -> TracedTensor:
+    return recorder.wrap(TensorState(x.held.cell, x.held.window)) if type(x) is TracedTensor else recorder.constant(x)
+
+
+_SPECIAL: dict[str, Callable[..., Any]] = {
+    "_local_scalar_dense": lambda recorder, x: recorder.tracer.number_in(x),
+    "as_strided": _as_strided,
+    "is_same_size": _is_same_size,
+    "lift_fresh": _lift,
+    "_has_compatible_shallow_copy_type": lambda recorder, a, b: True,
+}

@@ -1,0 +1,177 @@
+"""The tensors of a recorded program. They hold no data, but know at each moment which value of the graph they are.
+
+A `Storage`, or cell, is a piece of memory: one made in the call, or a tensor from outside. Any tensor is a `View`, or
+window, of one. A write gives the storage a new value, from which its other views are derived again when they are read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from drypoint.host import internals
+from drypoint.host.dtypes import FROM_TORCH, TO_TORCH
+from drypoint.host.tensors import overlaps
+from drypoint.ir import ops
+from drypoint.ir import strides as layout
+from drypoint.ir.graph import Graph, TensorType, Value, cursor
+from drypoint.ir.sizes import Shape, Size, hint, product, typical
+from drypoint.lowering.assumptions import fixed
+from drypoint.pytrace.refusals import Unsupported
+
+
+class View(NamedTuple):
+    dtype: torch.dtype
+    shape: Shape
+    strides: Shape
+    offset: Size
+    device: torch.device
+
+    @staticmethod
+    def of(type: TensorType) -> View:
+        return View(TO_TORCH[type.dtype], type.shape, layout.dense(type.shape), 0, torch.device("cpu"))
+
+    @property
+    def type(self) -> TensorType:
+        if self.dtype not in FROM_TORCH:
+            raise Unsupported(f"a tensor of {self.dtype}")
+        return TensorType(FROM_TORCH[self.dtype], self.shape)
+
+    @property
+    def dense(self) -> bool:
+        return 0 in self.shape or layout.is_dense(self.shape, self.strides)
+
+    @property
+    def overlaps_itself(self) -> bool:
+        return overlaps([*map(typical, self.shape)], [*map(typical, self.strides)])
+
+
+GENERATOR_STATE = View(torch.int64, (632,), (1,), 0, torch.device("cpu"))
+
+
+def window_of(tensor: torch.Tensor) -> View:
+    """Of a real tensor, counted from its first element."""
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise Unsupported("a sparse, nested or quantised tensor")
+    return View(tensor.dtype, tuple(tensor.shape), tensor.stride(), 0, tensor.device)
+
+
+@dataclass(eq=False)
+class Storage:
+    base: View
+    value: Value
+    graph: Graph  # the one that it was made in
+    serial: int  # in the order of their making; 0 for one from outside
+    outside: torch.Tensor | None = None
+    inference: bool = False
+    tracked: bool = False  # whether autograd has a history for what it holds
+    rerouted: bool = False  # whether a hook or a custom backward lies between it and one of its windows
+    cloned_from: tuple[Storage, View] | None = None  # if eager may not have copied, where a size is 1
+    copy_of: Storage | None = None  # the one that it shares memory with in eager
+    stays_inside: str = ""  # if it must not outlive the call, the cause of the refusal
+    epoch: int = 0
+    before_write: list[Callable[[], None]] = field(default_factory=list)  # what a write would make a difference to
+
+
+class WrapperStorage(Storage):
+    """Stands for the memory of a wrapper subclass `cls`, which has none: its contents are in its inner tensors."""
+
+    def __init__(self, base: View, cls: type, outside: torch.Tensor | None = None) -> None:
+        self.base, self.cls, self.outside, self.graph, self.serial, self.before_write = (
+            base,
+            cls,
+            outside,
+            cursor.graph,
+            0,
+            [],
+        )
+
+    def _refuse(self, *_: Any) -> Any:
+        raise Unsupported(f"using the tensor subclass {self.cls.__name__} where only a plain tensor can be")
+
+    value: Any = property(_refuse, _refuse)
+
+
+def is_wrapper(value: Any) -> bool:
+    return type(value) is TracedTensor and type(value.held.cell) is WrapperStorage
+
+
+@dataclass(eq=False, slots=True)
+class TensorState:
+    cell: Storage
+    window: View
+    value: Value | None = None  # valid while `epoch` is the cell's
+    epoch: int = -1
+    outside: torch.Tensor | None = None  # the real tensor that this one is the twin of
+    cls: type = torch.Tensor
+
+    def read(self) -> Value:
+        cell, seen = self.cell, self.window
+        if self.epoch == cell.epoch and self.value is not None:
+            return self.value
+        if seen == cell.base:
+            return cell.value
+        if 0 in seen.shape:
+            return ops.constant(data=b"", shape=tuple(map(fixed, seen.shape)), dtype=seen.type.dtype)
+        order, strides, offset = _locate(cell, seen)
+        value = ops.strided(ops.permute(cell.value, axes=order), shape=seen.shape, strides=strides, offset=offset)
+        if cursor.graph is cell.graph:
+            self.value, self.epoch = value, cell.epoch
+        return value
+
+    def write(self, value: Value) -> None:
+        cell, seen = self.cell, self.window
+        if cursor.graph is not cell.graph:
+            raise Unsupported("changing a tensor from outside a branch, a loop or a backward pass")
+        if 0 in seen.shape:
+            return
+        if not (seen.dense and cell.base.dense) and (seen.overlaps_itself or cell.base.overlaps_itself):
+            raise Unsupported("writing to a tensor whose elements overlap")
+        while cell.before_write:
+            cell.before_write.pop()()
+        if seen == cell.base:
+            cell.value = value
+        else:
+            order, strides, offset = _locate(cell, seen)
+            updated = ops.update(ops.permute(cell.value, axes=order), value, strides=strides, offset=offset)
+            cell.value = ops.permute(updated, axes=layout.inverse(order))
+        cell.epoch += 1
+        self.value, self.epoch = value, cell.epoch
+
+
+class TracedTensor(torch.Tensor):
+    __slots__ = ("held",)
+    __torch_function__ = internals.NO_TORCH_FUNCTION
+    held: TensorState
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise RuntimeError(f"{op} was given a tensor that exists only in a recording")
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `super()` works in the methods of a wrapper subclass."""
+        return getattr(getattr(getattr(self, "held", None), "cell", None), "cls", TracedTensor)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<recorded {self.held.window.type}>"
+
+
+def _locate(cell: Storage, seen: View) -> tuple[tuple[int, ...], Shape, Size]:
+    """The cell's axes in memory order, and `seen` as strides and an offset in that row-major order."""
+    base, order = cell.base, layout.memory_order(cell.base.strides)
+    if base.dense:
+        return order, tuple([0 if n == 1 else step for n, step in zip(seen.shape, seen.strides)]), seen.offset
+    shape, strides = ([*map(fixed, layout.pick(sizes, order))] for sizes in (base.shape, base.strides))
+    runs = layout.collapse(tuple(shape), tuple(strides))
+    steps = layout.reshape(tuple(shape), tuple(strides), runs) or ()
+    view = [*map(fixed, seen.shape)], [*map(fixed, seen.strides)], fixed(seen.offset)
+    moves = layout.compose([*map(hint, runs)], [*map(hint, steps)], *view)
+    if moves is None or product(shape) == 0:
+        raise Unsupported("a view that reaches outside its tensor")
+    weights = layout.dense(runs)
+    found = tuple(layout.dot([along[axis] for along, _ in moves], weights) for axis in range(len(seen.shape)))
+    return order, found, layout.dot([start for _, start in moves], weights)

@@ -1,0 +1,306 @@
+"""Work out the node for a call: the layout of its results from a probe, and its body from a lowering."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from drypoint.capture.tensors import probes
+from drypoint.capture.tensors.call import Call
+from drypoint.capture.tensors.memory import GENERATOR_STATE, View
+from drypoint.capture.tensors.probes import Probe
+from drypoint.host.calls import flatten, number_operands, revive
+from drypoint.host.dtypes import FROM_TORCH, TO_TORCH
+from drypoint.ir import control, ops, sizes
+from drypoint.ir import pointwise as pw
+from drypoint.ir import strides as layout
+from drypoint.ir.dtypes import HALVES, DType
+from drypoint.ir.edit import prune
+from drypoint.ir.graph import Graph, IRError, Output, RuntimeNumber, SizeMismatch, Value, building
+from drypoint.ir.sizes import Shape, Size
+from drypoint.lowering import LOWERINGS, RANDOM, SIZED_BY_DATA, NotNative, Updates, random_is_native
+from drypoint.lowering.assumptions import assume_at_most
+from drypoint.lowering.helpers import expand, narrow, result_type, to
+from drypoint.pytrace.refusals import Unsupported
+
+# The arguments that eager rounds to a half float before it computes with them. It keeps other numbers in float32.
+_ROUNDS: dict[str, tuple[int | str, ...]] = {
+    **dict.fromkeys(("add", "sub", "rsub"), (0, 1, 2, "alpha")),
+    **dict.fromkeys("remainder fmod pow xlogy special_xlog1py atan2 hypot logaddexp".split(), (0, 1)),
+    **dict.fromkeys(("bucketize", "mul", "div", "floor_divide"), (0,)),
+    **dict.fromkeys(("searchsorted", "isin", "hardshrink", "logit"), (1,)),
+    "hardshrink_backward": (2,),
+    "addr": ("alpha", "beta"),
+}
+
+
+class Recipe(NamedTuple):
+    """The attributes of a `call` node, and the `windows` of its written operands and then of its new tensors.
+
+    The offsets of a view's windows count from its operand's. A view with no `attrs` needs no node.
+    """
+
+    attrs: dict[str, Any] | None
+    form: Any
+    windows: list[View]
+    is_view: bool = False
+
+
+class NumberNeeded(Exception):
+    """A lowering needs the value of a number that is known only at run time."""
+
+
+def attributes(call: Call, results: Sequence[View], body: Graph | None, scalars: str, seeded: bool) -> dict[str, Any]:
+    state = [GENERATOR_STATE] * seeded
+    attrs = {
+        "target": str(call.op),
+        "arguments": tuple(call.arguments._replace(scalars=scalars, seeded=seeded)),
+        "strides": tuple(seen.strides for seen in (*call.windows, *state, *results, *state)),
+        "results": tuple(seen.type for seen in (*results, *state)),
+    }
+    return attrs | ({"body": body} if body else {}) | ({"no_grad": True} if call.tracer.hides_gradients() else {})
+
+
+def recipe_for(call: Call, host: bool = True) -> Recipe | None:
+    """Without `host`, None unless the call can be lowered."""
+    found, symbols = _probe(call), call.tracer.symbols
+    seen = [*found.written, *found.fresh]
+    for window in found.fresh:
+        call.tracer.require_device(window.device)
+    if call.study.is_view and found.plain and all(x.dtype is call.windows[0].dtype for x in found.fresh):
+        return _view(call, found)
+    before = [call.windows[number] for number in call.arguments.written]
+    resized = [tuple(map(found.size, old.shape)) != new.shape for old, new in zip(before, found.written)]
+    if any(grows and 0 not in old.shape for grows, old in zip(resized, before)):
+        raise Unsupported(f"{call.op} resizing a tensor that is not empty")
+    kept = {number: old for number, (old, grows) in enumerate(zip(before, resized)) if not grows}
+    length = None
+    if call.study.name in SIZED_BY_DATA and call.study.reads_data and call.kwargs.get("output_size") is None:
+        result, axis = SIZED_BY_DATA[call.study.name]
+        length = symbols.bound_later(sizes.hint(seen[result].shape[axis]), 0)
+    seeded = call.study.own_name in RANDOM and random_is_native()
+    if body := _body(call, found, seeded, length):
+        shapes = [port.value.shape for port in body.outputs]
+    elif not host:
+        return None
+    else:
+        seeded, shapes = call.study.is_random, _guess_shapes(call, found, length)
+    windows = [kept.get(number) or _result(call, *pair) for number, pair in enumerate(zip(seen, shapes))]
+    return Recipe(attributes(call, windows, body, found.scalars, seeded), found.form, windows)
+
+
+def _result(call: Call, seen: View, shape: Shape) -> View:
+    if call.study.name.endswith("empty_strided") and seen.overlaps_itself:
+        raise Unsupported("a new tensor whose elements share memory")
+    if shape != seen.shape and 0 not in seen.shape and not (seen.dense or seen.overlaps_itself):
+        if not call.tracer.symbols.is_late(tuple(call.symbols)):  # how its gaps depend on the sizes is not known
+            call.tracer.symbols.fix_all(tuple(call.symbols))
+    for size in shape:
+        assume_at_most(0, size)
+    return probes.like(seen, shape)._replace(device=call.tracer.shown_device(seen.device))
+
+
+def _sizer(call: Call, change: Callable[[int, int], int]) -> Callable[[Size], int]:
+    """Sizes as they would be if each symbol in an operand's shape had the value `change(its number, its value)`."""
+    values = dict(call.tracer.symbols.values)
+    for number, symbol in enumerate(dict.fromkeys(sizes.symbols(tuple(seen.shape for seen in call.windows)))):
+        values[symbol.name] = change(number, values[symbol.name])
+    return lambda size: sizes.value_at(size, values)
+
+
+def on_blanks(call: Call, size: Callable[[Size], int], fill: int) -> Probe:
+    numbers = set(number_operands(call.arguments[:2]))
+    operands = [
+        (float if seen.dtype.is_floating_point else int)(fill)
+        if number in numbers
+        else probes.blank(seen, size, fill, call.tracer.blank_device or seen.device)
+        for number, seen in enumerate(call.windows)
+    ]
+    return probes.probe(call.op, call.arguments, operands, size, call.tracer.blank_device)
+
+
+def _probe(call: Call) -> Probe:
+    """Where strides would tie, sizes of 0 and 1 tell nothing of other sizes, so larger ones are tried first."""
+    tracer, actual = call.tracer, call.tracer.symbols.value
+    errors = []
+    if not call.study.reads_data:
+        small = any(tracer.symbols.values[symbol.name] < 2 for symbol in call.symbols)
+        for size, fill in [(_sizer(call, lambda _, n: max(n, 2)), 0)] * small + [(actual, 0), (actual, 1)]:
+            try:
+                return on_blanks(call, size, fill)
+            except Unsupported:
+                raise
+            except Exception as error:
+                errors.append(repr(error))
+    try:
+        return tracer.probe_on_data(call)
+    except Exception as error:
+        if errors == [repr(error)] * 2 and not (call.symbols or {*number_operands(call.arguments[:2])}):
+            tracer.certain = error  # whatever the data
+        raise
+
+
+def _view(call: Call, found: Probe) -> Recipe:
+    operand, windows = call.windows[0], found.fresh
+    body = _body(call, found, False, None)
+    if call.symbols:
+        if (places := probes.viewed(body, operand, call.tracer.symbols.settled) if body else None) is None:
+            call.tracer.symbols.fix_all(tuple(call.symbols))
+        assert body and places is not None
+        windows = [
+            operand._replace(shape=port.value.shape, strides=strides, offset=offset)
+            for port, (strides, offset) in zip(body.outputs, places)
+        ]
+    windows = [seen._replace(device=operand.device) for seen in windows]
+    return Recipe(attributes(call, windows, body, "", False) if body else None, found.form, windows, True)
+
+
+def _body(call: Call, found: Probe, seeded: bool, length: Any) -> Graph | None:
+    """Half floats that a lowering cannot take are widened for it, and its results rounded."""
+    lowering = RANDOM[call.study.own_name] if seeded else LOWERINGS.get(call.study.name)
+    if lowering is None or call.op.namespace != "aten" or not found.plain or found.scalars:
+        return None
+    halves = any(seen.type.dtype in HALVES for seen in (*call.windows, *found.fresh))
+    for widen in (False, True)[: 1 + (halves and not seeded)]:
+        try:
+            with building(Graph(call.study.name.strip("_"))) as body:
+                body.outputs += map(Output, _lower(call, found, lowering, seeded, length, widen, body))
+            return None if _has_met_quirk(call, body) else prune(body)
+        except SizeMismatch as mismatch:
+            if not all(isinstance(size, int) for size in mismatch.args):
+                call.tracer.symbols.unify(*mismatch.args)
+        except (NotNative, IRError):
+            pass
+        except TypeError:
+            if not any(True for _ in number_operands(call.arguments[:2])):
+                raise
+            raise NumberNeeded from None
+    return None
+
+
+def _has_met_quirk(call: Call, body: Graph) -> bool:
+    """Whether an earlier run met data here on which the lowering may not give eager's result."""
+    quirks = call.tracer.history.quirks
+    return bool(quirks) and any(node.attrs.get("message") in quirks for node in body.nodes)
+
+
+def _lower(call: Call, found: Probe, lowering: Any, seeded: bool, length: Any, widen: bool, body: Graph) -> list[Value]:
+    def convert(item: Any) -> Any:
+        if isinstance(item, list):
+            return [convert(part) for part in item]
+        if isinstance(item, complex) or (isinstance(item, torch.dtype) and item not in FROM_TORCH):
+            raise NotNative
+        if isinstance(item, torch.dtype):
+            return DType.f32 if widen and FROM_TORCH[item] in HALVES else FROM_TORCH[item]
+        return to(item, DType.f32) if widen and isinstance(item, Value) and item.dtype in HALVES else item
+
+    operands: list[Any] = [body.add_input(f"x{number}", seen.type) for number, seen in enumerate(call.windows)]
+    for number in set(number_operands(call.arguments[:2])):
+        operands[number] = RuntimeNumber(operands[number])
+    args, named = revive(call.arguments, operands, lambda size: size)
+    if widen:
+        args, named = _with_rounded_numbers(call.study.name, args, named)
+    kwargs = {name: convert(value) for name, value in named.items() if name not in (*call.study.written, "generator")}
+    if length is not None:
+        kwargs["found"] = length.symbol
+    state = []
+    if seeded:
+        before = body.add_input("state", GENERATOR_STATE.type)
+        result, after = lowering(before, *convert(args), strides=_filled_strides(call, found), **kwargs)
+        state = [after]
+    else:
+        result = lowering(*convert(args), **kwargs)
+    values = [*result.values, *flatten(result.results)] if isinstance(result, Updates) else [*flatten(result)]
+    values, seen = [value for value in values if value is not None], [*found.written, *found.fresh]
+    if len(values) != len(seen):
+        raise NotNative
+    if length is not None and length.size != length.symbol:
+        values = _with_length(values, length.symbol, length.size)
+    return [*_fitted(call, found, values, seen, widen), *state]
+
+
+def _with_rounded_numbers(name: str, args: list[Any], named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments of an operator on half floats, with its single numbers rounded where eager rounds them."""
+    tensors = [x for x in args if isinstance(x, Value)]
+    if name not in _ROUNDS or not tensors or (half := result_type(*tensors)) not in HALVES:
+        return args, named
+
+    def rounded(place: int | str, x: Any) -> Any:
+        if place not in _ROUNDS[name]:
+            return x
+        if type(x) in (int, float):
+            return torch.tensor(x, dtype=torch.float64, device="cpu").to(TO_TORCH[half]).item()
+        if isinstance(x, RuntimeNumber | sizes.Sym):
+            return RuntimeNumber(to(to(x, half), DType.f32))
+        return to(x, half) if isinstance(x, Value) and not x.rank else x
+
+    return [rounded(*pair) for pair in enumerate(args)], {key: rounded(key, x) for key, x in named.items()}
+
+
+def _fitted(call: Call, found: Probe, values: list[Value], seen: list[View], widened: bool) -> Iterator[Value]:
+    for number, (value, window) in enumerate(zip(values, seen)):
+        written = number < len(found.written)
+        if value.dtype is not window.type.dtype and (written or (widened and window.type.dtype in HALVES)):
+            value = to(value, window.type.dtype)
+        if written and 0 not in (shape := call.windows[call.arguments.written[number]].shape):
+            value = expand(value, shape)
+        # Where a meta kernel and the CPU's give unlike sizes, the lowering follows the CPU's.
+        trusted = call.tracer.blank_device and (value.dtype, value.rank) == (window.type.dtype, len(window.shape))
+        if (value.dtype, tuple(map(found.size, value.shape))) != window.type and not trusted:
+            raise NotNative
+        yield value
+
+
+def _filled_strides(call: Call, found: Probe) -> Shape | None:
+    """Those of a random operator's result."""
+    if call.written:
+        return call.windows[call.arguments.written[0]].strides
+    first = found.fresh[0]
+    if 0 in first.shape or layout.same(first.shape, first.strides, layout.dense(first.shape)):
+        return None
+    return probes.like(first, ops.broadcast(*(seen.shape for seen in call.windows))).strides
+
+
+def _with_length(values: list[Value], symbol: sizes.Sym, size: Size) -> list[Value]:
+    """An earlier attempt showed that the length `symbol` is `size`."""
+    holds = pw.eq(ops.full(value=symbol - size, shape=(), dtype=DType.i64), 0)
+    control.check(holds, error=False, message=control.STEERED)
+    return [narrow(x, x.shape.index(symbol), 0, size) if symbol in x.shape else x for x in values]
+
+
+def _guess_shapes(call: Call, found: Probe, length: Any) -> list[Shape]:
+    """A guess is enough for an operator that is left to torch: each run compares its results with it."""
+    symbols, seen = call.tracer.symbols, [*found.written, *found.fresh]
+    if not (call.symbols or call.study.reads_data):
+        return [window.shape for window in seen]
+    actual = found if found.size == symbols.value else call.tracer.probe_again(call, on_blanks)
+    try:
+        other = on_blanks(call, _sizer(call, lambda number, n: n + 2 * number + 3), 0)
+    except Exception:
+        symbols.fix_all(tuple(call.symbols))
+        other = actual
+    known = [*dict.fromkeys(size for window in call.windows for size in window.shape), *_sizes_in(call.arguments)]
+    guesses: dict[Any, Size] = {(symbols.value(size), other.size(size)): size for size in reversed(known)}
+    bound_later = functools.partial(symbols.bound_later, low=0)
+
+    def guess(now: Any, then: Any) -> Size:
+        if now == then:
+            return now
+        if call.study.reads_data or (now, then) not in guesses:
+            if (now, None) not in guesses:
+                guesses[now, None] = (length if length and symbols.value(length.size) == now else bound_later(now)).size
+            return guesses[now, None]
+        return guesses[now, then]
+
+    pairs = list(zip([*actual.written, *actual.fresh], [*other.written, *other.fresh]))
+    if len(pairs) != len(seen) or any(len(a.shape) != len(b.shape) for a, b in pairs):
+        symbols.fix_all(tuple(call.symbols))
+        return [window.shape for window in seen]
+    return [tuple(map(guess, a.shape, b.shape)) for a, b in pairs]
+
+
+def _sizes_in(item: Any) -> list[Size]:
+    return [part for part in flatten(item) if type(part) is sizes.Sym]

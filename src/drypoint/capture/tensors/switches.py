@@ -1,0 +1,54 @@
+"""The switches that torch's C++ consults: for its choice of kernels, for determinism, and for warnings.
+
+No Python of the call reads them, but they decide which operators run, how results are laid out, and what raises.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from drypoint.host import internals
+from drypoint.pytrace.rules.builtins import asks
+
+if TYPE_CHECKING:
+    from drypoint.capture.tracer import TorchTracer
+
+_UNFILLED = frozenset("empty empty_like empty_strided empty_permuted new_empty new_empty_strided".split())
+
+
+@functools.cache
+def _getters(name: str, deterministic: bool) -> tuple[Callable[[], Any], ...]:
+    getters = [internals.is_deterministic, internals.always_warns]
+    if deterministic:
+        getters += [internals.only_warns_of_nondeterminism, internals.fills_new_memory]
+    if name.endswith("scaled_dot_product_attention"):
+        getters += internals.ATTENTION_SWITCHES
+    if name.lstrip("_").startswith(("conv", "lstm")):
+        getters.append(internals.uses_mkldnn)
+    return tuple(getters)
+
+
+def consult(t: TorchTracer, name: str) -> tuple[Any, ...]:
+    """Guard the switches that bear on the operator `name`, and give their values."""
+    getters = _getters(name, internals.is_deterministic())
+    for getter in getters:
+        t.pin(getter)
+        if (getter,) not in t.settings and t.first(getter, consult):  # else the call has set it, or it has its guard
+            asks(t, getter)
+    return tuple([getter() for getter in getters])
+
+
+def filler(name: str, result: Any) -> float | None:
+    """The number that deterministic algorithms fill the result of the operator `name` with, if there is one."""
+    if name not in _UNFILLED or not (internals.is_deterministic() and internals.fills_new_memory()):
+        return None
+    if result.is_complex():  # torch's own kernel makes it
+        return None
+    if result.is_floating_point():
+        return math.nan
+    return True if result.dtype is torch.bool else torch.iinfo(result.dtype).max

@@ -1,0 +1,1 @@
+"""What every kernel's function has, and the kernels that are plain loops: maps, reductions, sorts and packing."""

@@ -1,0 +1,1 @@
+"""Write LLVM text: functions, vectors, and the arithmetic of single elements."""

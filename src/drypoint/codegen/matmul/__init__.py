@@ -1,0 +1,1 @@
+"""The kernels that multiply tiles: matmul, convolution and attention."""

@@ -1,0 +1,1 @@
+"""Work out for which input sizes a program holds, and compare that with what the user declared."""

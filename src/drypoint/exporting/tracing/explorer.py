@@ -1,0 +1,223 @@
+"""Record each path through a call, and join the recordings at the branches where they part."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import linecache
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn
+
+from drypoint._errors import CaptureError
+from drypoint.exporting.sizes.findings import Findings, Reason
+from drypoint.exporting.sizes.search import satisfying
+from drypoint.exporting.tracing.merging import Irreconcilable, Path, merge
+from drypoint.ir import control
+from drypoint.ir.conditions import Condition
+from drypoint.ir.dtypes import DType
+from drypoint.ir.graph import Graph, Location, Node, Value, building, cursor, scalar
+from drypoint.ir.signature import Argument, ConstantArgument, ScalarArgument
+from drypoint.ir.trees import Tree
+
+MAX_PATHS = 64
+MAX_FORKS = 200  # on one path, those of assertions included
+_MAX_RESTARTS = 200
+_NUMBERS = {bool: DType.bool, int: DType.i64, float: DType.f64}
+
+
+class Restart(Exception):
+    """The findings have grown, and what was recorded without them is void."""
+
+
+class Answers(NamedTuple):
+    """How to answer the first forks, and values of the symbols that agree with that."""
+
+    answers: tuple[bool, ...]
+    values: dict[str, int]
+
+
+class Branching(NamedTuple):
+    """A branch on a `condition` on sizes, or else on a value. `facts` and `values` are as they were before it.
+
+    It is `faithful` if it is about the inputs' sizes, and those are the example's. One that is `on_phase` asks
+    what earlier calls have left, and each of its sides may have the full number of paths.
+    """
+
+    answer: bool
+    place: Location | None
+    condition: Condition | None = None
+    faithful: bool = False
+    facts: tuple[Condition, ...] = ()
+    values: dict[str, int] = {}  # noqa: RUF012
+    on_phase: bool = False
+
+
+class DeadEnd(NamedTuple):
+    """A path that ends in an exception. If it is not `eager`'s, the path could not be recorded."""
+
+    error: BaseException
+    eager: bool
+
+
+@dataclass
+class PathGraph:
+    """One path, or several that are joined. `markers` are the nodes at which its forks are.
+
+    `results` has the outputs by their number, and what is overwritten by the input that it overwrites.
+    """
+
+    nodes: list[Node]
+    markers: list[Node]
+    structure: Tree
+    leaves: list[Argument]
+    results: dict[Hashable, Value]
+    modules: dict[str, Any] = field(default_factory=dict)
+
+
+PathEnd = PathGraph | DeadEnd
+
+
+class Explorer:
+    def __init__(self, findings: Findings, record: Callable[[Answers], tuple[list[Branching], PathEnd]]) -> None:
+        self.findings, self.record = findings, record
+        self.count = 0
+        self.names = (f"either{number}" for number in itertools.count())
+
+    def run(self) -> PathGraph:
+        for _ in range(_MAX_RESTARTS):
+            try:
+                self.count = 0
+                self.findings.constraints.clear()
+                outcome = self._explore(Answers((), dict(self.findings.example)))
+            except Restart:
+                continue
+            if isinstance(outcome, DeadEnd):
+                raise outcome.error
+            return outcome
+        raise CaptureError("dynamic-shapes", "the sizes keep turning out to be related", hint="make fewer dynamic.")
+
+    def _explore(self, plan: Answers) -> PathEnd:
+        forks, outcome = self.record(plan)
+        self.count += isinstance(outcome, PathGraph)
+        if len(forks) > MAX_FORKS or self.count > MAX_PATHS:
+            self._give_up(forks)
+        if isinstance(outcome, DeadEnd) and not outcome.eager:
+            return outcome
+        others: dict[int, PathEnd | None] = {}
+        for number, fork in [*enumerate(forks)][len(plan.answers) :]:
+            if isinstance(outcome, PathGraph) or not fork.faithful:
+                others[number] = other = self._other_side(forks[: number + 1])
+                if isinstance(other, DeadEnd) and fork.faithful:
+                    self._exclude(fork, other)
+        for number, other in reversed(others.items()):
+            outcome = self._join(forks[number], number, outcome, other)
+        return outcome
+
+    def _other_side(self, forks: list[Branching]) -> PathEnd | None:
+        """Of the last of `forks`. None if no sizes seem to lead there."""
+        *before, fork = forks
+        values: dict[str, int] | None = fork.values
+        if fork.condition:
+            values = satisfying([*fork.facts, fork.condition.taken(not fork.answer)], fork.values)
+        answers = (*(each.answer for each in before), not fork.answer)
+        if not fork.on_phase:
+            return None if values is None else self._explore(Answers(answers, values))
+        count, self.count = self.count, 0
+        outcome, self.count = self._explore(Answers(answers, fork.values)), count
+        return outcome
+
+    def _exclude(self, fork: Branching, other: DeadEnd) -> NoReturn:
+        """Restrict the inputs' sizes to the example's side. That two dims are one is no shortfall."""
+        assert fork.condition
+        kept = fork.condition.taken(fork.answer)
+        shortfall = not other.eager and not (kept.relation == "==" and len(kept.symbols) > 1)
+        self.findings.assumed[kept] = Reason(fork.place, f"where {kept.opposite}, {_summary(other.error)}", shortfall)
+        raise Restart
+
+    def _join(self, fork: Branching, number: int, taken: PathEnd, other: PathEnd | None) -> PathEnd:
+        if other is None:
+            return _asserted(taken, number, fork.answer, f"sizes with {fork.condition} were not recorded")
+        if isinstance(taken, DeadEnd):
+            if isinstance(other, DeadEnd) or not taken.eager:
+                return other if taken.eager and isinstance(other, DeadEnd) and not other.eager else taken
+            return _asserted(other, number, not fork.answer, _summary(taken.error))
+        if isinstance(other, PathGraph):
+            try:
+                return self._merged(fork, number, *((taken, other) if fork.answer else (other, taken)))
+            except Irreconcilable as error:
+                hint = "make both sides give the same structure, dtypes and ranks."
+                other = DeadEnd(error_at("unequal-branches", str(error), fork.place, hint), False)
+        if fork.faithful:
+            self._exclude(fork, other)
+        return _asserted(taken, number, fork.answer, _summary(other.error)) if other.eager else other
+
+    def _merged(self, fork: Branching, number: int, yes: PathGraph, no: PathGraph) -> PathGraph:
+        if yes.structure != no.structure:
+            raise Irreconcilable(f"the sides of a branch give different structures: {yes.structure} and {no.structure}")
+        leaves = [_common_leaf(position, yes, no) for position in range(len(yes.leaves))]
+        keys: list[Any] = list(dict.fromkeys([*yes.results, *no.results]))
+        first, second = (Path(side.nodes, [side.results.get(key, key) for key in keys]) for side in (yes, no))
+        zero = fork.condition.gap if fork.condition and fork.condition.relation == "==" else 0
+        markers = yes.markers[number], no.markers[number]
+        nodes, results = merge(first, second, markers, self.names, zero)
+        if not {*yes.markers[:number]} <= {*nodes}:
+            raise Irreconcilable("the code does not come to the same branch each time")
+        modules = no.modules | yes.modules
+        return PathGraph(nodes, yes.markers[:number], yes.structure, leaves, dict(zip(keys, results)), modules)
+
+    def _give_up(self, forks: list[Branching]) -> NoReturn:
+        place, repeats = collections.Counter(fork.place for fork in forks).most_common(1)[0]
+        line = linecache.getline(place.file, place.line).split() if place else []
+        looping = repeats > MAX_PATHS // 2 or line[:1] == ["while"]
+        symbols = {s.name for f in forks if f.condition and f.place == place for s in f.condition.symbols}
+        if symbols and symbols <= self.findings.example.keys():
+            for name in symbols:
+                self.findings.knowledge.definitions[name] = self.findings.example[name]
+                self.findings.note(name, Reason(place, f"it steers more than {MAX_PATHS} paths", True))
+            raise Restart
+        if looping:
+            problem = (
+                "this loop depends on the value of a tensor, and a program cannot hold a Python loop of unknown length"
+            )
+            raise error_at(
+                "unbounded-loop", problem, place, "write it with drypoint.while_loop(cond_fn, body_fn, carried)."
+            )
+        problem = f"the branches on tensors' values make more than {MAX_PATHS} paths"
+        raise error_at("too-many-paths", problem, place, "write some of them with drypoint.cond or torch.where.")
+
+
+def error_at(category: str, problem: str, place: Location | None, hint: str) -> CaptureError:
+    return CaptureError(category, problem, *(place[:2] if place else ("", 0)), hint)
+
+
+def _summary(error: BaseException) -> str:
+    return error.args[1] if isinstance(error, CaptureError) else f"the code raises {type(error).__name__}: {error}"
+
+
+def _asserted(outcome: PathEnd, number: int, answer: bool, message: str) -> PathEnd:
+    """Only this side of a fork is in the program."""
+    if isinstance(outcome, PathGraph):
+        marker = outcome.markers[number]
+        with building(Graph("")) as graph:
+            cursor.location = marker.location
+            control.check(marker.inputs[0] if answer else ~marker.inputs[0], error=True, message=message)
+        position = outcome.nodes.index(marker)
+        outcome.nodes[position : position + 1] = graph.nodes
+    return outcome
+
+
+def _common_leaf(position: int, *sides: PathGraph) -> Argument:
+    """Python numbers that differ become scalars of the graph."""
+    first, second = (side.leaves[position] for side in sides)
+    if repr(first) == repr(second):
+        return first
+    for side in sides:
+        leaf = side.leaves[position]
+        if isinstance(leaf, ConstantArgument) and type(leaf.value) in _NUMBERS:
+            with building(Graph("", nodes=side.nodes)):
+                side.results[position] = scalar(leaf.value, _NUMBERS[type(leaf.value)])
+        elif not isinstance(leaf, ScalarArgument):
+            shown = [repr(each.value) if isinstance(each, ConstantArgument) else "a tensor" for each in (first, second)]
+            raise Irreconcilable(f"one side of a branch gives {shown[0]}, and the other {shown[1]}")
+    return ScalarArgument("")

@@ -1,0 +1,302 @@
+"""The symbols of one path of an export. A question about sizes is a fork, and a requirement is a restriction.
+
+No data depends on the symbols' values, so a path that the example does not take is recorded with others that fit it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from drypoint.capture.symbolic.symbols import Late, Symbols
+from drypoint.exporting.sizes.findings import Case, Findings, Reason
+from drypoint.exporting.sizes.search import range_for, satisfying
+from drypoint.exporting.tracing.explorer import Answers, Branching
+from drypoint.ir import control, ops, sizes
+from drypoint.ir.conditions import Condition
+from drypoint.ir.dtypes import DType
+from drypoint.ir.graph import building, cursor
+from drypoint.ir.sizes import Size, Symbol
+from drypoint.pytrace.refusals import Unsupported
+from drypoint.pytrace.sources import Source
+
+if TYPE_CHECKING:
+    from drypoint.exporting.tracing.tracer import ExportTracer
+
+_MAX_CASES = 16
+_NOWHERE = Source("None")  # an export has no guards, so no symbol needs a source
+
+
+def _rewritten(size: Size, new: dict[Symbol, Size]) -> Size:
+    return sizes.substitute(size, lambda symbol: _rewritten(new[symbol], new) if symbol in new else sizes.of(symbol))
+
+
+class PathSymbols(Symbols):
+    tracer: ExportTracer
+    general_layouts = True
+
+    def __init__(self, tracer: ExportTracer, findings: Findings, plan: Answers) -> None:
+        shared = findings.knowledge
+        own: dict[str, Any] = {name: dict(getattr(shared, name)) for name in ("definitions", "formulas", "ranges")}
+        super().__init__(tracer, dataclasses.replace(shared, **own))
+        self.findings, self.plan = findings, plan
+        self.facts: list[Condition] = []
+        self.declared: dict[str, Size] = {}
+        self._special: dict[Symbol, Size] = {}  # what the cases that hold on this path make of the inputs' symbols
+        self._formulas: dict[Symbol, Size] = {}
+        self._general: dict[Size, Size] = {}
+        self._origins: dict[str, Hashable] = {}
+        self.asked = 0  # how often something has depended on the facts of this path
+        self._identity = False
+        self._reason: Reason | None = None
+
+    # The sizes of the inputs
+
+    def start(self) -> None:
+        findings = self.findings
+        for name, variable in sorted(findings.variables.items(), key=lambda item: bool(item[1].kind)):
+            self.declared[name] = self.early(name, self.plan.values[name], _NOWHERE, variable.low, variable.high)
+            self.shaping.update(symbol.name for symbol in sizes.symbols(self.declared[name]))
+        for name, variable in findings.variables.items():
+            if variable.limited and name in self.knowledge.definitions:
+                self.decide(">=", self.declared[name] - variable.low, True)
+                self.decide(">=", 0 if variable.high is None else variable.high - self.declared[name], True)
+        for case in findings.cases:
+            present = all(s.name in self.values and s not in self._special for c in case.conditions for s in c.symbols)
+            cursor.location = case.place
+            if present and all(self.decide(*condition) for condition in case.conditions):
+                self._enter(case)
+
+    def name(self, key: Hashable, stem: str = "s") -> str:
+        names = self.knowledge.names
+        if key not in names:
+            taken = {*names.values(), *self.findings.variables}
+            names[key] = next(name for number in range(len(taken) + 1) if (name := f"{stem}{number}") not in taken)
+        return names[key]
+
+    def bound_later(self, value: int, low: int, high: int | None = None) -> Late:
+        """Paths name their late symbols alike, so that they can merge, but each finds out about them for itself."""
+        name = self.name(("late", len(self.late)), "u")
+        self._origins[name] = name, self.findings.lessons, *(fork.answer for fork in self.tracer.forks)
+        for table, found in self.findings.late.get(self._origins[name], {}).items():
+            getattr(self.knowledge, table)[name] = found
+        late = super().bound_later(value, low, high)
+        (symbol,) = sizes.symbols(late.symbol)
+        return late._replace(
+            symbol=sizes.symbol(symbol.name, symbol.low, symbol.high, self.findings.guesses[symbol.name])
+        )
+
+    def _new(self, name: str, value: int, low: int, high: int | None) -> Size:
+        """A symbol is the same on every path, and so is its hint."""
+        hints = self.findings.guesses if name in self.late else self.findings.example
+        size = super()._new(name, hints.setdefault(name, value), low, high)
+        self.values[name] = value if name in self.late else self.plan.values.get(name, value)
+        return size
+
+    def _enter(self, case: Case) -> None:
+        for symbol, formula in case.formulas.items():
+            self.values[symbol.name], self._made[symbol.name] = self.value(formula), sizes.of(symbol)
+            self.shaping.add(symbol.name)
+            self.facts.append(Condition("==", formula - sizes.of(symbol)))
+            control.bind(ops.full(value=formula, shape=(), dtype=DType.i64), size=sizes.of(symbol))
+        self._special |= case.definitions
+        self._formulas |= case.formulas
+
+    def general(self, declared: Size) -> Size:
+        """A declared size as the program's inputs have it."""
+        return sizes.substitute(declared, lambda symbol: self.declared[symbol.name])
+
+    def special(self, size: Size) -> Size:
+        """A size of the program's inputs as this path writes it."""
+        if not isinstance(found := _rewritten(size, self._special), int):
+            self._general.setdefault(found, size)
+        return found
+
+    def generalised(self, size: Size) -> Size:
+        """`size` without the symbols that only this path has."""
+        return self._general.get(size) or _rewritten(size, self._formulas)
+
+    @property
+    def faithful(self) -> bool:
+        return all(self.values[name] == self.findings.example[name] for name in self.declared)
+
+    def _is_global(self, condition: Condition) -> bool:
+        """Whether it is about the inputs' sizes, and the example meets it."""
+        local = self.is_late(condition.gap) or any(symbol in self._formulas for symbol in condition.symbols)
+        return not local and condition.holds(self.findings.example)
+
+    # Questions
+
+    def range(self, symbol: Symbol) -> sizes.Range:
+        self.asked += 1
+        return super().range(symbol)
+
+    def decide(self, relation: str, gap: Size, expected: bool = False) -> bool:
+        self.asked += 1
+        if (answer := self.known(relation, gap)) is None:
+            condition = Condition(relation, gap)
+            if expected or condition in self.findings.assumed:
+                answer = self._require(condition)
+            elif condition.opposite in self.findings.assumed:
+                answer = not self._require(condition.opposite)
+            elif self.is_late(gap) and self.tracer.scope_graph is not self.tracer.graph and not self.tracer.computing:
+                answer = condition.holds(self.values)  # an operator asks, where nothing can fork
+                self._require(condition.taken(answer))
+            else:
+                answer = self._fork(condition)
+            self.facts.append(condition.taken(answer))
+            self._facts[relation, gap] = answer
+            self._facts[relation, -gap if relation == "==" else -gap - 1] = answer == (relation == "==")
+            self._narrow(relation, gap, answer)
+        if expected and not answer:
+            self.tracer.eager_raises(RuntimeError(f"an operator needs sizes with {Condition(relation, gap)}"))
+        return answer
+
+    def _narrow(self, relation: str, gap: Size, answer: bool) -> None:
+        """A symbol that a fork leaves with one value stays a symbol, so that sides which do the same can merge."""
+        shaping, self.shaping = self.shaping, set()
+        super()._narrow(relation, gap, answer)
+        self.shaping = shaping
+
+    def _fork(self, condition: Condition) -> bool:
+        late = self.is_late(condition.gap) or any(symbol in self._formulas for symbol in condition.symbols)
+        details = (condition, self.faithful and not late, tuple(self.facts), dict(self.values))
+        with building(self.tracer.scope_graph if self.is_late(condition.gap) else self.tracer.graph):
+            fork = Branching(condition.holds(self.values), self.tracer.place(), *details)
+            answer = self.tracer.fork(condition.predicate(), fork)
+        if answer != fork.answer:  # a late symbol has had its first value until now
+            if not (values := satisfying([*self.facts, condition.taken(answer)], self.values)):
+                raise Unsupported(f"sizes with {condition.taken(answer)}")
+            self.values.update(values)
+        return answer
+
+    def _require(self, condition: Condition) -> bool:
+        if not condition.holds(self.values):
+            free = self.is_late(condition.gap) or not self.faithful
+            if not (values := free and satisfying([*self.facts, condition], self.values)):
+                return False
+            self.values.update(values)
+        reason = self.findings.assumed.get(condition) or Reason(self.tracer.place())
+        if not self._is_global(condition):
+            if self.is_late(condition.gap) and condition.relation == "==":
+                if any(symbol.name in self.shaping for symbol in condition.symbols):
+                    self._solve(condition.gap)
+            with building(self.tracer.scope_graph):
+                control.check(condition.predicate(), error=True, message=f"the sizes must have {condition}")
+            return True
+        if found := range_for(condition, self.findings.example):
+            symbol, low, high = found
+            if low == high:
+                self.knowledge.definitions[symbol.name] = low
+            else:
+                self.knowledge.ranges[symbol.name] = low, high
+            self._learn(reason)
+        if condition.relation == "==":
+            self._reason = reason
+            self._solve(condition.gap)
+        self.findings.constraints.setdefault(condition, reason)
+        return True
+
+    def fix(self, size: Size) -> int:
+        self.asked += 1
+        if not self.known("==", size - self.value(size)):
+            self._reason = Reason(self.tracer.place(), "Python needs its value", True)
+            self.fix_all(size)
+        return self.value(size)
+
+    def fix_all(self, item: object) -> None:
+        if self.is_late(item):
+            self.tracer.needs_data("a size that depends on data is needed as a fixed number")
+        found = list(dict.fromkeys(sizes.symbols(item)))
+        settled = [symbol for symbol in found if self.known("==", sizes.of(symbol) - self.values[symbol.name])]
+        if not settled and self.faithful:
+            self._equate(found)
+        super().fix_all(tuple(settled or found))
+
+    def _equate(self, found: list[Symbol]) -> None:
+        """Sizes that are equal in the example may only need to be equal. Those of one axis are tried first."""
+        variables = self.findings.variables
+        ordered = [symbol for name in self.declared for symbol in found if symbol.name == name]
+        pairs = [pair for pair in itertools.combinations(ordered, 2) if pair[0].hint == pair[1].hint]
+        for first, second in sorted(pairs, key=lambda pair: len({variables[s.name].path[-3:] for s in pair})):
+            self.define(second, sizes.of(first))
+
+    def unify(self, a: Size, b: Size) -> NoReturn:
+        if self.is_late((a, b)) and not self.known("==", a - b):
+            self.decide("==", a - b, True)
+        if self.value(a) != self.value(b) and 1 not in (self.value(a), self.value(b)):
+            self.tracer.eager_raises(RuntimeError(f"the sizes {self.value(a)} and {self.value(b)} must be equal"))
+        super().unify(a, b)
+
+    # Lessons
+
+    def _solve(self, gap: Size) -> None:
+        """What seems to be zero for all sizes is no restriction. It may be shown case by case."""
+        if len(self.findings.cases) < _MAX_CASES and not self.is_late(gap):
+            self._identity = satisfying([*self.facts, Condition("!=", gap)], self.values) is None
+        super()._solve(gap)
+
+    def restart(self) -> NoReturn:
+        self._learn(self._reason or Reason(self.tracer.place()))
+
+    def _learn(self, reason: Reason) -> NoReturn:
+        """The recorder has added to this path's knowledge. That holds for all paths, or is a case, or is too much."""
+        findings, own = self.findings, self.knowledge
+        learned = {
+            (name, table): found
+            for table in ("definitions", "ranges")
+            for name, found in getattr(own, table).items()
+            if found != self._held(name, table)
+        }
+        case = self._as_case([name for name, _ in learned])
+        opposites = ([*self.facts, condition.opposite] for condition in case.conditions)
+        implied = bool(self.facts) and not any(satisfying(each, self.values) for each in opposites)
+        implied |= self._identity and bool(case.formulas)
+        if self.is_late(tuple(case.definitions)):
+            if implied:
+                self.tracer.needs_data("a size that depends on data must be written otherwise on one side of a branch")
+            for (name, table), found in learned.items():
+                findings.late.setdefault(self._origins.get(name), {})[table] = found
+            self.tracer.start_again()
+        if implied and case not in findings.cases:
+            findings.cases.append(case)
+        elif all(map(self._is_global, case.conditions)):
+            findings.cases.clear()
+            for name, formula in own.formulas.items():
+                findings.example.setdefault(name, sizes.value_at(formula, findings.example))
+            findings.knowledge.formulas |= own.formulas
+            for (name, table), found in learned.items():
+                getattr(findings.knowledge, table)[name] = found
+                findings.note(name, reason)
+        else:
+            raise Unsupported(f"sizes other than those with {' and '.join(map(str, case.conditions))}")
+        findings.lessons += 1
+        self.tracer.start_again()
+
+    def _held(self, name: str, table: str) -> object:
+        """What was known of a symbol when this path began."""
+        if name in self.late:
+            return self.findings.late.get(self._origins[name], {}).get(table)
+        return getattr(self.findings.knowledge, table).get(name)
+
+    def _as_case(self, names: list[str]) -> Case:
+        conditions: list[Condition] = []
+        case = Case((), {}, {}, self.tracer.place())
+        for name in names:
+            (symbol,) = sizes.symbols(self._made[name])
+            if (definition := self.knowledge.definitions.get(name)) is None:
+                definition = sizes.symbol(self.name((name, "within"), "r"), *self.knowledge.ranges[name], symbol.hint)
+                formulas = dict.fromkeys(sizes.symbols(definition), self._made[name])
+            else:
+                parts = [part for part in sizes.symbols(definition) if part.name not in self._made]
+                formulas = {part: self.knowledge.formulas[part.name] for part in parts}
+            written = sizes.substitute(definition, lambda s, known=formulas: known.get(s, sizes.of(s)))  # type: ignore[misc]
+            conditions.append(Condition("==", sizes.of(symbol) - written))
+            for part, formula in formulas.items():
+                conditions.append(Condition(">=", formula - part.low))
+                conditions.append(Condition(">=", 0 if part.high is None else part.high - formula))
+            case.definitions[symbol] = definition
+            case.formulas.update(formulas)
+        return case._replace(conditions=tuple(each for each in conditions if not isinstance(each.gap, int)))

@@ -1,0 +1,201 @@
+"""The places in Python's objects where an exported call can leave something for the next call."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from types import CellType, GetSetDescriptorType, MemberDescriptorType
+from typing import TYPE_CHECKING, Any
+
+from drypoint.ir.graph import Location
+from drypoint.pytrace import kinds
+from drypoint.pytrace.sources import MISSING, Source
+from drypoint.pytrace.state import CONTENTS, EMPTINESS, LENGTH, cell_contents, slot_contents
+
+if TYPE_CHECKING:
+    from drypoint.exporting.tracing.tracer import ExportTracer
+
+
+@dataclass(eq=False)
+class Place:
+    """A part of `owner`, an object that existed before the call. `source` leads to the owner, and `line` changes it."""
+
+    owner: Any
+    key: Any
+    source: Source
+    line: Location | None
+    label: str = ""
+
+    @property
+    def where(self) -> tuple[Any, ...]:
+        """What is equal for the same place in every recording."""
+        return type(self), id(self.owner), (self.key,)
+
+    def original(self) -> Any:
+        """What it holds before the first call."""
+        raise NotImplementedError
+
+    def current(self, t: ExportTracer) -> Any:
+        """What it holds by now in the recording."""
+        raise NotImplementedError
+
+    def put(self, t: ExportTracer, value: Any) -> None:
+        """Let it hold `value`, for this recording alone."""
+        raise NotImplementedError
+
+    def is_among(self, read: set[Any]) -> bool:
+        """Whether a call that has read those parts of the owner has looked at what this place held."""
+        return bool(read)
+
+
+class Entry(Place):
+    """An item of a dict. Most attributes, and globals, are such items."""
+
+    def original(self) -> Any:
+        return dict.get(self.owner, self.key, MISSING)
+
+    def current(self, t: ExportTracer) -> Any:
+        return t.item(self.owner, self.key)
+
+    def put(self, t: ExportTracer, value: Any) -> None:
+        if value is self.current(t):
+            return
+        if value is MISSING:
+            del t.changing(self.owner)[self.key]
+        else:
+            t.changing(self.owner)[self.key] = value
+
+    def is_among(self, read: set[Any]) -> bool:
+        return not read.isdisjoint([(self.key,), CONTENTS, LENGTH, EMPTINESS])
+
+    @property
+    def is_of_torch(self) -> bool:
+        """Whether it is an attribute of one of torch's own classes, such as the number for the next hook."""
+        return str(dict.get(self.owner, "__module__")).startswith("torch.")
+
+
+class Order(Place):
+    """The order of a dict's keys. It is put in place after the entries."""
+
+    def original(self) -> Any:
+        return dict.fromkeys(kinds.container_base(self.owner).__iter__(self.owner))
+
+    def current(self, t: ExportTracer) -> Any:
+        return dict.fromkeys(t.open(self.owner))
+
+    def put(self, t: ExportTracer, value: Any) -> None:
+        if any(map(_differs, value, self.current(t))):
+            entries = t.changing(self.owner)
+            entries.update({key: entries.pop(key) for key in value if key in entries})
+
+    def is_among(self, read: set[Any]) -> bool:
+        return CONTENTS in read
+
+
+class Items(Place):
+    """All that a list, a deque or a set holds."""
+
+    def _copy(self, container: Any) -> Any:
+        return (set if isinstance(container, set) else list)(kinds.container_base(container).__iter__(container))
+
+    def original(self) -> Any:
+        return self._copy(self.owner)
+
+    def current(self, t: ExportTracer) -> Any:
+        return self._copy(t.open(self.owner))
+
+    def put(self, t: ExportTracer, value: Any) -> None:
+        t.open(self.owner)
+        items = t.changing(self.owner)
+        items.clear()
+        (items.update if isinstance(items, set) else items.extend)(value)
+
+
+class Field(Place):
+    """A variable of a closure, an attribute from `__slots__`, or a tensor's `grad`."""
+
+    @property
+    def descriptor(self) -> Any:
+        found = inspect.getattr_static(type(self.owner), self.key, None) if type(self.key) is str else None
+        return found if type(found) in (MemberDescriptorType, GetSetDescriptorType) else None
+
+    def original(self) -> Any:
+        return cell_contents(self.owner) if type(self.owner) is CellType else slot_contents(self.descriptor, self.owner)
+
+    def current(self, t: ExportTracer) -> Any:
+        return t.cell(self.owner) if type(self.owner) is CellType else t.slot(self.owner, self.descriptor, self.key)
+
+    def put(self, t: ExportTracer, value: Any) -> None:
+        t.set_part(self.owner, self.key, value)
+
+    def is_among(self, read: set[Any]) -> bool:
+        return self.key in read
+
+
+class Training(Place):
+    """Whether a tensor requires a gradient. Every operator on it reads that."""
+
+    def original(self) -> Any:
+        return self.owner.requires_grad
+
+    def current(self, t: ExportTracer) -> Any:
+        return t.inputs.twin(self.owner).requires_grad
+
+    def put(self, t: ExportTracer, value: Any) -> None:
+        t.really(t.inputs.twin(self.owner).requires_grad_, value)
+
+    def is_among(self, read: set[Any]) -> bool:
+        return True
+
+
+class Log(Place):
+    """The entries that a dict has not been given, because their keys come from the carried numbers in `key`."""
+
+
+def written(t: ExportTracer) -> Iterator[Place]:
+    """The places that hold something else by now than they did before the first call."""
+
+    def place(kind: type[Place], owner: Any, key: Any = None) -> Any:
+        return kind(owner, key, t.known[id(owner)], t.lines.get((id(owner), (key,))) or t.lines.get(id(owner)))
+
+    for twin in t.inputs.twins.values() if t.export.autograd else ():
+        if id(twin.real) not in t.export.tensors and twin.tensor.is_leaf and twin.cell.outside is twin.real:
+            if t.really(lambda x: x.real.requires_grad != x.tensor.requires_grad, twin):
+                yield place(Training, twin.real, "requires_grad")
+    for owner, slots in t.logs.values():
+        yield place(Log, owner, slots)
+    for owner, key in t.parts_set.values():
+        field = place(Field, owner, key)
+        if (type(owner) is CellType or field.descriptor) and _differs(field.original(), t.part(owner, key)):
+            yield field
+    for owner in t.changed_containers():
+        now, old = t.now(owner), [*kinds.container_base(owner).__iter__(owner)]
+        if isinstance(owner, dict):
+            for key in dict.fromkeys([*now, *old]):
+                if _differs(dict.get(owner, key, MISSING), now.get(key, MISSING)):
+                    yield place(Entry, owner, key)
+        if len(old) != len(now) or any(map(_differs, old, now)):
+            yield place(Order if isinstance(owner, dict) else Items, owner)
+
+
+def read_among(t: ExportTracer, places: Collection[Place]) -> list[Place]:
+    """Those of which the recording has looked at what they held when the call began."""
+    parts = t.parts_read({id(place.owner) for place in places}) if places else {}
+    return [place for place in places if place.is_among(parts[id(place.owner)])]
+
+
+def _differs(old: Any, new: Any) -> bool:
+    return new is not old and not (kinds.is_constant(old) and kinds.same(new, old))
+
+
+def label(t: ExportTracer, place: Place) -> str:
+    """What the user would call it."""
+    catalogue = t.export.catalogue
+    if (path := catalogue.owners.get(id(place.owner))) is not None:
+        return f"{path}.{place.key or '__dict__'}".lstrip(".")
+    owner, key = (catalogue.entries.get(id(part)) for part in (place.owner, place.key))
+    name = owner.names[0] if owner else str(place.source)
+    if isinstance(place, Entry) and not key:
+        return t.name_of_item(place.owner, place.key)
+    return f"{name}.{key.names[0] if key else place.key}" if key or type(place.key) is str else name

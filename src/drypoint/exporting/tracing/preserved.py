@@ -1,0 +1,99 @@
+"""Record the call of a module whose signature is preserved."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from drypoint.capture.rules.control_flow import taken_apart
+from drypoint.capture.symbolic.numbers import node_of
+from drypoint.capture.tensors.memory import Storage, TensorState
+from drypoint.exporting.tracing.arguments import ExampleArguments
+from drypoint.exporting.transform.boundaries import add_edge
+from drypoint.ir import trees
+from drypoint.ir.graph import cursor
+from drypoint.ir.signature import Argument, ConstantArgument, ModuleCallSignature, SymIntArgument, TensorArgument
+from drypoint.pytrace.refusals import Unsupported
+
+if TYPE_CHECKING:
+    from drypoint.exporting.tracing.tracer import ExportTracer
+
+
+def preserved_call(t: ExportTracer, module: Any, run: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
+    """The module gets tensors of its own, and so does its caller, so that all that passes crosses an edge."""
+    path = t.export.preserved[id(module)]
+    fqn = path + f"@{t.call_counts[path]}" * bool(t.call_counts[path])
+    t.call_counts[path] += 1
+    given, in_spec = taken_apart(t, (args, kwargs))
+    inner = _cross(t, True, fqn, given)
+    inner_args, inner_kwargs = in_spec.unflatten(inner)
+    results, out_spec = taken_apart(t, t.watched(run, inner_args, inner_kwargs))
+    outer = _cross(t, False, fqn, results)
+    for theirs, ours in zip(given, inner):
+        if isinstance(ours, torch.Tensor) and t.lifted(ours).held.cell.epoch:
+            returned = next((new for old, new in zip(results, outer) if old is ours), ours)
+            t.recorder.write(t.lifted(theirs), t.value(returned))
+    _forbid_aliasing(t, fqn, dict(zip(map(id, inner), given)), inner, results, outer)
+    names = ExampleArguments(module, *in_spec.unflatten([None] * len(given))).positional
+    call = ModuleCallSignature(_described(t, given), _described(t, results), in_spec, out_spec, [*names])
+    first = t.module_calls.setdefault(path, call)
+    if (_by_name(first), first.out_spec) != (_by_name(call), call.out_spec):
+        shown = [f"{each.in_spec} -> {each.out_spec}" for each in (first, call)]
+        problem = f"{path} is called with different structures, {shown[0]} and {shown[1]}"
+        t.stop("module-signature", problem, "call it alike each time, or do not preserve its signature.")
+    t.module_calls[fqn] = call
+    return out_spec.unflatten(outer)
+
+
+def _by_name(call: ModuleCallSignature) -> dict[Any, trees.Tree]:
+    args, kwargs = call.in_spec.children
+    return dict(zip((*call.forward_arg_names[: len(args.children)], *kwargs.keys), args.children + kwargs.children))
+
+
+def _described(t: ExportTracer, leaves: list[Any]) -> list[Argument]:
+    def one(leaf: Any) -> Argument:
+        if isinstance(leaf, torch.Tensor):
+            return TensorArgument("")
+        if (node := node_of(leaf)) and node.kind is int:
+            return SymIntArgument("", t.numbers.size(node))
+        return ConstantArgument("", t.fixed(leaf))
+
+    return [one(leaf) for leaf in leaves]
+
+
+def _cross(t: ExportTracer, entering: bool, fqn: str, leaves: list[Any]) -> list[Any]:
+    if cursor.graph is not t.graph:
+        raise Unsupported(f"preserving the signature of {fqn}, which is called in a branch or a loop,")
+    tensors = [t.lifted(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    state = {
+        port.name: known.cell
+        for port, known in t.inputs.ports.items()
+        if known.cell and known.cell.value is not known.value and id(known.real) not in t.export.tensors
+    }
+    copies = [tensor.clone() for tensor in tensors]  # for autograd's sake
+    t.locate()
+    node = add_edge(entering, fqn, [x.held.read() for x in tensors], {name: cell.value for name, cell in state.items()})
+    for cell, value in zip(state.values(), node.outputs[len(tensors) :]):
+        cell.value, cell.epoch = value, cell.epoch + 1
+    for copy, value in zip(copies, node.outputs):
+        copy.held = TensorState(t.recorder.cell(copy.held.window, value), copy.held.window)
+    rest = iter(copies)
+    return [next(rest) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+
+
+def _forbid_aliasing(
+    t: ExportTracer, fqn: str, originals: dict[int, Any], inner: list[Any], results: list[Any], outer: list[Any]
+) -> None:
+    """In eager a result may share memory with an argument, or with state. Its copy does not."""
+
+    def refuse() -> None:
+        raise Unsupported(f"changing a tensor that shares memory with a result of the preserved module {fqn}")
+
+    arguments: dict[Storage, Any] = {x.held.cell: originals[id(x)] for x in inner if hasattr(x, "held")}
+    for result, copy in zip(results, outer):
+        if isinstance(result, torch.Tensor) and ((cell := t.lifted(result).held.cell) in arguments or not cell.serial):
+            shared = t.lifted(arguments[cell]).held.cell if cell in arguments else cell
+            shared.before_write.append(refuse)
+            copy.held.cell.before_write.append(refuse)

@@ -1,0 +1,172 @@
+"""Stand-ins for Python's state in an export: numbers that the program carries, and sequences that it forgets."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+import torch
+
+from drypoint.capture.symbolic.numbers import Deferred, Numbers, node_of
+from drypoint.capture.symbolic.symbols import LIMIT
+from drypoint.capture.symbolic.symnodes import COMPARISONS
+from drypoint.exporting.sizes.ratios import LateNumbers
+from drypoint.host.interpreter import ancestors
+from drypoint.ir import ops
+from drypoint.ir import pointwise as pw
+from drypoint.ir.dtypes import DType
+from drypoint.ir.graph import Value
+from drypoint.ir.sizes import Size
+from drypoint.pytrace.sources import Source
+from drypoint.pytrace.tracer import rule
+
+if TYPE_CHECKING:
+    from drypoint.exporting.tracing.snapshots import Slot
+    from drypoint.exporting.tracing.tracer import ExportTracer
+
+_MAX_PERIOD = 16
+_ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv)
+
+
+class StateNumbers(LateNumbers):
+    """Arithmetic that knows which numbers come from Python's state."""
+
+    tracer: ExportTracer
+
+    def __init__(self, tracer: ExportTracer) -> None:
+        super().__init__(tracer)
+        self._slots: dict[Value, list[Slot]] = {}  # by the input that holds the number
+        self._sizes: dict[Value, Size] = {}
+        self.periods: dict[Value, int] = {}  # for each remainder of a carried number, its small divisor
+        self._arbitrary: dict[Value | None, Slot] = {}
+
+    def carried(self, slot: Slot, buffer: torch.Tensor) -> Any:
+        """The number in `buffer`, as the stand-in for what `slot` holds."""
+        self.tracer.register(buffer, Source("{0!s}", str(slot)))
+        self._slots.setdefault(value := self.tracer.value(buffer), []).append(slot)
+        if value.dtype is not DType.i64 or slot not in self.tracer.export.memory.sized:
+            return self.of_value(value)
+        if value not in self._sizes:
+            self._sizes[value] = self.tracer.size_of(value)
+        return self.of_size(self._sizes[value])
+
+    def arbitrary(self, slot: Slot, cls: type) -> Any:
+        """A number from a forgotten sequence. It is unlike any other, and a program that needs it is not kept."""
+        start = self.carried(slot, self.tracer.export.memory.buffers.for_forgotten(self.tracer, slot))
+        value = self.value(start) + len(self._arbitrary)
+        number = self.of_value(value > 0 if cls is bool else ops.cast(value, dtype=DType.i64) if cls is int else value)
+        if node := node_of(number):
+            self._arbitrary[node.value] = slot
+        return number
+
+    def slots_behind(self, value: Value | None) -> list[Slot]:
+        """The state that `value` is computed from."""
+        if value is None or not self._slots:
+            return []
+        inputs = [value, *(each for node in ancestors([value], ()) for each in node.inputs)]
+        return [slot for each in dict.fromkeys(inputs) for slot in self._slots.get(each, ())]
+
+    def slots_in(self, key: Any) -> list[Slot]:
+        """The state that a number or a text is computed from."""
+        if type(key) in (Deferred, tuple, list):
+            return [slot for part in getattr(key, "args", key) for slot in self.slots_in(part)]
+        return self.slots_behind(node.value) if (node := node_of(key)) else []
+
+    def compute(self, function: Any, *args: Any) -> Any:
+        """Counters do not become sizes when they are compared, and counting needs no check of its range."""
+        values = [node.value for x in args if (node := node_of(x)) and node.size is None]
+        classes = [self.tracer.class_of(x) for x in args]
+        if slots := [self._arbitrary[value] for value in values if value in self._arbitrary]:
+            if all(issubclass(cls, int | float) for cls in classes):
+                cls = type(function(*[cls(1) for cls in classes]))
+                if issubclass(cls, int | float):
+                    return self.arbitrary(slots[0], cls)
+        if Deferred in map(type, args) and (function in _ARITHMETIC or (function is round and args[1:])):
+            if all(issubclass(cls, int | float | np.number) for cls in classes):
+                return Deferred(type(function(*[cls(1) for cls in classes])), function, args)
+        if set(classes) == {int} and any(map(self.slots_behind, values)):
+            if function in COMPARISONS:
+                return Numbers.compute(self, function, *args)
+            if function is operator.mod and type(args[1]) is int and 0 < args[1] <= _MAX_PERIOD:
+                self.periods[remainder := pw.remainder(self.value(args[0]), args[1])] = args[1]
+                return self.of_value(remainder)
+            if function in (operator.add, operator.sub) and len(values) == 1:
+                if all(node_of(x) or abs(x) < LIMIT for x in args):
+                    return self.of_value(function(*[self.value(x, DType.i64) for x in args]))
+        return super().compute(function, *args)
+
+
+class Forgotten:
+    """Stands in for a sequence that grows from call to call, such as a log.
+
+    It takes any change, and its length and its items are arbitrary. What else the code asks of it needs the sequence.
+    """
+
+    def __init__(self, t: ExportTracer, slot: Slot, cls: type) -> None:
+        self.t, self.slot, self.cls = t, slot, cls
+
+    def _needed(self, *args: Any) -> NoReturn:
+        self.t.export.memory.need(self.t, [self.slot])
+
+    def _add(self, *args: Any) -> None:
+        """The last argument is the new item, which must be like the others."""
+        if self.t.export.memory.forgotten.get(self.slot) not in (None, self.t.class_of(args[-1])):
+            self._needed()
+
+    def _join(self, items: Any) -> Forgotten:
+        for item in self.t.open(items) if type(items) in (list, tuple) else self._needed():
+            self._add(item)
+        return self
+
+    def _remove(self, *args: Any) -> None:
+        pass
+
+    def _length(self) -> Any:
+        return self.t.numbers.arbitrary(self.slot, int)
+
+    def _truth(self, *args: Any) -> Any:
+        return self.t.numbers.arbitrary(self.slot, bool)
+
+    def _item(self, index: Any = None) -> Any:
+        if type(index) is slice:
+            return self
+        cls = self.t.export.memory.forgotten.get(self.slot)
+        if cls is int or cls is float:
+            return self.t.numbers.arbitrary(self.slot, cls)
+        return self.t.unknown(self.slot, cls) if cls in (torch.Tensor, str, dict, list, tuple) else self._needed()
+
+    def _class(self) -> type:
+        return self.cls
+
+    __class__ = property(_class)
+    append = appendleft = add = insert = __setitem__ = _add
+    extend = __add__ = __radd__ = __iadd__ = _join
+    discard = clear = __delitem__ = _remove
+    pop = popleft = __getitem__ = _item
+    __len__, __bool__, __contains__ = _length, _truth, _truth
+    __getattr__ = __call__ = __iter__ = __eq__ = __repr__ = __hash__ = _needed
+
+
+rule(*filter(callable, vars(Forgotten).values()))(lambda t, method, /, *args: t.unwatched(method, *args))
+
+
+def _total(t: ExportTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if args and type(args[0]) is Forgotten:
+        return t.get_item(args[0], 0)
+    return function(*args, **kwargs)
+
+
+def _type(t: ExportTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return args[0].cls if len(args) == 1 and type(args[0]) is Forgotten else function(*args, **kwargs)
+
+
+def _joined(t: ExportTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    for part in t.open(args[0]) if args and type(args[0]) in (list, tuple) and "out" not in kwargs else ():
+        if id(part) in t.unknown_tensors:
+            return part
+    return function(*args, **kwargs)
+
+
+# What to call in the place of functions that may be given a forgotten sequence or tensor, by their ids.
+GATHERING = {id(sum): _total, id(min): _total, id(max): _total, id(type): _type, id(torch.cat): _joined}

@@ -1,0 +1,1 @@
+"""Change a program's graph: users' passes, decompositions and module boundaries."""

@@ -1,0 +1,1 @@
+"""`explain` and `check`: show what was compiled, and compare it with eager."""

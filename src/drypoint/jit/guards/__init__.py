@@ -1,0 +1,1 @@
+"""The guard machine: guards become a table, which one native function walks at each call."""

@@ -1,0 +1,340 @@
+"""Rewrite a graph for integer precision: matmuls, convolutions and table lookups read quantised weights.
+
+The quantised weights become new inputs. A second graph computes them, once, from the float ones.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from drypoint.ir import control, integers, ops
+from drypoint.ir import pointwise as pw
+from drypoint.ir.dtypes import HALVES, DType
+from drypoint.ir.edit import captured, close, every_node, prune, replace_uses, subgraphs, use_only_if_needed
+from drypoint.ir.graph import Graph, Location, Node, TensorType, Value, add_node, building, cursor
+from drypoint.ir.integers import LONGEST_RUN, PANEL
+from drypoint.ir.sizes import hint, product
+from drypoint.passes.graph.simplify import simplify
+from drypoint.passes.graph.weights import Constants, Matrix, Weight
+
+_NARROW = 64  # columns, or depth
+_SMALL, _SMALL_TABLE = 1 << 15, 100_000  # elements; a convolution uses each of its own at many positions
+_FEW_CHANNELS = 48  # with fewer, a convolution's whole window is one row
+_WIDE = 8  # a matmul with so many times more columns than depth scores a vocabulary
+_RUN_COST = 24  # what scaling a run's sums costs, in elements of depth
+_TRIVIAL = 64  # elements of a weight, below which no call needs looking into
+
+
+class Layer(NamedTuple):
+    """A use of weights. It has `bits`, or else stays in float for a `reason`."""
+
+    names: tuple[str, ...]
+    location: Location | None
+    bits: int | None
+    reason: str = ""
+
+
+class Prepared(NamedTuple):
+    """A new input of the quantised graph, and the value of the weights' graph that fills it.
+
+    `key` is equal wherever the contents are. `name` is for a program's state.
+    """
+
+    input: Value
+    value: Value
+    key: Hashable
+    name: str
+
+
+class Quantised(NamedTuple):
+    """`graph` has the old inputs, then `prepared` and `switches`. `weights` takes the old inputs at `positions`."""
+
+    graph: Graph
+    weights: Graph
+    positions: list[int]
+    prepared: list[Prepared]
+    layers: list[Layer]
+    switches: list[str]  # the name of the weight whose layer each one turns from float to integers
+
+
+class _Packed(NamedTuple):
+    """A weight's quantised parts. With a `centre`, it was `(weight - centre) / spread` that was quantised."""
+
+    bits: int
+    run: int
+    words: Value
+    scales: Value
+    centre: Value | None = None
+    spread: Value | None = None
+
+
+def quantise(graph: Graph, weights: Mapping[int, Weight], switched: bool = False) -> Quantised:
+    """`weights` are by their positions among the inputs. `graph` stays as it is.
+
+    If `switched`, each layer is computed in float too, and a bool input chooses between the two.
+    """
+
+    def constants(graph: Graph) -> Constants:
+        return Constants(graph, {graph.inputs[position].value: weight for position, weight in weights.items()})
+
+    def is_kept(call: Node) -> bool:
+        return not any(before.origins(x) and x.rank > 1 and hint(product(x.shape)) > _TRIVIAL for x in call.inputs)
+
+    before = constants(graph)
+    graph = simplify(graph, is_kept)
+    rewriter = _Rewriter(graph, constants(graph), switched)
+    rewriter.rewrite(graph)
+    rewriter.note_other_uses()
+    graph.inputs.sort(key=lambda port: port.value in rewriter.switches)
+    positions = {port.value: position for position, port in enumerate(graph.inputs)}
+    needed = [positions[value] for value in rewriter.constants.inputs]
+    layers, switches = [*dict.fromkeys(rewriter.layers)], [*rewriter.switches.values()]
+    return Quantised(graph, rewriter.constants.graph, needed, rewriter.prepared, layers, switches)
+
+
+def _run_length(depth: int, bits: int) -> int:
+    """The one that wastes the least, on padding and on scaling."""
+    lengths = range(LONGEST_RUN, 0, -integers.grain(bits))
+    return min(lengths, key=lambda run: -(-depth // run) * (run + _RUN_COST))
+
+
+def _float(x: Value) -> Value:
+    return ops.cast(x, dtype=DType.f32) if x.dtype in HALVES else x
+
+
+def _transposed(x: Value) -> Value:
+    return ops.permute(x, axes=(*range(x.rank - 2), x.rank - 1, x.rank - 2))
+
+
+def _is_table(node: Node) -> bool:
+    return node.op is ops.gather and len(node.inputs) == 2 and node.inputs[0].rank == 2
+
+
+def _why_float(dtype: DType, columns: int, depth: int, least: int) -> str:
+    if dtype is not DType.f32 and dtype not in HALVES:
+        return f"it is {dtype.long_name}"
+    if min(columns, depth) < _NARROW:
+        return f"it is {columns} by {depth}, too narrow to gain"
+    return f"it has {columns * depth} elements, too few to gain" if columns * depth < least else ""
+
+
+class _Rewriter:
+    def __init__(self, graph: Graph, constants: Constants, switched: bool) -> None:
+        self.graph, self.constants, self.switched = graph, constants, switched
+        self.switches: dict[Value, str] = {}
+        self.prepared: list[Prepared] = []
+        self.layers: list[Layer] = []
+        self._decided: set[Weight] = set()
+        self._packed: dict[Hashable, _Packed] = {}
+        tables = [
+            node.inputs[0] for node in every_node(graph) if _is_table(node) and self._may_be_table(node.inputs[0])
+        ]
+        self._table_rows = {table.shape[0] for table in tables if hint(product(table.shape)) >= _SMALL_TABLE}
+        factors = (
+            x for node in every_node(graph) if node.op is ops.matmul for x in node.inputs if constants.origins(x)
+        )
+        self._factors = {constants.key(constants.matrix(x, False).source) for x in factors}
+
+    def rewrite(self, graph: Graph) -> None:
+        nodes, graph.nodes, new = graph.nodes, [], {}
+        with building(graph):
+            for node in nodes:
+                cursor.location = node.location
+                if node.op is control.cond or node.op is control.while_loop:
+                    self._rewrite_inside(node)
+                if (result := self._replacement(node)) is None:
+                    graph.nodes.append(node)
+                else:
+                    new[node.outputs[0]] = self._switch(node, result) if self.switched else result
+        replace_uses(graph, new)
+        prune(graph)
+
+    def note_other_uses(self) -> None:
+        """List the large weights that are read, but by nothing that has an integer form."""
+        for node in every_node(self.graph):
+            is_constant = bool(node.outputs and self.constants.origins(node.outputs[0]))
+            if node.op in (control.cond, control.while_loop) or (is_constant and node.op is not control.call):
+                continue
+            reader = node.attrs["target"] if node.op is control.call else node.op.name
+            for x in node.inputs:
+                if x.dtype in (DType.f32, DType.f64, *HALVES) and hint(product(x.shape)) >= _SMALL_TABLE:
+                    if names := sorted(weight.factor.name for weight in self.constants.origins(x) - self._decided):
+                        reason = f"its use in {reader} has no integer form"
+                        self.layers.append(Layer(tuple(names), node.location, None, reason))
+                        self._decided |= self.constants.origins(x)
+
+    def _switch(self, node: Node, quantised: Value) -> Value:
+        switch = self.graph.add_input("", TensorType(DType.bool, ()))
+        self.switches[switch] = self.layers[-1].names[0]
+        return pw.where(switch, quantised, add_node(node.op, node.inputs, node.attrs).outputs[0])
+
+    def _rewrite_inside(self, node: Node) -> None:
+        """The subgraphs take the quantised weights as operands, in place of the float ones."""
+        inner, own = subgraphs(node), 1 if node.op is control.cond else 0
+        for graph in inner:
+            self.rewrite(graph)
+        added = [*dict.fromkeys(value for graph in inner for value in captured(graph))]
+        operands, carried = [*node.inputs[own:], *added], 0 if own else len(node.outputs)
+        used = [use_only_if_needed(Graph("", close(g, added).inputs, g.nodes, g.outputs), carried) for g in inner]
+        kept = sorted(set[int]().union(*used))
+        for graph in inner:
+            graph.inputs = [graph.inputs[position] for position in kept]
+        node.inputs = (*node.inputs[:own], *(operands[position] for position in kept))
+
+    def _replacement(self, node: Node) -> Value | None:
+        origins = [self.constants.origins(x) for x in node.inputs]
+        if node.op is ops.matmul and origins[1] and not origins[0]:
+            return self._matmul(node.inputs[0], self.constants.matrix(node.inputs[1], True))
+        if node.op is ops.matmul and origins[0] and not origins[1]:
+            result = self._matmul(_transposed(node.inputs[1]), self.constants.matrix(node.inputs[0], False))
+            return result and _transposed(result)
+        if node.op is ops.conv and origins[1] and not origins[0]:
+            return self._conv(node.inputs[0], node.inputs[1], **node.attrs)
+        if _is_table(node) and self._may_be_table(node.inputs[0]):
+            result = self._lookup(self.constants.unwidened(node.inputs[0]), node.inputs[1])
+            return result and ops.cast(result, dtype=node.outputs[0].dtype)
+        return None
+
+    def _may_be_table(self, value: Value) -> bool:
+        origins = self.constants.origins(value)
+        return any(weight.is_parameter for weight in origins) and self.constants.unwidened(value).node is None
+
+    def _choose(self, weight: Value, reason: str, least: int = 4, is_table: bool = False) -> int | None:
+        """The bits for a use of `weight`, unless there is a `reason` against any. The decision is noted."""
+        roles = [origin.table if is_table else origin.factor for origin in self.constants.origins(weight)]
+        self._decided |= self.constants.origins(weight)
+        asked = [role.bits for role in roles]
+        if None in asked:
+            reason = "no precision was asked for it"
+        elif not self.constants.is_fixed(weight):
+            reason = "it depends on a size that varies"
+        bits = None if reason else max(least, *filter(None, asked))
+        self.layers.append(Layer(tuple(sorted(role.name for role in roles)), cursor.location, bits, reason))
+        return bits
+
+    def _matmul(self, x: Value, matrix: Matrix) -> Value | None:
+        *batch, columns, depth = matrix.shape
+        least = 8 if columns in self._table_rows else 4
+        reason = _why_float(x.dtype, columns, depth, _SMALL)
+        if not (bits := self._choose(matrix.source, reason, least)):
+            return None
+        packed = self._pack_matrix(matrix, bits, PANEL)
+        if math.prod(batch) > 1:
+            return _multiply(x, packed, columns) * ops.reshape(packed.scales, shape=(*batch, 1, columns))
+        result = _multiply(x * packed.spread if packed.spread else x, packed, columns) * packed.scales
+        return result + ops.reduce(x * packed.centre, combine="add", axes=(x.rank - 1,)) if packed.centre else result
+
+    def _lookup(self, table: Value, index: Value) -> Value | None:
+        rows, depth = (matrix := Matrix(table, False)).shape
+        reason = _why_float(table.dtype, rows, depth, _SMALL_TABLE)
+        if not (bits := self._choose(table, reason, 8, is_table=True)):
+            return None
+        panel = PANEL if self.constants.key(table) in self._factors else 1  # a tied table is stored once
+        packed, index = self._pack_matrix(matrix, bits, panel), pw.minimum(pw.maximum(index, 0), rows - 1)
+        words = ops.gather(_transposed(packed.words), pw.quotient(index, panel), pw.fmod(index, panel))
+        scales = ops.reshape(ops.gather(packed.scales, index), shape=(*index.shape, 1))
+        result = integers.dequantise_weights(words, bits=bits, run=packed.run, depth=depth) * scales
+        return result * packed.spread + packed.centre if packed.spread else result
+
+    def _conv(self, x: Value, weight: Value, stride: ops.Ints, dilation: ops.Ints, groups: int) -> Value | None:
+        """Each pixel's channels are a row of their own, or with few channels, each window is."""
+        filters, channels, *window = map(hint, weight.shape)
+        each, taps, rank, count = filters // groups, math.prod(window), len(window), x.shape[0]
+        reason = _why_float(x.dtype, each, channels * taps, _SMALL if channels < _FEW_CHANNELS else 0)
+        if not (bits := self._choose(weight, reason)):
+            return None
+        by_windows, spatial = channels < _FEW_CHANNELS or taps == 1, range(3, 3 + rank)
+
+        def arranged(weight: Value) -> Value:
+            if by_windows:
+                return ops.reshape(weight, shape=(groups, each, 1, channels * taps))
+            return _transposed(ops.reshape(weight, shape=(groups, each, channels, taps)))
+
+        packed = self._pack(weight, ("conv", groups), arranged, bits, PANEL)
+        x, options = (
+            ops.reshape(x, shape=(count, groups, channels, *x.shape[2:])),
+            {"stride": stride, "dilation": dilation},
+        )
+        if by_windows:
+            x = ops.windows(x, size=tuple(window), **options)
+            x = ops.permute(x, axes=(1, 0, *spatial, 2, *range(3 + rank, x.rank)))
+            sums = _multiply(ops.reshape(x, shape=(*x.shape[: 2 + rank], channels * taps)), packed, each)
+        else:
+            rows = _rows(ops.permute(x, axes=(1, 0, *spatial, 2)), packed)  # [group, image, *pixel, run, word]
+            rows = ops.permute(rows, axes=(0, 1, rank + 2, rank + 3, *range(2, rank + 2)))
+            rows = ops.windows(rows, size=tuple(window), **options)
+            sums = _product(ops.permute(rows, axes=(0, 1, *range(4, rows.rank), 2, 3)), packed, rank, each)
+        result = sums * ops.reshape(packed.scales, shape=(groups, *[1] * (rank + 1), each))
+        result = ops.permute(result, axes=(1, 0, rank + 2, *range(2, rank + 2)))
+        return ops.reshape(result, shape=(count, filters, *result.shape[3:]))
+
+    def _pack_matrix(self, matrix: Matrix, bits: int, panel: int) -> _Packed:
+        *batch, columns, depth = matrix.shape
+        batch = batch if math.prod(batch) > 1 else []
+
+        def arranged(weight: Value) -> Value:
+            return ops.reshape(_transposed(weight) if matrix.transposed else weight, shape=(*batch, columns, 1, depth))
+
+        balanced = panel == PANEL and not batch and columns >= _WIDE * depth
+        return self._pack(matrix.source, matrix.transposed, arranged, bits, panel, balanced)
+
+    def _pack(
+        self,
+        source: Value,
+        arrangement: Hashable,
+        arranged: Callable[[Value], Value],
+        bits: int,
+        panel: int,
+        balanced: bool = False,
+    ) -> _Packed:
+        """Quantise `arranged(source)`, which is `[..., columns, taps, depth]`, unless that has been done."""
+        if (key := (self.constants.key(source), arrangement, bits, panel)) in self._packed:
+            return self._packed[key]
+        copy, location = self.constants.copy(source), cursor.location
+        with building(self.constants.graph):
+            cursor.location, weight, balance = None, arranged(_float(copy)), {}
+            if balanced:
+                centre, spread = _balance(weight)
+                weight, balance = (weight - centre) / spread, {"centre": centre, "spread": spread}
+            run = _run_length(hint(weight.shape[-1]), bits)
+            words, scales = integers.quantise_weights(weight, bits=bits, run=run, panel=panel)
+        name, cursor.location = min(origin.table.name for origin in self.constants.origins(source)), location
+        parts = {"words": words, "scales": scales, **balance}
+        inputs = [self._prepare(value, (key, part), f"{name}_int{bits}_{part}") for part, value in parts.items()]
+        self._packed[key] = _Packed(bits, run, *inputs)
+        return self._packed[key]
+
+    def _prepare(self, value: Value, key: Hashable, name: str) -> Value:
+        self.prepared.append(Prepared(self.graph.add_input("", value.type, frozen=True), value, key, name))
+        return self.prepared[-1].input
+
+
+def _balance(weight: Value) -> Sequence[Value]:
+    """The mean of a vocabulary's columns, and the root of their relative spread, at each depth.
+
+    A language model's largest activations meet weights that are nearly the same for every word. Their product is then
+    summed in float, and little of them is left to set the scale of the rest.
+    """
+    depth = weight.shape[-1]
+
+    def mean(x: Value, axis: int) -> Value:
+        return ops.reduce(x, combine="add", axes=(axis,)) / hint(x.shape[axis])
+
+    centre = mean(weight, 0)
+    deviation = centre - weight  # spelled unlike its other use, so that it is not kept in memory
+    spread = pw.sqrt(mean(deviation * deviation, 0)) + integers.LEAST_STEP
+    relative = pw.sqrt(pw.maximum(spread / mean(spread, 2), 0.01))
+    return [ops.reshape(x, shape=(depth,)) for x in (centre, relative)]
+
+
+def _rows(x: Value, packed: _Packed) -> Value:
+    return integers.quantise_rows(x, bits=max(packed.bits, 8), run=packed.run)
+
+
+def _product(rows: Value, packed: _Packed, tap_axes: int, columns: int) -> Value:
+    options = {"bits": packed.bits, "run": packed.run}
+    return integers.integer_product(rows, packed.words, **options, axes=tap_axes + 1, columns=columns)
+
+
+def _multiply(x: Value, packed: _Packed, columns: int) -> Value:
+    return _product(_rows(x, packed), packed, 0, columns)

@@ -1,0 +1,1 @@
+"""Read and write the parts of a `.dry` archive."""

@@ -1,0 +1,280 @@
+"""Read and write a `.dry` archive, as docs/archive-format.md specifies it. Nothing here runs what a file holds."""
+
+import contextlib
+import hashlib
+import json
+import mmap
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from drypoint._errors import ArchiveError
+from drypoint.ir.graph import Graph, IRError
+from drypoint.ir.input_checks import InputChecker
+from drypoint.ir.signature import (
+    ConstantArgument,
+    CustomObjArgument,
+    Foreign,
+    InputKind,
+    InputSpec,
+    Interface,
+    TensorArgument,
+)
+from drypoint.runtime.format import bounded_json
+from drypoint.runtime.format.bounded_json import field
+from drypoint.runtime.format.contents import BLOCK, File, contents_of, for_each_block, private_memory
+from drypoint.runtime.format.interface import from_data
+from drypoint.runtime.format.safetensors import Stored, header_of, read_tensors, write_tensors
+from drypoint.runtime.format.zip import Member, read_zip, write_zip
+
+FORMAT, VERSION = "drypoint", 1
+MANIFEST, SUMS, GRAPH = "manifest.json", "SHA256SUMS", "graph.txt"
+WEIGHTS, EXAMPLES = "weights.safetensors", "example_inputs.tensors"
+MAX_MEMBER, MAX_TOTAL = 64 << 20, 512 << 20  # of everything but tensors
+_WORD = re.compile(r"\w{1,40}", re.ASCII)
+
+
+class CodeEntry(NamedTuple):
+    """The code for one CPU, in the members under `code/<machine>-<cpu>/`.
+
+    `packed` says that there is a build for `pack`. `abi` and `revision` are those of the release that generated it.
+    """
+
+    machine: str
+    cpu: str
+    features: Sequence[str]
+    abi: int
+    packed: bool
+    revision: int
+
+    def member(self, name: str) -> str:
+        return f"code/{self}/{name}"
+
+    def __str__(self) -> str:
+        return f"{self.machine}-{self.cpu}"
+
+
+def is_weight(spec: InputSpec) -> bool:
+    return spec.kind not in (InputKind.USER_INPUT, InputKind.TOKEN) and not isinstance(spec.arg, CustomObjArgument)
+
+
+def _digest(parts: Sequence[Any]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def _block_sums(parts: Sequence[Any]) -> list[int]:
+    """The CRC-32 of each `BLOCK` of the parts, taken as one run of bytes."""
+    sums, room = list[int](), 0
+    for part in parts:
+        rest = memoryview(part)
+        while rest:
+            if not room:
+                sums.append(0)
+                room = BLOCK
+            piece, rest = rest[:room], rest[room:]
+            sums[-1], room = zlib.crc32(piece, sums[-1]), room - len(piece)
+    return sums
+
+
+def write_archive(
+    file: Any,
+    interface: Any,
+    graph: str,
+    tensors: Mapping[str, Mapping[str, Stored]],
+    code: Sequence[tuple[CodeEntry, Mapping[str, bytes]]],
+) -> None:
+    """`interface` is JSON data. `tensors` has those of `WEIGHTS`, and perhaps of `EXAMPLES`."""
+    tensor_members = {name: write_tensors(part) for name, part in tensors.items()}
+    digests = {name: _digest(parts) for name, parts in tensor_members.items()}
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "tensor_headers": {name: _digest(parts[:1]) for name, parts in tensor_members.items()},
+        "tensor_blocks": {digests[name]: _block_sums(parts) for name, parts in tensor_members.items()},
+        "code": [entry._asdict() for entry, _ in code],
+        "interface": interface,
+    }
+    members = {MANIFEST: [json.dumps(manifest, separators=(",", ":")).encode()], GRAPH: [graph.encode()]}
+    members |= {entry.member(name): [data] for entry, files in code for name, data in files.items()}
+    members |= tensor_members
+    for name, (first, *_) in members.items():  # what could not be read back is not written
+        limit = bounded_json.MAX_SIZE if name in (MANIFEST, *tensors) else MAX_MEMBER
+        if len(first) > limit:
+            raise ArchiveError(f"{name} would need {len(first)} bytes, past the format's limit of {limit >> 20} MiB")
+    lines = [f"{digests.get(name) or _digest(parts)}  {name}\n" for name, parts in members.items()]
+    members[SUMS] = ["".join(lines).encode()]
+    write_zip(file, members, aligned=WEIGHTS)
+
+
+@contextlib.contextmanager
+def naming(file: File) -> Iterator[None]:
+    """Put the file's name in an `ArchiveError`."""
+    try:
+        yield
+    except ArchiveError as error:
+        name = os.fspath(file) if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
+        error.args = (f"{name}: {error}",) if isinstance(name, str) else error.args
+        raise
+
+
+class Archive:
+    """An open archive, checked against its checksums.
+
+    By default it is a private copy of the file. If it is `mapped`, the tensors' bytes are checked only with `verify`.
+    """
+
+    def __init__(self, file: File, *, mapped: bool = False, verify: bool = False) -> None:
+        self._contents, self._is_shared = contents_of(file, mapped)
+        self._weights_memory = self._contents
+        self.members = _beside_manifest(read_zip(memoryview(self._contents).toreadonly()))
+        if MANIFEST not in self.members:
+            raise ArchiveError(f"this is not a Drypoint archive, or is corrupted: the zip has no {MANIFEST}")
+        self.manifest = bounded_json.read_object(self.members[MANIFEST].read(bounded_json.MAX_SIZE), MANIFEST)
+        if self.manifest.get("format") != FORMAT:
+            raise ArchiveError(f"this is not a Drypoint archive, or is corrupted: {MANIFEST} names another format")
+        self.version: int = field(self.manifest, "version", int)
+        if not 1 <= self.version <= VERSION:
+            advice = ", which is too new; upgrade Drypoint" if self.version > VERSION else ""
+            raise ArchiveError(f"this release reads format version {VERSION}, but the file has {self.version}{advice}")
+        self._check_digests(verify)
+        self.code = [_code_entry(entry) for entry in field(self.manifest, "code", list)]
+
+    def _check_digests(self, verify: bool) -> None:
+        lines = self._member(SUMS).read(1 << 20).decode("ascii", "replace").splitlines()
+        digests = {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
+        self.members = {name: self._member(name) for name in digests}  # what has no digest is not there
+        for name in (MANIFEST, GRAPH, WEIGHTS):
+            self._member(name)
+        if sum(member.size for name, member in self.members.items() if name not in (WEIGHTS, EXAMPLES)) > MAX_TOTAL:
+            raise ArchiveError(f"the graph and the code are past the limit of {MAX_TOTAL >> 20} MiB")
+        headers = field(self.manifest, "tensor_headers", dict)
+        for name, member in self.members.items():
+            if name not in (WEIGHTS, EXAMPLES):
+                sound = _digest([member.read(MAX_MEMBER)]) == digests[name]
+            else:
+                data = self._inflate(member) if member.compressed else member.stored
+                self.members[name] = Member(name, data, member.size, compressed=False)
+                sound = _digest([header_of(data, name)]) == headers.get(name)
+                if verify:
+                    sound = sound and _digest([data]) == digests[name]
+                elif member.compressed or not self._is_shared:
+                    sound = sound and self._matches(data, digests[name])
+            if not sound:
+                raise ArchiveError(f"{name!a} is corrupted: its checksum does not match")
+
+    def _matches(self, data: memoryview, digest: str) -> bool:
+        """Whether `data` is what has this SHA-256. If the manifest has CRC-32s for that, they tell much sooner."""
+        blocks = self.manifest.get("tensor_blocks")
+        if isinstance(blocks, dict) and digest in blocks:
+            return for_each_block(len(data), lambda block: zlib.crc32(data[block])) == blocks[digest]
+        return _digest([data]) == digest
+
+    def _inflate(self, member: Member) -> memoryview:
+        """The contents of a deflated member with tensors. No more is inflated than its header accounts for."""
+        memory = private_memory(member.size)
+        data, is_plausible = memoryview(memory)[: member.size].toreadonly(), False
+        for piece in member.pieces():
+            memory.write(piece)
+            if not is_plausible and memory.tell() >= 8 + bounded_json.MAX_SIZE:
+                read_tensors(data, member.name)
+                is_plausible = True
+        if member.name == WEIGHTS:
+            self._weights_memory = memory
+        return data
+
+    def _member(self, name: str) -> Member:
+        if name not in self.members:
+            raise ArchiveError(f"the archive is corrupted: {name[:80]!a} is missing, or has no checksum")
+        return self.members[name]
+
+    def read(self, name: str) -> bytes:
+        return self._member(name).read(MAX_MEMBER)
+
+    def interface(self, revive: Callable[[Foreign], Any] = lambda value: value) -> Interface:
+        with _as_archive_error(MANIFEST):
+            return from_data(self.manifest.get("interface"), revive)
+
+    def graph(self, interface: Interface) -> Graph:
+        """Parsed, verified, and checked against `interface`."""
+        from drypoint.ir.parser import parse_graph  # running stored code needs no graph
+
+        with _as_archive_error(GRAPH):
+            graph = parse_graph(self.read(GRAPH).decode())
+            interface.verify(graph)
+            InputChecker(graph, interface)
+        return graph
+
+    def weights(self, graph: Graph, interface: Interface) -> dict[str, Stored]:
+        """By target, each with the type of its input of `graph`. They are read-only views of the archive."""
+        found, weights = read_tensors(self.members[WEIGHTS].stored, WEIGHTS), {}
+        for spec, port in zip(interface.signature.ports, graph.inputs):
+            if is_weight(spec):
+                name = str(spec.target)
+                if name not in found or found[name].as_type(port.value.dtype)[:2] != port.value.type:
+                    raise ArchiveError(f"{WEIGHTS} does not have {name[:80]!a} as {port.value.type}")
+                weights[name] = found[name].as_type(port.value.dtype)
+        return weights
+
+    def examples(self, interface: Interface) -> list[Any] | None:
+        """For each of the user's inputs, its constant value or a `Stored` tensor."""
+        if EXAMPLES not in self.members:
+            return None
+        found, leaves = read_tensors(self.members[EXAMPLES].stored, EXAMPLES), []
+        for number, arg in enumerate(spec.arg for spec in interface.user_inputs):
+            stored = found.get(str(number))
+            if isinstance(arg, ConstantArgument):
+                leaves.append(arg.value)
+            elif stored is None or (stored.shape and not isinstance(arg, TensorArgument)):
+                raise ArchiveError(f"{EXAMPLES} does not have input {number}")
+            else:
+                leaves.append(stored)
+        return leaves
+
+    def release_pages(self) -> None:
+        """What has been read of a mapped file no longer counts as this process's memory, until it is read again."""
+        if self._is_shared:
+            _release(self._contents, 0, len(self._contents))
+
+    def discard(self, weight: Stored) -> None:
+        """Give back the memory of a weight that will not be read again."""
+        start = weight.data.ctypes.data - np.frombuffer(self._weights_memory, np.uint8).ctypes.data
+        _release(self._weights_memory, start, start + len(weight.data))
+
+
+def _release(memory: mmap.mmap | bytearray, start: int, stop: int) -> None:
+    """Drop the whole pages between two offsets."""
+    start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
+    if isinstance(memory, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED") and start < stop:
+        memory.madvise(mmap.MADV_DONTNEED, start, stop - start)
+
+
+def _beside_manifest(members: dict[str, Member]) -> dict[str, Member]:
+    """The members by their names from the manifest's folder. Zipping a folder puts its name before theirs."""
+    folders = [name.removesuffix(MANIFEST) for name in members if name.endswith(f"/{MANIFEST}")]
+    if MANIFEST in members or len(folders) != 1:
+        return members
+    inside = {name.removeprefix(folders[0]): member for name, member in members.items() if name.startswith(folders[0])}
+    return {name: member._replace(name=name) for name, member in inside.items()}
+
+
+def _code_entry(entry: Any) -> CodeEntry:
+    machine, cpu, features = field(entry, "machine", str), field(entry, "cpu", str), field(entry, "features", list, str)
+    if not _WORD.fullmatch(machine) or not _WORD.fullmatch(cpu):
+        raise ArchiveError(f"{MANIFEST} names a CPU with more than letters and digits")
+    revision = field(entry, "revision", int) if "revision" in entry else 0
+    return CodeEntry(machine, cpu, features, field(entry, "abi", int), field(entry, "packed", bool), revision)
+
+
+@contextlib.contextmanager
+def _as_archive_error(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (IRError, UnicodeDecodeError, RecursionError) as error:
+        raise ArchiveError(f"{name} is not valid: {str(error)[:400]}") from None

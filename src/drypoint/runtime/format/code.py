@@ -1,0 +1,77 @@
+"""An archive's code: what is stored beside the object file, and which CPU's code to use."""
+
+import dataclasses
+import platform
+import re
+from typing import NamedTuple
+
+from drypoint._cpus import forced_target
+from drypoint._errors import ArchiveError
+from drypoint.ir import graph as graphs
+from drypoint.ir import plan as plans
+from drypoint.ir import sizes
+from drypoint.ir.graph import Graph
+from drypoint.ir.plan import Image, Plan
+from drypoint.runtime.format import records
+from drypoint.runtime.format.archive import GRAPH, Archive, CodeEntry
+from drypoint.runtime.native import cpu
+
+# Counts the changes to how code is called: the frame, the table of steps, the pool, and the meaning of a plan's
+# records. Stored code with another number is not run, but rebuilt from the graph.
+ABI = 1
+# Counts the faults in generated code that have been mended. Older code is still run where they cannot touch it.
+REVISION = 1
+POOL = "pool.o"
+# In the AVX-512 code of revision 0, a value that was truncated and stored to the last element of a row could be
+# stored at its width before the truncation, past the row's end. These are the types that values are truncated to.
+_TRUNCATED_TYPE = re.compile(rb"\b(?:b?f16|[iu](?:8|16|32))\s*\[")
+_KINDS = records.kinds_in(sizes, graphs, plans)
+
+
+class Code(NamedTuple):
+    """`ports` has the graph's inputs and symbols, and as keys its mutations. It need not have the nodes."""
+
+    ports: Graph
+    plan: Plan
+    image: Image
+
+    def files(self, build: str) -> dict[str, bytes]:
+        inputs = [(port.value.name, port.value.type, port.value in self.ports.mutations) for port in self.ports.inputs]
+        described = (inputs, self.ports.symbols, dataclasses.replace(self.plan, kernels=[]), self.image.launches)
+        return {f"{build}.o": self.image.code, f"{build}.json": records.encode(described, _KINDS)}
+
+
+def read_code(archive: Archive, entry: CodeEntry, pack: bool) -> Code:
+    build = "packed" if pack and entry.packed else "plain"
+    name = entry.member(f"{build}.json")
+    text = archive.read(name)
+    try:
+        inputs, symbols, plan, launches = records.decode(text, _KINDS)
+    except (ValueError, TypeError) as error:
+        raise ArchiveError(f"{name} is not valid: {error}") from None
+    ports = Graph("", symbols=symbols)
+    for name, type, mutated in inputs:
+        value = ports.add_input(name, type)
+        if mutated:
+            ports.mutations[value] = value
+    return Code(ports, plan, Image(archive.read(entry.member(f"{build}.o")), launches))
+
+
+def why_unusable(archive: Archive, entry: CodeEntry) -> str:
+    """Why this release runs that code on no CPU, as words to follow its name. Empty if it does run it."""
+    if entry.abi != ABI:
+        return "from another release"
+    if entry.revision < 1 and "avx512f" in entry.features and _TRUNCATED_TYPE.search(archive.read(GRAPH)):
+        return "from a release whose AVX-512 code could write past a tensor"
+    return ""
+
+
+def best_entry(archive: Archive) -> CodeEntry | None:
+    """The one that `DRYPOINT_CPU` names, else the one that uses the most of this CPU."""
+    usable = [
+        entry
+        for entry in archive.code
+        if entry.machine == platform.machine() and cpu.features() >= set(entry.features)
+        if forced_target() in (None, entry.cpu) and not why_unusable(archive, entry)
+    ]
+    return max(usable, key=lambda entry: len(entry.features), default=None)

@@ -1,0 +1,1 @@
+"""Load object code into this process, and run it on its threads."""
