@@ -4,8 +4,9 @@ A subgraph is closed: all the values that it uses come through its inputs. It sh
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+from drypoint.ir.calls import Arguments
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, op, ordered_op, require
 from drypoint.ir.graph import TensorType as Type
@@ -14,22 +15,6 @@ from drypoint.ir.sizes import Shape, Sym, Symbol, linear
 _PREDICATE = Type(DType.bool, ())
 TIES = "equal elements, whose order torch leaves unspecified"  # of a check that matters only where torch is at hand
 STEERED = "a tensor's value was used in Python"  # the message of a check whose failure calls for another recording
-
-
-class Arguments(NamedTuple):
-    """How a `call` passes its operands. It is kept in the node as a plain tuple.
-
-    An argument is a literal, a size, or a tagged tuple: `("tensor", i)` and `("number", i)` are operand `i`, and
-    `("list", ...)` holds more arguments. The operands at `written` are changed: their new contents lead the results.
-    `scalars` is the `repr` of what the operator gave besides tensors, which must come out the same at each run.
-    A `seeded` call takes the state of its random generator as its last operand, and gives the new one last.
-    """
-
-    positional: tuple[Any, ...]
-    named: tuple[tuple[str, Any], ...] = ()
-    written: tuple[int, ...] = ()
-    scalars: str = ""
-    seeded: bool = False
 
 
 def is_seeded(attrs: dict[str, Any]) -> bool:
