@@ -60,11 +60,21 @@ class Applied(nn.Module):
         return self.function(x, self.weight)
 
 
+OFFSETS = torch.tensor([2, 2, 21, 30], dtype=torch.int32)
 LAYERS = {
     "odd sizes": lambda: (nn.Linear(333, 301), (2, 5, 333)),
     "transposed input": lambda: (Applied(lambda x, w: x.transpose(0, 1) @ w, 200, 170), (3, 7, 200)),
     "weight on the left": lambda: (Applied(lambda x, w: w @ x, 170, 200), (2, 200, 9)),
     "one matrix for each expert": lambda: (Applied(torch.bmm, 3, 200, 170), (3, 5, 200)),
+    "experts that the data picks": lambda: (
+        Applied(lambda x, w: x @ w[x[:, 0, :4].argmax(1)].mT, 4, 170, 200),
+        (5, 1, 200),
+    ),
+    "an expert that a number picks": lambda: (
+        Applied(lambda x, w: F.linear(x, w[x[0, :4].argmax()]), 4, 170, 200),
+        (5, 200),
+    ),
+    "grouped experts": lambda: (Applied(lambda x, w: torch._grouped_mm(x, w.mT, OFFSETS), 4, 176, 208), (30, 208)),
     "weight norm": lambda: (nn.utils.parametrizations.weight_norm(nn.Linear(256, 256)), (256,)),
     "convolution": lambda: (nn.Conv2d(80, 72, 3, stride=2, padding=1), (2, 80, 9, 11)),
     "dilated groups": lambda: (nn.Conv1d(128, 128, 3, dilation=2, groups=2, padding="same"), (2, 128, 15)),

@@ -37,8 +37,7 @@ def _by_tiles(step: Callable[..., Value], result: Value, a: Value, b: Value, gro
 
 
 def _rows(result: Value, a: Value, b: Value, group: Value, places: Value, present: Value) -> Value:
-    rows, matrix = widened(take(a, 0, places)), widened(take(b, 0, group))
-    rows = reduced(unsqueeze(rows, 2) * matrix, "add", 1) if rows.shape[0] == 1 else ops.matmul(rows, matrix)
+    rows = ops.matmul(widened(take(a, 0, places)), widened(take(b, 0, group)))
     return ops.scatter(result, rows, pw.where(present, places, a.shape[0]), combine=None)  # the last row is spare
 
 

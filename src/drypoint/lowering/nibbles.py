@@ -4,6 +4,9 @@ Columns come in blocks, each stored as `[depth, bytes]`. With x86 vectors, a who
 nibbles. Other blocks have their even columns there.
 """
 
+import platform
+import sys
+
 import torch
 
 from drypoint.ir import ops
@@ -39,6 +42,7 @@ def _blocks(x: Value, packed: Value, numbers: Value, width: int, halved: bool) -
 @lowers("_weight_int4pack_mm_for_cpu")
 def _int4_matmul(x: Value, packed: Value, group: int, numbers: Value) -> Value:
     columns, depth = fixed(packed.shape[0]), 2 * fixed(packed.shape[1])
+    only_if((sys.platform, platform.machine()) == ("linux", "x86_64"))  # other builds of torch have other blocks
     only_if(columns and depth and depth % fixed(group) == 0)
     x, packed = conform(x, (x.shape[0], depth)), flattened(conform(packed, (columns, depth // 2)))
     numbers = conform(numbers, (depth // fixed(group), columns, 2))

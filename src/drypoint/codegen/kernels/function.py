@@ -100,7 +100,7 @@ class Point:
             return pair(*operands)
         return emit_cast(operands[0], expr.dtype) if expr.op == "cast" else OPS[expr.op](*operands)
 
-    def _locate(self, leaf: Expr) -> tuple[Pointer, Reg | None]:
+    def locate(self, leaf: Expr) -> tuple[Pointer, Reg | None]:
         """The first lane's address, and each lane's offset from it unless they are consecutive or all the same."""
         address, step = self.k.address(leaf, self.point), self._step(leaf)
         if leaf.args and leaf.args[0] != NO_SHIFT:
@@ -114,7 +114,7 @@ class Point:
         step = self._step(leaf)
         if not leaf.args and self.mask is None and step not in (0, 1):
             return self.k.address(leaf, self.point).load_spaced(self.width, self.k.size(step))
-        address, offsets = self._locate(leaf)
+        address, offsets = self.locate(leaf)
         guard = self.value(leaf.args[1]) if leaf.args and leaf.args[1] != NO_GUARD else None
         uniform = offsets is None and self._step(leaf) == 0
         if guard is not None and guard.width > 1:
@@ -137,7 +137,7 @@ class Point:
         if not target.args and self.mask is None and (step := self._step(target)) not in (0, 1):
             self.k.address(target, self.point).store_spaced(value.widen(self.width), self.k.size(step))
         else:
-            address, offsets = self._locate(target)
+            address, offsets = self.locate(target)
             address.store(value.widen(self.width), self.mask, offsets)
 
     def run(self, stores: Sequence[Store]) -> None:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from drypoint.codegen.kernels.function import KernelFunction
+from drypoint.codegen.kernels.function import KernelFunction, Point
 from drypoint.codegen.kernels.loops import collapsed, map_results
 from drypoint.codegen.kernels.pack import Axes, pack_block, pack_strips
 from drypoint.codegen.llvm.builder import Index, Pointer
@@ -56,7 +56,8 @@ def emit_contraction(k: KernelFunction, kernel: Contraction) -> Launch:
         free = Axes(shape[axes], operand.strides[axes])
         first, total = (0 if at_most(free.size, block) else number * block), k.size(free.size)
         count = total if at_most(free.size, block) else block if free.size % block == 0 else k.min(total - first, block)
-        return _Side(k.address(operand, batch), free, Axes(kernel.depth, operand.strides[rank:]), first, count, block)
+        base, _ = Point(k, batch).locate(operand)
+        return _Side(base, free, Axes(kernel.depth, operand.strides[rank:]), first, count, block)
 
     # A thread keeps to its own rows if `b` fits its cache. Else its consecutive tasks share a block of the larger one.
     blocks = [ceil_div(product(shape[rows]), tiling.rows), ceil_div(shape[-1], tiling.columns)]

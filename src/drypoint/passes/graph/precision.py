@@ -11,9 +11,9 @@ from drypoint.ir import control, integers, ops
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import HALVES, DType
 from drypoint.ir.edit import captured, close, every_node, prune, replace_uses, subgraphs, use_only_if_needed
-from drypoint.ir.graph import Graph, Location, Node, TensorType, Value, add_node, building, cursor
+from drypoint.ir.graph import Graph, Location, Node, TensorType, Value, add_node, building, cursor, scalar
 from drypoint.ir.integers import LONGEST_RUN, PANEL
-from drypoint.ir.sizes import hint, product
+from drypoint.ir.sizes import Shape, Size, hint, product
 from drypoint.passes.graph.simplify import simplify
 from drypoint.passes.graph.weights import Constants, Matrix, Weight
 
@@ -77,9 +77,14 @@ def quantise(graph: Graph, weights: Mapping[int, Weight], switched: bool = False
     def constants(graph: Graph) -> Constants:
         return Constants(graph, {graph.inputs[position].value: weight for position, weight in weights.items()})
 
-    def is_kept(call: Node) -> bool:
-        return not any(before.origins(x) and x.rank > 1 and hint(product(x.shape)) > _TRIVIAL for x in call.inputs)
+    def may_be_weight(x: Value) -> bool:
+        is_large = x.rank > 1 and hint(product(x.shape)) > _TRIVIAL
+        return is_large and (bool(before.origins(x)) or {*x.shape[-2:]} in stacked)
 
+    def is_kept(call: Node) -> bool:
+        return not any(map(may_be_weight, call.inputs))
+
+    stacked = [{*value.shape[1:]} for at in weights if (value := graph.inputs[at].value).rank == 3]  # as experts are
     before = constants(graph)
     graph = simplify(graph, is_kept)
     rewriter = _Rewriter(graph, constants(graph), switched)
@@ -183,11 +188,13 @@ class _Rewriter:
 
     def _replacement(self, node: Node) -> Value | None:
         origins = [self.constants.origins(x) for x in node.inputs]
-        if node.op is ops.matmul and origins[1] and not origins[0]:
-            return self._matmul(node.inputs[0], self.constants.matrix(node.inputs[1], True))
-        if node.op is ops.matmul and origins[0] and not origins[1]:
-            result = self._matmul(_transposed(node.inputs[1]), self.constants.matrix(node.inputs[0], False))
-            return result and _transposed(result)
+        if node.op is ops.matmul and not all(origins):
+            left, right = node.inputs
+            if self.constants.origins((matrix := self.constants.matrix(right, True)).source):
+                return self._matmul(left, matrix)
+            if self.constants.origins((matrix := self.constants.matrix(left, False)).source):
+                result = self._matmul(_transposed(right), matrix)
+                return result and _transposed(result)
         if node.op is ops.conv and origins[1] and not origins[0]:
             return self._conv(node.inputs[0], node.inputs[1], **node.attrs)
         if _is_table(node) and self._may_be_table(node.inputs[0]):
@@ -220,7 +227,8 @@ class _Rewriter:
             return None
         packed = self._pack_matrix(matrix, bits, PANEL)
         if math.prod(batch) > 1:
-            return _multiply(x, packed, columns) * ops.reshape(packed.scales, shape=(*batch, 1, columns))
+            packed = packed if matrix.picked is None else _picked(packed, matrix.picked, x.shape[:-2])
+            return _multiply(x, packed, columns) * ops.reshape(packed.scales, shape=(*x.shape[:-2], 1, columns))
         result = _multiply(x * packed.spread if packed.spread else x, packed, columns) * packed.scales
         return result + ops.reduce(x * packed.centre, combine="add", axes=(x.rank - 1,)) if packed.centre else result
 
@@ -325,6 +333,13 @@ def _balance(weight: Value) -> Sequence[Value]:
     spread = pw.sqrt(mean(deviation * deviation, 0)) + integers.LEAST_STEP
     relative = pw.sqrt(pw.maximum(spread / mean(spread, 2), 0.01))
     return [ops.reshape(x, shape=(depth,)) for x in (centre, relative)]
+
+
+def _picked(stack: _Packed, index: Value | Size, batch: Shape) -> _Packed:
+    """The matrices that `index` picks, one for each place in `batch`."""
+    index = index if isinstance(index, Value) else scalar(index, DType.i64)
+    index = (ops.expand if product(index.shape) == 1 and index.rank <= len(batch) else ops.reshape)(index, shape=batch)
+    return stack._replace(words=ops.gather(stack.words, index), scales=ops.gather(stack.scales, index))
 
 
 def _rows(x: Value, packed: _Packed) -> Value:

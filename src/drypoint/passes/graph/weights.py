@@ -7,7 +7,7 @@ from drypoint.ir import control, ops
 from drypoint.ir.dtypes import HALVES
 from drypoint.ir.edit import subgraphs
 from drypoint.ir.graph import Graph, Input, Node, Value, add_node, building
-from drypoint.ir.sizes import hint, product, symbols
+from drypoint.ir.sizes import Size, hint, product, symbols
 
 _CONTROL_FLOW = (control.cond, control.while_loop)
 
@@ -29,10 +29,14 @@ class Weight(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """A weight as `[..., columns, depth]`, which is `source`, or its transpose."""
+    """A weight as `[..., columns, depth]`, which is `source`, or its transpose.
+
+    With an index in `picked`, `source` is a stack of matrices, and those that it picks are used.
+    """
 
     source: Value
     transposed: bool
+    picked: Value | Size | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -91,9 +95,20 @@ class Constants:
             return self.matrix(node.inputs[0], not transposed)
         if node and node.op in (ops.expand, ops.reshape) and node.inputs[0].shape[-2:] == value.shape[-2:]:
             inner = self.matrix(node.inputs[0], transposed)
-            if product(inner.source.shape[:-2]) == 1:
+            if product(inner.source.shape[:-2]) == 1 or (inner.picked is not None and node.op is ops.reshape):
                 return inner
+        if node and node.inputs and node.inputs[0].rank == 3 and self.origins(node.inputs[0]):
+            if node.op is ops.gather and len(node.inputs) == 2:
+                return self._stack(node.inputs[0], transposed, node.inputs[1])
+            if node.op is ops.slice_ and (node.attrs["axis"], node.attrs["size"]) == (0, 1):
+                return self._stack(node.inputs[0], transposed, node.attrs["start"])
         return Matrix(value, transposed)
+
+    def _stack(self, stack: Value, transposed: bool, picked: Value | Size) -> Matrix:
+        whole = self.matrix(stack, transposed)
+        return (whole if whole.source.shape[:-2] == stack.shape[:1] else Matrix(stack, transposed))._replace(
+            picked=picked
+        )
 
     def is_fixed(self, value: Value) -> bool:
         """Whether no symbolic size has a part in it."""

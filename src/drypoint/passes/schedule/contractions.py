@@ -59,11 +59,16 @@ def _joined(program: Program, parts: Lazy, combine: str) -> Lazy:
 
 def matmul(program: Program, a: Lazy, b: Lazy, uses: int) -> Lazy:
     """`uses` is how many matmuls share `b`."""
-    a, b = _as_pairs(program, a, b) or (program.realise(a), program.realise(_as_stored(b)))
+    stored = _as_stored(b).expr
+    in_place = a.shape[-2] == 1 and stored.op == "load" and not stored.plain  # one row by a matrix that is gathered
+    if in_place:
+        a = program.realise(a)
+    else:
+        a, b = _as_pairs(program, a, b) or (program.realise(a), program.realise(_as_stored(b)))
     space = (*a.shape[:-1], b.shape[-1], a.shape[-1])
     a = a.view(space, lambda old: (*old[:-1], 0, old[-1]))
     b = b.view(space, lambda old: (*old[:-2], 0, old[-1], old[-2]))
-    if a.expr.dtype.kind in "iu":
+    if in_place or a.expr.dtype.kind in "iu":
         return program.reshape(_sum_of_products(program, a, b, 1), space[:-1])
     return _contract(program, a, b, len(space) - 1, uses)
 

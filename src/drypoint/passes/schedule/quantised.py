@@ -7,7 +7,7 @@ from drypoint.ir import integers
 from drypoint.ir import strides as layout
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Op
-from drypoint.ir.kernels import Contraction, Expr, Recode, Store, permuted
+from drypoint.ir.kernels import NO_GUARD, Contraction, Expr, Recode, Store, permuted, restride
 from drypoint.ir.sizes import Shape, ceil_div, product
 from drypoint.passes.schedule.lazy import Lazy, Program
 from drypoint.passes.schedule.tiling import integer_tiling
@@ -51,15 +51,28 @@ def _dequantise_weights(program: Program, words: Lazy, *, bits: int, run: int, d
     return result
 
 
+def _has_whole_matrices(weights: Lazy) -> bool:
+    """Whether each matrix is dense in memory. It may be one of a stack that an index picks, as an expert is."""
+    leaf, inner = weights.expr, range(len(weights.shape) - 3, len(weights.shape))
+    if (
+        leaf.op != "load"
+        or leaf.args[1:] not in ((), (NO_GUARD,))
+        or any(x.varies(axis) for x in leaf.args for axis in inner)
+    ):
+        return False
+    return layout.same(weights.shape[-3:], leaf.strides[-3:], layout.dense(weights.shape[-3:]))
+
+
 def _integer_product(program: Program, a: Lazy, b: Lazy, *, bits: int, run: int, axes: int, columns: int) -> Lazy:
-    a, b = (x if x.expr.plain and x.expr.strides[-1] == 1 else program.place(x, layout.dense(x.shape)) for x in (a, b))
-    if not layout.same(b.shape[-3:], b.expr.strides[-3:], layout.dense(b.shape[-3:])):
-        b = program.place(b, layout.dense(b.shape))
     batch, split = len(b.shape) - 3, len(a.shape) - 1 - axes
+    if not (a.expr.plain and a.expr.strides[-1] == 1):
+        a = program.place(a, layout.dense(a.shape))
+    if not _has_whole_matrices(b):
+        b = program.place(b, layout.dense(b.shape))
     shape, depth = (*a.shape[:split], columns), (*a.shape[split:-1], integers.weight_words(bits, run))
     result = _dense(program, DType.f32, shape, a, b)
     rows = a.expr._replace(strides=(*a.expr.strides[:split], 0, *a.expr.strides[split:]))
-    weights = b.expr._replace(strides=b.expr.strides[:batch] + (0,) * (len(shape) + len(depth) - batch))
+    weights = restride(b.expr, lambda old: old[:batch] + (0,) * (len(shape) + len(depth) - batch))
     order = [axis for axis, size in enumerate(shape) if size != 1 or axis < batch or axis == split]
     operands = permuted((rows, weights), [*order, *range(len(shape), len(shape) + len(depth))])
     stores = permuted((Store(result.expr, Expr("result", DType.f32)),), order)
