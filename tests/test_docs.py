@@ -43,4 +43,4 @@ def test_links_lead_somewhere_and_the_readme_lists_each_page(page):
 
 def test_the_manual_lists_each_category_of_graph_break():
     manual = (ROOT / "docs/compile.md").read_text()
-    assert [category for _, category, _ in refusals._TABLE if f"`{category}`" not in manual] == []
+    assert [category for category in refusals.FIXES if f"`{category}`" not in manual] == []

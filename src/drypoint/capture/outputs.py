@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from drypoint._errors import Category
 from drypoint.capture.autograd import subclasses
 from drypoint.capture.autograd.results import BackwardPlan, Differentiator
 from drypoint.capture.sharing import Changed, Sharing
@@ -91,7 +92,10 @@ class Finisher:
         for cell, group in _by_cell(tensors).items():
             self._place(cell, group)
         if self._own_leaves and self.tracked:
-            raise Unsupported("letting out a tensor subclass that the call has made a leaf, beside a gradient history,")
+            raise Unsupported(
+                "letting out a tensor subclass that the call has made a leaf, beside a gradient history,",
+                Category.TENSOR_SUBCLASS,
+            )
         differentiable = differentiator.run(tensors, twins, written)
         for twin, copy in copies.items():
             self.first.append(Source("{0}({1}, {2})", _overwrite, self.replay.build(twin.real), self.sources[id(copy)]))
@@ -115,7 +119,7 @@ class Finisher:
         if twin.tensor.grad_fn is None or twin.tensor.grad_fn is twin.history:
             return False
         if twin.cell.outside is not twin.real or twin.tensor.held.cell is not twin.cell:
-            raise Unsupported("giving a gradient history to an input that overlaps another")
+            raise Unsupported("giving a gradient history to an input that overlaps another", Category.AUTOGRAD)
         self.t.ask(twin.real, "is_leaf")
         internals.set_grad_enabled(True)
         return True
@@ -241,11 +245,13 @@ class Finisher:
             return
         roots = {id(root): root for root in map(internals.base_of, tracked)}
         if len(roots) > 1 or (cell.rerouted and any(x is not internals.base_of(x) for x in tracked)):
-            raise Unsupported("letting out tensors that share memory but not their gradient history")
+            raise Unsupported("letting out tensors that share memory but not their gradient history", Category.AUTOGRAD)
         root = next(iter(roots.values()), None)
         if cell.outside is not None:
             if root is not None and root.held.outside is None:
-                raise Unsupported("letting out a view of an input with a gradient history of its own")
+                raise Unsupported(
+                    "letting out a view of an input with a gradient history of its own", Category.AUTOGRAD
+                )
             real = cell.outside if root is None else root.held.outside
             base, seen = self.replay.build(real), self.t.inputs.twins[id(real)].window
         else:
@@ -253,7 +259,7 @@ class Finisher:
             whole.sort(key=lambda x: (x.requires_grad, internals.is_view(x)))
             root = root if root is not None else whole[0] if whole and not whole[0].requires_grad else None
             if root is not None and not _covers(root.held.window, cell.base):
-                raise Unsupported("letting out views of a part of a tensor")
+                raise Unsupported("letting out views of a part of a tensor", Category.ALIASING)
             seen = cell.base if root is None else root.held.window
             base = self.output(cell.value, seen.strides, cell.inference) if root is None else self._base(cell, root)
         for x in tensors:
@@ -321,8 +327,8 @@ def _by_cell(tensors: Sequence[TracedTensor]) -> dict[Storage, list[TracedTensor
         groups.setdefault(tensor.held.cell, []).append(tensor)
     size_one_views.note_let_out(list(groups))
     if causes := [cell.stays_inside for cell in groups if cell.stays_inside]:
-        raise Unsupported(causes[0])
+        raise Unsupported(causes[0], Category.SHARED_STATE)
     origins = [cell.copy_of for cell in groups if cell.copy_of]
     if len(set(origins)) < len(origins) or any(cell in groups or cell.outside is not None for cell in origins):
-        raise Unsupported("letting out a view that has another dtype, or a lazy sign,")
+        raise Unsupported("letting out a view that has another dtype, or a lazy sign,", Category.ALIASING)
     return groups

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from drypoint import _collector, _interrupts
+from drypoint._errors import Category
 from drypoint.capture.autograd import checkpoints, rules  # noqa: F401
 from drypoint.capture.custom import collectives  # noqa: F401
 from drypoint.capture.outputs import Finisher, Recording
@@ -32,7 +33,7 @@ from drypoint.host import internals
 from drypoint.ir.graph import Graph
 from drypoint.pytrace.hooks import Abandoned
 from drypoint.pytrace.instrument import is_instrumented
-from drypoint.pytrace.refusals import Refusal
+from drypoint.pytrace.refusals import Refusal, category_of
 from drypoint.pytrace.replay import CannotRebuild
 from drypoint.pytrace.rules import io_and_random, stdlib  # noqa: F401
 from drypoint.pytrace.sources import Guard
@@ -72,11 +73,16 @@ def attempt(tracer: TorchTracer, work: Callable[[], T]) -> T | Refused:
             try:
                 return contextvars.copy_context().run(work)
             except (CannotRebuild, *tracer.faults) as fault:
-                tracer.refusal = tracer.refusal or Refusal(str(fault), *_place(fault, tracer.library))
+                tracer.refusal = tracer.refusal or Refusal(
+                    str(fault), *_place(fault, tracer.library), category_of(fault)
+                )
             except Exception as error:
                 if tracer.refusal is None:
                     cause = f"code that raises {type(error).__name__} ({error})"
-                    tracer.refusal, tracer.error = Refusal(cause, *_place(error, tracer.library)), error
+                    tracer.refusal, tracer.error = (
+                        Refusal(cause, *_place(error, tracer.library), Category.RAISES),
+                        error,
+                    )
     except Abandoned:
         if tracer.refusal is None:
             raise
@@ -122,7 +128,7 @@ def record(
             tracer.effects.append((internals.set_grad_enabled, (not grad,), {}))
         left = any(getter(*key) != old for (getter, *key), (_, old) in tracer.settings.items())
         if left or tracer.inference != inference or any(tracer.pending.values()):
-            tracer.refuse("leaving a mode of torch's, or a context variable, changed")
+            tracer.refuse("leaving a mode of torch's, or a context variable, changed", Category.MODE)
         recording = Finisher(tracer, inference).finish(result, options.freeze)
         if options.precision:
             ports = enumerate(recording.graph.inputs)
@@ -156,4 +162,4 @@ def record(
     operator_warnings.give_single_ones(knowledge)
     if isinstance(outcome, Recording):
         return outcome
-    return general if general and general.refusal[:3] == outcome.refusal[:3] else outcome
+    return general if general and general.refusal.site == outcome.refusal.site else outcome

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from drypoint._errors import Category
 from drypoint.capture.autograd.tape import Tape
 from drypoint.capture.custom import marks
 from drypoint.capture.custom.operators import Operators
@@ -38,7 +39,7 @@ from drypoint.ir.sizes import Size
 from drypoint.lowering import assumptions
 from drypoint.lowering.helpers import everywhere, widened
 from drypoint.pytrace import kinds
-from drypoint.pytrace.refusals import Unsupported
+from drypoint.pytrace.refusals import Unsupported, category_of
 from drypoint.pytrace.sources import MISSING, Source
 from drypoint.pytrace.state import user_frame
 from drypoint.pytrace.tracer import Tracer
@@ -139,7 +140,7 @@ class TorchTracer(Tracer):
         if device.type in self.accelerators and self.device in (None, device):
             self.device = device
         elif device.type != "cpu" and device != self.blank_device:
-            raise Unsupported(f"a tensor on {device.type}")
+            raise Unsupported(f"a tensor on {device.type}", Category.DEVICE)
 
     def shown_device(self, device: torch.device) -> torch.device:
         return torch.device("cpu") if device == self.blank_device else device
@@ -251,7 +252,7 @@ class TorchTracer(Tracer):
             return value
         if kind not in kinds.UNKNOWNS and not kinds.is_pinned(value) and kinds.native_base(kind) is object:
             if any(self.lookup(kind, name) is not MISSING for name in _CONVERSIONS):
-                self.refuse(f"passing a {kind.__name__} to an operator")
+                self.refuse(f"passing a {kind.__name__} to an operator", category_of(kind))
         return self.inspected(value, identity=False)
 
     def released(self, value: Any) -> Any:
@@ -299,7 +300,7 @@ class TorchTracer(Tracer):
             self.tape.note(flatten(result), fresh=True)
             return self.released(result)
         except self.faults as fault:
-            self.refuse(str(fault))
+            self.refuse(str(fault), category_of(fault))
         except Exception as error:
             if error is self.certain or internals.ends_recomputation(error):
                 raise
@@ -316,7 +317,9 @@ class TorchTracer(Tracer):
             ]
             self.symbols.fix_all(tuple(shapes))
             self.error = error
-        self.refuse(f"an operator that raises {type(error).__name__} ({str(error).partition(chr(10))[0]})")
+        self.refuse(
+            f"an operator that raises {type(error).__name__} ({str(error).partition(chr(10))[0]})", Category.RAISES
+        )
 
     def proxy(self, value: Value) -> TracedTensor:
         """A row-major tensor that holds a value of the graph."""
@@ -450,7 +453,7 @@ class TorchTracer(Tracer):
         if not issubclass(type(value), TensorBase):
             return super().snapshot(value)
         if type(value) is not TracedTensor and not self.ask(value, "is_leaf"):
-            self.refuse("showing a tensor whose gradient history began before the call")
+            self.refuse("showing a tensor whose gradient history began before the call", Category.AUTOGRAD)
         return self.operate(Frozen, value)
 
     def text(self, function: Any, *args: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from drypoint._errors import ConstraintError, InputError
+from drypoint._errors import Category, ConstraintError, InputError
 from drypoint.ir.dtypes import DType
 from drypoint.ir.trees import Tree
 
@@ -99,7 +99,7 @@ def declaration(name: str, low: int, high: int | None) -> str:
 
 
 def malformed(problem: str, hint: str) -> ConstraintError:
-    return ConstraintError("dynamic-shapes", problem, hint=hint)
+    return ConstraintError(Category.DYNAMIC_SHAPES, problem, hint=hint)
 
 
 def _declared(entry: Any, size: int, path: str) -> Declared:

@@ -18,7 +18,7 @@ from drypoint.ir.dtypes import DType
 from drypoint.ir.edit import every_node
 from drypoint.ir.graph import Graph, Node, TensorType
 from drypoint.ir.sizes import Size, Sym
-from drypoint.pytrace.refusals import Unsupported
+from drypoint.pytrace.refusals import Unsupported, category_of
 
 
 def flatten(value: Any) -> Iterator[Any]:
@@ -48,7 +48,7 @@ def describe(value: Any, operand: Callable[[Any], Any]) -> Any:
     if isinstance(value, complex):
         return ("complex", value.real, value.imag)
     if (found := operand(value)) is None:
-        raise Unsupported(f"passing a {type(value).__name__} to an operator")
+        raise Unsupported(f"passing a {type(value).__name__} to an operator", category_of(type(value)))
     return found
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from drypoint import _collector, _interrupts
-from drypoint._errors import CaptureError
+from drypoint._errors import CaptureError, Category
 from drypoint.capture.recording import Options, Recording, Refusal, Refused, SeenSizes, record
 from drypoint.capture.rules.cached_calls import is_about_a_cache
 from drypoint.codegen import host_target
@@ -31,12 +31,11 @@ from drypoint.jit.resume import in_python
 from drypoint.jit.turns import Contended, Outdated
 from drypoint.jit.variant import Variant
 from drypoint.pytrace import bytecode
-from drypoint.pytrace.refusals import advice
 from drypoint.pytrace.sources import Guard, items
 from drypoint.runtime.native import elf
 
 _MAX_VARIANTS = 32
-_SETTING_UP = ("lock", "lazy-module", "cache")  # refusals that are a graph break only if they come again
+_SETTING_UP = (Category.LOCK, Category.LAZY_MODULE, Category.CACHE)  # a graph break only if they come again
 _MAX_REFUSALS = 6  # after that, any call that matches no variant runs in parts
 _SETTLE = "keep that value the same between calls, pass it as a tensor, or move its use out of the compiled call."
 _CONTENDED = "reading and changing state that another thread changes during the call"
@@ -245,13 +244,13 @@ class Dispatcher:
 
     def _leave_to_python(self, variant: Variant, warns: bool) -> None:
         """Another thread changes what the variant's calls read and change. Only Python sees that as eager does."""
-        refusal = Refusal(_CONTENDED, "", 0)
+        refusal = Refusal(_CONTENDED, "", 0, Category.THREADS)
         self.variants = self._without(variant)
         self._remember(variant.modes, variant.guards, None if self.options.fullgraph else refusal)
         if refusal not in self.refusals:
             self.refusals.append(refusal)
             if warns:
-                warn(f"{self.name} runs in Python from here on: it is {_CONTENDED}. Fix: {advice(_CONTENDED).fix}")
+                warn(f"{self.name} runs in Python from here on: it is {_CONTENDED}. Fix: {refusal.fix}")
 
     def _missed(self, modes: tuple[Any, ...], miss: _Miss, function: Any, args: Any, kwargs: _Kwargs) -> Any:
         intercepted = modes[-1]
@@ -326,15 +325,15 @@ class Dispatcher:
             if is_lack(refused.error):
                 self._give_up(refused.error)
                 return result
-        elif advice(refusal.cause).category in _SETTING_UP and refusal[:3] not in self._excused:
-            self._excused.add(refusal[:3])
+        elif refusal.category in _SETTING_UP and refusal.site not in self._excused:
+            self._excused.add(refusal.site)
             self.reasons.append(reason)
             return in_python(function, args, kwargs)
         self._require_whole(refusal)
         self.reasons.append(reason)
         self._refused += _MAX_REFUSALS if refused.costly else 1
         # Once may be a first-time initialisation. Twice, and such calls are not recorded again.
-        if not any(earlier[:3] == refusal[:3] for earlier in self.refusals):
+        if not any(earlier.site == refusal.site for earlier in self.refusals):
             self.refusals.append(refusal)
         elif not refused.checked:
             self._remember(modes, refused.guards, refusal)
@@ -342,9 +341,10 @@ class Dispatcher:
 
     def _require_whole(self, refusal: Refusal) -> None:
         if self.options.fullgraph:
-            category, fix = advice(refusal.cause)
-            hint = f"{fix} Without fullgraph=True, this part runs in Python."
-            raise CaptureError(category, f"{refusal.cause} cannot be recorded", refusal.file, refusal.line, hint)
+            hint = f"{refusal.fix} Without fullgraph=True, this part runs in Python."
+            raise CaptureError(
+                refusal.category, f"{refusal.cause} cannot be recorded", refusal.file, refusal.line, hint
+            )
 
     def _in_parts(self, refusal: Refusal | None, function: Any, args: Any, kwargs: _Kwargs) -> Any:
         if journal.is_in_use():
@@ -362,7 +362,7 @@ class Dispatcher:
             cause = f"{self.name} was recorded {len(self.reasons)} times, and now "
             cause += self._reason(miss, function, args, kwargs)
             if self.options.fullgraph:
-                raise CaptureError("too-many-recordings", cause, hint=_SETTLE)
+                raise CaptureError(Category.TOO_MANY_RECORDINGS, cause, hint=_SETTLE)
             self.note("is not recorded any more: it" + cause.removeprefix(self.name), _SETTLE)
             self.family.warned = True
             warn(f"{cause}\nCalls that match no recording run in Python from here on.")

@@ -13,8 +13,10 @@ from types import (
 )
 from typing import Any, NoReturn
 
+from drypoint._errors import Category
 from drypoint.pytrace import kinds
 from drypoint.pytrace.kinds import C_CALLABLES, UNKNOWNS
+from drypoint.pytrace.refusals import category_of
 from drypoint.pytrace.sources import MISSING
 from drypoint.pytrace.state import State
 
@@ -32,7 +34,7 @@ class Attributes(State):
         """A class is about to change."""
         self.lookups.clear()
 
-    def refuse(self, cause: str) -> NoReturn:
+    def refuse(self, cause: str, category: Category = Category.UNSUPPORTED, fix: str = "") -> NoReturn:
         raise NotImplementedError
 
     def fixed(self, unknown: Any) -> Any:
@@ -132,7 +134,7 @@ class Attributes(State):
                 return self.bind(found, MISSING if instance is start else instance, start, name)
         elif base not in (type, ModuleType, MethodType, _local, super) and not kinds.has_generic_attributes(base):
             if not kinds.is_pinned(owner):
-                self.refuse(f"an attribute of a {cls.__name__}")
+                self.refuse(f"an attribute of a {cls.__name__}", category_of(cls))
             return getter(owner, name)
         found = self.lookup(cls, name)
         if self._is_data(found):
@@ -209,5 +211,5 @@ class Attributes(State):
     def write_slot(self, setter: Any, owner: Any, name: str, *value: Any) -> None:
         """Through a C descriptor."""
         if id(owner) in self.known or name in ("__class__", "__dict__"):
-            self.refuse(f"setting {type(owner).__name__}.{name}")
+            self.refuse(f"setting {type(owner).__name__}.{name}", category_of(type(owner)))
         setter(owner, name, *value)

@@ -9,10 +9,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from drypoint._errors import Category
 from drypoint.pytrace import kinds
 from drypoint.pytrace.attributes import Attributes
 from drypoint.pytrace.hooks import COMPARISONS, Operator
 from drypoint.pytrace.kinds import C_CALLABLES, SCALARS, UNKNOWNS, container_base
+from drypoint.pytrace.refusals import category_of
 from drypoint.pytrace.sources import MISSING
 from drypoint.pytrace.state import Sum
 
@@ -85,7 +87,7 @@ class Protocols(Attributes):
         base = kinds.native_base(kind)
         fresh = id(value) not in self.known and (hasattr(base, "__next__") or issubclass(base, BaseException))
         if not (fresh or base in TRANSPARENT or base in SCALARS or kind in C_CALLABLES or kinds.is_pinned(value)):
-            self.refuse(f"a {kind.__module__}.{kind.__name__}")
+            self.refuse(f"a {kind.__module__}.{kind.__name__}", category_of(kind))
         if base in SCALARS and not kinds.is_pinned(value) and self.first(value, base):
             self.guard("{1}({0}, {2})", self.known[id(value)], operator.is_, value, label="{0} is the same object")
         if identity:
@@ -273,7 +275,7 @@ class Protocols(Attributes):
         if self.overrides(iterator, "__next__"):
             return self._by_next(iterator)
         if id(iterator) in self.known:
-            self.refuse(f"iterating over a {type(iterator).__name__} made before the call")
+            self.refuse(f"iterating over a {type(iterator).__name__} made before the call", Category.ITERATOR)
         return iterator
 
     def _by_next(self, iterator: Any) -> Iterator[Any]:

@@ -1,78 +1,77 @@
-"""Why a call cannot be recorded, with a stable category for each cause and what the user can do about it."""
+"""Why a call cannot be recorded, and what the user can do about it."""
 
-from __future__ import annotations
+from types import BuiltinFunctionType, CodeType, MethodDescriptorType, ModuleType
+from typing import NamedTuple, cast
 
-import re
-from types import CodeType
-from typing import NamedTuple
+from drypoint._errors import Category
 
-
-class Advice(NamedTuple):
-    category: str
-    fix: str
-
-
-_MOVE = "move it out of the compiled call."
-# A pattern of the refusal's cause, the category, and the fix. The first that matches applies.
-_TABLE = (
-    (r"excluded from compilation", "disabled", "nothing, if that is what you want; else remove the `disable`."),
-    (r"^filling the cache", "cache", "call the cached function once before the compiled call, and keep its cache."),
-    (r"the body of \S+::", "shared-state", "pass it to the operator as an argument, or keep it in a reference object."),
-    (r"which the call's output", "shared-state", "read what was printed or logged after the compiled call."),
-    (r"^printing to a Python", "shared-state", "print outside the `try` block, or call the writer's `write` yourself."),
-    (r"^(code|an operator|a backward pass) that raises", "raises", "if eager raises too, mend the program."),
-    (
-        r"(?i)numpy|ndarray",
-        "numpy",
-        "use torch's functions on the tensor, or convert arrays to tensors before the call.",
+FIXES = {
+    Category.ALIASING: "clone the tensor, so that it has memory of its own.",
+    Category.AUTOGRAD: "detach the tensor, or compile the code that made it as well.",
+    Category.CACHE: "call the cached function once before the compiled call, and keep its cache.",
+    Category.CALLBACK: "call it from Python: a loop or a comprehension can be recorded.",
+    Category.DEVICE: "keep the tensors of this call on the CPU.",
+    Category.DISABLED: "nothing, if that is what you want; else remove the `disable`.",
+    Category.FAKE_KERNEL: "give the operator a fake kernel that declares its results.",
+    Category.HOOK: "add and remove hooks outside the compiled call, and keep them free of side effects.",
+    Category.ITERATOR: "advance the iterator outside the compiled call, and pass its items in.",
+    Category.LAYOUT: "convert the tensor to a dense one before the call.",
+    Category.LAZY_MODULE: "call the module once before you compile it.",
+    Category.LOCK: "take the lock around the compiled call, not inside it.",
+    Category.MODE: "change it in a `with` block, or outside the compiled call.",
+    Category.NATIVE_CALL: (
+        "call it outside and pass the result in, or wrap it in drypoint.custom_op if it works on tensors."
     ),
-    (
-        r"^Tensor\.(data_ptr|const_data_ptr|untyped_storage|set_|apply_|map2?_)",
-        "raw-memory",
-        "use operators on the tensor, or wrap the code that needs its memory in drypoint.custom_op.",
-    ),
-    (r"^so long a call", "too-long", "compile the body of the loop, not the loop."),
-    (r"opaque reference", "opaque-reference", "use it only through operators made with drypoint.custom_op."),
-    (r"register_fake|fake kernel", "fake-kernel", "give the operator a fake kernel that declares its results."),
-    (r"lazy module", "lazy-module", "call the module once before you compile it."),
-    (r"^a tensor on ", "device", "keep the tensors of this call on the CPU."),
-    (r"sparse|nested|quantised", "layout", "convert the tensor to a dense one before the call."),
-    (r"subclass", "tensor-subclass", "give it __tensor_flatten__ and __tensor_unflatten__, or pass a plain tensor."),
-    (r"hook", "hook", "add and remove hooks outside the compiled call, and keep them free of side effects."),
-    (r"history|batched gradients", "autograd", "detach the tensor, or compile the code that made it as well."),
-    (r"overlap|shares? memory|view", "aliasing", "clone the tensor, so that it has memory of its own."),
-    (r"resizing|changing the shape", "resize", "make a new tensor in place of changing the sizes of this one."),
-    (r"(?i)generator that|drawing from", "random", "make the generator once, before the call."),
-    (r"^iterating over", "iterator", "advance the iterator outside the compiled call, and pass its items in."),
-    (r"another thread", "threads", "change it outside the compiled call, or give each thread its own."),
-    (r"a lock", "lock", "take the lock around the compiled call, not inside it."),
-    (
-        r"^leaving a mode|^putting the grad mode|context variable",
-        "mode",
-        "change it in a `with` block, or outside the compiled call.",
-    ),
-    (r"called from C code", "callback", "call it from Python: a loop or a comprehension can be recorded."),
-    (
-        r"^a call of ",
-        "native-call",
-        "call it outside and pass the result in, or wrap it in drypoint.custom_op if it works on tensors.",
-    ),
-)
-
-
-def advice(cause: str) -> Advice:
-    found = (Advice(category, fix) for pattern, category, fix in _TABLE if re.search(pattern, cause))
-    return next(found, Advice("unsupported", _MOVE))
+    Category.NUMPY: "use torch's functions on the tensor, or convert arrays to tensors before the call.",
+    Category.OPAQUE_REFERENCE: "use it only through operators made with drypoint.custom_op.",
+    Category.RAISES: "if eager raises too, mend the program.",
+    Category.RANDOM: "make the generator once, before the call.",
+    Category.RAW_MEMORY: ("use operators on the tensor, or wrap the code that needs its memory in drypoint.custom_op."),
+    Category.RESIZE: "make a new tensor in place of changing the sizes of this one.",
+    Category.SHARED_STATE: "pass it to the operator as an argument, or keep it in a reference object.",
+    Category.TENSOR_SUBCLASS: "give it __tensor_flatten__ and __tensor_unflatten__, or pass a plain tensor.",
+    Category.THREADS: "change it outside the compiled call, or give each thread its own.",
+    Category.TOO_LONG: "compile the body of the loop, not the loop.",
+    Category.UNSUPPORTED: "move it out of the compiled call.",
+}
 
 
 class Unsupported(Exception):
-    """The call did something with tensors that cannot be replayed."""
+    """The call did something that cannot be replayed."""
+
+    def __init__(self, cause: str, category: Category = Category.UNSUPPORTED) -> None:
+        super().__init__(cause)
+        self.category = category
 
 
 class Refusal(NamedTuple):
-    """Why a call cannot be replayed, and the code of the frames that were running."""
+    """Why a call cannot be replayed, where, and the code of the frames that were running."""
 
     cause: str
     file: str
     line: int
+    category: Category = Category.UNSUPPORTED
     stack: tuple[CodeType, ...] = ()
+    special_fix: str = ""  # where that of the category would not help
+
+    @property
+    def fix(self) -> str:
+        return self.special_fix or FIXES[self.category]
+
+    @property
+    def site(self) -> tuple[str, str, int]:
+        """What two refusals share if they are the same graph break."""
+        return self.cause, self.file, self.line
+
+
+def category_of(culprit: object, otherwise: Category = Category.UNSUPPORTED) -> Category:
+    """The category of a refusal that is due to this exception, class or C callable."""
+    if issubclass(type(culprit), Unsupported):
+        return cast(Unsupported, culprit).category
+    if type(culprit) in (BuiltinFunctionType, MethodDescriptorType):
+        culprit = getattr(culprit, "__objclass__", None) or getattr(culprit, "__self__", None)
+    if type(culprit) is ModuleType:
+        module = culprit.__name__
+    else:
+        module = (culprit if issubclass(type(culprit), type) else type(culprit)).__module__
+    return Category.NUMPY if str(module).partition(".")[0] == "numpy" else otherwise

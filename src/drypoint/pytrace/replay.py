@@ -10,12 +10,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from drypoint.pytrace import kinds
+from drypoint.pytrace.refusals import Unsupported, category_of
 from drypoint.pytrace.sources import MISSING, Script, Source, items
 from drypoint.pytrace.state import State, Sum, cell_contents, slot_contents
 from drypoint.pytrace.streams import STREAMS
 
 
-class CannotRebuild(Exception):
+class CannotRebuild(Unsupported):
     """The call lets out an object that cannot be made again."""
 
 
@@ -122,7 +123,7 @@ class Replay:
             return Source("{0}((), {1})", cls, value.maxlen)
         if base in _EMPTY:
             return Source("{0}({1})", base.__new__, cls)
-        raise CannotRebuild(f"a {cls.__name__} that outlives the call")
+        raise CannotRebuild(f"a {cls.__name__} that outlives the call", category_of(cls))
 
     def _fill(self, value: Any, made: Source) -> None:
         cls, base = type(value), kinds.container_base(value)

@@ -18,13 +18,14 @@ from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any, NoReturn
 
 from drypoint import _collector
+from drypoint._errors import Category
 from drypoint.pytrace import kinds
 from drypoint.pytrace.bytecode import is_in_try
 from drypoint.pytrace.hooks import INERT, Abandoned, active
 from drypoint.pytrace.instrument import instrumented, is_instrumented
 from drypoint.pytrace.kinds import C_CALLABLES
 from drypoint.pytrace.protocols import Protocols
-from drypoint.pytrace.refusals import Refusal
+from drypoint.pytrace.refusals import Refusal, category_of
 from drypoint.pytrace.sources import MISSING, Source, items, show
 from drypoint.pytrace.state import Read, user_frame
 
@@ -164,7 +165,7 @@ class Tracer(Protocols):
         if not (code.co_filename.startswith(self.trusted) or is_instrumented(code) or id(code) in PURE_CODE):
             ours = frame.f_globals.get("__name__", "").startswith(_OWN_MODULES)
             if not (ours or self.unwatched(_handles_signal, frame)):
-                self.refuse(f"{code.co_qualname}, called from C code,")
+                self.refuse(f"{code.co_qualname}, called from C code,", Category.CALLBACK)
 
     @contextlib.contextmanager
     def noting_reads(self, reads: list[Read] | None) -> Iterator[None]:
@@ -183,24 +184,24 @@ class Tracer(Protocols):
     def spend(self, work: int) -> None:
         self.budget -= work
         if self.budget < 0 and self.refusal is None:
-            self.refuse("so long a call")
+            self.refuse("so long a call", Category.TOO_LONG)
 
     def handling(self) -> None:
         """The program is about to handle an exception."""
         error = sys.exception()
         if self.refusal is None and isinstance(error, self.faults):
-            self.refuse(str(error))
+            self.refuse(str(error), category_of(error))
         if self.refusal is None and isinstance(error, KeyboardInterrupt | MemoryError | RecursionError):
             self.interruption = error if isinstance(error, KeyboardInterrupt) else None
             self.refuse(f"a {type(error).__name__}")
         if self.refusal:
             raise Abandoned
 
-    def refuse(self, cause: str) -> NoReturn:
+    def refuse(self, cause: str, category: Category = Category.UNSUPPORTED, fix: str = "") -> NoReturn:
         if self.refusal is None:
             frame = user_frame(self.library)
             place = (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
-            self.refusal, active.hooks = Refusal(cause, *place, tuple(self.running())), INERT
+            self.refusal, active.hooks = Refusal(cause, *place, category, tuple(self.running()), fix), INERT
         raise Abandoned
 
     def query(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -286,7 +287,7 @@ class Tracer(Protocols):
             return functools.partial(RULES[id(function)][1], self, function)
         if kind is FunctionType:
             if not DISABLING.isdisjoint(function.__dict__):
-                self.refuse(f"{function.__qualname__}, which is excluded from compilation,")
+                self.refuse(f"{function.__qualname__}, which is excluded from compilation,", Category.DISABLED)
             named = NAMED.get((function.__globals__.get("__name__"), function.__code__.co_qualname))
             if named and self.first(function, rule):
                 self.guard("{0}.__code__ is {1}", self.known[id(function)], function.__code__)
@@ -318,7 +319,10 @@ class Tracer(Protocols):
             if handler := family(function):
                 self.guard_same(function)
                 return functools.partial(handler, self, function)
-        self.refuse(f"a call of {getattr(function, '__qualname__', type(function).__name__)}")
+        self.refuse(
+            f"a call of {getattr(function, '__qualname__', type(function).__name__)}",
+            category_of(function, Category.NATIVE_CALL),
+        )
 
     def twin(self, function: FunctionType) -> FunctionType:
         if id(function) in self._twins:

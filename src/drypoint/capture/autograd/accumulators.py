@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from drypoint._errors import Category
 from drypoint.host import internals
 from drypoint.pytrace.refusals import Unsupported
 from drypoint.pytrace.sources import items
@@ -42,7 +43,7 @@ def require_no_hooks(t: TorchTracer, leaves: Sequence[torch.Tensor]) -> None:
         label = f"{'a' if hooked else 'no'} leaf has a hook on its accumulator"
         t.guard("{1}({0}) is {2}", sources, _any_hooked, hooked, label=label)
         if hooked:
-            raise Unsupported("a backward pass through a hook on one of autograd's nodes")
+            raise Unsupported("a backward pass through a hook on one of autograd's nodes", Category.HOOK)
 
 
 def _any_hooked(leaves: Sequence[torch.Tensor]) -> bool:

@@ -118,7 +118,7 @@ def _builder(t: TorchTracer, noted: Noted, args: tuple[Any, ...]) -> Any:
 
     def special(replay: Replay, value: Any) -> Source | None:
         if is_wrapper(value) or type(value) is Deferred or id(value) in t.operators.made:
-            raise CannotRebuild
+            raise CannotRebuild("an argument that only the recording has")
         if type(value) is TracedTensor:
             operands.append(value.held.read())
             return Source("{0}(outputs[{1}], {2})", _fresh, len(operands) - 1, value.requires_grad)

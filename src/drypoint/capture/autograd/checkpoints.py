@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
+from drypoint._errors import Category
 from drypoint.capture.autograd import callbacks
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
@@ -117,9 +118,13 @@ def _checkpoint(t: TorchTracer, _: Any, function: Any, /, *args: Any, **kwargs: 
     result = region.results[0]
     parts = result if type(result) is tuple else (result,)
     if reentrant and not t.exports and any(_lacks_history(t, part) for part in parts):
-        t.refuse("a reentrant checkpoint with a result that only the checkpoint gives a gradient history")
+        t.refuse(
+            "a reentrant checkpoint with a result that only the checkpoint gives a gradient history", Category.AUTOGRAD
+        )
     if reentrant and any(_may_hold_tensors(t, part) for part in parts):
-        t.refuse("a reentrant checkpoint with nested results, to which eager gives no gradient history,")
+        t.refuse(
+            "a reentrant checkpoint with nested results, to which eager gives no gradient history,", Category.AUTOGRAD
+        )
     return result
 
 

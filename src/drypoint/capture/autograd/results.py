@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from drypoint._errors import Category
 from drypoint.capture.autograd import accumulators, subclasses
 from drypoint.capture.autograd.callbacks import Callback
 from drypoint.capture.autograd.stages import Access, Backward, BackwardStage
@@ -99,13 +100,16 @@ class Differentiator:
         """`starts` are the sources of the leaves. The cells that have `moved` no longer hold what the graph read."""
         t, finisher = self.t, self.finisher
         if any(map(finisher.lets_out, t.tape.private)):
-            raise Unsupported("a gradient history with a custom backward that reads an object which the call lets out")
+            raise Unsupported(
+                "a gradient history with a custom backward that reads an object which the call lets out",
+                Category.AUTOGRAD,
+            )
         ports = [port for port in t.inputs.ports.values() if port.cell]
         shared = {port.value for port in ports if port.cell not in moved} | {*finisher.output_numbers}
         outside = {port.cell.value: port for port in ports if port.cell}
         backward.complete(shared, outside)
         if any(hook.spent and hook.edge in backward.results for hook in t.tape.hooks):
-            raise Unsupported("a hook that runs in backward passes both inside and outside the call")
+            raise Unsupported("a hook that runs in backward passes both inside and outside the call", Category.HOOK)
         if any(map(is_wrapper, leaves)):
             t.differs_from_autograd = subclasses.INEXACT
         elif any(x.held.cell in moved or x.held.cell.epoch for x in leaves):
@@ -171,7 +175,7 @@ class Differentiator:
         except RuntimeError as error:
             if not any(text in str(error) for text in _LATER_ERRORS):
                 self.t.symbols.fix_all(tuple(edit.used_symbols(self.t.graph)))
-                raise Unsupported(f"a backward pass that raises ({error})") from None
+                raise Unsupported(f"a backward pass that raises ({error})", Category.RAISES) from None
             self._error = str(error)
             return None
 
@@ -184,7 +188,7 @@ class Differentiator:
                 operands = (internals.failing_backward, self._error, *source.operands)
                 finisher.first.append(Source("outputs.__setitem__({2}, {0}(outputs[{2}], {1}))", *operands))
         if len(finisher.tracked) == count:
-            raise Unsupported(f"a backward pass that raises ({self._error})")
+            raise Unsupported(f"a backward pass that raises ({self._error})", Category.RAISES)
 
 
 def _start_of(leaf: TracedTensor) -> Value:

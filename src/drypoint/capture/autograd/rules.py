@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from drypoint._errors import Category
 from drypoint.capture.autograd import accumulators, callbacks
 from drypoint.capture.autograd.tape import Hook, edge_of, leaves_under
 from drypoint.capture.inference import refuse_backward
@@ -38,7 +39,9 @@ def _reached(t: TorchTracer, roots: Any) -> list[InputTensor]:
         t.really(t.field, twin.real, "is_leaf")
         accumulators.guard_gradient_dtype(t, twin.real)
         if twin.history and asks(t, internals.has_hooks, twin.real):
-            raise Unsupported("a backward pass to a tensor that got a history and a hook before the call")
+            raise Unsupported(
+                "a backward pass to a tensor that got a history and a hook before the call", Category.HOOK
+            )
     return twins
 
 
@@ -48,7 +51,7 @@ def _limit(twins: list[InputTensor], wanted: Any) -> list[InputTensor]:
     outside = [x for x in wanted or () if x.held.outside is not None]
     for twin in twins:
         if twin.history and (wanted is None or any(x is not twin.tensor for x in outside)):
-            raise Unsupported("a backward pass into a gradient history that began before the call")
+            raise Unsupported("a backward pass into a gradient history that began before the call", Category.AUTOGRAD)
     return chosen
 
 
@@ -81,7 +84,7 @@ def _hooked(t: TorchTracer, twins: list[InputTensor]) -> Iterator[None]:
 def _accumulating(t: TorchTracer, twins: list[InputTensor]) -> Iterator[None]:
     """Inside, the twins hold the gradients of the tensors from outside."""
     if any(twin.history for twin in twins):
-        raise Unsupported("a gradient for a tensor whose history began before the call")
+        raise Unsupported("a gradient for a tensor whose history began before the call", Category.AUTOGRAD)
     accumulators.require_no_hooks(t, [twin.real for twin in twins])
     for twin in twins:
         twin.tensor.grad = t.lifted(t.really(t.slot, twin.real, TensorBase.grad, "grad"))
@@ -137,7 +140,7 @@ def _backward(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> No
 def _grad(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     def run(outputs: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
         if options.get("is_grads_batched") or rest[5:]:
-            raise Unsupported("batched gradients")
+            raise Unsupported("batched gradients", Category.AUTOGRAD)
         twins = [x for x in _limit(_reached(t, outputs), _listed(inputs)) if id(x.real) not in t.tape.accumulating]
         with _hooked(t, twins), _pass_scope(t, options.get("create_graph") or any(rest[2:3])):
             return function(outputs, inputs, *rest, **options)
@@ -176,7 +179,7 @@ def _require_plain_switches(t: TorchTracer) -> None:
     """Under `no_grad`, putting back the mode that the code has asked for looks just like turning gradients off."""
     _, *later = [*t.tape.switches] or [None]
     if t.tape.asked_grad_mode and not all(manager.mode for manager in later):
-        t.refuse("putting the grad mode back without a `with` block, in an export under no_grad,")
+        t.refuse("putting the grad mode back without a `with` block, in an export under no_grad,", Category.MODE)
 
 
 @rule(torch.set_grad_enabled.__call__)
@@ -209,7 +212,7 @@ def _without_switches(t: TorchTracer, method: Any, *args: Any) -> None:
 @rule(torch.Tensor.register_hook)
 def _register_hook(t: TorchTracer, register: Any, x: Any, function: Any) -> Any:
     if type(x) is not TracedTensor:
-        t.refuse("adding a hook to a tensor from outside the call")
+        t.refuse("adding a hook to a tensor from outside the call", Category.HOOK)
 
     def fire(hook: Hook, grad: Any) -> Any:
         hook.spent = hook.spent or not internals.keeps_graph()
@@ -428,7 +431,10 @@ def _attach_backward(t: TorchTracer, application: _Application, tensors: Any, be
         return
     if any(map(is_wrapper, [*tracked, *(tensors[at] for at in wanted)])):
         if t.exports:
-            raise Unsupported(f"{application.cls.__name__}.backward, which has gradients of a tensor subclass,")
+            raise Unsupported(
+                f"{application.cls.__name__}.backward, which has gradients of a tensor subclass,",
+                Category.TENSOR_SUBCLASS,
+            )
         t.differs_from_autograd = "a custom backward has gradients of a tensor subclass"
         return
     values = [x.held.read() for x in tracked]

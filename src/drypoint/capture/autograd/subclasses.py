@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from drypoint._errors import Category
 from drypoint.capture.rules.control_flow import taken_apart
 from drypoint.capture.tensors.memory import TracedTensor
 from drypoint.ir import trees
@@ -132,7 +133,9 @@ def carriers(finisher: Finisher, leaf: Any, gradient: Parts) -> list[Source]:
         if not isinstance(part, TracedTensor):
             return finisher.replay.build(part)
         if not part.is_floating_point():
-            raise Unsupported("a gradient that is a tensor subclass with more than floats in it")
+            raise Unsupported(
+                "a gradient that is a tensor subclass with more than floats in it", Category.TENSOR_SUBCLASS
+            )
         return Source("{0}({1}, {2})", _Like, part.dtype, items([*map(finisher.size, part.held.window.shape)]))
 
     made = Source("{0}({1}, {2}, {3})", _spread, leaf, gradient.tree, items([*map(described, gradient.leaves)]))

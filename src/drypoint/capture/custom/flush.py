@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from drypoint._errors import Category
 from drypoint.capture.custom import python_kernels
 from drypoint.capture.symbolic.numbers import Deferred, node_of
 from drypoint.capture.tensors.call import Call
@@ -111,7 +112,7 @@ def _parts(value: Any) -> list[Any]:
 
 def _require_unread(reach: TensorReach, name: str) -> None:
     if shared := reach.changed_and_met():
-        raise Unsupported(f"using {shared}, which the body of {name} may change,")
+        raise Unsupported(f"using {shared}, which the body of {name} may change,", Category.SHARED_STATE)
 
 
 class Effects:
@@ -128,7 +129,7 @@ class Effects:
         reach = t.really(lambda: TensorReach(t, [*python_kernels.bodies(call.op, call.args, call.kwargs), *references]))
         for cell, epoch, cause in self._kept_inputs:
             if cell.epoch != epoch:  # which shows only once the call is over
-                raise Unsupported(f"changing {cause}")
+                raise Unsupported(f"changing {cause}", Category.SHARED_STATE)
         seen = [effect for effect in t.effects if reach.sees(effect)]
         can_flush = t.operators.journal is not None and cursor.graph is t.graph
         unmade = [effect for effect in seen if not io_and_random.is_output(effect[0])]
@@ -136,7 +137,7 @@ class Effects:
             unmade = [effect for effect in unmade if not undo.is_change(effect)]
         labels = [str(t.known.get(id(effect[1][0]), "an object")) for effect in unmade]
         if changed := next(iter(labels), "") or t.really(reach.changed_in_recording_only):
-            raise Unsupported(f"changing {changed} before the body of {name} reads it")
+            raise Unsupported(f"changing {changed} before the body of {name} reads it", Category.SHARED_STATE)
         if can_flush and (irreversible or seen or any(io_and_random.is_output(effect[0]) for effect in t.effects)):
             self.flush()
         t.really(self._require_apart, reach, name)
@@ -150,7 +151,7 @@ class Effects:
         cause = f"a tensor that the body of {shown_name(str(call.op))} may have kept"
 
         def refuse() -> None:
-            raise Unsupported(f"changing {cause}")
+            raise Unsupported(f"changing {cause}", Category.SHARED_STATE)
 
         for cell in [x.held.cell for x in shared if type(x) is TracedTensor]:
             if cell.outside is not None:
@@ -165,7 +166,9 @@ class Effects:
             value, parts = self._drafted[number]
             if reach.may_change(value) or [*map(id, _parts(value))] != [*map(id, parts)]:
                 kind = self.tracer.class_of(value).__name__
-                raise Unsupported(f"changing a {kind} made in the call, which the body of {name} can reach,")
+                raise Unsupported(
+                    f"changing a {kind} made in the call, which the body of {name} can reach,", Category.SHARED_STATE
+                )
 
     def pending(self) -> list[Effect]:
         """Those on Python's objects, and output."""

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from drypoint._errors import CaptureError
+from drypoint._errors import CaptureError, Category
 from drypoint.capture.tensors.memory import TracedTensor, is_wrapper
 from drypoint.host.calls import tensors_in
 from drypoint.pytrace import kinds
 from drypoint.pytrace.hooks import Abandoned
+from drypoint.pytrace.refusals import category_of
 from drypoint.pytrace.tracer import NAMED, rule
 
 if TYPE_CHECKING:
@@ -163,13 +164,13 @@ def _call_strict(t: TorchTracer, wrapper: Any, /, *args: Any, **kwargs: Any) -> 
             result = t.call(function, *args, **kwargs)
             t.unwatched(region.end, result)
         except t.faults as fault:
-            t.refuse(str(fault))
+            t.refuse(str(fault), category_of(fault))
     except Abandoned:
         static = t.symbols.knowledge.static or not (t.speculated or t.symbols.values)  # or else that is tried next
         if t.refusal and _is_final(t) and (static or t.exports):
             cause, file, line, *_ = t.refusal
             problem = f"{region.name} is marked strict, and {cause.removesuffix(',')} is not possible in such a region"
-            t.interruption = CaptureError("strict", problem, file, line, _STRICT_ADVICE)
+            t.interruption = CaptureError(Category.STRICT, problem, file, line, _STRICT_ADVICE)
         raise
     finally:
         t.recorder.intercept = region.outer

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from drypoint._errors import Category
 from drypoint.capture.custom.flush import Effects
 from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.symbolic.symbols import Late
@@ -39,7 +40,7 @@ from drypoint.ir import control, sizes
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, Node, TensorType, Value, add_node, building, cursor
 from drypoint.pytrace import kinds
-from drypoint.pytrace.refusals import Unsupported
+from drypoint.pytrace.refusals import Unsupported, category_of
 from drypoint.pytrace.sources import MISSING, Source
 
 if TYPE_CHECKING:
@@ -110,7 +111,10 @@ class Operators:
     def refuse_access(self, owner: Any, doing: str, name: str) -> None:
         ours = type(owner) is torch.Generator  # torch registers it as opaque, but its methods have rules
         if id(owner) in self.references and name != "__class__" and not ours:
-            self.tracer.refuse(f"{doing} the attribute {name} of the opaque reference object {type(owner).__name__}")
+            self.tracer.refuse(
+                f"{doing} the attribute {name} of the opaque reference object {type(owner).__name__}",
+                Category.OPAQUE_REFERENCE,
+            )
 
     def operand(self, call: Call, value: Any) -> Any:
         t, kind = self.tracer, opaque.kind_of(type(value))
@@ -136,7 +140,9 @@ class Operators:
             return self.made[id(value)][1]
         if id(value) not in self._inputs:
             if (source := t.known.get(id(value))) is None:
-                raise Unsupported(f"making the opaque reference object {type(value).__name__} in the call")
+                raise Unsupported(
+                    f"making the opaque reference object {type(value).__name__} in the call", Category.OPAQUE_REFERENCE
+                )
             holder = Source("{1}({0})", source, opaque.handle, label="{0}")
             self._inputs[id(value)] = t.inputs.add_object(t.really(opaque.handle, value), holder, str(source))
         return self._inputs[id(value)]
@@ -224,7 +230,8 @@ class Operators:
         node = add_node(control.call, inputs, attrs(windows))
         if any(not any(size.size in seen.shape for seen in windows if seen) for size in late):
             raise Unsupported(
-                f"{shown_name(str(call.op))}, none of whose results has a size that its fake kernel makes,"
+                f"{shown_name(str(call.op))}, none of whose results has a size that its fake kernel makes,",
+                Category.FAKE_KERNEL,
             )
         if self.journal and (late or not fake):
             for size in late:
@@ -277,7 +284,7 @@ class Operators:
         if (kind := self.tracer.class_of(part)) in NUMBERS or kind is torch.SymBool:
             return View(NUMBERS.get(kind, torch.bool), (), (), 0, _CPU)
         if opaque.kind_of(kind) != opaque.REFERENCE:
-            raise Unsupported(f"a {kind.__name__} as the result of a custom operator")
+            raise Unsupported(f"a {kind.__name__} as the result of a custom operator", category_of(kind))
         return None
 
     def _measured(self, call: Call, attrs: dict[str, Any], inputs: list[Value]) -> tuple[Any, list[View | None]]:
@@ -285,14 +292,18 @@ class Operators:
         t, name = self.tracer, shown_name(str(call.op))
         if not self.journal:
             if not internals.has_meta_kernel(call.op):
-                raise Unsupported(f"the custom operator {name}, which needs register_fake to say what it gives,")
+                raise Unsupported(
+                    f"the custom operator {name}, which needs register_fake to say what it gives,", Category.FAKE_KERNEL
+                )
             t.symbols.fix_all(tuple(call.symbols))
             blanks = [probes.blank(seen, t.symbols.value, 0, torch.device("meta")) for seen in call.windows]
             args, kwargs = revive(call.arguments, blanks, t.symbols.value)
             result, written = call.op(*args, **kwargs), [blanks[number] for number in call.arguments.written]
         else:
             if cursor.graph is not t.graph:
-                raise Unsupported(f"{name}, which has no fake kernel, in a branch, a loop or a backward pass")
+                raise Unsupported(
+                    f"{name}, which has no fake kernel, in a branch, a loop or a backward pass", Category.FAKE_KERNEL
+                )
             self._run_through(None)
             entry = t.really(internals.plainly, perform, attrs, [*map(t.evaluate, inputs)], t.symbols.values)
             self.journal.position -= 1  # its node is still to come

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from drypoint._errors import Category
 from drypoint.capture.tensors.memory import TracedTensor
 from drypoint.capture.tracer import TENSOR_SLOTS, TorchTracer
 from drypoint.host.internals import TensorBase
@@ -25,8 +26,12 @@ def _set_requires_grad(t: TorchTracer, function: Any, x: Any, requires_grad: boo
 @rule(TensorBase.detach_, TensorBase.retain_grad)
 def _change_history(t: TorchTracer, function: Any, x: Any) -> Any:
     if type(x) is not TracedTensor and not t.ask(x, "is_leaf"):
-        t.refuse(f"{function.__name__} on a tensor whose gradient history began before the call")
+        t.refuse(f"{function.__name__} on a tensor whose gradient history began before the call", Category.AUTOGRAD)
     return t.operate(function, x)
+
+
+def _category(attribute: str) -> Category:
+    return Category.HOOK if attribute.endswith("_hooks") else Category.UNSUPPORTED
 
 
 def _read_attribute(t: TorchTracer, x: Any, descriptor: Any, name: str) -> Any:
@@ -41,7 +46,7 @@ def _read_attribute(t: TorchTracer, x: Any, descriptor: Any, name: str) -> Any:
     elif name not in _METADATA and (
         type(x) is not TracedTensor or name not in ("grad", "grad_fn", "is_leaf", "retains_grad")
     ):
-        t.refuse(f"Tensor.{name}")
+        t.refuse(f"Tensor.{name}", _category(name))
     return t.operate(descriptor.__get__, x)
 
 
@@ -62,7 +67,7 @@ def _write_attribute(t: TorchTracer, x: Any, name: str, value: Any = None) -> No
         if type(x) is not TracedTensor:
             t.effect(setattr, x, name, t.operate(TensorBase.detach, value))
     else:
-        t.refuse(f"setting Tensor.{name}")
+        t.refuse(f"setting Tensor.{name}", _category(name))
 
 
 TENSOR_SLOTS.update(read=_read_attribute, write=_write_attribute)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from drypoint._errors import Category
 from drypoint.capture.tensors.tensor_reach import TensorReach
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host.tensors import set_generator_state
@@ -65,7 +66,10 @@ def _call_cached(t: TorchTracer, _: Any, wrapper: Any, /, *args: Any, **kwargs: 
     if not t.really(_is_cached, wrapper, *question[2:4], values):
         if t.really(_must_wait, t, wrapper, values):
             t.guard("not {0}({1}, {2}, {3}, {4})", *question, label="the cache of {1} lacks the result")
-            t.refuse(f"filling the cache of {name} for {t.really(reprlib.repr, values)} in the middle of a call")
+            t.refuse(
+                f"filling the cache of {name} for {t.really(reprlib.repr, values)} in the middle of a call",
+                Category.CACHE,
+            )
         _fill(t, wrapper, args, kwargs)
     if t.first(wrapper, (tuple(kwargs), *map(id, values))):
         t.guard("{0}({1}, {2}, {3}, {4})", *question, label=_CACHED)

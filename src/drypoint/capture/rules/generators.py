@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from drypoint._errors import Category
 from drypoint.capture.tensors.dispatch import literal
 from drypoint.capture.tensors.memory import GENERATOR_STATE
 from drypoint.capture.tracer import TorchTracer
@@ -60,7 +61,7 @@ def _get_state(t: TorchTracer, _: Any, generator: torch.Generator) -> Any:
 def _set_state(t: TorchTracer, _: Any, generator: torch.Generator, data: Any) -> torch.Generator:
     def run(data: Any) -> None:
         if (state := t.inputs.saved_states.get(data.held.read())) is None:
-            t.refuse("giving a generator a state from before the call")
+            t.refuse("giving a generator a state from before the call", Category.RANDOM)
         _replace_state(t, generator, state)
 
     t.operate(run, data)

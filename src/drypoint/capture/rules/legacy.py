@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from drypoint._errors import Category
 from drypoint.capture.tensors.memory import TracedTensor
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
@@ -84,7 +85,7 @@ class _Ragged(bytearray):
 
     def to_padded_tensor(self, fill: float, size: Any = None) -> Any:
         if size is None or not self.t.truth(self.t.operate(lambda x: x.shape == size, self.padded)):
-            self.t.refuse("padding a nested tensor to other sizes")
+            self.t.refuse("padding a nested tensor to other sizes", Category.LAYOUT)
         return self.t.operate(
             lambda x, padding: x.masked_fill(padding[..., None], fill).contiguous(), self.padded, self.padding
         )
@@ -92,12 +93,12 @@ class _Ragged(bytearray):
     def __getattr__(self, name: str) -> Any:
         if name == "__torch_function__":
             raise AttributeError(name)
-        self.t.refuse(f"the {name} of a nested tensor")
+        self.t.refuse(f"the {name} of a nested tensor", Category.LAYOUT)
 
 
 def _padding(t: TorchTracer, x: Any, present: Any) -> Any:
     if x.dim() != 3 or present.dtype is not torch.bool or present.shape != x.shape[:2] or x.requires_grad:
-        t.refuse("this nested tensor")
+        t.refuse("this nested tensor", Category.LAYOUT)
     return torch.arange(x.shape[1]) >= present.sum(1, keepdim=True)
 
 
@@ -110,7 +111,7 @@ def _is_left_aligned(t: TorchTracer, _: Any, x: Any, present: Any) -> bool:
 def _nest(t: TorchTracer, _: Any, x: Any, present: Any, mask_check: bool = True) -> Any:
     padding = t.operate(lambda x, present: _padding(t, x, present), x, present)
     if mask_check or t.truth(t.operate(torch.all, padding)):
-        t.refuse("this nested tensor")
+        t.refuse("this nested tensor", Category.LAYOUT)
     return _Ragged(t, t.operate(lambda x, padding: x.masked_fill(padding[..., None], 0), x, padding), padding)
 
 
@@ -119,5 +120,5 @@ def _encoder_layer(t: TorchTracer, function: Any, x: Any, /, *args: Any, **kwarg
     if type(x) is not _Ragged:
         return t.operate(function, x, *args, **kwargs)
     if args[-2:] != (None, None):
-        t.refuse("a mask for a nested tensor")
+        t.refuse("a mask for a nested tensor", Category.LAYOUT)
     return _Ragged(t, t.operate(function, x.padded, *args[:-2], x.padding, 1), x.padding)

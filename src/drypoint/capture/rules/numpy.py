@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from drypoint import _forks
+from drypoint._errors import Category
 from drypoint.capture.rules.operators import ARRAY_MAKERS
 from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tensors.memory import Storage
@@ -62,15 +63,15 @@ def _fingerprint(array: np.ndarray) -> tuple[Any, ...]:
 def _contents(t: TorchTracer, array: np.ndarray) -> np.ndarray:
     """What C code may read in place of `array`."""
     if array.dtype.kind not in "biufc":
-        t.refuse(f"a NumPy array of {array.dtype.name}")
+        t.refuse(f"a NumPy array of {array.dtype.name}", Category.NUMPY)
     if id(array) not in t.known:
         return array
     if t.part(array, _contents) is MISSING:
         source, found = t.known[id(array)], _fingerprint(array)
         if array.nbytes > _GUARDED_BYTES:
-            t.refuse("reading a large NumPy array from outside the call")
+            t.refuse("reading a large NumPy array from outside the call", Category.NUMPY)
         if all(t.history.changed((source.key, _contents, number), hash(found)) for number in range(_CHANGES)):
-            t.refuse("reading a NumPy array whose contents keep changing")
+            t.refuse("reading a NumPy array whose contents keep changing", Category.NUMPY)
         t.guard("{1}({0}) == {2}", source, _fingerprint, found, label="{0} has the same contents")
         t.set_part(array, _contents, frozen := array.copy("K"))
         frozen.flags.writeable = False
@@ -93,7 +94,7 @@ def _require_unchanged(t: TorchTracer, array: np.ndarray) -> None:
     own, only_the_array = byte_range(array), frozenset([0])
     starts, extents = [port.real.data_ptr() for port in written], [extent_of(port.real) for port in written]
     if not apart([own.start, *starts], [len(own), *extents], only_the_array):
-        t.refuse("reading a NumPy array from outside the call, and changing a tensor on its memory,")
+        t.refuse("reading a NumPy array from outside the call, and changing a tensor on its memory,", Category.NUMPY)
     addresses = items([Source("{1}({0})", t.known[id(array)], _first_byte), *(port.address for port in written)])
     windows = [port.cell.base for port in written if port.cell]
     spans = [layout.span(seen.shape, seen.strides) * seen.dtype.itemsize for seen in windows]
@@ -121,7 +122,7 @@ def _on_constants(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -
         return number
     args, kwargs = t.inspected(args), t.inspected(kwargs)
     if not all(type(x) is np.ufunc or _is_plain(x) for x in (*args, *kwargs.values())):
-        t.refuse(f"NumPy's {name} on other things than numbers and arrays")
+        t.refuse(f"NumPy's {name} on other things than numbers and arrays", Category.NUMPY)
     underflows = []
 
     def run() -> Any:
@@ -131,17 +132,17 @@ def _on_constants(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -
     try:
         result = t.unwatched(run)
     except (FloatingPointError, Warning):
-        t.refuse(f"NumPy's {name} giving a warning")
+        t.refuse(f"NumPy's {name} giving a warning", Category.NUMPY)
     except ValueError as error:
         if "read-only" in str(error):
-            t.refuse("changing a NumPy array from outside the call")
+            t.refuse("changing a NumPy array from outside the call", Category.NUMPY)
         raise
     if underflows and not asks(t, _ignores_underflow):
-        t.refuse(f"NumPy's {name} giving a warning")
+        t.refuse(f"NumPy's {name} giving a warning", Category.NUMPY)
     if not (_is_plain(result) or hasattr(type(result), "__next__")):
-        t.refuse(f"the {type(result).__name__} that NumPy's {name} gives")
+        t.refuse(f"the {type(result).__name__} that NumPy's {name} gives", Category.NUMPY)
     if any((owner := alive()) is not None and owner.tobytes() != data for alive, data, _ in _notes(t, _as_tensor)):
-        t.refuse("changing a NumPy array that a tensor shares")
+        t.refuse("changing a NumPy array that a tensor shares", Category.NUMPY)
     return result
 
 
@@ -199,7 +200,7 @@ def _as_tensor(t: TorchTracer, array: np.ndarray) -> torch.Tensor:
         source = Source("{1}({0})", t.known[id(array)], torch.from_numpy, label="{0}")
         return t.learn(t.really(torch.from_numpy, array), source)
     if min(array.strides, default=0) < 0:
-        t.refuse("a tensor on a reversed NumPy array")
+        t.refuse("a tensor on a reversed NumPy array", Category.NUMPY)
     owner = array.base if type(array.base) is np.ndarray else array
     tensor = t.operate(lambda: t.recorder.constant(t.really(torch.from_numpy, array.copy("K"))))
     cell, alive = tensor.held.cell, weakref.ref(owner)
@@ -214,7 +215,7 @@ def _as_tensor(t: TorchTracer, array: np.ndarray) -> torch.Tensor:
 
 
 def _refuse_write() -> None:
-    raise Unsupported("changing a tensor that shares memory with a NumPy array")
+    raise Unsupported("changing a tensor that shares memory with a NumPy array", Category.NUMPY)
 
 
 def _keep_apart(*cells: Storage) -> None:
@@ -310,12 +311,12 @@ def _claim_bits(t: TorchTracer, generator: Any) -> None:
 
     def require_unread() -> None:
         if "state" in t.parts_met().get(id(bits), ()):
-            t.refuse("reading the state of a NumPy generator that the call draws from")
+            t.refuse("reading the state of a NumPy generator that the call draws from", Category.NUMPY)
 
     bits = t.learn(_bits(generator), Source("{1}({0})", t.known[id(generator)], _bits, label="{0}.bit_generator"))
     t.compare(bits)
     if not t.first(bits, _claim_bits):
-        t.refuse("drawing from two NumPy generators that share their bit generator")
+        t.refuse("drawing from two NumPy generators that share their bit generator", Category.NUMPY)
     t.final_checks[id(bits)] = require_unread
 
 
@@ -323,7 +324,7 @@ def _draw(t: TorchTracer, function: Any, generator: Any, /, *args: Any, **kwargs
     """Guards draw from a copy of the generator, and an effect brings the original up to it."""
     fixed, kwargs = t.inspected(tuple([x for x in args if not t.is_early(x)])), t.inspected(kwargs)
     if id(generator) not in t.known or not kinds.is_constant((*fixed, *kwargs.values())):
-        t.refuse(f"NumPy's {function.__name__} on a new generator, or on other things than numbers,")
+        t.refuse(f"NumPy's {function.__name__} on a new generator, or on other things than numbers,", Category.NUMPY)
     if (ahead := t.part(generator, _draw)) is MISSING:
         _claim_bits(t, generator)
         t.set_part(generator, _draw, ahead := t.really(copy.deepcopy, generator))
@@ -331,7 +332,7 @@ def _draw(t: TorchTracer, function: Any, generator: Any, /, *args: Any, **kwargs
         t.effect(_catch_up, generator, ahead)
     found, source = drawn(t, functools.partial(function, **kwargs), ahead, args)
     if type(found) not in (int, float, np.ndarray):
-        t.refuse(f"drawing a {type(found).__name__} from NumPy")
+        t.refuse(f"drawing a {type(found).__name__} from NumPy", Category.NUMPY)
     return t.learn(found, source) if type(found) is np.ndarray else t.variable(found, source)
 
 

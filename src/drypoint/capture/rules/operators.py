@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from drypoint._errors import Category
 from drypoint.capture.autograd.rnn import recurrent_layers
 from drypoint.capture.custom import rules
 from drypoint.capture.rules import packed_weights
@@ -32,11 +33,18 @@ from drypoint.pytrace.sources import MISSING
 from drypoint.pytrace.tracer import DISABLING, FAMILIES, NAMED, PURE_CODE, Rule, rule
 
 # Callables that reach a tensor's memory, its identity or autograd without dispatching an operator.
-_UNSEEN = frozenset(
-    """numpy data_ptr const_data_ptr untyped_storage apply_ map_ map2_ set_ set_data as_subclass is_set_to is_pinned
-    from_numpy frombuffer from_file _from_blob _make_wrapper_subclass _dtensor__new__ _fix_weakref _view_func
-    _view_func_unsafe _rev_view_func_unsafe _use_count _is_view _is_zerotensor is_conj is_neg""".split()
-)
+_UNSEEN = {
+    name: category
+    for category, names in {
+        Category.NUMPY: "numpy from_numpy",
+        Category.RAW_MEMORY: "data_ptr const_data_ptr untyped_storage apply_ map_ map2_ set_ set_data",
+        Category.TENSOR_SUBCLASS: "as_subclass _make_wrapper_subclass",
+        Category.ALIASING: "_view_func _view_func_unsafe _rev_view_func_unsafe _is_view",
+        Category.UNSUPPORTED: """is_set_to is_pinned frombuffer from_file _from_blob _dtensor__new__ _fix_weakref
+            _use_count _is_zerotensor is_conj is_neg""",
+    }.items()
+    for name in names.split()
+}
 # Callables that read, without dispatching, the values that they find in lists.
 _FROM_LISTS = frozenset("tensor as_tensor asarray new new_tensor __new__".split())
 # Callables that read their vectors of integers without dispatching.
@@ -63,7 +71,7 @@ def _named_operator(t: TorchTracer, name: str, function: Any, args: tuple[Any, .
         t.unwatched(switches.consult, t, name)  # its C++ may choose other operators before any is dispatched
         function = functools.partial(_whole, function)
     if name in _UNSEEN:
-        t.refuse(f"Tensor.{name}")
+        t.refuse(f"Tensor.{name}", _UNSEEN[name])
     elif name.startswith(("_foreach_", "_fused_")) and name in COMPOSITES:  # their C++ takes only plain numbers
         if (result := t.operate(COMPOSITES[name], *args, **kwargs)) is not NotImplemented:
             if not name.startswith("_foreach_") or type(function) is not type(torch.add):
@@ -171,7 +179,7 @@ def _from_the_start(t: TorchTracer, name: str, function: Any, x: Any, /, *args: 
     outside = x.held.cell.outside
     start = t.query(TensorBase.storage_offset, outside) if outside is not None and explicit else 0
     if start and name != "storage_offset":
-        t.refuse(f"{name} with an offset, on a view from outside the call,")
+        t.refuse(f"{name} with an offset, on a view from outside the call,", Category.ALIASING)
     return function(x, *args, **kwargs) + start if start else function(x, *args, **kwargs)
 
 

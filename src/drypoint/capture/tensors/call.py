@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from drypoint._errors import Category
 from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tensors.memory import TracedTensor, View
 from drypoint.host.calls import describe, tensors_in
@@ -90,7 +91,7 @@ class Call:
                 if other is not target and type(other) is TracedTensor and other.held.cell is target.held.cell:
                     one, two = target.held.window, other.held.window
                     if (one != two or any(other is x for x in self.written)) and _intersect(one, two, size):
-                        raise Unsupported(f"{self.op} on tensors that partly overlap")
+                        raise Unsupported(f"{self.op} on tensors that partly overlap", Category.ALIASING)
 
     @property
     def symbols(self) -> list[sizes.Symbol]:

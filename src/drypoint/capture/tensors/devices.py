@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from drypoint._errors import Category
 from drypoint.host.calls import has_custom_calls
 from drypoint.ir import control, ops
 from drypoint.ir.graph import Graph, Node
@@ -42,11 +43,11 @@ def close(t: TorchTracer, differentiable: BackwardPlan | None) -> None:
     backward = [node for stage in (differentiable.stages if differentiable else ()) for node in stage.nodes]
     nodes = [*t.graph.nodes, *backward]
     if has_custom_calls(nodes) or any(node.op in (control.cond, control.while_loop) for node in nodes):
-        raise Unsupported(f"a tensor on {t.device.type} beside a custom operator, a loop or a cond,")
+        raise Unsupported(f"a tensor on {t.device.type} beside a custom operator, a loop or a cond,", Category.DEVICE)
     if any(map(is_draw, backward)) or not _draws_in_turn(t.graph):
-        raise Unsupported(f"a tensor on {t.device.type} beside a change of the random state,")
+        raise Unsupported(f"a tensor on {t.device.type} beside a change of the random state,", Category.DEVICE)
     if any(x.rank and x.node and x.node.op is ops.constant for x in t.graph.results()):
-        raise Unsupported(f"a tensor on {t.device.type} beside a constant result,")
+        raise Unsupported(f"a tensor on {t.device.type} beside a constant result,", Category.DEVICE)
     if t.device.type == "cuda":
         t.query(torch.cuda.current_device)
         t.query(torch.is_autocast_enabled, "cuda")

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from drypoint._errors import Category
 from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tensors import number_limits, operator_warnings, probes, size_one_views, switches
 from drypoint.capture.tensors.call import Call
@@ -252,7 +253,7 @@ class Recorder(internals.DispatchMode):
     @staticmethod
     def _own(tensor: TracedTensor, op: Any) -> TracedTensor:
         if tensor.held.outside is not None:
-            raise Unsupported(f"{op} changing the shape of a tensor from outside the call")
+            raise Unsupported(f"{op} changing the shape of a tensor from outside the call", Category.RESIZE)
         return tensor
 
     def _reshape_in_place(self, op: Any, args: Any, kwargs: dict[str, Any]) -> TracedTensor:
@@ -267,14 +268,14 @@ class Recorder(internals.DispatchMode):
                 return self.become(tensor, self.dispatch(aten.view.default, (tensor, shape), {}))
         elif name != "set" and (view := internals.sibling(op, name)):
             return self.become(tensor, self.dispatch(view, args, kwargs))
-        raise Unsupported(str(op))
+        raise Unsupported(str(op), Category.RAW_MEMORY if name == "set" else Category.RESIZE)
 
 
 def _share(cell: Storage, copies: list[TracedTensor], cause: str) -> None:
     """`copies` are views in eager, with another dtype or a lazy sign. That is all one until either side changes."""
 
     def refuse() -> None:
-        raise Unsupported(cause)
+        raise Unsupported(cause, Category.ALIASING)
 
     cell.before_write.append(refuse)
     for copy in copies:
@@ -301,7 +302,7 @@ def _as_strided(
     if 0 not in seen.shape:
         reach, room = offset + layout.span(seen.shape, seen.strides), layout.span(*held.cell.base[1:3])
         if not is_at_most(reach, room):
-            raise Unsupported("a view that reaches outside its tensor")
+            raise Unsupported("a view that reaches outside its tensor", Category.ALIASING)
     return recorder.wrap(TensorState(held.cell, seen))
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from drypoint._errors import Category
 from drypoint.capture.tensors.memory import Storage, TensorState, TracedTensor, View, window_of
 from drypoint.host import internals
 from drypoint.host.tensors import extent_of, generator_state, set_generator_state
@@ -104,7 +105,7 @@ class Inputs:
             tracer.pin(generator)
             tracer.operators.drawing()
         if generator.device.type != "cpu":
-            raise Unsupported(f"drawing from a generator on {generator.device.type}")
+            raise Unsupported(f"drawing from a generator on {generator.device.type}", Category.RANDOM)
         if id(generator) not in tracer.known:
             if id(generator) not in self._own_states:
                 start = tracer.recorder.constant(tracer.really(generator_state, generator))
@@ -128,7 +129,7 @@ class Inputs:
         if (source := tracer.known.get(id(real))) is None:
             raise Unsupported("a tensor from a place that cannot be guarded")
         if torch.nn.parameter.is_lazy(real):
-            raise Unsupported("a lazy module's uninitialised parameter")
+            raise Unsupported("a lazy module's uninitialised parameter", Category.LAZY_MODULE)
         plain = cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         if cls is not torch.Tensor and not (plain and cls.__torch_function__ is internals.NO_TORCH_FUNCTION):
             self._add_twin(real, *tracer.subclasses.lift(real, source))
@@ -153,7 +154,7 @@ class Inputs:
         if real.layout is not torch.strided or real.is_nested or real.is_conj() or real.is_neg():
             kind = (real.layout, real.is_nested, real.is_conj(), real.is_neg())
             tracer.guard("({0}.layout, {0}.is_nested, {0}.is_conj(), {0}.is_neg()) == {1}", source, kind)
-            raise Unsupported("a sparse, nested or lazily conjugated tensor")
+            raise Unsupported("a sparse, nested or lazily conjugated tensor", Category.LAYOUT)
         tracer.guard("not ({0}.is_neg() or {0}.is_conj())" if real.is_complex() else "not {0}.is_neg()", source)
 
     def _cell(self, real: torch.Tensor, seen: View, name: str | Source) -> Storage:
@@ -263,7 +264,9 @@ class Inputs:
         for group in groups:
             reals = [port.real for port in group]
             if len({(x.dtype, x.untyped_storage().data_ptr()) for x in reals}) > 1 or id(reals[0]) in shared:
-                raise Unsupported("changing an input that shares memory with one of another dtype or storage")
+                raise Unsupported(
+                    "changing an input that shares memory with one of another dtype or storage", Category.ALIASING
+                )
             start, size = reals[0].data_ptr(), reals[0].element_size()
             length = (max(x.data_ptr() + extent_of(x) for x in reals) - start) // size
             shared.update({id(x): (start, (x.data_ptr() - start) // size, length) for x in reals})

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from drypoint._errors import Category
 from drypoint.host import internals
 from drypoint.host.dtypes import FROM_TORCH, TO_TORCH
 from drypoint.host.tensors import overlaps
@@ -55,7 +56,7 @@ GENERATOR_STATE = View(torch.int64, (632,), (1,), 0, torch.device("cpu"))
 def window_of(tensor: torch.Tensor) -> View:
     """Of a real tensor, counted from its first element."""
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise Unsupported("a sparse, nested or quantised tensor")
+        raise Unsupported("a sparse, nested or quantised tensor", Category.LAYOUT)
     return View(tensor.dtype, tuple(tensor.shape), tensor.stride(), 0, tensor.device)
 
 
@@ -90,7 +91,9 @@ class WrapperStorage(Storage):
         )
 
     def _refuse(self, *_: Any) -> Any:
-        raise Unsupported(f"using the tensor subclass {self.cls.__name__} where only a plain tensor can be")
+        raise Unsupported(
+            f"using the tensor subclass {self.cls.__name__} where only a plain tensor can be", Category.TENSOR_SUBCLASS
+        )
 
     value: Any = property(_refuse, _refuse)
 
@@ -129,7 +132,7 @@ class TensorState:
         if 0 in seen.shape:
             return
         if not (seen.dense and cell.base.dense) and (seen.overlaps_itself or cell.base.overlaps_itself):
-            raise Unsupported("writing to a tensor whose elements overlap")
+            raise Unsupported("writing to a tensor whose elements overlap", Category.ALIASING)
         while cell.before_write:
             cell.before_write.pop()()
         if seen == cell.base:
@@ -171,7 +174,7 @@ def _locate(cell: Storage, seen: View) -> tuple[tuple[int, ...], Shape, Size]:
     view = [*map(fixed, seen.shape)], [*map(fixed, seen.strides)], fixed(seen.offset)
     moves = layout.compose([*map(hint, runs)], [*map(hint, steps)], *view)
     if moves is None or product(shape) == 0:
-        raise Unsupported("a view that reaches outside its tensor")
+        raise Unsupported("a view that reaches outside its tensor", Category.ALIASING)
     weights = layout.dense(runs)
     found = tuple(layout.dot([along[axis] for along, _ in moves], weights) for axis in range(len(seen.shape)))
     return order, found, layout.dot([start for _, start in moves], weights)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from drypoint._errors import Category
 from drypoint.capture.tensors import probes
 from drypoint.capture.tensors.call import Call
 from drypoint.capture.tensors.memory import GENERATOR_STATE, View
@@ -75,7 +76,7 @@ def recipe_for(call: Call, host: bool = True) -> Recipe | None:
     before = [call.windows[number] for number in call.arguments.written]
     resized = [tuple(map(found.size, old.shape)) != new.shape for old, new in zip(before, found.written)]
     if any(grows and 0 not in old.shape for grows, old in zip(resized, before)):
-        raise Unsupported(f"{call.op} resizing a tensor that is not empty")
+        raise Unsupported(f"{call.op} resizing a tensor that is not empty", Category.RESIZE)
     kept = {number: old for number, (old, grows) in enumerate(zip(before, resized)) if not grows}
     length = None
     if call.study.name in SIZED_BY_DATA and call.study.reads_data and call.kwargs.get("output_size") is None:
@@ -94,7 +95,7 @@ def recipe_for(call: Call, host: bool = True) -> Recipe | None:
 
 def _result(call: Call, seen: View, shape: Shape) -> View:
     if call.study.name.endswith("empty_strided") and seen.overlaps_itself:
-        raise Unsupported("a new tensor whose elements share memory")
+        raise Unsupported("a new tensor whose elements share memory", Category.ALIASING)
     if shape != seen.shape and 0 not in seen.shape and not (seen.dense or seen.overlaps_itself):
         if not call.tracer.symbols.is_late(tuple(call.symbols)):  # how its gaps depend on the sizes is not known
             call.tracer.symbols.fix_all(tuple(call.symbols))

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from drypoint._errors import Category
 from drypoint.capture.tensors.memory import TensorState, TracedTensor, View, WrapperStorage, is_wrapper
 from drypoint.host import internals
 from drypoint.host.calls import flatten, tensors_in
@@ -40,7 +41,9 @@ def lacking(cls: type) -> list[str]:
 
 def _require_protocol(cls: type) -> None:
     if missing := lacking(cls):
-        raise Unsupported(f"the tensor subclass {cls.__name__}, which lacks {' and '.join(missing)},")
+        raise Unsupported(
+            f"the tensor subclass {cls.__name__}, which lacks {' and '.join(missing)},", Category.TENSOR_SUBCLASS
+        )
 
 
 class _Bare(torch.Tensor):
@@ -171,7 +174,10 @@ class Subclasses:
         if not is_wrapper(written) or (real := written.held.cell.outside) is None:
             return
         if study(op).reshapes or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(operands))):
-            raise Unsupported(f"{op} changing the shape or the gradient history of a tensor subclass from outside")
+            raise Unsupported(
+                f"{op} changing the shape or the gradient history of a tensor subclass from outside",
+                Category.TENSOR_SUBCLASS,
+            )
         self.tracer.effect(_count_change, real)
 
     # __torch_function__
@@ -209,7 +215,10 @@ class Subclasses:
             result = self._ask(owner, "__torch_function__", function, tuple(classes), args, *[kwargs] * bool(kwargs))
             if result is not NotImplemented:
                 return result
-        raise Unsupported(f"a function that no __torch_function__ of the subclass {classes[0].__name__} takes")
+        raise Unsupported(
+            f"a function that no __torch_function__ of the subclass {classes[0].__name__} takes",
+            Category.TENSOR_SUBCLASS,
+        )
 
     def read(self, tensor: Any, descriptor: Any, name: str) -> Any:
         """An attribute that a C descriptor would give for a real tensor. MISSING leaves it to the usual rule."""
@@ -303,7 +312,9 @@ def _make_wrapper(t: TorchTracer, _: Any, cls: type, /, *args: Any, **kwargs: An
     ) -> torch.Tensor:
         unusual = more.pop("layout", layout_) not in (None, torch.strided) or any(more.values())
         if unusual or memory_format not in (None, torch.contiguous_format):
-            raise Unsupported(f"the tensor subclass {cls.__name__}, which has a layout or sizes of its own,")
+            raise Unsupported(
+                f"the tensor subclass {cls.__name__}, which has a layout or sizes of its own,", Category.TENSOR_SUBCLASS
+            )
         t.require_device(place := torch.device(device or "cpu"))
         shape = tuple(map(t.numbers.as_size, size))
         steps = layout.dense(shape) if strides is None else tuple(map(t.numbers.as_size, strides))
@@ -319,7 +330,7 @@ def _with_aliasing(t: TorchTracer, _: Any, func: Any, args: Any, kwargs: Any, ou
     """The wrappers' own storages hold nothing, so all that matters is that an operator gives back what it changed."""
     facts = t.unwatched(study, func)
     if facts.reshapes:
-        t.refuse(f"{func} on a tensor subclass")
+        t.refuse(f"{func} on a tensor subclass", Category.TENSOR_SUBCLASS)
     written = t.unwatched(changed_arguments, func, t.iterable(args), t.mapping(kwargs or {}))
     if out is None or not written or not t.unwatched(internals.returns_alias, func):
         return out

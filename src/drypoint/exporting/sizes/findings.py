@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from drypoint._errors import ConstraintError
+from drypoint._errors import Category, ConstraintError
 from drypoint.capture.symbolic.symbols import Knowledge
 from drypoint.exporting.dims import Declared, Dim, declaration, malformed
 from drypoint.ir import sizes
@@ -149,4 +149,6 @@ class Findings:
 
 def _error(problem: str, reason: Reason, hint: str) -> ConstraintError:
     file, line, _ = reason.place or Location("", 0)
-    return ConstraintError("restricted-dim", problem + f", because {reason.text}" * bool(reason.text), file, line, hint)
+    return ConstraintError(
+        Category.RESTRICTED_DIM, problem + f", because {reason.text}" * bool(reason.text), file, line, hint
+    )

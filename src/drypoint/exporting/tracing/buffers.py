@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from drypoint._errors import Category
 from drypoint.capture.tensors.memory import Storage, View, window_of
 from drypoint.exporting.tracing.explorer import error_at
 from drypoint.exporting.tracing.run_time import Forgotten
@@ -146,7 +147,7 @@ class Buffers:
         hint = "keep a clone() of it, or take the view anew in each call."
         for changed in self._changed_in_place & self._sharing.keys():
             slot = self._sharing[changed]
-            raise error_at("changing-state", f"{slot} {problem}", slot.place.line, hint)
+            raise error_at(Category.CHANGING_STATE, f"{slot} {problem}", slot.place.line, hint)
         entries = [
             entry
             for entry in self.catalogue.entries.values()
@@ -157,7 +158,7 @@ class Buffers:
         written = [at for at, entry in enumerate(entries) if id(entry.real) in self._changed_in_place]
         if not apart(addresses, spans, frozenset(written)):
             name = next(entries[at].names[0] for at in written if not apart(addresses, spans, frozenset([at])))
-            raise error_at("changing-state", f"{name} {problem}", None, hint)
+            raise error_at(Category.CHANGING_STATE, f"{name} {problem}", None, hint)
 
 
 def _sort_of(t: ExportTracer, tensor: torch.Tensor, seen: View) -> Sort:

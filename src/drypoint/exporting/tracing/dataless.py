@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NoReturn, cast
 
 import torch
 
-from drypoint._errors import CaptureError
+from drypoint._errors import CaptureError, Category
 from drypoint.capture.recording import Refused
 from drypoint.capture.symbolic.numbers import Deferred, node_of
 from drypoint.capture.symbolic.symbols import LIMIT, Knowledge
@@ -99,7 +99,7 @@ class DatalessTracer(TorchTracer):
 
     def _refuse_noise(self, whose: str) -> NoReturn:
         hint = "draw with torch, as in torch.randn(...), or pass the numbers in as an argument."
-        self.stop("changing-state", f"this uses {whose} random generator, which a program does not have", hint)
+        self.stop(Category.CHANGING_STATE, f"this uses {whose} random generator, which a program does not have", hint)
 
     def _switch(self, on: bool) -> None:
         """Watching slows all Python, so with no guards to miss, frames are watched only where C may call back."""
@@ -168,13 +168,13 @@ class DatalessTracer(TorchTracer):
         self.locate()
         return cursor.location
 
-    def stop(self, category: str, problem: str, hint: str) -> NoReturn:
+    def stop(self, category: Category, problem: str, hint: str) -> NoReturn:
         if self.refusal is None:
             self.problem = CaptureError(category, problem, *(self.place() or ("", 0))[:2], hint)
         self.refuse(problem)
 
     def needs_data(self, problem: str) -> NoReturn:
-        self.stop("data-dependent", problem, "keep it a tensor or a size, or use drypoint.cond or while_loop.")
+        self.stop(Category.DATA_DEPENDENT, problem, "keep it a tensor or a size, or use drypoint.cond or while_loop.")
 
     def eager_raises(self, error: Exception) -> NoReturn:
         if self.refusal is None:
@@ -197,7 +197,8 @@ class DatalessTracer(TorchTracer):
             return DeadEnd(refused.error, True)
         cause, file, line, *_ = refused.refusal
         return DeadEnd(
-            self.problem or CaptureError("unsupported", f"{cause} cannot be exported", file, line, _ADVICE), False
+            self.problem or CaptureError(Category.UNSUPPORTED, f"{cause} cannot be exported", file, line, _ADVICE),
+            False,
         )
 
     # Data. It serves only to guess the sizes that depend on it.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
-from drypoint._errors import CaptureError
+from drypoint._errors import CaptureError, Category
 from drypoint.exporting.sizes.findings import Findings, Reason
 from drypoint.exporting.sizes.search import satisfying
 from drypoint.exporting.tracing.merging import Irreconcilable, Path, merge
@@ -95,7 +95,9 @@ class Explorer:
             if isinstance(outcome, DeadEnd):
                 raise outcome.error
             return outcome
-        raise CaptureError("dynamic-shapes", "the sizes keep turning out to be related", hint="make fewer dynamic.")
+        raise CaptureError(
+            Category.DYNAMIC_SHAPES, "the sizes keep turning out to be related", hint="make fewer dynamic."
+        )
 
     def _explore(self, plan: Answers) -> PathEnd:
         forks, outcome = self.record(plan)
@@ -147,7 +149,7 @@ class Explorer:
                 return self._merged(fork, number, *((taken, other) if fork.answer else (other, taken)))
             except Irreconcilable as error:
                 hint = "make both sides give the same structure, dtypes and ranks."
-                other = DeadEnd(error_at("unequal-branches", str(error), fork.place, hint), False)
+                other = DeadEnd(error_at(Category.UNEQUAL_BRANCHES, str(error), fork.place, hint), False)
         if fork.faithful:
             self._exclude(fork, other)
         return _asserted(taken, number, fork.answer, _summary(other.error)) if other.eager else other
@@ -181,13 +183,13 @@ class Explorer:
                 "this loop depends on the value of a tensor, and a program cannot hold a Python loop of unknown length"
             )
             raise error_at(
-                "unbounded-loop", problem, place, "write it with drypoint.while_loop(cond_fn, body_fn, carried)."
+                Category.UNBOUNDED_LOOP, problem, place, "write it with drypoint.while_loop(cond_fn, body_fn, carried)."
             )
         problem = f"the branches on tensors' values make more than {MAX_PATHS} paths"
-        raise error_at("too-many-paths", problem, place, "write some of them with drypoint.cond or torch.where.")
+        raise error_at(Category.TOO_MANY_PATHS, problem, place, "write some of them with drypoint.cond or torch.where.")
 
 
-def error_at(category: str, problem: str, place: Location | None, hint: str) -> CaptureError:
+def error_at(category: Category, problem: str, place: Location | None, hint: str) -> CaptureError:
     return CaptureError(category, problem, *(place[:2] if place else ("", 0)), hint)
 
 

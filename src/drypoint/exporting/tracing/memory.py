@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
+from drypoint._errors import Category
 from drypoint.capture.symbolic.numbers import node_of
 from drypoint.exporting.tracing import places
 from drypoint.exporting.tracing.buffers import Buffers
@@ -62,7 +63,7 @@ class Memory:
         self._lessons = 0
 
     def refuse(self, t: ExportTracer, slot: Slot, problem: str) -> NoReturn:
-        t.problem = t.problem or error_at("changing-state", problem, slot.place.line, STEADY)
+        t.problem = t.problem or error_at(Category.CHANGING_STATE, problem, slot.place.line, STEADY)
         t.refuse(problem)
 
     def forget_phases(self) -> None:

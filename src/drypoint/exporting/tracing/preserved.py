@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from drypoint._errors import Category
 from drypoint.capture.rules.control_flow import taken_apart
 from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tensors.memory import Storage, TensorState
@@ -42,7 +43,7 @@ def preserved_call(t: ExportTracer, module: Any, run: Callable[[Any, Any], Any],
     if (_by_name(first), first.out_spec) != (_by_name(call), call.out_spec):
         shown = [f"{each.in_spec} -> {each.out_spec}" for each in (first, call)]
         problem = f"{path} is called with different structures, {shown[0]} and {shown[1]}"
-        t.stop("module-signature", problem, "call it alike each time, or do not preserve its signature.")
+        t.stop(Category.MODULE_SIGNATURE, problem, "call it alike each time, or do not preserve its signature.")
     t.module_calls[fqn] = call
     return out_spec.unflatten(outer)
 
@@ -89,7 +90,9 @@ def _forbid_aliasing(
     """In eager a result may share memory with an argument, or with state. Its copy does not."""
 
     def refuse() -> None:
-        raise Unsupported(f"changing a tensor that shares memory with a result of the preserved module {fqn}")
+        raise Unsupported(
+            f"changing a tensor that shares memory with a result of the preserved module {fqn}", Category.ALIASING
+        )
 
     arguments: dict[Storage, Any] = {x.held.cell: originals[id(x)] for x in inner if hasattr(x, "held")}
     for result, copy in zip(results, outer):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from drypoint._errors import CaptureError
+from drypoint._errors import CaptureError, Category
 from drypoint.capture.recording import Refused, attempt
 from drypoint.capture.tensors.memory import GENERATOR_STATE
 from drypoint.exporting.dims import Dim, read_dynamic_shapes
@@ -169,7 +169,9 @@ class Export:
             for entry in entries:
                 self.catalogue.port(entry)
         except Unsupported as error:
-            raise CaptureError("unsupported", f"{error} among the state", hint="make it a dense tensor.") from None
+            raise CaptureError(
+                Category.UNSUPPORTED, f"{error} among the state", hint="make it a dense tensor."
+            ) from None
         written: dict[Any, Value] = {k: v for k, v in recording.results.items() if type(k) is Value and k is not v}
         while True:
             graph.mutations = {port: value for port, value in written.items() if port not in optional}

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from drypoint._errors import Category
 from drypoint.capture.rules.control_flow import Subgraph, region, taken_apart
 from drypoint.capture.tensors.call import Call
 from drypoint.capture.tensors.memory import TracedTensor, View
@@ -169,4 +170,4 @@ class _Tracer(ExportTracer):
 
     def _needs_shape(self, origin: str) -> NoReturn:
         problem = f"this needs a shape that is unknown, because {origin} has no shape rule"
-        self.stop("unknown-shape", problem, "give it one with drypoint.register_meta(operator, rule).")
+        self.stop(Category.UNKNOWN_SHAPE, problem, "give it one with drypoint.register_meta(operator, rule).")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
+from drypoint._errors import Category
 from drypoint.capture.rules.control_flow import taken_apart
 from drypoint.capture.symbolic.numbers import Deferred, node_of
 from drypoint.capture.symbolic.symbols import LIMIT
@@ -78,7 +79,7 @@ class _Inputs(Inputs):
         tracer, source = self.tracer, self.tracer.known[id(real)]
         port = tracer.export.generator if real is self._states.get(id(torch.default_generator)) else None
         if port is None and any(real is state for state in self._states.values()):
-            raise Unsupported("drawing from a generator other than torch's default one")
+            raise Unsupported("drawing from a generator other than torch's default one", Category.RANDOM)
         port = port or tracer.export.port(real, name, tracer.symbols)
         with building(tracer.graph):
             cell = tracer.recorder.cell(seen, retyped(port, seen.shape))
@@ -187,7 +188,7 @@ class ExportTracer(DatalessTracer):
     def fork(self, predicate: Value, fork: Branching) -> bool:
         if cursor.graph is not self.graph:
             hint = "write it with drypoint.cond, or move it out of there."
-            self.stop("nested-branch", "this depends on a tensor's value, inside a cond, a loop or a leaf", hint)
+            self.stop(Category.NESTED_BRANCH, "this depends on a tensor's value, inside a cond, a loop or a leaf", hint)
         if len(self.forks) < len(self.plan.answers):
             fork = fork._replace(answer=self.plan.answers[len(self.forks)])
         control.check(predicate, error=False, message=control.STEERED)
@@ -275,7 +276,7 @@ class ExportTracer(DatalessTracer):
     def iterator(self, iterator: Any) -> Any:
         if id(iterator) in self.known and not self.overrides(iterator, "__next__"):
             problem = f"{self.known[id(iterator)]} is a {type(iterator).__name__} that moves on from call to call"
-            self.stop("changing-state", problem, "count with an int, or pass its next item in as an argument.")
+            self.stop(Category.CHANGING_STATE, problem, "count with an int, or pass its next item in as an argument.")
         return super().iterator(iterator)
 
     def name_of_item(self, mapping: dict[Any, Any], key: Any) -> str:
@@ -321,7 +322,9 @@ class ExportTracer(DatalessTracer):
         result = self.watched(lambda: self.callee(export.function)(*args, **kwargs))
         self.make_final_checks()
         if changed := [variable.name for variable, tokens in self.pending.items() if tokens]:
-            self.stop("changing-state", f"the context variable {changed[0]} stays changed", "reset it in the call.")
+            self.stop(
+                Category.CHANGING_STATE, f"the context variable {changed[0]} stays changed", "reset it in the call."
+            )
         recording = self._outputs(result)
         self._require_same_arguments([*args, *kwargs.values()], leaves, result)
         self._changes_in_place(recording.results)
@@ -375,11 +378,11 @@ class ExportTracer(DatalessTracer):
         trees.flatten(result, is_leaf)
         for path in self.export.arguments.changed(given, leaves, returned):
             problem = f"the code changes {path}, and a program cannot change an object of its caller's"
-            self.stop("changing-state", problem, "return that object, or change its tensors in place.")
+            self.stop(Category.CHANGING_STATE, problem, "return that object, or change its tensors in place.")
 
     def _changes_in_place(self, results: dict[Hashable, Value]) -> None:
         for port, known in list(self.inputs.ports.items()):
             if (final := self.value(known.real)) is not known.value:
                 if (final.dtype, final.shape) != (port.dtype, tuple(map(self.symbols.special, port.shape))):
-                    self.stop("changing-state", f"{known.holder} goes from {port.type} to {final.type}", STEADY)
+                    self.stop(Category.CHANGING_STATE, f"{known.holder} goes from {port.type} to {final.type}", STEADY)
                 results[port] = retyped(final, port.shape)

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from drypoint._files import writing
 from drypoint.ir.printer import print_graph
-from drypoint.pytrace.refusals import advice
 from drypoint.runtime.native.profile import Profile, profile
 
 if TYPE_CHECKING:
@@ -166,8 +165,8 @@ def _recordings(dispatchers: Sequence[Dispatcher]) -> Iterator[Line]:
 
 
 def _breaks(dispatchers: Sequence[Dispatcher]) -> list[Line]:
-    refusals = {refusal[:3]: None for dispatcher in dispatchers for refusal in dispatcher.refusals}
-    return [Line(f"{cause} cannot be recorded", file, line, advice(cause).fix) for cause, file, line in refusals]
+    refusals = {refusal.site: refusal.fix for dispatcher in dispatchers for refusal in dispatcher.refusals}
+    return [Line(f"{cause} cannot be recorded", file, line, fix) for (cause, file, line), fix in refusals.items()]
 
 
 def report(name: str, dispatchers: Sequence[Dispatcher]) -> Report:

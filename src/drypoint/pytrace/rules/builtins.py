@@ -17,6 +17,7 @@ import types
 import weakref
 from typing import Any
 
+from drypoint._errors import Category
 from drypoint.pytrace import kinds
 from drypoint.pytrace.hooks import ARITHMETIC, COMPARISONS, UNARY, Operator
 from drypoint.pytrace.kinds import UNKNOWNS
@@ -369,5 +370,5 @@ def _set_variable(t: Tracer, function: Any, variable: Any, value: Any) -> Any:
 @rule(contextvars.ContextVar.reset)
 def _reset_variable(t: Tracer, function: Any, variable: Any, token: Any) -> None:
     if not t.pending.get(variable) or t.pending[variable].pop() is not token:
-        t.refuse("resetting a context variable out of order")
+        t.refuse("resetting a context variable out of order", Category.MODE)
     function(variable, token)

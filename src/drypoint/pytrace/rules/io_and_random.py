@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType, FrameType, FunctionType, MethodType
 from typing import Any
 
+from drypoint._errors import Category
 from drypoint.pytrace import kinds
 from drypoint.pytrace.instrument import is_instrumented
 from drypoint.pytrace.reach import Reach
@@ -24,6 +25,8 @@ from drypoint.pytrace.state import user_frame
 from drypoint.pytrace.streams import STREAMS, Stream
 from drypoint.pytrace.tracer import NAMED, RULES, Tracer, callers, rule
 
+_READ_LATER = "read what was printed or logged after the compiled call."
+_PRINT_OUTSIDE = "print outside the `try` block, or call the writer's `write` yourself."
 _LEVELS = ("debug", "info", "warning", "error", "critical", "log")
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
@@ -50,9 +53,13 @@ def _require_unread(t: Tracer, receiver: Any, callbacks: Callable[[], list[Any]]
     def check() -> None:
         reach = Reach(t, callbacks())
         if shared := reach.changed_and_met():
-            t.refuse(f"using {shared}, which the call's output may change,")
+            t.refuse(f"using {shared}, which the call's output may change,", Category.SHARED_STATE, _READ_LATER)
         if not getattr(t, "exports", False) and reach.sees_passing_state():
-            t.refuse("output through Python that reads an object or a context variable which the call sets up,")
+            t.refuse(
+                "output through Python that reads an object or a context variable which the call sets up,",
+                Category.SHARED_STATE,
+                "print or log outside the compiled call.",
+            )
 
     t.final_checks[id(receiver)] = check
 
@@ -82,7 +89,11 @@ def _print(t: Tracer, _: Any, /, *args: Any, **kwargs: Any) -> None:
     if stream is None or id(stream) in t.known:
         _require_unread(t, stream, lambda: _methods([stream], "write", "flush"))
         if not getattr(t, "exports", False) and t.really(_writes_in_python, stream) and t.really(t.is_in_try):
-            t.refuse("printing to a Python object inside a `try`, which could not catch what that raises,")
+            t.refuse(
+                "printing to a Python object inside a `try`, which could not catch what that raises,",
+                Category.SHARED_STATE,
+                _PRINT_OUTSIDE,
+            )
         t.effects.append((print, texts, kwargs))
     else:
         _print_now(t, texts, **kwargs | {"file": stream})
@@ -165,7 +176,7 @@ def _lock(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     frame = user_frame()
     exports = getattr(t, "exports", False)  # an exported program has no Python effects for a lock to protect
     if not exports and (frame is None or frame.f_code.co_qualname != "cached_property.__get__"):
-        t.refuse("taking a lock")
+        t.refuse("taking a lock", Category.LOCK)
     return function.__name__ in ("acquire", "__enter__")
 
 
@@ -215,7 +226,7 @@ STREAMS[_catch_up] = _PythonStream
 def _draw(t: Tracer, function: Any, generator: Any, *args: Any) -> Any:
     """Guards draw from a copy of the generator, and an effect brings the original up to it."""
     if type(generator) is not random.Random or id(generator) not in t.known:
-        t.refuse(f"drawing from a {type(generator).__name__} of the call's own")
+        t.refuse(f"drawing from a {type(generator).__name__} of the call's own", Category.RANDOM)
     if (copy := t.part(generator, _draw)) is MISSING:
         t.set_part(generator, _draw, copy := t.really(_copy_generator, generator))
         t.register(copy, Source("{1}({0})", t.known[id(generator)], _copy_generator, label="{0}"))

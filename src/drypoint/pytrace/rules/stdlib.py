@@ -9,6 +9,7 @@ from collections import OrderedDict
 from typing import Any
 
 from drypoint.pytrace import kinds
+from drypoint.pytrace.refusals import category_of
 from drypoint.pytrace.rules import containers  # noqa: F401
 from drypoint.pytrace.rules.builtins import asks, prepared, stores
 from drypoint.pytrace.sources import MISSING
@@ -65,7 +66,7 @@ def _reduce(t: Tracer, _: Any, value: Any, protocol: Any) -> Any:
         return t.call(t.get_attribute(value, "__reduce__"))
     plain = kinds.native_base(cls) in (object, dict, list, tuple) and t.lookup(cls, "__getnewargs_ex__") is MISSING
     if t.inspected(protocol) < 2 or not plain:
-        t.refuse(f"copying a {cls.__name__}")
+        t.refuse(f"copying a {cls.__name__}", category_of(cls))
     arguments = () if (method := t.special(value, "__getnewargs__")) is MISSING else t.call(method)
     state = t.call(t.get_attribute(value, "__getstate__"))
     items = t.call(iter, value) if issubclass(cls, list) else None
