@@ -84,13 +84,15 @@ class Finisher:
             t.effect(setattr, real, "grad", t.part(real, "grad"))
         twins = list(t.inputs.twins.values())
         copies = {twin: twin.tensor.clone() for twin in twins if self._gained_history(twin)}
-        written = {port.cell for port in t.inputs.ports.values() if port.cell and port.cell.value is not port.value}
+        written = {
+            port.storage for port in t.inputs.ports.values() if port.storage and port.storage.value is not port.value
+        }
         t.really(t.inputs.separate, written)
-        self._declare_mutations(written - {twin.cell for twin in copies}, twins)
+        self._declare_mutations(written - {twin.storage for twin in copies}, twins)
         differentiator = Differentiator(self)
         tensors = self._let_out([result, *copies.values(), differentiator.outliving()])
-        for cell, group in _by_cell(tensors).items():
-            self._place(cell, group)
+        for storage, group in _by_storage(tensors).items():
+            self._place(storage, group)
         if self._own_leaves and self.tracked:
             raise Unsupported(
                 "letting out a tensor subclass that the call has made a leaf, beside a gradient history,",
@@ -106,7 +108,7 @@ class Finisher:
         finish = self.replay.compile(result)
         symbols = self._close_graph(written, freeze)
         t.guard_identities()
-        ports = [port for port in t.inputs.ports.values() if port.cell in written]
+        ports = [port for port in t.inputs.ports.values() if port.storage in written]
         addresses = [self.replay.want(port.address) for port in ports if port.value.name != "rng_state"]
         sharing = changed.sharing(addresses)
         other_mode = frozenset(self._other_mode)
@@ -118,25 +120,25 @@ class Finisher:
         """Whether it was changed in place, in a way that autograd has to know of."""
         if twin.tensor.grad_fn is None or twin.tensor.grad_fn is twin.history:
             return False
-        if twin.cell.outside is not twin.real or twin.tensor.held.cell is not twin.cell:
+        if twin.storage.outside is not twin.real or twin.tensor.state.storage is not twin.storage:
             raise Unsupported("giving a gradient history to an input that overlaps another", Category.AUTOGRAD)
         self.t.ask(twin.real, "is_leaf")
         internals.set_grad_enabled(True)
         return True
 
-    def _declare_mutations(self, cells: set[Storage], twins: Sequence[InputTensor]) -> None:
+    def _declare_mutations(self, storages: set[Storage], twins: Sequence[InputTensor]) -> None:
         t = self.t
         for port in t.inputs.ports.values():
-            if port.cell in cells:
-                assert port.cell
-                if not port.cell.base.dense:
+            if port.storage in storages:
+                assert port.storage
+                if not port.storage.base.dense:
                     t.guard(
                         "not {1}({0}.shape, {0}.stride())", port.holder, overlaps, label="{0} does not overlap itself"
                     )
-                self.graph.mutations[port.value] = port.cell.value
+                self.graph.mutations[port.value] = port.storage.value
         changed = []
         for twin in twins:
-            if twin.cell in cells and not t.query(TensorBase.is_inference, twin.real):
+            if twin.storage in storages and not t.query(TensorBase.is_inference, twin.real):
                 changed += [twin.real] * (internals.version(twin.tensor) != twin.version)
             if twin.tensor.is_leaf and twin.tensor.requires_grad != twin.real.requires_grad:
                 real = self.replay.build(twin.real)
@@ -149,14 +151,16 @@ class Finisher:
         edit.use_only_if_needed(graph)
         ports = [t.inputs.ports[port.value] for port in graph.inputs]
         for number, port in enumerate(ports):
-            if port.cell and 0 not in port.value.shape:
+            if port.storage and 0 not in port.value.shape:
                 t.guard("{0}", port.address, label="{0} is there")
-            if freeze and port.cell not in written and self._freeze(port):
+            if freeze and port.storage not in written and self._freeze(port):
                 graph.inputs[number] = graph.inputs[number]._replace(frozen=True)
         if written:
-            ports_read = [port for port in t.inputs.ports.values() if port.cell]
-            spans = [layout.span(*port.cell.base[1:3]) * port.value.dtype.itemsize for port in ports_read if port.cell]
-            numbers = frozenset(number for number, port in enumerate(ports_read) if port.cell in written)
+            ports_read = [port for port in t.inputs.ports.values() if port.storage]
+            spans = [
+                layout.span(*port.storage.base[1:3]) * port.value.dtype.itemsize for port in ports_read if port.storage
+            ]
+            numbers = frozenset(number for number, port in enumerate(ports_read) if port.storage in written)
             addresses, label = items([port.address for port in ports_read]), "inputs that are changed overlap no others"
             t.guard("{1}({0}, {2}, {3})", addresses, apart, t.symbols.expressions(tuple(spans)), numbers, label=label)
         early = [symbol for symbol in edit.used_symbols(graph) if symbol.name not in t.symbols.late]
@@ -237,46 +241,50 @@ class Finisher:
     def _item(self, value: Value) -> Source:
         return Source("{0}.item()", self.output(value, ()))
 
-    def _place(self, cell: Storage, tensors: list[TracedTensor]) -> None:
+    def _place(self, storage: Storage, tensors: list[TracedTensor]) -> None:
         """Tensors get eager's strides, and share memory as they do there."""
         tracked = [x for x in tensors if x.grad_fn is not None]
-        if cell.outside is None and len(tensors) == 1 and not tensors[0].held.window.overlaps_itself:
-            self.sources[id(tensors[0])] = self._dressed(tensors[0], self._base(cell, tensors[0]))
+        if storage.outside is None and len(tensors) == 1 and not tensors[0].state.view.overlaps_itself:
+            self.sources[id(tensors[0])] = self._dressed(tensors[0], self._base(storage, tensors[0]))
             return
         roots = {id(root): root for root in map(internals.base_of, tracked)}
-        if len(roots) > 1 or (cell.rerouted and any(x is not internals.base_of(x) for x in tracked)):
+        if len(roots) > 1 or (storage.rerouted and any(x is not internals.base_of(x) for x in tracked)):
             raise Unsupported("letting out tensors that share memory but not their gradient history", Category.AUTOGRAD)
         root = next(iter(roots.values()), None)
-        if cell.outside is not None:
-            if root is not None and root.held.outside is None:
+        if storage.outside is not None:
+            if root is not None and root.state.outside is None:
                 raise Unsupported(
                     "letting out a view of an input with a gradient history of its own", Category.AUTOGRAD
                 )
-            real = cell.outside if root is None else root.held.outside
-            base, seen = self.replay.build(real), self.t.inputs.twins[id(real)].window
+            real = storage.outside if root is None else root.state.outside
+            base, seen = self.replay.build(real), self.t.inputs.twins[id(real)].view
         else:
-            whole = [x for x in tensors if _covers(x.held.window, cell.base)]
+            whole = [x for x in tensors if _covers(x.state.view, storage.base)]
             whole.sort(key=lambda x: (x.requires_grad, internals.is_view(x)))
             root = root if root is not None else whole[0] if whole and not whole[0].requires_grad else None
-            if root is not None and not _covers(root.held.window, cell.base):
+            if root is not None and not _covers(root.state.view, storage.base):
                 raise Unsupported("letting out views of a part of a tensor", Category.ALIASING)
-            seen = cell.base if root is None else root.held.window
-            base = self.output(cell.value, seen.strides, cell.inference) if root is None else self._base(cell, root)
+            seen = storage.base if root is None else root.state.view
+            base = (
+                self.output(storage.value, seen.strides, storage.inference)
+                if root is None
+                else self._base(storage, root)
+            )
         for x in tensors:
-            self.sources[id(x)] = self._dressed(x, base if x is root else self._window(x, base, seen))
+            self.sources[id(x)] = self._dressed(x, base if x is root else self._view(x, base, seen))
 
-    def _base(self, cell: Storage, tensor: TracedTensor) -> Source:
-        source = self.output(tensor.held.read(), tensor.held.window.strides, cell.inference)
+    def _base(self, storage: Storage, tensor: TracedTensor) -> Source:
+        source = self.output(tensor.state.read(), tensor.state.view.strides, storage.inference)
         if tensor.grad_fn is not None:
             self.tracked.append((tensor, source))
         return source
 
-    def _window(self, tensor: TracedTensor, base: Source, of: View) -> Source:
-        seen = tensor.held.window
+    def _view(self, tensor: TracedTensor, base: Source, of: View) -> Source:
+        seen = tensor.state.view
         shape, strides = (items([*map(self.size, part)]) for part in (seen.shape, seen.strides))
         history = "tracked" if tensor.grad_fn else "untracked" if internals.is_view(tensor) else "detached"
         if history == "untracked" and not internals.base_of(tensor).requires_grad:
-            history = "untracked" if internals.base_of(tensor).held.outside is not None else "detached"
+            history = "untracked" if internals.base_of(tensor).state.outside is not None else "detached"
         return Source(
             "{0}({1}, {2}, {3}, {4}, {5})", _view, base, shape, strides, self.size(seen.offset - of.offset), history
         )
@@ -284,8 +292,8 @@ class Finisher:
     @staticmethod
     def _dressed(tensor: TracedTensor, source: Source) -> Source:
         """With its class, and what else autograd knows of it."""
-        if tensor.held.cls is not torch.Tensor:
-            return Source("{0}({1}, {2}, {3})", internals.make_subclass, tensor.held.cls, source, tensor.requires_grad)
+        if tensor.state.cls is not torch.Tensor:
+            return Source("{0}({1}, {2}, {3})", internals.make_subclass, tensor.state.cls, source, tensor.requires_grad)
         if tensor.retains_grad:
             return Source("{0}.retain_grad() or {0}", source)
         own = tensor.is_leaf and tensor.requires_grad and not internals.is_view(tensor)
@@ -321,14 +329,14 @@ def _covers(seen: View, base: View) -> bool:
     )
 
 
-def _by_cell(tensors: Sequence[TracedTensor]) -> dict[Storage, list[TracedTensor]]:
+def _by_storage(tensors: Sequence[TracedTensor]) -> dict[Storage, list[TracedTensor]]:
     groups: dict[Storage, list[TracedTensor]] = {}
     for tensor in tensors:
-        groups.setdefault(tensor.held.cell, []).append(tensor)
+        groups.setdefault(tensor.state.storage, []).append(tensor)
     size_one_views.note_let_out(list(groups))
-    if causes := [cell.stays_inside for cell in groups if cell.stays_inside]:
+    if causes := [storage.stays_inside for storage in groups if storage.stays_inside]:
         raise Unsupported(causes[0], Category.SHARED_STATE)
-    origins = [cell.copy_of for cell in groups if cell.copy_of]
-    if len(set(origins)) < len(origins) or any(cell in groups or cell.outside is not None for cell in origins):
+    origins = [storage.copy_of for storage in groups if storage.copy_of]
+    if len(set(origins)) < len(origins) or any(storage in groups or storage.outside is not None for storage in origins):
         raise Unsupported("letting out a view that has another dtype, or a lazy sign,", Category.ALIASING)
     return groups

@@ -206,15 +206,15 @@ class TorchTracer(Tracer):
     def number_in(self, tensor: torch.Tensor) -> Any:
         if is_wrapper(tensor):
             return internals.without_mode(self.recorder.dispatch, internals.ITEM, (tensor,), {})
-        held = (tensor if type(tensor) is TracedTensor else self.stray(tensor)).held
-        if not all(assumptions.is_equal(size, 1) for size in held.window.shape):
+        state = (tensor if type(tensor) is TracedTensor else self.stray(tensor)).state
+        if not all(assumptions.is_equal(size, 1) for size in state.view.shape):
             raise RuntimeError("a tensor with several elements is not a number")
-        if held.window.type.dtype.kind == "x":
-            raise Unsupported(f"a Python number from a tensor of {held.window.dtype}")
+        if state.view.type.dtype.kind == "x":
+            raise Unsupported(f"a Python number from a tensor of {state.view.dtype}")
         self.speculated = True
         if self.symbols.knowledge.static:
-            return self.really(TensorBase.item, self.fix_value(held.read()))
-        return self.numbers.of_value(held.read())
+            return self.really(TensorBase.item, self.fix_value(state.read()))
+        return self.numbers.of_value(state.read())
 
     def recipe(self, call: Call, key: Hashable, host: bool) -> Recipe | None:
         """`key` is equal for calls of one operator with the same layouts and arguments."""
@@ -223,7 +223,7 @@ class TorchTracer(Tracer):
     def probe_on_data(self, call: Call) -> Probe:
         size, numbers = self.symbols.value, set(number_operands(call.arguments[:2]))
         operands: list[Any] = []
-        for number, (value, seen) in enumerate(zip(call.values, call.windows)):
+        for number, (value, seen) in enumerate(zip(call.values, call.views)):
             real = laid_out(self.evaluate(value), [*map(size, seen.strides)], number in call.arguments.written)
             operands.append(real.item() if number in numbers else real)
         return probes.probe(call.op, call.arguments, operands, size, None)
@@ -259,7 +259,7 @@ class TorchTracer(Tracer):
         """An operator's result as the program gets it: a twin is the real tensor again."""
         kind = type(value)
         if kind is TracedTensor:
-            return value if value.held.outside is None else value.held.outside
+            return value if value.state.outside is None else value.state.outside
         if kind is torch.SymBool:
             return bool(value)
         if kind is dict:
@@ -313,7 +313,7 @@ class TorchTracer(Tracer):
         """An operator raised. It may be that its C++ takes no symbolic sizes, so those go first."""
         if self.refusal is None:
             shapes = [
-                x.held.window[1:4] if type(x) is TracedTensor else (node := node_of(x)) and node.size for x in operands
+                x.state.view[1:4] if type(x) is TracedTensor else (node := node_of(x)) and node.size for x in operands
             ]
             self.symbols.fix_all(tuple(shapes))
             self.error = error
@@ -327,7 +327,7 @@ class TorchTracer(Tracer):
 
     def value(self, tensor: torch.Tensor) -> Value:
         """What a tensor holds now."""
-        return self.lifted(tensor).held.read()
+        return self.lifted(tensor).state.read()
 
     def call_module(self, module: torch.nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         outer, self.module_path = (self.module_path, self._skipping), self.path_of(module)
@@ -413,7 +413,7 @@ class TorchTracer(Tracer):
     def class_of(self, value: Any) -> type:
         kind = type(value)
         if kind is TracedTensor:
-            return value.held.cls
+            return value.state.cls
         if kind is torch.SymFloat and value.node.number is not None:
             return type(value.node.number)
         if kind in kinds.UNKNOWNS:
@@ -465,7 +465,7 @@ class TorchTracer(Tracer):
     def fixed_snapshot(self, value: Any) -> Any:
         """A snapshot with real tensors and numbers in it. The recording then holds for those only."""
         if type(value) is Frozen:
-            return self.really(value.shown, self.fix_value(value.tensor.held.read()))
+            return self.really(value.shown, self.fix_value(value.tensor.state.read()))
         if type(value) in kinds.UNKNOWNS:
             return self.fixed(value)
         return self.mapped(value, self.fixed_snapshot) if kinds.container_base(value) else value
@@ -478,7 +478,7 @@ class TorchTracer(Tracer):
         return super().read_slot(instance, descriptor, name)
 
     def write_slot(self, setter: Any, owner: Any, name: str, *value: Any) -> None:
-        if is_wrapper(owner) and value and kinds.is_declared_slot(self.lookup(owner.held.cls, name)):
+        if is_wrapper(owner) and value and kinds.is_declared_slot(self.lookup(owner.state.cls, name)):
             return vars(owner).update({name: value[0]})
         if issubclass(type(owner), TensorBase):
             return TENSOR_SLOTS["write"](self, owner, name, *value)

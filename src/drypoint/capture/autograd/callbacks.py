@@ -54,7 +54,7 @@ class Callback:
             self.arguments = None
         elif type(result) is TracedTensor:
             result = result.detach().clone()
-        self.results.append(result.held.read() if type(result) is TracedTensor and not is_wrapper(result) else None)
+        self.results.append(result.state.read() if type(result) is TracedTensor and not is_wrapper(result) else None)
         return result
 
 
@@ -94,7 +94,7 @@ def noting(
         return
     noted = Noted(callback := Callback(name, function), [], [], [])
     tensors = [x for x in flatten(t.lifted(tuple(saved))) if type(x) is TracedTensor and not is_wrapper(x)]
-    callback.saved = [x.held.read() for x in tensors]
+    callback.saved = [x.state.read() for x in tensors]
     with contextlib.suppress(CannotRebuild):
         callback.arguments = _builder(t, noted, args)
     callback.start = len(cursor.graph.nodes)
@@ -120,7 +120,7 @@ def _builder(t: TorchTracer, noted: Noted, args: tuple[Any, ...]) -> Any:
         if is_wrapper(value) or type(value) is Deferred or id(value) in t.operators.made:
             raise CannotRebuild("an argument that only the recording has")
         if type(value) is TracedTensor:
-            operands.append(value.held.read())
+            operands.append(value.state.read())
             return Source("{0}(outputs[{1}], {2})", _fresh, len(operands) - 1, value.requires_grad)
         if node_of(value):
             if (source := t.numbers.source(value)) is not None:

@@ -108,7 +108,7 @@ def _checkpoint(t: TorchTracer, _: Any, function: Any, /, *args: Any, **kwargs: 
         return t.call(function, *args, **kwargs)
 
     def run(*tensors: Any) -> None:
-        region.random_state = t.inputs.generator(None).held.read() if keeps_random else None
+        region.random_state = t.inputs.generator(None).state.read() if keeps_random else None
         outer, t.tape.reentrant = t.tape.reentrant, t.tape.reentrant or reentrant
         settings = {"early_stop": early_stop and not reentrant, "determinism_check": t.inspected(check)}
         torch.utils.checkpoint.checkpoint(region, *tensors, use_reentrant=False, preserve_rng_state=False, **settings)

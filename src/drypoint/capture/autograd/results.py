@@ -85,7 +85,7 @@ class Differentiator:
                 for number, parts in backward.wrapped:
                     starts += subclasses.carriers(finisher, starts[number], parts)
                     leaves += parts.tensors
-                moved = written | {twin.cell for twin in twins if twin.tensor.held.cell is not twin.cell}
+                moved = written | {twin.storage for twin in twins if twin.tensor.state.storage is not twin.storage}
                 return self._describe(backward, leaves, starts, moved)
             self._drop_spent()
         return None
@@ -97,22 +97,22 @@ class Differentiator:
     def _describe(
         self, backward: Backward, leaves: list[TracedTensor], starts: list[Any], moved: set[Storage]
     ) -> BackwardPlan:
-        """`starts` are the sources of the leaves. The cells that have `moved` no longer hold what the graph read."""
+        """`starts` are the sources of the leaves. The storages that have `moved` no longer hold what the graph read."""
         t, finisher = self.t, self.finisher
         if any(map(finisher.lets_out, t.tape.private)):
             raise Unsupported(
                 "a gradient history with a custom backward that reads an object which the call lets out",
                 Category.AUTOGRAD,
             )
-        ports = [port for port in t.inputs.ports.values() if port.cell]
-        shared = {port.value for port in ports if port.cell not in moved} | {*finisher.output_numbers}
-        outside = {port.cell.value: port for port in ports if port.cell}
+        ports = [port for port in t.inputs.ports.values() if port.storage]
+        shared = {port.value for port in ports if port.storage not in moved} | {*finisher.output_numbers}
+        outside = {port.storage.value: port for port in ports if port.storage}
         backward.complete(shared, outside)
         if any(hook.spent and hook.edge in backward.results for hook in t.tape.hooks):
             raise Unsupported("a hook that runs in backward passes both inside and outside the call", Category.HOOK)
         if any(map(is_wrapper, leaves)):
             t.differs_from_autograd = subclasses.INEXACT
-        elif any(x.held.cell in moved or x.held.cell.epoch for x in leaves):
+        elif any(x.state.storage in moved or x.state.storage.epoch for x in leaves):
             t.differs_from_autograd = "a tensor that needs a gradient is changed in place"
         results = [result.value for result in backward.results.values()]
         sources = [source for _, source in finisher.tracked]
@@ -126,8 +126,8 @@ class Differentiator:
         kept: dict[Value, tuple[Source, Shape | int]] = {}
         for key in (*(x for stage in backward.stages for x in stage.saved), *itself.values()):
             value, access = meanings.get(key, (key, Access.VIEW if key in viewed else Access.ITSELF))
-            if access is Access.LOOSE and (port := outside.get(value)) and port.cell:
-                kept[key] = finisher.replay.build(port.real), port.cell.base.strides
+            if access is Access.LOOSE and (port := outside.get(value)) and port.storage:
+                kept[key] = finisher.replay.build(port.real), port.storage.base.strides
             else:
                 source, strides = self._keep(value, moved)
                 kept[key] = source if access is Access.ITSELF else Source("{0}.detach()", source), strides
@@ -163,8 +163,8 @@ class Differentiator:
     def _keep(self, value: Value, moved: set[Storage]) -> tuple[Source, Shape | int]:
         """A tensor that holds `value` after the call, and its strides as `BackwardPlan` has them."""
         finisher, port = self.finisher, self.t.inputs.ports.get(value)
-        if port and port.cell and port.cell not in moved:
-            return finisher.replay.build(port.real), port.cell.base.strides
+        if port and port.storage and port.storage not in moved:
+            return finisher.replay.build(port.real), port.storage.base.strides
         if value not in finisher.output_numbers:
             finisher.output(value, None)
         return Source("outputs[{0}]", finisher.output_numbers[value]), finisher.output_numbers[value]
@@ -193,8 +193,8 @@ class Differentiator:
 
 def _start_of(leaf: TracedTensor) -> Value:
     if is_wrapper(leaf):
-        return Value(leaf.held.window.type)
-    return leaf.held.read() if leaf.held.outside is None else leaf.held.cell.value
+        return Value(leaf.state.view.type)
+    return leaf.state.read() if leaf.state.outside is None else leaf.state.storage.value
 
 
 def _symbols(described: BackwardPlan, forward: list[Any]) -> list[sizes.Symbol]:

@@ -32,7 +32,7 @@ from drypoint.pytrace.tracer import rule
 
 def _reached(t: TorchTracer, roots: Any) -> list[InputTensor]:
     """The tensors from outside at which this backward pass ends."""
-    reals = {id(leaf.held.outside) for leaf in leaves_under(tensors_in(roots))}
+    reals = {id(leaf.state.outside) for leaf in leaves_under(tensors_in(roots))}
     twins = [twin for key, twin in t.inputs.twins.items() if key in reals]
     for twin in twins:
         t.compare(twin.real)
@@ -48,7 +48,7 @@ def _reached(t: TorchTracer, roots: Any) -> list[InputTensor]:
 def _limit(twins: list[InputTensor], wanted: Any) -> list[InputTensor]:
     """Those that are `wanted`. No gradient can be followed beyond a tensor from outside."""
     chosen = twins if wanted is None else [twin for twin in twins if any(twin.tensor is x for x in wanted)]
-    outside = [x for x in wanted or () if x.held.outside is not None]
+    outside = [x for x in wanted or () if x.state.outside is not None]
     for twin in twins:
         if twin.history and (wanted is None or any(x is not twin.tensor for x in outside)):
             raise Unsupported("a backward pass into a gradient history that began before the call", Category.AUTOGRAD)
@@ -220,7 +220,7 @@ def _register_hook(t: TorchTracer, register: Any, x: Any, function: Any) -> Any:
 
     def run(x: TracedTensor) -> _Handle:
         hook = Hook(x, edge_of(x), function)
-        hook.handle, x.held.cell.rerouted = register(x, functools.partial(fire, hook)), True
+        hook.handle, x.state.storage.rerouted = register(x, functools.partial(fire, hook)), True
         t.tape.hooks.append(hook)
         return _Handle(t, hook)
 
@@ -388,7 +388,7 @@ def apply_function(t: TorchTracer, _: Any, cls: Any, /, *args: Any, **kwargs: An
     application = _Application(t, cls, args)
 
     def run(*tensors: TracedTensor) -> tuple[TracedTensor, ...]:
-        before = [None if is_wrapper(x) else x.held.read() for x in tensors]
+        before = [None if is_wrapper(x) else x.state.read() for x in tensors]
         # Whoever calls an exported program may want gradients that the example did not.
         application.for_all = t.exports and not t.tape.attaching and not t.hides_gradients()
         results = _Custom.apply(application, *tensors)
@@ -437,23 +437,23 @@ def _attach_backward(t: TorchTracer, application: _Application, tensors: Any, be
             )
         t.differs_from_autograd = "a custom backward has gradients of a tensor subclass"
         return
-    values = [x.held.read() for x in tracked]
+    values = [x.state.read() for x in tracked]
     with t.inside(Graph("backward")) as backward:
-        tangents = {id(x): t.proxy(backward.add_input("gradient", x.held.window.type)) for x in tracked}
+        tangents = {id(x): t.proxy(backward.add_input("gradient", x.state.view.type)) for x in tracked}
         given = [tangents[id(x)] if id(x) in tangents else torch.zeros_like(x) for x in results]
         found = _gradients(t, application, given)
         for at in wanted:
             like = View.of(before[at].type)
             shape = [*map(t.numbers.of_size, like.shape)]
             grad: Any = torch.zeros(shape) if found[at] is None else found[at].sum_to_size(shape)
-            backward.outputs.append(Output(grad.to(like.dtype).held.read()))
+            backward.outputs.append(Output(grad.to(like.dtype).state.read()))
     operands = [*values, *(before[at] for at in wanted)]
     operands += [value for value in edit.captured(backward) if value not in operands]
     seeds, backward.inputs = backward.inputs, []
     edit.close(backward, operands).inputs += seeds
     node = add_node(control.custom_backward, operands, {"count": len(values), "backward": edit.prune(backward)})
     for x, value in zip(tracked, node.outputs):
-        held = x.held
-        held.value, held.epoch, held.cell.rerouted = value, held.cell.epoch, True
-        if held.window == held.cell.base and not any(held.cell is y.held.cell for y in tensors):
-            held.cell.value = value
+        state = x.state
+        state.value, state.epoch, state.storage.rerouted = value, state.storage.epoch, True
+        if state.view == state.storage.base and not any(state.storage is y.state.storage for y in tensors):
+            state.storage.value = value

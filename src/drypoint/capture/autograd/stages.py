@@ -114,7 +114,7 @@ class Backward:
         self, t: TorchTracer, tensors: list[TracedTensor], leaves: list[TracedTensor], hooked: list[Edge]
     ) -> None:
         self.t = t
-        self.results: dict[Edge, Output] = {edge_of(x): Output(x.held.read(), x.held.window.strides) for x in tensors}
+        self.results: dict[Edge, Output] = {edge_of(x): Output(x.state.read(), x.state.view.strides) for x in tensors}
         self._numbers = {edge: number for number, edge in enumerate(self.results)}
         self._leaves = {id(leaf): number for number, leaf in enumerate(leaves)}
         # The node that stands for a history from before the call is as good as the leaf behind it.
@@ -155,7 +155,7 @@ class Backward:
         return dict(sorted(found.items(), key=lambda pair: reach[pair[0]].bit_count()))
 
     def _run(self, tensors: list[TracedTensor]) -> None:
-        seeds = [self._seed(edge_of(x), x.held.window) for x in tensors]
+        seeds = [self._seed(edge_of(x), x.state.view) for x in tensors]
         handles = [node.register_hook(functools.partial(self._after, node)) for node in self._stage_of]
         try:
             if leaves := leaves_under(tensors):
@@ -170,7 +170,7 @@ class Backward:
                 self.wrapped.append((key, parts_of(self.t, sums.pop(key))))
                 sums.update(enumerate(self.wrapped[-1][1].tensors, first))
             for key, grad in sums.items():
-                stage.grads[key] = Output(grad.held.read(), strides.get(key) or _dense(grad.held.window).strides)
+                stage.grads[key] = Output(grad.state.read(), strides.get(key) or _dense(grad.state.view).strides)
 
     def _seed(self, edge: Edge, like: View) -> TracedTensor:
         like = _dense(like)
@@ -195,8 +195,8 @@ class Backward:
             key = self._leaves.get(id(self._ends[node] if node in self._ends else getattr(node, "variable", None)))
         else:
             if edge not in self.results:
-                self._add_result(edge, grad.held.window)
-                seed = self._seed(edge, grad.held.window)
+                self._add_result(edge, grad.state.view)
+                seed = self._seed(edge, grad.state.view)
             key = ~self._numbers[edge]
         if key is not None:
             sums = self._sums[stage]

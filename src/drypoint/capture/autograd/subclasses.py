@@ -136,7 +136,7 @@ def carriers(finisher: Finisher, leaf: Any, gradient: Parts) -> list[Source]:
             raise Unsupported(
                 "a gradient that is a tensor subclass with more than floats in it", Category.TENSOR_SUBCLASS
             )
-        return Source("{0}({1}, {2})", _Like, part.dtype, items([*map(finisher.size, part.held.window.shape)]))
+        return Source("{0}({1}, {2})", _Like, part.dtype, items([*map(finisher.size, part.state.view.shape)]))
 
     made = Source("{0}({1}, {2}, {3})", _spread, leaf, gradient.tree, items([*map(described, gradient.leaves)]))
     return [Source("{0}[{1}]", made, number) for number in range(len(gradient.tensors))]

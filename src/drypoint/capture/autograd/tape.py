@@ -71,8 +71,8 @@ class Tape:
         """Unless they are `fresh`, views may be out of date, and asking for their history would make it again."""
         for item in items if torch.is_grad_enabled() else ():
             if type(item) is TracedTensor and item.requires_grad and not is_wrapper(item):
-                base = internals.base_of(item) if item.held.cell.epoch else item
+                base = internals.base_of(item) if item.state.storage.epoch else item
                 for tensor in (base, item)[: 1 + fresh]:
                     if type(tensor) is TracedTensor and tensor.grad_fn and edge_of(tensor) not in self.values:
-                        self.values[edge_of(tensor)] = tensor.held.read(), tensor.held.window
-                        tensor.held.cell.tracked = True
+                        self.values[edge_of(tensor)] = tensor.state.read(), tensor.state.view
+                        tensor.state.storage.tracked = True

@@ -86,7 +86,7 @@ class _Drafts(Replay):
         if is_wrapper(value):
             return self.tracer.subclasses.rebuilding(value, self, self._size)
         if type(value) is TracedTensor:
-            return self._operand(value.held.read())
+            return self._operand(value.state.read())
         if type(value) is Deferred:
             return Source("{0}(*{1})", value.function, self.build(value.args))
         if type(value) is Frozen:
@@ -104,7 +104,7 @@ class _Drafts(Replay):
 def _parts(value: Any) -> list[Any]:
     """The objects that one of the call's own holds now."""
     if type(value) is TracedTensor:
-        return [] if is_wrapper(value) else [value.held.cell.value]
+        return [] if is_wrapper(value) else [value.state.storage.value]
     base, attributes = kinds.container_base(value), attributes_of(value) or {}
     contents = [*base.__iter__(value), *(dict.values(value) if issubclass(base, dict) else ())] if base else []
     return [*contents, *attributes.values()]
@@ -127,8 +127,8 @@ class Effects:
         """Prepare for the operator of `call`, which takes these reference objects."""
         t, name = self.tracer, shown_name(str(call.op))
         reach = t.really(lambda: TensorReach(t, [*python_kernels.bodies(call.op, call.args, call.kwargs), *references]))
-        for cell, epoch, cause in self._kept_inputs:
-            if cell.epoch != epoch:  # which shows only once the call is over
+        for storage, epoch, cause in self._kept_inputs:
+            if storage.epoch != epoch:  # which shows only once the call is over
                 raise Unsupported(f"changing {cause}", Category.SHARED_STATE)
         seen = [effect for effect in t.effects if reach.sees(effect)]
         can_flush = t.operators.journal is not None and cursor.graph is t.graph
@@ -153,12 +153,12 @@ class Effects:
         def refuse() -> None:
             raise Unsupported(f"changing {cause}", Category.SHARED_STATE)
 
-        for cell in [x.held.cell for x in shared if type(x) is TracedTensor]:
-            if cell.outside is not None:
-                self._kept_inputs.append((cell, cell.epoch, cause))
+        for storage in [x.state.storage for x in shared if type(x) is TracedTensor]:
+            if storage.outside is not None:
+                self._kept_inputs.append((storage, storage.epoch, cause))
             else:
-                cell.before_write.append(refuse)
-                cell.stays_inside = "" if self.tracer.exports else f"letting out {cause}"
+                storage.before_write.append(refuse)
+                storage.stays_inside = "" if self.tracer.exports else f"letting out {cause}"
 
     def _require_apart(self, reach: TensorReach, name: str) -> None:
         _require_unread(reach, name)

@@ -118,10 +118,10 @@ def _reach(t: TorchTracer, roots: Iterable[Any]) -> _Reach:
 class _Strict:
     def __init__(self, t: TorchTracer, name: str, given: Any) -> None:
         self.t, self.name, self.reach = t, name, _reach(t, given)
-        recorded = [x.held.cell for x in self.reach.tensors if type(x) is TracedTensor]
-        self.own = {*map(id, self.reach.tensors), *map(id, recorded), *(id(cell.outside) for cell in recorded)}
+        recorded = [x.state.storage for x in self.reach.tensors if type(x) is TracedTensor]
+        self.own = {*map(id, self.reach.tensors), *map(id, recorded), *(id(storage.outside) for storage in recorded)}
         self.own.discard(id(None))
-        self.first, self.effects = t.recorder.cells_made, self._effects()
+        self.first, self.effects = t.recorder.storages_made, self._effects()
         self.outer = t.recorder.intercept
 
     def _effects(self) -> list[Any]:
@@ -131,15 +131,15 @@ class _Strict:
 
     def require_own(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
-            cell = tensor.held.cell if type(tensor) is TracedTensor else None
-            real = cell.outside if cell else tensor
+            storage = tensor.state.storage if type(tensor) is TracedTensor else None
+            real = storage.outside if storage else tensor
             if (
                 is_wrapper(tensor)
-                or (cell and cell.serial > self.first)
-                or not self.own.isdisjoint((id(cell), id(real)))
+                or (storage and storage.serial > self.first)
+                or not self.own.isdisjoint((id(storage), id(real)))
             ):
                 continue
-            if cell or id(real) in self.t.known:
+            if storage or id(real) in self.t.known:
                 shown = self.t.known.get(id(real), "a tensor")
                 self.t.refuse(f"using {shown}, which is neither an argument nor the region's own state,")
 

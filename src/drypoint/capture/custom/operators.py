@@ -18,7 +18,7 @@ from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.symbolic.symbols import Late
 from drypoint.capture.tensors import probes
 from drypoint.capture.tensors.call import Call
-from drypoint.capture.tensors.memory import TracedTensor, View, window_of
+from drypoint.capture.tensors.memory import TracedTensor, View, view_of
 from drypoint.capture.tensors.recipes import attributes
 from drypoint.host import internals, journal, opaque
 from drypoint.host.calls import (
@@ -208,12 +208,12 @@ class Operators:
 
     def _add_node(self, call: Call, state: list[TracedTensor]) -> tuple[Any, list[Any]]:
         """Gives a result of the right form, and what to put in place of its parts."""
-        t, inputs = self.tracer, [*call.values, *(x.held.read() for x in state)]
+        t, inputs = self.tracer, [*call.values, *(x.state.read() for x in state)]
         words = [word for word, dtype in AUTOCASTS.items() if dtype is self.autocast] + self._modes()
 
         def attrs(results: Sequence[View | None]) -> dict[str, Any]:
-            windows = [x.held.window for x in call.written] + [seen or _OBJECT for seen in results]
-            found = attributes(call, windows, None, " ".join(words), bool(state))
+            views = [x.state.view for x in call.written] + [seen or _OBJECT for seen in results]
+            found = attributes(call, views, None, " ".join(words), bool(state))
             objects = {number for number, seen in enumerate(results, len(call.written)) if seen is None}
             types = enumerate(found["results"])
             return found | {"results": tuple(TensorType(DType.obj, ()) if n in objects else x for n, x in types)}
@@ -221,14 +221,14 @@ class Operators:
         fake, checks = None if self.autocast and self.journal else self._fake(call.op), list[Node]()
         if fake:
             result, late, checks = self._declared(call, fake)
-            windows = [*map(self._window, parts_of(result, call.written))]
-            late = [size for size in late if {*sizes.symbols(size.size)} & {*sizes.symbols(tuple(windows))}]
+            views = [*map(self._view, parts_of(result, call.written))]
+            late = [size for size in late if {*sizes.symbols(size.size)} & {*sizes.symbols(tuple(views))}]
             words += [MEASURED] * any(size.size != size.symbol for size in late)
         else:
-            result, windows = self._measured(call, attrs([]), inputs)
+            result, views = self._measured(call, attrs([]), inputs)
             late, words = [], [*words, *[MEASURED] * bool(self.journal)]
-        node = add_node(control.call, inputs, attrs(windows))
-        if any(not any(size.size in seen.shape for seen in windows if seen) for size in late):
+        node = add_node(control.call, inputs, attrs(views))
+        if any(not any(size.size in seen.shape for seen in views if seen) for size in late):
             raise Unsupported(
                 f"{shown_name(str(call.op))}, none of whose results has a size that its fake kernel makes,",
                 Category.FAKE_KERNEL,
@@ -243,7 +243,7 @@ class Operators:
         for tensor, value in (*zip(call.written, node.outputs), *zip(state, node.outputs[-1:])):
             t.recorder.write(tensor, value)
         values = node.outputs[len(call.written) :]
-        return result, [*map(self._result, parts_of(result, call.written), windows, values)]
+        return result, [*map(self._result, parts_of(result, call.written), views, values)]
 
     def _modes(self) -> list[str]:
         """The words for those that the body is to run in."""
@@ -261,7 +261,7 @@ class Operators:
         t, context = self.tracer, _FakeContext(self.tracer)
         scope, mark = t.scope_graph.nodes, len(t.scope_graph.nodes)
         with building(Graph("fake")), internals.fake_context(context):
-            blanks = {id(x): t.recorder.tensor(Value(x.held.window.type), x.held.window) for x in call.written}
+            blanks = {id(x): t.recorder.tensor(Value(x.state.view.type), x.state.view) for x in call.written}
 
             def given(item: Any) -> Any:
                 if isinstance(item, list | tuple):
@@ -276,10 +276,10 @@ class Operators:
         originals = {id(blanks[id(x)]): x for x in call.written}
         return _mapped(result, lambda part: originals.get(id(part), part)), context.sizes, checks
 
-    def _window(self, part: Any) -> View | None:
+    def _view(self, part: Any) -> View | None:
         """None for an object."""
         if isinstance(part, torch.Tensor):
-            seen = part.held.window if type(part) is TracedTensor else window_of(part)
+            seen = part.state.view if type(part) is TracedTensor else view_of(part)
             return probes.like(seen, seen.shape)._replace(device=_CPU)
         if (kind := self.tracer.class_of(part)) in NUMBERS or kind is torch.SymBool:
             return View(NUMBERS.get(kind, torch.bool), (), (), 0, _CPU)
@@ -296,7 +296,7 @@ class Operators:
                     f"the custom operator {name}, which needs register_fake to say what it gives,", Category.FAKE_KERNEL
                 )
             t.symbols.fix_all(tuple(call.symbols))
-            blanks = [probes.blank(seen, t.symbols.value, 0, torch.device("meta")) for seen in call.windows]
+            blanks = [probes.blank(seen, t.symbols.value, 0, torch.device("meta")) for seen in call.views]
             args, kwargs = revive(call.arguments, blanks, t.symbols.value)
             result, written = call.op(*args, **kwargs), [blanks[number] for number in call.arguments.written]
         else:
@@ -310,20 +310,20 @@ class Operators:
             result, written = entry.result, list(entry.written)
         originals = dict(zip(map(id, written), call.written))
         result = _mapped(result, lambda part: originals.get(id(part), part))
-        windows = [*map(self._window, parts_of(result, call.written))]
+        views = [*map(self._view, parts_of(result, call.written))]
         if not self.journal:
-            return result, windows
-        for number, seen in enumerate(windows):
+            return result, views
+        for number, seen in enumerate(views):
             if seen:
                 key = (name, len(self._done), number, len(seen.shape))
                 shape = [self._measured_size(call, (*key, axis), size) for axis, size in enumerate(seen.shape)]
-                windows[number] = probes.like(seen, tuple(shape))
-        return result, windows
+                views[number] = probes.like(seen, tuple(shape))
+        return result, views
 
     def _measured_size(self, call: Call, key: Any, size: Any) -> sizes.Size:
         t = self.tracer
         changed = t.history.changed(key, size) and not t.symbols.knowledge.static
-        alike = [known for seen in call.windows for known in seen.shape if type(known) is sizes.Sym]
+        alike = [known for seen in call.views for known in seen.shape if type(known) is sizes.Sym]
         alike = [known for known in alike if t.symbols.value(known) == size]
         return alike[0] if alike else t.symbols.bound_later(size, 0).size if changed else size
 

@@ -72,7 +72,7 @@ class Subgraph:
     def tracked(self) -> bool:
         """Whether autograd would have to follow it."""
         tensors = [x for x in self.leaves if isinstance(x, torch.Tensor)]
-        return any(cell.tracked for cell in self.changed) or any(x.requires_grad for x in tensors)
+        return any(storage.tracked for storage in self.changed) or any(x.requires_grad for x in tensors)
 
     def end(self, t: TorchTracer, result: Any) -> None:
         self.leaves, self.tree = taken_apart(t, result)
@@ -85,9 +85,9 @@ def _borrowing(t: TorchTracer, found: Subgraph) -> Iterator[None]:
     try:
         yield
     finally:
-        for cell, (graph, old) in t.recorder.borrowed.items():
-            found.changed[cell] = old, cell.value
-            cell.graph, cell.value, cell.epoch = graph, old, cell.epoch + 1
+        for storage, (graph, old) in t.recorder.borrowed.items():
+            found.changed[storage] = old, storage.value
+            storage.graph, storage.value, storage.epoch = graph, old, storage.epoch + 1
         t.recorder.borrowed = outer
         torch.clear_autocast_cache()  # what it holds exists only in the subgraph
 
@@ -163,13 +163,15 @@ def _join(t: TorchTracer, predicate: Value, yes: Subgraph, no: Subgraph) -> Any:
             with building(arm.graph):
                 shape = tuple(chosen[both] for both in zip(one.shape, two.shape))
                 arm.graph.outputs[-1] = Output(retyped(value, shape))
-    cells = list(yes.changed | no.changed)
+    storages = list(yes.changed | no.changed)
     for arm in arms:
-        arm.graph.outputs += [Output(arm.changed[cell][1] if cell in arm.changed else cell.value) for cell in cells]
+        arm.graph.outputs += [
+            Output(arm.changed[storage][1] if storage in arm.changed else storage.value) for storage in storages
+        ]
     operands = _close(yes.graph, no.graph)
     results = add_node(control.cond, [predicate, *operands], {"then": yes.graph, "otherwise": no.graph}).outputs
-    for cell, value in zip(cells, results[len(varying) :]):
-        t.recorder.overwrite(cell, value)
+    for storage, value in zip(storages, results[len(varying) :]):
+        t.recorder.overwrite(storage, value)
     leaves = list(yes.leaves)
     for at, value in zip(varying, results):
         leaves[at] = _leaf_of(t, value, leaves[at])
@@ -196,21 +198,21 @@ def _close(*graphs: Graph, first: Sequence[Value] = ()) -> list[Value]:
 
 def _add_loop(t: TorchTracer, start: Sequence[Value], test: Graph, body: Subgraph) -> Sequence[Value]:
     """The generator's state is carried along with the rest."""
-    if any(cell.base != GENERATOR_STATE or cell.outside is None for cell in body.changed):
+    if any(storage.base != GENERATOR_STATE or storage.outside is None for storage in body.changed):
         raise Unsupported("changing, in a loop, a tensor from outside it")
     body.graph.outputs += [Output(new) for _, new in body.changed.values()]
     operands = _close(test, body.graph, first=[old for old, _ in body.changed.values()])
     t.locate()
     results = add_node(control.while_loop, [*start, *operands], {"test": test, "body": body.graph}).outputs
-    for cell, value in zip(body.changed, results[len(start) :]):
-        t.recorder.overwrite(cell, value)
+    for storage, value in zip(body.changed, results[len(start) :]):
+        t.recorder.overwrite(storage, value)
     return results[: len(start)]
 
 
 def _on_copies(t: TorchTracer, function: Any, tree: Tree, leaves: list[Any], *args: Any) -> Any:
     """In eager, `leaves` share memory with tensors from outside the loop."""
     result = t.call(function, *t.unwatched(tree.unflatten, leaves), *args)
-    if any(isinstance(x, torch.Tensor) and x.held.cell.epoch for x in leaves):  # type: ignore[attr-defined]
+    if any(isinstance(x, torch.Tensor) and x.state.storage.epoch for x in leaves):  # type: ignore[attr-defined]
         raise Unsupported("changing in place what a loop carries")
     return result
 

@@ -48,7 +48,7 @@ def _seed_devices(seed: int) -> None:
 @rule(torch.Generator.get_state)
 def _get_state(t: TorchTracer, _: Any, generator: torch.Generator) -> Any:
     def run() -> Any:
-        state = t.inputs.generator(t.lifted(generator)).held.read()
+        state = t.inputs.generator(t.lifted(generator)).state.read()
         shifted = ops.reshape(state, shape=(*state.shape, 1)) >> ops.iota(size=8) * 8
         data = ops.reshape(ops.cast(shifted, dtype=DType.u8), shape=(8 * GENERATOR_STATE.shape[0],))
         t.inputs.saved_states[data] = state
@@ -60,7 +60,7 @@ def _get_state(t: TorchTracer, _: Any, generator: torch.Generator) -> Any:
 @rule(torch.Generator.set_state)
 def _set_state(t: TorchTracer, _: Any, generator: torch.Generator, data: Any) -> torch.Generator:
     def run(data: Any) -> None:
-        if (state := t.inputs.saved_states.get(data.held.read())) is None:
+        if (state := t.inputs.saved_states.get(data.state.read())) is None:
             t.refuse("giving a generator a state from before the call", Category.RANDOM)
         _replace_state(t, generator, state)
 

@@ -52,9 +52,9 @@ rule(internals.shape_as_tensor)(lambda t, _, x: t.call(torch.tensor, t.get_attri
 @rule(torch.Tensor.__deepcopy__)
 def _deep_copy(t: TorchTracer, _: Any, x: Any, memo: dict[Any, Any]) -> Any:
     """Tensors that are copied together go on sharing memory, so one that may share it with another is refused."""
-    held = t.lifted(x).held
-    memory, copied = held.cell if held.cell.outside is None else None, memo.setdefault("drypoint", [])
-    plain = t.class_of(x) is torch.Tensor and held.window.dense and not t.truth(t.namespace(x))
+    state = t.lifted(x).state
+    memory, copied = state.storage if state.storage.outside is None else None, memo.setdefault("drypoint", [])
+    plain = t.class_of(x) is torch.Tensor and state.view.dense and not t.truth(t.namespace(x))
     if not plain or memory in copied or not t.get_attribute(x, "is_leaf") or t.get_attribute(x, "grad") is not None:
         t.refuse("a deep copy of a tensor with a gradient, attributes, gaps or shared memory")
     copied.append(memory)

@@ -88,7 +88,7 @@ def _first_byte(array: np.ndarray) -> int:
 def _require_unchanged(t: TorchTracer, array: np.ndarray) -> None:
     """NumPy has read a copy of `array`, so the call must change no tensor that shares the array's memory."""
     ports = t.inputs.ports.values()
-    written = [port for port in ports if port.cell and port.cell.epoch and port.value.name != "rng_state"]
+    written = [port for port in ports if port.storage and port.storage.epoch and port.value.name != "rng_state"]
     if not (written and array.size):
         return
     own, only_the_array = byte_range(array), frozenset([0])
@@ -96,8 +96,8 @@ def _require_unchanged(t: TorchTracer, array: np.ndarray) -> None:
     if not apart([own.start, *starts], [len(own), *extents], only_the_array):
         t.refuse("reading a NumPy array from outside the call, and changing a tensor on its memory,", Category.NUMPY)
     addresses = items([Source("{1}({0})", t.known[id(array)], _first_byte), *(port.address for port in written)])
-    windows = [port.cell.base for port in written if port.cell]
-    spans = [layout.span(seen.shape, seen.strides) * seen.dtype.itemsize for seen in windows]
+    views = [port.storage.base for port in written if port.storage]
+    spans = [layout.span(seen.shape, seen.strides) * seen.dtype.itemsize for seen in views]
     lengths, label = t.symbols.expressions((len(own), *spans)), "a NumPy array overlaps no tensor that is changed"
     t.guard("{1}({0}, {2}, {3})", addresses, apart, lengths, only_the_array, label=label)
 
@@ -203,14 +203,14 @@ def _as_tensor(t: TorchTracer, array: np.ndarray) -> torch.Tensor:
         t.refuse("a tensor on a reversed NumPy array", Category.NUMPY)
     owner = array.base if type(array.base) is np.ndarray else array
     tensor = t.operate(lambda: t.recorder.constant(t.really(torch.from_numpy, array.copy("K"))))
-    cell, alive = tensor.held.cell, weakref.ref(owner)
+    storage, alive = tensor.state.storage, weakref.ref(owner)
     if not array.flags.writeable:  # a part of one from outside
-        _keep_apart(cell)
+        _keep_apart(storage)
     for other, _, earlier in _notes(t, _as_tensor):
         if other() is owner:
-            _keep_apart(cell, earlier)
-    cell.before_write.append(lambda: None if alive() is None else _refuse_write())
-    _notes(t, _as_tensor).append((alive, owner.tobytes(), cell))
+            _keep_apart(storage, earlier)
+    storage.before_write.append(lambda: None if alive() is None else _refuse_write())
+    _notes(t, _as_tensor).append((alive, owner.tobytes(), storage))
     return tensor
 
 
@@ -218,11 +218,11 @@ def _refuse_write() -> None:
     raise Unsupported("changing a tensor that shares memory with a NumPy array", Category.NUMPY)
 
 
-def _keep_apart(*cells: Storage) -> None:
+def _keep_apart(*storages: Storage) -> None:
     """Their memory is shared in eager, so they can be neither changed nor let out."""
-    for cell in cells:
-        cell.before_write.append(_refuse_write)
-        cell.copy_of = cell
+    for storage in storages:
+        storage.before_write.append(_refuse_write)
+        storage.copy_of = storage
 
 
 def _make_tensor(t: TorchTracer, function: Any, array: np.ndarray, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -168,7 +168,7 @@ def _with_integers(t: TorchTracer, function: Any, first: Any, /, *args: Any, **k
     def known(x: Any) -> Any:
         if type(x) is not TracedTensor or x.is_floating_point() or x.dim() > 1:
             return x
-        return t.really(TensorBase.tolist, t.fix_value(x.held.read()))
+        return t.really(TensorBase.tolist, t.fix_value(x.state.read()))
 
     return function(first, *map(known, args), **{key: known(value) for key, value in kwargs.items()})
 
@@ -176,7 +176,7 @@ def _with_integers(t: TorchTracer, function: Any, first: Any, /, *args: Any, **k
 def _from_the_start(t: TorchTracer, name: str, function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     """An offset of a twin counts from the tensor's first element, not from the start of its storage."""
     explicit = name == "storage_offset" or "storage_offset" in kwargs or len(args) > 2 + ("scatter" in name)
-    outside = x.held.cell.outside
+    outside = x.state.storage.outside
     start = t.query(TensorBase.storage_offset, outside) if outside is not None and explicit else 0
     if start and name != "storage_offset":
         t.refuse(f"{name} with an offset, on a view from outside the call,", Category.ALIASING)
@@ -253,7 +253,7 @@ def _index(t: TorchTracer, _: Any, x: Any) -> Any:
 @rule(TensorBase.tolist)
 def _to_list(t: TorchTracer, function: Any, x: Any) -> Any:
     def listed(x: Any) -> Any:
-        value = x.held.read()
+        value = x.state.read()
         if math.prod(map(int, x.shape)) > _LISTED or x.dtype is torch.bool or t.evaluator.is_constant(value):
             return t.really(function, t.fix_value(value))
         return [listed(row) for row in x.unbind()] if x.dim() else t.number_in(x)
@@ -263,8 +263,8 @@ def _to_list(t: TorchTracer, function: Any, x: Any) -> Any:
 
 @rule(TensorBase.is_inference, torch.is_inference)
 def _is_inference(t: TorchTracer, _: Any, x: Any) -> bool:
-    cell = t.lifted(x).held.cell
-    return cell.inference if cell.outside is None else t.query(TensorBase.is_inference, cell.outside)
+    storage = t.lifted(x).state.storage
+    return storage.inference if storage.outside is None else t.query(TensorBase.is_inference, storage.outside)
 
 
 @rule(internals.make_subclass)
@@ -272,7 +272,7 @@ def _make_subclass(t: TorchTracer, _: Any, cls: type, data: Any, require_grad: b
     if cls is not torch.nn.Parameter and cls is not torch.Tensor:
         t.refuse(f"making a {cls.__name__}")
     made = t.operate(lambda data: data.data.requires_grad_(require_grad), data)
-    made.held.cls = cls
+    made.state.cls = cls
     return made
 
 

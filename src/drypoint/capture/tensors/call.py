@@ -33,7 +33,7 @@ class Call:
         self.tracer, self.op, self.study, self.args, self.kwargs = tracer, op, study(op), args, kwargs
         self.operands: list[Any] = []
         self.values: list[Value] = []
-        self.windows: list[View] = []
+        self.views: list[View] = []
         self.generator: torch.Generator | None = None
         self._places: dict[int, tuple[str, int]] = {}
         self._as_size = False
@@ -53,8 +53,8 @@ class Call:
             return self._places[id(value)]
         numbers = self.tracer.numbers
         if isinstance(value, torch.Tensor):
-            held = (value if type(value) is TracedTensor else self.tracer.stray(value)).held
-            return self.add_operand("tensor", value, held.read(), held.window._replace(offset=0))
+            state = (value if type(value) is TracedTensor else self.tracer.stray(value)).state
+            return self.add_operand("tensor", value, state.read(), state.view._replace(offset=0))
         if type(value) is torch.SymBool:
             return bool(value)
         if (node := node_of(value)) is None:
@@ -64,11 +64,11 @@ class Call:
         dtype = torch.float64 if node.kind is float else torch.int64
         return self.add_operand("number", value, numbers.value(value), View(dtype, (), (), 0, torch.device("cpu")))
 
-    def add_operand(self, tag: str, operand: Any, value: Value, window: View) -> tuple[str, int]:
+    def add_operand(self, tag: str, operand: Any, value: Value, view: View) -> tuple[str, int]:
         self._places[id(operand)] = place = (tag, len(self.operands))
         self.operands.append(operand)
         self.values.append(value)
-        self.windows.append(window)
+        self.views.append(view)
         return place
 
     def _written(self) -> list[TracedTensor]:
@@ -88,18 +88,18 @@ class Call:
         size = self.tracer.symbols.value
         for target in self.written:
             for other in self.operands:
-                if other is not target and type(other) is TracedTensor and other.held.cell is target.held.cell:
-                    one, two = target.held.window, other.held.window
+                if other is not target and type(other) is TracedTensor and other.state.storage is target.state.storage:
+                    one, two = target.state.view, other.state.view
                     if (one != two or any(other is x for x in self.written)) and _intersect(one, two, size):
                         raise Unsupported(f"{self.op} on tensors that partly overlap", Category.ALIASING)
 
     @property
     def symbols(self) -> list[sizes.Symbol]:
-        return list(dict.fromkeys(sizes.symbols((*(seen[1:4] for seen in self.windows), self.arguments))))
+        return list(dict.fromkeys(sizes.symbols((*(seen[1:4] for seen in self.views), self.arguments))))
 
 
 class _Elements:
-    """The addresses of a window's elements, for NumPy to reason about. Nothing is there."""
+    """The addresses of a view's elements, for NumPy to reason about. Nothing is there."""
 
     def __init__(self, seen: View, size: Callable[[sizes.Size], int]) -> None:
         self.__array_interface__ = {

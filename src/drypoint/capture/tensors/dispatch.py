@@ -16,7 +16,7 @@ from drypoint._errors import Category
 from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tensors import number_limits, operator_warnings, probes, size_one_views, switches
 from drypoint.capture.tensors.call import Call
-from drypoint.capture.tensors.memory import Storage, TensorState, TracedTensor, View, window_of
+from drypoint.capture.tensors.memory import Storage, TensorState, TracedTensor, View, view_of
 from drypoint.capture.tensors.recipes import NumberNeeded, Recipe, attributes
 from drypoint.host import internals
 from drypoint.host.calls import flatten
@@ -57,9 +57,9 @@ class Recorder(internals.DispatchMode):
         self.dispatched = 0
         self.intercept: Callable[[Any, Any, dict[str, Any]], Any] | None = None  # is asked first about each operator
         self._recipes: dict[Any, Recipe] = {}
-        self.cells_made = 0
+        self.storages_made = 0
         self._written: list[Storage] = []
-        # While a branch is recorded: the cells from around it that it writes to, with their graphs and old values.
+        # While a branch is recorded: the storages from around it that it writes to, with their graphs and old values.
         self.borrowed: dict[Storage, tuple[Graph, Value]] | None = None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -67,28 +67,28 @@ class Recorder(internals.DispatchMode):
         self.tracer.spend(_OPERATOR_COST)
         return self.tracer.unwatched(self.dispatch, op, args, kwargs or {})
 
-    def wrap(self, held: TensorState) -> TracedTensor:
-        of_size, seen = self.tracer.numbers.of_size, held.window
+    def wrap(self, state: TensorState) -> TracedTensor:
+        of_size, seen = self.tracer.numbers.of_size, state.view
         shape, strides = [*map(of_size, seen.shape)], [*map(of_size, seen.strides)]
         tensor = internals.make_wrapper(TracedTensor, shape, strides, of_size(seen.offset), seen.dtype, seen.device)
-        tensor.held = held
+        tensor.state = state
         return tensor
 
-    def cell(self, seen: View, value: Value) -> Storage:
-        self.cells_made += 1
-        cell = Storage(seen, value, cursor.graph, self.cells_made, inference=self.tracer.inference)
-        self.tracer.evaluator.cells.append(weakref.ref(cell))
+    def storage(self, seen: View, value: Value) -> Storage:
+        self.storages_made += 1
+        storage = Storage(seen, value, cursor.graph, self.storages_made, inference=self.tracer.inference)
+        self.tracer.evaluator.storages.append(weakref.ref(storage))
         self.tracer.symbols.shaping.update(symbol.name for symbol in sizes.symbols(seen.shape))
-        return cell
+        return storage
 
     def tensor(self, value: Value, seen: View | None = None) -> TracedTensor:
         """A new tensor that holds `value`. It is row-major unless `seen` says otherwise."""
         seen = seen or View.of(value.type)
-        return self.wrap(TensorState(self.cell(seen, value), seen))
+        return self.wrap(TensorState(self.storage(seen, value), seen))
 
     def constant(self, real: torch.Tensor) -> TracedTensor:
         """A tensor that the call made from Python's values."""
-        seen = window_of(real)
+        seen = view_of(real)
         self.tracer.require_device(seen.device)
         if not real.is_cpu and seen.device == self.tracer.device:
             on_host = self.constant(self.tracer.really(real.cpu))
@@ -96,23 +96,23 @@ class Recorder(internals.DispatchMode):
         return self.tensor(self.tracer.really(literal, real), probes.like(seen, seen.shape))
 
     def become(self, tensor: TracedTensor, other: TracedTensor) -> TracedTensor:
-        """Make `tensor` a window on what `other` is a window on."""
+        """Make `tensor` a view of what `other` is a view of."""
         internals.set_data(tensor, other)
-        new = other.held
-        tensor.held = TensorState(new.cell, new.window, new.value, new.epoch, tensor.held.outside, tensor.held.cls)
+        new = other.state
+        tensor.state = TensorState(new.storage, new.view, new.value, new.epoch, tensor.state.outside, tensor.state.cls)
         return tensor
 
     def write(self, tensor: TracedTensor, value: Value) -> None:
-        cell = tensor.held.cell
-        if self.borrowed is not None and cell.graph is not cursor.graph:
-            self.borrowed[cell], cell.graph = (cell.graph, cell.value), cursor.graph
-        tensor.held.write(value)
-        self._written.append(cell)
-        if cell.tracked and not (tensor.requires_grad and torch.is_grad_enabled()):
+        storage = tensor.state.storage
+        if self.borrowed is not None and storage.graph is not cursor.graph:
+            self.borrowed[storage], storage.graph = (storage.graph, storage.value), cursor.graph
+        tensor.state.write(value)
+        self._written.append(storage)
+        if storage.tracked and not (tensor.requires_grad and torch.is_grad_enabled()):
             self.tracer.differs_from_autograd = "a tensor with a gradient history is changed behind autograd's back"
 
-    def overwrite(self, cell: Storage, value: Value) -> None:
-        self.write(self.wrap(TensorState(cell, cell.base)), value)
+    def overwrite(self, storage: Storage, value: Value) -> None:
+        self.write(self.wrap(TensorState(storage, storage.base)), value)
 
     def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.intercept and (result := self.intercept(op, args, kwargs)) is not NotImplemented:
@@ -139,7 +139,7 @@ class Recorder(internals.DispatchMode):
             call.require_no_overlap()
         number_limits.require_in_range(call)
         modes = self.tracer.hides_gradients(), switches.consult(self.tracer, facts.name)
-        key = (op, repr(call.arguments), *call.windows, modes)
+        key = (op, repr(call.arguments), *call.views, modes)
         if (recipe := self._recipes.get(key)) is None:
             late, kernel = len(self.tracer.symbols.late), internals.composite_kernel(op)
             effects = len(self.tracer.effects)
@@ -189,70 +189,72 @@ class Recorder(internals.DispatchMode):
     def _compose(self, call: Call, kernel: Callable[..., Any]) -> tuple[Recipe | None, Any]:
         """Record the parts of an operator. If all they do is make new tensors, they become the body of one node."""
         nodes, symbols = cursor.graph.nodes, self.tracer.symbols
-        mark, cells, writes, late = len(nodes), self.cells_made, len(self._written), len(symbols.late)
+        mark, storages, writes, late = len(nodes), self.storages_made, len(self._written), len(symbols.late)
         result, heard = operator_warnings.listen(self.tracer, self.listen, kernel, call.args, call.kwargs)
         operator_warnings.repeat(self.tracer, heard)
         form, tensors = probes.formed(result, [])
-        held = [x.held for x in tensors if type(x) is TracedTensor]
+        states = [x.state for x in tensors if type(x) is TracedTensor]
         if not (
             len(symbols.late) == late
-            and len({x.cell for x in held}) == len(tensors) > 0
+            and len({x.storage for x in states}) == len(tensors) > 0
             and all(part is None or isinstance(part, torch.Tensor) for part in flatten(result))
-            and all(x.cell.serial > cells and x.window.dense and x.window.offset == 0 for x in held)
-            and all(cell.serial > cells for cell in self._written[writes:])
+            and all(x.storage.serial > storages and x.view.dense and x.view.offset == 0 for x in states)
+            and all(storage.serial > storages for storage in self._written[writes:])
             and len(set(call.values)) == len(call.values)
             and not any(node.op is control.check and not node.attrs["error"] for node in nodes[mark:])
         ):
             return None, result
-        body = Graph(call.study.name.strip("_"), outputs=[Output(x.read()) for x in held])
+        body = Graph(call.study.name.strip("_"), outputs=[Output(x.read()) for x in states])
         body.nodes = nodes[mark:]
         if not set(edit.captured(body)) <= set(call.values):
             return None, result
         del nodes[mark:]
-        windows = [x.window for x in held]
+        views = [x.view for x in states]
         edit.prune(edit.close(body, call.values))
-        return Recipe(attributes(call, windows, body, "", False), form, windows), None
+        return Recipe(attributes(call, views, body, "", False), form, views), None
 
     def emit(self, call: Call, recipe: Recipe) -> Any:
         """Add the node for a call, and give what the operator gives."""
         if recipe.attrs is None:
-            return self._views(call, recipe, [None] * len(recipe.windows))
+            return self._views(call, recipe, [None] * len(recipe.views))
         state = [self.tracer.inputs.generator(call.generator)] if control.is_seeded(recipe.attrs) else []
-        values = add_node(control.call, [*call.values, *(x.held.read() for x in state)], recipe.attrs).outputs
+        values = add_node(control.call, [*call.values, *(x.state.read() for x in state)], recipe.attrs).outputs
         if recipe.is_view:
             return self._views(call, recipe, values)
         tensors = []
-        for tensor, seen, value in zip(call.written, recipe.windows, values):
-            if seen.shape == tensor.held.window.shape:
+        for tensor, seen, value in zip(call.written, recipe.views, values):
+            if seen.shape == tensor.state.view.shape:
                 self.write(tensor, value)
             else:
                 self.become(self._own(tensor, call.op), self.tensor(value, seen))
             tensors.append(tensor)
         for tensor in state:
             self.write(tensor, values[-1])
-        tensors += [self.tensor(value, seen) for value, seen in [*zip(values, recipe.windows)][len(tensors) :]]
+        tensors += [self.tensor(value, seen) for value, seen in [*zip(values, recipe.views)][len(tensors) :]]
         if call.study.is_view and not internals.composite_kernel(call.op):  # else it has made a copy
-            _share(call.operands[0].held.cell, tensors, f"changing a tensor that shares memory through {call.op}")
+            _share(call.operands[0].state.storage, tensors, f"changing a tensor that shares memory through {call.op}")
         elif call.op is aten.clone.default and type(call.operands[0]) is TracedTensor:
-            size_one_views.note_copy(call.operands[0].held, tensors[0].held)
+            size_one_views.note_copy(call.operands[0].state, tensors[0].state)
         return probes.filled(recipe.form, tensors)
 
     def _views(self, call: Call, recipe: Recipe, values: Any) -> Any:
         base = call.operands[0]
-        base = (base if type(base) is TracedTensor else self.tracer.stray(base)).held
+        base = (base if type(base) is TracedTensor else self.tracer.stray(base)).state
         if call.op is aten._unsafe_view.default and self.tracer.numbers.early:  # an exported program holds for size 1
-            size_one_views.note_reshape(base.cell, recipe.windows[0].shape)
+            size_one_views.note_reshape(base.storage, recipe.views[0].shape)
         views = [
             self.wrap(
-                TensorState(base.cell, seen._replace(offset=base.window.offset + seen.offset), value, base.cell.epoch)
+                TensorState(
+                    base.storage, seen._replace(offset=base.view.offset + seen.offset), value, base.storage.epoch
+                )
             )
-            for seen, value in zip(recipe.windows, values)
+            for seen, value in zip(recipe.views, values)
         ]
         return probes.filled(recipe.form, views)
 
     @staticmethod
     def _own(tensor: TracedTensor, op: Any) -> TracedTensor:
-        if tensor.held.outside is not None:
+        if tensor.state.outside is not None:
             raise Unsupported(f"{op} changing the shape of a tensor from outside the call", Category.RESIZE)
         return tensor
 
@@ -260,7 +262,7 @@ class Recorder(internals.DispatchMode):
         name, tensor = study(op).name, self._own(args[0], op)
         if name in ("resize", "resize_as"):
             shape = args[1] if name == "resize" else args[1].shape
-            if 0 in tensor.held.cell.base.shape and tensor.held.cell.outside is None:
+            if 0 in tensor.state.storage.base.shape and tensor.state.storage.outside is None:
                 return self.become(tensor, self.dispatch(aten.new_empty.default, (tensor, shape), {}))
             if not kwargs and self.listen(
                 lambda: tensor.is_contiguous() and tensor.numel() == sizes.product(shape), (), {}
@@ -271,20 +273,20 @@ class Recorder(internals.DispatchMode):
         raise Unsupported(str(op), Category.RAW_MEMORY if name == "set" else Category.RESIZE)
 
 
-def _share(cell: Storage, copies: list[TracedTensor], cause: str) -> None:
+def _share(storage: Storage, copies: list[TracedTensor], cause: str) -> None:
     """`copies` are views in eager, with another dtype or a lazy sign. That is all one until either side changes."""
 
     def refuse() -> None:
         raise Unsupported(cause, Category.ALIASING)
 
-    cell.before_write.append(refuse)
+    storage.before_write.append(refuse)
     for copy in copies:
-        copy.held.cell.before_write.append(refuse)
-        copy.held.cell.copy_of = cell.copy_of or cell
+        copy.state.storage.before_write.append(refuse)
+        copy.state.storage.copy_of = storage.copy_of or storage
 
 
 def literal(real: torch.Tensor) -> Value:
-    dtype, shape = window_of(real).type
+    dtype, shape = view_of(real).type
     if real.numel() == 1 and dtype in COMPUTED:
         return ops.full(value=real.item(), shape=shape, dtype=dtype)
     real = real.detach().resolve_conj().resolve_neg().contiguous().cpu()
@@ -294,25 +296,27 @@ def literal(real: torch.Tensor) -> Value:
 def _as_strided(
     recorder: Recorder, x: TracedTensor, size: Any, stride: Any, storage_offset: Any = None
 ) -> TracedTensor:
-    held, as_size = x.held, recorder.tracer.numbers.as_size
-    offset = held.window.offset if storage_offset is None else as_size(storage_offset)
-    seen = held.window._replace(shape=tuple(map(as_size, size)), strides=tuple(map(as_size, stride)), offset=offset)
+    state, as_size = x.state, recorder.tracer.numbers.as_size
+    offset = state.view.offset if storage_offset is None else as_size(storage_offset)
+    seen = state.view._replace(shape=tuple(map(as_size, size)), strides=tuple(map(as_size, stride)), offset=offset)
     for amount in (*seen.shape, *seen.strides, offset):
         assume_at_most(0, amount)
     if 0 not in seen.shape:
-        reach, room = offset + layout.span(seen.shape, seen.strides), layout.span(*held.cell.base[1:3])
+        reach, room = offset + layout.span(seen.shape, seen.strides), layout.span(*state.storage.base[1:3])
         if not is_at_most(reach, room):
             raise Unsupported("a view that reaches outside its tensor", Category.ALIASING)
-    return recorder.wrap(TensorState(held.cell, seen))
+    return recorder.wrap(TensorState(state.storage, seen))
 
 
 def _is_same_size(recorder: Recorder, a: TracedTensor, b: TracedTensor) -> bool:
-    one, two = a.held.window.shape, b.held.window.shape
+    one, two = a.state.view.shape, b.state.view.shape
     return len(one) == len(two) and all(map(is_equal, one, two))
 
 
 def _lift(recorder: Recorder, x: torch.Tensor) -> TracedTensor:
-    return recorder.wrap(TensorState(x.held.cell, x.held.window)) if type(x) is TracedTensor else recorder.constant(x)
+    return (
+        recorder.wrap(TensorState(x.state.storage, x.state.view)) if type(x) is TracedTensor else recorder.constant(x)
+    )
 
 
 _SPECIAL: dict[str, Callable[..., Any]] = {

@@ -31,7 +31,7 @@ class Evaluator:
 
     def __init__(self, symbols: dict[str, int], given: Callable[[Value], Any]) -> None:
         self.symbols, self.given = symbols, given
-        self.cells: list[weakref.ref[Storage]] = []  # with no callbacks, which would run amid the program's code
+        self.storages: list[weakref.ref[Storage]] = []  # with no callbacks, which would run amid the program's code
         self.values: dict[Value, Any] = {}
         self.pinned: set[Value] = set()  # those that cannot be worked out again
         self._constant: dict[Value, bool] = {}
@@ -42,8 +42,11 @@ class Evaluator:
             if value.node is None and value not in self.values:
                 self.values[value] = self.given(value)
         if nodes:
-            cells = [cell for reference in self.cells if (cell := reference())]
-            self.cells, live = [*map(weakref.ref, cells)], {*wanted, *self.pinned, *(cell.value for cell in cells)}
+            storages = [storage for reference in self.storages if (storage := reference())]
+            self.storages, live = (
+                [*map(weakref.ref, storages)],
+                {*wanted, *self.pinned, *(storage.value for storage in storages)},
+            )
             run_nodes(nodes, self.values, self.symbols, _Kept(live), _run_privately)
             self.values = {value: x for value, x in self.values.items() if value in _Kept(live)}
         return [self.values[value] for value in wanted]

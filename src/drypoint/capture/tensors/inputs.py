@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from drypoint._errors import Category
-from drypoint.capture.tensors.memory import Storage, TensorState, TracedTensor, View, window_of
+from drypoint.capture.tensors.memory import Storage, TensorState, TracedTensor, View, view_of
 from drypoint.host import internals
 from drypoint.host.tensors import extent_of, generator_state, set_generator_state
 from drypoint.ir import sizes
@@ -35,7 +35,7 @@ class Input:
     real: Any
     holder: Source
     address: Source
-    cell: Storage | None = None
+    storage: Storage | None = None
 
 
 @dataclass(eq=False)
@@ -46,8 +46,8 @@ class InputTensor:
     source: Source
     tensor: TracedTensor
     leaf: TracedTensor
-    cell: Storage
-    window: View
+    storage: Storage
+    view: View
     history: Any
     version: int
 
@@ -116,7 +116,7 @@ class Inputs:
             tracer.register(state, Source("{1}({0})", tracer.known[id(generator)], generator_state, label="rng_state"))
             tracer.compare(generator)
             tracer.effect(set_generator_state, generator, state)
-            self._add_twin(state, self._cell(state, window_of(state), "rng_state"), window_of(state))
+            self._add_twin(state, self._storage(state, view_of(state), "rng_state"), view_of(state))
         return self.twin(self._states[id(generator)])
 
     def twin(self, real: torch.Tensor) -> TracedTensor:
@@ -140,7 +140,7 @@ class Inputs:
             self._lift_shared(real, source)
         else:
             seen = self.layout(real, source)._replace(device=tracer.shown_device(real.device))
-            self._add_twin(real, self._cell(real, seen, source), seen)
+            self._add_twin(real, self._storage(real, seen, source), seen)
 
     def guard_kind(self, real: torch.Tensor, source: Source) -> None:
         tracer = self.tracer
@@ -157,45 +157,45 @@ class Inputs:
             raise Unsupported("a sparse, nested or lazily conjugated tensor", Category.LAYOUT)
         tracer.guard("not ({0}.is_neg() or {0}.is_conj())" if real.is_complex() else "not {0}.is_neg()", source)
 
-    def _cell(self, real: torch.Tensor, seen: View, name: str | Source) -> Storage:
+    def _storage(self, real: torch.Tensor, seen: View, name: str | Source) -> Storage:
         tracer = self.tracer
         source, value = tracer.known[id(real)], tracer.graph.add_input(str(name), seen.type, seen.strides)
         with building(tracer.graph):
-            cell = tracer.recorder.cell(seen, value)
-        cell.outside, cell.serial, cell.inference = real, 0, real.is_inference()
-        self.ports[value] = Input(value, real, source, Source("{0}.data_ptr()", source, label="{0}'s memory"), cell)
-        return cell
+            storage = tracer.recorder.storage(seen, value)
+        storage.outside, storage.serial, storage.inference = real, 0, real.is_inference()
+        self.ports[value] = Input(value, real, source, Source("{0}.data_ptr()", source, label="{0}'s memory"), storage)
+        return storage
 
-    def _add_twin(self, real: torch.Tensor, cell: Storage, seen: View) -> InputTensor:
+    def _add_twin(self, real: torch.Tensor, storage: Storage, seen: View) -> InputTensor:
         tracer = self.tracer
-        leaf = tensor = tracer.recorder.wrap(TensorState(cell, seen, outside=real, cls=type(real)))
+        leaf = tensor = tracer.recorder.wrap(TensorState(storage, seen, outside=real, cls=type(real)))
         if real.requires_grad and self.follows_gradients:
             leaf.requires_grad_()
             if real.is_leaf and real.grad_dtype is not real.dtype:  # a backward pass that gets here guards it
                 leaf.grad_dtype = real.grad_dtype
             if not real.is_leaf:
                 with torch.enable_grad():
-                    tensor = _History.apply(leaf, [tracer.recorder.wrap(TensorState(cell, seen, outside=real))])
+                    tensor = _History.apply(leaf, [tracer.recorder.wrap(TensorState(storage, seen, outside=real))])
         twin = InputTensor(
-            real, tracer.known[id(real)], tensor, leaf, cell, seen, tensor.grad_fn, internals.version(tensor)
+            real, tracer.known[id(real)], tensor, leaf, storage, seen, tensor.grad_fn, internals.version(tensor)
         )
         self.twins[id(real)] = twin
         return twin
 
     def _lift_shared(self, real: torch.Tensor, source: Source) -> None:
-        """Tensors that overlap, one of which is changed, are windows on one input that spans them all."""
-        tracer, seen = self.tracer, window_of(real)
+        """Tensors that overlap, one of which is changed, are views on one input that spans them all."""
+        tracer, seen = self.tracer, view_of(real)
         group, offset, length = tracer.symbols.knowledge.shared[id(real)]
         tracer.guard("{0}.shape == {1}", source, seen.shape)
         tracer.guard("{0}.stride() == {1}", source, seen.strides)
         if group not in self._spans:
             whole = _span(real, offset, length)
             tracer.register(whole, Source("{1}({0}, {2}, {3})", source, _span, offset, length, label="{0}'s memory"))
-            self._spans[group] = self._add_twin(whole, self._cell(whole, window_of(whole), "shared"), window_of(whole))
+            self._spans[group] = self._add_twin(whole, self._storage(whole, view_of(whole), "shared"), view_of(whole))
         span = self._spans[group]
         test, label = "{0}.data_ptr() - {1}.data_ptr() == {2}", "{0} lies {2} bytes into {1}"
         tracer.guard(test, source, span.source, offset * real.element_size(), label=label)
-        self._add_twin(real, span.cell, seen._replace(offset=offset))
+        self._add_twin(real, span.storage, seen._replace(offset=offset))
         tracer.differs_from_autograd = "inputs overlap"
 
     def size(self, real: torch.Tensor, source: Source, axis: int) -> Size:
@@ -215,8 +215,8 @@ class Inputs:
         return tracer.symbols.early(name, value, Source("{0}.shape[{1}]", source, axis), 1)
 
     def layout(self, real: torch.Tensor, source: Source) -> View:
-        """The window that the recording is to hold for, guarded."""
-        tracer, seen = self.tracer, window_of(real)
+        """The view that the recording is to hold for, guarded."""
+        tracer, seen = self.tracer, view_of(real)
         if tracer.dynamic or tracer.history.first((source.key, "rank")) or internals.has_marks(real):
             tracer.guard("{0}.dim() == {1}", source, real.dim())
         tracer.history.changed((source.key, "rank"), True)
@@ -251,7 +251,7 @@ class Inputs:
 
     def separate(self, written: set[Storage]) -> None:
         """Start again if an input that is changed overlaps another."""
-        ports = [port for port in self.ports.values() if port.cell and port.real.numel()]
+        ports = [port for port in self.ports.values() if port.storage and port.real.numel()]
         groups: list[list[Input]] = []
         end = 0
         for port in sorted(ports, key=lambda port: port.real.data_ptr()):
@@ -260,7 +260,7 @@ class Inputs:
             groups[-1].append(port)
             end = max(end, port.real.data_ptr() + extent_of(port.real))
         shared = self.tracer.symbols.knowledge.shared
-        groups = [group for group in groups if group[1:] and any(port.cell in written for port in group)]
+        groups = [group for group in groups if group[1:] and any(port.storage in written for port in group)]
         for group in groups:
             reals = [port.real for port in group]
             if len({(x.dtype, x.untyped_storage().data_ptr()) for x in reals}) > 1 or id(reals[0]) in shared:
@@ -276,7 +276,7 @@ class Inputs:
     def release(self) -> None:
         """Recorded tensors may linger until the collector runs, and must not keep the user's alive."""
         for twin in self.twins.values():
-            twin.cell.outside = twin.tensor.held.outside = twin.leaf.held.outside = None
+            twin.storage.outside = twin.tensor.state.outside = twin.leaf.state.outside = None
         vars(self).clear()
 
 

@@ -1,7 +1,7 @@
 """The tensors of a recorded program. They hold no data, but know at each moment which value of the graph they are.
 
-A `Storage`, or cell, is a piece of memory: one made in the call, or a tensor from outside. Any tensor is a `View`, or
-window, of one. A write gives the storage a new value, from which its other views are derived again when they are read.
+A `Storage` is a piece of memory: one made in the call, or a tensor from outside. Any tensor is a `View`
+of one. A write gives the storage a new value, from which its other views are derived again when they are read.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ class View(NamedTuple):
 GENERATOR_STATE = View(torch.int64, (632,), (1,), 0, torch.device("cpu"))
 
 
-def window_of(tensor: torch.Tensor) -> View:
+def view_of(tensor: torch.Tensor) -> View:
     """Of a real tensor, counted from its first element."""
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise Unsupported("a sparse, nested or quantised tensor", Category.LAYOUT)
@@ -69,7 +69,7 @@ class Storage:
     outside: torch.Tensor | None = None
     inference: bool = False
     tracked: bool = False  # whether autograd has a history for what it holds
-    rerouted: bool = False  # whether a hook or a custom backward lies between it and one of its windows
+    rerouted: bool = False  # whether a hook or a custom backward lies between it and one of its views
     cloned_from: tuple[Storage, View] | None = None  # if eager may not have copied, where a size is 1
     copy_of: Storage | None = None  # the one that it shares memory with in eager
     stays_inside: str = ""  # if it must not outlive the call, the cause of the refusal
@@ -99,56 +99,56 @@ class WrapperStorage(Storage):
 
 
 def is_wrapper(value: Any) -> bool:
-    return type(value) is TracedTensor and type(value.held.cell) is WrapperStorage
+    return type(value) is TracedTensor and type(value.state.storage) is WrapperStorage
 
 
 @dataclass(eq=False, slots=True)
 class TensorState:
-    cell: Storage
-    window: View
-    value: Value | None = None  # valid while `epoch` is the cell's
+    storage: Storage
+    view: View
+    value: Value | None = None  # valid while `epoch` is the storage's
     epoch: int = -1
     outside: torch.Tensor | None = None  # the real tensor that this one is the twin of
     cls: type = torch.Tensor
 
     def read(self) -> Value:
-        cell, seen = self.cell, self.window
-        if self.epoch == cell.epoch and self.value is not None:
+        storage, seen = self.storage, self.view
+        if self.epoch == storage.epoch and self.value is not None:
             return self.value
-        if seen == cell.base:
-            return cell.value
+        if seen == storage.base:
+            return storage.value
         if 0 in seen.shape:
             return ops.constant(data=b"", shape=tuple(map(fixed, seen.shape)), dtype=seen.type.dtype)
-        order, strides, offset = _locate(cell, seen)
-        value = ops.strided(ops.permute(cell.value, axes=order), shape=seen.shape, strides=strides, offset=offset)
-        if cursor.graph is cell.graph:
-            self.value, self.epoch = value, cell.epoch
+        order, strides, offset = _locate(storage, seen)
+        value = ops.strided(ops.permute(storage.value, axes=order), shape=seen.shape, strides=strides, offset=offset)
+        if cursor.graph is storage.graph:
+            self.value, self.epoch = value, storage.epoch
         return value
 
     def write(self, value: Value) -> None:
-        cell, seen = self.cell, self.window
-        if cursor.graph is not cell.graph:
+        storage, seen = self.storage, self.view
+        if cursor.graph is not storage.graph:
             raise Unsupported("changing a tensor from outside a branch, a loop or a backward pass")
         if 0 in seen.shape:
             return
-        if not (seen.dense and cell.base.dense) and (seen.overlaps_itself or cell.base.overlaps_itself):
+        if not (seen.dense and storage.base.dense) and (seen.overlaps_itself or storage.base.overlaps_itself):
             raise Unsupported("writing to a tensor whose elements overlap", Category.ALIASING)
-        while cell.before_write:
-            cell.before_write.pop()()
-        if seen == cell.base:
-            cell.value = value
+        while storage.before_write:
+            storage.before_write.pop()()
+        if seen == storage.base:
+            storage.value = value
         else:
-            order, strides, offset = _locate(cell, seen)
-            updated = ops.update(ops.permute(cell.value, axes=order), value, strides=strides, offset=offset)
-            cell.value = ops.permute(updated, axes=layout.inverse(order))
-        cell.epoch += 1
-        self.value, self.epoch = value, cell.epoch
+            order, strides, offset = _locate(storage, seen)
+            updated = ops.update(ops.permute(storage.value, axes=order), value, strides=strides, offset=offset)
+            storage.value = ops.permute(updated, axes=layout.inverse(order))
+        storage.epoch += 1
+        self.value, self.epoch = value, storage.epoch
 
 
 class TracedTensor(torch.Tensor):
-    __slots__ = ("held",)
+    __slots__ = ("state",)
     __torch_function__ = internals.NO_TORCH_FUNCTION
-    held: TensorState
+    state: TensorState
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -157,15 +157,15 @@ class TracedTensor(torch.Tensor):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """So that `super()` works in the methods of a wrapper subclass."""
-        return getattr(getattr(getattr(self, "held", None), "cell", None), "cls", TracedTensor)
+        return getattr(getattr(getattr(self, "state", None), "storage", None), "cls", TracedTensor)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"<recorded {self.held.window.type}>"
+        return f"<recorded {self.state.view.type}>"
 
 
-def _locate(cell: Storage, seen: View) -> tuple[tuple[int, ...], Shape, Size]:
-    """The cell's axes in memory order, and `seen` as strides and an offset in that row-major order."""
-    base, order = cell.base, layout.memory_order(cell.base.strides)
+def _locate(storage: Storage, seen: View) -> tuple[tuple[int, ...], Shape, Size]:
+    """The storage's axes in memory order, and `seen` as strides and an offset in that row-major order."""
+    base, order = storage.base, layout.memory_order(storage.base.strides)
     if base.dense:
         return order, tuple([0 if n == 1 else step for n, step in zip(seen.shape, seen.strides)]), seen.offset
     shape, strides = ([*map(fixed, layout.pick(sizes, order))] for sizes in (base.shape, base.strides))

@@ -58,7 +58,7 @@ def require_in_range(call: Call) -> None:
 
 
 def _limits(call: Call, place: int | str, kind: type) -> _Limits:
-    operands = tuple((seen.dtype, bool(seen.shape)) for seen in call.windows)
+    operands = tuple((seen.dtype, bool(seen.shape)) for seen in call.views)
     chosen = call.kwargs.get("dtype") or torch.get_default_dtype()
     key = call.op, place, kind, operands, chosen, call.tracer.blank_device
     if key not in _found:

@@ -86,7 +86,7 @@ def give_single_ones(knowledge: Knowledge) -> None:
 
 def separate_sizes_that_warn(call: Call) -> None:
     """A variance of too few elements warns, so a recording must not hold both for such sizes and for others."""
-    if call.study.name not in _SPREADS or call.tracer.exports or not (shape := call.windows[0].shape):
+    if call.study.name not in _SPREADS or call.tracer.exports or not (shape := call.views[0].shape):
         return
     axes = next((x for x in call.args[1:] if isinstance(x, list | tuple)), None) or range(len(shape))
     correction = call.kwargs.get("correction")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from drypoint.capture.tensors.memory import View, window_of
+from drypoint.capture.tensors.memory import View, view_of
 from drypoint.host import internals
 from drypoint.host.calls import drawing_from, revive, scalars, tensors_in
 from drypoint.ir import control, ops
@@ -58,9 +58,9 @@ def probe(
         result = op(*args, **kwargs)
     count = len(arguments.written)
     shown, tensors = formed(result, [operands[number] for number in arguments.written])
-    windows = [window_of(x)._replace(offset=x.storage_offset()) for x in tensors]
+    views = [view_of(x)._replace(offset=x.storage_offset()) for x in tensors]
     plain = not any(x.is_conj() or x.is_neg() for x in tensors_in(result))
-    return Probe(shown, windows[:count], windows[count:], scalars(result), plain, size)
+    return Probe(shown, views[:count], views[count:], scalars(result), plain, size)
 
 
 def formed(result: Any, written: Sequence[Any]) -> tuple[Any, list[Any]]:
@@ -116,7 +116,7 @@ def viewed(body: Graph, operand: View, settled: Callable[[Shape], Shape]) -> lis
         elif node.op is ops.slice_:
             step = strides[attrs["axis"]]
             new, offset = layout.replaced(strides, attrs["axis"], step * attrs["step"]), offset + attrs["start"] * step
-        elif node.op is ops.windows:
+        elif node.op is ops.views:
             split = x.rank - len(attrs["size"])
             steps = zip(strides[split:] * 2, attrs["stride"] + attrs["dilation"])
             new = (*strides[:split], *(step * by for step, by in steps))

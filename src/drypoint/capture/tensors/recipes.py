@@ -39,14 +39,14 @@ _ROUNDS: dict[str, tuple[int | str, ...]] = {
 
 
 class Recipe(NamedTuple):
-    """The attributes of a `call` node, and the `windows` of its written operands and then of its new tensors.
+    """The attributes of a `call` node, and the `views` of its written operands and then of its new tensors.
 
-    The offsets of a view's windows count from its operand's. A view with no `attrs` needs no node.
+    The offsets of a view's views count from its operand's. A view with no `attrs` needs no node.
     """
 
     attrs: dict[str, Any] | None
     form: Any
-    windows: list[View]
+    views: list[View]
     is_view: bool = False
 
 
@@ -59,7 +59,7 @@ def attributes(call: Call, results: Sequence[View], body: Graph | None, scalars:
     attrs = {
         "target": str(call.op),
         "arguments": tuple(call.arguments._replace(scalars=scalars, seeded=seeded)),
-        "strides": tuple(seen.strides for seen in (*call.windows, *state, *results, *state)),
+        "strides": tuple(seen.strides for seen in (*call.views, *state, *results, *state)),
         "results": tuple(seen.type for seen in (*results, *state)),
     }
     return attrs | ({"body": body} if body else {}) | ({"no_grad": True} if call.tracer.hides_gradients() else {})
@@ -69,11 +69,11 @@ def recipe_for(call: Call, host: bool = True) -> Recipe | None:
     """Without `host`, None unless the call can be lowered."""
     found, symbols = _probe(call), call.tracer.symbols
     seen = [*found.written, *found.fresh]
-    for window in found.fresh:
-        call.tracer.require_device(window.device)
-    if call.study.is_view and found.plain and all(x.dtype is call.windows[0].dtype for x in found.fresh):
+    for view in found.fresh:
+        call.tracer.require_device(view.device)
+    if call.study.is_view and found.plain and all(x.dtype is call.views[0].dtype for x in found.fresh):
         return _view(call, found)
-    before = [call.windows[number] for number in call.arguments.written]
+    before = [call.views[number] for number in call.arguments.written]
     resized = [tuple(map(found.size, old.shape)) != new.shape for old, new in zip(before, found.written)]
     if any(grows and 0 not in old.shape for grows, old in zip(resized, before)):
         raise Unsupported(f"{call.op} resizing a tensor that is not empty", Category.RESIZE)
@@ -89,8 +89,8 @@ def recipe_for(call: Call, host: bool = True) -> Recipe | None:
         return None
     else:
         seeded, shapes = call.study.is_random, _guess_shapes(call, found, length)
-    windows = [kept.get(number) or _result(call, *pair) for number, pair in enumerate(zip(seen, shapes))]
-    return Recipe(attributes(call, windows, body, found.scalars, seeded), found.form, windows)
+    views = [kept.get(number) or _result(call, *pair) for number, pair in enumerate(zip(seen, shapes))]
+    return Recipe(attributes(call, views, body, found.scalars, seeded), found.form, views)
 
 
 def _result(call: Call, seen: View, shape: Shape) -> View:
@@ -107,7 +107,7 @@ def _result(call: Call, seen: View, shape: Shape) -> View:
 def _sizer(call: Call, change: Callable[[int, int], int]) -> Callable[[Size], int]:
     """Sizes as they would be if each symbol in an operand's shape had the value `change(its number, its value)`."""
     values = dict(call.tracer.symbols.values)
-    for number, symbol in enumerate(dict.fromkeys(sizes.symbols(tuple(seen.shape for seen in call.windows)))):
+    for number, symbol in enumerate(dict.fromkeys(sizes.symbols(tuple(seen.shape for seen in call.views)))):
         values[symbol.name] = change(number, values[symbol.name])
     return lambda size: sizes.value_at(size, values)
 
@@ -118,7 +118,7 @@ def on_blanks(call: Call, size: Callable[[Size], int], fill: int) -> Probe:
         (float if seen.dtype.is_floating_point else int)(fill)
         if number in numbers
         else probes.blank(seen, size, fill, call.tracer.blank_device or seen.device)
-        for number, seen in enumerate(call.windows)
+        for number, seen in enumerate(call.views)
     ]
     return probes.probe(call.op, call.arguments, operands, size, call.tracer.blank_device)
 
@@ -145,18 +145,18 @@ def _probe(call: Call) -> Probe:
 
 
 def _view(call: Call, found: Probe) -> Recipe:
-    operand, windows = call.windows[0], found.fresh
+    operand, views = call.views[0], found.fresh
     body = _body(call, found, False, None)
     if call.symbols:
         if (places := probes.viewed(body, operand, call.tracer.symbols.settled) if body else None) is None:
             call.tracer.symbols.fix_all(tuple(call.symbols))
         assert body and places is not None
-        windows = [
+        views = [
             operand._replace(shape=port.value.shape, strides=strides, offset=offset)
             for port, (strides, offset) in zip(body.outputs, places)
         ]
-    windows = [seen._replace(device=operand.device) for seen in windows]
-    return Recipe(attributes(call, windows, body, "", False) if body else None, found.form, windows, True)
+    views = [seen._replace(device=operand.device) for seen in views]
+    return Recipe(attributes(call, views, body, "", False) if body else None, found.form, views, True)
 
 
 def _body(call: Call, found: Probe, seeded: bool, length: Any) -> Graph | None:
@@ -164,7 +164,7 @@ def _body(call: Call, found: Probe, seeded: bool, length: Any) -> Graph | None:
     lowering = RANDOM[call.study.own_name] if seeded else LOWERINGS.get(call.study.name)
     if lowering is None or call.op.namespace != "aten" or not found.plain or found.scalars:
         return None
-    halves = any(seen.type.dtype in HALVES for seen in (*call.windows, *found.fresh))
+    halves = any(seen.type.dtype in HALVES for seen in (*call.views, *found.fresh))
     for widen in (False, True)[: 1 + (halves and not seeded)]:
         try:
             with building(Graph(call.study.name.strip("_"))) as body:
@@ -198,7 +198,7 @@ def _lower(call: Call, found: Probe, lowering: Any, seeded: bool, length: Any, w
             return DType.f32 if widen and FROM_TORCH[item] in HALVES else FROM_TORCH[item]
         return to(item, DType.f32) if widen and isinstance(item, Value) and item.dtype in HALVES else item
 
-    operands: list[Any] = [body.add_input(f"x{number}", seen.type) for number, seen in enumerate(call.windows)]
+    operands: list[Any] = [body.add_input(f"x{number}", seen.type) for number, seen in enumerate(call.views)]
     for number in set(number_operands(call.arguments[:2])):
         operands[number] = RuntimeNumber(operands[number])
     args, named = revive(call.arguments, operands, lambda size: size)
@@ -242,15 +242,15 @@ def _with_rounded_numbers(name: str, args: list[Any], named: dict[str, Any]) -> 
 
 
 def _fitted(call: Call, found: Probe, values: list[Value], seen: list[View], widened: bool) -> Iterator[Value]:
-    for number, (value, window) in enumerate(zip(values, seen)):
+    for number, (value, view) in enumerate(zip(values, seen)):
         written = number < len(found.written)
-        if value.dtype is not window.type.dtype and (written or (widened and window.type.dtype in HALVES)):
-            value = to(value, window.type.dtype)
-        if written and 0 not in (shape := call.windows[call.arguments.written[number]].shape):
+        if value.dtype is not view.type.dtype and (written or (widened and view.type.dtype in HALVES)):
+            value = to(value, view.type.dtype)
+        if written and 0 not in (shape := call.views[call.arguments.written[number]].shape):
             value = expand(value, shape)
         # Where a meta kernel and the CPU's give unlike sizes, the lowering follows the CPU's.
-        trusted = call.tracer.blank_device and (value.dtype, value.rank) == (window.type.dtype, len(window.shape))
-        if (value.dtype, tuple(map(found.size, value.shape))) != window.type and not trusted:
+        trusted = call.tracer.blank_device and (value.dtype, value.rank) == (view.type.dtype, len(view.shape))
+        if (value.dtype, tuple(map(found.size, value.shape))) != view.type and not trusted:
             raise NotNative
         yield value
 
@@ -258,11 +258,11 @@ def _fitted(call: Call, found: Probe, values: list[Value], seen: list[View], wid
 def _filled_strides(call: Call, found: Probe) -> Shape | None:
     """Those of a random operator's result."""
     if call.written:
-        return call.windows[call.arguments.written[0]].strides
+        return call.views[call.arguments.written[0]].strides
     first = found.fresh[0]
     if 0 in first.shape or layout.same(first.shape, first.strides, layout.dense(first.shape)):
         return None
-    return probes.like(first, ops.broadcast(*(seen.shape for seen in call.windows))).strides
+    return probes.like(first, ops.broadcast(*(seen.shape for seen in call.views))).strides
 
 
 def _with_length(values: list[Value], symbol: sizes.Sym, size: Size) -> list[Value]:
@@ -276,14 +276,14 @@ def _guess_shapes(call: Call, found: Probe, length: Any) -> list[Shape]:
     """A guess is enough for an operator that is left to torch: each run compares its results with it."""
     symbols, seen = call.tracer.symbols, [*found.written, *found.fresh]
     if not (call.symbols or call.study.reads_data):
-        return [window.shape for window in seen]
+        return [view.shape for view in seen]
     actual = found if found.size == symbols.value else call.tracer.probe_again(call, on_blanks)
     try:
         other = on_blanks(call, _sizer(call, lambda number, n: n + 2 * number + 3), 0)
     except Exception:
         symbols.fix_all(tuple(call.symbols))
         other = actual
-    known = [*dict.fromkeys(size for window in call.windows for size in window.shape), *_sizes_in(call.arguments)]
+    known = [*dict.fromkeys(size for view in call.views for size in view.shape), *_sizes_in(call.arguments)]
     guesses: dict[Any, Size] = {(symbols.value(size), other.size(size)): size for size in reversed(known)}
     bound_later = functools.partial(symbols.bound_later, low=0)
 
@@ -299,7 +299,7 @@ def _guess_shapes(call: Call, found: Probe, length: Any) -> list[Shape]:
     pairs = list(zip([*actual.written, *actual.fresh], [*other.written, *other.fresh]))
     if len(pairs) != len(seen) or any(len(a.shape) != len(b.shape) for a, b in pairs):
         symbols.fix_all(tuple(call.symbols))
-        return [window.shape for window in seen]
+        return [view.shape for view in seen]
     return [tuple(map(guess, a.shape, b.shape)) for a, b in pairs]
 
 

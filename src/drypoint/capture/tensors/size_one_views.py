@@ -15,11 +15,11 @@ from drypoint.lowering.assumptions import is_at_most, is_equal
 
 
 def note_copy(source: TensorState, copy: TensorState) -> None:
-    if not layout.same(source.window.shape, source.window.strides, copy.window.strides):
-        if doubtful := [size for size in copy.window.shape if type(size) is sizes.Sym]:
-            copy.cell.cloned_from = source.cell, source.window
-            for cell in (source.cell, copy.cell):
-                cell.before_write += [functools.partial(_settle, size) for size in doubtful]
+    if not layout.same(source.view.shape, source.view.strides, copy.view.strides):
+        if doubtful := [size for size in copy.view.shape if type(size) is sizes.Sym]:
+            copy.storage.cloned_from = source.storage, source.view
+            for storage in (source.storage, copy.storage):
+                storage.before_write += [functools.partial(_settle, size) for size in doubtful]
 
 
 def note_reshape(copy: Storage, shape: Shape) -> None:
@@ -36,10 +36,10 @@ def note_reshape(copy: Storage, shape: Shape) -> None:
                     _settle(size)
 
 
-def note_let_out(cells: list[Storage]) -> None:
-    for cell in cells:
-        if cell.cloned_from and (cell.cloned_from[0].outside is not None or cell.cloned_from[0] in cells):
-            for size in cell.cloned_from[1].shape:
+def note_let_out(storages: list[Storage]) -> None:
+    for storage in storages:
+        if storage.cloned_from and (storage.cloned_from[0].outside is not None or storage.cloned_from[0] in storages):
+            for size in storage.cloned_from[1].shape:
                 _settle(size)
 
 

@@ -137,9 +137,9 @@ class Subclasses:
 
     def rebuilding(self, tensor: TracedTensor, replay: Replay, size: Callable[[Any], Any]) -> Source:
         """The source of a wrapper that the call has made. No code of its class runs."""
-        seen, own = tensor.held.window, tensor.is_leaf and tensor.requires_grad
+        seen, own = tensor.state.view, tensor.is_leaf and tensor.requires_grad
         shape, strides = (items([*map(size, part)]) for part in (seen.shape, seen.strides))
-        operands = (tensor.held.cls, shape, strides, size(seen.offset), seen.dtype, own)
+        operands = (tensor.state.cls, shape, strides, size(seen.offset), seen.dtype, own)
         source = replay.note(tensor, Source("{0}({1}, {2}, {3}, {4}, {5}, {6})", _made, *operands))
         replay.do("{0}({1}, {2})", _fill, source, replay.build(vars(tensor)))
         return source
@@ -157,11 +157,11 @@ class Subclasses:
             return t.recorder.listen(kernel, args, kwargs)
         for written in tensors_in(changed_arguments(op, args, kwargs)):
             self._note_change(op, written, [*args, *kwargs.values()])
-        classes = _in_order([x.held.cell.cls for x in wrappers])
+        classes = _in_order([x.state.storage.cls for x in wrappers])
         t.pin(op)
         call = (op, tuple(classes), *t.released((tuple(args), kwargs)))
         for cls in classes:
-            owner = t.released(next(x for x in wrappers if x.held.cell.cls is cls))
+            owner = t.released(next(x for x in wrappers if x.state.storage.cls is cls))
             result = t.recorder.listen(t.watched, (self._ask, owner, "__torch_dispatch__", *call), {})
             if result is not NotImplemented:
                 return t.lifted(result)
@@ -171,7 +171,7 @@ class Subclasses:
         return self.tracer.call(self.tracer.get_attribute(owner, hook), *args)
 
     def _note_change(self, op: Any, written: Any, operands: list[Any]) -> None:
-        if not is_wrapper(written) or (real := written.held.cell.outside) is None:
+        if not is_wrapper(written) or (real := written.state.storage.outside) is None:
             return
         if study(op).reshapes or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(operands))):
             raise Unsupported(
@@ -224,7 +224,7 @@ class Subclasses:
         """An attribute that a C descriptor would give for a real tensor. MISSING leaves it to the usual rule."""
         if type(descriptor) is MemberDescriptorType and is_wrapper(tensor):
             if name not in vars(tensor):
-                raise AttributeError(f"{tensor.held.cls.__name__!r} object has no attribute {name!r}")
+                raise AttributeError(f"{tensor.state.cls.__name__!r} object has no attribute {name!r}")
             return vars(tensor)[name]
         if (
             getattr(descriptor, "__objclass__", None) is TensorBase

@@ -61,7 +61,7 @@ class TensorReach(Reach):
         """The name of something that the code reaches, and whose change by the call cannot be made ahead of its end."""
         t, memory = self.t, self._memory(changing=False)
         for port in t.inputs.ports.values() if memory else ():
-            if port.cell and port.cell.epoch and _lies_in(port.real, memory):
+            if port.storage and port.storage.epoch and _lies_in(port.real, memory):
                 return str(port.holder)
         changed = [id(variable) for variable, tokens in t.pending.items() if tokens]
         if "grad" in self.names:

@@ -13,7 +13,7 @@ class Frozen:
     def __init__(self, tensor: TracedTensor) -> None:
         self.tensor: Any = tensor.detach().clone()
         history = type(tensor.grad_fn).__name__ if tensor.grad_fn else ""
-        self.shown = functools.partial(_dressed, tensor.held.cls, tensor.requires_grad, history)
+        self.shown = functools.partial(_dressed, tensor.state.cls, tensor.requires_grad, history)
 
 
 def _dressed(cls: type, requires_grad: bool, history: str, tensor: torch.Tensor) -> torch.Tensor:

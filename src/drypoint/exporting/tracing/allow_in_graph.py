@@ -68,9 +68,9 @@ def _pass_through(t: ExportTracer, wrapper: Any) -> None:
     """A constructor may compute nothing. Its inner tensors are results all the same."""
     for name, part in vars(wrapper).items():
         if isinstance(part, torch.Tensor) and not is_wrapper(twin := t.lifted(part)):
-            held = twin.held
-            value = ops.reshape(held.read(), shape=held.window.shape)
-            vars(wrapper)[name] = t.recorder.wrap(TensorState(held.cell, held.window, value, held.cell.epoch))
+            state = twin.state
+            value = ops.reshape(state.read(), shape=state.view.shape)
+            vars(wrapper)[name] = t.recorder.wrap(TensorState(state.storage, state.view, value, state.storage.epoch))
 
 
 def record_call(t: ExportTracer, name: str, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

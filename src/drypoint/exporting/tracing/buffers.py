@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from drypoint._errors import Category
-from drypoint.capture.tensors.memory import Storage, View, window_of
+from drypoint.capture.tensors.memory import Storage, View, view_of
 from drypoint.exporting.tracing.explorer import error_at
 from drypoint.exporting.tracing.run_time import Forgotten
 from drypoint.exporting.tracing.snapshots import NUMBERS, Kind, Slot, Snapshot
@@ -84,7 +84,7 @@ class Buffers:
         """Make the tensor that the first call finds in `slot` its buffer, if the code knows it by no other name."""
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or self._has_other_names(tensor):
             return False
-        self._originals[slot, _sort_of(t, tensor, window_of(tensor))] = tensor
+        self._originals[slot, _sort_of(t, tensor, view_of(tensor))] = tensor
         t.register(tensor, Source("{0!s}", str(slot)))
         return True
 
@@ -108,18 +108,18 @@ class Buffers:
     def note_sharing(self, t: ExportTracer, stores: list[tuple[torch.Tensor, Slot, Any]]) -> None:
         """Each buffer is memory of its own, though the tensors that they stand for may be views of one another."""
         self._changed_in_place.update(
-            id(port.real) for port in t.inputs.ports.values() if port.cell and port.cell.epoch
+            id(port.real) for port in t.inputs.ports.values() if port.storage and port.storage.epoch
         )
         staying = {id(buffer) for buffer, _, new in stores if new is buffer}
         holders: dict[Storage, list[int]] = {}
         for buffer, slot, new in stores:
             if isinstance(new, torch.Tensor) and new is not buffer:
-                if (cell := t.lifted(new).held.cell) not in holders:
-                    base = cell.outside
+                if (storage := t.lifted(new).state.storage) not in holders:
+                    base = storage.outside
                     passing = base is None or id(base) in t.export.tensors or self.is_buffer(base)
-                    holders[cell] = [id(base)] if id(base) in staying or not passing else []
-                holders[cell].append(id(buffer))
-                self._sharing |= dict.fromkeys(holders[cell] if holders[cell][1:] else (), slot)
+                    holders[storage] = [id(base)] if id(base) in staying or not passing else []
+                holders[storage].append(id(buffer))
+                self._sharing |= dict.fromkeys(holders[storage] if holders[storage][1:] else (), slot)
 
     def start_as_constants(
         self, t: ExportTracer, phases: list[Snapshot], stored: dict[Any, Value], results: dict[Hashable, Value]

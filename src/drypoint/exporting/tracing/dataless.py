@@ -182,7 +182,7 @@ class DatalessTracer(TorchTracer):
         self.refuse(str(error))
 
     def failed(self, error: Exception, operands: list[Any]) -> NoReturn:
-        shapes = tuple(x.held.window.shape for x in operands if type(x) is TracedTensor)
+        shapes = tuple(x.state.view.shape for x in operands if type(x) is TracedTensor)
         ones = [
             s for s in sizes.symbols(shapes) if self.symbols.values[s.name] == 1 and s.name not in self.symbols.late
         ]

@@ -160,7 +160,7 @@ def written(t: ExportTracer) -> Iterator[Place]:
         return kind(owner, key, t.known[id(owner)], t.lines.get((id(owner), (key,))) or t.lines.get(id(owner)))
 
     for twin in t.inputs.twins.values() if t.export.autograd else ():
-        if id(twin.real) not in t.export.tensors and twin.tensor.is_leaf and twin.cell.outside is twin.real:
+        if id(twin.real) not in t.export.tensors and twin.tensor.is_leaf and twin.storage.outside is twin.real:
             if t.really(lambda x: x.real.requires_grad != x.tensor.requires_grad, twin):
                 yield place(Training, twin.real, "requires_grad")
     for owner, slots in t.logs.values():

@@ -10,7 +10,7 @@ import torch
 from drypoint._errors import Category
 from drypoint.capture.rules.control_flow import taken_apart
 from drypoint.capture.symbolic.numbers import node_of
-from drypoint.capture.tensors.memory import Storage, TensorState
+from drypoint.capture.tensors.memory import Storage, TensorState, TracedTensor
 from drypoint.exporting.tracing.arguments import ExampleArguments
 from drypoint.exporting.transform.boundaries import add_edge
 from drypoint.ir import trees
@@ -33,7 +33,7 @@ def preserved_call(t: ExportTracer, module: Any, run: Callable[[Any, Any], Any],
     results, out_spec = taken_apart(t, t.watched(run, inner_args, inner_kwargs))
     outer = _cross(t, False, fqn, results)
     for theirs, ours in zip(given, inner):
-        if isinstance(ours, torch.Tensor) and t.lifted(ours).held.cell.epoch:
+        if isinstance(ours, torch.Tensor) and t.lifted(ours).state.storage.epoch:
             returned = next((new for old, new in zip(results, outer) if old is ours), ours)
             t.recorder.write(t.lifted(theirs), t.value(returned))
     _forbid_aliasing(t, fqn, dict(zip(map(id, inner), given)), inner, results, outer)
@@ -69,17 +69,19 @@ def _cross(t: ExportTracer, entering: bool, fqn: str, leaves: list[Any]) -> list
         raise Unsupported(f"preserving the signature of {fqn}, which is called in a branch or a loop,")
     tensors = [t.lifted(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
     state = {
-        port.name: known.cell
+        port.name: known.storage
         for port, known in t.inputs.ports.items()
-        if known.cell and known.cell.value is not known.value and id(known.real) not in t.export.tensors
+        if known.storage and known.storage.value is not known.value and id(known.real) not in t.export.tensors
     }
     copies = [tensor.clone() for tensor in tensors]  # for autograd's sake
     t.locate()
-    node = add_edge(entering, fqn, [x.held.read() for x in tensors], {name: cell.value for name, cell in state.items()})
-    for cell, value in zip(state.values(), node.outputs[len(tensors) :]):
-        cell.value, cell.epoch = value, cell.epoch + 1
+    node = add_edge(
+        entering, fqn, [x.state.read() for x in tensors], {name: storage.value for name, storage in state.items()}
+    )
+    for storage, value in zip(state.values(), node.outputs[len(tensors) :]):
+        storage.value, storage.epoch = value, storage.epoch + 1
     for copy, value in zip(copies, node.outputs):
-        copy.held = TensorState(t.recorder.cell(copy.held.window, value), copy.held.window)
+        copy.state = TensorState(t.recorder.storage(copy.state.view, value), copy.state.view)
     rest = iter(copies)
     return [next(rest) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
 
@@ -94,9 +96,11 @@ def _forbid_aliasing(
             f"changing a tensor that shares memory with a result of the preserved module {fqn}", Category.ALIASING
         )
 
-    arguments: dict[Storage, Any] = {x.held.cell: originals[id(x)] for x in inner if hasattr(x, "held")}
+    arguments: dict[Storage, Any] = {x.state.storage: originals[id(x)] for x in inner if type(x) is TracedTensor}
     for result, copy in zip(results, outer):
-        if isinstance(result, torch.Tensor) and ((cell := t.lifted(result).held.cell) in arguments or not cell.serial):
-            shared = t.lifted(arguments[cell]).held.cell if cell in arguments else cell
+        if isinstance(result, torch.Tensor) and (
+            (storage := t.lifted(result).state.storage) in arguments or not storage.serial
+        ):
+            shared = t.lifted(arguments[storage]).state.storage if storage in arguments else storage
             shared.before_write.append(refuse)
-            copy.held.cell.before_write.append(refuse)
+            copy.state.storage.before_write.append(refuse)

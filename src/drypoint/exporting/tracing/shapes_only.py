@@ -96,8 +96,8 @@ class _Tracer(ExportTracer):
             edit.close(body, operands)
         results = iter(_opaque(target, operands, [value.type for value in values], body))
         leaves = [self._holding(next(results), target) if isinstance(x, torch.Tensor) else x for x in found.leaves]
-        for cell, value in zip(changed, results):
-            self.recorder.overwrite(cell, value)
+        for storage, value in zip(changed, results):
+            self.recorder.overwrite(storage, value)
         return found.tree.unflatten(leaves)
 
     def _holding(self, value: Value, origin: str) -> TracedTensor:
@@ -143,8 +143,8 @@ class _Tracer(ExportTracer):
             found = self.recorder.listen(self._by_rule, (rule, self.released(args), self.released(kwargs)), {})
             call = Call(self, op, args, kwargs)
             form, tensors = formed(found.tree.unflatten(self.lifted(found.leaves)), call.written)
-            windows = [View.of(x.held.window.type) for x in tensors]
-            return self.recorder.emit(call, Recipe(attributes(call, windows, None, "", False), form, windows))
+            views = [View.of(x.state.view.type) for x in tensors]
+            return self.recorder.emit(call, Recipe(attributes(call, views, None, "", False), form, views))
         if op.namespace == "aten" or internals.has_shape_rule(op):
             return NotImplemented
         advice = "so its shape is unknown; give one with drypoint.register_meta"

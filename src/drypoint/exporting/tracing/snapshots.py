@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from drypoint.capture.symbolic.numbers import Deferred, node_of
-from drypoint.capture.tensors.memory import TracedTensor, is_wrapper, window_of
+from drypoint.capture.tensors.memory import TracedTensor, is_wrapper, view_of
 from drypoint.exporting.tracing.places import Items, Order, Place
 from drypoint.exporting.tracing.run_time import Forgotten
 from drypoint.ir import sizes
@@ -185,7 +185,7 @@ class Describer:
                 return None
         elif not (type(value) is TracedTensor or id(value) in t.export.tensors or buffers.is_buffer(value)):
             return None
-        seen = window_of(value) if self.first or buffers.is_buffer(value) else t.lifted(value).held.window
+        seen = view_of(value) if self.first or buffers.is_buffer(value) else t.lifted(value).state.view
         if any(sizes.symbols(seen.shape)) or (slot in self.memory.forgotten and not self.first):
             return Content(Kind.UNKNOWN, torch.Tensor, text=repr(seen.type))
         buffer = buffers.for_tensor(t, slot, value, seen)

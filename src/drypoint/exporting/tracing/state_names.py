@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from drypoint.capture.tensors import subclasses
-from drypoint.capture.tensors.memory import window_of
+from drypoint.capture.tensors.memory import view_of
 from drypoint.host import internals, opaque
 from drypoint.ir import trees
 from drypoint.ir.dtypes import DType
@@ -147,7 +147,7 @@ class Catalogue:
         if entry.port is None and entry.kind is InputKind.CUSTOM_OBJ:
             entry.port = Input(Value(OBJECT, None, self.names.give(entry, _PREFIXES[entry.kind] + entry.names[0])))
         if entry.port is None:
-            seen = window_of(entry.real)
+            seen = view_of(entry.real)
             name = self.names.give(entry, _PREFIXES[entry.kind] + entry.names[0])
             own_layout = seen.dense and not entry.real.is_contiguous()
             entry.port = Input(Value(seen.type, None, name), seen.strides if own_layout else None)

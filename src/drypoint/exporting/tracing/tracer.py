@@ -15,7 +15,7 @@ from drypoint.capture.symbolic.numbers import Deferred, node_of
 from drypoint.capture.symbolic.symbols import LIMIT
 from drypoint.capture.tensors.call import Call
 from drypoint.capture.tensors.inputs import Input, Inputs
-from drypoint.capture.tensors.memory import Storage, TracedTensor, View, window_of
+from drypoint.capture.tensors.memory import Storage, TracedTensor, View, view_of
 from drypoint.capture.tensors.recipes import Recipe
 from drypoint.exporting.graphs import Meanings
 from drypoint.exporting.tracing import allow_in_graph, preserved, run_time
@@ -64,7 +64,7 @@ class _Inputs(Inputs):
         super().lift(real)
 
     def layout(self, real: torch.Tensor, source: Source) -> View:
-        seen, tracer = window_of(real), self.tracer
+        seen, tracer = view_of(real), self.tracer
         if id(real) not in tracer.export.tensors:
             return seen if seen.dense else seen._replace(strides=layout.dense(seen.shape))
         declared = tracer.export.shapes[tracer.export.tensors[id(real)]]
@@ -75,17 +75,17 @@ class _Inputs(Inputs):
     def add_object(self, handle: torch.Tensor, holder: Source, name: str) -> Value:
         return self.tracer.export.object_port(self.tracer.really(opaque.content, handle), name)
 
-    def _cell(self, real: torch.Tensor, seen: View, name: str | Source) -> Storage:
+    def _storage(self, real: torch.Tensor, seen: View, name: str | Source) -> Storage:
         tracer, source = self.tracer, self.tracer.known[id(real)]
         port = tracer.export.generator if real is self._states.get(id(torch.default_generator)) else None
         if port is None and any(real is state for state in self._states.values()):
             raise Unsupported("drawing from a generator other than torch's default one", Category.RANDOM)
         port = port or tracer.export.port(real, name, tracer.symbols)
         with building(tracer.graph):
-            cell = tracer.recorder.cell(seen, retyped(port, seen.shape))
-        cell.outside, cell.serial = real, 0
-        self.ports[port] = Input(cell.value, real, source, source, cell)
-        return cell
+            storage = tracer.recorder.storage(seen, retyped(port, seen.shape))
+        storage.outside, storage.serial = real, 0
+        self.ports[port] = Input(storage.value, real, source, source, storage)
+        return storage
 
 
 class ExportTracer(DatalessTracer):
@@ -200,8 +200,8 @@ class ExportTracer(DatalessTracer):
 
     def number_in(self, tensor: torch.Tensor) -> Any:
         """A counter that a first call has just made is not folded, so that later calls can share its nodes."""
-        if self.export.memory.phases[1:] and type(tensor) is TracedTensor and tensor.held.cell.epoch:
-            self.evaluator.take_as_varying(tensor.held.read())
+        if self.export.memory.phases[1:] and type(tensor) is TracedTensor and tensor.state.storage.epoch:
+            self.evaluator.take_as_varying(tensor.state.read())
         return super().number_in(tensor)
 
     def decide(self, condition: Value) -> bool:

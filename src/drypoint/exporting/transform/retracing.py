@@ -49,13 +49,13 @@ class _Inputs(Inputs):
             raise Unsupported("drawing random numbers in the place of an operator that draws none")
         return self.state
 
-    def _cell(self, real: torch.Tensor, seen: View, name: str | Source) -> Storage:
+    def _storage(self, real: torch.Tensor, seen: View, name: str | Source) -> Storage:
         value, source = self.constant(real), self.tracer.known[id(real)]
-        cell = self.tracer.recorder.cell(seen, value)
-        cell.outside, cell.serial = real, 0
-        cell.before_write.append(_refuse_write)
-        self.ports[value] = Input(value, real, source, source, cell)
-        return cell
+        storage = self.tracer.recorder.storage(seen, value)
+        storage.outside, storage.serial = real, 0
+        storage.before_write.append(_refuse_write)
+        self.ports[value] = Input(value, real, source, source, storage)
+        return storage
 
 
 def _refuse_write() -> None:
@@ -96,7 +96,7 @@ def _record(tracer: Any, function: Callable[..., Any], node: Node) -> list[Value
         seen = View.of(value.type)._replace(strides=strides)
         given.append(tracer.numbers.of_value(value) if number in numbers else tracer.recorder.tensor(value, seen))
         if number not in (*numbers, *arguments.written) and not (arguments.seeded and seen == GENERATOR_STATE):
-            given[-1].held.cell.before_write.append(_refuse_write)
+            given[-1].state.storage.before_write.append(_refuse_write)
     tracer.inputs.state = given[-1] if arguments.seeded else None
     args, kwargs = revive(arguments, given, tracer.numbers.of_size)
     if (result := tracer.watched(lambda: tracer.call(function, *args, **kwargs))) is NotImplemented:
