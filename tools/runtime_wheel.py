@@ -13,7 +13,7 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PACKAGES = ("ir", "runtime", "passes", "codegen", "backend", "cli")
+PACKAGES = ("system", "ir", "runtime", "passes", "codegen", "backend", "cli")
 
 
 def _pyproject() -> str:

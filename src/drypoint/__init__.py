@@ -8,8 +8,8 @@ import importlib as _importlib
 import sys as _sys
 import typing as _t
 
-from drypoint import _forks
 from drypoint._errors import ArchiveError, CaptureError, ConstraintError, InputError, VerificationError
+from drypoint.system import forks as _forks
 
 if _t.TYPE_CHECKING:
     from drypoint._extending import allow_in_graph, custom_op, mark_strict

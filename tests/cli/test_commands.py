@@ -173,7 +173,7 @@ def test_bench_uses_the_example_and_shows_kernels(command, monkeypatch):
 
 
 def test_inspect_runs_no_code(command, monkeypatch):
-    monkeypatch.setattr("drypoint.runtime.native.elf.Memory.__init__", None)
+    monkeypatch.setattr("drypoint.system.memory.MappedCode.__init__", None)
     printed = command("inspect model.dry --graph --verify")
     assert all(part in printed for part in ("f32[batch, 8]", "1 <= batch <= 64", "45", "y = tanh shifted"))
 

@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 import llvmlite
 
-from drypoint import _forks
 from drypoint.backend import cache
 from drypoint.codegen import build_image, build_object
 from drypoint.ir import graph as graphs
@@ -19,6 +18,7 @@ from drypoint.ir.plan import Image, Plan
 from drypoint.ir.printer import print_graph
 from drypoint.passes import make_plan
 from drypoint.runtime.format import records
+from drypoint.system import cpus, forks
 
 __all__ = ["compiled", "compiled_text"]
 
@@ -27,7 +27,7 @@ _KINDS = records.kinds_in(sizes, graphs, kernels, plan)
 
 def _compiler_version() -> bytes:
     """A digest of the source that code depends on, so that an edited checkout never reuses stale code."""
-    digest = hashlib.sha256(f"{llvmlite.__version__} {os.uname().machine if hasattr(os, 'uname') else ''}".encode())
+    digest = hashlib.sha256(f"{llvmlite.__version__} {cpus.machine()}".encode())
     root = os.path.dirname(os.path.dirname(__file__))
     for package in ("ir", "passes", "codegen", "backend", "jit/guards", "runtime/format"):
         for folder, _, names in sorted(os.walk(os.path.join(root, package))):
@@ -46,7 +46,7 @@ def compiled_text(write: Callable[[], str]) -> bytes:
     key = _VERSION and hashlib.sha256(_VERSION + f"{write.__module__} {write.__name__}".encode()).hexdigest()
     if key and (entry := cache.read(key)):
         return entry
-    with _forks.excluded:
+    with forks.excluded:
         code = build_object(write())
     if key:
         cache.write(key, code)
@@ -60,7 +60,7 @@ def compiled(graph: Graph, target: Target, triple: str = "") -> tuple[Plan, Imag
         with contextlib.suppress(ValueError, zlib.error):
             return records.decode(zlib.decompress(entry), _KINDS)
     made = make_plan(graph, target)
-    with _forks.excluded:
+    with forks.excluded:
         result = made, build_image(made.kernels, target, triple)
     if key:
         with contextlib.suppress(TypeError):  # a plan that holds more than plain data is good for this process only

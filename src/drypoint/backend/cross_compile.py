@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from drypoint._cpus import machine, usual_name
 from drypoint.backend import compiled
 from drypoint.codegen import build_object, host_target
 from drypoint.codegen.pool import pool_text
@@ -19,6 +18,7 @@ from drypoint.ir.rewrite import rewrite
 from drypoint.ir.signature import Interface
 from drypoint.runtime.format.archive import CodeEntry, is_weight
 from drypoint.runtime.format.code import ABI, POOL, REVISION, Code
+from drypoint.system.cpus import machine, usual_name
 
 
 class Platform(NamedTuple):

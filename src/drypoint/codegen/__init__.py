@@ -1,7 +1,6 @@
 """Private. From a plan's kernels to object code, by way of LLVM text."""
 
 import functools
-import platform
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,6 +34,7 @@ from drypoint.ir.kernels import (
     Target,
 )
 from drypoint.ir.plan import Image, Launch, kernel_name
+from drypoint.system import cpus
 
 __all__ = ["build_image", "build_object", "host_target", "write_module"]
 
@@ -60,7 +60,7 @@ def write_module(kernels: Sequence[Kernel], target: Target, triple: str = "") ->
         launch = _EMITTERS[type(kernel)](KernelFunction(module, kernel_name(number), kernel), kernel)
         summary, flops, traffic = summarise(kernel)
         launches.append(launch._replace(summary=summary, flops=flops, traffic=traffic))
-    emit_driver(module, triple.partition("-")[0] or platform.machine())
+    emit_driver(module, triple.partition("-")[0] or cpus.machine())
     emit_limits(module)
     return module.text(), launches
 

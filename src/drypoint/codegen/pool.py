@@ -4,7 +4,7 @@
 `threads - 1` workers, those that come before the caller is done. So a sleeping or descheduled worker delays nobody.
 """
 
-import os
+from drypoint.system import cpus
 
 # Each round of spinning takes some tens of microseconds. A worker sleeps after this many with no work.
 _PAUSES, _ROUNDS = 2048, 8
@@ -14,7 +14,7 @@ _MACHINES = {"x86_64": ("@llvm.x86.sse2.pause()", 202), "aarch64": ("@llvm.aarch
 
 
 def host_pool_text() -> str:
-    return pool_text(os.uname().machine)
+    return pool_text(cpus.machine())
 
 
 def pool_text(machine: str) -> str:

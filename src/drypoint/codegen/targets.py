@@ -3,10 +3,10 @@
 import functools
 import os
 
-import llvmlite.binding as llvm
-
-from drypoint._cpus import allowed_processors, forced_target
 from drypoint.ir.kernels import Target
+from drypoint.system.cpus import allowed_processors, forced_target
+from drypoint.system.features import cpu_features
+from drypoint.system.libraries import LoadError
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512dq", "avx512bw", "avx512vl")
@@ -28,10 +28,9 @@ TARGETS = {
 @functools.cache
 def runs_here(target: Target) -> bool:
     try:
-        present = llvm.get_host_cpu_features()
-    except RuntimeError:  # LLVM cannot tell on some systems
-        present = {}
-    return all(present.get(feature) for feature in target.features)
+        return cpu_features() >= set(target.features)
+    except LoadError:  # loading the code will say why
+        return not target.features
 
 
 @functools.cache

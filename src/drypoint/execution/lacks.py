@@ -7,14 +7,14 @@ from types import ModuleType
 
 from drypoint.codegen import build_object
 from drypoint.host import internals
-from drypoint.runtime.native import elf
+from drypoint.system.libraries import LoadError
 
 _warned: set[str] = set()
 
 
 def is_lack(error: Exception) -> bool:
     """Whether it comes of a system, a torch or an llvmlite that is not as Drypoint expects."""
-    if isinstance(error, elf.LoadError):
+    if isinstance(error, LoadError):
         return True
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
     if any(module.partition(".")[0] == "llvmlite" for module in modules):
@@ -28,14 +28,14 @@ def is_lack(error: Exception) -> bool:
 
 
 def described(lack: Exception) -> str:
-    if isinstance(lack, elf.LoadError):
+    if isinstance(lack, LoadError):
         return str(lack)
     return f"this torch or llvmlite lacks something that Drypoint uses ({lack!r})"
 
 
 def warn_once(lack: Exception) -> None:
     """One warning in a process covers all that torch and llvmlite lack."""
-    if (key := str(lack) if isinstance(lack, elf.LoadError) else "libraries") not in _warned:
+    if (key := str(lack) if isinstance(lack, LoadError) else "libraries") not in _warned:
         _warned.add(key)
         warn(f"running eagerly, because {described(lack)}")
 

@@ -1,8 +1,6 @@
 """A graph's native code, run on the memory of torch's tensors."""
 
 import ctypes
-import os
-import sys
 import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -26,6 +24,7 @@ from drypoint.ir.verifier import verify
 from drypoint.runtime.native import arenas
 from drypoint.runtime.native import threads as pools
 from drypoint.runtime.native.executable import Executable
+from drypoint.system import forks, memory
 
 _CPU = torch.device("cpu")
 
@@ -38,22 +37,13 @@ class _Process:
     """
 
     forked = False
-    has_own_pool = pools.may_be_forked()
+    has_own_pool = forks.may_be_forked()
     building = threading.RLock()
 
-    @classmethod
-    def after_fork(cls) -> None:
-        cls.forked, cls.building = True, threading.RLock()
 
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_Process.after_fork)
-
-
-def _release_free_memory() -> None:
-    """glibc keeps what the eager call and LLVM have freed, and an arena, being mapped, cannot reuse it."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+@forks.in_child
+def _after_fork() -> None:
+    _Process.forked, _Process.building = True, threading.RLock()
 
 
 def threads() -> int:
@@ -105,9 +95,9 @@ class Native:
         with _Process.building, _collector.paused(), _interrupts.deferred():
             if self.executable is None:
                 verify(self.graph)
-                _release_free_memory()
+                memory.trim_heap()
                 plan, image = compiled(self.graph, self.target)
-                _release_free_memory()
+                memory.trim_heap()
                 self._layouts = [
                     (sizes.evaluator((*shape, *strides)), len(shape), IN_MEMORY[dtype])
                     for (dtype, shape), strides in plan.outputs

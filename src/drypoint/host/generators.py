@@ -10,14 +10,13 @@ import numpy as np
 import torch
 
 from drypoint.pytrace.streams import Stream
+from drypoint.system import forks
 
 _LEFT, _TWISTER = 1, slice(3, 627)  # places in a state, in words of 64 bits; the first word is the seed
 _ABOUT_TO_TWIST = 1 | 1 << 32
 _SEED_BYTES = 8
 _spares: list[torch.Tensor] = []  # unrelated states that no thread has drawn from
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_spares.clear)
+forks.in_child(_spares.clear)
 
 
 def swap_state(generator: torch.Generator, state: torch.Tensor) -> torch.Tensor:

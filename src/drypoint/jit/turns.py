@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import operator
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +20,7 @@ from drypoint.execution.native import RunFailed
 from drypoint.host import internals, journal
 from drypoint.pytrace import kinds
 from drypoint.pytrace.streams import Stream
+from drypoint.system import forks
 
 if TYPE_CHECKING:
     from drypoint.jit.variant import Variant
@@ -76,12 +76,9 @@ class _Turn:
 _turns: list[_Turn] = []  # in the order in which they were asked for
 
 
+@forks.in_child
 def _after_fork() -> None:
     _turns[:] = [turn for turn in _turns if turn.thread == threading.get_ident()]
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _are_same(now: Any, then: Any) -> bool:

@@ -11,8 +11,8 @@ from drypoint.runtime import callbacks as _callbacks
 from drypoint.runtime.format import archive as _archive
 from drypoint.runtime.format import code as _code
 from drypoint.runtime.model import Model
-from drypoint.runtime.native import elf as _elf
-from drypoint.runtime.native import threads as _threads
+from drypoint.system import cpus as _cpus
+from drypoint.system import libraries as _libraries
 
 __all__ = ["ArchiveError", "InputError", "Model", "load"]
 
@@ -52,16 +52,16 @@ def load(
         opened = _archive.Archive(file, mapped=mmap, verify=verify)
         interface = opened.interface(_callbacks.Values(objects or {}).revive)
         try:
-            _elf.require_support()
+            _libraries.require_support()
             if not rebuild and (entry := _code.best_entry(opened)):
                 found, pool = _code.read_code(opened, entry, pack), opened.read(entry.member(_code.POOL))
             else:
                 from drypoint.runtime.rebuild import rebuilt
 
                 found, pool = rebuilt(opened, interface, pack, asked=rebuild)
-            count = _operator.index(threads or _threads.default_threads())
+            count = _operator.index(threads or _cpus.default_threads())
             model = Model(opened, interface, found, pool, count, ops or {}, objects or {})
-        except (_elf.LoadError, MemoryError) as error:
+        except (_libraries.LoadError, MemoryError) as error:
             raise ArchiveError(f"the program cannot run here: {error}") from None
     if pack or verify:
         opened.release_pages()

@@ -2,12 +2,12 @@
 
 import importlib.util
 import os
-import platform
 
 from drypoint._errors import ArchiveError
 from drypoint.ir.signature import Interface
 from drypoint.runtime.format.archive import Archive
 from drypoint.runtime.format.code import Code, why_unusable
+from drypoint.system import cpus
 
 
 def rebuilt(archive: Archive, interface: Interface, pack: bool, asked: bool) -> tuple[Code, bytes]:
@@ -36,8 +36,8 @@ def _has_llvmlite() -> bool:
 def _no_code(archive: Archive) -> str:
     held = ", ".join(f"{entry} {why_unusable(archive, entry)}".strip() for entry in archive.code) or "none"
     forced = os.environ.get("DRYPOINT_CPU")
-    here = platform.machine() + (f" with DRYPOINT_CPU={forced}" if forced else "")
+    here = cpus.machine() + (f" with DRYPOINT_CPU={forced}" if forced else "")
     return (
         f"the archive has no code for this CPU ({here}); it has {held}. "
-        f'Save it again with targets=["default", "{forced or platform.machine()}"], or let it be compiled here'
+        f'Save it again with targets=["default", "{forced or cpus.machine()}"], or let it be compiled here'
     )

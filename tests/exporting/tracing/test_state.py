@@ -11,7 +11,7 @@ from torch import nn
 import drypoint
 from drypoint import runtime
 from drypoint.execution.native import Native
-from drypoint.runtime.native import elf
+from drypoint.system.libraries import LoadError
 from tests import architectures
 from tests.exporting.support import assert_agrees, rows
 from tests.exporting.tracing import stateful
@@ -177,7 +177,7 @@ def test_a_program_whose_code_cannot_be_loaded_says_so_and_builds_once(monkeypat
 
     def refuse(*args):
         attempts.append(args)
-        raise elf.LoadError("this process may not make memory executable")
+        raise LoadError("this process may not make memory executable")
 
     monkeypatch.setattr(Native, "build", refuse)
     module, (x,) = drypoint.export(torch.sin, *rows(2)).module(), rows(2)[0]

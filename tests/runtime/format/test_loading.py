@@ -16,6 +16,7 @@ from drypoint import runtime
 from drypoint.runtime import dlpack
 from drypoint.runtime.format import code, contents
 from drypoint.runtime.format.archive import WEIGHTS, Archive
+from drypoint.system import features
 from tests.runtime.programs import members_of, program_of, resealed, saved, with_manifest, zipped
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="chooses among code for x86-64")
@@ -92,8 +93,8 @@ def cast_to(dtype):
 
 @pytest.fixture
 def avx512_cpu(monkeypatch):
-    named = {name for bits in runtime.native.cpu._FEATURES.values() for name in bits}
-    monkeypatch.setattr("drypoint.runtime.native.cpu.features", lambda: named)
+    named = {name for bits in features._FEATURES.values() for name in bits}
+    monkeypatch.setattr(code, "cpu_features", lambda: named)
     monkeypatch.delenv("DRYPOINT_CPU", raising=False)
 
 

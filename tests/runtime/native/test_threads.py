@@ -8,9 +8,10 @@ import pytest
 from drypoint.codegen import build_object
 from drypoint.codegen.pool import pool_text
 from drypoint.codegen.targets import TARGETS
-from drypoint.runtime.native import cpu
 from drypoint.runtime.native.elf import Library
-from drypoint.runtime.native.threads import Pool, default_threads
+from drypoint.runtime.native.threads import Pool
+from drypoint.system import features
+from drypoint.system.cpus import default_threads
 
 # Each thread counts itself in, waits for `expected` to have come, and counts itself out: [in, out, expected].
 MEET = """
@@ -76,6 +77,6 @@ def test_the_default_follows_omp_num_threads(monkeypatch):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="asks an x86 CPU")
 def test_features_are_those_that_llvm_finds():
-    known = {name for bits in cpu._FEATURES.values() for name in bits}
+    known = {name for bits in features._FEATURES.values() for name in bits}
     assert known >= {feature for target in TARGETS.values() for feature in target.features} - {"neon", "dotprod"}
-    assert cpu.features() == {name for name in known if llvm.get_host_cpu_features()[name]}
+    assert features.cpu_features() == {name for name in known if llvm.get_host_cpu_features()[name]}

@@ -18,7 +18,8 @@ from drypoint.jit.guards.assembler import ROOTS, Table
 from drypoint.jit.guards.instructions import Opcode
 from drypoint.jit.guards.interpreter_code import entry_text
 from drypoint.pytrace.sources import Guard, Source, compile_guards, items
-from drypoint.runtime.native.elf import Library, LoadError, function_address
+from drypoint.runtime.native.elf import Library
+from drypoint.system.libraries import LoadError, function_address
 
 Matcher = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 

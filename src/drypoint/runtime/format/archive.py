@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import mmap
 import os
 import re
 import zlib
@@ -30,6 +29,7 @@ from drypoint.runtime.format.contents import BLOCK, File, contents_of, for_each_
 from drypoint.runtime.format.interface import from_data
 from drypoint.runtime.format.safetensors import Stored, header_of, read_tensors, write_tensors
 from drypoint.runtime.format.zip import Member, read_zip, write_zip
+from drypoint.system.memory import drop_pages
 
 FORMAT, VERSION = "drypoint", 1
 MANIFEST, SUMS, GRAPH = "manifest.json", "SHA256SUMS", "graph.txt"
@@ -240,19 +240,12 @@ class Archive:
     def release_pages(self) -> None:
         """What has been read of a mapped file no longer counts as this process's memory, until it is read again."""
         if self._is_shared:
-            _release(self._contents, 0, len(self._contents))
+            drop_pages(self._contents, 0, len(self._contents))
 
     def discard(self, weight: Stored) -> None:
         """Give back the memory of a weight that will not be read again."""
         start = weight.data.ctypes.data - np.frombuffer(self._weights_memory, np.uint8).ctypes.data
-        _release(self._weights_memory, start, start + len(weight.data))
-
-
-def _release(memory: mmap.mmap | bytearray, start: int, stop: int) -> None:
-    """Drop the whole pages between two offsets."""
-    start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
-    if isinstance(memory, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED") and start < stop:
-        memory.madvise(mmap.MADV_DONTNEED, start, stop - start)
+        drop_pages(self._weights_memory, start, start + len(weight.data))
 
 
 def _beside_manifest(members: dict[str, Member]) -> dict[str, Member]:

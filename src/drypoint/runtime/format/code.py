@@ -1,11 +1,9 @@
 """An archive's code: what is stored beside the object file, and which CPU's code to use."""
 
 import dataclasses
-import platform
 import re
 from typing import NamedTuple
 
-from drypoint._cpus import forced_target
 from drypoint._errors import ArchiveError
 from drypoint.ir import graph as graphs
 from drypoint.ir import plan as plans
@@ -14,7 +12,8 @@ from drypoint.ir.graph import Graph
 from drypoint.ir.plan import Image, Plan
 from drypoint.runtime.format import records
 from drypoint.runtime.format.archive import GRAPH, Archive, CodeEntry
-from drypoint.runtime.native import cpu
+from drypoint.system.cpus import forced_target, machine
+from drypoint.system.features import cpu_features
 
 # Counts the changes to how code is called: the frame, the table of steps, the pool, and the meaning of a plan's
 # records. Stored code with another number is not run, but rebuilt from the graph.
@@ -71,7 +70,7 @@ def best_entry(archive: Archive) -> CodeEntry | None:
     usable = [
         entry
         for entry in archive.code
-        if entry.machine == platform.machine() and cpu.features() >= set(entry.features)
+        if entry.machine == machine() and cpu_features() >= set(entry.features)
         if forced_target() in (None, entry.cpu) and not why_unusable(archive, entry)
     ]
     return max(usable, key=lambda entry: len(entry.features), default=None)

@@ -11,7 +11,8 @@ from typing import IO, Any, TypeVar
 
 from drypoint._errors import ArchiveError
 from drypoint.runtime.format.zip import MAGIC
-from drypoint.runtime.native.threads import default_threads
+from drypoint.system.cpus import default_threads
+from drypoint.system.memory import zeros
 
 File = str | os.PathLike[str] | IO[bytes]
 BLOCK = 4 << 20  # bytes that a thread copies or checks at a time. The format's checksums depend on it.
@@ -36,14 +37,10 @@ def contents_of(file: File, mapped: bool) -> tuple[mmap.mmap | bytearray, bool]:
 
 
 def private_memory(size: int) -> mmap.mmap:
-    """Zeros that take up room only once they are written. Huge pages make the first write several times as fast."""
     try:
-        memory = mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY)
+        return zeros(max(size, 1), huge_pages=True)
     except (OSError, OverflowError):
         raise ArchiveError(f"there is no room for a copy of {size} bytes; `mmap=True` needs none") from None
-    with contextlib.suppress(OSError, AttributeError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
 
 
 def for_each_block(size: int, work: Callable[[slice], _Result]) -> list[_Result]:

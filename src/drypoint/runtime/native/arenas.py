@@ -5,10 +5,7 @@ another, or on another thread meanwhile, gets its own. An arena goes back to the
 than half of it for a while. Nothing here waits for a lock: whoever removes an arena from `_free` has it.
 """
 
-import contextlib
-import mmap
 import operator
-import os
 import threading
 import time
 import weakref
@@ -16,6 +13,8 @@ import weakref
 import numpy as np
 
 from drypoint.ir.plan import ALIGNMENT
+from drypoint.system import forks
+from drypoint.system.memory import zeros
 
 LARGE = 1 << 18  # from here on, small pages would fill the sets of a core's cache unevenly
 _HUGE_PAGE = 2 << 20
@@ -29,12 +28,9 @@ class OutOfMemory(RuntimeError, MemoryError):
 
 def _huge_pages(size: int) -> np.ndarray:
     try:
-        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        return np.frombuffer(zeros(size, huge_pages=True), np.uint8)
     except (OSError, OverflowError):
         raise OutOfMemory(f"can't allocate memory: the program needs {size} bytes at once") from None
-    with contextlib.suppress(OSError):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(mapping, np.uint8)
 
 
 class Block:
@@ -142,12 +138,9 @@ def _watch() -> None:
     _start_watching()  # in case an arena was made just now
 
 
+@forks.in_child
 def _after_fork() -> None:
     global _watching
     _watching = threading.Lock()
     _free.clear()
     _sizes.update(dict.fromkeys(_sizes, 0))  # those that the parent's other threads hold never come back
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -1,21 +1,17 @@
 """Load a relocatable ELF object for x86-64 or AArch64 Linux: map it, relocate it, make it executable."""
 
-import ctypes
-import functools
 import mmap
-import platform
 import struct
-import sys
 from collections.abc import Callable
 from typing import NamedTuple
+
+from drypoint.system import cpus
+from drypoint.system.libraries import LoadError, function_address, require_support
+from drypoint.system.memory import MappedCode
 
 _HEADER, _SECTION, _SYMBOL, _RELOCATION = map(struct.Struct, ("<18xH20xQ12xH", "<IIQQQQIIQQ", "<IBBHQQ", "<QIIq"))
 _SYMBOL_TABLE, _RELOCATIONS, _NO_BITS = 2, 4, 8
 _WRITABLE, _ALLOCATED = 1, 2
-
-
-class LoadError(Exception):
-    """Native code cannot be loaded in this process."""
 
 
 class _Section(NamedTuple):
@@ -70,45 +66,15 @@ _MACHINES = {
 }
 
 
-@functools.cache
-def c_library() -> ctypes.CDLL:
-    return ctypes.CDLL(None, use_errno=True)  # the interpreter is linked with libc and libm
-
-
-def require_support() -> None:
-    if sys.platform != "linux" or platform.machine() not in _MACHINES or sys.maxsize < 2**32:
-        raise LoadError(f"native code loads on 64-bit x86 and Arm Linux, not on {sys.platform} {platform.machine()}")
-
-
-def function_address(name: str, library: ctypes.CDLL | None = None) -> int:
-    """By default, of a function of the C library's or the interpreter's."""
-    try:
-        return ctypes.cast((library or c_library())[name], ctypes.c_void_p).value or 0
-    except AttributeError:
-        raise LoadError(f"the code calls {name}, which this process does not have") from None
-
-
-class Memory:
-    """A mapping of `image`, which goes with this object. Its first `code_size` bytes (all, by default) are code."""
-
-    def __init__(self, image: bytes | bytearray, code_size: int | None = None) -> None:
-        self._mapping = mmap.mmap(-1, len(image), flags=mmap.MAP_PRIVATE)
-        self._mapping.write(image)
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
-        size = ctypes.c_size_t(code_size or len(image))
-        if c_library().mprotect(ctypes.c_void_p(self.address), size, mmap.PROT_READ | mmap.PROT_EXEC):
-            raise LoadError(f"this process may not make memory executable (errno {ctypes.get_errno()})")
-
-
 class Library:
     """Loaded code, which is unmapped when this object goes. `symbols` gives each function's address."""
 
     def __init__(self, code: bytes, external: Callable[[str], int] = function_address) -> None:
         require_support()
-        machine = _MACHINES[platform.machine()]
+        machine = _MACHINES[cpus.machine()]
         number, table, count = _HEADER.unpack_from(code)
         if not code.startswith(b"\x7fELF\x02\x01") or number != machine.number:
-            raise LoadError(f"the code is not for {platform.machine()} Linux")
+            raise LoadError(f"the code is not for {cpus.machine()} Linux")
         sections = [_Section(*_SECTION.unpack_from(code, table + i * _SECTION.size)) for i in range(count)]
 
         def contents(section: _Section) -> bytes:
@@ -150,5 +116,5 @@ class Library:
                     (word,) = struct.unpack_from("<I", image, place)
                     word = machine.patches[type](word, places[symbol] + addend, place)
                     struct.pack_into("<I", image, place, word & 0xFFFFFFFF)
-        self._memory = Memory(image, code_size)
+        self._memory = MappedCode(image, code_size)
         self.symbols = {name: self._memory.address + place for name, place in defined.items()}

@@ -2,7 +2,6 @@
 
 import ctypes
 import itertools
-import platform
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,11 +12,12 @@ from drypoint.ir.plan import ALIGNMENT, Address, BindStep, HostStep, Jump, Launc
 from drypoint.ir.sizes import Size, evaluator, hint, of, round_up, substitute
 from drypoint.runtime.native import arenas
 from drypoint.runtime.native.arenas import LARGE, Arena, Block
+from drypoint.system import cpus
 
 _PAGE = 4096
 _LARGE_SCRATCH = LARGE // 2  # for one thread
 _SCRATCH = -2  # beside the numbers of stages, as a key for a frame's memory
-_TICKS_BETWEEN_BREAKS = 1 << 28 if platform.machine() == "x86_64" else 1 << 23  # about a tenth of a second
+_TICKS_BETWEEN_BREAKS = 1 << 28 if cpus.machine() == "x86_64" else 1 << 23  # about a tenth of a second
 
 
 def place_constants(regions: Mapping[int, Region]) -> tuple[Block, dict[int, int]]:

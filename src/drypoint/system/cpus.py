@@ -1,9 +1,12 @@
 """The names that users give to kinds of CPU, and the processors that this process may run on."""
 
+import contextlib
 import ctypes
+import math
 import os
 import platform
 import re
+from collections.abc import Iterator
 
 _OTHER_NAMES = {"arm64": "aarch64", "neon": "aarch64", "amd64": "x86_64", "x86-64": "x86_64"}
 _BASELINES = {"x86_64": "portable", "aarch64": "neon"}
@@ -56,3 +59,41 @@ def _openmp_places() -> list[set[int]]:
             library.omp_get_place_proc_ids(place, processors)
             places.append(set(processors))
     return places
+
+
+def default_threads() -> int:
+    """`OMP_NUM_THREADS`, else one for each physical core that this process may use, within its CPU quotas."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if asked.isdecimal() and int(asked) > 0:
+        return int(asked)
+    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = len({system_file(topology.format(cpu)) or cpu for cpu in allowed_processors()})
+    return min([cores, *_quotas()])
+
+
+def _quotas() -> Iterator[int]:
+    """The limit, in whole CPUs, of each control group that this process is in, directly or through a subgroup."""
+    for folder in _control_groups():
+        version_1 = [system_file(f"{folder}/cpu.cfs_{part}_us").strip() for part in ("quota", "period")]
+        match system_file(f"{folder}/cpu.max").split() or version_1:
+            case quota, period if quota.isdecimal() and period.isdecimal():  # no limit is "max" or "-1"
+                yield math.ceil(int(quota) / int(period))
+
+
+def _control_groups() -> Iterator[str]:
+    """The folders of this process's groups for the CPU, in either version of cgroups, and those above them."""
+    mounts = [line.split() for line in system_file("/proc/self/mountinfo").splitlines()]
+    tops = {mount_point: top for _, _, _, top, mount_point, *_ in mounts}  # a container may see only its own part
+    for line in system_file("/proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            for mount_point in {f"/sys/fs/cgroup/{name}".rstrip("/") for name in (controllers, "cpu")}:
+                steps = group.removeprefix(tops.get(mount_point, "/")).strip("/").split("/")
+                yield from ("/".join([mount_point, *filter(None, steps[:depth])]) for depth in range(len(steps) + 1))
+
+
+def system_file(path: str) -> str:
+    """The text of a file under /proc or /sys. It is empty if there is none."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.read().decode("ascii", "replace")
+    return ""

@@ -2,9 +2,10 @@
 
 import ctypes
 import functools
-import platform
 
-from drypoint.runtime.native.elf import Memory
+from drypoint.system.cpus import machine
+from drypoint.system.libraries import c_library, require_support
+from drypoint.system.memory import MappedCode
 
 # void (u32 leaf, u32 subleaf, u32 registers[4])
 _CPUID = bytes.fromhex(
@@ -35,12 +36,13 @@ _FEATURES = {
 
 
 @functools.cache
-def features() -> frozenset[str]:
-    """The CPU is asked itself: under an emulator, /proc/cpuinfo describes the host."""
-    if platform.machine() != "x86_64":
-        has_dot_products = ctypes.CDLL(None).getauxval(_AT_HWCAP) & _ASIMDDP
+def cpu_features() -> frozenset[str]:
+    """What the CPU says of itself. Under an emulator, /proc/cpuinfo describes the host."""
+    require_support()
+    if machine() != "x86_64":
+        has_dot_products = c_library().getauxval(_AT_HWCAP) & _ASIMDDP
         return frozenset({"neon", "dotprod"} if has_dot_products else {"neon"})
-    memory = Memory(_CPUID + _XGETBV)
+    memory = MappedCode(_CPUID + _XGETBV)
     instruction = ctypes.CFUNCTYPE(None, ctypes.c_uint32, ctypes.c_uint32, ctypes.c_void_p)(memory.address)
 
     def cpuid(leaf: int, subleaf: int) -> list[int]:

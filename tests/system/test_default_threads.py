@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from drypoint.runtime.native import threads
+from drypoint.system import cpus
 from tests.helpers import run_python
 
 
@@ -31,9 +31,9 @@ def test_the_least_quota_above_the_process_counts(groups, mounts, limits, expect
     files = {f"/sys/fs/cgroup/{name}": text for name, text in limits.items()}
     files |= {"/proc/self/cgroup": groups, "/proc/self/mountinfo": mounts}
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr(threads, "_contents", lambda path: files.get(path, ""))
-    monkeypatch.setattr(threads, "allowed_processors", lambda: set(range(16)))
-    assert threads.default_threads() == expected
+    monkeypatch.setattr(cpus, "system_file", lambda path: files.get(path, ""))
+    monkeypatch.setattr(cpus, "allowed_processors", lambda: set(range(16)))
+    assert cpus.default_threads() == expected
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two processors")
@@ -42,7 +42,8 @@ def test_openmps_binding_narrows_neither_the_default_nor_our_workers(monkeypatch
         import ctypes, importlib.util, os, pathlib, platform
         from drypoint.codegen import build_object
         from drypoint.codegen.pool import pool_text
-        from drypoint.runtime.native.threads import Pool, default_threads
+        from drypoint.runtime.native.threads import Pool
+        from drypoint.system.cpus import default_threads
 
         processors, before = os.sched_getaffinity(0), default_threads()
         torch = pathlib.Path(importlib.util.find_spec("torch").origin).parent

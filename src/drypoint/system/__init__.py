@@ -1,0 +1,1 @@
+"""Private. What is asked of the operating system: processors, memory, C libraries, threads, forks and signals."""

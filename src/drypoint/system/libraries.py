@@ -1,0 +1,46 @@
+"""The C libraries of this process: their functions for generated code, their threads and their OpenMP."""
+
+import ctypes
+import functools
+import sys
+
+from drypoint.system import cpus, forks
+
+
+class LoadError(Exception):
+    """Native code cannot be loaded in this process."""
+
+
+def require_support() -> None:
+    if sys.platform != "linux" or cpus.machine() not in ("x86_64", "aarch64") or sys.maxsize < 2**32:
+        raise LoadError(f"native code loads on 64-bit x86 and Arm Linux, not on {sys.platform} {cpus.machine()}")
+
+
+@functools.cache
+def c_library() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)  # the interpreter is linked with libc and libm
+
+
+def find_function(name: str, library: ctypes.CDLL | None = None) -> int:
+    """The address of a function, or 0. By default it is one of the C library's or the interpreter's."""
+    return ctypes.cast(getattr(library or c_library(), name, None), ctypes.c_void_p).value or 0
+
+
+def function_address(name: str, library: ctypes.CDLL | None = None) -> int:
+    """As `find_function`, for a function that code cannot do without."""
+    if not (address := find_function(name, library)):
+        raise LoadError(f"the code calls {name}, which this process does not have")
+    return address
+
+
+def openmp_parallel() -> int:
+    """The address of `GOMP_parallel`, or 0. OpenMP's threads do not survive a fork, and a child that asks hangs."""
+    return 0 if forks.may_be_forked() else find_function("GOMP_parallel")
+
+
+def start_thread(function: int) -> None:
+    """Run native code on a new thread, if one can be had. It may use every core, though the caller is bound to one."""
+    mask, thread = sum(1 << cpu for cpu in cpus.allowed_processors()), ctypes.c_ulong()
+    affinity = mask.to_bytes(8 * (mask.bit_length() // 64 + 1), "little")
+    if c_library().pthread_create(ctypes.byref(thread), None, ctypes.c_void_p(function), None) == 0:
+        c_library().pthread_setaffinity_np(thread, ctypes.c_size_t(len(affinity)), affinity)
