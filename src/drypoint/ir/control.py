@@ -13,6 +13,8 @@ from drypoint.ir.graph import TensorType as Type
 from drypoint.ir.sizes import Shape, Sym, Symbol, linear
 
 _PREDICATE = Type(DType.bool, ())
+# Archives store these messages, and they tell the kinds of check apart. They cannot be reworded.
+BAD_INDEX = "an index is out of range"
 TIES = "equal elements, whose order torch leaves unspecified"  # of a check that matters only where torch is at hand
 STEERED = "a tensor's value was used in Python"  # the message of a check whose failure calls for another recording
 

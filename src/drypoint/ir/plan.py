@@ -4,9 +4,11 @@ A frame is an array of 64-bit words, one for each call in flight: a header, then
 output, each result of a host call, and each region of memory.
 """
 
+import enum
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from drypoint.ir.control import BAD_INDEX, STEERED
 from drypoint.ir.graph import Location, TensorType
 from drypoint.ir.kernels import Kernel
 from drypoint.ir.sizes import Shape, Size, Symbol, symbols
@@ -90,10 +92,27 @@ class Region(NamedTuple):
     data: bytes = b""
 
 
+class CheckKind(enum.Enum):
+    """What the failure of a check means."""
+
+    ERROR = enum.auto()  # eager raises
+    INDEX_ERROR = enum.auto()  # the same, for an index
+    STEERED = enum.auto()  # the program takes another path than the recorded one
+    QUIRK = enum.auto()  # a lowering gives way to torch's own kernel
+
+
 class Check(NamedTuple):
+    """A `check` node, as a plan keeps it. Archives store these fields, so its kind follows from them."""
+
     error: bool
     message: str
     location: Location | None
+
+    @property
+    def kind(self) -> CheckKind:
+        if self.error:
+            return CheckKind.INDEX_ERROR if self.message == BAD_INDEX else CheckKind.ERROR
+        return CheckKind.STEERED if self.message == STEERED else CheckKind.QUIRK
 
 
 @dataclass

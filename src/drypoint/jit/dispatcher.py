@@ -24,6 +24,7 @@ from drypoint.execution.native import RunFailed
 from drypoint.host import internals, journal
 from drypoint.host.calls import Diverged, has_custom_calls
 from drypoint.ir import control
+from drypoint.ir.plan import CheckKind
 from drypoint.jit.budget import MAX_RECORDINGS, PATIENCE, Allowance
 from drypoint.jit.graph_breaks import Family
 from drypoint.jit.guards.machine import matcher
@@ -263,7 +264,7 @@ class Dispatcher:
             return in_python(function, args, kwargs)
         if intercepted or failed or self.is_idle:
             return in_python(function, args, kwargs)
-        if miss and isinstance(miss[1], RunFailed) and (check := miss[1].check) and check.message != control.STEERED:
+        if miss and isinstance(miss[1], RunFailed) and (check := miss[1].check) and check.kind is CheckKind.QUIRK:
             self._history.quirks.add(check.message)  # the next recording leaves that operator to torch
             self.variants = self._without(miss[0])
         if self._refused >= _MAX_REFUSALS and self.refusals:
@@ -377,7 +378,7 @@ class Dispatcher:
         variant, cause = miss
         if isinstance(cause, int):
             return f"this no longer holds: {variant.guards[cause].failure(function, args, kwargs)}"
-        if cause.check and cause.check.message != control.STEERED:
+        if cause.check and cause.check.kind is CheckKind.QUIRK:
             return f"an operator met {cause.check.message}    # {cause.check.location}"
         return f"{cause.check.message}, and has changed    # {cause.check.location}" if cause.check else str(cause)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from drypoint.ir import ops
 from drypoint.ir import pointwise as pw
+from drypoint.ir.control import BAD_INDEX
 from drypoint.ir.dtypes import FLOATS, DType
 from drypoint.ir.graph import Value, broadcast
 from drypoint.ir.sizes import Size, minimum, product
@@ -43,7 +44,7 @@ def checked(index: Value, size: Size, wrap: bool = False) -> Value:
     only_if(index.dtype in (DType.i64, DType.i32))  # a mask gives a size that depends on data
     index, limit = to(index, DType.i64), count(size, DType.i64)
     index = pw.where(index < 0, index + limit, index) if wrap else index
-    insist((index >= 0) & (index < limit), "an index is out of range")
+    insist((index >= 0) & (index < limit), BAD_INDEX)
     return index
 
 

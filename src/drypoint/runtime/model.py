@@ -10,7 +10,7 @@ import numpy as np
 from drypoint._errors import ArchiveError, InputError
 from drypoint.ir.dtypes import DType
 from drypoint.ir.input_checks import InputChecker
-from drypoint.ir.plan import Plan, Step
+from drypoint.ir.plan import CheckKind, Plan, Step
 from drypoint.ir.signature import CustomObjArgument, GeneratorArgument, InputKind, Interface
 from drypoint.ir.sizes import evaluator
 from drypoint.runtime.arrays import RAW, address_of, adopt, from_raw, raw_view, seeded_state, to_raw, write_back
@@ -184,5 +184,5 @@ def failure(plan: Plan, status: int) -> Exception:
     if not check.error:
         problem = f"the archive has no native code for this input, where {check.message}"
         return RuntimeError(f"{problem}    # {check.location}\n  `drypoint.load` runs it on torch's kernels.")
-    kind = IndexError if "index" in check.message and "out of" in check.message else RuntimeError
+    kind = IndexError if check.kind is CheckKind.INDEX_ERROR else RuntimeError
     return kind(check.message + (f"    # {check.location}" if check.location else ""))
