@@ -53,7 +53,7 @@ def _programs_run_natively(request, monkeypatch):
 
     def noted(runner, *args):
         outputs = interpret(runner, *args)
-        if not internals.modes()[-1]:  # a mode, such as the recorder's, must see each operator
+        if not internals.is_intercepted():  # a mode, such as the recorder's, must see each operator
             interpreted.add(runner)
         return outputs
 

@@ -109,7 +109,7 @@ class _Part:
         shapes, dtypes = tuple([size for x in inputs for size in x.shape]), [x.dtype for x in inputs]
         if (shapes, dtypes) != (self._shapes(symbols), self._dtypes):
             raise RuntimeError("a tensor that a compiled call has saved now has another shape or dtype")
-        if self._is_unavailable or internals.modes()[-1] or not all(map(self.native.can_read, inputs)):
+        if self._is_unavailable or internals.is_intercepted() or not all(map(self.native.can_read, inputs)):
             return run_graph(self.native.graph, inputs, dict(symbols))
         wanted = iter(self._strides(symbols))
         for x in inputs:

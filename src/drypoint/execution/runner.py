@@ -35,7 +35,7 @@ class Runner:
 
     def _run(self, inputs: Sequence[Any], sizes: dict[str, int]) -> list[Any]:
         tracked = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        if not (tracked or self._is_unavailable or internals.modes()[-1]) and all(x.is_cpu for x in inputs):
+        if not (tracked or self._is_unavailable or internals.is_intercepted()) and all(x.is_cpu for x in inputs):
             try:
                 outputs = self.native.run_on(inputs, dict(sizes))
                 self.native_runs += 1

@@ -82,7 +82,7 @@ class Runner(runner.Runner):
             raise RuntimeError(f"the program cannot run: it has only the shape of {min(self._shapes_only)}")
         if self._is_quantised and torch.is_grad_enabled():
             return for_inference(super().__call__, inputs, sizes)
-        if not torch.is_grad_enabled() or not self._repeatable or internals.modes()[-1]:
+        if not torch.is_grad_enabled() or not self._repeatable or internals.is_intercepted():
             return super().__call__(inputs, sizes)
         needing = tuple([at for at, x in enumerate(inputs) if getattr(x, "requires_grad", False)])
         if not needing:

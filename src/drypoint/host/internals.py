@@ -9,7 +9,7 @@ import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils.checkpoint
@@ -90,22 +90,37 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         return False  # else torch wraps the handler, and imports Dynamo to do it
 
 
-def modes() -> tuple[Any, ...]:
-    """The settings of this thread that decide what a tensor op does. The last: whether something intercepts ops."""
-    return (
+class Modes(NamedTuple):
+    """The settings of a thread that decide what a tensor op does."""
+
+    grad: bool
+    inference: bool
+    default_dtype: torch.dtype
+    autocast: torch.dtype | None
+    intercepted: bool
+
+
+def modes() -> Modes:
+    autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+    return Modes(
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch.get_default_dtype(),
-        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
-        bool(
-            _C._len_torch_function_stack()
-            or _C._len_torch_dispatch_stack()
-            or _C._is_tracing()
-            or torch.is_anomaly_enabled()
-            or _C._are_functorch_transforms_active()
-            or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())  # the user's own CUDA graph
-            or forward_ad._current_level >= 0
-        ),
+        autocast,
+        is_intercepted(),
+    )
+
+
+def is_intercepted() -> bool:
+    """Whether a mode, a tracer or a transform must see each op of this thread."""
+    return bool(
+        _C._len_torch_function_stack()
+        or _C._len_torch_dispatch_stack()
+        or _C._is_tracing()
+        or torch.is_anomaly_enabled()
+        or _C._are_functorch_transforms_active()
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())  # the user's own CUDA graph
+        or forward_ad._current_level >= 0
     )
 
 
