@@ -12,11 +12,17 @@ from drypoint._errors import InputError
 from drypoint.cli.array_files import output_names
 from drypoint.cli.find_model import arguments
 from drypoint.cli.terminal import CommandError
-from drypoint.execution.accuracy import integer_tolerance, is_float, relative_error
+from drypoint.execution.accuracy import (
+    as_array,
+    difference,
+    float_tolerance,
+    integer_tolerance,
+    is_float,
+    relative_error,
+)
 from drypoint.exporting import saving
 from drypoint.exporting.program import ExportedProgram
-from drypoint.ir.dtypes import HALVES
-from drypoint.ir.edit import every_node, host_calls
+from drypoint.ir.edit import host_calls
 
 
 def check(
@@ -28,17 +34,17 @@ def check(
     """
     quantised = integer_tolerance([program.graph])
     if tolerance is None:
-        halves = any(value.dtype in HALVES for node in every_node(program.graph) for value in node.outputs)
-        tolerance = max(quantised, 3e-2 if halves else 1e-4)
-    measure, whole = (_quantised_error, "norm") if quantised else (_error, "largest value")
+        tolerance = max(quantised, float_tolerance([program.graph]))
+    measure, whole = (_quantised_error, "norm") if quantised else (difference, "largest value")
     on_torch = bool(host_calls(program.graph))
     saved: Any = saving.load(file).module() if on_torch else runtime.load(file)
     structure, errors = program.interface.call_spec.out_spec, list[float]()
     for case in cases:
         tensors = {name: value for name, value in case.items() if isinstance(value, torch.Tensor)}
         (torch if on_torch else saved).manual_seed(0)
+        copies = {name: t.clone() if on_torch else as_array(t.clone()) for name, t in tensors.items()}
         try:
-            actual = saved(**case | {name: t.clone() if on_torch else _array(t) for name, t in tensors.items()})
+            actual = saved(**case | copies)
         except InputError:
             if errors:
                 continue
@@ -51,7 +57,7 @@ def check(
         structure.match(model(*args, **kwargs), "eager's result", eager)
         errors.append(0)
         for name, spec, *pair in zip(output_names(structure), program.interface.user_outputs, ours, eager):
-            error = measure(*map(_array, pair)) if spec.arg.in_graph else 0.0
+            error = measure(*map(as_array, pair)) if spec.arg.in_graph else 0.0
             if not error <= tolerance:
                 shapes = ", ".join(f"{key}{list(tensor.shape)}" for key, tensor in tensors.items())
                 problem = f"{name} differs from eager by {error:.1e} of its {whole}"
@@ -63,21 +69,6 @@ def check(
     return errors
 
 
-def _array(value: Any) -> np.ndarray:
-    if not isinstance(value, torch.Tensor):
-        return np.asarray(value)
-    return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True).copy()
-
-
 def _quantised_error(actual: np.ndarray, expected: np.ndarray) -> float:
     """Only floats are judged, since the least error can change an integer such as an argmax."""
     return relative_error(actual, expected) if is_float(expected) else 0
-
-
-def _error(actual: np.ndarray, expected: np.ndarray) -> float:
-    """Integers, infinities and NaNs must be the same."""
-    exact = ~np.isfinite(expected) if expected.dtype.kind in "fc" else np.ones(expected.shape, bool)
-    if actual.shape != expected.shape or not np.array_equal(actual[exact], expected[exact], equal_nan=True):
-        return np.inf
-    actual, expected = (array[~exact].astype(np.promote_types(array.dtype, float)) for array in (actual, expected))
-    return float(np.abs(actual - expected).max(initial=0) / (np.abs(expected).max(initial=0) or 1))

@@ -12,17 +12,22 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from drypoint.capture.recording import Options, Recording, SeenSizes, parameter_names, record
-from drypoint.execution.accuracy import integer_tolerance, is_float, relative_error, share_changed
+from drypoint.execution.accuracy import (
+    difference,
+    float_tolerance,
+    integer_tolerance,
+    is_float,
+    relative_error,
+    share_changed,
+)
 from drypoint.execution.native import Native, RunFailed
 from drypoint.execution.precision import parse_precision
 from drypoint.host import journal
 from drypoint.host.interpreter import run_nodes
-from drypoint.ir import control, edit
-from drypoint.ir.dtypes import HALVES
+from drypoint.ir import control
 from drypoint.ir.graph import Graph, Node, Output
 from drypoint.jit.explain.blame import worst_modules
 from drypoint.jit.explain.snapshot import Snapshot, walk
@@ -32,7 +37,6 @@ from drypoint.jit.resume import in_python
 from drypoint.jit.wrappers import dispatchers, original, wrap
 from drypoint.pytrace.sources import compile_guards
 
-TOLERANCE, HALF_TOLERANCE = 1e-4, 3e-2  # as a share of a tensor's largest value
 _CALLS = 5  # after a graph break, a part is met twice before it is recorded, and may break in turn
 _GRADIENTS = "the gradients"
 _Kwargs = dict[str, Any]
@@ -61,32 +65,6 @@ class Comparison:
 
     def __repr__(self) -> str:
         return self._text
-
-
-def difference(found: Any, expected: Any) -> float:
-    """As a share of the largest finite value expected. Integers, infinities and NaNs must be the same."""
-    if found is expected:
-        return 0
-    if type(found) is not type(expected):
-        return math.inf
-    if isinstance(expected, float | complex | np.ndarray | np.generic):
-        if np.asarray(expected).dtype.kind not in "fc":
-            return 0 if np.array_equal(found, expected) else math.inf
-        found, expected = (torch.from_numpy(np.array(x)) for x in (found, expected))
-    if not isinstance(expected, torch.Tensor):
-        return 0 if found == expected else math.inf
-    if (found.dtype, found.shape) != (expected.dtype, expected.shape):
-        return math.inf
-    if expected.is_meta or not expected.numel():
-        return 0
-    found, expected = found.to_dense(), expected.to_dense()
-    if not (expected.is_floating_point() or expected.is_complex()):
-        return 0 if torch.equal(found, expected) else math.inf
-    found, expected = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (found, expected))
-    same = (found == expected) | (found.isnan() & expected.isnan())
-    gap = float(torch.where(same, 0, (found - expected).abs().nan_to_num(math.inf, math.inf)).max())
-    largest = float(expected.abs().nan_to_num(0, 0).max())
-    return gap / largest if largest else gap
 
 
 def _gradients(result: Any, leaves: Sequence[torch.Tensor]) -> torch.Tensor | None:
@@ -199,9 +177,7 @@ class _Search(Family):
 
 
 def _tolerance(compiled: Any) -> float:
-    graphs = [variant.graph for dispatcher in dispatchers(compiled) for variant in dispatcher.variants]
-    values = (value for graph in graphs for node in edit.every_node(graph) for value in node.outputs)
-    return HALF_TOLERANCE if any(value.dtype in HALVES for value in values) else TOLERANCE
+    return float_tolerance(variant.graph for dispatcher in dispatchers(compiled) for variant in dispatcher.variants)
 
 
 def _native_outcome(trial: _Trial, compiled: Any) -> tuple[dict[str, Any], bool]:
