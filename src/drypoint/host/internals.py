@@ -98,16 +98,17 @@ class Modes(NamedTuple):
     default_dtype: torch.dtype
     autocast: torch.dtype | None
     intercepted: bool
+    hooked: bool  # whether saved-tensor hooks are set, as a checkpoint sets them
 
 
 def modes() -> Modes:
-    autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
     return Modes(
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch.get_default_dtype(),
-        autocast,
+        torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None,
         is_intercepted(),
+        bool(saving_hooks()),
     )
 
 
@@ -127,7 +128,7 @@ def is_intercepted() -> bool:
 def mode_queries() -> list[tuple[Any, ...]]:
     """C functions with their arguments. While each gives the very object that it gives now, `modes()` is as now.
 
-    A CUDA capture is left out, since it does not see what is done on the CPU.
+    Saved-tensor hooks are left out. So is a CUDA capture, since it does not see what is done on the CPU.
     """
     return [
         *((query,) for query in (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype)),

@@ -15,6 +15,7 @@ import torch
 from drypoint.capture.custom import marks
 from drypoint.capture.inference import refuse_backward
 from drypoint.host import internals
+from drypoint.jit.budget import Account
 from drypoint.pytrace.hooks import active
 from drypoint.pytrace.instrument import instrumented
 from drypoint.pytrace.tracer import DISABLING
@@ -52,7 +53,7 @@ class Family:
     def __init__(self, make: Callable[[str, Family], Dispatcher], patient: bool = True) -> None:
         self.make, self.patient = make, patient
         self.warned = False
-        self.compiled_calls = 0
+        self.account = Account()
         self._children: dict[tuple[int, int], tuple[Any, Dispatcher | None]] = {}
 
     @property

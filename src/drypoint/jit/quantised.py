@@ -6,6 +6,7 @@ from typing import Any
 from drypoint.capture.inference import InferenceOnly, for_inference
 from drypoint.capture.recording import Options, Recording, Refused
 from drypoint.execution.precision import Quantiser
+from drypoint.jit.cache import Invocation
 from drypoint.jit.dispatcher import Dispatcher
 from drypoint.jit.graph_breaks import Family
 from drypoint.pytrace.sources import items
@@ -30,8 +31,8 @@ class QuantisedDispatcher(Dispatcher):
         options, quantiser = self.options, self.quantiser
         return Family(lambda name, family: QuantisedDispatcher(name, options, quantiser, family), patient=False)
 
-    def _record(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Recording | Refused | None:
-        outcome = super()._record(function, args, kwargs)
+    def _record(self, call: Invocation) -> Recording | Refused | None:
+        outcome = super()._record(call)
         if isinstance(outcome, Refused) and isinstance(outcome.error, InferenceOnly):
             raise outcome.error
         try:
@@ -46,7 +47,7 @@ class QuantisedDispatcher(Dispatcher):
         if recording.differentiable:
             raise InferenceOnly("drypoint: precision= is for inference, and this call turns gradients on for a result.")
         if recording.device:
-            self.note(f"stays in float, because integer precision is for the CPU, and it uses {recording.device}")
+            self.log.note(f"stays in float, because integer precision is for the CPU, and it uses {recording.device}")
             return recording
         result, tensors = self.quantiser(recording.graph, weights)
         addresses, owners, *rest = recording.wanted.operands

@@ -12,6 +12,7 @@ from drypoint.execution.cuda import OnDevice
 from drypoint.execution.drafts import Writes, writes_of
 from drypoint.execution.native import Native
 from drypoint.host.calls import has_custom_calls
+from drypoint.host.internals import Modes
 from drypoint.ir.graph import Node
 from drypoint.ir.kernels import Target
 from drypoint.ir.plan import Jump
@@ -29,7 +30,7 @@ class Variant:
     `match` is as `compile_guards` makes it. `shortcut` is the whole call as one native function, where that can be.
     """
 
-    def __init__(self, recording: Recording, modes: tuple[Any, ...], target: Target) -> None:
+    def __init__(self, recording: Recording, modes: Modes, target: Target) -> None:
         self.recording, self.modes = recording, modes
         self.graph, self.guards, self.finish = recording.graph, recording.guards, recording.finish
         self.sharing, self.has_custom_calls = recording.sharing, has_custom_calls(recording.graph.nodes)

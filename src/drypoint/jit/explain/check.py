@@ -185,7 +185,7 @@ def _native_outcome(trial: _Trial, compiled: Any) -> tuple[dict[str, Any], bool]
 
     def counts() -> tuple[int, int]:
         found = dispatchers(compiled)
-        return sum(len(one.reasons) for one in found), sum(one.compiled_calls for one in found)
+        return sum(len(one.log.reasons) for one in found), sum(one.budget.compiled_calls for one in found)
 
     for _ in range(_CALLS):
         before, outcome, after = counts(), trial.outcome(compiled), counts()

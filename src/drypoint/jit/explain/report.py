@@ -155,17 +155,17 @@ def _left_in_float(layers: Sequence[Layer]) -> list[Line]:
 def _recordings(dispatchers: Sequence[Dispatcher]) -> Iterator[Line]:
     first: dict[str, int] = {}
     for dispatcher in dispatchers:
-        if dispatcher.reasons:
+        if dispatcher.log.reasons:
             first[dispatcher.name] = first.get(dispatcher.name, 0) + 1
     for name, count in first.items():
         yield Line(f"{name} at its first call" if count == 1 else f"{name} at its first call, for each of {count}")
     for dispatcher in dispatchers:
-        for reason in dispatcher.reasons[1:]:
+        for reason in dispatcher.log.reasons[1:]:
             yield _placed(f"{dispatcher.name} again, because {reason}")
 
 
 def _breaks(dispatchers: Sequence[Dispatcher]) -> list[Line]:
-    refusals = {refusal.site: refusal.fix for dispatcher in dispatchers for refusal in dispatcher.refusals}
+    refusals = {refusal.site: refusal.fix for dispatcher in dispatchers for refusal in dispatcher.log.refusals}
     return [Line(f"{cause} cannot be recorded", file, line, fix) for (cause, file, line), fix in refusals.items()]
 
 
@@ -175,7 +175,7 @@ def report(name: str, dispatchers: Sequence[Dispatcher]) -> Report:
     on_torch = [*{Line(node.attrs["target"], *(node.location or ())[:2]): None for node in nodes}]
     on_torch[-1:] = [entry._replace(fix=_ON_TORCH) for entry in on_torch[-1:]]
     breaks = _breaks(dispatchers)
-    notes = [(one.name, one.notes) for one in dispatchers]
+    notes = [(one.name, one.log.notes) for one in dispatchers]
     notes += [(name, native.notes) for name, variant in kept for native in variant.natives]
     layers = [*dict.fromkeys(layer for _, variant in kept for layer in variant.recording.layers)]
     if breaks and dispatchers[0].options.precision:
@@ -189,8 +189,8 @@ def report(name: str, dispatchers: Sequence[Dispatcher]) -> Report:
     }
     return Report(
         name,
-        sum(len(dispatcher.reasons) for dispatcher in dispatchers),
-        sum(dispatcher.compiled_calls for dispatcher in dispatchers),
+        sum(len(dispatcher.log.reasons) for dispatcher in dispatchers),
+        sum(dispatcher.budget.compiled_calls for dispatcher in dispatchers),
         sorted((Compiled(*pair) for pair in kept), key=lambda variant: -variant.calls),
         [*map(str, breaks)],
         sorted({entry.text for entry in on_torch}),
