@@ -30,7 +30,7 @@ FAMILIES = {
 
 
 def native_names():
-    return {*lowering.LOWERINGS, *lowering.COMPOSITES, *lowering.RANDOM}
+    return {name for name, known in lowering.OPERATORS.items() if known.lowering or known.composite or known.random}
 
 
 def core_overloads():
@@ -46,9 +46,9 @@ def core_left_to_torch():
 
 
 def _family(name):
-    if name in lowering.RANDOM:
+    if lowering.support(name).random:
         return "Random numbers"
-    if name in lowering.SIZED_BY_DATA:
+    if lowering.support(name).sized_by_data:
         return "Sized by their data"
     return next((title for title, pattern in FAMILIES.items() if re.match(pattern, name)), "Others")
 

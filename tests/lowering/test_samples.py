@@ -28,9 +28,9 @@ def test_samples_agree_with_eager(mode, dtype, every):
 
 
 def test_the_sweep_notices_a_wrong_lowering(monkeypatch):
-    from drypoint.lowering import LOWERINGS
+    from drypoint.lowering import OPERATORS
 
-    monkeypatch.setitem(LOWERINGS, "logaddexp2", LOWERINGS["logaddexp"])
+    monkeypatch.setitem(OPERATORS, "logaddexp2", OPERATORS["logaddexp"])
     (info,) = sweep.operators(["logaddexp2"])
     assert sweep.judge(info, torch.float32)[0] == "wrong"
 

@@ -1,7 +1,8 @@
-"""Private. What each of torch's operators means in the IR's ops. Importing a module fills the tables."""
+"""Private. What each of torch's operators means in the IR's ops. Importing a module fills the table."""
 
 from drypoint.lowering import (  # noqa: F401
     activations,
+    composites,
     creation,
     ctc,
     elementwise,
@@ -18,6 +19,7 @@ from drypoint.lowering import (  # noqa: F401
     norms,
     pooling,
     products,
+    random,
     reductions,
     rnn,
     sorting,
@@ -25,9 +27,7 @@ from drypoint.lowering import (  # noqa: F401
     transformer,
     views,
 )
-from drypoint.lowering.composites import COMPOSITES
 from drypoint.lowering.mersenne import random_is_native
-from drypoint.lowering.random import RANDOM
-from drypoint.lowering.registry import LOWERINGS, SIZED_BY_DATA, NotNative, Updates
+from drypoint.lowering.registry import OPERATORS, NotNative, Updates, support
 
-__all__ = ["COMPOSITES", "LOWERINGS", "RANDOM", "SIZED_BY_DATA", "NotNative", "Updates", "random_is_native"]
+__all__ = ["OPERATORS", "NotNative", "Updates", "random_is_native", "support"]

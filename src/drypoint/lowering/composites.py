@@ -1,7 +1,7 @@
 """Operators rewritten in plain torch calls, which the recorder runs in their place.
 
-The table is keyed by an operator's own name, so an in-place one has its underscore. A function may change its
-arguments, or give `NotImplemented` before it has changed any. A number among them may be symbolic.
+A function may change its arguments, or give `NotImplemented` before it has changed any. A number among them may be
+symbolic.
 """
 
 import functools
@@ -14,13 +14,22 @@ from torch import Tensor
 from torch.nn import functional
 
 from drypoint.host import internals
+from drypoint.lowering.registry import declare
 
-COMPOSITES: dict[str, Callable[..., Any]] = {}
+declare(
+    """linear bilinear matmul __matmul__ conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
+    layer_norm group_norm rms_norm batch_norm scaled_dot_product_attention softmax log_softmax cross_entropy_loss
+    max_pool1d max_pool2d max_pool3d adaptive_avg_pool1d adaptive_avg_pool2d upsample_nearest1d upsample_nearest2d
+    upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d lstm gru rnn_tanh
+    rnn_relu lstm_cell gru_cell _upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d""",
+    whole=True,
+)
 
 
 def composes(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        COMPOSITES.update(dict.fromkeys(names, function))
+        declare(" ".join(names), composite=function)
         return function
 
     return register
@@ -70,9 +79,9 @@ for _name, _each in {
     "minimum": "clamp_max",
 }.items():
     for _suffix in ("", "_"):
-        COMPOSITES[f"_foreach_{_name}{_suffix}"] = functools.partial(_for_each_method, _each + _suffix)
+        declare(f"_foreach_{_name}{_suffix}", composite=functools.partial(_for_each_method, _each + _suffix))
 for _name in ("zero_", "copy_", "clone", "max", "mm"):
-    COMPOSITES[f"_foreach_{_name}"] = functools.partial(_for_each_method, _name)
+    declare(f"_foreach_{_name}", composite=functools.partial(_for_each_method, _name))
 
 
 @composes("_foreach_norm")
@@ -129,7 +138,7 @@ def _index_put(name: str, x: Tensor, indices: Sequence[Any], values: Tensor, *op
 
 
 for _name in ("index_put", "index_put_", "_index_put_impl_"):
-    COMPOSITES[_name] = functools.partial(_index_put, _name)
+    declare(_name, composite=functools.partial(_index_put, _name))
 
 
 @composes("masked_select")
@@ -168,8 +177,8 @@ def _mean_relu(
     return NotImplemented if training else functional.leaky_relu(x, (low + high) / 2, in_place)
 
 
-COMPOSITES["rrelu_with_noise"] = functools.partial(_mean_relu, False)
-COMPOSITES["rrelu_with_noise_"] = functools.partial(_mean_relu, True)
+declare("rrelu_with_noise", composite=functools.partial(_mean_relu, False))
+declare("rrelu_with_noise_", composite=functools.partial(_mean_relu, True))
 
 
 @composes("conv_tbc")

@@ -26,7 +26,7 @@ from drypoint.lowering.helpers import (
     result_type,
     to,
 )
-from drypoint.lowering.registry import LOWERINGS, Lowering, lowers, only_if
+from drypoint.lowering.registry import Lowering, declare, lowers, only_if, support
 from drypoint.lowering.special import scaled_bessel
 from drypoint.lowering.views import stack
 
@@ -56,7 +56,7 @@ def _factories(names: str, value: int) -> None:
 
 _factories("zeros empty empty_strided empty_permuted", 0)
 _factories("ones", 1)
-LOWERINGS["_efficientzerotensor"] = LOWERINGS["zeros"]  # autograd makes these, and they have no memory
+declare("_efficientzerotensor", lowering=support("zeros").lowering)  # autograd makes these, and they have no memory
 
 
 def _whole(number: Scalar) -> Any:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drypoint.lowering.composites import COMPOSITES, composes
+from drypoint.lowering.composites import composes
+from drypoint.lowering.registry import declare
 
 Tensors = Sequence[Tensor]
 
@@ -61,8 +62,8 @@ def _adam(decoupled: bool, parameters: Tensors, grads: Tensors, *state: Tensors,
         parameter.sub_(size * mean / (square.sqrt() / correction + options["eps"]))
 
 
-COMPOSITES["_fused_adam_"] = _fused(functools.partial(_adam, False))
-COMPOSITES["_fused_adamw_"] = _fused(functools.partial(_adam, True))
+declare("_fused_adam_", composite=_fused(functools.partial(_adam, False)))
+declare("_fused_adamw_", composite=_fused(functools.partial(_adam, True)))
 
 
 @composes("_fused_sgd_")

@@ -12,12 +12,11 @@ from drypoint.ir.dtypes import FLOATS, DType
 from drypoint.ir.graph import Value, broadcast
 from drypoint.ir.pointwise import where
 from drypoint.lowering.assumptions import is_at_most, is_equal
-from drypoint.lowering.composites import COMPOSITES
 from drypoint.lowering.helpers import conform, expand, expect, full, insist, positions, to
 from drypoint.lowering.indexing import checked, take, take_along
 from drypoint.lowering.loops import repeat
 from drypoint.lowering.reductions import extreme, reduced
-from drypoint.lowering.registry import lowers, only_if
+from drypoint.lowering.registry import declare, lowers, only_if
 from drypoint.lowering.views import diagonal, select, transpose, unsqueeze
 
 _MAX_ROWS = 64
@@ -195,7 +194,7 @@ def _of_contiguous(name: str, a: torch.Tensor, **out: torch.Tensor) -> Any:
 
 
 for _name in ("_linalg_det", "_linalg_slogdet"):
-    COMPOSITES[_name] = functools.partial(_of_contiguous, _name)
+    declare(_name, composite=functools.partial(_of_contiguous, _name))
 
 
 @lowers("cholesky")

@@ -1,8 +1,4 @@
-"""Random operators. Each takes the draws that eager takes, in the same order, and leaves the same state.
-
-`RANDOM` is keyed by an operator's own name, so an in-place one has its underscore. An entry takes the generator's
-state, the operator's arguments and the `strides` of its result. It gives the operator's results and the new state.
-"""
+"""Random operators. Each takes the draws that eager takes, in the same order, and leaves the same state."""
 
 import math
 from collections.abc import Callable
@@ -42,10 +38,9 @@ from drypoint.lowering.helpers import (
 from drypoint.lowering.indexing import take
 from drypoint.lowering.loops import repeat
 from drypoint.lowering.reductions import reduced
-from drypoint.lowering.registry import Lowering, declining, only_if
+from drypoint.lowering.registry import Lowering, declare, declining, only_if
 from drypoint.lowering.views import permute, select
 
-RANDOM: dict[str, Lowering] = {}
 _DIGITS = {DType.f32: 24, DType.f64: 53}
 _WIDE_RANGE = 1 << 28  # an integer from a range so large takes 64 bits
 _BATCH = 16  # normal values are made so many at a time, if there are enough
@@ -83,7 +78,7 @@ def _random(names: str) -> Callable[[Lowering], Lowering]:
             stream = _Stream(state, strides)
             return declining(function)(stream, *args, **kwargs), stream.state
 
-        RANDOM.update(dict.fromkeys(names.split(), run))
+        declare(names, random=run)
         return function
 
     return register

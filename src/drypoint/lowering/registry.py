@@ -1,4 +1,4 @@
-"""The table of lowerings.
+"""The table of operators: one record for each, which says how it is recorded and lowered.
 
 A lowering serves every overload of its operator, in-place and `out=` ones too. It takes the operator's arguments, with
 values for tensors and the IR's dtypes for torch's. An int may be a symbolic size, and a float a `RuntimeNumber`.
@@ -7,16 +7,50 @@ The real operator has accepted the arguments, but only at one set of sizes and o
 what else eager demands: of sizes with `assume_*`, and of data with `insist`.
 """
 
+import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from drypoint.ir.graph import Value
 
-LOWERINGS: dict[str, Callable[..., Any]] = {}
-# These lowerings take a new symbol, `found`, and bind it to the size of this result along this axis.
-SIZED_BY_DATA: dict[str, tuple[int, int]] = {}
 Lowering = Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Support:
+    """How one operator is recorded. With no field set, it runs on torch's kernel.
+
+    `lowering`, `whole` and `sized_by_data` are found by the functional form's name. The rest go by the operator's own
+    name, so an in-place one has its underscore.
+    """
+
+    # States the operator in the IR's ops.
+    lowering: Lowering | None = None
+    # A lowering that also takes the generator's state first and the `strides` of its result, and gives the new state.
+    random: Lowering | None = None
+    # The lowering takes a new symbol, `found`, and binds it to the size of this result along this axis.
+    sized_by_data: tuple[int, int] | None = None
+    # Rewrites the operator in plain torch calls, which are recorded in its place. It may give `NotImplemented`.
+    composite: Callable[..., Any] | None = None
+    # Eager runs it by calling others, and it never gives a view. It is one node unless autograd must see its parts.
+    whole: bool = False
+    # Runs in place of the function that Python calls, given the tracer, the name and that function first.
+    above_autograd: Callable[..., Any] | None = None
+
+
+OPERATORS: dict[str, Support] = {}
+_LEFT_TO_TORCH = Support()
+
+
+def support(name: str) -> Support:
+    return OPERATORS.get(name, _LEFT_TO_TORCH)
+
+
+def declare(names: str, **fields: Any) -> None:
+    """Set fields in the records of the operators whose `names` are given, with spaces between them."""
+    for name in names.split():
+        OPERATORS[name] = dataclasses.replace(support(name), **fields)
 
 
 class NotNative(Exception):
@@ -48,8 +82,7 @@ def declining(function: Lowering) -> Lowering:
 
 def lowers(names: str, sized_by_data: tuple[int, int] | None = None) -> Callable[[Lowering], Lowering]:
     def register(function: Lowering) -> Lowering:
-        LOWERINGS.update(dict.fromkeys(names.split(), declining(function)))
-        SIZED_BY_DATA.update(dict.fromkeys(names.split(), sized_by_data) if sized_by_data else {})
+        declare(names, lowering=declining(function), sized_by_data=sized_by_data)
         return function
 
     return register

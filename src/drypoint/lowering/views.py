@@ -29,7 +29,7 @@ from drypoint.lowering.helpers import (
     to,
     widened,
 )
-from drypoint.lowering.registry import LOWERINGS, lowers, only_if
+from drypoint.lowering.registry import declare, lowers, only_if, support
 
 _ENDLESS = 1 << 62  # Python's `x[1:]` arrives with the largest integer for an end
 
@@ -184,7 +184,7 @@ for _name in (
     "alias detach lift_fresh view _reshape_alias permute t transpose expand unsqueeze squeeze slice select unbind split"
     " split_with_sizes unfold diagonal"
 ).split():
-    LOWERINGS[f"{_name}_copy"] = LOWERINGS[_name]
+    declare(f"{_name}_copy", lowering=support(_name).lowering)
 
 
 # Writes through a view, as pure operators

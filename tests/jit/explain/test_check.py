@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import drypoint
-from drypoint.lowering import LOWERINGS
+from drypoint.lowering.registry import OPERATORS, Support
 from tests.helpers import assert_same, snapshot
 
 CALLS = 0
@@ -28,8 +28,8 @@ def differing(function, *args):
 
 @pytest.fixture
 def faulty_tanh(monkeypatch):
-    right = LOWERINGS["tanh"]
-    monkeypatch.setitem(LOWERINGS, "tanh", lambda x: right(x) * 1.01)
+    right = OPERATORS["tanh"].lowering
+    monkeypatch.setitem(OPERATORS, "tanh", Support(lambda x: right(x) * 1.01))
 
 
 def test_a_training_step_agrees_and_leaves_no_trace(capsys):
@@ -118,7 +118,7 @@ def test_changed_state_is_compared_too(faulty_tanh):
 
 
 def test_gradients_are_compared_too(monkeypatch):
-    monkeypatch.setitem(LOWERINGS, "tanh_backward", lambda grad, y: grad * y)
+    monkeypatch.setitem(OPERATORS, "tanh_backward", Support(lambda grad, y: grad * y))
     assert "the gradient differs" in str(differing(torch.tanh, torch.randn(5, requires_grad=True)))
 
 

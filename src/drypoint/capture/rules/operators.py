@@ -18,14 +18,13 @@ from drypoint.capture.rules import packed_weights
 from drypoint.capture.rules.symbolic_shapes import STAND_INS
 from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tensors import switches
-from drypoint.capture.tensors.dispatch import WHOLE
 from drypoint.capture.tensors.memory import TracedTensor
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
 from drypoint.host.calls import flatten, tensors_in
 from drypoint.host.internals import TensorBase
-from drypoint.lowering import COMPOSITES
 from drypoint.lowering.composites import require
+from drypoint.lowering.registry import declare, support
 from drypoint.lowering.rnn import CELLS
 from drypoint.pytrace import kinds, protocols
 from drypoint.pytrace.rules import builtins, containers
@@ -47,12 +46,7 @@ _UNSEEN = {
 }
 # Callables that read, without dispatching, the values that they find in lists.
 _FROM_LISTS = frozenset("tensor as_tensor asarray new new_tensor __new__".split())
-# Callables that read their vectors of integers without dispatching.
-_READ_INTEGERS = frozenset(["tensor_split"])
-# Callables that do not check their levels while a dispatch mode is on.
-_QUANTILES = frozenset(["quantile", "nanquantile"])
 _PACKING = frozenset(["_pack_padded_sequence", "_pad_packed_sequence"])
-_ABSOLUTE = frozenset("storage_offset as_strided as_strided_ as_strided_copy as_strided_scatter".split())
 # For a class of arrays, the rule that makes a tensor of one.
 ARRAY_MAKERS: dict[type, Rule] = {}
 _LISTED = 1024  # elements up to which `tolist` gives run-time numbers
@@ -67,28 +61,21 @@ def _named_operator(t: TorchTracer, name: str, function: Any, args: tuple[Any, .
         for data in (*args, *kwargs.values()):
             if type(data) in ARRAY_MAKERS:
                 return ARRAY_MAKERS[type(data)](t, function, data, args, kwargs)
-    if name in WHOLE:
+    known = support(name)
+    if known.whole:
         t.unwatched(switches.consult, t, name)  # its C++ may choose other operators before any is dispatched
         function = functools.partial(_whole, function)
     if name in _UNSEEN:
         t.refuse(f"Tensor.{name}", _UNSEEN[name])
-    elif name.startswith(("_foreach_", "_fused_")) and name in COMPOSITES:  # their C++ takes only plain numbers
-        if (result := t.operate(COMPOSITES[name], *args, **kwargs)) is not NotImplemented:
+    elif name.startswith(("_foreach_", "_fused_")) and known.composite:  # their C++ takes only plain numbers
+        if (result := t.operate(known.composite, *args, **kwargs)) is not NotImplemented:
             if not name.startswith("_foreach_") or type(function) is not type(torch.add):
                 return result
             return args[0] if result is None else tuple(result)  # as torch's Python bindings give them
-    elif name in STAND_INS:
-        function = functools.partial(_for_any_sizes, STAND_INS[name], function)
-    elif name in _PACKING or name in CELLS:
-        function = functools.partial(_on_sequences, t, name, function)
+    elif known.above_autograd:
+        function = functools.partial(known.above_autograd, t, name, function)
     elif name in _FROM_LISTS or isinstance(function, type):
         function = functools.partial(_from_lists, t, function)
-    elif name in _READ_INTEGERS:
-        function = functools.partial(_with_integers, t, function)
-    elif name in _QUANTILES:
-        function = functools.partial(_with_levels_checked, function)
-    elif name in _ABSOLUTE:
-        function = functools.partial(_from_the_start, t, name, function)
     return t.operate(function, *args, **kwargs)
 
 
@@ -100,25 +87,26 @@ def _whole(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
 
-def _with_levels_checked(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _with_levels_checked(t: TorchTracer, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A quantile does not check its levels while a dispatch mode is on."""
     if isinstance(q := args[1] if args[1:] else kwargs.get("q"), torch.Tensor):
         require(((q >= 0) & (q <= 1)).all(), "a quantile is not between 0 and 1")
     return function(*args, **kwargs)
 
 
-def _for_any_sizes(stand_in: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _for_any_sizes(t: TorchTracer, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     operands = flatten([*args, *kwargs.values()])
     symbolic = any(node_of(size) for x in operands for size in (x.shape if isinstance(x, torch.Tensor) else [x]))
     if symbolic and "out" not in kwargs and not torch.is_autocast_enabled("cpu"):
-        if (result := stand_in(*args, **kwargs)) is not NotImplemented:
+        if (result := STAND_INS[name](*args, **kwargs)) is not NotImplemented:
             return result
     return function(*args, **kwargs)
 
 
 def _on_sequences(t: TorchTracer, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """torch's own C++ reads the lengths of packed sequences without dispatching, so it must not get them."""
-    ours = COMPOSITES[name] if name in _PACKING else functools.partial(recurrent_layers, t, name)
-    if not kwargs and (result := ours(*args)) is not NotImplemented:
+    ours = support(name).composite if name in _PACKING else functools.partial(recurrent_layers, t, name)
+    if ours and not kwargs and (result := ours(*args)) is not NotImplemented:
         return result
     if name in _PACKING or not all(x.is_floating_point() for x in tensors_in([*args, *kwargs.values()])):
         t.refuse("this use of a packed sequence")
@@ -164,7 +152,9 @@ def _from_lists(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> 
     return torch.stack(parts).view(like.shape).detach().requires_grad_(like.requires_grad)
 
 
-def _with_integers(t: TorchTracer, function: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _with_integers(t: TorchTracer, name: str, function: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`tensor_split` reads its vector of integers without dispatching."""
+
     def known(x: Any) -> Any:
         if type(x) is not TracedTensor or x.is_floating_point() or x.dim() > 1:
             return x
@@ -181,6 +171,13 @@ def _from_the_start(t: TorchTracer, name: str, function: Any, x: Any, /, *args: 
     if start and name != "storage_offset":
         t.refuse(f"{name} with an offset, on a view from outside the call,", Category.ALIASING)
     return function(x, *args, **kwargs) + start if start else function(x, *args, **kwargs)
+
+
+declare(" ".join(STAND_INS), above_autograd=_for_any_sizes)
+declare(" ".join([*_PACKING, *CELLS]), above_autograd=_on_sequences)
+declare("tensor_split", above_autograd=_with_integers)
+declare("quantile nanquantile", above_autograd=_with_levels_checked)
+declare("storage_offset as_strided as_strided_ as_strided_copy as_strided_scatter", above_autograd=_from_the_start)
 
 
 @rule(TensorBase.__getitem__, TensorBase.__setitem__)

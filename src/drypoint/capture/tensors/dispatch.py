@@ -25,7 +25,7 @@ from drypoint.ir import control, edit, ops, sizes
 from drypoint.ir import strides as layout
 from drypoint.ir.dtypes import COMPUTED
 from drypoint.ir.graph import Graph, Output, Value, add_node, cursor
-from drypoint.lowering import COMPOSITES, LOWERINGS
+from drypoint.lowering import support
 from drypoint.lowering.assumptions import assume_at_most, is_at_most, is_equal
 from drypoint.pytrace.refusals import Unsupported
 
@@ -35,17 +35,6 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 _FOLDED = 1 << 22  # bytes
 _OPERATOR_COST = 120  # in calls of hooks, which take about as long
-
-# Operators that eager runs by calling others, and that never give a view. Where autograd has no need to see the
-# parts, each is one node.
-WHOLE = frozenset(
-    """linear bilinear matmul __matmul__ conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
-    layer_norm group_norm rms_norm batch_norm scaled_dot_product_attention softmax log_softmax cross_entropy_loss
-    max_pool1d max_pool2d max_pool3d adaptive_avg_pool1d adaptive_avg_pool2d upsample_nearest1d upsample_nearest2d
-    upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d lstm gru rnn_tanh
-    rnn_relu lstm_cell gru_cell _upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_nearest_exact1d
-    _upsample_nearest_exact2d _upsample_nearest_exact3d""".split()
-)
 
 
 class Recorder(internals.DispatchMode):
@@ -127,7 +116,7 @@ class Recorder(internals.DispatchMode):
             return special(self, *args, **kwargs)
         if facts.reshapes:
             return self._reshape_in_place(op, args, kwargs)
-        if composite := COMPOSITES.get(facts.own_name):
+        if composite := support(facts.own_name).composite:
             if (result := self.listen(composite, args, kwargs)) is not NotImplemented:
                 return result
         call = Call(self.tracer, op, args, kwargs)
@@ -144,7 +133,7 @@ class Recorder(internals.DispatchMode):
             late, kernel = len(self.tracer.symbols.late), internals.composite_kernel(op)
             effects = len(self.tracer.effects)
             try:
-                if not kernel or (facts.name in WHOLE and facts.name in LOWERINGS):
+                if not kernel or (support(facts.name).whole and support(facts.name).lowering):
                     recipe = self._new_recipe(call, key, host=not kernel)
             except NumberNeeded:
                 return self.dispatch(op, *self._with_known_numbers((args, kwargs)))

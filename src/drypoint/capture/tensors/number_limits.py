@@ -18,7 +18,7 @@ from drypoint.host import internals
 from drypoint.ir import control, sizes
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import DType
-from drypoint.lowering import LOWERINGS, RANDOM
+from drypoint.lowering import support
 from drypoint.pytrace.refusals import Unsupported
 
 _NUMBER_TYPES = frozenset(["number", "Optional[number]", "float", "Optional[float]"])  # as schemas name them
@@ -47,7 +47,7 @@ def require_in_range(call: Call) -> None:
     """Make the recording apply only where eager does not reject a run-time number of `call` as too large."""
     arguments: list[tuple[Any, Any]] = [*enumerate(call.args), *call.kwargs.items()]
     given = [(place, x) for place, x in arguments if node_of(x)]
-    lowered = call.study.name in LOWERINGS or call.study.own_name in RANDOM
+    lowered = support(call.study.name).lowering or support(call.study.own_name).random
     if not given or not lowered or call.study.name.startswith(_WORK_GROWS):
         return
     parameters = internals.schema(call.op).arguments

@@ -22,7 +22,7 @@ from drypoint.ir.dtypes import HALVES, DType
 from drypoint.ir.edit import prune
 from drypoint.ir.graph import Graph, IRError, Output, RuntimeNumber, SizeMismatch, Value, building
 from drypoint.ir.sizes import Shape, Size
-from drypoint.lowering import LOWERINGS, RANDOM, SIZED_BY_DATA, NotNative, Updates, random_is_native
+from drypoint.lowering import NotNative, Updates, random_is_native, support
 from drypoint.lowering.assumptions import assume_at_most
 from drypoint.lowering.helpers import expand, narrow, result_type, to
 from drypoint.pytrace.refusals import Unsupported
@@ -79,10 +79,11 @@ def recipe_for(call: Call, host: bool = True) -> Recipe | None:
         raise Unsupported(f"{call.op} resizing a tensor that is not empty", Category.RESIZE)
     kept = {number: old for number, (old, grows) in enumerate(zip(before, resized)) if not grows}
     length = None
-    if call.study.name in SIZED_BY_DATA and call.study.reads_data and call.kwargs.get("output_size") is None:
-        result, axis = SIZED_BY_DATA[call.study.name]
+    sized_by_data = support(call.study.name).sized_by_data
+    if sized_by_data and call.study.reads_data and call.kwargs.get("output_size") is None:
+        result, axis = sized_by_data
         length = symbols.bound_later(sizes.hint(seen[result].shape[axis]), 0)
-    seeded = call.study.own_name in RANDOM and random_is_native()
+    seeded = support(call.study.own_name).random is not None and random_is_native()
     if body := _body(call, found, seeded, length):
         shapes = [port.value.shape for port in body.outputs]
     elif not host:
@@ -161,7 +162,7 @@ def _view(call: Call, found: Probe) -> Recipe:
 
 def _body(call: Call, found: Probe, seeded: bool, length: Any) -> Graph | None:
     """Half floats that a lowering cannot take are widened for it, and its results rounded."""
-    lowering = RANDOM[call.study.own_name] if seeded else LOWERINGS.get(call.study.name)
+    lowering = support(call.study.own_name).random if seeded else support(call.study.name).lowering
     if lowering is None or call.op.namespace != "aten" or not found.plain or found.scalars:
         return None
     halves = any(seen.type.dtype in HALVES for seen in (*call.views, *found.fresh))
