@@ -29,8 +29,9 @@ from drypoint.capture.tensors.seen_sizes import SeenSizes
 from drypoint.capture.tensors.subclasses import Subclasses
 from drypoint.capture.tensors.texts import Frozen
 from drypoint.host import internals, opaque
-from drypoint.host.calls import flatten, laid_out, number_operands
+from drypoint.host.calls import laid_out, number_operands
 from drypoint.host.internals import TensorBase
+from drypoint.host.nested import flatten
 from drypoint.host.tensors import set_generator_state
 from drypoint.ir import control
 from drypoint.ir import pointwise as pw

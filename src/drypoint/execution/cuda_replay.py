@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from drypoint.capture.tensors.devices import is_draw
-from drypoint.host.calls import flatten, number_operands, operator
+from drypoint.host.calls import number_operands, operator
+from drypoint.host.nested import flatten
 from drypoint.host.schemas import study
 from drypoint.ir import control, edit
 from drypoint.ir.control import Arguments

@@ -10,7 +10,7 @@ from torch import fx
 
 from drypoint.exporting.running import set_random_state, take_random_state
 from drypoint.exporting.transform.boundaries import edge
-from drypoint.host import calls, internals
+from drypoint.host import calls, internals, nested
 from drypoint.host.dtypes import TO_TORCH
 from drypoint.host.equivalents import EQUIVALENTS
 from drypoint.ir import control, ops, sizes
@@ -233,7 +233,7 @@ class _Writer:
             fresh = [result]
         else:
             simple = returned == ["List[Tensor]"] or returned == ["Tensor"] * count
-            result = result if simple or not count else self.call(calls.tensors_in, result)
+            result = result if simple or not count else self.call(nested.tensors_in, result)
             fresh = [result[number] for number in range(count)]
         return [*(operands[number] for number in arguments.written), *fresh, *[_IN_TORCH] * arguments.seeded]
 

@@ -11,6 +11,7 @@ from drypoint.host import internals, journal, opaque
 from drypoint.host.dtypes import TO_TORCH
 from drypoint.host.generators import swap_state, unrelated_state
 from drypoint.host.journal import Outcome
+from drypoint.host.nested import flatten, tensors_in
 from drypoint.host.tensors import overlaps
 from drypoint.ir import control, sizes
 from drypoint.ir.control import Arguments
@@ -19,18 +20,6 @@ from drypoint.ir.edit import every_node
 from drypoint.ir.graph import Graph, Node, TensorType
 from drypoint.ir.sizes import Size, Sym
 from drypoint.pytrace.refusals import Unsupported, category_of
-
-
-def flatten(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
-        for part in value:
-            yield from flatten(part)
-    else:
-        yield value
-
-
-def tensors_in(value: Any) -> list[Any]:
-    return [part for part in flatten(value) if isinstance(part, torch.Tensor)]
 
 
 def describe(value: Any, operand: Callable[[Any], Any]) -> Any:

@@ -7,8 +7,9 @@ import torch
 
 from drypoint.capture.custom import collectives
 from drypoint.host import internals, journal
-from drypoint.host.calls import resume_drawing, tensors_in
+from drypoint.host.calls import resume_drawing
 from drypoint.host.journal import Journal
+from drypoint.host.nested import tensors_in
 from drypoint.host.schemas import changed_arguments
 from drypoint.jit.graph_breaks import lightly
 from drypoint.pytrace.hooks import active

@@ -17,7 +17,7 @@ import torch
 
 from drypoint.capture.symbolic.numbers import Deferred, node_of
 from drypoint.capture.tensors.memory import TracedTensor, is_wrapper
-from drypoint.host.calls import flatten
+from drypoint.host.nested import flatten
 from drypoint.ir.graph import Node, Value, cursor
 from drypoint.pytrace import kinds
 from drypoint.pytrace.replay import CannotRebuild, Replay

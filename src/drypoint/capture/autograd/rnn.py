@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
-from drypoint.host.calls import tensors_in
+from drypoint.host.nested import tensors_in
 from drypoint.ir.graph import Value
 from drypoint.lowering.rnn import CELLS, Direction, Network
 

@@ -18,8 +18,8 @@ from drypoint.capture.tensors.inputs import InputTensor
 from drypoint.capture.tensors.memory import TracedTensor, View, is_wrapper
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
-from drypoint.host.calls import tensors_in
 from drypoint.host.internals import TensorBase
+from drypoint.host.nested import tensors_in
 from drypoint.ir import control, edit
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, Node, Output, add_node, cursor, scalar

@@ -11,7 +11,7 @@ import torch
 
 from drypoint._errors import CaptureError, Category
 from drypoint.capture.tensors.memory import TracedTensor, is_wrapper
-from drypoint.host.calls import tensors_in
+from drypoint.host.nested import tensors_in
 from drypoint.pytrace import kinds
 from drypoint.pytrace.hooks import Abandoned
 from drypoint.pytrace.refusals import category_of

@@ -28,7 +28,6 @@ from drypoint.host.calls import (
     INFERENCE,
     MEASURED,
     NUMBERS,
-    flatten,
     has_custom_calls,
     parts_of,
     perform,
@@ -36,6 +35,7 @@ from drypoint.host.calls import (
     shown_name,
 )
 from drypoint.host.interpreter import ancestors, run_node
+from drypoint.host.nested import flatten, mapped
 from drypoint.ir import control, sizes
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, Node, TensorType, Value, add_node, building, cursor
@@ -264,17 +264,15 @@ class Operators:
             blanks = {id(x): t.recorder.tensor(Value(x.state.view.type), x.state.view) for x in call.written}
 
             def given(item: Any) -> Any:
-                if isinstance(item, list | tuple):
-                    return type(item)(map(given, item))
                 is_value = opaque.kind_of(type(item)) == opaque.VALUE
                 return self.settled(item) if is_value else blanks.get(id(item), item)
 
-            named = {name: given(item) for name, item in call.kwargs.items()}
-            result = t.recorder.listen(fake, given(call.args), named)
+            named = {name: mapped(given, item) for name, item in call.kwargs.items()}
+            result = t.recorder.listen(fake, mapped(given, call.args), named)
         checks = scope[mark:] if context.sizes else []
         del scope[len(scope) - len(checks) :]
         originals = {id(blanks[id(x)]): x for x in call.written}
-        return _mapped(result, lambda part: originals.get(id(part), part)), context.sizes, checks
+        return mapped(lambda part: originals.get(id(part), part), result), context.sizes, checks
 
     def _view(self, part: Any) -> View | None:
         """None for an object."""
@@ -309,7 +307,7 @@ class Operators:
             self.journal.position -= 1  # its node is still to come
             result, written = entry.result, list(entry.written)
         originals = dict(zip(map(id, written), call.written))
-        result = _mapped(result, lambda part: originals.get(id(part), part))
+        result = mapped(lambda part: originals.get(id(part), part), result)
         views = [*map(self._view, parts_of(result, call.written))]
         if not self.journal:
             return result, views
@@ -377,12 +375,6 @@ class Operators:
                 break
 
 
-def _mapped(result: Any, change: Any) -> Any:
-    if isinstance(result, list | tuple):
-        return (list if isinstance(result, list) else tuple)(_mapped(part, change) for part in result)
-    return change(result)
-
-
 def _refilled(result: Any, written: Sequence[Any], parts: Any) -> Any:
     kept = {id(None), *map(id, flatten(list(written)))}
-    return _mapped(result, lambda part: part if id(part) in kept else next(parts))
+    return mapped(lambda part: part if id(part) in kept else next(parts), result)

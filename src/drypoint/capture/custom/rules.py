@@ -5,7 +5,6 @@ import functools
 import itertools
 import math
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tensors.memory import TracedTensor
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
-from drypoint.host.calls import flatten, tensors_in
+from drypoint.host.nested import flatten, shaped, tensors_in
 from drypoint.pytrace import kinds
 from drypoint.pytrace.rules.builtins import asks
 from drypoint.pytrace.tracer import PURE_CODE, rule
@@ -136,14 +135,7 @@ def _through_dispatcher(t: TorchTracer, op: Any, args: Any, kwargs: dict[str, An
     if not (direct and operators.numbers):
         return result
     numbers = iter(operators.numbers)
-    return _shaped(result, (next(numbers) if type(x) in (int, float) or node_of(x) else x for x in flatten(result)))
-
-
-def _shaped(like: Any, parts: Iterator[Any]) -> Any:
-    """`parts` in the nested lists and tuples that `like` has."""
-    if isinstance(like, list | tuple):
-        return (list if isinstance(like, list) else tuple)([_shaped(part, parts) for part in like])
-    return next(parts)
+    return shaped(result, (next(numbers) if type(x) in (int, float) or node_of(x) else x for x in flatten(result)))
 
 
 class _Formula:
@@ -163,12 +155,12 @@ class _Formula:
         inputs, self._named = t.unwatched(internals.with_defaults, self._op, args, kwargs)
         self._inputs = tuple(list(t.iterable(x)) if isinstance(x, list | tuple) else x for x in inputs)
         results = apply_function(t, None, self, *flatten(self._inputs))
-        return _shaped(self._result, iter(results))
+        return shaped(self._result, iter(results))
 
     def forward(self, context: Any, *_: Any) -> tuple[Any, ...]:
         t = self._t
         self._result = _through_dispatcher(t, self._op, self._inputs, self._named, True)
-        context.needs_input_grad = _shaped(self._inputs, iter(context.needs_input_grad))
+        context.needs_input_grad = shaped(self._inputs, iter(context.needs_input_grad))
         if self._setup is not None:
             named = {"keyword_only_inputs": self._named} if self._named else {}
             t.call(self._setup, ctx=context, inputs=self._inputs, output=self._result, **named)
@@ -181,7 +173,7 @@ class _Formula:
 
     def without_recording(self) -> Any:
         """An object with the same `backward`, for real tensors."""
-        forms = _shaped((self._inputs, self._result), itertools.repeat(None))
+        forms = shaped((self._inputs, self._result), itertools.repeat(None))
         return types.SimpleNamespace(backward=functools.partial(_apply_formula, self._backward, *forms))
 
 
@@ -189,7 +181,7 @@ def _apply_formula(
     backward: Any, inputs: tuple[Any, ...], result: Any, context: Any, *tangents: Any
 ) -> tuple[Any, ...]:
     """The flat gradients of an operator's `inputs`. Of those and of its `result`, only the nesting matters."""
-    given = _shaped(result, iter(tangents))
+    given = shaped(result, iter(tangents))
     found = backward(context, *(given if type(given) is tuple else (given,)))
     found = found if isinstance(found, tuple) else (found,)
     spread = [[None] * len(x) if type(x) is list and grad is None else grad for x, grad in zip(inputs, found)]

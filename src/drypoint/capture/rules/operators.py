@@ -6,7 +6,6 @@ An operator needs no rule of its own, because the recorder sees what it dispatch
 import functools
 import math
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,8 +20,8 @@ from drypoint.capture.tensors import switches
 from drypoint.capture.tensors.memory import TracedTensor
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
-from drypoint.host.calls import flatten, tensors_in
 from drypoint.host.internals import TensorBase
+from drypoint.host.nested import flatten, mapped, tensors_in
 from drypoint.lowering.composites import require
 from drypoint.lowering.registry import declare, support
 from drypoint.lowering.rnn import CELLS
@@ -117,10 +116,6 @@ def _is_recorded(value: Any) -> bool:
     return type(value) is TracedTensor or node_of(value) is not None
 
 
-def _mapped(change: Callable[[Any], Any], item: Any) -> Any:
-    return [_mapped(change, part) for part in item] if isinstance(item, list | tuple) else change(item)
-
-
 def _placeholder(part: Any) -> Any:
     if type(part) is TracedTensor:
         return torch.zeros([int(size) for size in part.shape], dtype=part.dtype)
@@ -140,9 +135,7 @@ def _from_lists(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> 
         return result
 
     def blank(x: Any) -> Any:
-        return (
-            _mapped(_placeholder, x) if x is data else torch.zeros(0, dtype=x.dtype) if type(x) is TracedTensor else x
-        )
+        return mapped(_placeholder, x) if x is data else torch.zeros(0, dtype=x.dtype) if type(x) is TracedTensor else x
 
     like = t.really(lambda: function(*map(blank, args), **{name: blank(x) for name, x in kwargs.items()}))
     parts = [

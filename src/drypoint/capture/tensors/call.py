@@ -11,7 +11,8 @@ import torch
 from drypoint._errors import Category
 from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tensors.memory import TracedTensor, View
-from drypoint.host.calls import describe, tensors_in
+from drypoint.host.calls import describe
+from drypoint.host.nested import tensors_in
 from drypoint.host.schemas import study
 from drypoint.ir import sizes
 from drypoint.ir.control import Arguments

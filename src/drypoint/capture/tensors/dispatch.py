@@ -19,7 +19,7 @@ from drypoint.capture.tensors.call import Call
 from drypoint.capture.tensors.memory import Storage, TensorState, TracedTensor, View, view_of
 from drypoint.capture.tensors.recipes import NumberNeeded, Recipe, attributes
 from drypoint.host import internals
-from drypoint.host.calls import flatten
+from drypoint.host.nested import flatten, mapped
 from drypoint.host.schemas import study
 from drypoint.ir import control, edit, ops, sizes
 from drypoint.ir import strides as layout
@@ -136,7 +136,8 @@ class Recorder(internals.DispatchMode):
                 if not kernel or (support(facts.name).whole and support(facts.name).lowering):
                     recipe = self._new_recipe(call, key, host=not kernel)
             except NumberNeeded:
-                return self.dispatch(op, *self._with_known_numbers((args, kwargs)))
+                args, named = mapped(self._known_number, (args, [*kwargs.values()]))
+                return self.dispatch(op, args, dict(zip(kwargs, named)))
             if recipe is None:
                 assert kernel
                 recipe, result = self._compose(call, kernel)
@@ -157,11 +158,7 @@ class Recorder(internals.DispatchMode):
             operator_warnings.repeat(self.tracer, heard)
         return recipe
 
-    def _with_known_numbers(self, item: Any) -> Any:
-        if isinstance(item, dict):
-            return {name: self._with_known_numbers(part) for name, part in item.items()}
-        if isinstance(item, list | tuple):
-            return [self._with_known_numbers(part) for part in item]
+    def _known_number(self, item: Any) -> Any:
         if (node := node_of(item)) is None:
             return item
         numbers = self.tracer.numbers

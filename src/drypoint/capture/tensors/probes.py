@@ -8,7 +8,8 @@ import torch
 
 from drypoint.capture.tensors.memory import View, view_of
 from drypoint.host import internals
-from drypoint.host.calls import drawing_from, revive, scalars, tensors_in
+from drypoint.host.calls import drawing_from, revive, scalars
+from drypoint.host.nested import mapped, tensors_in
 from drypoint.ir import control, ops
 from drypoint.ir import strides as layout
 from drypoint.ir.control import Arguments
@@ -68,8 +69,6 @@ def formed(result: Any, written: Sequence[Any]) -> tuple[Any, list[Any]]:
     tensors = list(written)
 
     def form(part: Any) -> Any:
-        if isinstance(part, list | tuple):
-            return (list if isinstance(part, list) else tuple)(map(form, part))
         if not isinstance(part, torch.Tensor):
             return part
         for number in range(len(written)):
@@ -78,13 +77,11 @@ def formed(result: Any, written: Sequence[Any]) -> tuple[Any, list[Any]]:
         tensors.append(part)
         return Slot(len(tensors) - 1)
 
-    return form(result), tensors
+    return mapped(form, result), tensors
 
 
 def filled(form: Any, tensors: Sequence[Any]) -> Any:
-    if type(form) is Slot:
-        return tensors[form]
-    return type(form)([filled(part, tensors) for part in form]) if isinstance(form, list | tuple) else form
+    return mapped(lambda part: tensors[part] if type(part) is Slot else part, form)
 
 
 def like(seen: View, shape: Shape) -> View:

@@ -13,8 +13,9 @@ from drypoint.capture.tensors import probes
 from drypoint.capture.tensors.call import Call
 from drypoint.capture.tensors.memory import GENERATOR_STATE, View
 from drypoint.capture.tensors.probes import Probe
-from drypoint.host.calls import flatten, number_operands, revive
+from drypoint.host.calls import revive
 from drypoint.host.dtypes import FROM_TORCH, TO_TORCH
+from drypoint.host.nested import flatten, mapped
 from drypoint.ir import control, ops, sizes
 from drypoint.ir import pointwise as pw
 from drypoint.ir import strides as layout
@@ -114,7 +115,7 @@ def _sizer(call: Call, change: Callable[[int, int], int]) -> Callable[[Size], in
 
 
 def on_blanks(call: Call, size: Callable[[Size], int], fill: int) -> Probe:
-    numbers = set(number_operands(call.arguments[:2]))
+    numbers = set(call.arguments.tagged("number"))
     operands = [
         (float if seen.dtype.is_floating_point else int)(fill)
         if number in numbers
@@ -140,7 +141,7 @@ def _probe(call: Call) -> Probe:
     try:
         return tracer.probe_on_data(call)
     except Exception as error:
-        if errors == [repr(error)] * 2 and not (call.symbols or {*number_operands(call.arguments[:2])}):
+        if errors == [repr(error)] * 2 and not (call.symbols or call.arguments.tagged("number")):
             tracer.certain = error  # whatever the data
         raise
 
@@ -177,7 +178,7 @@ def _body(call: Call, found: Probe, seeded: bool, length: Any) -> Graph | None:
         except (NotNative, IRError):
             pass
         except TypeError:
-            if not any(True for _ in number_operands(call.arguments[:2])):
+            if not call.arguments.tagged("number"):
                 raise
             raise NumberNeeded from None
     return None
@@ -191,8 +192,6 @@ def _has_met_quirk(call: Call, body: Graph) -> bool:
 
 def _lower(call: Call, found: Probe, lowering: Any, seeded: bool, length: Any, widen: bool, body: Graph) -> list[Value]:
     def convert(item: Any) -> Any:
-        if isinstance(item, list):
-            return [convert(part) for part in item]
         if isinstance(item, complex) or (isinstance(item, torch.dtype) and item not in FROM_TORCH):
             raise NotNative
         if isinstance(item, torch.dtype):
@@ -200,21 +199,23 @@ def _lower(call: Call, found: Probe, lowering: Any, seeded: bool, length: Any, w
         return to(item, DType.f32) if widen and isinstance(item, Value) and item.dtype in HALVES else item
 
     operands: list[Any] = [body.add_input(f"x{number}", seen.type) for number, seen in enumerate(call.views)]
-    for number in set(number_operands(call.arguments[:2])):
+    for number in set(call.arguments.tagged("number")):
         operands[number] = RuntimeNumber(operands[number])
     args, named = revive(call.arguments, operands, lambda size: size)
     if widen:
         args, named = _with_rounded_numbers(call.study.name, args, named)
-    kwargs = {name: convert(value) for name, value in named.items() if name not in (*call.study.written, "generator")}
+    kwargs = {
+        name: mapped(convert, value) for name, value in named.items() if name not in (*call.study.written, "generator")
+    }
     if length is not None:
         kwargs["found"] = length.symbol
     state = []
     if seeded:
         before = body.add_input("state", GENERATOR_STATE.type)
-        result, after = lowering(before, *convert(args), strides=_filled_strides(call, found), **kwargs)
+        result, after = lowering(before, *mapped(convert, args), strides=_filled_strides(call, found), **kwargs)
         state = [after]
     else:
-        result = lowering(*convert(args), **kwargs)
+        result = lowering(*mapped(convert, args), **kwargs)
     values = [*result.values, *flatten(result.results)] if isinstance(result, Updates) else [*flatten(result)]
     values, seen = [value for value in values if value is not None], [*found.written, *found.fresh]
     if len(values) != len(seen):

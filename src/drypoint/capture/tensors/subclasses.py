@@ -17,8 +17,8 @@ import torch
 from drypoint._errors import Category
 from drypoint.capture.tensors.memory import TensorState, TracedTensor, View, WrapperStorage, is_wrapper
 from drypoint.host import internals
-from drypoint.host.calls import flatten, tensors_in
 from drypoint.host.internals import TensorBase
+from drypoint.host.nested import flatten, tensors_in
 from drypoint.host.schemas import changed_arguments, study
 from drypoint.ir import strides as layout
 from drypoint.ir.trees import Unwrapped

@@ -19,7 +19,7 @@ from drypoint.exporting.tracing.session import Export
 from drypoint.exporting.tracing.tracer import ExportTracer
 from drypoint.exporting.transform.decompositions import LEAF_MODULE
 from drypoint.host import internals
-from drypoint.host.calls import flatten
+from drypoint.host.nested import flatten
 from drypoint.ir import control, edit
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, Node, Output, TensorType, Value, add_node, building, cursor

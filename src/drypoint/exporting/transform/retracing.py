@@ -11,7 +11,8 @@ from drypoint.capture.symbolic.symbols import Knowledge, Symbols
 from drypoint.capture.tensors.inputs import Input, Inputs
 from drypoint.capture.tensors.memory import GENERATOR_STATE, Storage, TracedTensor, View
 from drypoint.exporting.tracing.dataless import DatalessTracer
-from drypoint.host.calls import number_operands, revive, tensors_in
+from drypoint.host.calls import number_operands, revive
+from drypoint.host.nested import tensors_in
 from drypoint.ir import control, sizes
 from drypoint.ir.conditions import Condition
 from drypoint.ir.graph import Graph, Node, Value, cursor
