@@ -1,18 +1,18 @@
 """Modules that run a program: with the original calling convention, and on flat, lifted inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import nn
 
 from drypoint._errors import InputError
-from drypoint.exporting.graphs import AsText
 from drypoint.exporting.running import Runner, borrowed_random_state, require_apart
 from drypoint.host.dtypes import TO_TORCH
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, Output, TensorType
 from drypoint.ir.input_checks import InputChecker
+from drypoint.ir.parser import parse_graph
 from drypoint.ir.printer import print_graph
 from drypoint.ir.signature import (
     ConstantArgument,
@@ -26,6 +26,16 @@ from drypoint.ir.signature import (
 from drypoint.ir.trees import is_wrapper
 
 _LONG_NAMES = {theirs: ours.long_name for ours, theirs in TO_TORCH.items()}
+
+
+class AsText:
+    """A wrapper that is pickled as the text of a graph, which takes no recursion, and comes back as the graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    def __reduce__(self) -> tuple[Callable[[str], Graph], tuple[str]]:
+        return parse_graph, (print_graph(self.graph),)
 
 
 def adopt(leaf: Any, dtype: DType) -> tuple[Any, str, Sequence[int]] | None:

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from drypoint._errors import VerificationError
-from drypoint.exporting.graphs import AsText, copied
-from drypoint.exporting.module import GraphModule, ProgramModule, check_state
+from drypoint.exporting.module import AsText, GraphModule, ProgramModule, check_state
 from drypoint.exporting.running import Runner
 from drypoint.exporting.sizes.search import asserted_ranges
 from drypoint.exporting.summary import Summary, summarise
@@ -21,7 +20,7 @@ from drypoint.exporting.transform.decompositions import decompose
 from drypoint.exporting.transform.editing import EditableGraph
 from drypoint.exporting.transform.interface import assemble
 from drypoint.ir import sizes
-from drypoint.ir.edit import bound_symbols, every_node, given_symbols
+from drypoint.ir.edit import bound_symbols, copied, every_node, given_symbols
 from drypoint.ir.graph import Graph, IRError, require
 from drypoint.ir.input_checks import InputChecker
 from drypoint.ir.printer import print_graph

@@ -12,14 +12,13 @@ import torch
 from torch import nn
 
 from drypoint._errors import InputError
-from drypoint.exporting.graphs import AsText, copied
-from drypoint.exporting.module import Holder, adopt, fetch, usable_state
+from drypoint.exporting.module import AsText, Holder, adopt, fetch, usable_state
 from drypoint.exporting.program import ExportedProgram
 from drypoint.exporting.running import Runner, borrowed_random_state, random_state, set_random_state
 from drypoint.exporting.transform.boundaries import edge
 from drypoint.host.dtypes import TO_TORCH
 from drypoint.ir import sizes
-from drypoint.ir.edit import bound_symbols, captured, close, every_node, used_symbols
+from drypoint.ir.edit import bound_symbols, captured, close, copied, every_node, used_symbols
 from drypoint.ir.graph import Graph, Input, IRError, Node, Output, Value
 from drypoint.ir.input_checks import InputChecker, leaves_of_call, same_constant
 from drypoint.ir.signature import (

@@ -4,12 +4,12 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from drypoint.ir import control, ops, sizes
-from drypoint.ir.edit import needed_for
+from drypoint.ir.edit import CONTROL_FLOW, needed_for
 from drypoint.ir.graph import Graph, Input, Location, Node, Op, Value, add_node, building, cursor
+from drypoint.ir.numbering import Meanings
 
 # A rule takes a node whose inputs are rewritten already. It returns the value that replaces its result, or None.
 Rule = Callable[[Node], Any]
-_CONTROL_FLOW = (control.cond, control.while_loop)
 
 
 def source(value: Value, op: Op) -> Node | None:
@@ -18,17 +18,17 @@ def source(value: Value, op: Op) -> Node | None:
 
 
 def rewrite(graph: Graph, rules: Mapping[Op, Sequence[Rule]], keep: Callable[[Node], bool] = lambda _: False) -> Graph:
-    """A call is replaced by its body, unless `keep(call)`."""
+    """A new graph, with `rules` applied. A call is replaced by its body, unless `keep(call)`."""
     result = Graph(graph.name, symbols=graph.symbols)
     new: dict[Value, Value] = {}
     seen: dict[Hashable, Sequence[Value]] = {}
+    meaning = Meanings()
 
     def visit(nodes: Sequence[Node], location: Location | None = None) -> None:
         for node in nodes:
             cursor.location = location or node.location
             inputs = tuple([new.get(value, value) for value in node.inputs])
-            # repr tells 0.0 from -0.0, and lets NaN equal itself.
-            key = (node.op, inputs, *[repr(v) if type(v) is float else v for _, v in sorted(node.attrs.items())])
+            key = node if node.op is control.call else (meaning(node), inputs)  # calls are never merged
             if node.op is control.fence:
                 seen.clear()
             if node.op is control.call and "body" in node.attrs and not keep(node):
@@ -42,7 +42,7 @@ def rewrite(graph: Graph, rules: Mapping[Op, Sequence[Rule]], keep: Callable[[No
                 new[old], value.name = value, value.name or old.name
 
     def inner(node: Node, attr: Any) -> Any:
-        return rewrite(attr, rules, keep) if isinstance(attr, Graph) and node.op in _CONTROL_FLOW else attr
+        return rewrite(attr, rules, keep) if isinstance(attr, Graph) and node.op in CONTROL_FLOW else attr
 
     def replace(node: Node) -> Sequence[Value]:
         mark = len(result.nodes)

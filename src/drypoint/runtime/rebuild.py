@@ -16,12 +16,12 @@ def rebuilt(archive: Archive, interface: Interface, pack: bool, asked: bool) -> 
         problem = "rebuild=True compiles the graph, which needs llvmlite" if asked else _no_code(archive)
         raise ArchiveError(f"{problem}. With `pip install llvmlite`, the code is rebuilt as the file is loaded.")
     from drypoint.backend.cross_compile import code_for, pool_for, this_platform
-    from drypoint.passes.graph.bounds_checks import fence
+    from drypoint.passes.graph.bounds_checks import check_bounds
 
     graph, where = archive.graph(interface), this_platform()
     archive.weights(graph, interface)  # before the slow part
     try:
-        return code_for(fence(graph), interface, where, pack), pool_for(where)
+        return code_for(check_bounds(graph), interface, where, pack), pool_for(where)
     except Exception as error:
         raise ArchiveError(f"the graph cannot be compiled: {type(error).__name__}: {str(error)[:400]}") from error
 

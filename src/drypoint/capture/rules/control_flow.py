@@ -15,11 +15,11 @@ from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tensors.memory import GENERATOR_STATE, Storage, is_wrapper
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import opaque
-from drypoint.ir import control, edit, ops, sizes, trees
+from drypoint.ir import edit, ops, sizes, trees
 from drypoint.ir import pointwise as pw
+from drypoint.ir.build import add_cond, add_loop, give_alike
 from drypoint.ir.dtypes import DType
-from drypoint.ir.graph import Graph, Output, TensorType, Value, add_node, building, scalar
-from drypoint.ir.rewrite import retyped
+from drypoint.ir.graph import Graph, Output, TensorType, Value, building, scalar
 from drypoint.ir.trees import Tree
 from drypoint.lowering.helpers import full
 from drypoint.pytrace import kinds
@@ -146,30 +146,27 @@ def _join(t: TorchTracer, predicate: Value, yes: Subgraph, no: Subgraph) -> Any:
         if yes.values[at] is None and no.values[at] is None and (pair[0] is pair[1] or kinds.same(*pair)):
             continue
         varying.append(at)
+        values = []
         for arm, leaf in zip(arms, pair):
             if isinstance(leaf, torch.Tensor) != isinstance(pair[0], torch.Tensor) or not (
                 arm.values[at] or type(leaf) in _NUMBERS
             ):
                 raise Unsupported(f"a cond whose branches give different values, one a {t.class_of(leaf).__name__},")
             with building(arm.graph):
-                arm.graph.outputs.append(Output(arm.values[at] or scalar(leaf, _NUMBERS[type(leaf)])))
-        one, two = (arm.graph.outputs[-1].value for arm in arms)
+                values.append(arm.values[at] or scalar(leaf, _NUMBERS[type(leaf)]))
+        one, two = values
         if (one.dtype, one.rank) != (two.dtype, two.rank):
             raise Unsupported(f"a cond whose branches give {one.type} and {two.type}")
         for both in zip(one.shape, two.shape):
             if both not in chosen:
                 chosen[both] = _either(t, predicate, both, arms)
-        for arm, value in zip(arms, (one, two)):
-            with building(arm.graph):
-                shape = tuple(chosen[both] for both in zip(one.shape, two.shape))
-                arm.graph.outputs[-1] = Output(retyped(value, shape))
+        give_alike((yes.graph, no.graph), values, tuple(chosen[both] for both in zip(one.shape, two.shape)))
     storages = list(yes.changed | no.changed)
     for arm in arms:
         arm.graph.outputs += [
             Output(arm.changed[storage][1] if storage in arm.changed else storage.value) for storage in storages
         ]
-    operands = _close(yes.graph, no.graph)
-    results = add_node(control.cond, [predicate, *operands], {"then": yes.graph, "otherwise": no.graph}).outputs
+    results = add_cond(predicate, edit.prune(yes.graph), edit.prune(no.graph))
     for storage, value in zip(storages, results[len(varying) :]):
         t.recorder.overwrite(storage, value)
     leaves = list(yes.leaves)
@@ -187,23 +184,13 @@ def _either(t: TorchTracer, predicate: Value, pair: sizes.Shape, arms: Sequence[
     return t.size_of(pw.where(predicate, *(scalar(size, DType.i64) for size in pair)), low=0)
 
 
-def _close(*graphs: Graph, first: Sequence[Value] = ()) -> list[Value]:
-    """Give them the same further inputs. Gives the operands for those."""
-    used = [value for graph in graphs for value in edit.captured(edit.prune(graph))]
-    operands = list(dict.fromkeys([*first, *used]))
-    for graph in graphs:
-        edit.close(graph, operands)
-    return operands
-
-
 def _add_loop(t: TorchTracer, start: Sequence[Value], test: Graph, body: Subgraph) -> Sequence[Value]:
     """The generator's state is carried along with the rest."""
     if any(storage.base != GENERATOR_STATE or storage.outside is None for storage in body.changed):
         raise Unsupported("changing, in a loop, a tensor from outside it")
     body.graph.outputs += [Output(new) for _, new in body.changed.values()]
-    operands = _close(test, body.graph, first=[old for old, _ in body.changed.values()])
     t.locate()
-    results = add_node(control.while_loop, [*start, *operands], {"test": test, "body": body.graph}).outputs
+    results = add_loop(start, edit.prune(test), edit.prune(body.graph), [old for old, _ in body.changed.values()])
     for storage, value in zip(body.changed, results[len(start) :]):
         t.recorder.overwrite(storage, value)
     return results[: len(start)]

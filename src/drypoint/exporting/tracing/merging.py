@@ -8,14 +8,14 @@ import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from drypoint.exporting.graphs import Meanings, rename_symbols
 from drypoint.exporting.transform.boundaries import edge
 from drypoint.ir import control, sizes
+from drypoint.ir.build import add_cond, give_alike
 from drypoint.ir.dtypes import DType
-from drypoint.ir.edit import bound_symbols, captured, close, every_node, needed_for, used_symbols
-from drypoint.ir.graph import Graph, Node, Output, Value, add_node, building, cursor, scalar
+from drypoint.ir.edit import bound_symbols, every_node, needed_for, rename_symbols, used_symbols
+from drypoint.ir.graph import Graph, Node, Value, building, cursor, scalar
+from drypoint.ir.numbering import Meanings
 from drypoint.ir.pointwise import maximum, where
-from drypoint.ir.rewrite import retyped
 
 Pair = tuple[Value, Value]
 
@@ -181,13 +181,8 @@ def _branch(
                     if needed := local.intersection(sizes.symbols(size)):
                         _bind_early(arm, needed, problem)
                 chosen[pair] = pair[1] if alike else _either(predicate, pair, next(names))
-        shape = tuple(chosen[pair] for pair in zip(a.shape, b.shape))
-        for arm, value in zip(arms, (a, b)):
-            with building(arm):
-                arm.outputs.append(Output(retyped(value, shape)))
-    operands = list(dict.fromkeys(captured(arms[0]) + captured(arms[1])))
-    then, otherwise = (close(arm, operands) for arm in arms)
-    return add_node(control.cond, [predicate, *operands], {"then": then, "otherwise": otherwise}).outputs
+        give_alike(arms, (a, b), tuple(chosen[pair] for pair in zip(a.shape, b.shape)))
+    return add_cond(predicate, *arms)
 
 
 def _either(predicate: Value, pair: tuple[sizes.Size, sizes.Size], name: str) -> sizes.Sym:

@@ -17,7 +17,6 @@ from drypoint.capture.tensors.call import Call
 from drypoint.capture.tensors.inputs import Input, Inputs
 from drypoint.capture.tensors.memory import Storage, TracedTensor, View, view_of
 from drypoint.capture.tensors.recipes import Recipe
-from drypoint.exporting.graphs import Meanings
 from drypoint.exporting.tracing import allow_in_graph, preserved, run_time
 from drypoint.exporting.tracing.dataless import DatalessTracer
 from drypoint.exporting.tracing.explorer import MAX_FORKS, Answers, Branching, PathGraph
@@ -30,6 +29,7 @@ from drypoint.ir import control, sizes, trees
 from drypoint.ir import pointwise as pw
 from drypoint.ir import strides as layout
 from drypoint.ir.graph import Graph, Location, Node, Value, building, cursor
+from drypoint.ir.numbering import Meanings
 from drypoint.ir.rewrite import retyped
 from drypoint.ir.signature import Argument, ConstantArgument, CustomObjArgument, ScalarArgument, TensorArgument
 from drypoint.pytrace import kinds

@@ -7,10 +7,8 @@ program has changed by then, so that no other value has to cross the edge.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from drypoint.exporting.graphs import identity
-from drypoint.ir import control
-from drypoint.ir.graph import Node, Value, add_node
-from drypoint.ir.strides import dense
+from drypoint.ir.calls import Arguments, Call, add_call
+from drypoint.ir.graph import Graph, Node, Output, Value
 
 ENTER, LEAVE = "drypoint.enter", "drypoint.leave"
 
@@ -29,18 +27,14 @@ def add_edge(entering: bool, fqn: str, values: Sequence[Value], state: dict[str,
     types = tuple(value.type for value in operands)
     positional = (fqn, *(("tensor", number) for number in range(len(values))))
     named = tuple((name, ("tensor", number)) for number, name in enumerate(state, len(values)))
-    attrs = {
-        "target": ENTER if entering else LEAVE,
-        "arguments": tuple(control.Arguments(positional, named)),
-        "strides": tuple(dense(type.shape) for type in types) * 2,
-        "results": types,
-        "body": identity(types, "edge"),
-    }
-    return add_node(control.call, operands, attrs)
+    body = Graph("edge")
+    body.outputs = [Output(body.add_input("", type)) for type in types]
+    return add_call(ENTER if entering else LEAVE, Arguments(positional, named), operands, types, body)
 
 
 def edge(node: Node) -> Edge | None:
-    if node.op is not control.call or node.attrs["target"] not in (ENTER, LEAVE):
+    if node.attrs.get("target") not in (ENTER, LEAVE):
         return None
-    (fqn, *values), named, *_ = node.attrs["arguments"]
-    return Edge(node.attrs["target"] == ENTER, fqn, len(values), tuple(name for name, _ in named))
+    call = Call.stored(node.attrs)
+    fqn, *values = call.arguments.positional
+    return Edge(call.target == ENTER, fqn, len(values), tuple(name for name, _ in call.arguments.named))

@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from drypoint.exporting.graphs import copied_nodes
 from drypoint.exporting.running import DETACHING
 from drypoint.exporting.transform.boundaries import edge
-from drypoint.exporting.transform.editing import EditableGraph, offer, sweep
+from drypoint.exporting.transform.editing import EditableGraph
 from drypoint.exporting.transform.retracing import retrace
 from drypoint.host import internals
 from drypoint.host.calls import is_operator
 from drypoint.ir import control
+from drypoint.ir.calls import Call
+from drypoint.ir.edit import copy_nodes, offer, sweep
 from drypoint.ir.graph import Graph, Node, Value, building
 
 LEAF_MODULE = "module."  # starts the target of a call of a module that stays one node
@@ -57,13 +58,14 @@ def decompose(graph: EditableGraph, table: Mapping[Any, Callable[..., Any]] | No
         rules[str(key)] = function
 
     def expand(node: Node, within: frozenset[str]) -> Sequence[Value] | None:
-        if node.op is not control.call or edge(node) or (target := node.attrs["target"]).startswith(LEAF_MODULE):
+        call = Call.of(node)
+        if call is None or edge(node) or (target := call.target).startswith(LEAF_MODULE):
             return None
         rule = rules.get(target.rpartition(".")[0]) or rules.get(target)
         if rule is None and table is not None and is_operator(target):
             return None
         if rule is None or isinstance(rule, Lowering):
-            made = _body(node) if "body" in node.attrs else None
+            made = _body(node, call.body, call.is_aten) if call.body else None
         elif target in within:  # a decomposition may use the operator that it decomposes
             return None
         else:
@@ -74,19 +76,20 @@ def decompose(graph: EditableGraph, table: Mapping[Any, Callable[..., Any]] | No
             return None
         new = offer(made[0], functools.partial(expand, within=within))
         values = [new.get(value, value) for value in made[1]]
-        return [*map(_detached, values)] if node.attrs.get("no_grad") or target.startswith(DETACHING) else values
+        return [*map(_detached, values)] if call.no_grad or target.startswith(DETACHING) else values
 
     sweep(graph, functools.partial(expand, within=frozenset()))
 
 
-def _body(node: Node) -> tuple[list[Node], Sequence[Value]]:
-    body = node.attrs["body"]
+def _body(node: Node, body: Graph, is_aten: bool) -> tuple[list[Node], Sequence[Value]]:
+    """Copies of the nodes of a call's body, and its results. Calls in a user's own function keep their lines."""
     new = dict(zip((port.value for port in body.inputs), node.inputs))
-    nodes = copied_nodes(body.nodes, new)
-    for copy in nodes:
-        if copy.op is not control.call or node.attrs["target"].startswith("aten.") or not copy.location:
+    with building(Graph(body.name)) as scratch:
+        copy_nodes(body.nodes, new)
+    for copy in scratch.nodes:
+        if copy.op is not control.call or is_aten or not copy.location:
             copy.location = node.location
-    return nodes, [new[port.value] for port in body.outputs]
+    return scratch.nodes, [new[port.value] for port in body.outputs]
 
 
 def _detached(value: Value) -> Value:

@@ -1,21 +1,17 @@
-"""The graph that users' passes get, and the sweep that rewrites it."""
+"""The graph that users' passes get."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from drypoint.exporting.graphs import CONTROL_FLOW
 from drypoint.exporting.transform.retracing import retrace
 from drypoint.host.dtypes import FROM_TORCH
-from drypoint.ir.edit import captured, close, subgraphs
-from drypoint.ir.graph import Graph, Node, TensorType, Value, building, cursor, require
+from drypoint.ir.edit import blocks, sweep
+from drypoint.ir.graph import Graph, Node, TensorType, Value, require
 from drypoint.ir.printer import short_name
 from drypoint.ir.signature import InputKind, InputSpec, TensorArgument
-
-# Adds nodes to take the place of the one that it is given, and gives their results; or adds none, and gives None.
-Expansion = Callable[[Node], Sequence[Value] | None]
 
 
 @dataclass(eq=False, repr=False)
@@ -31,9 +27,10 @@ class EditableGraph(Graph):
         name, found, graphs = str(target), [], [Graph("", nodes=self.nodes)]
         for graph in graphs:
             for node in graph.nodes:
-                graphs += subgraphs(node) if node.op in CONTROL_FLOW else ()
+                graphs += blocks(node)
                 full = node.attrs.get("target", node.op.name)
-                found += [node] * (name in (full, full.rpartition(".")[0], short_name(node)))
+                if name in (full, full.rpartition(".")[0], short_name(node)):
+                    found.append(node)
         return found
 
     def replace(self, nodes: Any, function: Callable[..., Any]) -> None:
@@ -63,34 +60,3 @@ class EditableGraph(Graph):
             spec = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(value.name), value.name.removeprefix("c_"))
             self.lifted[spec], self._constants[id(tensor)] = tensor.detach().contiguous(), (tensor, value)
         return self._constants[id(tensor)][1]
-
-
-def sweep(graph: Graph, expand: Expansion) -> None:
-    """Offer each node to `expand`, those of branches and loops too. The graph is changed in place."""
-    nodes, graph.nodes = graph.nodes, []
-    with building(graph):
-        new = offer(nodes, expand)
-    graph.outputs = [port._replace(value=new.get(port.value, port.value)) for port in graph.outputs]
-    graph.mutations = {target: new.get(value, value) for target, value in graph.mutations.items()}
-
-
-def offer(nodes: Iterable[Node], expand: Expansion) -> dict[Value, Value]:
-    """Add each node, or its expansion, to the graph being built. Gives what stands for each result that is gone."""
-    new: dict[Value, Value] = {}
-    for node in nodes:
-        node.inputs, cursor.location = tuple([new.get(value, value) for value in node.inputs]), node.location
-        if (results := expand(node)) is not None:
-            old, now = ([value.type for value in values] for values in (node.outputs, results))
-            require(old == now, f"what replaces {node.attrs.get('target', node.op.name)} gives {now}, not {old}")
-            new.update(zip(node.outputs, results))
-            continue
-        if node.op in CONTROL_FLOW:
-            inner = subgraphs(node)
-            for each in inner:
-                sweep(each, expand)
-            added = list(dict.fromkeys(value for each in inner for value in captured(each)))
-            for each in inner:
-                close(each, added)
-            node.inputs += tuple(added)
-        cursor.graph.nodes.append(node)
-    return new

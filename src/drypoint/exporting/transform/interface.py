@@ -3,13 +3,14 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from drypoint.exporting.graphs import CONTROL_FLOW, name_values
 from drypoint.exporting.transform.boundaries import edge
 from drypoint.ir import control
 from drypoint.ir import signature as described
+from drypoint.ir.calls import Call
 from drypoint.ir.dtypes import DType
-from drypoint.ir.edit import every_node, host_calls, needed_for, subgraphs
+from drypoint.ir.edit import blocks, every_node, host_calls, passed, prune, used_values
 from drypoint.ir.graph import Graph, Node, Value, require
+from drypoint.ir.printer import Names, short_name
 from drypoint.ir.signature import InputKind, InputSpec, Interface, OutputKind, OutputSpec
 
 _MUTATIONS = {
@@ -22,15 +23,32 @@ _ORDER = (InputKind.TOKEN, *(kind for kind in InputKind if kind not in (InputKin
 
 
 def drop_unused(graph: Graph) -> None:
-    graph.nodes = needed_for(graph.nodes, graph.results(), lambda node: node.ordered or edge(node) is not None)
+    """Prune a graph with its branches and loops. Bound sizes and the edges of modules stay, for its interface."""
+    for node in prune(graph, lambda node: node.op is control.bind or edge(node) is not None).nodes:
+        for block in blocks(node):
+            drop_unused(block)
+
+
+def name_values(graph: Graph, taken: Sequence[str] = ()) -> None:
+    """Give each value a name of its own. The inputs of a branch or a loop are named after their operands."""
+    names = Names()
+    for name in taken:
+        names.give(name, name)
+    for port in graph.inputs:
+        port.value.name = names.give(port.value, port.value.name)
     for node in graph.nodes:
-        for inner in subgraphs(node) if node.op in CONTROL_FLOW else ():
-            drop_unused(inner)
+        for value in node.outputs:
+            value.name = names.give(value, value.name or short_name(node))
+        for block in blocks(node):
+            for port, operand in zip(block.inputs, passed(node)):
+                port.value.name = operand.name
+            name_values(block)
 
 
-def _has_effect(call: Node) -> bool:
-    own = not call.attrs["target"].startswith("aten.") and control.Arguments(*call.attrs["arguments"]).written
-    return bool(own or not call.outputs or any(value.dtype is DType.obj for value in call.inputs))
+def _has_effect(node: Node) -> bool:
+    call = Call.stored(node.attrs)
+    writes = not call.is_aten and call.arguments.written
+    return bool(writes or not node.outputs or any(value.dtype is DType.obj for value in node.inputs))
 
 
 def assemble(graph: Graph, interface: Interface, inputs: Sequence[InputSpec]) -> Interface:
@@ -43,7 +61,7 @@ def assemble(graph: Graph, interface: Interface, inputs: Sequence[InputSpec]) ->
     require(len(ports) == len(graph.inputs), "two inputs have one name")
     if strangers := ports.keys() - {spec.arg.name for spec in inputs}:
         require(False, f"nothing gives a value to the new input {min(strangers)!r}")
-    used = {value for node in graph.nodes for value in node.inputs} | {*graph.results(), *graph.mutations}
+    used = used_values(graph)
 
     def stays(spec: InputSpec) -> bool:
         port = ports.get(spec.arg.name)

@@ -9,29 +9,30 @@ import operator
 from drypoint.ir import control, ops
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import DType
-from drypoint.ir.edit import every_node, subgraphs
-from drypoint.ir.graph import Graph, Node, Value, building, cursor, scalar
+from drypoint.ir.edit import CONTROL_FLOW, every_node, subgraphs, sweep
+from drypoint.ir.graph import Graph, Node, Value, cursor, scalar
 from drypoint.ir.sizes import Shape, Size, at_most, product
 from drypoint.ir.strides import span
 
 _MESSAGE = "the graph reaches outside a tensor at these sizes"
 
 
-def fence(graph: Graph) -> Graph:
-    """It is changed in place."""
-    inner = dict.fromkeys(found for node in every_node(graph) for found in subgraphs(node))
-    for part in (graph, *inner):
-        nodes, part.nodes, fenced = part.nodes, [], set()
-        with building(part):
-            for node in nodes:
-                if node.op is not control.call:  # its body says all, or its host checks its results
-                    cursor.location = node.location
-                    for count, gaps in _conditions(node):
-                        open_gaps = tuple(gap for gap in gaps if not at_most(0, gap))
-                        if open_gaps and count != 0 and (count, open_gaps) not in fenced:
-                            fenced.add((count, open_gaps))
-                            _check(count, open_gaps)
-                part.nodes.append(node)
+def check_bounds(graph: Graph) -> Graph:
+    """Put a check before each node that might reach outside a tensor. The graph is changed in place."""
+    checked = set()
+
+    def check_before(node: Node) -> None:
+        if node.op is control.call:  # its body says all, or its host checks its results
+            return
+        for count, gaps in _conditions(node):
+            open_gaps = tuple(gap for gap in gaps if not at_most(0, gap))
+            if open_gaps and count != 0 and (cursor.graph, count, open_gaps) not in checked:
+                checked.add((cursor.graph, count, open_gaps))
+                _check(count, open_gaps)
+
+    bodies = [body for node in every_node(graph) if node.op not in CONTROL_FLOW for body in subgraphs(node)]
+    for part in dict.fromkeys([graph, *bodies]):
+        sweep(part, check_before)
     return graph
 
 
@@ -46,9 +47,7 @@ def _check(count: Size, gaps: Shape) -> None:
 def _conditions(node: Node) -> list[tuple[Size, Shape]]:
     """Pairs of a number of elements, and sizes that may not be negative unless that number is 0."""
     attrs, shapes = node.attrs, [value.shape for value in node.inputs]
-    made = tuple(
-        size for value in node.outputs if node.op not in (control.cond, control.while_loop) for size in value.shape
-    )
+    made = tuple(size for value in node.outputs if node.op not in CONTROL_FLOW for size in value.shape)
     found: list[tuple[Size, Shape]] = [(1, made + attrs.get("low", ()) + attrs.get("high", ()))]
     if node.op is ops.slice_:
         ends = (attrs["start"], attrs["start"] + (attrs["size"] - 1) * attrs["step"])

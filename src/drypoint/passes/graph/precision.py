@@ -10,7 +10,15 @@ from typing import NamedTuple
 from drypoint.ir import control, integers, ops
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import HALVES, DType
-from drypoint.ir.edit import captured, close, every_node, prune, replace_uses, subgraphs, use_only_if_needed
+from drypoint.ir.edit import (
+    CONTROL_FLOW,
+    blocks,
+    drop_unused_operands,
+    every_node,
+    prune,
+    replace_uses,
+    sweep,
+)
 from drypoint.ir.graph import Graph, Location, Node, TensorType, Value, add_node, building, cursor, scalar
 from drypoint.ir.integers import LONGEST_RUN, PANEL
 from drypoint.ir.sizes import Shape, Size, hint, product
@@ -88,7 +96,7 @@ def quantise(graph: Graph, weights: Mapping[int, Weight], switched: bool = False
     before = constants(graph)
     graph = simplify(graph, is_kept)
     rewriter = _Rewriter(graph, constants(graph), switched)
-    rewriter.rewrite(graph)
+    rewriter.rewrite()
     rewriter.note_other_uses()
     graph.inputs.sort(key=lambda port: port.value in rewriter.switches)
     positions = {port.value: position for position, port in enumerate(graph.inputs)}
@@ -140,25 +148,31 @@ class _Rewriter:
         )
         self._factors = {constants.key(constants.matrix(x, False).source) for x in factors}
 
-    def rewrite(self, graph: Graph) -> None:
-        nodes, graph.nodes, new = graph.nodes, [], {}
-        with building(graph):
-            for node in nodes:
-                cursor.location = node.location
-                if node.op is control.cond or node.op is control.while_loop:
-                    self._rewrite_inside(node)
-                if (result := self._replacement(node)) is None:
-                    graph.nodes.append(node)
-                else:
-                    new[node.outputs[0]] = self._switch(node, result) if self.switched else result
-        replace_uses(graph, new)
-        prune(graph)
+    def rewrite(self) -> None:
+        """Uses change only after the sweep, since `constants` knows the values of the graph as it was."""
+        new: dict[Value, Value] = {}
+
+        def add_quantised(node: Node) -> None:
+            if result := self._replacement(node):
+                new[node.outputs[0]] = self._switch(node, result) if self.switched else result
+
+        def finish(graph: Graph) -> None:
+            replace_uses(graph, new)
+            for node in graph.nodes:
+                if node.op in CONTROL_FLOW:
+                    for block in blocks(node):
+                        finish(block)
+                    drop_unused_operands(node)  # the float weights
+            prune(graph)
+
+        sweep(self.graph, add_quantised)
+        finish(self.graph)
 
     def note_other_uses(self) -> None:
         """List the large weights that are read, but by nothing that has an integer form."""
         for node in every_node(self.graph):
             is_constant = bool(node.outputs and self.constants.origins(node.outputs[0]))
-            if node.op in (control.cond, control.while_loop) or (is_constant and node.op is not control.call):
+            if node.op in CONTROL_FLOW or (is_constant and node.op is not control.call):
                 continue
             reader = node.attrs["target"] if node.op is control.call else node.op.name
             for x in node.inputs:
@@ -172,19 +186,6 @@ class _Rewriter:
         switch = self.graph.add_input("", TensorType(DType.bool, ()))
         self.switches[switch] = self.layers[-1].names[0]
         return pw.where(switch, quantised, add_node(node.op, node.inputs, node.attrs).outputs[0])
-
-    def _rewrite_inside(self, node: Node) -> None:
-        """The subgraphs take the quantised weights as operands, in place of the float ones."""
-        inner, own = subgraphs(node), 1 if node.op is control.cond else 0
-        for graph in inner:
-            self.rewrite(graph)
-        added = [*dict.fromkeys(value for graph in inner for value in captured(graph))]
-        operands, carried = [*node.inputs[own:], *added], 0 if own else len(node.outputs)
-        used = [use_only_if_needed(Graph("", close(g, added).inputs, g.nodes, g.outputs), carried) for g in inner]
-        kept = sorted(set[int]().union(*used))
-        for graph in inner:
-            graph.inputs = [graph.inputs[position] for position in kept]
-        node.inputs = (*node.inputs[:own], *(operands[position] for position in kept))
 
     def _replacement(self, node: Node) -> Value | None:
         origins = [self.constants.origins(x) for x in node.inputs]

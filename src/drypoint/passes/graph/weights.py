@@ -5,11 +5,9 @@ from typing import NamedTuple
 
 from drypoint.ir import control, ops
 from drypoint.ir.dtypes import HALVES
-from drypoint.ir.edit import subgraphs
+from drypoint.ir.edit import CONTROL_FLOW, passed, subgraphs
 from drypoint.ir.graph import Graph, Input, Node, Value, add_node, building
 from drypoint.ir.sizes import Size, hint, product, symbols
-
-_CONTROL_FLOW = (control.cond, control.while_loop)
 
 
 class Role(NamedTuple):
@@ -58,14 +56,14 @@ class Constants:
 
     def _visit(self, graph: Graph) -> None:
         for node in graph.nodes:
-            if node.op in (*_CONTROL_FLOW, control.call):
+            if node.op in (*CONTROL_FLOW, control.call):
                 self._visit_inside(node)
-            if node.op not in _CONTROL_FLOW and not node.ordered and all(x in self._origins for x in node.inputs):
+            if node.op not in CONTROL_FLOW and not node.ordered and all(x in self._origins for x in node.inputs):
                 origins = frozenset[Weight]().union(*(self._origins[value] for value in node.inputs))
                 self._origins.update(dict.fromkeys(node.outputs, origins))
 
     def _visit_inside(self, node: Node) -> None:
-        operands = node.inputs[1:] if node.op is control.cond else node.inputs
+        operands = passed(node)
         carried = len(node.outputs) if node.op is control.while_loop else 0
         for inner in subgraphs(node):
             given = {port.value: x for port, x in [*zip(inner.inputs, operands)][carried:] if x in self._origins}

@@ -1,0 +1,55 @@
+"""Build the nodes that hold subgraphs: `cond`, and loops."""
+
+from collections.abc import Callable, Sequence
+
+from drypoint.ir import control
+from drypoint.ir.dtypes import DType
+from drypoint.ir.edit import close_over
+from drypoint.ir.graph import Graph, Output, RuntimeNumber, Value, add_node, building, scalar
+from drypoint.ir.rewrite import retyped
+from drypoint.ir.sizes import Shape, Size
+
+Step = Callable[..., Sequence[Value]]
+
+
+def give_alike(arms: Sequence[Graph], values: Sequence[Value], shape: Shape) -> None:
+    """Make each of `values` the next output of its arm of a `cond`, with its sizes written as `shape`."""
+    for arm, value in zip(arms, values):
+        with building(arm):
+            arm.outputs.append(Output(retyped(value, shape)))
+
+
+def add_cond(predicate: Value, then: Graph, otherwise: Graph) -> Sequence[Value]:
+    """Add a `cond`. The values that its arms take from around them become its operands."""
+    operands = close_over([then, otherwise])
+    return add_node(control.cond, [predicate, *operands], {"then": then, "otherwise": otherwise}).outputs
+
+
+def add_loop(
+    start: Sequence[Value], test: Graph, body: Graph, captured: Sequence[Value] = (), counted: bool = False
+) -> Sequence[Value]:
+    """Add a `while_loop` whose subgraphs have an input for each of `start`, and may use values from around them.
+
+    Of those, `captured` become the next operands, so that the body can carry them too.
+    """
+    operands = [*start, *close_over([test, body], captured)]
+    attrs = {"test": test, "body": body, "counted": True} if counted else {"test": test, "body": body}
+    return add_node(control.while_loop, operands, attrs).outputs
+
+
+def _subgraph(name: str, function: Step, operands: Sequence[Value]) -> Graph:
+    with building(Graph(name)) as graph:
+        inputs = [graph.add_input(f"{name}{number}", x.type) for number, x in enumerate(operands)]
+        graph.outputs = [Output(value) for value in function(*inputs)]
+    return graph
+
+
+def repeat(times: Size | Value, step: Step, carried: Sequence[Value], given: Sequence[Value] = ()) -> list[Value]:
+    """`carried = step(i, *carried, *given)` for each `i` below `times`."""
+    if times == 0:
+        return list(carried)
+    operands = [scalar(0, DType.i64), *carried, *given]
+    operands.append(scalar(RuntimeNumber(times) if isinstance(times, Value) else times, DType.i64))
+    test = _subgraph("test", lambda i, *rest: [i < rest[-1]], operands)
+    body = _subgraph("body", lambda i, *rest: [i + 1, *step(i, *rest[:-1])], operands)
+    return list(add_loop(operands, test, body, counted=True)[1:])
