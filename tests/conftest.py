@@ -36,6 +36,14 @@ def pytest_unconfigure():
     _cache.cleanup()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _every_pass_is_verified():
+    from drypoint import passes
+    from tests.stages import verify_after
+
+    passes.observers.append(verify_after)
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     import torch

@@ -16,7 +16,7 @@ from drypoint.ir.graph import Graph
 from drypoint.ir.kernels import Target
 from drypoint.ir.plan import Image, Plan
 from drypoint.ir.printer import print_graph
-from drypoint.passes import make_plan
+from drypoint.passes import is_printing, make_plan
 from drypoint.runtime.format import records
 from drypoint.system import cpus, forks
 
@@ -56,7 +56,7 @@ def compiled_text(write: Callable[[], str]) -> bytes:
 def compiled(graph: Graph, target: Target, triple: str = "") -> tuple[Plan, Image]:
     """`triple` is LLVM's name for a platform other than this one."""
     key = _VERSION and hashlib.sha256(_VERSION + f"{target} {triple}\n{print_graph(graph)}".encode()).hexdigest()
-    if key and (entry := cache.read(key)):
+    if key and not is_printing() and (entry := cache.read(key)):
         with contextlib.suppress(ValueError, zlib.error):
             return records.decode(zlib.decompress(entry), _KINDS)
     made = make_plan(graph, target)

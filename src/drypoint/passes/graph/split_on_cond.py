@@ -5,6 +5,7 @@ A subgraph cannot write to an input, so a cache that a branch updates would be c
 
 import copy
 import dataclasses
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from drypoint.ir import control, ops
@@ -13,9 +14,6 @@ from drypoint.ir.edit import every_node, needed_for
 from drypoint.ir.graph import Graph, Node, Output, Value
 from drypoint.ir.rewrite import source
 from drypoint.ir.sizes import hint, product
-from drypoint.passes.graph.hoist import hoist_checks
-from drypoint.passes.graph.simplify import simplify
-from drypoint.passes.graph.used_rows import narrow_rows
 
 _MAX_DEPTH = 3  # each level doubles what lies outside the branch
 _CHEAP = 16  # nodes in a predicate, all of which may run twice
@@ -23,17 +21,15 @@ _LARGE = 1024  # elements
 
 
 class Fork(NamedTuple):
-    """All three take the same inputs. `test` gives one bool."""
+    """A choice between two graphs by a third, `test`, which gives one bool. All take the same inputs."""
 
     test: Graph
     then: "Graph | Fork"
     otherwise: "Graph | Fork"
 
 
-def prepare(graph: Graph, depth: int = 0) -> Graph | Fork:
-    """`graph`, simplified and ready to be scheduled."""
-    graph = simplify(graph)
-    graph = hoist_checks(simplify(narrowed) if (narrowed := narrow_rows(graph)) else graph)
+def split_on_cond(graph: Graph, passes: Sequence[Callable[[Graph], Graph]], depth: int = 0) -> Graph | Fork:
+    """A fork between two graphs, or `graph` if that would not pay. Both go through `passes`, and may be split again."""
     large = (new for new in graph.mutations.values() if hint(product(new.shape)) >= _LARGE)
     branch = next(filter(None, (source(new, control.cond) for new in large)), None)
     if branch is None or depth == _MAX_DEPTH or any(n.op in (control.bind, control.call) for n in every_node(graph)):
@@ -43,7 +39,10 @@ def prepare(graph: Graph, depth: int = 0) -> Graph | Fork:
     if len(nodes) > _CHEAP or any(node.ordered or node.op in (ops.matmul, ops.conv) for node in nodes):
         return graph
     test = Graph(graph.name, graph.inputs, nodes, [Output(predicate)])
-    return Fork(test, *(prepare(_assuming(graph, predicate, holds), depth + 1) for holds in (True, False)))
+    ways = [_assuming(graph, predicate, holds) for holds in (True, False)]
+    for run in passes:
+        ways = [run(way) for way in ways]
+    return Fork(test, *(split_on_cond(way, passes, depth + 1) for way in ways))
 
 
 def _assuming(graph: Graph, predicate: Value, holds: bool) -> Graph:

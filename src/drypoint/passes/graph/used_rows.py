@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 from drypoint.ir import integers, ops
-from drypoint.ir.edit import copy_nodes, prune
-from drypoint.ir.graph import Graph, Node, Value, add_node, building, cursor
+from drypoint.ir.edit import prune, sweep
+from drypoint.ir.graph import Graph, Node, Value, add_node
 from drypoint.ir.pointwise import Pointwise
 from drypoint.ir.sizes import Shape, Size, divide, product, symbols
 from drypoint.ir.strides import replaced
+from drypoint.passes.graph.simplify import simplify
 
 
 class _Part(NamedTuple):
@@ -32,8 +33,8 @@ class _Part(NamedTuple):
 _Parts = list[_Part | None]  # of a node's operands; None is the whole
 
 
-def narrow_rows(graph: Graph) -> Graph | None:
-    """None if that would spare no matmul anything."""
+def used_rows(graph: Graph) -> Graph:
+    """Narrow the nodes of a graph to the rows that are used, in place, if that spares a matmul anything."""
     wanted: dict[Value, _Part | None] = dict.fromkeys(graph.results())
     narrowed: dict[Node, _Parts] = {}
     for node in reversed(graph.nodes):
@@ -44,28 +45,22 @@ def narrow_rows(graph: Graph) -> Graph | None:
             need = parts[number] if parts else None
             wanted[x] = need if wanted.get(x, need) == need else None
     if not any(node.op in (ops.matmul, integers.integer_product) for node in narrowed):
+        return graph
+    cut: dict[Value, Value] = {}  # the wanted part of each value that is no longer needed whole
+
+    def narrow(node: Node) -> list[Value] | None:
+        if node not in narrowed:
+            return None
+        operands = [cut[x] if x in cut else part.cut(x) if part else x for x, part in zip(node.inputs, narrowed[node])]
+        if node.op is ops.slice_:
+            return operands
+        if part := wanted[old := node.outputs[0]]:
+            attrs = node.attrs | ({"shape": part.shape_of(old.shape)} if "shape" in node.attrs else {})
+            cut[old] = add_node(node.op, operands, attrs).outputs[0]
         return None
-    result = Graph(graph.name, graph.inputs, symbols=graph.symbols)
-    new: dict[Value, Value] = {}
-    cut: dict[Value, Value] = {}  # the wanted part of each value that is no longer computed whole
-    with building(result):
-        for node in graph.nodes:
-            if node not in narrowed:
-                copy_nodes([node], new)
-                continue
-            cursor.location, old = node.location, node.outputs[0]
-            operands = [
-                cut[x] if x in cut else part.cut(new.get(x, x)) if part else new.get(x, x)
-                for x, part in zip(node.inputs, narrowed[node])
-            ]
-            if node.op is ops.slice_:
-                new[old] = operands[0]
-            elif part := wanted[old]:
-                attrs = node.attrs | ({"shape": part.shape_of(old.shape)} if "shape" in node.attrs else {})
-                cut[old] = add_node(node.op, operands, attrs).outputs[0]
-    result.outputs = [port._replace(value=new.get(port.value, port.value)) for port in graph.outputs]
-    result.mutations = {target: new.get(value, value) for target, value in graph.mutations.items()}
-    return prune(result)
+
+    sweep(graph, narrow)
+    return simplify(prune(graph))
 
 
 def _selected(node: Node) -> _Parts | None:
