@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from drypoint import _collector, _interrupts
 from drypoint._errors import Category
 from drypoint.capture.autograd import checkpoints, rules  # noqa: F401
 from drypoint.capture.custom import collectives  # noqa: F401
@@ -37,6 +36,7 @@ from drypoint.pytrace.refusals import Refusal, category_of
 from drypoint.pytrace.replay import CannotRebuild
 from drypoint.pytrace.rules import io_and_random, stdlib  # noqa: F401
 from drypoint.pytrace.sources import Guard
+from drypoint.system import collector, interrupts
 
 __all__ = ["BUDGET", "Options", "Recording", "Refusal", "Refused", "SeenSizes", "attempt", "record"]
 
@@ -69,7 +69,7 @@ class Refused:
 def attempt(tracer: TorchTracer, work: Callable[[], T]) -> T | Refused:
     """Do `work` with the tracer recording. If `tracer.symbols.learned`, a refusal asks for another attempt."""
     try:
-        with _interrupts.deferred(lambda: setattr(tracer, "budget", -1)), tracer.recording():
+        with interrupts.deferred(lambda: setattr(tracer, "budget", -1)), tracer.recording():
             try:
                 return contextvars.copy_context().run(work)
             except (CannotRebuild, *tracer.faults) as fault:
@@ -113,7 +113,7 @@ def parameter_names(function: Any) -> list[str]:
     return ["self" if is_module else getattr(function, "__name__", "function"), *names]
 
 
-@_collector.paused()
+@collector.paused()
 def record(
     function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str, options: Options, history: SeenSizes
 ) -> Recording | Refused:

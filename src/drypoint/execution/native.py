@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from drypoint import _collector, _interrupts
 from drypoint.backend import compiled, compiled_text
 from drypoint.codegen import host_target
 from drypoint.codegen.pool import host_pool_text
@@ -24,7 +23,7 @@ from drypoint.ir.verifier import verify
 from drypoint.runtime.native import arenas
 from drypoint.runtime.native import threads as pools
 from drypoint.runtime.native.executable import Executable
-from drypoint.system import forks, memory
+from drypoint.system import collector, forks, interrupts, memory
 
 _CPU = torch.device("cpu")
 
@@ -92,7 +91,7 @@ class Native:
 
     def build(self, addresses: Sequence[int]) -> Executable:
         """Frozen inputs are read now."""
-        with _Process.building, _collector.paused(), _interrupts.deferred():
+        with _Process.building, collector.paused(), interrupts.deferred():
             if self.executable is None:
                 verify(self.graph)
                 memory.trim_heap()

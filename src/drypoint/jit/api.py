@@ -7,7 +7,8 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
-from drypoint import _collector, _forks, _publish
+from drypoint import _publish
+from drypoint.system import collector, forks
 
 if TYPE_CHECKING:
     import torch
@@ -77,7 +78,7 @@ def compile(
     if (disable or _turned_off()) and callable(f):
         return f
     try:
-        with _forks.excluded, _collector.paused():
+        with forks.excluded, collector.paused():
             from drypoint.capture.recording import Options
             from drypoint.execution.precision import parse_precision
             from drypoint.jit.wrappers import wrap

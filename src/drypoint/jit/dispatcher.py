@@ -5,7 +5,6 @@ if eager accepts the call, and a state that never comes back, such as an optimiz
 """
 
 import enum
-import os
 import sys
 import weakref
 from types import CodeType
@@ -13,7 +12,6 @@ from typing import Any
 
 import torch
 
-from drypoint import _collector, _interrupts
 from drypoint._errors import CaptureError, Category
 from drypoint.capture.recording import Options, Recording, Refusal, Refused, SeenSizes, record
 from drypoint.capture.rules.cached_calls import is_about_a_cache
@@ -30,7 +28,7 @@ from drypoint.jit.log import Log
 from drypoint.jit.resume import in_python
 from drypoint.jit.variant import Variant
 from drypoint.pytrace import bytecode
-from drypoint.runtime.native import elf
+from drypoint.system import collector, forks, interrupts, libraries
 
 _SETTING_UP = (Category.LOCK, Category.LAZY_MODULE, Category.CACHE)  # a graph break only if they come again
 _SETTLE = "keep that value the same between calls, pass it as a tensor, or move its use out of the compiled call."
@@ -56,14 +54,11 @@ def reset() -> None:
             dispatcher.reset()
 
 
+@forks.in_child
 def _after_fork() -> None:
     for dispatcher in list(_dispatchers):
         for variant in dispatcher.variants:
             variant.shortcut = None  # it would ask for the parent's threads
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
 
 
 class Dispatcher:
@@ -89,8 +84,8 @@ class Dispatcher:
         self._excused: set[tuple[str, str, int]] = set()  # the sites of refusals that were taken for setting up
         try:
             if not bytecode.SUPPORTED:
-                raise elf.LoadError(f"this Python ({sys.implementation.cache_tag}) is not one that it knows")
-            elf.require_support()
+                raise libraries.LoadError(f"this Python ({sys.implementation.cache_tag}) is not one that it knows")
+            libraries.require_support()
             self.target = host_target()
         except Exception as error:
             self._give_up(error)
@@ -239,8 +234,8 @@ class Dispatcher:
         self._keep(outcome, modes)
         return result
 
-    @_collector.paused()
-    @_interrupts.deferred()
+    @collector.paused()
+    @interrupts.deferred()
     def _keep(self, recording: Recording, modes: Modes) -> None:
         if self._root and not (recording.layers or any(node.op is control.call for node in recording.graph.nodes)):
             self._idle_if_empty()  # plain Python is faster than its guards

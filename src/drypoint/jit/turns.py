@@ -13,14 +13,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from drypoint import _interrupts
 from drypoint.capture.sharing import Shared, Sharing
 from drypoint.execution.drafts import Draft
 from drypoint.execution.native import RunFailed
 from drypoint.host import internals, journal
 from drypoint.pytrace import kinds
 from drypoint.pytrace.streams import Stream
-from drypoint.system import forks
+from drypoint.system import forks, interrupts
 
 if TYPE_CHECKING:
     from drypoint.jit.variant import Variant
@@ -67,7 +66,7 @@ class _Turn:
     def wait_until_over(self) -> None:
         start = time.monotonic()
         while not self.under_way.acquire(timeout=_GLANCE):
-            _interrupts.let_through()
+            interrupts.let_through()
             if self.may_block and time.monotonic() - start > _PATIENCE:
                 raise Contended
         self.under_way.release()

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from drypoint import _interrupts
 from drypoint.capture.recording import Recording
 from drypoint.execution.autograd import Link
 from drypoint.execution.cuda import OnDevice
@@ -22,6 +21,7 @@ from drypoint.jit.guards.machine import Matcher, guarded, machine
 from drypoint.jit.turns import run_in_turn
 from drypoint.pytrace.sources import Source, compile_guards, items
 from drypoint.pytrace.streams import is_alone
+from drypoint.system import interrupts
 
 
 class Variant:
@@ -104,11 +104,11 @@ class Variant:
     def complete(self, values: tuple[Any, ...], match: Callable[[], Any], overtaken: Callable[[], None]) -> Any:
         """Run the graph and replay the effects. The arguments and the exceptions are those of `run_in_turn`."""
         if self.sharing and not is_alone():
-            if _interrupts.is_main_thread():
-                return _interrupts.holding(run_in_turn, self, values, match, overtaken)
+            if interrupts.is_main_thread():
+                return interrupts.holding(run_in_turn, self, values, match, overtaken)
             return run_in_turn(self, values, match, overtaken)
         if self.sharing and self.graph.mutations:
-            return _interrupts.holding(self._run_and_finish, values)
+            return interrupts.holding(self._run_and_finish, values)
         return self._run_and_finish(values)
 
     def _run_and_finish(self, values: tuple[Any, ...]) -> Any:
@@ -121,6 +121,6 @@ def _when_alone(entry: Matcher, writes: bool) -> Matcher:
     def shortcut(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not is_alone():
             return 0
-        return _interrupts.holding(entry, function, args, kwargs) if writes else entry(function, args, kwargs)
+        return interrupts.holding(entry, function, args, kwargs) if writes else entry(function, args, kwargs)
 
     return shortcut

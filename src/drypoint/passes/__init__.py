@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from drypoint._collector import paused
 from drypoint.ir import control
 from drypoint.ir.edit import given_symbols, needed_for
 from drypoint.ir.graph import Graph
@@ -25,6 +24,7 @@ from drypoint.passes.plan.memory import plan_memory
 from drypoint.passes.printer import Stage, print_stage
 from drypoint.passes.schedule.lazy import Program
 from drypoint.passes.schedule.scheduler import schedule
+from drypoint.system.collector import paused
 
 __all__ = ["is_printing", "make_plan", "observers", "pipeline"]
 

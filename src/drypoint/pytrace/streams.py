@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from drypoint._interrupts import is_main_thread
+from drypoint.system.interrupts import is_main_thread
 
 
 def is_alone() -> bool:

@@ -17,7 +17,6 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any, NoReturn
 
-from drypoint import _collector
 from drypoint._errors import Category
 from drypoint.pytrace import kinds
 from drypoint.pytrace.bytecode import is_in_try
@@ -28,6 +27,7 @@ from drypoint.pytrace.protocols import Protocols
 from drypoint.pytrace.refusals import Refusal, category_of
 from drypoint.pytrace.sources import MISSING, Source, items, show
 from drypoint.pytrace.state import Read, user_frame
+from drypoint.system import collector
 
 # A rule takes the tracer, the callable and its arguments, makes the call, and records what that reads and changes.
 Rule = Callable[..., Any]
@@ -135,7 +135,7 @@ class Tracer(Protocols):
         """Run code of ours that calls the program's."""
         if active.hooks is self:
             return function(*args)
-        with _collector.paused():  # finalizers would run in frames of their own
+        with collector.paused():  # finalizers would run in frames of their own
             try:
                 self._switch(True)
                 result = function(*args)

@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from drypoint import _forks
 from drypoint._errors import Category
 from drypoint.capture.rules.operators import ARRAY_MAKERS
 from drypoint.capture.symbolic.numbers import node_of
@@ -32,6 +31,7 @@ from drypoint.pytrace.rules.io_and_random import drawn
 from drypoint.pytrace.sources import MISSING, Source, items
 from drypoint.pytrace.streams import STREAMS, Stream
 from drypoint.pytrace.tracer import FAMILIES, Rule, rule
+from drypoint.system import forks
 
 _GUARDED_BYTES = 1 << 16
 _CHANGES = 3  # of an array's contents, after which reading it is a graph break
@@ -43,7 +43,7 @@ _IMPURE = frozenset(
     __repr__ __str__ __format__ __setstate__ __dlpack__ __buffer__ __getattribute__ __setattr__ __delattr__""".split()
 )
 _NOT_DRAWS = frozenset("seed shuffle set_state get_state spawn permuted".split())
-_no_fork = _forks.excluding_lock()
+_no_fork = forks.excluding_lock()
 
 kinds.PINNED.add(_DISPATCHER)
 kinds.SCALARS.update(type(np.dtype(code)) for code in "?bhilqBHILQefdFD")

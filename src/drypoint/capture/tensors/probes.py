@@ -1,6 +1,5 @@
 """Find out what an operator gives by running it once, on blank tensors where it can, and lay out its results."""
 
-import mmap
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from drypoint.ir import strides as layout
 from drypoint.ir.control import Arguments
 from drypoint.ir.graph import Graph, Value
 from drypoint.ir.sizes import Shape, Size, hint
+from drypoint.system.memory import zeros
 
 _MAPPED = 1 << 16  # bytes from which a blank tensor is mapped, so that it takes no memory while it is only read
 
@@ -41,7 +41,7 @@ def blank(seen: View, size: Callable[[Size], int], fill: int, device: torch.devi
         return torch.empty_strided(shape, strides, dtype=seen.dtype, device=device)
     if fill or length * seen.dtype.itemsize < _MAPPED or device.type != "cpu":
         return torch.full((length,), fill, dtype=seen.dtype, device=device).as_strided(shape, strides)
-    memory = mmap.mmap(-1, length * seen.dtype.itemsize, access=mmap.ACCESS_COPY)
+    memory = zeros(length * seen.dtype.itemsize)
     return torch.frombuffer(memory, dtype=seen.dtype).as_strided(shape, strides)
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from drypoint._collector import paused
 from drypoint.backend import compiled_text
 from drypoint.host import internals
 from drypoint.jit.guards import instructions as words
@@ -19,6 +18,7 @@ from drypoint.jit.guards.instructions import Opcode
 from drypoint.jit.guards.interpreter_code import entry_text
 from drypoint.pytrace.sources import Guard, Source, compile_guards, items
 from drypoint.runtime.native.elf import Library
+from drypoint.system.collector import paused
 from drypoint.system.libraries import LoadError, function_address
 
 Matcher = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]

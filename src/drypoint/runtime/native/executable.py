@@ -6,13 +6,13 @@ import weakref
 from collections.abc import Sequence
 from typing import Protocol
 
-from drypoint import _interrupts
 from drypoint.ir import plan as words
 from drypoint.ir.plan import Address, BindStep, HostStep, Image, Plan
 from drypoint.ir.sizes import value_at
 from drypoint.runtime.native import arenas
 from drypoint.runtime.native.elf import Library
 from drypoint.runtime.native.frames import Frame, Layout, place_constants
+from drypoint.system import interrupts
 
 _Driver = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 HOST_FAILED = -1
@@ -109,9 +109,9 @@ class Executable:
         status = self.driver(frame.address, frame.first, frame.last)
         while status < 0:
             if status <= words.BREAK:  # a long loop stops now and then for Python's signals
-                _interrupts.let_through()
+                interrupts.let_through()
                 start = words.BREAK - status
-            elif host and _interrupts.allowing(self._pause, frame, -status - 1, sizes, host):
+            elif host and interrupts.allowing(self._pause, frame, -status - 1, sizes, host):
                 start = frame.first + 8 * self.layout.starts[-status]
             else:
                 break

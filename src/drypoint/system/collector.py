@@ -2,9 +2,10 @@
 
 import contextlib
 import gc
-import os
 import threading
 from collections.abc import Iterator
+
+from drypoint.system import forks
 
 _pausing: list[int] = []  # the thread that has switched the collector off, if one has
 
@@ -24,12 +25,9 @@ def paused() -> Iterator[None]:
         _pausing.remove(thread)
 
 
+@forks.in_child
 def _after_fork() -> None:
     """The other threads are gone, so none of them will switch it on again."""
     for thread in [thread for thread in _pausing if thread != threading.get_ident()]:
         gc.enable()
         _pausing.remove(thread)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -2,12 +2,13 @@
 
 import _signal  # type: ignore[import-not-found]  # `signal` takes microseconds to turn its results into enums
 import contextlib
-import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
+
+from drypoint.system import forks
 
 T = TypeVar("T")
 
@@ -17,15 +18,12 @@ _HELD = [getattr(_signal, name) for name in ("SIGINT", "SIGALRM", "SIGTERM") if 
 _main_thread = threading.main_thread().ident
 
 
+@forks.in_child
 def _after_fork() -> None:
     global _main_thread
     _main_thread = threading.get_ident()
     # A DataLoader's worker handles SIGTERM in C, and setting the handler that it has inherited would undo that.
     _HELD[:] = [number for number in _HELD if number != _signal.SIGTERM]
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
 
 
 def is_main_thread() -> bool:
