@@ -113,7 +113,7 @@ def viewed(body: Graph, operand: View, settled: Callable[[Shape], Shape]) -> lis
         elif node.op is ops.slice_:
             step = strides[attrs["axis"]]
             new, offset = layout.replaced(strides, attrs["axis"], step * attrs["step"]), offset + attrs["start"] * step
-        elif node.op is ops.views:
+        elif node.op is ops.windows:
             split = x.rank - len(attrs["size"])
             steps = zip(strides[split:] * 2, attrs["stride"] + attrs["dilation"])
             new = (*strides[:split], *(step * by for step, by in steps))
