@@ -29,7 +29,7 @@ from drypoint.capture.tensors.seen_sizes import SeenSizes
 from drypoint.capture.tensors.subclasses import Subclasses
 from drypoint.capture.tensors.texts import Frozen
 from drypoint.host import internals, opaque
-from drypoint.host.calls import laid_out, number_operands
+from drypoint.host.calls import laid_out
 from drypoint.host.internals import TensorBase
 from drypoint.host.nested import flatten
 from drypoint.host.tensors import set_generator_state
@@ -222,7 +222,7 @@ class TorchTracer(Tracer):
         return recipe_for(call, host)
 
     def probe_on_data(self, call: Call) -> Probe:
-        size, numbers = self.symbols.value, set(number_operands(call.arguments[:2]))
+        size, numbers = self.symbols.value, set(call.arguments.tagged("number"))
         operands: list[Any] = []
         for number, (value, seen) in enumerate(zip(call.values, call.views)):
             real = laid_out(self.evaluate(value), [*map(size, seen.strides)], number in call.arguments.written)

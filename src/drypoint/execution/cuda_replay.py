@@ -1,17 +1,14 @@
 """Plan a graph for replay on an accelerator, where a captured launch has its addresses and its numbers baked in."""
 
 from collections.abc import Collection
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from drypoint.capture.tensors.devices import is_draw
-from drypoint.host.calls import number_operands, operator
-from drypoint.host.nested import flatten
+from drypoint.host.calls import operator
 from drypoint.host.schemas import study
 from drypoint.ir import control, edit
-from drypoint.ir.control import Arguments
+from drypoint.ir.calls import Call
 from drypoint.ir.graph import Graph, Node, Value, add_node, building
 
 _MOVES = 2  # after so many, an input that has not been promised to stay is copied
@@ -66,8 +63,8 @@ def split(graph: Graph, resident: Collection[Value], kind: str) -> Split:
         part = device if on_device else host
         count = len(part.nodes)
         with building(part):
-            if on_device and node.op is control.call:
-                _copy_call(node, new)
+            if on_device and (call := Call.of(node)):
+                _copy_call(node, call, new)
             else:
                 edit.copy_nodes([node], new)
         if on_device:
@@ -77,34 +74,28 @@ def split(graph: Graph, resident: Collection[Value], kind: str) -> Split:
 
 
 def _devices_named(node: Node) -> set[str]:
-    parts: list[Any] = [*flatten(node.attrs["arguments"][:2])] if node.op is control.call else []
-    names = [after for before, after in pairwise(parts) if before == "device" and after not in (None, "device")]
-    return {torch.device(name).type for name in names}
+    call = Call.of(node)
+    return {torch.device(name).type for name in call.arguments.tagged("device")} if call else set()
 
 
 def _needs_host(node: Node) -> bool:
-    if node.op is not control.call:
+    if (call := Call.of(node)) is None:
         return node.ordered
-    arguments = Arguments(*node.attrs["arguments"])
-    if _takes_numbers(node):
-        return "body" not in node.attrs or arguments.seeded or node.ordered
-    return bool(arguments.scalars) or study(operator(node.attrs["target"])).reads_data
+    if call.arguments.tagged("number"):
+        return call.body is None or call.arguments.seeded or node.ordered
+    return bool(call.arguments.scalars) or study(operator(call.target)).reads_data
 
 
-def _takes_numbers(node: Node) -> bool:
-    return any(True for _ in number_operands(node.attrs["arguments"][:2]))
-
-
-def _copy_call(node: Node, new: dict[Value, Value]) -> None:
+def _copy_call(node: Node, call: Call, new: dict[Value, Value]) -> None:
     """A number would be baked in, so a call that takes one runs as its body. The CPU's generator is passed by."""
     operands = [new.get(value, value) for value in node.inputs]
-    if _takes_numbers(node):
-        new.update(zip(node.outputs, edit.inline(node.attrs["body"], operands)))
-    elif is_draw(node):
-        attrs = {name: attr for name, attr in node.attrs.items() if name != "body"}
-        strides, count = attrs["strides"], len(operands) - 1
-        attrs["arguments"] = tuple(Arguments(*attrs["arguments"])._replace(seeded=False))
-        attrs["strides"], attrs["results"] = (*strides[:count], *strides[count + 1 : -1]), attrs["results"][:-1]
-        new.update(zip(node.outputs, [*add_node(control.call, operands[:-1], attrs).outputs, operands[-1]]))
+    if call.body and call.arguments.tagged("number"):
+        new.update(zip(node.outputs, edit.inline(call.body, operands)))
+    elif call.arguments.seeded:
+        *operands, state = operands
+        strides = (*call.strides[: len(operands)], *call.strides[len(operands) + 1 : -1])
+        arguments = call.arguments._replace(seeded=False)
+        unseeded = Call(call.target, arguments, strides, call.results[:-1], no_grad=call.no_grad)
+        new.update(zip(node.outputs, [*add_node(control.call, operands, unseeded.attrs()).outputs, state]))
     else:
         edit.copy_nodes([node], new)

@@ -15,6 +15,7 @@ from drypoint.host.dtypes import TO_TORCH
 from drypoint.host.equivalents import EQUIVALENTS
 from drypoint.ir import control, ops, sizes
 from drypoint.ir import signature as described
+from drypoint.ir.calls import Call
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import OPS, Graph, Node, Value
 from drypoint.ir.pointwise import Pointwise
@@ -204,28 +205,28 @@ class _Writer:
         )
 
     def operator(self, node: Node) -> Sequence[Any]:
-        attrs, arguments = node.attrs, control.Arguments(*node.attrs["arguments"])
-        if not calls.is_operator(attrs["target"]):
-            if "body" not in attrs:
-                raise NotImplementedError(f"{attrs['target']} is no operator of torch's, and has no graph of its own")
-            body = attrs["body"]
+        call = Call.stored(node.attrs)
+        arguments = call.arguments
+        if not calls.is_operator(call.target):
+            if (body := call.body) is None:
+                raise NotImplementedError(f"{call.target} is no operator of torch's, and has no graph of its own")
             self.values.update((port.value, self.values[value]) for port, value in zip(body.inputs, node.inputs))
             self.nodes(body)
             return [self.values[port.value] for port in body.outputs]
         if arguments.seeded:
             self.reseed(node.inputs[-1])
         operands = [*map(self.read, node.inputs[: len(node.inputs) - arguments.seeded])]
-        for number, (value, strides) in enumerate(zip(node.inputs[: len(operands)], attrs["strides"])):
-            if attrs.get("no_grad") and value.dtype.kind in "fh":
+        for number, (value, strides) in enumerate(zip(node.inputs[: len(operands)], call.strides)):
+            if call.no_grad and value.dtype.kind in "fh":
                 operands[number] = self.call(aten.detach.default, operands[number])
-            if "as_strided" in attrs["target"]:
+            if "as_strided" in call.target:
                 operands[number] = self.call(calls.laid_out, operands[number], self.size(strides), True)
             elif number in arguments.written:
                 operands[number] = self.call(aten.clone.default, operands[number])
-        for number in set(calls.number_operands(arguments[:2])):
+        for number in set(arguments.tagged("number")):
             operands[number] = self.call(aten.item.default, operands[number])
         args, kwargs = calls.revive(arguments, operands, self.size)
-        target = calls.operator(_ANY_LAYOUT.get(attrs["target"], attrs["target"]))
+        target = calls.operator(_ANY_LAYOUT.get(call.target, call.target))
         result = self.call(target, *args, **kwargs)
         count = len(node.outputs) - len(arguments.written) - arguments.seeded
         returned = [str(part.type) for part in internals.schema(target).returns]

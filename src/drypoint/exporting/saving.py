@@ -19,7 +19,8 @@ from drypoint.backend.cross_compile import entry_for, platforms
 from drypoint.exporting.program import ExportedProgram
 from drypoint.host import opaque
 from drypoint.host.dtypes import FROM_TORCH, TO_TORCH
-from drypoint.ir import control, ops
+from drypoint.ir import ops
+from drypoint.ir.calls import Call
 from drypoint.ir.edit import host_calls
 from drypoint.ir.graph import Graph, Input, IRError, Value
 from drypoint.ir.input_checks import leaves_of_call
@@ -107,9 +108,9 @@ def _read_whole(graph: Graph) -> set[Value]:
     """The values that are used other than by picking some of their rows."""
     found = set(graph.results())
     for node in graph.nodes:
-        if node.op is control.call and (body := node.attrs.get("body")):
-            inside = _read_whole(body)
-            found.update(value for value, port in zip(node.inputs, body.inputs) if port.value in inside)
+        if (call := Call.of(node)) and call.body:
+            inside = _read_whole(call.body)
+            found.update(value for value, port in zip(node.inputs, call.body.inputs) if port.value in inside)
         else:
             found.update(node.inputs[1:] if node.op is ops.gather else node.inputs)
     return found

@@ -10,6 +10,7 @@ from typing import Any
 
 from drypoint.ir import control, ops
 from drypoint.ir import pointwise as pw
+from drypoint.ir.build import repeat
 from drypoint.ir.dtypes import FLOATS, DType
 from drypoint.ir.graph import Value
 from drypoint.ir.pointwise import where
@@ -28,7 +29,6 @@ from drypoint.lowering.helpers import (
     to,
 )
 from drypoint.lowering.indexing import take, take_along
-from drypoint.lowering.loops import repeat
 from drypoint.lowering.reductions import reduced
 from drypoint.lowering.registry import lowers, only_if
 from drypoint.lowering.views import pad, stack, transpose, unsqueeze

@@ -7,6 +7,7 @@ import torch
 
 from drypoint.host.dtypes import TO_TORCH
 from drypoint.ir import pointwise as pw
+from drypoint.ir.build import repeat
 from drypoint.ir.dtypes import FLOATS, INTEGERS, DType
 from drypoint.ir.graph import OPS, Value, broadcast
 from drypoint.ir.pointwise import Pointwise, where
@@ -30,7 +31,6 @@ from drypoint.lowering.helpers import (
     to,
     widened,
 )
-from drypoint.lowering.loops import repeat
 from drypoint.lowering.registry import lowers, only_if
 
 _MAX_MULTIPLIED_POWER = 8

@@ -5,6 +5,7 @@ from typing import Any
 
 from drypoint.ir import ops
 from drypoint.ir import pointwise as pw
+from drypoint.ir.build import repeat
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Value
 from drypoint.ir.sizes import Size, hint
@@ -12,7 +13,6 @@ from drypoint.ir.strides import replaced
 from drypoint.lowering.assumptions import is_at_most
 from drypoint.lowering.helpers import conform, expect, full, narrow, to, widened
 from drypoint.lowering.indexing import take
-from drypoint.lowering.loops import repeat
 from drypoint.lowering.reductions import reduced
 from drypoint.lowering.registry import lowers, only_if
 from drypoint.lowering.views import pad, transpose, unsqueeze

@@ -8,13 +8,13 @@ import torch
 from drypoint.host.dtypes import TO_TORCH
 from drypoint.ir import ops
 from drypoint.ir import pointwise as pw
+from drypoint.ir.build import repeat
 from drypoint.ir.dtypes import FLOATS, DType
 from drypoint.ir.graph import Value, broadcast
 from drypoint.ir.pointwise import where
 from drypoint.lowering.assumptions import is_at_most, is_equal
 from drypoint.lowering.helpers import conform, expand, expect, full, insist, positions, to
 from drypoint.lowering.indexing import checked, take, take_along
-from drypoint.lowering.loops import repeat
 from drypoint.lowering.reductions import extreme, reduced
 from drypoint.lowering.registry import declare, lowers, only_if
 from drypoint.lowering.views import diagonal, select, transpose, unsqueeze

@@ -12,12 +12,12 @@ import torch
 
 from drypoint.ir import ops
 from drypoint.ir import pointwise as pw
+from drypoint.ir.build import repeat
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Value
 from drypoint.ir.sizes import Size
 from drypoint.lowering.helpers import flattened, full, narrow, reshape, to
 from drypoint.lowering.indexing import take
-from drypoint.lowering.loops import repeat
 
 STATE_SIZE = 632
 # Places in the state. The low half of `_LEFT` counts down to the next block; `_NEXT` counts up through this one.

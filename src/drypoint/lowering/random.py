@@ -10,6 +10,7 @@ from torch import Tensor
 from drypoint.ir import ops
 from drypoint.ir import pointwise as pw
 from drypoint.ir import strides as layout
+from drypoint.ir.build import repeat
 from drypoint.ir.dtypes import FLOATS, DType
 from drypoint.ir.graph import TensorType, Value, broadcast
 from drypoint.ir.sizes import Shape, Size, ceil_div, product
@@ -36,7 +37,6 @@ from drypoint.lowering.helpers import (
     widened,
 )
 from drypoint.lowering.indexing import take
-from drypoint.lowering.loops import repeat
 from drypoint.lowering.reductions import reduced
 from drypoint.lowering.registry import Lowering, declare, declining, only_if
 from drypoint.lowering.views import permute, select

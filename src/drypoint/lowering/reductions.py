@@ -6,6 +6,7 @@ from typing import Any
 
 from drypoint.ir import ops
 from drypoint.ir import pointwise as pw
+from drypoint.ir.build import repeat
 from drypoint.ir.dtypes import BITS, DType
 from drypoint.ir.graph import Value
 from drypoint.ir.sizes import Size, Sym, product
@@ -30,7 +31,6 @@ from drypoint.lowering.helpers import (
     widened,
 )
 from drypoint.lowering.indexing import take
-from drypoint.lowering.loops import repeat
 from drypoint.lowering.registry import lowers, only_if
 from drypoint.lowering.views import diagonal
 

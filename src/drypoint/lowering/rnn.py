@@ -10,13 +10,13 @@ from torch.nn import functional
 
 from drypoint.ir import ops
 from drypoint.ir import pointwise as pw
+from drypoint.ir.build import repeat
 from drypoint.ir.dtypes import FLOATS
 from drypoint.ir.graph import Value
 from drypoint.ir.sizes import Size
 from drypoint.lowering.composites import composes, require
 from drypoint.lowering.helpers import assume_filled, conform, full, insist, known, merge_axes, narrow, reshape
 from drypoint.lowering.indexing import take
-from drypoint.lowering.loops import repeat
 from drypoint.lowering.reductions import reduced
 from drypoint.lowering.registry import lowers, only_if
 from drypoint.lowering.views import cat, pad, select, stack, transpose, unsqueeze

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 from drypoint.ir import pointwise as pw
+from drypoint.ir.build import repeat
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Value, broadcast
 from drypoint.ir.pointwise import where
 from drypoint.ir.sizes import Size
 from drypoint.lowering.helpers import Operand, expand, expect, full, known, promote_to_float, to
-from drypoint.lowering.loops import repeat
 from drypoint.lowering.reductions import reduced
 from drypoint.lowering.registry import lowers, only_if
 

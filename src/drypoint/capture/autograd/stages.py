@@ -24,8 +24,9 @@ from drypoint.host import internals
 from drypoint.host.calls import is_operator, operator
 from drypoint.host.interpreter import ancestors
 from drypoint.host.schemas import study
-from drypoint.ir import control, edit, ops
+from drypoint.ir import edit, ops
 from drypoint.ir import strides as layout
+from drypoint.ir.calls import Call
 from drypoint.ir.graph import Graph, Input, Node, Output, Value, building
 from drypoint.ir.sizes import Shape
 from drypoint.lowering.helpers import full
@@ -96,7 +97,7 @@ def _copy_without(nodes: Sequence[Node], absent: set[Value], new: dict[Value, Va
             continue
         if live:
             present.update(node.outputs)
-        if missing and node.attrs.get("target") == "aten.add.Tensor" and not node.attrs["arguments"][1]:
+        if missing and (call := Call.of(node)) and call.target == "aten.add.Tensor" and not call.arguments.named:
             if live[0].type == node.outputs[0].type:
                 new[node.outputs[0]] = new[live[0]]
                 continue
@@ -284,7 +285,6 @@ def _dense(seen: View) -> View:
 
 
 def _is_free(node: Node) -> bool:
-    if node.op is not control.call:
+    if (call := Call.of(node)) is None:
         return node.op in _REARRANGEMENTS or (not node.inputs and not node.ordered)
-    target = node.attrs["target"]
-    return "body" in node.attrs and is_operator(target) and (study(operator(target)).is_view or not node.inputs)
+    return bool(call.body) and is_operator(call.target) and (study(operator(call.target)).is_view or not node.inputs)

@@ -19,9 +19,8 @@ from drypoint.capture.tensors.tensor_reach import TensorReach
 from drypoint.capture.tensors.texts import Frozen
 from drypoint.host import journal, opaque
 from drypoint.host.calls import FLUSH, shown_name
-from drypoint.ir import control
-from drypoint.ir import strides as layout
-from drypoint.ir.graph import Value, add_node, cursor
+from drypoint.ir.calls import Arguments, add_call
+from drypoint.ir.graph import Value, cursor
 from drypoint.pytrace import kinds, undo
 from drypoint.pytrace.reach import attributes_of
 from drypoint.pytrace.refusals import Unsupported
@@ -199,6 +198,4 @@ class Effects:
         source = Source("{0}({1}, {2})", _handle, build, items(drafts.wanted), label="the effects before an operator")
         operands = [t.inputs.add_object(real, source, "effects"), *drafts.operands]
         positional = (("object", 0), *(("tensor", number) for number in range(1, len(operands))))
-        strides = tuple(layout.dense(value.shape) for value in operands)
-        attrs = {"target": FLUSH, "arguments": tuple(control.Arguments(positional)), "strides": strides, "results": ()}
-        add_node(control.call, operands, attrs)
+        add_call(FLUSH, Arguments(positional), operands, ())

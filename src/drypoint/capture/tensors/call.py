@@ -15,7 +15,7 @@ from drypoint.host.calls import describe
 from drypoint.host.nested import tensors_in
 from drypoint.host.schemas import study
 from drypoint.ir import sizes
-from drypoint.ir.control import Arguments
+from drypoint.ir.calls import Arguments
 from drypoint.ir.graph import Value
 from drypoint.pytrace.refusals import Unsupported
 

@@ -11,6 +11,7 @@ import torch
 from drypoint._errors import Category
 from drypoint.host.calls import has_custom_calls
 from drypoint.ir import control, ops
+from drypoint.ir.calls import Call
 from drypoint.ir.graph import Graph, Node
 from drypoint.pytrace.refusals import Unsupported
 
@@ -34,7 +35,7 @@ def undoing_draws(always: bool) -> Iterator[None]:
 
 
 def is_draw(node: Node) -> bool:
-    return node.op is control.call and control.is_seeded(node.attrs)
+    return (call := Call.of(node)) is not None and call.arguments.seeded
 
 
 def close(t: TorchTracer, differentiable: BackwardPlan | None) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 from drypoint.capture.tensors.memory import Storage
 from drypoint.host.calls import is_operator
 from drypoint.host.interpreter import ancestors, run_graph, run_node, run_nodes
-from drypoint.ir import control, sizes
+from drypoint.ir import sizes
+from drypoint.ir.calls import Call
 from drypoint.ir.edit import subgraphs
 from drypoint.ir.graph import Node, Value
 from drypoint.pytrace.streams import is_alone
@@ -19,10 +20,9 @@ _SMALL = 1 << 16  # bytes in a value that is worth keeping, though no tensor of 
 
 def _run_privately(node: Node, operands: list[Any], symbols: dict[str, int]) -> Sequence[Any]:
     """As `run_node`. torch's kernel would need the state in torch's generator, where another thread could draw it."""
-    attrs = node.attrs
-    if node.op is control.call and "body" in attrs and not is_alone() and is_operator(attrs["target"]):
-        if control.Arguments(*attrs["arguments"]).seeded:
-            return run_graph(attrs["body"], operands, symbols)
+    call = Call.of(node)
+    if call and call.body and call.arguments.seeded and not is_alone() and is_operator(call.target):
+        return run_graph(call.body, operands, symbols)
     return run_node(node, operands, symbols)
 
 
@@ -72,12 +72,9 @@ class Evaluator:
 
 
 def _varies(node: Node) -> bool:
-    opaque = node.op is control.call and not node.attrs["target"].startswith("aten.")
-    return (
-        opaque
-        or any(sizes.symbols(tuple(node.attrs.values())))
-        or (node.op is not control.call and any(subgraphs(node)))
-    )
+    call = Call.of(node)
+    is_opaque = not call.is_aten if call else bool(subgraphs(node))
+    return is_opaque or any(sizes.symbols(tuple(node.attrs.values())))
 
 
 class _Kept:

@@ -13,9 +13,9 @@ from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tensors.memory import TensorState, is_wrapper
 from drypoint.exporting.transform.boundaries import edge
 from drypoint.host import opaque
-from drypoint.ir import control, edit, ops
+from drypoint.ir import edit, ops
+from drypoint.ir.calls import Arguments, add_call
 from drypoint.ir.graph import Graph, Location, Node, Output, Value, building, cursor
-from drypoint.ir.strides import dense
 from drypoint.ir.trees import Tree
 from drypoint.pytrace import kinds
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 class AllowedCall(NamedTuple):
     target: str
-    arguments: control.Arguments
+    arguments: Arguments
     operands: list[Value]
     results: list[Value]
     nodes: list[Node]
@@ -41,7 +41,7 @@ def _described(tree: Tree, leaves: Any) -> Any:
     return ("dict", *[("list", name if type(name) in (str, int) else repr(name), x) for name, x in zip(names, parts)])
 
 
-def _arguments(t: ExportTracer, args: Any, kwargs: dict[str, Any]) -> tuple[control.Arguments, list[Value]]:
+def _arguments(t: ExportTracer, args: Any, kwargs: dict[str, Any]) -> tuple[Arguments, list[Value]]:
     operands: dict[Value, int] = {}
 
     def leaf(part: Any) -> Any:
@@ -61,7 +61,7 @@ def _arguments(t: ExportTracer, args: Any, kwargs: dict[str, Any]) -> tuple[cont
     described, (positional, named) = map(leaf, leaves), tree.children
     given = tuple([_described(child, described) for child in positional.children])
     keywords = tuple([(name, _described(child, described)) for name, child in zip(named.keys, named.children)])
-    return control.Arguments(given, keywords), list(operands)
+    return Arguments(given, keywords), list(operands)
 
 
 def _pass_through(t: ExportTracer, wrapper: Any) -> None:
@@ -116,15 +116,10 @@ def _node(call: AllowedCall, shared: Collection[Value]) -> Node:
     with building(Graph(call.target.partition(".")[2].strip("_") or "body")) as body:
         edit.copy_nodes(call.nodes, new)
     body.outputs = [Output(new[value]) for value in results]
-    operands = list(dict.fromkeys([*call.operands, *edit.captured(edit.prune(body))]))
-    attrs = {
-        "target": call.target,
-        "arguments": tuple(call.arguments),
-        "strides": tuple(dense(value.shape) for value in (*operands, *results)),
-        "results": tuple(value.type for value in results),
-        "body": edit.close(body, operands),
-    }
-    node = Node(control.call, operands, attrs, call.location)
+    operands = edit.close_over([edit.prune(body)], call.operands)
+    with building(Graph("")):
+        cursor.location = call.location
+        node = add_call(call.target, call.arguments, operands, [value.type for value in results], body)
     node.outputs = tuple(results)
     for value in results:
         value.node = node

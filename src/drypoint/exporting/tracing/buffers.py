@@ -17,7 +17,8 @@ from drypoint.exporting.tracing.state_names import Catalogue
 from drypoint.host import internals
 from drypoint.host.interpreter import run_graph
 from drypoint.host.tensors import apart, extent_of
-from drypoint.ir import control, edit, sizes
+from drypoint.ir import edit, sizes
+from drypoint.ir.calls import Call
 from drypoint.ir.graph import Graph, Node, Output, Value
 from drypoint.pytrace.sources import Source
 
@@ -168,8 +169,8 @@ def _sort_of(t: ExportTracer, tensor: torch.Tensor, seen: View) -> Sort:
 
 def _constant_origin(value: Value) -> tuple[Value, torch.Tensor] | None:
     """What a tensor held before it was changed in place, and its contents then, if those are always the same."""
-    while (node := value.node) and node.op is control.call:
-        written, number = control.Arguments(*node.attrs["arguments"]).written, node.outputs.index(value)
+    while (node := value.node) and (call := Call.of(node)):
+        written, number = call.arguments.written, node.outputs.index(value)
         if number >= len(written):
             break
         value = node.inputs[written[number]]

@@ -20,10 +20,10 @@ from drypoint.exporting.tracing.tracer import ExportTracer
 from drypoint.exporting.transform.decompositions import LEAF_MODULE
 from drypoint.host import internals
 from drypoint.host.nested import flatten
-from drypoint.ir import control, edit
+from drypoint.ir import edit
+from drypoint.ir.calls import Arguments, add_call
 from drypoint.ir.dtypes import DType
-from drypoint.ir.graph import Graph, Node, Output, TensorType, Value, add_node, building, cursor
-from drypoint.ir.strides import dense
+from drypoint.ir.graph import Graph, Node, Output, TensorType, Value, building, cursor
 
 RULES: dict[int, tuple[Any, Callable[..., Any]]] = {}  # by the id of the target, which is kept beside its rule
 _UNKNOWN = TensorType(DType.obj, ())
@@ -39,13 +39,7 @@ class Trace(Export):
 
 def _opaque(target: str, operands: Sequence[Value], results: Sequence[TensorType], body: Graph | None) -> Any:
     positional = tuple(("tensor", number) for number in range(len(operands)))
-    attrs = {
-        "target": target,
-        "arguments": tuple(control.Arguments(positional)),
-        "strides": tuple(dense(type.shape) for type in (*(value.type for value in operands), *results)),
-        "results": tuple(results),
-    }
-    return add_node(control.call, operands, attrs | ({"body": body} if body else {})).outputs
+    return add_call(target, Arguments(positional), operands, results, body).outputs
 
 
 class _Tracer(ExportTracer):
@@ -92,8 +86,7 @@ class _Tracer(ExportTracer):
             body.outputs = [Output(copies.get(value, value)) for value in values]
             cursor.graph.nodes += nodes
             self._spare.update(nodes)
-            operands = list(dict.fromkeys([*operands, *edit.captured(edit.prune(body))]))
-            edit.close(body, operands)
+            operands = edit.close_over([edit.prune(body)], operands)
         results = iter(_opaque(target, operands, [value.type for value in values], body))
         leaves = [self._holding(next(results), target) if isinstance(x, torch.Tensor) else x for x in found.leaves]
         for storage, value in zip(changed, results):

@@ -11,9 +11,10 @@ from drypoint.capture.symbolic.symbols import Knowledge, Symbols
 from drypoint.capture.tensors.inputs import Input, Inputs
 from drypoint.capture.tensors.memory import GENERATOR_STATE, Storage, TracedTensor, View
 from drypoint.exporting.tracing.dataless import DatalessTracer
-from drypoint.host.calls import number_operands, revive
+from drypoint.host.calls import revive
 from drypoint.host.nested import tensors_in
 from drypoint.ir import control, sizes
+from drypoint.ir.calls import Call
 from drypoint.ir.conditions import Condition
 from drypoint.ir.graph import Graph, Node, Value, cursor
 from drypoint.pytrace.refusals import Unsupported
@@ -87,13 +88,13 @@ def retrace(function: Callable[..., Any], node: Node, constant: Callable[[Any], 
 
 def _record(tracer: Any, function: Callable[..., Any], node: Node) -> list[Value] | None:
     tracer.learn(function, Source("function"))
-    if node.op is not control.call:
+    if (call := Call.of(node)) is None:
         given = [tracer.proxy(value) for value in node.inputs]
         result = tracer.watched(lambda: tracer.call(function, *given))
         return None if result is NotImplemented else [tracer.value(x) for x in tensors_in(result)]
-    arguments, given = control.Arguments(*node.attrs["arguments"]), []
-    numbers = set(number_operands(arguments[:2]))
-    for number, (value, strides) in enumerate(zip(node.inputs, node.attrs["strides"])):
+    arguments, given = call.arguments, []
+    numbers = set(arguments.tagged("number"))
+    for number, (value, strides) in enumerate(zip(node.inputs, call.strides)):
         seen = View.of(value.type)._replace(strides=strides)
         given.append(tracer.numbers.of_value(value) if number in numbers else tracer.recorder.tensor(value, seen))
         if number not in (*numbers, *arguments.written) and not (arguments.seeded and seen == GENERATOR_STATE):
