@@ -1,6 +1,5 @@
 """A graph's native code, run on the memory of torch's tensors."""
 
-import ctypes
 import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -10,14 +9,15 @@ import torch
 from drypoint.backend import compiled, compiled_text
 from drypoint.codegen import host_target
 from drypoint.codegen.pool import host_pool_text
+from drypoint.execution.host_steps import Host, Steps, evaluated
 from drypoint.host import internals
-from drypoint.host.calls import FLUSH, is_custom, laid_out, run_call, run_custom
+from drypoint.host.calls import FLUSH, laid_out
 from drypoint.host.dtypes import IN_MEMORY
 from drypoint.ir import edit, sizes
 from drypoint.ir import strides as layout
-from drypoint.ir.graph import Graph, TensorType
+from drypoint.ir.graph import Graph
 from drypoint.ir.kernels import Target
-from drypoint.ir.plan import Check, HostStep, stage_of
+from drypoint.ir.plan import Check, stage_of
 from drypoint.ir.sizes import Shape
 from drypoint.ir.verifier import verify
 from drypoint.runtime.native import arenas
@@ -87,6 +87,7 @@ class Native:
         self.executable: Executable | None = None
         self._layouts: list[tuple[Any, int, torch.dtype]] = []
         self._early: list[bool] = []
+        self._steps: Steps = {}
         self.notes: dict[str, str] = {}  # for `explain`, each with its fix
 
     def build(self, addresses: Sequence[int]) -> Executable:
@@ -149,7 +150,7 @@ class Native:
             outputs = [self.allocate(number, values) if early else None for number, early in enumerate(self._early)]
             everything = (*addresses, *[0 if x is None else x.data_ptr() for x in outputs])
             pauses = self.torch_nodes or executable.plan.late
-            host = _Host(self, outputs, dict(zip(addresses, owners))) if pauses else None
+            host = Host(self._steps, self.allocate, outputs, addresses, owners) if pauses else None
             status = executable.run(everything, threads(), values, host)
         except arenas.OutOfMemory as error:  # torch's kernels get their turn, and all the room that there is
             arenas.drop_all()
@@ -166,7 +167,7 @@ class Native:
         """Inputs with other strides than the graph's are copied, and copied back if the graph changes them."""
         given = []
         for tensor, (value, strides, _) in zip(tensors, self.graph.inputs, strict=True):
-            wanted = _evaluated(layout.dense(value.shape) if strides is None else strides, values)
+            wanted = evaluated(layout.dense(value.shape) if strides is None else strides, values)
             plain = not (tensor.is_conj() or tensor.is_neg()) and _is_there(tensor)
             fits = plain and layout.same(tensor.shape, tensor.stride(), wanted)
             given.append(tensor if fits else laid_out(tensor.detach(), wanted, copy=True))
@@ -182,55 +183,3 @@ class Native:
 
 def _is_there(tensor: torch.Tensor) -> bool:
     return bool(tensor.data_ptr()) or not tensor.numel()
-
-
-def _evaluated(shape: Shape, values: dict[str, int]) -> tuple[int, ...]:
-    return tuple([size if type(size) is int else sizes.value_at(size, values) for size in shape])
-
-
-def _tensor_at(address: int, type: TensorType, strides: Shape, values: dict[str, int]) -> torch.Tensor:
-    shape, steps, dtype = _evaluated(type.shape, values), _evaluated(strides, values), IN_MEMORY[type.dtype]
-    if not (length := sizes.hint(layout.span(shape, steps)) * dtype.itemsize):
-        return torch.empty_strided(shape, steps, dtype=dtype, device=_CPU)
-    return torch.frombuffer((ctypes.c_char * length).from_address(address), dtype=dtype).as_strided(shape, steps)
-
-
-class _Host:
-    """Runs the operators that have no lowering, on torch's kernels."""
-
-    def __init__(self, native: Native, outputs: list[Any], owners: dict[int, Any]) -> None:
-        self.native, self.outputs, self.owners = native, outputs, owners
-        self.error: Exception | None = None
-        self._kept: dict[int, torch.Tensor] = {}
-
-    def call(self, step: HostStep, addresses: list[int], sizes: dict[str, int]) -> list[int] | None:
-        strides = step.attrs["strides"]
-        operands = [
-            _tensor_at(at, kind, steps, sizes) for at, (kind, _), steps in zip(addresses, step.operands, strides)
-        ]
-        try:
-            if is_custom(step.attrs):
-                results = run_custom(step.attrs, [*map(self._lasting, operands)], sizes)
-            else:
-                results = run_call(step.attrs, operands, sizes)
-        except Exception as error:
-            self.error = error
-            return None
-        borrowed = {x.untyped_storage().data_ptr() for x in operands}
-        for word, result, steps in zip(step.results, results, strides[len(operands) :]):
-            copy = result.untyped_storage().data_ptr() in borrowed
-            self._kept[word] = laid_out(result, _evaluated(steps, sizes), copy)
-        return [self._kept[word].data_ptr() for word in step.results]
-
-    def _lasting(self, operand: torch.Tensor) -> torch.Tensor:
-        """What an operator may keep: an input itself, or else a copy."""
-        owner = self.owners.get(operand.data_ptr())
-        if not isinstance(owner, torch.Tensor) or owner.dtype is not operand.dtype or not operand.numel():
-            return laid_out(operand, operand.stride(), copy=True)
-        if owner.shape == operand.shape and owner.stride() == operand.stride() and not owner.requires_grad:
-            return owner
-        return owner.detach().as_strided(operand.shape, operand.stride())
-
-    def allocate(self, output: int, sizes: dict[str, int]) -> int:
-        self.outputs[output] = self.native.allocate(output, sizes)
-        return self.outputs[output].data_ptr()

@@ -164,6 +164,9 @@ def without_default_device() -> Iterator[None]:
             _C._push_on_torch_function_stack(mode)
 
 
+is_any_autocast_on = _C._is_any_autocast_enabled
+
+
 def without_autocast() -> Any:
     return _C._DisableAutocast()
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from drypoint.host.calls import Diverged, is_custom, is_operator, run_call, run_custom
+from drypoint.host.calls import Diverged, is_operator
 from drypoint.host.equivalents import EQUIVALENTS
+from drypoint.host.prepared import PreparedCall
 from drypoint.ir import control, sizes
 from drypoint.ir.graph import Graph, Node, Value
 
@@ -46,7 +47,8 @@ def run_node(node: Node, operands: list[Any], symbols: dict[str, int]) -> Sequen
     if op is control.call:
         if "body" in attrs and not is_operator(attrs["target"]):
             return run_graph(attrs["body"], operands, symbols)
-        return (run_custom if is_custom(attrs) else run_call)(attrs, operands, symbols)
+        call = PreparedCall(attrs, symbols)
+        return call.run(call.lay_out(operands), symbols)
     if op is control.check:
         if attrs["message"] != control.TIES and not operands[0]:
             raise CheckFailed(node)

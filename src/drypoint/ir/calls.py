@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from drypoint.ir import sizes
 from drypoint.ir.graph import OPS, Graph, Node, TensorType, Value, add_node
 from drypoint.ir.sizes import Shape
 from drypoint.ir.strides import dense
@@ -102,3 +103,19 @@ def add_call(
     """Add a call whose operands and results are all row-major."""
     strides = tuple(dense(tensor.shape) for tensor in (*(value.type for value in operands), *results))
     return add_node(OPS["call"], operands, Call(target, arguments, strides, tuple(results), body).attrs())
+
+
+def bind_shape(declared: Shape, found: Sequence[int], values: dict[str, int]) -> Shape:
+    """The shape that a result must have, to compare with the one `found`.
+
+    A size that is a symbol with no value yet gets it from `found`, if that is in its range, and is added to `values`.
+    """
+    for size, length in zip(declared, found):
+        for symbol in sizes.symbols(size):
+            if symbol.name not in values and sizes.of(symbol) == size:
+                if symbol.low <= length and (symbol.high is None or length <= symbol.high):
+                    values[symbol.name] = length
+    return tuple(
+        sizes.value_at(size, values) if all(symbol.name in values for symbol in sizes.symbols(size)) else size
+        for size in declared
+    )

@@ -67,12 +67,3 @@ def value_in_file(text: str, build: Callable[[str], Any]) -> Any:
         return build(text)
     except Exception as error:
         raise ArchiveError(f"the value object {text[:200]} cannot be rebuilt: {error}") from None
-
-
-def texts_in(arguments: Any) -> list[str]:
-    """Those of the value objects in the `Arguments` of a call."""
-    if not isinstance(arguments, tuple):
-        return []
-    if len(arguments) == 2 and arguments[0] == "value" and isinstance(arguments[1], str):
-        return [arguments[1]]
-    return [text for part in arguments for text in texts_in(part)]

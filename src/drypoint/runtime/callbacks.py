@@ -10,13 +10,13 @@ import numpy as np
 
 from drypoint._errors import ArchiveError
 from drypoint.ir import sizes as symbolic
-from drypoint.ir.control import Arguments
+from drypoint.ir.calls import Call, bind_shape
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import TensorType
 from drypoint.ir.plan import HostStep, Plan
 from drypoint.ir.signature import Foreign
-from drypoint.ir.sizes import Sym, Symbol
-from drypoint.ir.value_objects import VALUE_OBJECT, rebuilt, texts_in, value_in_file
+from drypoint.ir.sizes import Sym
+from drypoint.ir.value_objects import VALUE_OBJECT, rebuilt, value_in_file
 from drypoint.runtime.arrays import RAW, adopt, from_raw, to_raw
 
 Operators = Mapping[str, Callable[..., Any]]
@@ -50,8 +50,8 @@ def bind_operators(plan: Plan, given: Operators) -> Operators:
 
 def bind_values(plan: Plan, rebuild: Callable[[str], Any]) -> Mapping[str, Any]:
     """The value objects that operators are given, by their texts."""
-    calls = [step.attrs["arguments"] for step in plan.steps if isinstance(step, HostStep)]
-    return {text: rebuild(text) for arguments in calls for text in texts_in(arguments)}
+    calls = [Call.stored(step.attrs) for step in plan.steps if isinstance(step, HostStep)]
+    return {text: rebuild(text) for call in calls for text in call.arguments.tagged("value")}
 
 
 def _values(shape: Iterable[Any], sizes: Mapping[str, int]) -> tuple[int, ...]:
@@ -92,55 +92,46 @@ class Host:
 
     def call(self, step: HostStep, addresses: list[int], sizes: dict[str, int]) -> Sequence[int]:
         """The operator gets copies, which it may keep."""
-        name, arguments = operator_name(step.attrs["target"]), Arguments(*step.attrs["arguments"])
+        name, arguments = operator_name(step.attrs["target"]), Call.stored(step.attrs).arguments
         operands: list[Any] = []
         for address, ((dtype, shape), _), strides in zip(addresses, step.operands, step.attrs["strides"]):
             raw = _view(address, dtype, _values(shape, sizes), _values(strides, sizes))
             operands.append(self._objects[raw.item()] if dtype is DType.obj else from_raw(raw.copy(), dtype))
 
-        def revive(argument: Any) -> Any:
+        def leaf(argument: Any) -> Any:
             match argument:
                 case ("tensor" | "object", number):
                     return operands[number]
                 case ("number", number):
                     return operands[number].item()
-                case ("list", *parts):
-                    return [revive(part) for part in parts]
-                case ("complex", real, imaginary):
-                    return complex(real, imaginary)
                 case ("value", text):
                     return self._value_objects[text]
                 case (_, text):  # a dtype, a layout or a device, by its name
                     return text
-            return _values([argument], sizes)[0] if isinstance(argument, Sym) else argument
+            return symbolic.value_at(argument, sizes) if isinstance(argument, Sym) else argument
 
-        function = self._operators[step.attrs["target"]]
-        result = function(*map(revive, arguments.positional), **{key: revive(value) for key, value in arguments.named})
+        args, kwargs = arguments.revive(leaf)
+        result = self._operators[step.attrs["target"]](*args, **kwargs)
         written = [operands[number] for number in arguments.written]
         results = written + [part for part in _flattened(result) if not any(part is other for other in written)]
-        results += operands[-1:] * arguments.seeded  # here an operator has no share in the program's random numbers
+        if arguments.seeded:  # here an operator has no share in the program's random numbers
+            results.append(operands[-1])
         types, layouts = step.attrs["results"], step.attrs["strides"][len(operands) :]
         if len(results) != len(types):
             raise RuntimeError(f"{name} gave {len(results) - len(written)} results, not {len(types) - len(written)}")
-        placed = [self._place(name, step, *parts, sizes) for parts in zip(results, types, layouts)]
+        for symbol in symbolic.symbols(tuple(shape for _, shape in types)):
+            if symbol.name in self._plan.late and self._plan.steps[self._plan.late[symbol.name]] is step:
+                sizes.pop(symbol.name, None)  # it has the value of a loop's last turn
+        placed = [self._place(name, *parts, sizes) for parts in zip(results, types, layouts)]
         self._results[step.results] = placed
         return [array.ctypes.data for array in placed]
 
-    def _place(
-        self, name: str, step: HostStep, result: Any, expected: TensorType, strides: Any, sizes: dict[str, int]
-    ) -> np.ndarray:
+    def _place(self, name: str, result: Any, expected: TensorType, strides: Any, sizes: dict[str, int]) -> np.ndarray:
         if expected.dtype is DType.obj:
             self._objects.append(result)
             return np.array(len(self._objects) - 1, np.int64)
         array, dtype, shape = adopt(result, expected.dtype) or (None, type(result).__name__, ())
-        fits = dtype == expected.dtype.long_name and len(shape) == len(expected.shape)
-        for size, found in zip(expected.shape, shape):
-            atom, *line = symbolic.linear(size) or (None,)
-            binder = self._plan.late.get(atom.name) if isinstance(atom, Symbol) and line == [1, 0] else None
-            if atom and binder is not None and self._plan.steps[binder] is step:
-                sizes[atom.name] = found
-                fits = fits and atom.low <= found and (atom.high is None or found <= atom.high)
-        if array is None or not fits or shape != _values(expected.shape, sizes):
+        if array is None or dtype != expected.dtype.long_name or shape != bind_shape(expected.shape, shape, sizes):
             raise RuntimeError(f"{name} gave {dtype} of shape {list(shape)}, but declares {expected}")
         placed = _view(None, expected.dtype, shape, _values(strides, sizes))
         placed[...] = to_raw(array, expected.dtype)

@@ -30,12 +30,12 @@ from drypoint.host.calls import (
     NUMBERS,
     has_custom_calls,
     parts_of,
-    perform,
     revive,
     shown_name,
 )
 from drypoint.host.interpreter import ancestors, run_node
 from drypoint.host.nested import flatten, mapped
+from drypoint.host.prepared import PreparedCall
 from drypoint.ir import control, sizes
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, Node, TensorType, Value, add_node, building, cursor
@@ -303,7 +303,8 @@ class Operators:
                     f"{name}, which has no fake kernel, in a branch, a loop or a backward pass", Category.FAKE_KERNEL
                 )
             self._run_through(None)
-            entry = t.really(internals.plainly, perform, attrs, [*map(t.evaluate, inputs)], t.symbols.values)
+            operands, prepared = [*map(t.evaluate, inputs)], PreparedCall(attrs, t.symbols.values)
+            entry = t.really(internals.plainly, lambda: prepared.perform(prepared.lay_out(operands)))
             self.journal.position -= 1  # its node is still to come
             result, written = entry.result, list(entry.written)
         originals = dict(zip(map(id, written), call.written))
