@@ -11,6 +11,7 @@ import torch
 from drypoint.capture.autograd.callbacks import Callback
 from drypoint.capture.autograd.results import BackwardPlan
 from drypoint.capture.autograd.stages import BackwardStage
+from drypoint.execution.autocast import is_changed_by, run_autocasting
 from drypoint.execution.callbacks import EXCLUDE, Rerun, has_changed
 from drypoint.execution.lacks import is_lack, warn_once
 from drypoint.execution.native import Native, RunFailed
@@ -27,6 +28,7 @@ _Tensors = Sequence[Any]
 _Shortcuts = Callable[[Native], Any]  # gives a function that runs a built graph with no Python in between, or None
 _LAYOUT = "compile the code that uses the result as well: a sum or a transpose lays its gradient out differently."
 _SETTLE = "leave what those read unchanged between the two passes, and let them leave their `ctx` as it is."
+_AUTOCAST = "call `backward()` after leaving `torch.autocast`."
 _AGAIN = "a backward pass goes through a compiled call a second time, without retain_graph"
 
 
@@ -93,6 +95,7 @@ class _Part:
         self.native, self._make_shortcut, graph = native, make, native.graph
         self._shortcut: Any = None
         self._is_unavailable = False  # whether its code cannot be had on this system
+        self._is_changed_by: dict[torch.dtype, bool] = {}  # by the dtype of an autocast
         outputs, places = {key: at for at, key in enumerate(keys)}, {value: at for at, value in enumerate(stage.saved)}
         self.outputs, self._pick = [*map(outputs.get, stage.grads)], _picker([places[value] for value in saved])
         shapes = [
@@ -102,13 +105,22 @@ class _Part:
         self._shapes = sizes.evaluator(tuple(size for shape, _ in shapes for size in shape))
         self._strides = sizes.evaluator(tuple(step for _, strides in shapes for step in strides))
 
-    def run(self, tangents: _Tensors, saved: _Tensors, symbols: dict[str, int]) -> list[Any]:
+    def is_changed_by_autocast(self) -> bool:
+        """Whether this thread's autocast, which is on, would have eager compute in other dtypes than the code does."""
+        if (dtype := torch.get_autocast_dtype("cpu")) not in self._is_changed_by:
+            self._is_changed_by[dtype] = is_changed_by(self.native.graph, dtype)
+        return self._is_changed_by[dtype]
+
+    def run(self, tangents: _Tensors, saved: _Tensors, symbols: dict[str, int], autocasts: bool) -> list[Any]:
         inputs = (*[self._spread(x) if x.is_sparse or 0 in x.stride() else x for x in tangents], *self._pick(saved))
-        if self._shortcut and type(outcome := self._shortcut(None, inputs, symbols)) is tuple:
+        if self._shortcut and not autocasts and type(outcome := self._shortcut(None, inputs, symbols)) is tuple:
             return outcome[0]
         shapes, dtypes = tuple([size for x in inputs for size in x.shape]), [x.dtype for x in inputs]
         if (shapes, dtypes) != (self._shapes(symbols), self._dtypes):
             raise RuntimeError("a tensor that a compiled call has saved now has another shape or dtype")
+        if autocasts:
+            self.native.notes["ran a backward pass on torch's kernels, because autocast was on"] = _AUTOCAST
+            return run_graph(self.native.graph, inputs, dict(symbols), run_autocasting)
         if self._is_unavailable or internals.is_intercepted() or not all(map(self.native.can_read, inputs)):
             return run_graph(self.native.graph, inputs, dict(symbols))
         wanted = iter(self._strides(symbols))
@@ -203,8 +215,11 @@ class _Pass:
         saved = (*saved, *loose) if loose else saved
         if not needs_python:
             part = self.link.part(self.recorded, self.stage, tuple(present))
+            autocasts = torch.is_autocast_enabled("cpu") and part.is_changed_by_autocast()
+            needs_python = autocasts and bool(self.stage.callbacks)  # they may switch autocast themselves
+        if not needs_python:
             try:
-                grads = part.run([*present.values()], saved, self.symbols)
+                grads = part.run([*present.values()], saved, self.symbols, autocasts)
                 return [None if at is None else grads[at] for at in part.outputs]
             except Diverged:  # a tensor that has changed may steer a callback another way
                 if not self.stage.callbacks:

@@ -7,8 +7,9 @@ import torch
 
 from drypoint.capture.autograd.callbacks import Callback, is_unchanged
 from drypoint.capture.autograd.stages import BackwardStage
+from drypoint.execution.autocast import run_autocasting
 from drypoint.host.dtypes import TO_TORCH
-from drypoint.host.interpreter import ancestors, run_node
+from drypoint.host.interpreter import ancestors
 from drypoint.ir import sizes
 from drypoint.ir.graph import Node, Value
 
@@ -68,7 +69,9 @@ class Rerun:
 
     def _run(self, node: Node) -> None:
         if not self._is_absent(node.inputs, node.outputs):
-            self.values.update(zip(node.outputs, run_node(node, [*map(self._filled, node.inputs)], self.symbols)))
+            self.values.update(
+                zip(node.outputs, run_autocasting(node, [*map(self._filled, node.inputs)], self.symbols))
+            )
 
     def _call(self, callback: Callback, objects: Sequence[Any]) -> None:
         problem = f"{callback.name} reads something that has changed since the compiled forward pass"

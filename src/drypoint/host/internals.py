@@ -285,6 +285,10 @@ def schema(op: Any) -> Any:
     return op._schema
 
 
+def has_autocast_kernel(op: Any) -> bool:
+    return _C._dispatch_has_kernel_for_dispatch_key(op.name(), _C.DispatchKey.AutocastCPU)
+
+
 @functools.cache
 def composite_kernel(op: Any) -> Callable[..., Any] | None:
     """The kernel that runs `op` by calling other operators, if that is how eager runs it on the CPU."""

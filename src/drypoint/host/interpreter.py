@@ -21,10 +21,10 @@ class CheckFailed(Diverged):
         self.node = node
 
 
-def run_graph(graph: Graph, inputs: Sequence[Any], symbols: dict[str, int]) -> list[Any]:
+def run_graph(graph: Graph, inputs: Sequence[Any], symbols: dict[str, int], run: Any = None) -> list[Any]:
     """The outputs, then the new contents of the mutated inputs, which are not themselves changed."""
     values = dict(zip([port.value for port in graph.inputs], inputs))
-    run_nodes(graph.nodes, values, symbols, set(graph.results()))
+    run_nodes(graph.nodes, values, symbols, set(graph.results()), run)
     return [values[value] for value in graph.results()]
 
 
