@@ -11,6 +11,7 @@ from drypoint.codegen.kernels.describe import summarise
 from drypoint.codegen.kernels.function import KernelFunction
 from drypoint.codegen.kernels.loops import emit_loop, emit_rows, emit_scan
 from drypoint.codegen.kernels.pack import emit_pack
+from drypoint.codegen.kernels.places import emit_places
 from drypoint.codegen.kernels.quantisers import emit_recode
 from drypoint.codegen.kernels.roofline import emit_limits
 from drypoint.codegen.kernels.sort import emit_sort
@@ -27,6 +28,7 @@ from drypoint.ir.kernels import (
     Kernel,
     Loop,
     Pack,
+    Places,
     Recode,
     Rows,
     Scan,
@@ -49,6 +51,7 @@ _EMITTERS: dict[type, Callable[[KernelFunction, Any], Launch]] = {
     AttentionBackward: emit_attention_backward,
     Scan: emit_scan,
     Sort: emit_sort,
+    Places: emit_places,
 }
 
 

@@ -263,6 +263,14 @@ class Sort(NamedTuple):
     stores: tuple[Store]
 
 
+class Places(NamedTuple):
+    """The first `size` positions at which a contiguous load of `length` bools holds, and then -1."""
+
+    length: Size
+    size: Size
+    stores: tuple[Store]
+
+
 class HostCall(NamedTuple):
     """A `call` node, run by the host between two native stretches."""
 
@@ -297,7 +305,7 @@ class While(NamedTuple):
     counted: bool = False
 
 
-Kernel = Loop | Rows | Contraction | Pack | Recode | Attention | AttentionBackward | Scan | Sort
+Kernel = Loop | Rows | Contraction | Pack | Recode | Attention | AttentionBackward | Scan | Sort | Places
 Task = Kernel | HostCall | Bind | Branch | While
 
 _LEAVES = frozenset({"load", "index"})

@@ -1,14 +1,14 @@
 """Reads and writes at indices held in tensors. Each checks its indices: a bad one reruns in eager and raises."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from drypoint.ir import ops
 from drypoint.ir import pointwise as pw
 from drypoint.ir.control import BAD_INDEX
 from drypoint.ir.dtypes import FLOATS, DType
 from drypoint.ir.graph import Value, broadcast
-from drypoint.ir.sizes import Size, minimum, product
+from drypoint.ir.sizes import Size, at_most, product
 from drypoint.ir.strides import inverse, replaced
 from drypoint.lowering.assumptions import assume_at_most
 from drypoint.lowering.elementwise import broadcast_into
@@ -222,41 +222,78 @@ def _put(x: Value, index: Value, source: Value, accumulate: bool = False) -> Val
 
 @lowers("masked_scatter")
 def _masked_scatter(x: Value, mask: Value, source: Value) -> Value:
-    """Values are added to -0.0, which changes no number, so that a spare one can be -0.0 and go anywhere."""
-    shape, dtype = broadcast(x.shape, mask.shape), x.dtype
-    mask, size = expand(mask, shape), minimum(product(source.shape), product(shape))
-    needed = ops.reduce(to(mask, DType.i64), combine="add", axes=tuple(range(mask.rank)))
-    insist(needed <= product(source.shape), "masked_scatter has too few values")
-    x, places = expand(widened(x), shape), ops.places(mask, size=size)
-    nothing = x.literal(-0.0 if x.dtype in FLOATS else 0)
-    values = pw.where(places < 0, nothing, narrow(flattened(widened(source)), 0, 0, size))
-    return to(reshape(ops.scatter(flattened(pw.where(mask, nothing, x)), values, places, combine="add"), shape), dtype)
+    shape, size = broadcast(x.shape, mask.shape), product(source.shape)
+    mask = expand(mask, shape)
+    hits = to(flattened(mask), DType.i64)
+    insist(ops.reduce(hits, combine="add", axes=(0,)) <= size, "masked_scatter has too few values")
+    values = flattened(widened(source))
+    values = ops.concat(full((1,), 0, values.dtype), values, axis=0)  # for the places before the first hit
+    taken = take(values, 0, reshape(ops.scan(hits, combine="add", axis=0), shape))
+    return to(pw.where(mask, taken, widened(x)), x.dtype)
 
 
-def _edges(x: Value, amounts: Sizes, reflect: bool) -> list[tuple[int, Value]]:
-    """For each padded axis, where each element of the result comes from."""
-    sources = []
+class _Edge(NamedTuple):
+    """A padded axis, and where each element of the result comes from along it."""
+
+    axis: int
+    low: Size
+    high: Size
+    sources: Value
+
+    @property
+    def grows(self) -> bool:
+        """Whether the whole source lies in the result."""
+        return at_most(0, self.low) and at_most(0, self.high)
+
+    def borders(self, x: Value, axis: int) -> list[Value]:
+        """The two ends of `x`, which is as long along `axis` as the result is."""
+        return [narrow(x, axis, 0, self.low), narrow(x, axis, x.shape[axis] - self.high, self.high)]
+
+
+def _edges(x: Value, amounts: Sizes, reflect: bool) -> list[_Edge]:
+    """The padded axes, from the last."""
+    edges = []
     assume_filled(x.shape[1:] if x.rank > len(amounts) // 2 + 1 else x.shape)
     for axis, low, high in zip(range(x.rank - 1, -1, -1), amounts[::2], amounts[1::2]):
         assume_filled([x.shape[axis] + low + high])
         for amount in (low, high) if reflect else ():
             assume_at_most(amount + 1, x.shape[axis])
         index, last = ops.iota(size=x.shape[axis] + low + high) - low, count(x.shape[axis] - 1, DType.i64)
-        sources.append((axis, last - pw.absolute(last - pw.absolute(index)) if reflect else index))  # `gather` clamps
-    return sources
+        sources = last - pw.absolute(last - pw.absolute(index)) if reflect else index  # `gather` clamps
+        edges.append(_Edge(axis, low, high, sources))
+    return edges
 
 
 def _edge_pads(kind: str) -> None:
     @lowers(f"{kind}_pad1d {kind}_pad2d {kind}_pad3d")
     def forward(x: Value, amounts: Sizes) -> Value:
-        for axis, index in _edges(x, amounts, kind == "reflection"):
-            x = take(x, axis, index)
-        return x
+        """Rows are copied whole, and only their ends are gathered."""
+        last, *outer = _edges(x, amounts, kind == "reflection")
+        rows = [ops.iota(size=size) for size in x.shape[:-1]]
+        for edge in outer:
+            rows[edge.axis] = edge.sources
+
+        def gathered(*vectors: Value) -> Value:
+            return ops.gather(x, *(along(index, axis, len(vectors)) for axis, index in enumerate(vectors)))
+
+        if not last.grows:
+            return gathered(*rows, last.sources)
+        before, after = (gathered(*rows, index) for index in last.borders(last.sources, 0))
+        return ops.concat(before, gathered(*rows), after, axis=last.axis)
 
     @lowers(f"{kind}_pad1d_backward {kind}_pad2d_backward {kind}_pad3d_backward")
     def backward(grad: Value, x: Value, amounts: Sizes) -> Value:
-        for axis, index in _edges(x, amounts, kind == "reflection"):
-            grad = untake(conform(grad, replaced(grad.shape, axis, *index.shape)), axis, index, x.shape[axis])
+        for edge in reversed(_edges(x, amounts, kind == "reflection")):
+            axis, size = edge.axis, x.shape[edge.axis]
+            grad = conform(grad, replaced(grad.shape, axis, *edge.sources.shape))
+            if not edge.grows:
+                grad = untake(grad, axis, edge.sources, size)
+                continue
+            borders = zip(edge.borders(grad, axis), edge.borders(edge.sources, 0))
+            grad = narrow(grad, axis, edge.low, size)
+            for values, index in borders:
+                lead = [positions(values.shape[: axis + 1], other) for other in range(axis)]
+                grad = ops.scatter(grad, values, *lead, index, combine="add")
         return grad
 
 

@@ -18,6 +18,7 @@ from drypoint.lowering.helpers import (
     assume_filled,
     axis_of,
     conform,
+    count,
     expand,
     expect,
     flattened,
@@ -43,6 +44,7 @@ from drypoint.lowering.views import pad, select, stack, unsqueeze
 _LENGTH = (0, 0)  # the first axis of the first result
 _BOUNDS = ("minimum", "maximum")
 _MIN_GROUP = 4  # smaller groups save `topk` less sorting than they cost
+_FEW_MEMBERS = 200  # `isin` compares all pairs unless both sides have more
 _LONGEST_SEARCH = 63  # halvings
 
 
@@ -144,7 +146,14 @@ def _search(rows: Value, values: Value, right: bool) -> Value:
     ends = [full(values.shape, end, DType.i64) for end in (0, length)]
     if not is_at_most(1, length):
         return ends[0]
-    return repeat(length.bit_length() if isinstance(length, int) else _LONGEST_SEARCH, halve, ends, [rows, values])[0]
+    return repeat(_halvings(length), halve, ends, [rows, values])[0]
+
+
+def _halvings(length: Size) -> Size | Value:
+    """How often `length` can be halved before nothing is left."""
+    if isinstance(length, int):
+        return length.bit_length()
+    return reduced(to(count(length, DType.i64) >> ops.iota(size=_LONGEST_SEARCH) > 0, DType.i64), "add")
 
 
 @lowers("searchsorted")
@@ -166,7 +175,13 @@ lowers("bucketize")(lambda values, rows, out_int32=False, right=False: _search_s
 def _is_in(values: Operand, allowed: Operand, assume_unique: bool = False, invert: bool = False) -> Value:
     only_if(not assume_unique)  # if the promise is false, the result depends on which method eager picks
     values, allowed = promote(values, allowed)
-    found = reduced(pw.eq(unsqueeze(values, -1), flattened(allowed)), "maximum", -1)
+    allowed = flattened(allowed)
+    if min(hint(allowed.shape[0]), hint(product(values.shape))) > _FEW_MEMBERS and is_at_most(1, allowed.shape[0]):
+        members, values = _sorted(widened(allowed))[0], widened(values)
+        keys = pw.where(pw.isnan(members), members.dtype.limits[1], members)  # the search would go on past a NaN
+        found = pw.eq(values, take(members, 0, _search(keys, values, right=False)))
+    else:
+        found = reduced(pw.eq(unsqueeze(values, -1), allowed), "maximum", -1)
     return ~found if invert else found
 
 
@@ -248,7 +263,7 @@ def _runs(x: Value, found: Sym) -> list[Value]:
     """For a vector: the first of each run of equal elements, each element's run, and each run's length."""
     only_if(is_at_most(1, x.shape[0]))
     rest = x.shape[0] - 1
-    begins = pad(pw.ne(narrow(x, 0, 1, rest), narrow(x, 0, 0, rest)), [1], [0], True)
+    begins = ops.concat(full((1,), True, DType.bool), pw.ne(narrow(x, 0, 1, rest), narrow(x, 0, 0, rest)), axis=0)
     starts = _places(begins, found)
     bounds = ops.concat(starts, full((1,), x.shape[0], DType.i64), axis=0)
     return [take(x, 0, starts), _running_count(begins) - 1, narrow(bounds, 0, 1, found) - starts]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from drypoint.codegen.llvm.builder import Function, Index, Int, Module, Pointer, Reg
+from drypoint.codegen.llvm.builder import Function, Index, Int, Module, Pointer, Reg, from_lanes
 from drypoint.codegen.llvm.halves import pair
 from drypoint.codegen.llvm.pointwise import emit_cast
 from drypoint.ir import sizes
@@ -13,6 +13,7 @@ from drypoint.ir.plan import ALIGNMENT, Launch
 from drypoint.ir.sizes import Size
 
 _TASK_CYCLES = 4000  # less work than this is not worth handing to another thread
+_ADDRESSING = frozenset("load index literal add mul minimum maximum".split())
 
 
 class KernelFunction(Function):
@@ -114,6 +115,8 @@ class Point:
         step = self._step(leaf)
         if not leaf.args and self.mask is None and step not in (0, 1):
             return self.k.address(leaf, self.point).load_spaced(self.width, self.k.size(step))
+        if self._is_gathered_by_lanes(leaf):
+            return from_lanes([self._lane(lane).value(leaf) for lane in range(self.width)])
         address, offsets = self.locate(leaf)
         guard = self.value(leaf.args[1]) if leaf.args and leaf.args[1] != NO_GUARD else None
         uniform = offsets is None and self._step(leaf) == 0
@@ -128,10 +131,32 @@ class Point:
             value[0] = address.load(width, mask, offsets)
         return value[0]
 
-    def write(self, target: Expr, value: Reg) -> None:
+    def _is_gathered_by_lanes(self, leaf: Expr) -> bool:
+        """Whether each lane had better work out its own address. Before AVX-512, 64-bit vector arithmetic is slow."""
+
+        def is_simple(expr: Expr) -> bool:
+            if expr in self.known:
+                return self.known[expr].width == 1
+            return expr.op in _ADDRESSING and all(map(is_simple, expr.args))
+
+        if not leaf.args or self.width == 1 or self.mask is not None or self.k.target.vector_bytes >= 64:
+            return False
+        shift, guard = leaf.args
+        return guard == NO_GUARD and shift.varies(self.axis) and is_simple(shift)
+
+    def _lane(self, lane: int) -> "Point":
+        point = list(self.point)
+        point[self.axis] += lane
+        return Point(self.k, point, {expr: reg for expr, reg in self.known.items() if reg.width == 1})
+
+    def remember(self, target: Expr, value: Reg) -> None:
+        """Make later loads of `target` give `value`."""
         if target in self.known:  # what was worked out from the old contents no longer holds
             self.known = {expr: reg for expr, reg in self.known.items() if target not in leaves(expr)}
         self.known[target] = value
+
+    def write(self, target: Expr, value: Reg) -> None:
+        self.remember(target, value)
         if target.buffer.role == "register":
             return
         if not target.args and self.mask is None and (step := self._step(target)) not in (0, 1):

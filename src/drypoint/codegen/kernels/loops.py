@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from drypoint.codegen.kernels.function import KernelFunction, Point
 from drypoint.codegen.kernels.pack import Axes, pack_block
 from drypoint.codegen.kernels.quantisers import quantise_row
-from drypoint.codegen.llvm.builder import Index, Pointer, Reg
+from drypoint.codegen.llvm.builder import CLOSE_STEP, Index, Pointer, Reg
 from drypoint.codegen.llvm.pointwise import emit_cast
 from drypoint.codegen.llvm.shuffles import fold
 from drypoint.ir import sizes
@@ -23,6 +23,7 @@ _CHUNK = 2048  # a longer innermost axis is cut into items of this many elements
 _LONG_SUM = 2048  # a float32 accumulator that would take more terms than this is a float64
 _SHORT_WINDOW, _SHORT_ITEM = 11, 32
 _SQUARE = 64  # whole panels on every target
+_UNROLLED_COST = 200  # of all the copies of an expression, for a last axis that is unrolled
 _ACCUMULATORS = 4  # independent ones hide the latency of a reduction
 _CHEAP = frozenset(
     "load literal number index cast add sub mul fma neg where maximum minimum relu eq ne lt le gt ge".split()
@@ -77,6 +78,8 @@ def emit_loop(k: KernelFunction, loop: Loop) -> Launch:
     if not kept:
         Point(k, []).run(stores)
         return k.finish(1, 1)
+    if not loop.reduced and _is_interleaved(k, stores, kept):
+        return _emit_interleaved(k, Loop(kept, stores))
     if not loop.reduced and (turned := _turned(k, stores, kept)):
         return _emit_turned(k, Loop(kept, stores), turned)
     if not parts and (ways := _window_ways(stores, kept, reduced)):
@@ -108,6 +111,40 @@ def _short_axes(shape: Shape) -> int:
             break
         count += 1
     return count
+
+
+def _is_interleaved(k: KernelFunction, stores: Sequence[Store], shape: Shape) -> bool:
+    """Whether the last axis is too short for a vector, and the one before it is long and has short steps."""
+    if len(shape) < 2 or not isinstance(count := shape[-1], int) or not 1 < count <= CLOSE_STEP:
+        return False
+    return (
+        hint(shape[-2]) >= _width(k, stores)
+        and count * sum(_cost(store.value) for store in stores) <= _UNROLLED_COST
+        and all(store.target.strides[-2:] == (count, 1) for store in stores)
+        and all(leaf.plain and leaf.strides[-2] in range(CLOSE_STEP + 1) for leaf in leaves(stores) if leaf.buffer)
+    )
+
+
+def _emit_interleaved(k: KernelFunction, loop: Loop) -> Launch:
+    """Vectors along the axis before the last: one for each place on the last, and those are stored together."""
+    (*outer, length, count), width = loop.shape, _width(k, loop.stores)
+    items = (*outer, ceil_div(length, _CHUNK))
+    for *point, number in k.items(items):
+        start = number * _CHUNK
+        stop = k.min(start + _CHUNK, k.size(length))
+        whole = stop // width * width
+        for index in k.loop(start, whole, width):
+            places = [Point(k, [*point, index, place], None, -2, width) for place in range(hint(count))]
+            for target, value, _ in loop.stores:
+                for place in places:
+                    place.remember(target, place.value(value))
+                if target.buffer.role != "register":
+                    vectors = [place.value(target).widen(width) for place in places]
+                    k.address(target, [*point, index]).store_interleaved(vectors)
+        for index in k.loop(whole, stop) if length % width != 0 else ():
+            for place in k.loop(0, hint(count)):
+                Point(k, [*point, index, place]).run(loop.stores)
+    return k.finish(product(items), _cycles(k, loop, min(hint(length), _CHUNK) * count))
 
 
 def _turned(k: KernelFunction, stores: Sequence[Store], shape: Shape) -> list[Expr]:

@@ -6,7 +6,7 @@ from drypoint.codegen.llvm.pointwise import emit_cast
 from drypoint.ir.dtypes import DType
 from drypoint.ir.kernels import Sort
 from drypoint.ir.plan import Launch
-from drypoint.ir.pointwise import eq, isnan, where
+from drypoint.ir.pointwise import eq, isnan, maximum, minimum, ne, where
 from drypoint.ir.sizes import at_most, hint, product, round_up
 
 _SHORT = 128  # the longest row in which every key is compared with every other
@@ -55,13 +55,12 @@ def _by_rank(k: KernelFunction, keys: Pointer, length: Index, order: Pointer) ->
 
 def _by_digits(k: KernelFunction, keys: Pointer, length: Index, order: Pointer, spare: Pointer) -> None:
     """A radix sort, from the lowest digit. Keys go to and fro between the halves of `keys`, and positions between
-    `order` and `spare`; the passes are even in number."""
+    `order` and `spare`; the passes are even in number. Keys count from the least, so a narrow range takes few."""
     dtype, starts = keys.dtype, k.allocate(DType.i64, 1 << _BITS)
 
     def distribute(shift: Index, old: tuple[Pointer, Pointer], new: tuple[Pointer, Pointer]) -> None:
         def take_place(key: Reg) -> Index:
-            unsigned = key ^ dtype.limits[0]
-            digit = unsigned.derive(f"lshr {unsigned}, {emit_cast(k.scalar(shift), dtype).text}") & (1 << _BITS) - 1
+            digit = _from_bit(key, shift) & (1 << _BITS) - 1
             counter = starts + emit_cast(digit, DType.i64).index
             counter.store((place := counter.load()) + 1)
             return place.index
@@ -80,9 +79,21 @@ def _by_digits(k: KernelFunction, keys: Pointer, length: Index, order: Pointer, 
             (new[0] + place).store(key)
             (new[1] + place).store((old[1] + position).load())
 
+    bounds = [keys.load()] * 2
+    for position in k.loop(1, length, 1, bounds):
+        key = (keys + position).load()
+        bounds[:] = minimum(bounds[0], key), maximum(bounds[1], key)
+    least, greatest = bounds
     for position in k.loop(0, length):
+        (keys + position).store((keys + position).load() - least)
         (order + position).store(k.scalar(position))
     sides = (keys, order), (keys + length, spare)
     for shift in k.loop(0, 8 * dtype.itemsize, 2 * _BITS):
-        distribute(shift, *sides)
-        distribute(shift + _BITS, *sides[::-1])
+        with k.when(ne(_from_bit(greatest - least, shift), 0)):
+            distribute(shift, *sides)
+            distribute(shift + _BITS, *sides[::-1])
+
+
+def _from_bit(key: Reg, shift: Index) -> Reg:
+    """`key`, taken as unsigned, without its lowest `shift` bits."""
+    return key.derive(f"lshr {key}, {emit_cast(key.k.scalar(shift), key.dtype).text}")

@@ -18,6 +18,7 @@ from drypoint.ir.pointwise import floor_divide, remainder
 from drypoint.ir.sizes import Size, Symbol
 
 _LINE = 64  # bytes
+CLOSE_STEP = 4  # elements at most so far apart are moved as whole vectors, and shuffled
 _ELEMENTS = {DType.bool: "i1", DType.f32: "float", DType.f64: "double"}
 
 
@@ -144,6 +145,14 @@ class Reg(Operand):
         return self.derive(f"{instruction} {self} to {type_of(dtype, self.width)}", dtype)
 
 
+def from_lanes(scalars: Sequence[Reg]) -> Reg:
+    """A vector that is filled lane by lane. With loads, that is faster than the gather instruction of most CPUs."""
+    result = Reg(scalars[0].k, "poison", scalars[0].dtype, len(scalars))
+    for lane, scalar in enumerate(scalars):
+        result = result.derive(f"insertelement {result}, {scalar}, i32 {lane}")
+    return result
+
+
 class _FirstLanes(Reg):
     """A mask whose first `count` lanes are on."""
 
@@ -190,11 +199,24 @@ class Pointer:
         return value.derive(f"icmp ne {value}, zeroinitializer", DType.bool) if self.dtype is DType.bool else value
 
     def load_spaced(self, width: int, step: Index) -> Reg:
-        """Elements `step` apart, one by one: that is faster than the gather instruction of most CPUs."""
-        result = Reg(self.k, "poison", self.dtype, width)
-        for lane in range(width):
-            result = result.derive(f"insertelement {result}, {(self + step * lane).load()}, i32 {lane}")
-        return result
+        """Elements `step` apart. Nothing before the first or after the last is read."""
+        if step == -1:
+            backwards = (self + (1 - width)).load(width)
+            return backwards.shuffle(backwards, range(width - 1, -1, -1))
+        if isinstance(step, int) and 1 < step <= CLOSE_STEP and width % 2 == 0:
+            half = step * width // 2
+            front, back = self.load(half), (self + (half - step + 1)).load(half)
+            return front.shuffle(back, [*range(0, half, step), *range(half + step - 1, 2 * half, step)])
+        return from_lanes([(self + step * lane).load() for lane in range(width)])
+
+    def store_interleaved(self, vectors: Sequence[Reg]) -> None:
+        """The first lane of each vector, then the second of each, and so on."""
+        width, count = vectors[0].width, len(vectors)
+        while len(vectors) > 2:
+            pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]])
+            vectors = [a.shuffle(b, range(2 * a.width)) for a, b in pairs]
+        lanes = [number * width + lane for lane in range(width) for number in range(count)]
+        self.store(vectors[0].shuffle(vectors[1], lanes))
 
     def store_spaced(self, value: Reg, step: Index) -> None:
         for lane in range(value.width):

@@ -19,6 +19,7 @@ from drypoint.ir.kernels import (
     HostCall,
     Loop,
     Pack,
+    Places,
     Scan,
     Sort,
     Store,
@@ -40,6 +41,8 @@ from drypoint.passes.schedule.lazy import Lazy, Program, in_memory, index, size_
 
 _MAX_TERMS = 48  # bounds the depth of expressions, and the size of one kernel
 _MAX_LOCATIONS = 8
+# A constant output of more terms, and of at most so many elements, is computed once and copied at each call.
+_FEW_TERMS, _FOLDED_OUTPUT = 3, 1 << 21
 _TURNS = 16  # that a loop is taken to make
 
 
@@ -95,7 +98,10 @@ class _Scheduler(Program):
                 buffer = Buffer("output", value.dtype, layout.span(value.shape, strides))
                 self.outputs.append((buffer, value.shape, strides))
             self.locations = self.pending.get(value, ())
-            self.assign(in_memory(*self.outputs[number]), values[value])
+            x = values[value]
+            if x.terms > _FEW_TERMS and x.constant and hint(sizes.product(x.shape)) <= _FOLDED_OUTPUT:
+                x = self.realise(x)
+            self.assign(in_memory(*self.outputs[number]), x)
         self.write_back([(values[old], values[new]) for old, new in graph.mutations.items()])
 
     def compute(self, graph: Graph, operands: Sequence[Lazy]) -> dict[Value, Lazy]:
@@ -247,11 +253,14 @@ def _strided(s: _Scheduler, x: Lazy, *, shape: Shape, strides: Shape, offset: Si
     return flat.view(shape, lambda old: tuple(old[0] * step for step in strides), (offset,))
 
 
+def _read_before_changing(s: _Scheduler, part: Lazy, x: Lazy) -> Lazy:
+    """`part`, in memory if it reads what `x` does. If nothing reads that after `x` is copied, the copy is elided."""
+    return part if touched(part.expr).keys().isdisjoint(touched(x.expr)) else s.copy(part, [])
+
+
 @_rule(ops.update)
 def _update(s: _Scheduler, x: Lazy, part: Lazy, *, strides: Shape, offset: Size) -> Lazy:
-    # Read the old contents before they are copied. If nothing reads them afterwards, the copy is elided.
-    if not touched(part.expr).keys().isdisjoint(touched(x.expr)):
-        part = s.copy(part, [])
+    part = _read_before_changing(s, part, x)
     place = Lazy((*strides, offset), part.expr)  # a constant that is put at a symbolic place gives no constant
     result = s.copy(x, [part, place], range(len(x.shape)))
     s.assign(s.reshape(result, (sizes.product(x.shape),)).view(part.shape, lambda _: strides, (offset,)), part)
@@ -263,8 +272,11 @@ def _pad(s: _Scheduler, x: Lazy, *, low: Shape, high: Shape, value: Number) -> L
     fill = literal(x.expr.dtype.convert(value), x.expr.dtype)
     if 0 in x.shape:
         return Lazy(s.shape, fill)
-    if any(user.op in (ops.conv, ops.conv_weight) for user in s.users[s.node.outputs[0]]):
-        return _framed(s, x, low, high, fill)
+    users = s.users[s.node.outputs[0]]
+    if any(user.op in (ops.conv, ops.conv_weight) for user in users):
+        return _framed(s, x, low, high, fill, (0, *range(2, len(s.shape)), 1))
+    if all(user.op is control.call for user in users):  # it is needed in memory
+        return _framed(s, x, low, high, fill, x.order())
     tests = []
     for axis, size in enumerate(x.shape):
         if low[axis] != 0:
@@ -280,9 +292,9 @@ def _pad(s: _Scheduler, x: Lazy, *, low: Shape, high: Shape, value: Number) -> L
     return Lazy(s.shape, guarded if zero else _apply("where", fill.dtype, inside, guarded, fill), 1)
 
 
-def _framed(s: _Scheduler, x: Lazy, low: Shape, high: Shape, fill: Expr) -> Lazy:
-    """Padding for a convolution, channels last. The kernel that computes `x` can write it straight into the frame."""
-    result = s.allocate(fill.dtype, s.shape, layout.dense(s.shape, (0, *range(2, len(s.shape)), 1)), [x])
+def _framed(s: _Scheduler, x: Lazy, low: Shape, high: Shape, fill: Expr, order: Sequence[int]) -> Lazy:
+    """Padding in memory, with its axes in `order`. The kernel that computes `x` can write straight into the frame."""
+    result = s.allocate(fill.dtype, s.shape, layout.dense(s.shape, order), [x, Lazy(low, fill)])
     s.assign(result.view(x.shape, lambda old: old, low), x)
     for axis, (size, before, after) in enumerate(zip(x.shape, low, high)):
         sides = [(2, 0, before)] if before == after else [(1, 0, before), (1, before + size, after)]
@@ -312,8 +324,11 @@ def _indexed(s: _Scheduler, x: Lazy, indices: Sequence[Lazy], shape: Shape) -> L
     trailing = x.expr.strides[len(indices) :]
     lead = shape[: len(shape) - len(trailing)]
     strides, offset, shift, terms = (0,) * len(lead) + trailing, x.expr.offset, NO_SHIFT, 1
+    # Where single elements are picked, and the same ones again along some axis, their places are worked out once.
+    single = 1 not in trailing
     for position, size, step in zip(indices, x.shape, x.expr.strides):
-        position = s.broadcast(position, lead).view(shape, lambda old: old + (0,) * len(trailing))
+        position = position.expand(lead) if single else s.broadcast(position, lead)
+        position = position.view(shape, lambda old: old + (0,) * len(trailing))
         at = position.expr
         last = at.offset + layout.dot([n - 1 for n in shape], at.strides)
         forward = all(sizes.at_most(0, n) for n in (at.offset, *at.strides))
@@ -323,6 +338,9 @@ def _indexed(s: _Scheduler, x: Lazy, indices: Sequence[Lazy], shape: Shape) -> L
         at = _apply("maximum", DType.i64, _apply("minimum", DType.i64, at, size_of(shape, size - 1)), NO_SHIFT)
         at = _apply("mul", DType.i64, at, size_of(shape, step))
         shift, terms = at if shift == NO_SHIFT else _apply("add", DType.i64, shift, at), terms + position.terms + 3
+    varying = {shift.varies(axis) for axis, size in enumerate(shape) if size != 1}
+    if single and varying == {True, False}:
+        shift, terms = s.realise(Lazy(shape, shift, terms)).expr, 2
     args = () if shift == NO_SHIFT else (shift, NO_GUARD)
     return Lazy(shape, Expr("load", x.expr.dtype, args, x.expr.buffer, strides, offset), terms)
 
@@ -335,6 +353,8 @@ def _gather(s: _Scheduler, x: Lazy, *indices: Lazy) -> Lazy:
 @_rule(ops.scatter)
 def _scatter(s: _Scheduler, x: Lazy, values: Lazy, *indices: Lazy, combine: str | None) -> Lazy:
     """Into a plain fill, such as a gradient's zeros, the axes that are not indexed lie as those of `values` do."""
+    if hint(sizes.product(values.shape)) < hint(sizes.product(x.shape)):
+        values = _read_before_changing(s, values, x)
     indexed = len(values.shape) - (len(x.shape) - len(indices))
     rest = [axis for axis in values.order() if axis >= indexed]
     like_values = (*range(len(indices)), *(axis - indexed + len(indices) for axis in rest))
@@ -370,22 +390,11 @@ def _argsort(s: _Scheduler, x: Lazy, *, descending: bool) -> Lazy:
 
 @_rule(ops.places)
 def _places(s: _Scheduler, x: Lazy, *, size: Size) -> Lazy:
-    """One serial pass, with no branch. Each element is written at the next free slot, which only a hit then keeps."""
-    none, dtype = literal(-1, DType.i64), x.expr.dtype
-    slots = Lazy((size + 1,), none)  # hits beyond `size` go to the last
-    slots = s.copy(slots, [x, slots])
-    count = s.copy(Lazy((), literal(0, DType.i64)), [slots])
-    if 0 not in x.shape:
-        x = x.expand((1, *x.shape))
-        hit = x.expr if dtype is DType.bool else _apply("ne", DType.bool, x.expr, literal(0, dtype))
-        so_far, position = count.expand(x.shape), Expr("index", DType.i64, strides=layout.dense(x.shape))
-        slot = _indexed(s, slots, [so_far], x.shape).expr
-        stores = (
-            Store(slot, _apply("where", DType.i64, hit, position, none)),
-            Store(so_far.expr, _apply("cast", DType.i64, hit), "add"),
-        )
-        s.emit(Loop(x.shape, stores, serial=len(x.shape)))
-    return slots.view((size,), lambda old: old)
+    hits = x.expr if x.expr.dtype is DType.bool else _apply("ne", DType.bool, x.expr, literal(0, x.expr.dtype))
+    mask = s.place(Lazy(x.shape, hits, x.terms + 1), layout.dense(x.shape))
+    result = s.allocate(DType.i64, (size,), (1,), [mask])
+    s.emit(Places(sizes.product(x.shape), size, (Store(result.expr, mask.expr._replace(strides=(1,))),)))
+    return result
 
 
 @_rule(ops.matmul)
