@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,17 +31,31 @@ from drypoint.pytrace.replay import Replay
 from drypoint.pytrace.sources import Guard, Source, items
 
 
+class Bound(NamedTuple):
+    """What a graph is run on. A recording has the sources of these, and its guards give their values for a call."""
+
+    addresses: Sequence[Any]  # of the graph's inputs
+    owners: Sequence[Any]  # the objects that own that memory
+    symbol_values: Sequence[Any]
+
+    @classmethod
+    def of(cls, values: Sequence[Any]) -> "Bound":
+        """The part of what the guards gave that the graph needs."""
+        return cls._make(values[: len(cls._fields)])
+
+
 @dataclass
 class Recording:
-    """`wanted` gives a tuple: the addresses of the graph's inputs, the objects that own that memory, the values of
-    `symbols`, and then what `finish` needs. `finish(that tuple, outputs)` replays the effects and gives the result.
+    """A graph, with the guards that say which calls it serves.
 
+    `finish(values, outputs)` replays the effects and gives the result, where `values` is what `wanted` gave.
     The outputs at `other_mode` are made with inference mode switched. `sharing` is for a call that changes something.
     """
 
     graph: Graph
     guards: list[Guard]
-    wanted: Source
+    bound: Bound
+    for_finish: Sequence[Source]  # the objects from outside that `finish` needs
     symbols: tuple[str, ...]
     finish: Callable[..., Any]
     other_mode: frozenset[int]
@@ -50,6 +64,11 @@ class Recording:
     device: torch.device | None = None  # the accelerator, if it uses one
     weights: dict[int, Any] = field(default_factory=dict)  # the frozen inputs by position, until they are quantised
     layers: Sequence[Any] = ()  # what became of each use of those
+
+    @property
+    def wanted(self) -> Source:
+        """The tuple that the guards give for a call that passes them: the parts of `bound`, and then `for_finish`."""
+        return items([*map(items, self.bound), *self.for_finish])
 
 
 def _view(base: torch.Tensor, shape: Any, strides: Any, shift: int, history: str) -> torch.Tensor:
@@ -66,8 +85,7 @@ def _overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
 class Finisher:
     def __init__(self, tracer: TorchTracer, inference: bool) -> None:
         self.t, self.graph, self.inference = tracer, tracer.graph, inference
-        self.wanted: list[Any] = [None] * 3
-        self.replay = Replay(tracer, self.wanted, self._special)
+        self.replay = Replay(tracer, [], self._special, first=len(Bound._fields))
         self.sources: dict[int, Source] = {}  # for the tensors that the call lets out
         self._split: dict[int, tuple[TracedTensor, ...]] = {}
         self._own_leaves: list[TracedTensor] = []
@@ -106,13 +124,15 @@ class Finisher:
             self.replay.script.name(source)
         changed = Changed(t, self.replay)
         finish = self.replay.compile(result)
-        symbols = self._close_graph(written, freeze)
+        symbols, bound = self._close_graph(written, freeze)
         t.guard_identities()
         ports = [port for port in t.inputs.ports.values() if port.storage in written]
         addresses = [self.replay.want(port.address) for port in ports if port.value.name != "rng_state"]
-        sharing = changed.sharing(addresses)
+        sharing = changed.sharing(bound.addresses, addresses)
         other_mode = frozenset(self._other_mode)
-        return Recording(self.graph, t.guards, items(self.wanted), symbols, finish, other_mode, sharing, differentiable)
+        return Recording(
+            self.graph, t.guards, bound, self.replay.wanted, symbols, finish, other_mode, sharing, differentiable
+        )
 
     # Inputs
 
@@ -146,7 +166,8 @@ class Finisher:
         if changed:  # or a backward pass that saved one would silently use the new values
             self.first.append(Source("{0}({1})", internals.bump_versions, self.replay.build(tuple(changed))))
 
-    def _close_graph(self, written: set[Storage], freeze: bool) -> tuple[str, ...]:
+    def _close_graph(self, written: set[Storage], freeze: bool) -> tuple[tuple[str, ...], Bound]:
+        """Prune the graph and guard its inputs. Gives the names of its symbols, and what it is run on."""
         t, graph = self.t, edit.prune(self.graph)
         edit.use_only_if_needed(graph)
         ports = [t.inputs.ports[port.value] for port in graph.inputs]
@@ -166,10 +187,9 @@ class Finisher:
         early = [symbol for symbol in edit.used_symbols(graph) if symbol.name not in t.symbols.late]
         graph.symbols = sorted(early, key=repr)
         names = tuple(symbol.name for symbol in graph.symbols)
-        self.wanted[:3] = map(
-            items, ([p.address for p in ports], [p.holder for p in ports], [t.symbols.sources[n] for n in names])
+        return names, Bound(
+            [p.address for p in ports], [p.holder for p in ports], [t.symbols.sources[n] for n in names]
         )
-        return names
 
     def _freeze(self, port: Input) -> bool:
         real = port.real

@@ -12,7 +12,7 @@ import torch
 from drypoint._errors import Category
 from drypoint.capture.autograd import checkpoints, rules  # noqa: F401
 from drypoint.capture.custom import collectives  # noqa: F401
-from drypoint.capture.outputs import Finisher, Recording
+from drypoint.capture.outputs import Bound, Finisher, Recording
 from drypoint.capture.rules import (  # noqa: F401
     attributes,
     cached_calls,
@@ -38,7 +38,7 @@ from drypoint.pytrace.rules import io_and_random, stdlib  # noqa: F401
 from drypoint.pytrace.sources import Guard
 from drypoint.system import collector, interrupts
 
-__all__ = ["BUDGET", "Options", "Recording", "Refusal", "Refused", "SeenSizes", "attempt", "record"]
+__all__ = ["BUDGET", "Bound", "Options", "Recording", "Refusal", "Refused", "SeenSizes", "attempt", "record"]
 
 T = TypeVar("T")
 _RESTARTS = 64

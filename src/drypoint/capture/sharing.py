@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import CellType, MemberDescriptorType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -180,12 +180,12 @@ class Changed:
         target = None if is_of_class else Source("{0}[{1}]", owner, key)
         return Increment(Source("({0}[{1}] if {1} in {0} else 0)", owner, key), added, target)
 
-    def sharing(self, addresses: list[Source]) -> Sharing | None:
-        """`addresses` are those of the program's tensors that the graph writes to.
+    def sharing(self, inputs: Sequence[Source], addresses: list[Source]) -> Sharing | None:
+        """`inputs` are the addresses of the graph's inputs, and `addresses` those of the tensors that it writes to.
 
         None if no other thread can come to harm: the call only increments, appends, or overwrites unread places.
         """
-        build, watched = self.replay.build, self._watched()
+        build, watched = self.replay.build, self._watched(inputs)
         drawn = [(STREAMS[function], *args) for function, args, _ in self.t.effects if function in STREAMS]
         draws_in_guards = any(stream is not Loan for stream, _, _ in drawn)
         goes_stale = bool(watched or draws_in_guards)
@@ -198,7 +198,7 @@ class Changed:
         shared = Source("{0}({1}, {2})", Shared, items(keys), items(streams))
         return Sharing(shared, items([*map(self._reading, watched)]), goes_stale)
 
-    def _watched(self) -> list[_Place]:
+    def _watched(self, inputs: Sequence[Source]) -> list[_Place]:
         t, found = self.t, dict[tuple[int, Any], _Place]()
         read = t.parts_read({id(place.owner) for place in self._places})
         for place in self._places:
@@ -213,20 +213,20 @@ class Changed:
             elif place.part in parts:
                 found[place.key] = place
         if self._counters:
-            used = self._used()
+            used = self._used(inputs)
             for key, first in self._counters.items():
                 if t.is_early(first) and id(t.numbers.source(first)) not in used:
                     found.pop(key, None)
         return list(found.values())
 
-    def _used(self) -> set[int]:
+    def _used(self, inputs: Sequence[Source]) -> set[int]:
         """The ids of the sources that the call's path or results depend on. A check that can only raise is no use."""
-        t, (addresses, _, _, *for_effects) = self.t, self.replay.wanted
+        t = self.t
         nodes = [node for node in t.graph.nodes if not (node.op is control.check and node.attrs["error"])]
         graph = edit.prune(Graph("", t.graph.inputs, nodes, t.graph.outputs, t.graph.mutations))
         symbols = [t.symbols.sources.get(symbol.name) for symbol in edit.used_symbols(graph)]
         tests = [guard.test for guard in t.guards if not _holds_for_any_number(guard.test)]
-        return _reached([*tests, addresses, *symbols, *for_effects])
+        return _reached([*tests, *inputs, *symbols, *self.replay.wanted])
 
     def _reading(self, place: _Place) -> Source:
         owner, part, base = self.replay.build(place.owner), place.part, kinds.container_base(place.owner)

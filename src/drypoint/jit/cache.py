@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from drypoint._errors import Category
+from drypoint.capture.recording import Bound
 from drypoint.execution.lacks import is_lack, warn
 from drypoint.execution.native import RunFailed
 from drypoint.host import internals, journal
@@ -162,7 +163,7 @@ class Cache:
 
     def _build(self, variant: Variant, values: tuple[Any, ...], fullgraph: bool) -> bool:
         try:
-            variant.native.build(values[0])
+            variant.native.build(Bound.of(values).addresses)
         except Exception as error:
             if is_lack(error):
                 raise Lacking(error) from None

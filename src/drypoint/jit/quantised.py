@@ -9,7 +9,6 @@ from drypoint.execution.precision import Quantiser
 from drypoint.jit.cache import Invocation
 from drypoint.jit.dispatcher import Dispatcher
 from drypoint.jit.graph_breaks import Family
-from drypoint.pytrace.sources import items
 
 
 class QuantisedDispatcher(Dispatcher):
@@ -50,6 +49,6 @@ class QuantisedDispatcher(Dispatcher):
             self.log.note(f"stays in float, because integer precision is for the CPU, and it uses {recording.device}")
             return recording
         result, tensors = self.quantiser(recording.graph, weights)
-        addresses, owners, *rest = recording.wanted.operands
-        more = items([*addresses.operands, *(x.data_ptr() for x in tensors)]), items([*owners.operands, *tensors])
-        return dataclasses.replace(recording, graph=result.graph, wanted=items([*more, *rest]), layers=result.layers)
+        addresses = [*recording.bound.addresses, *(x.data_ptr() for x in tensors)]
+        bound = recording.bound._replace(addresses=addresses, owners=[*recording.bound.owners, *tensors])
+        return dataclasses.replace(recording, graph=result.graph, bound=bound, layers=result.layers)

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from drypoint.capture.recording import Recording
+from drypoint.capture.recording import Bound, Recording
 from drypoint.execution.autograd import Link
 from drypoint.execution.cuda import OnDevice
 from drypoint.execution.drafts import Writes, writes_of
@@ -19,7 +19,7 @@ from drypoint.jit.guards.assembler import Table
 from drypoint.jit.guards.fast_path import Condition, backward_shortcut, whole_call
 from drypoint.jit.guards.machine import Matcher, guarded, machine
 from drypoint.jit.turns import run_in_turn
-from drypoint.pytrace.sources import Source, compile_guards, items
+from drypoint.pytrace.sources import Source, compile_guards
 from drypoint.pytrace.streams import is_alone
 from drypoint.system import interrupts
 
@@ -67,7 +67,8 @@ class Variant:
 
     def run(self, values: tuple[Any, ...]) -> list[Any]:
         """The outputs, given what `match` gave. If it raises `RunFailed`, nothing has changed."""
-        return self.native.run(values[0], dict(zip(self.recording.symbols, values[2])), values[1])
+        bound = Bound.of(values)
+        return self.native.run(bound.addresses, dict(zip(self.recording.symbols, bound.symbol_values)), bound.owners)
 
     @functools.cached_property
     def writes(self) -> Writes:
@@ -94,11 +95,11 @@ class Variant:
         assert self.native.executable
         if any(type(step) is Jump and step.breaks for step in self.native.executable.plan.steps):
             return None  # only `run` lets through a signal that is being held
-        given, symbols = Source("args[0]"), Source("args[2]")
-        addresses = [Source("{0}[{1}]", given, number) for number in range(len(self.graph.inputs))]
-        values = [Source("{0}[{1}]", symbols, number) for number in range(len(self.recording.symbols))]
-        wanted = items([items(addresses), items([]), items(values)])
-        recording = dataclasses.replace(self.recording, wanted=wanted, finish=lambda _, outputs: outputs)
+        given = Bound.of([Source(f"args[{number}]") for number in range(len(Bound._fields))])
+        addresses = [Source("{0}[{1}]", given.addresses, number) for number in range(len(self.graph.inputs))]
+        values = [Source("{0}[{1}]", given.symbol_values, number) for number in range(len(self.recording.symbols))]
+        bound = Bound(addresses, (), values)
+        recording = dataclasses.replace(self.recording, bound=bound, for_finish=(), finish=lambda _, outputs: outputs)
         return whole_call(Table(), recording, self.native, ())
 
     def complete(self, values: tuple[Any, ...], match: Callable[[], Any], overtaken: Callable[[], None]) -> Any:

@@ -32,10 +32,15 @@ class Increment(NamedTuple):
 
 
 class Replay:
-    """`wanted` are the sources of the objects from outside that it needs; it finds them in its argument `values`."""
+    """The builder of a function that repeats a call's effects.
 
-    def __init__(self, state: State, wanted: list[Any], special: Callable[["Replay", Any], Source | None]) -> None:
-        self.state, self.wanted, self.special = state, wanted, special
+    `wanted` are the sources of the objects from outside that it needs. It finds them in `values`, from `first` on.
+    """
+
+    def __init__(
+        self, state: State, wanted: list[Any], special: Callable[["Replay", Any], Source | None], first: int = 0
+    ) -> None:
+        self.state, self.wanted, self.special, self._first = state, wanted, special, first
         self.script = Script()
         self.increments: dict[int, Increment] = {}  # by the id of the effect
         self._built: dict[int, tuple[Any, Any]] = {}
@@ -93,7 +98,7 @@ class Replay:
     def want(self, source: Source) -> Source:
         """What `source` gives before the graph runs."""
         self.wanted.append(source)
-        return Source("values[{0}]", len(self.wanted) - 1)
+        return Source("values[{0}]", self._first + len(self.wanted) - 1)
 
     def _all(self, values: Any) -> Source:
         return items([self.build(value) for value in values])

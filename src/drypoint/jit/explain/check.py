@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from drypoint.capture.recording import Options, Recording, SeenSizes, parameter_names, record
+from drypoint.capture.recording import Bound, Options, Recording, SeenSizes, parameter_names, record
 from drypoint.execution.accuracy import (
     difference,
     float_tolerance,
@@ -120,10 +120,10 @@ class _Culprit(NamedTuple):
     error: float
 
 
-def _first_divergence(recording: Recording, given: Any, tolerance: float) -> _Culprit | None:
+def _first_divergence(recording: Recording, given: Bound, tolerance: float) -> _Culprit | None:
     """Between native code and torch's kernels, on the same graph. `given` is what its guards give."""
-    graph, sizes = recording.graph, dict(zip(recording.symbols, given[2]))
-    inputs = [x.detach() if torch.is_tensor(x) else torch.tensor(x.value, dtype=torch.float64) for x in given[1]]
+    graph, sizes = recording.graph, dict(zip(recording.symbols, given.symbol_values))
+    inputs = [x.detach() if torch.is_tensor(x) else torch.tensor(x.value, dtype=torch.float64) for x in given.owners]
     values = dict(zip((port.value for port in graph.inputs), inputs))
     run_nodes(graph.nodes, values, dict(sizes), {value for node in graph.nodes for value in node.outputs})
 
@@ -172,7 +172,7 @@ class _Search(Family):
                     return journal.under(None, self.run, function, args, kwargs, outcome.refusal.stack)
             elif type(given := compile_guards(outcome.guards, outcome.wanted)(function, args, kwargs)) is tuple:
                 with torch.no_grad(), contextlib.suppress(RunFailed):
-                    self.culprit = _first_divergence(outcome, given, self.tolerance)
+                    self.culprit = _first_divergence(outcome, Bound.of(given), self.tolerance)
         return in_python(function, args, kwargs)
 
 

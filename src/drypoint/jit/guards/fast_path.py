@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from drypoint.capture.recording import Recording
+from drypoint.capture.recording import Bound, Recording
 from drypoint.execution.native import Native, thread_counter
 from drypoint.host import internals
 from drypoint.host.dtypes import IN_MEMORY, TO_TORCH
@@ -38,8 +38,8 @@ def whole_call(guards: Table, recording: Recording, native: Native, conditions: 
     def call(function: Any, *words: int) -> int:
         return table.emit(Opcode.CALL, table.operand(function), *words)
 
-    addresses, _, values = (part.operands for part in recording.wanted.operands[:3])
-    for_finish = table.operand(items([None, None, None, *recording.wanted.operands[3:]]))
+    addresses, values = recording.bound.addresses, recording.bound.symbol_values
+    for_finish = table.operand(items([*(None for _ in recording.bound), *recording.for_finish]))
     shape_source = ShapeSources(dict(zip(recording.symbols, values)))
     outputs = [loaded.empty(table, dtype, shape_source(shape), shape_source(steps)) for dtype, shape, steps in layouts]
     words = [*map(table.operand, addresses), *(table.address(output) for output in outputs)]
@@ -102,8 +102,8 @@ def backward_shortcut(native: Native) -> Matcher | None:
             Source("{0}", addresses[-1]),
         ]
         tests += [Source("not {0}.is_conj()", tensor)] * (value.dtype.kind == "x")
-    wanted = items([items(addresses), items([]), items([*symbols.values()])])
-    recording = Recording(native.graph, [], wanted, tuple(symbols), _outputs, frozenset(), None, None)
+    bound = Bound(addresses, (), [*symbols.values()])
+    recording = Recording(native.graph, [], bound, (), tuple(symbols), _outputs, frozenset(), None, None)
     unforked = (thread_counter(), thread_counter)
     return whole_call(guarded([Guard(test, None, 0) for test in tests]), recording, native, [unforked])
 
