@@ -22,7 +22,9 @@ from drypoint.pytrace.refusals import Refusal
 from drypoint.pytrace.sources import Guard, items
 
 _CAPACITY = 32
-_CONTENDED = Refusal("reading and changing state that another thread changes during the call", "", 0, Category.THREADS)
+_CONTENDED = Refusal(
+    "reading and changing state that another thread changes during the call", category=Category.THREADS
+)
 
 
 class _Thread(threading.local):

@@ -28,6 +28,7 @@ from drypoint.jit.log import Log
 from drypoint.jit.resume import in_python
 from drypoint.jit.variant import Variant
 from drypoint.pytrace import bytecode
+from drypoint.pytrace.refusals import SourceLine
 from drypoint.system import collector, forks, interrupts, libraries
 
 _SETTING_UP = (Category.LOCK, Category.LAZY_MODULE, Category.CACHE)  # a graph break only if they come again
@@ -81,7 +82,7 @@ class Dispatcher:
         self._history = SeenSizes()
         self.log, self.budget = Log(self.name), Budget(self._history, self.family.account)
         self._cache = Cache(self.log, self.budget)
-        self._excused: set[tuple[str, str, int]] = set()  # the sites of refusals that were taken for setting up
+        self._excused: set[tuple[str, SourceLine]] = set()  # the sites of refusals that were taken for setting up
         try:
             if not bytecode.SUPPORTED:
                 raise libraries.LoadError(f"this Python ({sys.implementation.cache_tag}) is not one that it knows")
@@ -273,7 +274,7 @@ class Dispatcher:
         if self.options.fullgraph:
             problem = f"{refusal.cause} cannot be recorded"
             hint = f"{refusal.fix} Without fullgraph=True, this part runs in Python."
-            raise CaptureError(refusal.category, problem, refusal.file, refusal.line, hint)
+            raise CaptureError(refusal.category, problem, *refusal.place, hint)
 
     def _in_parts(self, call: Invocation, broken: tuple[CodeType, ...] = ()) -> Any:
         """Run the call as Python, and compile what it calls, except for the `broken` code."""

@@ -44,12 +44,18 @@ class Unsupported(Exception):
         self.category = category
 
 
+class SourceLine(NamedTuple):
+    """A place in the program. Without a `file`, it is not known."""
+
+    file: str = ""
+    line: int = 0
+
+
 class Refusal(NamedTuple):
     """Why a call cannot be replayed, where, and the code of the frames that were running."""
 
     cause: str
-    file: str
-    line: int
+    place: SourceLine = SourceLine()
     category: Category = Category.UNSUPPORTED
     stack: tuple[CodeType, ...] = ()
     special_fix: str = ""  # where that of the category would not help
@@ -59,9 +65,9 @@ class Refusal(NamedTuple):
         return self.special_fix or FIXES[self.category]
 
     @property
-    def site(self) -> tuple[str, str, int]:
+    def site(self) -> tuple[str, SourceLine]:
         """What two refusals share if they are the same graph break."""
-        return self.cause, self.file, self.line
+        return self.cause, self.place
 
 
 def category_of(culprit: object, otherwise: Category = Category.UNSUPPORTED) -> Category:

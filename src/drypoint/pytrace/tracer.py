@@ -24,7 +24,7 @@ from drypoint.pytrace.hooks import INERT, Abandoned, active
 from drypoint.pytrace.instrument import instrumented, is_instrumented
 from drypoint.pytrace.kinds import C_CALLABLES
 from drypoint.pytrace.protocols import Protocols
-from drypoint.pytrace.refusals import Refusal, category_of
+from drypoint.pytrace.refusals import Refusal, SourceLine, category_of
 from drypoint.pytrace.sources import MISSING, Source, items, show
 from drypoint.pytrace.state import Read, user_frame
 from drypoint.system import collector
@@ -200,8 +200,8 @@ class Tracer(Protocols):
     def refuse(self, cause: str, category: Category = Category.UNSUPPORTED, fix: str = "") -> NoReturn:
         if self.refusal is None:
             frame = user_frame(self.library)
-            place = (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
-            self.refusal, active.hooks = Refusal(cause, *place, category, tuple(self.running()), fix), INERT
+            place = SourceLine(frame.f_code.co_filename, frame.f_lineno) if frame else SourceLine()
+            self.refusal, active.hooks = Refusal(cause, place, category, tuple(self.running()), fix), INERT
         raise Abandoned
 
     def query(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -168,7 +168,7 @@ def _call_strict(t: TorchTracer, wrapper: Any, /, *args: Any, **kwargs: Any) -> 
     except Abandoned:
         static = t.symbols.knowledge.static or not (t.speculated or t.symbols.values)  # or else that is tried next
         if t.refusal and _is_final(t) and (static or t.exports):
-            cause, file, line, *_ = t.refusal
+            cause, (file, line) = t.refusal.site
             problem = f"{region.name} is marked strict, and {cause.removesuffix(',')} is not possible in such a region"
             t.interruption = CaptureError(Category.STRICT, problem, file, line, _STRICT_ADVICE)
         raise

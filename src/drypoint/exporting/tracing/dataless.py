@@ -195,7 +195,7 @@ class DatalessTracer(TorchTracer):
     def failure(self, refused: Refused) -> DeadEnd:
         if refused.error and not self.problem:
             return DeadEnd(refused.error, True)
-        cause, file, line, *_ = refused.refusal
+        cause, (file, line) = refused.refusal.site
         return DeadEnd(
             self.problem or CaptureError(Category.UNSUPPORTED, f"{cause} cannot be exported", file, line, _ADVICE),
             False,

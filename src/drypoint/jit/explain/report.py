@@ -166,7 +166,9 @@ def _recordings(dispatchers: Sequence[Dispatcher]) -> Iterator[Line]:
 
 def _breaks(dispatchers: Sequence[Dispatcher]) -> list[Line]:
     refusals = {refusal.site: refusal.fix for dispatcher in dispatchers for refusal in dispatcher.log.refusals}
-    return [Line(f"{cause} cannot be recorded", file, line, fix) for (cause, file, line), fix in refusals.items()]
+    return [
+        Line(f"{cause} cannot be recorded", place.file, place.line, fix) for (cause, place), fix in refusals.items()
+    ]
 
 
 def report(name: str, dispatchers: Sequence[Dispatcher]) -> Report:
