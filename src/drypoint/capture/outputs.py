@@ -39,7 +39,7 @@ class Bound(NamedTuple):
     symbol_values: Sequence[Any]
 
     @classmethod
-    def of(cls, values: Sequence[Any]) -> "Bound":
+    def of(cls, values: Sequence[Any]) -> Bound:
         """The part of what the guards gave that the graph needs."""
         return cls._make(values[: len(cls._fields)])
 
