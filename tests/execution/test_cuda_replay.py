@@ -1,5 +1,6 @@
 """Static addresses, and the planning of CUDA graphs. Without a GPU, a stand-in replays launches on the CPU."""
 
+import _thread
 import gc
 import weakref
 
@@ -146,6 +147,8 @@ def device(request, monkeypatch):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     if request.param == "cpu":
+        # The stand-in draws from the CPU's generator, which a call would borrow if an earlier test had left a thread.
+        monkeypatch.setattr(_thread, "_count", int)
         monkeypatch.setattr(devices, "ACCELERATORS", {"cpu"})
         monkeypatch.setattr(Cuda, "holds", lambda self, tensor: tensor.dim() > 0 and tensor.is_floating_point())
         monkeypatch.setattr(Cuda, "capture", lambda self, work: Launches(work))
