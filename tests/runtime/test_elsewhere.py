@@ -93,6 +93,7 @@ def test_quantised_arm_code_under_qemu(cpu, target, tmp_path):
     program = drypoint.export(model, (image,), precision={"0": "int8", "1": "int4", "2": "int16"})
     drypoint.save(program, tmp_path / "model.dry", targets="aarch64")
     np.savez(tmp_path / "case.npz", image=image, expected=program.module()(image))
-    script = RUN + "print(runtime.code.best_entry(runtime.archive.Archive('model.dry')).cpu)"
+    script = RUN + "[entry] = runtime.format.archive.Archive('model.dry').entry_points().values()\n"
+    script += "print(runtime.format.code.best_entry(entry).cpu)"
     done = run([qemu, "-cpu", cpu, "-L", system, f"{system}/usr/bin/python3", "-c", script], tmp_path, ROOT / "src")
     assert done.stdout == f"True aarch64 []\n{target}\n", done.stderr

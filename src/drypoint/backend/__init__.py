@@ -22,7 +22,7 @@ from drypoint.system import cpus, forks
 
 __all__ = ["compiled", "compiled_text"]
 
-_KINDS = records.kinds_in(sizes, graphs, kernels, plan)
+RECORD_KINDS = records.kinds_in(sizes, graphs, kernels, plan)
 
 
 def _compiler_version() -> bytes:
@@ -58,11 +58,11 @@ def compiled(graph: Graph, target: Target, triple: str = "") -> tuple[Plan, Imag
     key = _VERSION and hashlib.sha256(_VERSION + f"{target} {triple}\n{print_graph(graph)}".encode()).hexdigest()
     if key and not is_printing() and (entry := cache.read(key)):
         with contextlib.suppress(ValueError, zlib.error):
-            return records.decode(zlib.decompress(entry), _KINDS)
+            return records.decode(zlib.decompress(entry), RECORD_KINDS)
     made = make_plan(graph, target)
     with forks.excluded:
         result = made, build_image(made.kernels, target, triple)
     if key:
         with contextlib.suppress(TypeError):  # a plan that holds more than plain data is good for this process only
-            cache.write(key, zlib.compress(records.encode(result, _KINDS), 1))
+            cache.write(key, zlib.compress(records.encode(result, RECORD_KINDS), 1))
     return result

@@ -1,14 +1,15 @@
 """Code for an archive: for any of the CPUs that it may carry, with the weights read in place or packed."""
 
 import dataclasses
-from collections.abc import Iterable
-from typing import NamedTuple
+import hashlib
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
 
-from drypoint.backend import compiled
+from drypoint.backend import RECORD_KINDS, compiled
 from drypoint.codegen import build_object, host_target
 from drypoint.codegen.pool import pool_text
 from drypoint.codegen.targets import TARGETS
-from drypoint.ir import control
+from drypoint.ir import control, kernels
 from drypoint.ir.dtypes import DType
 from drypoint.ir.edit import every_node
 from drypoint.ir.graph import Graph, Input, Output
@@ -16,6 +17,7 @@ from drypoint.ir.integers import is_quantised
 from drypoint.ir.kernels import Target
 from drypoint.ir.rewrite import rewrite
 from drypoint.ir.signature import Interface
+from drypoint.runtime.format import records
 from drypoint.runtime.format.archive import CodeEntry, is_weight
 from drypoint.runtime.format.code import ABI, POOL, REVISION, Code
 from drypoint.system.cpus import machine, usual_name
@@ -65,24 +67,39 @@ def _with_bfloat16(graph: Graph) -> list[str]:
     return [name for name in PLATFORMS if used and name.endswith("bf16")]
 
 
-def code_for(graph: Graph, interface: Interface, where: Platform, pack: bool) -> Code:
-    """Every input and output is row-major. Equal elements stay in their order: there is no torch to ask for its own."""
+def code_for(graph: Graph, interface: Interface, where: Platform, frozen: Collection[str]) -> Code:
+    """Code that packs the weights whose targets are in `frozen`, and reads the others in place.
+
+    Every input and output is row-major. Equal elements stay in their order: there is no torch to ask for its own.
+    """
     graph = rewrite(graph, {control.check: [lambda node: [] if node.attrs["message"] == control.TIES else None]})
     inputs = [
-        Input(port.value, None, pack and is_weight(spec) and port.value not in graph.mutations)
+        Input(port.value, None, is_weight(spec) and spec.target in frozen)
         for spec, port in zip(interface.signature.ports, graph.inputs)
     ]
     graph = dataclasses.replace(graph, inputs=inputs, outputs=[Output(port.value) for port in graph.outputs])
-    return Code(graph, *compiled(graph, where.target, where.triple))
+    plan, image = compiled(graph, where.target, where.triple)
+    return Code(graph, plan, image, {step.kernel: _summary(plan.kernels[step.kernel]) for step in plan.setup})
+
+
+def _summary(kernel: kernels.Kernel) -> tuple[str, tuple[int, ...]]:
+    """A digest of a kernel of a plan, and the positions of the addresses that it writes."""
+    targets: list[Any] = kernels.written(kernel)
+    written = sorted({target.number for target in targets if target.role == "memory"})
+    return hashlib.sha256(records.encode(kernel, RECORD_KINDS)).hexdigest(), tuple(written)
 
 
 def pool_for(where: Platform) -> bytes:
     return build_object(pool_text(where.machine), (), where.triple)
 
 
-def entry_for(graph: Graph, interface: Interface, where: Platform) -> tuple[CodeEntry, dict[str, bytes]]:
-    """What the manifest says of a platform's code, and its members."""
-    plain, packed = (code_for(graph, interface, where, pack) for pack in (False, True))
+def entry_for(
+    graph: Graph, interface: Interface, where: Platform, frozen: Collection[str], shares: bool
+) -> tuple[CodeEntry, dict[str, bytes]]:
+    """What the manifest says of a platform's code, and its members. Code that `shares` has others beside it."""
+    plain, packed = (code_for(graph, interface, where, targets) for targets in ((), frozen))
+    if not shares:
+        plain, packed = plain._replace(setup_kernels={}), packed._replace(setup_kernels={})
     differs = plain.plan.setup != packed.plan.setup
     entry = CodeEntry(where.machine, where.target.name, where.target.features, ABI, differs, REVISION)
     return entry, plain.files("plain") | (packed.files("packed") if differs else {}) | {POOL: pool_for(where)}

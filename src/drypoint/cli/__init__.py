@@ -52,6 +52,7 @@ def _run(parser: argparse.ArgumentParser) -> None:
     add("inputs", nargs="*", metavar="INPUT", help="FILE.npz, FILE.safetensors, [NAME=]FILE.npy or NAME=NUMBER")
     add("-i", "--input", action="append", default=[], help="the same, as an option")
     add("-o", "--output", metavar="FILE", help=".npy, .npz or .safetensors; default: print the results")
+    add("--entry", metavar="NAME", help="the entry point to run, if the file has several")
     add("--bench", action="store_true", help="time the call and its kernels; with no inputs, on the file's examples")
     add("--threads", type=_positive, metavar="N")
     add("--pack", action="store_true", help="copy the weights into a faster layout")

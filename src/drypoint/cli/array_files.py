@@ -14,7 +14,6 @@ from drypoint._errors import ArchiveError
 from drypoint._files import writing
 from drypoint.cli.terminal import CommandError
 from drypoint.ir.dtypes import DType
-from drypoint.ir.trees import Tree
 from drypoint.runtime.arrays import from_raw, raw_view
 from drypoint.runtime.format.safetensors import Stored, read_tensors, write_tensors
 from drypoint.runtime.format.zip import MAGIC
@@ -88,18 +87,6 @@ def _value(name: str, text: str) -> Any:
     if name not in found and len(found) != 1:
         raise CommandError(f"{text} has no array named {name}, only {', '.join(found) or 'nothing'}")
     return found[name] if name in found else next(iter(found.values()))
-
-
-def output_names(structure: Tree) -> list[str]:
-    """`output`; `output_0`, `output_1`, ... for a tuple; the keys or fields for a dict or an object."""
-    names: dict[str, None] = {}
-    for path in structure.paths(""):
-        name = re.sub(r"\W+", "_", path).strip("_")
-        name = f"output_{name}".rstrip("_") if not name[:1].isalpha() else name
-        while name in names:
-            name += "_"
-        names[name] = None
-    return list(names)
 
 
 def check_output(path: str, count: int) -> None:

@@ -49,7 +49,12 @@ def main(options: argparse.Namespace) -> None:
     if getattr(model, "training", False) and _has_state(program):
         warnings.warn("the model is in training mode; for inference, return model.eval()", stacklevel=1)
     with replacing(output) as unchecked:
-        saving.write(program, unchecked, options.target and ",".join(options.target).split(","), progress)
+        saving.write(
+            saving.without_unread_weights(program),
+            unchecked,
+            options.target and ",".join(options.target).split(","),
+            progress,
+        )
         progress("checking against eager PyTorch")
         cases = [example, *(_inputs(specs, other, {}) for other in _other_sizes(program, specs))]
         errors = check(model, program, unchecked, cases, options.tolerance)

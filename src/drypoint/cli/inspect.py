@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from drypoint._files import writing
-from drypoint.cli.array_files import output_names
 from drypoint.cli.terminal import printable, size_text, table
 from drypoint.ir import control
 from drypoint.ir.edit import every_node, given_symbols, host_calls
@@ -18,8 +17,9 @@ from drypoint.ir.integers import precisions
 from drypoint.ir.printer import print_graph, short_name
 from drypoint.ir.signature import ConstantArgument, CustomObjArgument, InputKind, Interface, SymIntArgument
 from drypoint.runtime.callbacks import needs_torch, operator_name
-from drypoint.runtime.format.archive import Archive, is_weight, naming
+from drypoint.runtime.format.archive import SOLE_ENTRY, Archive, EntryPoint, is_weight, naming
 from drypoint.runtime.format.code import why_unusable
+from drypoint.runtime.ports import output_names
 
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }
@@ -34,23 +34,31 @@ table { border-collapse: collapse } pre { overflow-x: auto }
 def main(options: argparse.Namespace) -> None:
     with naming(options.archive):
         archive = Archive(options.archive, mapped=True, verify=options.verify)
-        interface = archive.interface()
-        graph = archive.graph(interface)
-        facts = _facts(archive, graph, interface)
-    text = print_graph(graph, brief=True) if options.graph or options.html else ""
-    if options.html == "-":
-        print(_page(options.archive, facts, text))
-        return
+        entries, graphs = {}, {}
+        for name, entry in archive.entry_points().items():
+            interface = entry.interface()
+            graph = entry.graph(interface)
+            entries[name] = _facts(archive, entry, graph, interface)
+            graphs[name] = print_graph(graph, brief=True) if options.graph or options.html else ""
+    prefixes = {name: f"{name}: " if archive.is_named else "" for name in entries}
     if options.html:
+        page = _page(options.archive, [_html_sections(prefixes[name], entries[name], graphs[name]) for name in entries])
+        if options.html == "-":
+            print(page)
+            return
         with writing(options.html) as file:
-            file.write(_page(options.archive, facts, text).encode())
+            file.write(page.encode())
     if options.json:
-        print(json.dumps(facts | ({"graph": text} if options.graph else {}), indent=2))
+        if options.graph:
+            entries = {name: facts | {"graph": graphs[name]} for name, facts in entries.items()}
+        whole = {"version": archive.version, "entries": entries} if archive.is_named else entries[SOLE_ENTRY]
+        print(json.dumps(whole, indent=2))
         return
-    for title, rows in _sections(facts):
-        print(f"{title}\n{table(rows)}")
-    if options.graph:
-        print(f"\n{printable(text)}")
+    for name, facts in entries.items():
+        for title, rows in _sections(facts):
+            print(f"{printable(prefixes[name])}{title}\n{table(rows)}")
+        if options.graph:
+            print(f"\n{printable(graphs[name])}")
 
 
 def _nodes(graph: Graph) -> Iterator[Node]:
@@ -61,7 +69,7 @@ def _nodes(graph: Graph) -> Iterator[Node]:
     return every_node(graph, inside_calls)
 
 
-def _facts(archive: Archive, graph: Graph, interface: Interface) -> dict[str, Any]:
+def _facts(archive: Archive, program: EntryPoint, graph: Graph, interface: Interface) -> dict[str, Any]:
     types = {port.value.name: port.value.type for port in graph.inputs}
     changed = {value.name for value in graph.mutations}
     outputs = iter(graph.outputs)
@@ -75,7 +83,7 @@ def _facts(archive: Archive, graph: Graph, interface: Interface) -> dict[str, An
         return {"name": name, "type": str(type), "dtype": type.dtype.long_name, "shape": shape}
 
     paths = [path for name, tree in interface.arguments.items() for path in tree.paths(name)]
-    weights = archive.weights(graph, interface)
+    weights = program.weights(graph, interface)
     state: list[dict[str, Any]] = [
         described(str(spec.target), spec.arg, types[spec.arg.name])
         | {"kind": spec.kind.name.lower(), "aliases": spec.aliases, "mutated": spec.arg.name in changed}
@@ -103,7 +111,8 @@ def _facts(archive: Archive, graph: Graph, interface: Interface) -> dict[str, An
         "custom_operators": [operator_name(target) for target in hosted if not needs_torch(target)],
         "torch_operators": [operator_name(target) for target in hosted if needs_torch(target)],
         "module_calls": [entry.fqn for entry in interface.module_calls if entry.signature and entry.fqn],
-        "targets": [{"name": str(entry), "current": not why_unusable(archive, entry)} for entry in archive.code],
+        "targets": [{"name": str(entry), "current": not why_unusable(program, entry)} for entry in program.code],
+        "extra_files": list(archive.extra_files()),
     }
 
 
@@ -127,24 +136,32 @@ def _sections(facts: dict[str, Any]) -> Iterator[tuple[str, list[tuple[object, .
         "custom operators": ", ".join(facts["custom_operators"]),
         "need torch": ", ".join(facts["torch_operators"]),
         "module calls": ", ".join(facts["module_calls"]),
+        "extra files": ", ".join(facts["extra_files"]),
         "code for": ", ".join(targets) or "no CPU: it is built at load",
     }
     yield "Summary", [row for row in summary.items() if row[1]]
 
 
-def _page(name: str, facts: dict[str, Any], graph: str) -> str:
-    def text(value: object) -> str:
-        return html.escape(printable(str(value)))
+def _text(value: object) -> str:
+    return html.escape(printable(str(value)))
 
+
+def _html_sections(prefix: str, facts: dict[str, Any], graph: str) -> str:
     def rows(cells: list[tuple[object, ...]]) -> str:
-        lines = ("<tr>" + "".join(f"<td>{text(cell)}</td>" for cell in row) + "</tr>" for row in cells)
+        lines = ("<tr>" + "".join(f"<td>{_text(cell)}</td>" for cell in row) + "</tr>" for row in cells)
         return f"<table>{''.join(lines)}</table>"
 
     state = [(x["name"], x["type"], x["kind"], size_text(x["bytes"]), " ".join(x["aliases"])) for x in facts["state"]]
     parts = [(title, rows(cells), " open") for title, cells in _sections(facts)]
-    parts += [("State", rows([*state]), ""), ("Graph", f"<pre>{text(graph)}</pre>", "")]
-    body = "\n".join(f"<details{shown}><summary>{title}</summary>{inside}</details>" for title, inside, shown in parts)
+    parts += [("State", rows([*state]), ""), ("Graph", f"<pre>{_text(graph)}</pre>", "")]
+    return "\n".join(
+        f"<details{shown}><summary>{_text(prefix)}{title}</summary>{inside}</details>" for title, inside, shown in parts
+    )
+
+
+def _page(name: str, sections: list[str]) -> str:
+    body = "\n".join(sections)
     return (
         '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        f"<title>{text(name)}</title><style>{_STYLE}</style><body><h1>{text(name)}</h1>\n{body}</body></html>"
+        f"<title>{_text(name)}</title><style>{_STYLE}</style><body><h1>{_text(name)}</h1>\n{body}</body></html>"
     )

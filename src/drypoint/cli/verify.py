@@ -9,7 +9,6 @@ import torch
 
 from drypoint import runtime
 from drypoint._errors import InputError
-from drypoint.cli.array_files import output_names
 from drypoint.cli.find_model import arguments
 from drypoint.cli.terminal import CommandError
 from drypoint.execution.accuracy import (
@@ -23,6 +22,7 @@ from drypoint.execution.accuracy import (
 from drypoint.exporting import saving
 from drypoint.exporting.program import ExportedProgram
 from drypoint.ir.edit import host_calls
+from drypoint.runtime.ports import output_names
 
 
 def check(

@@ -13,6 +13,7 @@ import torch
 
 from drypoint._errors import VerificationError
 from drypoint.exporting.module import AsText, GraphModule, ProgramModule, check_state
+from drypoint.exporting.origins import copy_of
 from drypoint.exporting.running import Runner
 from drypoint.exporting.sizes.search import asserted_ranges
 from drypoint.exporting.summary import Summary, summarise
@@ -21,7 +22,7 @@ from drypoint.exporting.transform.editing import EditableGraph
 from drypoint.exporting.transform.interface import assemble
 from drypoint.ir import sizes
 from drypoint.ir.edit import bound_symbols, copied, every_node, given_symbols
-from drypoint.ir.graph import Graph, IRError, require
+from drypoint.ir.graph import Graph, IRError, Value, require
 from drypoint.ir.input_checks import InputChecker
 from drypoint.ir.printer import print_graph
 from drypoint.ir.signature import CallSpec, GraphSignature, InputKind, InputSpec, Interface, ModuleCallEntry
@@ -184,7 +185,13 @@ class ExportedProgram:
         """Stop sharing with the model, or with another program, the state that a call overwrites."""
         for spec, port in zip(self.graph_signature.ports, self.graph.inputs):
             if spec.kind in _STATE and port.value in self.graph.mutations:
-                self._own(spec, self.state(spec).detach().clone())
+                self._own(spec, copy_of(self.state(spec)))
+
+    def inputs_read(self) -> set[Value]:
+        """The inputs of the graph that a call reads or overwrites."""
+        graph = self.graph
+        used = {*graph.results(), *graph.mutations, *(value for node in graph.nodes for value in node.inputs)}
+        return used & {port.value for port in graph.inputs}
 
     def module(self) -> torch.nn.Module:
         """A module that is called as the original was, and runs native code. It shares the program's state."""

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,13 @@ from drypoint._errors import ArchiveError, InputError
 from drypoint._files import writing
 from drypoint.backend.cross_compile import entry_for, platforms
 from drypoint.exporting.program import ExportedProgram
+from drypoint.exporting.sharing import Shared, alone, share
+from drypoint.exporting.transform.interface import assemble
 from drypoint.host import opaque
 from drypoint.host.dtypes import FROM_TORCH, TO_TORCH
 from drypoint.ir import ops
 from drypoint.ir.calls import Call
-from drypoint.ir.edit import host_calls
+from drypoint.ir.edit import copied, host_calls
 from drypoint.ir.graph import Graph, Input, IRError, Value
 from drypoint.ir.input_checks import leaves_of_call
 from drypoint.ir.parser import parse_graph
@@ -37,54 +39,120 @@ from drypoint.ir.signature import (
 from drypoint.ir.trees import class_name
 from drypoint.ir.value_objects import VALUE_OBJECT, value_in_file
 from drypoint.runtime.callbacks import needs_torch, operator_name
-from drypoint.runtime.format.archive import EXAMPLES, WEIGHTS, Archive, File, is_weight, naming, write_archive
+from drypoint.runtime.format.archive import (
+    SOLE_ENTRY,
+    Archive,
+    EntryPoint,
+    File,
+    SavedEntry,
+    is_weight,
+    naming,
+    write_archive,
+)
 from drypoint.runtime.format.interface import to_data
 from drypoint.runtime.format.safetensors import Stored
 
+Programs = ExportedProgram | Mapping[str, ExportedProgram]
+_FILE_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 
-def save(program: ExportedProgram, file: File, *, targets: str | Iterable[str] | None = None) -> None:
+
+def save(
+    program: Programs,
+    file: File,
+    *,
+    targets: str | Iterable[str] | None = None,
+    extra_files: Mapping[str, bytes | str] | None = None,
+) -> None:
     """Write `program` as one archive, which `drypoint.runtime` runs with only NumPy.
 
     A path is replaced at once or not at all, and keeps its permissions. The same program always gives the same bytes.
     If some operators have no native code, a warning names them: such a file runs only after `drypoint.load`.
 
     Args:
-        program: What `export` or `trace` gave, with real weights.
+        program: What `export` or `trace` gave, with real weights, or a dict of such programs by the names of their
+            entry points. Tensors that came from one tensor of a model are stored once, and state is shared.
         file: A path, or a file open for writing bytes.
         targets: The CPUs to carry code for: any of "avx512", "avx2", "x86_64" and "aarch64". "default" is the first
             two on x86-64 and the last on Arm. With none, the code is built when the file is loaded.
+        extra_files: Contents to carry along, such as a tokenizer, by file name. Text is stored as UTF-8.
     """
-    write(program, file, targets, lambda stage: None)
+    write(program, file, targets, lambda stage: None, extra_files)
 
 
-def write(program: ExportedProgram, file: File, targets: Any, progress: Callable[[str], None]) -> None:
-    if not isinstance(program, ExportedProgram):
-        raise TypeError(f"drypoint.save takes what drypoint.export returns, not a {type(program).__name__}")
+def write(
+    saved: Programs,
+    file: File,
+    targets: Any,
+    progress: Callable[[str], None],
+    extra_files: Mapping[str, bytes | str] | None = None,
+) -> None:
+    programs, extra = _by_name(saved), {name: _contents(name, data) for name, data in (extra_files or {}).items()}
     if not isinstance(file, str | os.PathLike) and (not hasattr(file, "write") or hasattr(file, "encoding")):
         raise TypeError(f"expected a path, or a file opened in binary mode, not a {type(file).__name__}")
-    program.validate()
-    interface, wanted = program.interface, platforms(targets, program.graph)
-    if on_torch := sorted(filter(needs_torch, {node.attrs["target"] for node in host_calls(program.graph)})):
+    for program in programs.values():
+        program.validate()
+    targets = list(targets) if isinstance(targets, Iterator) else targets
+    asked = [where for program in programs.values() for where in platforms(targets, program.graph)]
+    called = {node.attrs["target"] for program in programs.values() for node in host_calls(program.graph)}
+    if on_torch := sorted(filter(needs_torch, called)):
         names = ", ".join(map(operator_name, on_torch))
         advice = "`drypoint.load` runs this archive; `drypoint.runtime` does only if it is given them in `ops`"
         warnings.warn(f"drypoint.save: these operators need torch: {names}. {advice}.", stacklevel=3)
-    described = to_data(interface, describe_constant)
-    tensors = {WEIGHTS: _stored_weights(program)}
-    if (examples := _stored_examples(program)) is not None:
-        tensors[EXAMPLES] = examples
+    is_named = isinstance(saved, Mapping)
+    shared = share(programs) if is_named else alone(SOLE_ENTRY, programs[SOLE_ENTRY])
+    weights, entries = _stored_weights(programs, shared), []
+    with writing(file) if isinstance(file, str | os.PathLike) else contextlib.nullcontext(file) as out:
+        for name, program in programs.items():
+            described, (text, graph) = to_data(program.interface, describe_constant), _as_stored(program)
+            frozen, code = {key for key, stored in shared.names[name].items() if stored not in shared.changing}, []
+            for where in dict.fromkeys(asked):
+                progress(f"compiling {name if is_named else 'the program'} for {where.machine} {where.target.name}")
+                code.append(entry_for(graph, program.interface, where, frozen, shares=len(programs) > 1))
+            label = name if is_named else None
+            entries.append(SavedEntry(label, described, text, shared.names[name], _stored_examples(program), code))
+        progress("writing")
+        write_archive(out, entries, weights, extra)
+
+
+def _by_name(saved: Programs) -> Mapping[str, ExportedProgram]:
+    programs = saved if isinstance(saved, Mapping) else {SOLE_ENTRY: saved}
+    if not programs:
+        raise ValueError("drypoint.save got an empty dict; give it at least one program")
+    for name, program in programs.items():
+        if not isinstance(program, ExportedProgram):
+            raise TypeError(f"drypoint.save takes what drypoint.export returns, not a {type(program).__name__}")
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"the name of an entry point is a string that is not empty, not {name!r}")
+    return programs
+
+
+def _contents(name: str, data: bytes | str) -> bytes:
+    if not isinstance(name, str) or not _FILE_NAME.fullmatch(name):
+        raise ValueError(f"{name!r} cannot name an extra file; use up to 100 letters, digits, '_', '.' and '-'")
+    return data.encode() if isinstance(data, str) else bytes(memoryview(data))
+
+
+def _as_stored(program: ExportedProgram) -> tuple[str, Graph]:
+    """The graph's text, and the graph that this gives back. The code is then that of the graph which the file holds."""
     text = print_graph(dataclasses.replace(program.graph, inputs=[Input(port.value) for port in program.graph.inputs]))
     try:
-        graph = parse_graph(text)  # the code is then that of the graph which the file holds
-        interface.verify(graph)
+        graph = parse_graph(text)
+        program.interface.verify(graph)
     except IRError as error:
         raise ArchiveError(f"the graph holds something that a file cannot: {error}") from None
-    with writing(file) if isinstance(file, str | os.PathLike) else contextlib.nullcontext(file) as out:
-        code = []
-        for where in wanted:
-            progress(f"compiling for {where.machine} {where.target.name}")
-            code.append(entry_for(graph, interface, where))
-        progress("writing")
-        write_archive(out, described, text, tensors, code)
+    return text, graph
+
+
+def without_unread_weights(program: ExportedProgram) -> ExportedProgram:
+    """The same program, less the parameters and buffers that it does not read. It shares the rest."""
+    read = {value.name for value in program.inputs_read()}
+    specs = [spec for spec in program.graph_signature.input_specs if not is_weight(spec) or spec.arg.name in read]
+    graph, names = copied(program.graph, Graph), {spec.arg.name for spec in specs}
+    graph.inputs = [port for port in graph.inputs if port.value.name in names]
+    lean = ExportedProgram(graph, assemble(graph, program.interface, specs), {}, {}, program.example_inputs)
+    for spec in lean.state_specs:
+        lean.adopt(spec, program.state(spec))
+    return lean
 
 
 def _stored(name: str, tensor: torch.Tensor) -> Stored:
@@ -95,13 +163,14 @@ def _stored(name: str, tensor: torch.Tensor) -> Stored:
     return Stored(FROM_TORCH[tensor.dtype], tuple(tensor.shape), data)
 
 
-def _stored_weights(program: ExportedProgram) -> dict[str, Stored]:
-    whole = _read_whole(program.graph)
-    return {
-        str(spec.target): _stored(str(spec.target), program.state(spec))._replace(table=port.value not in whole)
-        for spec, port in zip(program.interface.signature.ports, program.graph.inputs)
-        if is_weight(spec)
-    }
+def _stored_weights(programs: Mapping[str, ExportedProgram], shared: Shared) -> dict[str, Stored]:
+    whole = set()
+    for name, program in programs.items():
+        values, ports = _read_whole(program.graph), zip(program.graph_signature.ports, program.graph.inputs)
+        whole |= {
+            shared.names[name][str(spec.target)] for spec, port in ports if is_weight(spec) and port.value in values
+        }
+    return {name: _stored(name, tensor)._replace(table=name not in whole) for name, tensor in shared.tensors.items()}
 
 
 def _read_whole(graph: Graph) -> set[Value]:
@@ -133,8 +202,10 @@ def _stored_examples(program: ExportedProgram) -> dict[str, Stored] | None:
     return examples
 
 
-def load(file: File, *, verify: bool = False, objects: Mapping[str, Any] | None = None) -> ExportedProgram:
+def load(file: File, *, verify: bool = False, objects: Mapping[str, Any] | None = None) -> Any:
     """The program in an archive, with its own copy of the weights. None of the file's code is run, then or later.
+
+    If a dict of programs was saved, this gives such a dict. Its programs share their weights and their state.
 
     Args:
         file: A path, or a file open for reading bytes.
@@ -147,10 +218,18 @@ def load(file: File, *, verify: bool = False, objects: Mapping[str, Any] | None 
     """
     with naming(file):
         archive = Archive(file, verify=verify)
-        interface = archive.interface(revive_constant)
-        graph = archive.graph(interface)
-        state_dict, others = _state(archive, graph, interface, objects or {})
-        return ExportedProgram(graph, interface, state_dict, others, _examples(archive, interface))
+        programs, tensors = {}, dict[str, torch.Tensor]()
+        for name, entry in archive.entry_points().items():
+            interface = entry.interface(revive_constant)
+            graph, weights = entry.graph(interface), {}
+            for target, stored in entry.weights(graph, interface).items():
+                if (key := entry.stored_name(target)) not in tensors:
+                    tensors[key] = _tensor(stored)
+                    archive.discard(stored)
+                weights[target] = tensors[key]
+            state_dict, others = _state(weights, interface, objects or {})
+            programs[name] = ExportedProgram(graph, interface, state_dict, others, _examples(entry, interface))
+        return programs if archive.is_named else programs[SOLE_ENTRY]
 
 
 def _tensor(stored: Stored) -> torch.Tensor:
@@ -164,12 +243,8 @@ def _tensor(stored: Stored) -> torch.Tensor:
 
 
 def _state(
-    archive: Archive, graph: Graph, interface: Interface, objects: Mapping[str, Any]
+    weights: Mapping[str, torch.Tensor], interface: Interface, objects: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    weights = {}
-    for name, stored in archive.weights(graph, interface).items():
-        weights[name] = _tensor(stored)
-        archive.discard(stored)
     state_dict: dict[str, Any] = {}
     others: dict[str, Any] = {}
     for spec in interface.signature.input_specs:
@@ -186,8 +261,8 @@ def _state(
     return state_dict, others
 
 
-def _examples(archive: Archive, interface: Interface) -> Any:
-    if (examples := archive.examples(interface)) is None:
+def _examples(entry: EntryPoint, interface: Interface) -> Any:
+    if (examples := entry.examples(interface)) is None:
         return None
     for number, spec in enumerate(interface.user_inputs):
         if isinstance(examples[number], Stored):

@@ -5,6 +5,7 @@ output, each result of a host call, and each region of memory.
 """
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -83,6 +84,14 @@ class Jump(NamedTuple):
     condition: Address
     to: int
     breaks: bool = False
+
+
+def addresses_of(step: Step | HostStep | BindStep | Jump) -> Sequence[Address]:
+    if isinstance(step, Step):
+        return step.addresses
+    if isinstance(step, HostStep):
+        return [address for _, address in step.operands]
+    return [step.address if isinstance(step, BindStep) else step.condition]
 
 
 class Region(NamedTuple):

@@ -8,13 +8,15 @@ import typing as _t
 
 from drypoint._errors import ArchiveError, InputError
 from drypoint.runtime import callbacks as _callbacks
+from drypoint.runtime import model as _model
+from drypoint.runtime import programs as _programs
 from drypoint.runtime.format import archive as _archive
-from drypoint.runtime.format import code as _code
 from drypoint.runtime.model import Model
+from drypoint.runtime.ports import Port
 from drypoint.system import cpus as _cpus
 from drypoint.system import libraries as _libraries
 
-__all__ = ["ArchiveError", "InputError", "Model", "load"]
+__all__ = ["ArchiveError", "InputError", "Model", "Port", "load"]
 
 _MAX_THREADS = 1024
 
@@ -50,17 +52,11 @@ def load(
         raise ValueError(f"threads must be from 1 to {_MAX_THREADS}, not {threads!r}")
     with _archive.naming(file):
         opened = _archive.Archive(file, mapped=mmap, verify=verify)
-        interface = opened.interface(_callbacks.Values(objects or {}).revive)
         try:
             _libraries.require_support()
-            if not rebuild and (entry := _code.best_entry(opened)):
-                found, pool = _code.read_code(opened, entry, pack), opened.read(entry.member(_code.POOL))
-            else:
-                from drypoint.runtime.rebuild import rebuilt
-
-                found, pool = rebuilt(opened, interface, pack, asked=rebuild)
             count = _operator.index(threads or _cpus.default_threads())
-            model = Model(opened, interface, found, pool, count, ops or {}, objects or {})
+            programs = _programs.choose_code(opened, pack, rebuild, _callbacks.Values(objects or {}).revive)
+            model = _model.open_model(opened, programs, count, ops or {}, objects or {})
         except (_libraries.LoadError, MemoryError) as error:
             raise ArchiveError(f"the program cannot run here: {error}") from None
     if pack or verify:

@@ -1,188 +1,180 @@
 """A loaded archive, called on NumPy arrays."""
 
 import operator
-import threading
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from drypoint._errors import ArchiveError, InputError
-from drypoint.ir.dtypes import DType
-from drypoint.ir.input_checks import InputChecker
-from drypoint.ir.plan import CheckKind, Plan, Step
-from drypoint.ir.signature import CustomObjArgument, GeneratorArgument, InputKind, Interface
-from drypoint.ir.sizes import evaluator
-from drypoint.runtime.arrays import RAW, address_of, adopt, from_raw, raw_view, seeded_state, to_raw, write_back
-from drypoint.runtime.callbacks import Host, Operators, Values, bind_operators, bind_values
+from drypoint.ir.edit import given_symbols
+from drypoint.ir.signature import InputKind
+from drypoint.ir.sizes import symbols
+from drypoint.runtime.arrays import adopt, from_raw, raw_view
+from drypoint.runtime.callbacks import Operators
+from drypoint.runtime.entry import Entry
 from drypoint.runtime.format.archive import Archive
-from drypoint.runtime.format.code import Code
-from drypoint.runtime.native import threads as pools
+from drypoint.runtime.format.safetensors import Stored
 from drypoint.runtime.native.arenas import OutOfMemory
-from drypoint.runtime.native.executable import Executable
+from drypoint.runtime.ports import Port, input_ports, output_ports
+from drypoint.runtime.programs import Program
+from drypoint.runtime.state import State
+
+_SMALL = 64 << 10  # bytes. A smaller weight is kept for `state_dict`, even if no call reads it.
+
+
+class _Loaded(NamedTuple):
+    """What all the copies of a model share."""
+
+    entries: Mapping[str, Entry]
+    extra_files: Mapping[str, bytes]
+    threads: int
 
 
 class Model:
-    """Call it as the original was called, with arrays for tensors. `runtime.load` makes one.
+    """A loaded archive, or one of its entry points. `runtime.load` makes one.
 
-    Threads may call it at once. Calls of a model that changes its state take turns.
+    Call it as the original was called, with arrays for tensors. If it has several entry points, call `model[name]`.
+    Threads may call it at once. Calls that use the same changing state take turns.
     """
 
     __module__ = "drypoint.runtime"
 
-    def __init__(
-        self,
-        archive: Archive,
-        interface: Interface,
-        code: Code,
-        pool_code: bytes,
-        threads: int,
-        operators: Operators,
-        objects: Mapping[str, Any],
-    ) -> None:
-        self._interface, self._threads, self._pool_code, self._seed = interface, threads, pool_code, 0
-        self._checker = InputChecker(code.ports, interface)
-        self._operators = bind_operators(code.plan, operators)
-        self._values = bind_values(code.plan, Values(objects))
-        self._specs, self._dtypes = interface.signature.ports, [port.value.dtype for port in code.ports.inputs]
-        self._given = [number for number, spec in enumerate(self._specs) if spec.kind is InputKind.USER_INPUT]
-        self._mutated = {number for number, port in enumerate(code.ports.inputs) if port.value in code.ports.mutations}
-        self._saved = {name: raw_view(stored) for name, stored in archive.weights(code.ports, interface).items()}
-        self._objects: list[Any] = []
-        self._state = {
-            number: self._initial(number, objects) for number in sorted({*range(len(self._specs))} - {*self._given})
-        }
-        self._stateful = not self._mutated.isdisjoint(self._state)
-        self._addresses = [address_of(self._state[n]) if n in self._state else 0 for n in range(len(self._specs))]
-        self._pool, self._lock = self._reserve_threads(), threading.RLock()
-        self._executable = Executable(code.plan, code.image, self._addresses, self._pool.parallel, threads)
-        self._pauses = any(type(step) is not Step for step in code.plan.steps)
-        self._output_dtypes = [type.dtype for type, _ in code.plan.outputs]
-        self._early_outputs = [
-            (number, evaluator(code.plan.outputs[number][0].shape), RAW[self._output_dtypes[number]])
-            for number in self._executable.layout.stages[-1].outputs
-        ]
+    def __init__(self, loaded: _Loaded, state: State, names: Sequence[str]) -> None:
+        self._loaded, self._state, self._names = loaded, state, tuple(names)
+        self._parts = {name: Model(loaded, state, [name]) for name in names} if len(names) > 1 else {}
+        self._addresses = [] if self._parts else self._entry.addresses(state)
 
-    def _initial(self, number: int, objects: Mapping[str, Any]) -> np.ndarray:
-        spec = self._specs[number]
-        if isinstance(spec.arg, GeneratorArgument):
-            return seeded_state(self._seed)
-        if isinstance(spec.arg, CustomObjArgument):
-            if spec.target not in objects:
-                advice = f"runtime.load(path, objects={{{spec.target!r}: ...}})"
-                raise ArchiveError(f"the program holds a {spec.arg.class_fqn}, which no file can; give one: {advice}")
-            self._objects.append(objects[str(spec.target)])
-            return np.array(len(self._objects) - 1, np.int64)
-        saved = self._saved[str(spec.target)]
-        return saved.copy() if number in self._mutated else saved
-
-    def _reserve_threads(self) -> pools.Pool:
-        pool = pools.pool(lambda: self._pool_code)
-        pool.reserve(self._threads)
-        return pool
-
-    def _turn(self) -> "threading.RLock":
-        """After a fork, the parent's workers are gone, and so may be the thread that held the lock."""
-        if not self._pool.is_current:
-            with pools.lock():
-                if not self._pool.is_current:
-                    pool = self._reserve_threads()
-                    self._executable.use_pool(pool.parallel)
-                    self._lock, self._pool = threading.RLock(), pool
-        return self._lock
+    @property
+    def _entry(self) -> Entry:
+        if self._parts:
+            listed = ", ".join(map(repr, self._names))
+            raise TypeError(f"the model has the entry points {listed}; choose one, as in model[{self._names[0]!r}]")
+        return self._loaded.entries[self._names[0]]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        entry = self._entry
         try:
-            return self._interface.result(self._run(*self._checker.check(args, kwargs, adopt)), classes=False)
+            outputs = entry.run(self._state, self._addresses, *entry.checker.check(args, kwargs, adopt))
+            return entry.interface.result(outputs, classes=False)
         except MemoryError as error:
             raise OutOfMemory(str(error)) from None
 
     def _flat(self, leaves: list[Any]) -> list[Any]:
         """From the leaves of the arguments to the outputs of the graph."""
-        return self._run(*self._checker.check_leaves(leaves, adopt))
+        return self._entry.run(self._state, self._addresses, *self._entry.checker.check_leaves(leaves, adopt))
 
-    def _run(self, given: list[Any], sizes: dict[str, int]) -> list[Any]:
-        addresses, objects, inputs = self._addresses.copy(), self._objects.copy(), []
-        for number, value in zip(self._given, given):
-            if self._dtypes[number] is DType.obj:
-                objects.append(value)
-                inputs.append(np.array(len(objects) - 1, np.int64))
-            else:
-                if number in self._mutated:
-                    self._require_writable(number, value, given)
-                inputs.append(to_raw(value, self._dtypes[number]))
-            addresses[number] = address_of(inputs[-1])
-        outputs: list[Any] = [None] * len(self._output_dtypes)
-        addresses += [0] * len(outputs)
-        for number, shape, dtype in self._early_outputs:
-            outputs[number] = np.empty(shape(sizes), dtype)
-            addresses[len(self._specs) + number] = address_of(outputs[number])
-        executable, turn = self._executable, self._turn()
-        host = Host(executable.plan, self._operators, self._values, outputs, objects) if self._pauses else None
-        if self._stateful:
-            with turn:
-                status = executable.run(addresses, self._threads, sizes, host)
-        else:
-            status = executable.run(addresses, self._threads, sizes, host)
-        if status:
-            raise failure(executable.plan, status)
-        for number, value, raw in zip(self._given, given, inputs):
-            if number in self._mutated and raw is not value and self._dtypes[number] is not DType.obj:
-                write_back(value, raw, self._dtypes[number])
-        return [
-            objects[raw.item()] if dtype is DType.obj else from_raw(raw, dtype)
-            for raw, dtype in zip(outputs, self._output_dtypes)
-        ]
+    def keys(self) -> tuple[str, ...]:
+        """The names of the entry points. A program that was saved by itself is "forward"."""
+        return self._names
 
-    def _require_writable(self, number: int, array: np.ndarray, given: list[Any]) -> None:
-        name = self._specs[number].arg.name
-        if not array.flags.writeable:
-            raise InputError(f"{name}: the program changes it in place, so it must be a writable array, not read-only")
-        if sum(isinstance(other, np.ndarray) and np.shares_memory(array, other) for other in given) > 1:
-            raise InputError(f"{name}: the program changes it in place, so it may not share memory with another input")
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __getitem__(self, name: str) -> "Model":
+        """One entry point. It shares this model's state."""
+        if name not in self._names:
+            raise KeyError(f"there is no entry point {name!r}; choose from {', '.join(map(repr, self._names))}")
+        return self._parts.get(name, self)
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        """The leaves of the arguments, in order."""
+        return input_ports(self._entry.ports, self._entry.interface)
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        """The leaves of the result, in order."""
+        return output_ports([type for type, _ in self._entry.executable.plan.outputs], self._entry.interface)
+
+    @property
+    def ranges(self) -> dict[str, tuple[int, int | None]]:
+        """The least and the greatest value of each named size in `inputs` and `outputs`. None is no limit."""
+        shapes = tuple(type.shape for type, _ in self._entry.executable.plan.outputs)
+        return {each.name: (each.low, each.high) for each in (*given_symbols(self._entry.ports), *symbols(shapes))}
+
+    @property
+    def extra_files(self) -> Mapping[str, bytes]:
+        """What was given to `save` as `extra_files`."""
+        return self._loaded.extra_files
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """Parameters and persistent buffers by name: copies of those that calls change, read-only views of the rest."""
+        """Parameters and persistent buffers by name: copies of those that calls change, read-only views of the rest.
+
+        Large weights that no entry point reads are missing. Where entry points have one name for different tensors,
+        the later ones are `entry/name`.
+        """
         found: dict[str, np.ndarray] = {}
-        with self._turn():
-            for number, raw in self._state.items():
-                spec = self._specs[number]
-                if spec.kind is InputKind.PARAMETER or (spec.kind is InputKind.BUFFER and spec.persistent):
-                    array = from_raw(raw.copy() if number in self._mutated else raw.view(), self._dtypes[number])
-                    array.flags.writeable = number in self._mutated
-                    found |= dict.fromkeys((str(spec.target), *spec.aliases), array)
+        arrays: dict[str | None, np.ndarray] = {}  # by their names in the file
+        with self._state.turn():
+            for label in self._names:
+                entry = self._loaded.entries[label]
+                for number, raw in sorted(entry.arrays(self._state).items()):
+                    spec, stored = entry.specs[number], entry.names[number]
+                    if spec.kind is InputKind.PARAMETER or (spec.kind is InputKind.BUFFER and spec.persistent):
+                        if stored not in arrays:
+                            changes = stored in self._state.arrays
+                            arrays[stored] = from_raw(raw.copy() if changes else raw.view(), entry.dtypes[number])
+                            arrays[stored].flags.writeable = changes
+                        for name in (str(spec.target), *spec.aliases):
+                            if found.setdefault(name, arrays[stored]) is not arrays[stored]:
+                                found[f"{label}/{name}"] = arrays[stored]
         return found
 
     def reset(self) -> None:
-        """Put the state back as the file has it, and start the random numbers again."""
-        with self._turn():
-            for number in self._mutated & self._state.keys():
-                if (saved := self._saved.get(str(self._specs[number].target))) is not None:
-                    self._state[number][...] = saved
-            self.manual_seed(self._seed)
+        """Put the state of all entry points back as the file has it, and start the random numbers again."""
+        self._state.reset()
 
     def manual_seed(self, seed: int) -> None:
         """From here on the model draws what it would draw in PyTorch after `torch.manual_seed(seed)`."""
-        with self._turn():
-            self._seed = operator.index(seed)
-            for number, state in self._state.items():
-                if isinstance(self._specs[number].arg, GeneratorArgument):
-                    state[...] = seeded_state(self._seed)
+        self._state.seed(operator.index(seed))
+
+    def copy(self) -> "Model":
+        """A model with its own state, which starts as this one's is now. It shares the weights and the code."""
+        return Model(self._loaded, self._state.copy(), self._names)
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+        if id(self._state) not in memo:  # entry points that are copied together go on sharing their state
+            memo[id(self._state)] = self._state.copy()
+        return Model(self._loaded, memo[id(self._state)], self._names)
 
     def __reduce__(self) -> Any:
-        raise TypeError("a Model cannot be copied or pickled: load the archive again; `mmap=True` shares its weights")
+        raise TypeError("a Model cannot be pickled: load the archive again; `mmap=True` shares its weights")
 
     def __repr__(self) -> str:
-        return f"<drypoint.runtime.Model({', '.join(self._interface.arguments)}), {self._threads} thread(s)>"
+        calls = {name: f"({', '.join(self._loaded.entries[name].interface.arguments)})" for name in self._names}
+        shown = "".join(f" {name}{call}" if self._parts else call for name, call in calls.items())
+        return f"<drypoint.runtime.Model{shown}, {self._loaded.threads} thread(s)>"
 
 
-def failure(plan: Plan, status: int) -> Exception:
-    """`status` is what `Executable.run` gave."""
-    if status < 0:
-        return RuntimeError("a size that depends on the data is outside the range that the program allows")
-    check = plan.checks[status - 1]
-    if not check.error:
-        problem = f"the archive has no native code for this input, where {check.message}"
-        return RuntimeError(f"{problem}    # {check.location}\n  `drypoint.load` runs it on torch's kernels.")
-    kind = IndexError if check.kind is CheckKind.INDEX_ERROR else RuntimeError
-    return kind(check.message + (f"    # {check.location}" if check.location else ""))
+def open_model(
+    archive: Archive, programs: Mapping[str, Program], threads: int, operators: Operators, objects: Mapping[str, Any]
+) -> Model:
+    """Bind the programs to the archive's weights. The memory of those that none of them reads is given back."""
+    stored, read, changing = dict[str, Stored](), set[str | None](), set[str]()
+    for program in programs.values():
+        graph, names = program.code.ports, program.names
+        stored |= {
+            program.stored.stored_name(k): v for k, v in program.stored.weights(graph, program.interface).items()
+        }
+        read |= {names[number] for number in program.code.inputs_read()}
+        changing |= {name for name, port in zip(names, graph.inputs) if name and port.value in graph.mutations}
+    read |= changing
+    unread = [name for name, tensor in stored.items() if name not in read and len(tensor.data) >= _SMALL]
+    for name in unread:
+        archive.discard(stored.pop(name))
+    weights = {name: raw_view(tensor) for name, tensor in stored.items()}
+    if unread and not archive.can_discard:
+        weights = {name: array.copy() for name, array in weights.items()}
+    constants: dict[str, int] = {}
+    entries = {
+        name: Entry(program, weights, changing, constants, threads, operators, objects)
+        for name, program in programs.items()
+    }
+    loaded = _Loaded(entries, MappingProxyType(archive.extra_files()), threads)
+    return Model(loaded, State({name: weights[name] for name in changing}), list(entries))

@@ -2,26 +2,27 @@
 
 import importlib.util
 import os
+from collections.abc import Collection
 
 from drypoint._errors import ArchiveError
 from drypoint.ir.signature import Interface
-from drypoint.runtime.format.archive import Archive
+from drypoint.runtime.format.archive import EntryPoint
 from drypoint.runtime.format.code import Code, why_unusable
 from drypoint.system import cpus
 
 
-def rebuilt(archive: Archive, interface: Interface, pack: bool, asked: bool) -> tuple[Code, bytes]:
-    """The code, and the thread pool's."""
+def rebuilt(program: EntryPoint, interface: Interface, frozen: Collection[str], asked: bool) -> tuple[Code, bytes]:
+    """The code, and the thread pool's. `frozen` are the targets of the weights to pack."""
     if not _has_llvmlite():
-        problem = "rebuild=True compiles the graph, which needs llvmlite" if asked else _no_code(archive)
+        problem = "rebuild=True compiles the graph, which needs llvmlite" if asked else _no_code(program)
         raise ArchiveError(f"{problem}. With `pip install llvmlite`, the code is rebuilt as the file is loaded.")
     from drypoint.backend.cross_compile import code_for, pool_for, this_platform
     from drypoint.passes.graph.bounds_checks import check_bounds
 
-    graph, where = archive.graph(interface), this_platform()
-    archive.weights(graph, interface)  # before the slow part
+    graph, where = program.graph(interface), this_platform()
+    program.weights(graph, interface)  # before the slow part
     try:
-        return code_for(check_bounds(graph), interface, where, pack), pool_for(where)
+        return code_for(check_bounds(graph), interface, where, frozen), pool_for(where)
     except Exception as error:
         raise ArchiveError(f"the graph cannot be compiled: {type(error).__name__}: {str(error)[:400]}") from error
 
@@ -33,8 +34,8 @@ def _has_llvmlite() -> bool:
         return False
 
 
-def _no_code(archive: Archive) -> str:
-    held = ", ".join(f"{entry} {why_unusable(archive, entry)}".strip() for entry in archive.code) or "none"
+def _no_code(program: EntryPoint) -> str:
+    held = ", ".join(f"{entry} {why_unusable(program, entry)}".strip() for entry in program.code) or "none"
     forced = os.environ.get("DRYPOINT_CPU")
     here = cpus.machine() + (f" with DRYPOINT_CPU={forced}" if forced else "")
     return (

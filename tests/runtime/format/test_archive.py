@@ -217,7 +217,7 @@ BAD = {
     "git lfs pull": lambda archive: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n",
     "the zip has no manifest.json": torch_file,
     "truncated": lambda archive: archive[:-100],
-    "too new; upgrade": lambda archive: with_manifest(archive, lambda manifest: manifest.update(version=2)),
+    "too new; upgrade": lambda archive: with_manifest(archive, lambda manifest: manifest.update(version=3)),
     "names another format": lambda archive: with_manifest(archive, lambda manifest: manifest.update(format="x")),
     "signature is malformed": lambda archive: with_manifest(archive, lambda m: m["interface"].pop("call_spec")),
     "more than letters": lambda archive: with_manifest(archive, lambda m: m["code"][0].update(cpu="../../x")),

@@ -102,9 +102,9 @@ def avx512_cpu(monkeypatch):
 @pytest.mark.parametrize("dtype", ["bf16", "f16", "i16", "i8", "u8", "i32", "bool", "i64", "f64"])
 def test_old_avx512_code_is_passed_over_where_it_could_write_past_a_row(dtype, avx512_cpu):
     new = saved(cast_to(dtype))
-    assert code.best_entry(Archive(io.BytesIO(new))).cpu.startswith("avx512")
+    assert code.best_entry(Archive(io.BytesIO(new)).entry_points()["forward"]).cpu.startswith("avx512")
     expected = "avx512" if dtype in ("bool", "i64", "f64") else "avx2"
-    assert code.best_entry(Archive(io.BytesIO(as_first_released(new)))).cpu == expected
+    assert code.best_entry(Archive(io.BytesIO(as_first_released(new))).entry_points()["forward"]).cpu == expected
 
 
 @on_x86
@@ -121,7 +121,7 @@ def test_with_only_old_avx512_code_it_rebuilds_or_says_why(avx512_cpu, monkeypat
 def test_drypoint_cpu_takes_the_names_that_save_takes(name, monkeypatch):
     file = io.BytesIO(saved(cast_to("i64"), targets=name))
     monkeypatch.setenv("DRYPOINT_CPU", name)
-    assert code.best_entry(Archive(file))
+    assert code.best_entry(Archive(file).entry_points()["forward"])
     assert runtime.load(file, rebuild=True)(np.ones(17, np.float32)).sum() == 17
 
 

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from drypoint.execution.precision import Precision, Quantiser
+from drypoint.exporting.origins import note_derived
 from drypoint.exporting.program import ExportedProgram
 from drypoint.exporting.transform.interface import assemble
 from drypoint.ir.graph import Graph
@@ -33,6 +34,7 @@ def quantised(program: ExportedProgram, precision: Precision, model: Any) -> Exp
             del state[ports[at]]
     taken = {*program.state_dict, *program.constants, *(port.value.name for port in graph.inputs)}
     for prepared, tensor in zip(result.prepared, tensors):
+        note_derived(tensor, prepared.key)
         target, prepared.input.name = (
             _unused(prepared.name, taken),
             _unused("b_" + re.sub(r"\W", "_", prepared.name, flags=re.ASCII), taken),

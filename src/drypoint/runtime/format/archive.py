@@ -1,6 +1,7 @@
 """Read and write a `.dry` archive, as docs/archive-format.md specifies it. Nothing here runs what a file holds."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -28,13 +29,16 @@ from drypoint.runtime.format.bounded_json import field
 from drypoint.runtime.format.contents import BLOCK, File, contents_of, for_each_block, private_memory
 from drypoint.runtime.format.interface import from_data
 from drypoint.runtime.format.safetensors import Stored, header_of, read_tensors, write_tensors
-from drypoint.runtime.format.zip import Member, read_zip, write_zip
+from drypoint.runtime.format.zip import MAX_MEMBERS, Member, read_zip, write_zip
 from drypoint.system.memory import drop_pages
 
-FORMAT, VERSION = "drypoint", 1
+FORMAT, VERSION = "drypoint", 2
 MANIFEST, SUMS, GRAPH = "manifest.json", "SHA256SUMS", "graph.txt"
 WEIGHTS, EXAMPLES = "weights.safetensors", "example_inputs.tensors"
+EXTRA = "extra/"  # the folder of the files that travel with a program
+SOLE_ENTRY = "forward"  # the name of the one entry point of version 1
 MAX_MEMBER, MAX_TOTAL = 64 << 20, 512 << 20  # of everything but tensors
+_TENSOR_MEMBER = re.compile(rf"{re.escape(WEIGHTS)}|(entries/\d+/)?{re.escape(EXAMPLES)}")
 _WORD = re.compile(r"\w{1,40}", re.ASCII)
 
 
@@ -83,29 +87,59 @@ def _block_sums(parts: Sequence[Any]) -> list[int]:
     return sums
 
 
+class SavedEntry(NamedTuple):
+    """What is written of one entry point. `interface` is JSON data.
+
+    `tensors` gives the stored tensor for each of its targets. The one program of a version 1 file has no `name`.
+    """
+
+    name: str | None
+    interface: Any
+    graph: str
+    tensors: Mapping[str, str]
+    examples: Mapping[str, Stored] | None
+    code: Sequence[tuple[CodeEntry, Mapping[str, bytes]]]
+
+
+def _folder(number: int) -> str:
+    return f"entries/{number}/"
+
+
 def write_archive(
-    file: Any,
-    interface: Any,
-    graph: str,
-    tensors: Mapping[str, Mapping[str, Stored]],
-    code: Sequence[tuple[CodeEntry, Mapping[str, bytes]]],
+    file: Any, entries: Sequence[SavedEntry], weights: Mapping[str, Stored], extra_files: Mapping[str, bytes]
 ) -> None:
-    """`interface` is JSON data. `tensors` has those of `WEIGHTS`, and perhaps of `EXAMPLES`."""
-    tensor_members = {name: write_tensors(part) for name, part in tensors.items()}
+    """Write the lowest version that can hold the entry points."""
+    is_named = entries[0].name is not None
+    tensor_members, programs, described = {WEIGHTS: write_tensors(weights)}, dict[str, list[Any]](), []
+    for number, entry in enumerate(entries):
+        folder = _folder(number) if is_named else ""
+        programs[folder + GRAPH] = [entry.graph.encode()]
+        programs |= {folder + cpu.member(name): [data] for cpu, files in entry.code for name, data in files.items()}
+        if entry.examples is not None:
+            tensor_members[folder + EXAMPLES] = write_tensors(entry.examples)
+        described.append({"code": [cpu._asdict() for cpu, _ in entry.code], "interface": entry.interface})
     digests = {name: _digest(parts) for name, parts in tensor_members.items()}
-    manifest = {
+    manifest: dict[str, Any] = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": 2 if is_named else 1,
         "tensor_headers": {name: _digest(parts[:1]) for name, parts in tensor_members.items()},
         "tensor_blocks": {digests[name]: _block_sums(parts) for name, parts in tensor_members.items()},
-        "code": [entry._asdict() for entry, _ in code],
-        "interface": interface,
     }
-    members = {MANIFEST: [json.dumps(manifest, separators=(",", ":")).encode()], GRAPH: [graph.encode()]}
-    members |= {entry.member(name): [data] for entry, files in code for name, data in files.items()}
+    if is_named:
+        manifest["entries"] = [{"name": x.name, "tensors": x.tensors, **rest} for x, rest in zip(entries, described)]
+    else:
+        manifest |= described[0]
+    members = {MANIFEST: [json.dumps(manifest, separators=(",", ":")).encode()], **programs}
+    members |= {EXTRA + name: [data] for name, data in sorted(extra_files.items())}
+    if (
+        len(members) + len(tensor_members) >= MAX_MEMBERS
+        or sum(len(parts[0]) for parts in members.values()) > MAX_TOTAL
+    ):
+        limits = f"{MAX_MEMBERS} members and {MAX_TOTAL >> 20} MiB"
+        raise ArchiveError(f"the graphs, the code and the extra files are past the format's limits of {limits}")
     members |= tensor_members
     for name, (first, *_) in members.items():  # what could not be read back is not written
-        limit = bounded_json.MAX_SIZE if name in (MANIFEST, *tensors) else MAX_MEMBER
+        limit = bounded_json.MAX_SIZE if name in (MANIFEST, *tensor_members) else MAX_MEMBER
         if len(first) > limit:
             raise ArchiveError(f"{name} would need {len(first)} bytes, past the format's limit of {limit >> 20} MiB")
     lines = [f"{digests.get(name) or _digest(parts)}  {name}\n" for name, parts in members.items()]
@@ -142,21 +176,31 @@ class Archive:
         self.version: int = field(self.manifest, "version", int)
         if not 1 <= self.version <= VERSION:
             advice = ", which is too new; upgrade Drypoint" if self.version > VERSION else ""
-            raise ArchiveError(f"this release reads format version {VERSION}, but the file has {self.version}{advice}")
+            raise ArchiveError(f"this release reads formats 1 to {VERSION}, but the file has {self.version}{advice}")
         self._check_digests(verify)
-        self.code = [_code_entry(entry) for entry in field(self.manifest, "code", list)]
+        self.is_named = self.version > 1  # whether it was saved from a dict of programs
+
+    def entry_points(self) -> dict[str, "EntryPoint"]:
+        if not self.is_named:
+            return {SOLE_ENTRY: EntryPoint(self, self.manifest, "")}
+        listed = field(self.manifest, "entries", list, dict)
+        entries = {field(x, "name", str): EntryPoint(self, x, _folder(number)) for number, x in enumerate(listed)}
+        if not entries or len(entries) != len(listed):
+            raise ArchiveError(f"{MANIFEST} lists no entry point, or one twice")
+        return entries
 
     def _check_digests(self, verify: bool) -> None:
         lines = self._member(SUMS).read(1 << 20).decode("ascii", "replace").splitlines()
         digests = {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
         self.members = {name: self._member(name) for name in digests}  # what has no digest is not there
-        for name in (MANIFEST, GRAPH, WEIGHTS):
+        for name in (MANIFEST, WEIGHTS):
             self._member(name)
-        if sum(member.size for name, member in self.members.items() if name not in (WEIGHTS, EXAMPLES)) > MAX_TOTAL:
+        with_tensors = set(filter(_TENSOR_MEMBER.fullmatch, self.members))
+        if sum(member.size for name, member in self.members.items() if name not in with_tensors) > MAX_TOTAL:
             raise ArchiveError(f"the graph and the code are past the limit of {MAX_TOTAL >> 20} MiB")
         headers = field(self.manifest, "tensor_headers", dict)
         for name, member in self.members.items():
-            if name not in (WEIGHTS, EXAMPLES):
+            if name not in with_tensors:
                 sound = _digest([member.read(MAX_MEMBER)]) == digests[name]
             else:
                 data = self._inflate(member) if member.compressed else member.stored
@@ -197,9 +241,49 @@ class Archive:
     def read(self, name: str) -> bytes:
         return self._member(name).read(MAX_MEMBER)
 
+    @functools.cached_property
+    def tensors(self) -> dict[str, Stored]:
+        """The weights of all entry points, by their names in the file. They are read-only views of the archive."""
+        return read_tensors(self.members[WEIGHTS].stored, WEIGHTS)
+
+    def extra_files(self) -> dict[str, bytes]:
+        return {name.removeprefix(EXTRA): self.read(name) for name in self.members if name.startswith(EXTRA)}
+
+    @property
+    def can_discard(self) -> bool:
+        """Whether `discard` frees anything. It does not in what was read from a stream."""
+        return not isinstance(self._weights_memory, bytearray)
+
+    def release_pages(self) -> None:
+        """What has been read of a mapped file no longer counts as this process's memory, until it is read again."""
+        if self._is_shared:
+            drop_pages(self._contents, 0, len(self._contents))
+
+    def discard(self, weight: Stored) -> None:
+        """Give back the memory of a weight that will not be read again."""
+        start = weight.data.ctypes.data - np.frombuffer(self._weights_memory, np.uint8).ctypes.data
+        drop_pages(self._weights_memory, start, start + len(weight.data))
+
+
+class EntryPoint:
+    """One program of an archive: its part of the manifest, and the members in its folder."""
+
+    def __init__(self, archive: Archive, described: dict[str, Any], folder: str) -> None:
+        self._archive, self._described, self._folder = archive, described, folder
+        self._names = field(described, "tensors", dict) if folder else None
+        self.code = [_code_entry(entry) for entry in field(described, "code", list)]
+        archive._member(folder + GRAPH)
+
+    def read(self, name: str) -> bytes:
+        return self._archive.read(self._folder + name)
+
+    def stored_name(self, target: str) -> str:
+        """The name of a weight in the file. Entry points that share a tensor may each call it something else."""
+        return target if self._names is None else field(self._names, target, str)
+
     def interface(self, revive: Callable[[Foreign], Any] = lambda value: value) -> Interface:
         with _as_archive_error(MANIFEST):
-            return from_data(self.manifest.get("interface"), revive)
+            return from_data(self._described.get("interface"), revive)
 
     def graph(self, interface: Interface) -> Graph:
         """Parsed, verified, and checked against `interface`."""
@@ -213,20 +297,20 @@ class Archive:
 
     def weights(self, graph: Graph, interface: Interface) -> dict[str, Stored]:
         """By target, each with the type of its input of `graph`. They are read-only views of the archive."""
-        found, weights = read_tensors(self.members[WEIGHTS].stored, WEIGHTS), {}
+        found, weights = self._archive.tensors, {}
         for spec, port in zip(interface.signature.ports, graph.inputs):
             if is_weight(spec):
-                name = str(spec.target)
+                name = self.stored_name(str(spec.target))
                 if name not in found or found[name].as_type(port.value.dtype)[:2] != port.value.type:
                     raise ArchiveError(f"{WEIGHTS} does not have {name[:80]!a} as {port.value.type}")
-                weights[name] = found[name].as_type(port.value.dtype)
+                weights[str(spec.target)] = found[name].as_type(port.value.dtype)
         return weights
 
     def examples(self, interface: Interface) -> list[Any] | None:
         """For each of the user's inputs, its constant value or a `Stored` tensor."""
-        if EXAMPLES not in self.members:
+        if (member := self._archive.members.get(self._folder + EXAMPLES)) is None:
             return None
-        found, leaves = read_tensors(self.members[EXAMPLES].stored, EXAMPLES), []
+        found, leaves = read_tensors(member.stored, EXAMPLES), []
         for number, arg in enumerate(spec.arg for spec in interface.user_inputs):
             stored = found.get(str(number))
             if isinstance(arg, ConstantArgument):
@@ -236,16 +320,6 @@ class Archive:
             else:
                 leaves.append(stored)
         return leaves
-
-    def release_pages(self) -> None:
-        """What has been read of a mapped file no longer counts as this process's memory, until it is read again."""
-        if self._is_shared:
-            drop_pages(self._contents, 0, len(self._contents))
-
-    def discard(self, weight: Stored) -> None:
-        """Give back the memory of a weight that will not be read again."""
-        start = weight.data.ctypes.data - np.frombuffer(self._weights_memory, np.uint8).ctypes.data
-        drop_pages(self._weights_memory, start, start + len(weight.data))
 
 
 def _beside_manifest(members: dict[str, Member]) -> dict[str, Member]:

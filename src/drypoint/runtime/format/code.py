@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from drypoint._errors import ArchiveError
@@ -11,7 +12,7 @@ from drypoint.ir import sizes
 from drypoint.ir.graph import Graph
 from drypoint.ir.plan import Image, Plan
 from drypoint.runtime.format import records
-from drypoint.runtime.format.archive import GRAPH, Archive, CodeEntry
+from drypoint.runtime.format.archive import GRAPH, CodeEntry, EntryPoint
 from drypoint.system.cpus import forced_target, machine
 from drypoint.system.features import cpu_features
 
@@ -28,24 +29,36 @@ _KINDS = records.kinds_in(sizes, graphs, plans)
 
 
 class Code(NamedTuple):
-    """`ports` has the graph's inputs and symbols, and as keys its mutations. It need not have the nodes."""
+    """`ports` has the graph's inputs and symbols, and as keys its mutations. It need not have the nodes.
+
+    `setup_kernels` has, for each kernel of the plan's setup, a digest of it and the positions of the addresses that it
+    writes. Only a file with several entry points stores that.
+    """
 
     ports: Graph
     plan: Plan
     image: Image
+    setup_kernels: Mapping[int, tuple[str, tuple[int, ...]]] = {}
 
     def files(self, build: str) -> dict[str, bytes]:
         inputs = [(port.value.name, port.value.type, port.value in self.ports.mutations) for port in self.ports.inputs]
         described = (inputs, self.ports.symbols, dataclasses.replace(self.plan, kernels=[]), self.image.launches)
-        return {f"{build}.o": self.image.code, f"{build}.json": records.encode(described, _KINDS)}
+        text = records.encode((*described, self.setup_kernels) if self.setup_kernels else described, _KINDS)
+        return {f"{build}.o": self.image.code, f"{build}.json": text}
+
+    def inputs_read(self) -> set[int]:
+        """The positions of the inputs that some step reads or writes."""
+        steps = (*self.plan.setup, *self.plan.steps)
+        words = {address.word for step in steps for address in plans.addresses_of(step)}
+        return {number for number in range(len(self.ports.inputs)) if plans.HEADER + number in words}
 
 
-def read_code(archive: Archive, entry: CodeEntry, pack: bool) -> Code:
+def read_code(program: EntryPoint, entry: CodeEntry, pack: bool) -> Code:
     build = "packed" if pack and entry.packed else "plain"
     name = entry.member(f"{build}.json")
-    text = archive.read(name)
+    text = program.read(name)
     try:
-        inputs, symbols, plan, launches = records.decode(text, _KINDS)
+        inputs, symbols, plan, launches, *rest = records.decode(text, _KINDS)
     except (ValueError, TypeError) as error:
         raise ArchiveError(f"{name} is not valid: {error}") from None
     ports = Graph("", symbols=symbols)
@@ -53,24 +66,24 @@ def read_code(archive: Archive, entry: CodeEntry, pack: bool) -> Code:
         value = ports.add_input(name, type)
         if mutated:
             ports.mutations[value] = value
-    return Code(ports, plan, Image(archive.read(entry.member(f"{build}.o")), launches))
+    return Code(ports, plan, Image(program.read(entry.member(f"{build}.o")), launches), *rest[:1])
 
 
-def why_unusable(archive: Archive, entry: CodeEntry) -> str:
+def why_unusable(program: EntryPoint, entry: CodeEntry) -> str:
     """Why this release runs that code on no CPU, as words to follow its name. Empty if it does run it."""
     if entry.abi != ABI:
         return "from another release"
-    if entry.revision < 1 and "avx512f" in entry.features and _TRUNCATED_TYPE.search(archive.read(GRAPH)):
+    if entry.revision < 1 and "avx512f" in entry.features and _TRUNCATED_TYPE.search(program.read(GRAPH)):
         return "from a release whose AVX-512 code could write past a tensor"
     return ""
 
 
-def best_entry(archive: Archive) -> CodeEntry | None:
+def best_entry(program: EntryPoint) -> CodeEntry | None:
     """The one that `DRYPOINT_CPU` names, else the one that uses the most of this CPU."""
     usable = [
         entry
-        for entry in archive.code
+        for entry in program.code
         if entry.machine == machine() and cpu_features() >= set(entry.features)
-        if forced_target() in (None, entry.cpu) and not why_unusable(archive, entry)
+        if forced_target() in (None, entry.cpu) and not why_unusable(program, entry)
     ]
     return max(usable, key=lambda entry: len(entry.features), default=None)

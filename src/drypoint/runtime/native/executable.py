@@ -3,7 +3,7 @@
 import ctypes
 import struct
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from drypoint.ir import plan as words
@@ -39,17 +39,26 @@ class Executable:
     """Safe to call from several threads at once: each call in flight takes a frame of its own.
 
     `inputs` are addresses for the constants to be computed from; only those of frozen inputs are read. `parallel` is
-    the address of a function like OpenMP's `GOMP_parallel`; with 0, callers must ask for one thread.
+    the address of a function like OpenMP's `GOMP_parallel`; with 0, callers must ask for one thread. `borrowed` has
+    the address for the word of each constant that another executable holds, and that the plan therefore lacks.
     """
 
-    def __init__(self, plan: Plan, image: Image, inputs: Sequence[int], parallel: int = 0, threads: int = 1) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        image: Image,
+        inputs: Sequence[int],
+        parallel: int = 0,
+        threads: int = 1,
+        borrowed: Mapping[int, int] = {},
+    ) -> None:
         self.plan, self.launches, self.library = plan, image.launches, Library(image.code)
         self.driver = _Driver(self.library.symbols[words.DRIVER])
         self._first_output = words.HEADER + len(inputs)
         self._bind = struct.Struct(f"{1 + len(inputs) + len(plan.outputs)}q").pack_into
         self.idle: list[Call] = []
-        self._constants, addresses = place_constants(plan.constants)
-        self._fixed = {words.PARALLEL: parallel} | addresses
+        self._constants, self.constant_addresses = place_constants(plan.constants)
+        self._fixed = {words.PARALLEL: parallel, **borrowed, **self.constant_addresses}
         launches = [(self.library.symbols[words.kernel_name(i)], launch) for i, launch in enumerate(image.launches)]
         self.layout = Layout(plan.steps, plan.arena, launches, plan.late)
         for number, output in enumerate(plan.outputs):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from drypoint.ir import plan as words
-from drypoint.ir.plan import ALIGNMENT, Address, BindStep, HostStep, Jump, Launch, Region, Step, stage_of
+from drypoint.ir.plan import ALIGNMENT, Address, Jump, Launch, Region, Step, stage_of
 from drypoint.ir.sizes import Size, evaluator, hint, of, round_up, substitute
 from drypoint.runtime.native import arenas
 from drypoint.runtime.native.arenas import LARGE, Arena, Block
@@ -102,7 +102,7 @@ class Layout:
     def _find_last_uses(self, steps: Sequence[Any]) -> None:
         owners = {word: stage for stage in self.stages.values() for word in stage.regions}
         for number, step in enumerate(steps):
-            for address in _addresses(step):
+            for address in words.addresses_of(step):
                 if address.word in owners:
                     owners[address.word].last = number
             if type(step) is Jump:  # what a loop uses is used again in its next turn
@@ -130,14 +130,6 @@ class Layout:
         head += [words.ARGUMENTS + 2 * len(addresses), *[0] * (words.ARGUMENTS - words.LENGTH - 1)]
         head[words.DETACHED] = int(type(step) is Step and step.detached)
         return [*head, *(part for address in addresses for part in address)]
-
-
-def _addresses(step: Step | HostStep | BindStep | Jump) -> Sequence[Address]:
-    if isinstance(step, Step):
-        return step.addresses
-    if isinstance(step, HostStep):
-        return [address for _, address in step.operands]
-    return [step.address if isinstance(step, BindStep) else step.condition]
 
 
 class Frame:

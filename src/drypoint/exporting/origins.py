@@ -1,0 +1,65 @@
+"""Which tensor of a model each tensor of a program came from, so that programs that are saved together can share it."""
+
+import weakref
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from drypoint.host.tensors import extent_of
+
+
+class Memory:
+    """Stands for a storage of a model's, without keeping that alive."""
+
+
+class Origin(NamedTuple):
+    """A tensor's place in `memory`, from byte `start` to byte `stop`. `layout` has its dtype, shape and strides."""
+
+    memory: Memory
+    start: int
+    stop: int
+    layout: Hashable
+
+
+class Derived(NamedTuple):
+    """The origin of a tensor that was computed from others, as a quantised weight is. `recipe` says how."""
+
+    recipe: Hashable
+    sources: frozenset[Memory]
+
+
+_memories: weakref.WeakKeyDictionary[torch.UntypedStorage, Memory] = weakref.WeakKeyDictionary()
+# For the storage of each tensor that was made from a model's: where that tensor lies in it, and its origin.
+_made: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Origin, Origin | Derived]] = weakref.WeakKeyDictionary()
+
+
+def _place(tensor: torch.Tensor) -> Origin:
+    memory, start = _memories.setdefault(tensor.untyped_storage(), Memory()), tensor.storage_offset() * tensor.itemsize
+    layout = tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    return Origin(memory, int(start), int(start) + extent_of(tensor), layout)
+
+
+def origin_of(tensor: torch.Tensor) -> Origin | Derived:
+    place, (made_at, origin) = _place(tensor), _made.get(tensor.untyped_storage(), (None, None))
+    return origin if origin and made_at == place else place
+
+
+def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that has the same origin."""
+    copy = tensor.detach().clone()
+    _made[copy.untyped_storage()] = _place(copy), origin_of(tensor)
+    return copy
+
+
+def note_derived(tensor: torch.Tensor, recipe: Hashable) -> None:
+    """Note how `tensor` was computed. `recipe` is made of tuples, which hold the storages that were read."""
+    sources = set()
+
+    def without_storages(part: Any) -> Hashable:
+        if isinstance(part, torch.UntypedStorage):
+            sources.add(memory := _memories.setdefault(part, Memory()))
+            return memory
+        return tuple(map(without_storages, part)) if isinstance(part, tuple) else part
+
+    _made[tensor.untyped_storage()] = _place(tensor), Derived(without_storages(recipe), frozenset(sources))
