@@ -29,6 +29,7 @@ from drypoint.capture.tensors import devices, operator_warnings
 from drypoint.capture.tensors.seen_sizes import SeenSizes
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
+from drypoint.ir import control
 from drypoint.ir.graph import Graph
 from drypoint.pytrace.hooks import Abandoned
 from drypoint.pytrace.instrument import is_instrumented
@@ -38,10 +39,11 @@ from drypoint.pytrace.rules import io_and_random, stdlib  # noqa: F401
 from drypoint.pytrace.sources import Guard
 from drypoint.system import collector, interrupts
 
-__all__ = ["BUDGET", "Bound", "Options", "Recording", "Refusal", "Refused", "SeenSizes", "attempt", "record"]
+__all__ = ["Bound", "Options", "Recording", "Refusal", "Refused", "SeenSizes", "attempt", "record"]
 
 T = TypeVar("T")
 _RESTARTS = 64
+_FEW_DECISIONS = 8
 BUDGET = 5_000_000  # some 20,000 operators with their Python. A longer call is a loop, better compiled in parts.
 
 
@@ -103,6 +105,15 @@ def _place(error: BaseException, library: str) -> SourceLine:
     return place
 
 
+def _is_erratic(tracer: TorchTracer) -> bool:
+    """Whether tensors' values have steered the call so often that the next one will hardly take the same path.
+
+    A model may ask something in each layer. A solver's loop asks more often than it has parameters.
+    """
+    weights = sum(issubclass(type(port.real), torch.nn.Parameter) for port in tracer.inputs.ports.values())
+    return control.decisions(tracer.graph) > max(_FEW_DECISIONS, weights)
+
+
 def parameter_names(function: Any) -> list[str]:
     """What messages call the function, and its positional parameters."""
     is_module = isinstance(function, torch.nn.Module)
@@ -116,9 +127,18 @@ def parameter_names(function: Any) -> list[str]:
 
 @collector.paused()
 def record(
-    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str, options: Options, history: SeenSizes
+    function: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    name: str,
+    options: Options,
+    history: SeenSizes,
+    is_late: Callable[[], bool] = lambda: False,
 ) -> Recording | Refused:
-    """Stand-ins for sizes and numbers are tried first. What cannot be recorded with them is tried without."""
+    """Stand-ins for sizes and numbers are tried first. What cannot be recorded with them is tried without.
+
+    Once it `is_late`, an erratic recording is refused as too long.
+    """
     knowledge, names, inference = Knowledge(), parameter_names(function), torch.is_inference_mode_enabled()
     general: Refused | None = None
 
@@ -143,13 +163,14 @@ def record(
         for count in range(_RESTARTS + 2):
             tracer = TorchTracer(Graph(name), knowledge, history, options.dynamic)
             tracer.budget = math.inf if options.fullgraph else BUDGET
+            tracer.is_hopeless = lambda tracer: is_late() and _is_erratic(tracer)
             tracer.accelerators = devices.ACCELERATORS
             try:
                 with devices.undoing_draws(always=True):
                     outcome = attempt(tracer, work)
                 learned, speculated = tracer.symbols.learned, tracer.speculated or bool(tracer.symbols.values)
             finally:
-                history.work += 0 if options.fullgraph else BUDGET - tracer.budget
+                history.is_erratic = _is_erratic(tracer)
                 tracer.close()
             if isinstance(outcome, Recording):
                 break

@@ -1,47 +1,153 @@
-"""How much more a compiled callable may spend on calls that match no recording."""
+"""How much more a compiled callable may spend on calls that match no recording: in recordings, and in time."""
 
-from drypoint.capture.recording import BUDGET, SeenSizes
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from time import thread_time
+from typing import TYPE_CHECKING
+
+from drypoint.capture.recording import SeenSizes
+
+if TYPE_CHECKING:
+    from drypoint.jit.variant import Variant
 
 _MAX_RECORDINGS = 16
 _MAX_REFUSALS = 6
 _PATIENCE = 8  # with calls that gain nothing from what they try
+_PATIENCE_WITH_GUARDS = 64  # the same, where they try nothing but guards
 _CALLS_PER_RECORDING = 256  # so many compiled calls earn one more recording
-_COSTLY_RECORDINGS = 4  # in a row, of which none has run, are all that a large call gets
+_SECONDS = 3.0  # that a family may owe for recordings and their code
+_SHARE = 0.05  # of the time that its calls take in Python, which is added to that
+_REUSES = 16  # so many runs pay for a recording
+_TO_SETTLE = 4  # the recordings that a model may need before one is reused
+
+
+class Charge:
+    """The time spent on a few recordings in a row, and on their code. The runs of their variants pay it off."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.recordings = 0
+        self.first_runs = 0  # of variants that ran in the call that they were recorded from, which is no reuse
+        self._variants: weakref.WeakSet[Variant] = weakref.WeakSet()
+        self._reuses = 0
+
+    def add(self, variant: Variant) -> None:
+        self._variants.add(variant)
+        variant.charge = self
+
+    @property
+    def reuses(self) -> int:
+        self._reuses = max(self._reuses, sum(variant.hits for variant in self._variants) - self.first_runs)
+        return self._reuses
+
+    @property
+    def owed(self) -> float:
+        return self.seconds * max(0, 1 - self.reuses / _REUSES)
 
 
 class Account:
-    """What the dispatchers of one family count together."""
+    """What the dispatchers of one family count together. Its seconds are CPU time of the threads that record."""
 
     def __init__(self) -> None:
         self.compiled_calls = 0
+        self.trusts_modules = True  # until one that the family has descended into fails to settle
+        self._earned = self._spent = 0.0
+        self._charges: frozenset[Charge] = frozenset()
+
+    @property
+    def seconds_left(self) -> float:
+        debts = {charge: owed for charge in self._charges if (owed := charge.owed)}
+        self._charges = frozenset(debts)
+        return _SECONDS + self._earned - sum(debts.values())
+
+    def pay(self, charge: Charge, seconds: float) -> None:
+        charge.seconds += seconds
+        self._spent += seconds
+        self._charges |= {charge}
+
+    @contextlib.contextmanager
+    def earning(self) -> Iterator[None]:
+        """Around a call of the family's root that no variant has served."""
+        start = thread_time() - self._spent
+        try:
+            yield
+        finally:
+            self._earned += _SHARE * max(0, thread_time() - self._spent - start)
 
 
 class Budget:
-    """The counters of one dispatcher, and what they allow."""
+    """The counters of one dispatcher, and what they allow. One that `is_root` is that of the compiled callable."""
 
-    def __init__(self, history: SeenSizes, account: Account) -> None:
+    def __init__(self, history: SeenSizes, account: Account, is_root: bool) -> None:
         self.compiled_calls, self.account = 0, account
-        self._history = history
+        self.charge = Charge()  # that of the latest recording
+        self._history, self._is_root = history, is_root
+        self._is_model = False
+        self._is_timed = True
+        self._latest_seconds = 0.0  # that the latest recording took
         self._recordings: float = _MAX_RECORDINGS  # that are left
         self._hooked_recordings = _MAX_RECORDINGS  # the same, for calls under saved-tensor hooks
         self._credited_calls = 0  # the compiled calls that have earned their share of a recording
-        self._in_a_row = 0  # recordings since the last compiled call
+        self._in_a_row = 0  # the latest recordings, of which none has been reused
         self._denied = 0  # calls that were denied a recording, less the compiled calls since
         self._refusals = 0
         self._fruitless = 0  # calls in a row that ran in parts, of which no part ran natively
 
-    def take_recording(self) -> bool:
-        """Whether this call may be recorded."""
+    def take_recording(self, has_weights: bool, is_timed: bool) -> bool:
+        """Whether this call may be recorded. Time has no say unless the call `is_timed`."""
+        self._is_model, self._is_timed = self._is_root or (has_weights and self.account.trusts_modules), is_timed
         if earned := self.compiled_calls - self._credited_calls:
             self._recordings = min(_MAX_RECORDINGS, self._recordings + earned / _CALLS_PER_RECORDING)
             self._credited_calls, self._denied = self.compiled_calls, max(0, self._denied - earned)
-            self._in_a_row = self._history.work = 0
-        if self._recordings < 1 or (self._in_a_row >= _COSTLY_RECORDINGS and self._history.work > BUDGET):
+        if self.charge.reuses:
+            self.charge, self._in_a_row = Charge(), 0
+        if self._recordings < 1 or not (self._is_settling(self._in_a_row + 1) or self._can_afford()):
             self._denied += 1
+            if has_weights and not self._is_root and self._in_a_row >= _TO_SETTLE:
+                self.account.trusts_modules = False
             return False
+        if self.charge.recordings >= _TO_SETTLE:
+            self.charge = Charge()
+        self.charge.recordings += 1
         self._recordings -= 1
         self._in_a_row += 1
         return True
+
+    def _is_settling(self, in_a_row: int) -> bool:
+        """Whether a recording with this place in the row is one of those that a model gets whatever they cost."""
+        return self._is_model and in_a_row <= _TO_SETTLE and not self._history.is_erratic
+
+    def _can_afford(self) -> bool:
+        """Whether there is time for something that takes as long as the latest recording."""
+        return not self._is_timed or self.account.seconds_left > self._latest_seconds
+
+    def deadline(self) -> Callable[[], bool]:
+        """A function that tells whether the time that is left now has been used up."""
+        end = thread_time() + self.account.seconds_left
+        return lambda: self._is_timed and thread_time() > end
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        before = self.charge.seconds
+        with self.spending(self.charge):
+            yield
+        self._latest_seconds = self.charge.seconds - before
+
+    @contextlib.contextmanager
+    def spending(self, charge: Charge) -> Iterator[None]:
+        start = thread_time()
+        try:
+            yield
+        finally:
+            self.account.pay(charge, thread_time() - start)
+
+    def may_build(self, variant: Variant) -> bool:
+        """Whether to generate code for a variant whose guards match. One with decisions may yet prove useless."""
+        is_sure = variant.modes.hooked or not variant.decisions
+        return is_sure or self._is_settling(self._in_a_row) or self._can_afford()
 
     def take_hooked_recording(self) -> bool:
         self._hooked_recordings -= 1
@@ -53,6 +159,8 @@ class Budget:
     def take_refusal(self, costly: bool) -> bool:
         """Count a refused recording, and tell whether others are still worth trying."""
         self._refusals += 1
+        if self._is_settling(self._in_a_row):  # a model's parts must not pay for the search for its graph break
+            self.charge.seconds -= self._latest_seconds
         return not costly and self._refusals < _MAX_REFUSALS
 
     def ran_in_parts(self, any_natively: bool) -> None:
@@ -63,7 +171,6 @@ class Budget:
         """Whether running a call in parts has lately run any of them natively."""
         return self._fruitless <= _PATIENCE
 
-    @property
-    def variants_pay(self) -> bool:
-        """Whether trying the variants still gains more than it costs."""
-        return self._denied <= _PATIENCE
+    def variants_pay(self, one_ran: bool) -> bool:
+        """Whether trying the variants still gains more than it costs, after a call in which `one_ran` in vain."""
+        return self._denied <= (_PATIENCE if one_ran else _PATIENCE_WITH_GUARDS)

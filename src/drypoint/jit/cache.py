@@ -3,7 +3,10 @@
 import functools
 import threading
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, NamedTuple
+
+import torch
 
 from drypoint._errors import Category
 from drypoint.capture.recording import Bound
@@ -42,6 +45,14 @@ class Invocation(NamedTuple):
     function: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether the function is a module with parameters or an optimizer, or a method of one."""
+        owner = self.function.__self__ if type(self.function) is MethodType else self.function
+        if issubclass(type(owner), torch.nn.Module):
+            return any(True for _ in torch.nn.Module.parameters(owner))
+        return issubclass(type(owner), torch.optim.Optimizer)
 
 
 class Miss(NamedTuple):
@@ -131,8 +142,11 @@ class Cache:
                 if miss is None or (miss.failure is None and values > miss.guard):
                     miss = Miss(variant, values)
                 continue
-            if not variant.native.is_built and not self._build(variant, values, fullgraph):
-                break
+            if not variant.native.is_built:
+                if not self._budget.may_build(variant):
+                    continue
+                if not self._build(variant, values, fullgraph):
+                    break
             variant.add_shortcut(_UNHOOKED if modes.grad or modes.hooked else _USUAL)
             overtaken = functools.partial(self._leave_to_python, variant, fullgraph, True)
             try:
@@ -165,7 +179,8 @@ class Cache:
 
     def _build(self, variant: Variant, values: tuple[Any, ...], fullgraph: bool) -> bool:
         try:
-            variant.native.build(Bound.of(values).addresses)
+            with self._budget.spending(variant.charge):
+                variant.native.build(Bound.of(values).addresses)
         except Exception as error:
             if is_lack(error):
                 raise Lacking(error) from None

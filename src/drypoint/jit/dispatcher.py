@@ -4,9 +4,11 @@ A call that matches no variant is recorded, which changes nothing, and then runs
 if eager accepts the call, and a state that never comes back, such as an optimizer's first step, is never compiled.
 """
 
+import contextlib
 import enum
 import sys
 import weakref
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
@@ -80,7 +82,7 @@ class Dispatcher:
         self.state = State.RECORDING
         self.family: Family = self._root or self._new_family()
         self._history = SeenSizes()
-        self.log, self.budget = Log(self.name), Budget(self._history, self.family.account)
+        self.log, self.budget = Log(self.name), Budget(self._history, self.family.account, is_root=self._root is None)
         self._cache = Cache(self.log, self.budget)
         self._excused: set[tuple[str, SourceLine]] = set()  # the sites of refusals that were taken for setting up
         try:
@@ -137,7 +139,10 @@ class Dispatcher:
         if modes.hooked:
             return self._under_saving_hooks(call, modes)
         done, outcome = self._try_variants(call, modes, tried)
-        return outcome if done else self._missed(call, modes, outcome)
+        if done:
+            return outcome
+        with contextlib.nullcontext() if self._root else self.budget.account.earning():
+            return self._missed(call, modes, outcome)
 
     def _try_variants(self, call: Invocation, modes: Modes, tried: Miss | None = None) -> tuple[bool, Any]:
         try:
@@ -179,7 +184,10 @@ class Dispatcher:
             return self._in_parts(call, self.log.refusals[-1].stack)
         if broken := self._cache.find_broken(call, modes):
             return self._in_parts(call, broken.refusal.stack) if broken.refusal else in_python(*call)
-        if not self.budget.take_recording():
+        # What a call raises, and how precisely it computes, must not depend on a clock.
+        if not self.budget.take_recording(call.has_weights, is_timed=not (self.options.fullgraph or self.runs_at_once)):
+            if not self.log.reasons:  # it waits for others in its family to pay off their recordings
+                return in_python(*call)
             self._become_unsettled(call, miss)
             return self._in_parts(call)
         self.state = State.RECORDING
@@ -201,22 +209,26 @@ class Dispatcher:
         """Why this call needs a recording."""
         if miss:
             return miss.describe(call)
+        if self._history.is_erratic:
+            return "the values of tensors keep steering it"
         if self.variants:
             return "grad mode, autocast or the default dtype is new"
         return "the last one met a graph break" if self.log.refusals else "no earlier recording was kept"
 
     # Recording
 
-    def _record(self, call: Invocation) -> Recording | Refused | None:
+    def _record(self, call: Invocation, is_late: Callable[[], bool] = lambda: False) -> Recording | Refused | None:
         """None if the system lacks something."""
         try:
-            return record(*call, self.name, self.options, self._history)
+            return record(*call, self.name, self.options, self._history, is_late)
         except Exception as error:
             self._give_up(error)
             return None
 
     def _record_and_run(self, call: Invocation, modes: Modes, reason: str) -> Any:
-        if (outcome := self._record(call)) is None:
+        with self.budget.recording():
+            outcome = self._record(call, self.budget.deadline())
+        if outcome is None:
             return in_python(*call)
         if isinstance(outcome, Refused):
             return self._run_refused(call, modes, outcome, reason)
@@ -224,6 +236,7 @@ class Dispatcher:
         if self.runs_at_once or has_custom_calls(outcome.graph.nodes):
             # Custom operators are held to what they declare from the first call on.
             self._keep(outcome, modes)
+            self.budget.charge.first_runs += 1
             journal.restart()
             done, result = self._try_variants(call, modes)
             return result if done else in_python(*call)
@@ -241,7 +254,10 @@ class Dispatcher:
         if self._root and not (recording.layers or any(node.op is control.call for node in recording.graph.nodes)):
             self._idle_if_empty()  # plain Python is faster than its guards
         else:
-            self._cache.put_first(Variant(recording, modes, self.target))
+            with self.budget.spending(self.budget.charge):
+                variant = Variant(recording, modes, self.target)
+            self.budget.charge.add(variant)
+            self._cache.put_first(variant)
 
     # Graph breaks
 
@@ -299,7 +315,7 @@ class Dispatcher:
             self.family.warned = True
             warn(f"{self.name} {problem}\nCalls that match no recording run in Python from here on.")
         self.state = State.UNSETTLED
-        if not self.budget.variants_pay:
+        if not self.budget.variants_pay(one_ran=bool(miss and miss.failure)):
             self._cache.clear()
 
     def _idle_if_empty(self) -> None:

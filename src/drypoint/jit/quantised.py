@@ -1,6 +1,7 @@
 """The dispatcher of a callable that has a `precision`. Its calls run quantised from the first on."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from drypoint.capture.inference import InferenceOnly, for_inference
@@ -30,8 +31,8 @@ class QuantisedDispatcher(Dispatcher):
         options, quantiser = self.options, self.quantiser
         return Family(lambda name, family: QuantisedDispatcher(name, options, quantiser, family), patient=False)
 
-    def _record(self, call: Invocation) -> Recording | Refused | None:
-        outcome = super()._record(call)
+    def _record(self, call: Invocation, is_late: Callable[[], bool] = lambda: False) -> Recording | Refused | None:
+        outcome = super()._record(call, is_late)
         if isinstance(outcome, Refused) and isinstance(outcome.error, InferenceOnly):
             raise outcome.error
         try:

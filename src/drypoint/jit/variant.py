@@ -12,9 +12,11 @@ from drypoint.execution.drafts import Writes, writes_of
 from drypoint.execution.native import Native
 from drypoint.host.calls import has_custom_calls
 from drypoint.host.internals import Modes
+from drypoint.ir import control
 from drypoint.ir.graph import Node
 from drypoint.ir.kernels import Target
 from drypoint.ir.plan import Jump
+from drypoint.jit.budget import Charge
 from drypoint.jit.guards.assembler import Table
 from drypoint.jit.guards.fast_path import Condition, backward_shortcut, whole_call
 from drypoint.jit.guards.machine import Matcher, guarded, machine
@@ -45,6 +47,8 @@ class Variant:
         arguments = recording.graph, target, recording.other_mode
         self.native = OnDevice(*arguments, recording.device) if recording.device else Native(*arguments)
         self.hits = 0
+        self.charge = Charge()  # what its runs pay off
+        self.decisions = control.decisions(self.graph)
         self.link = None
         if recording.differentiable:
             self.link = recording.differentiable.link = Link(recording.differentiable, self.native, backward_shortcut)

@@ -37,6 +37,7 @@ NAMED: dict[tuple[str, str], Rule] = {}  # for Python functions that may not be 
 DISABLING: set[str] = {"_drypoint_disable"}  # attributes that keep a function from being recorded
 PURE_CODE: set[int] = set()  # ids of code that may run unseen: rules, and what depends on identity alone
 
+_WORK_BETWEEN_LOOKS = 20_000
 _ADDRESS = re.compile(r" at 0x([0-9a-fA-F]+)>")  # as an object shows itself by default
 _OWN_PACKAGES = ("pytrace", "host", "lowering", "capture")  # their code records, and is not itself recorded
 _OWN_FILES = tuple(os.path.join(os.path.dirname(os.path.dirname(__file__)), name, "") for name in _OWN_PACKAGES)
@@ -65,6 +66,8 @@ class Tracer(Protocols):
     def __init__(self) -> None:
         super().__init__()
         self.budget = math.inf  # the work that is left before the recording is given up, in calls of hooks
+        self.is_hopeless: Callable[[Any], bool] = lambda tracer: False  # it is asked now and then, and ends the budget
+        self._next_look = math.inf  # the budget at which it is next asked
         self.interruption: BaseException | None = None
         self.refusal: Refusal | None = None
         self.pending: dict[Any, list[Any]] = {}  # changes, by what they change, that the call must undo before it ends
@@ -183,6 +186,10 @@ class Tracer(Protocols):
 
     def spend(self, work: int) -> None:
         self.budget -= work
+        if self.budget < self._next_look:
+            self._next_look = self.budget - _WORK_BETWEEN_LOOKS
+            if self.unwatched(self.is_hopeless, self):
+                self.budget = -1
         if self.budget < 0 and self.refusal is None:
             self.refuse("so long a call", Category.TOO_LONG)
 

@@ -10,7 +10,7 @@ class SeenSizes:
     """The sizes and numbers that the recordings of one callable have met, and which of them have changed."""
 
     def __init__(self) -> None:
-        self.work: float = 0  # that they have taken, in calls of hooks
+        self.is_erratic = False  # whether tensors' values kept steering the latest of them
         self._first: dict[Hashable, Any] = {}
         self._changed: set[Hashable] = set()
         self._outgrown: set[int | None] = set()  # the first values of sizes that have changed
