@@ -25,6 +25,8 @@ def writing(path: Path) -> contextlib.AbstractContextManager[BinaryIO]:
 def replacing(path: Path, private: bool = False, durable: bool = True) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` if the block succeeds. Who has the old one open or mapped keeps it.
 
+    Windows does not let such a file be replaced. There that is a `PermissionError`, and the old file stays.
+
     It gets the old file's permissions, unless it is `private` to this user. Where the file system allows, it has no
     name until it is whole, so that nothing is left however the process ends.
     """
@@ -49,7 +51,10 @@ def replacing(path: Path, private: bool = False, durable: bool = True) -> Iterat
             with contextlib.suppress(OSError):
                 os.unlink(unfinished)
             if isinstance(error, OSError) and error.filename == unfinished:
-                raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
+                in_use = os.name == "nt" and isinstance(error, PermissionError) and error.filename2
+                advice = ". If a program has the file open, or has loaded it with mmap=True, close that first"
+                cause = f"{error.strerror}{advice}" if in_use else error.strerror
+                raise type(error)(error.errno, cause, os.fspath(path)) from None
             raise
 
 

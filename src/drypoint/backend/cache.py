@@ -9,6 +9,7 @@ import hashlib
 import os
 import re
 import stat
+import sys
 import time
 
 from drypoint._files import replacing
@@ -23,7 +24,7 @@ _room: dict[str, int] = {}  # for each folder, what this process may add before 
 
 
 def folder() -> str:
-    base = os.environ.get("XDG_CACHE_HOME", "")
+    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME", "")
     base = base if os.path.isabs(base) else os.path.join("~", ".cache")
     return os.path.expanduser(os.environ.get("DRYPOINT_CACHE_DIR") or os.path.join(base, "drypoint"))
 
@@ -32,13 +33,18 @@ def _digest(key: str, contents: bytes) -> bytes:
     return hashlib.sha256(key.encode() + contents).digest()
 
 
+def _is_open_to_others(info: os.stat_result) -> bool:
+    """Windows' files have no modes. There, the access list of the user's own folder keeps others out."""
+    return sys.platform != "win32" and (info.st_uid != os.geteuid() or bool(info.st_mode & 0o022))
+
+
 def read(key: str) -> bytes | None:
     """An entry is machine code, so one that another user could have written is ignored."""
     path = os.path.join(folder(), f"{key}.code")
     try:
-        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | getattr(os, "O_NONBLOCK", 0))) as file:
             info = os.fstat(file.fileno())
-            if not stat.S_ISREG(info.st_mode) or info.st_uid != os.geteuid() or info.st_mode & 0o022:
+            if not stat.S_ISREG(info.st_mode) or _is_open_to_others(info):
                 return None
             digest, contents = file.read(_DIGEST), file.read(min(info.st_size, LIMIT))
     except OSError:

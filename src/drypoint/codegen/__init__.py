@@ -20,7 +20,7 @@ from drypoint.codegen.llvm.pointwise import emit_pointwise
 from drypoint.codegen.matmul.attention import emit_attention
 from drypoint.codegen.matmul.attention_backward import emit_attention_backward
 from drypoint.codegen.matmul.contraction import emit_contraction
-from drypoint.codegen.targets import host_target
+from drypoint.codegen.targets import host_target, triple_of
 from drypoint.ir.kernels import (
     Attention,
     AttentionBackward,
@@ -83,7 +83,7 @@ def build_object(text: str, features: tuple[str, ...] = (), triple: str = "") ->
     """`triple` is LLVM's name for a platform other than this one."""
     with binding.create_context() as context, binding.parse_assembly(text, context) as module:
         module.verify()  # LLVM would abort the process on a malformed module
-        return _machine(features, triple or binding.get_process_triple()).emit_object(module)
+        return _machine(features, triple or triple_of(cpus.machine(), cpus.default_system())).emit_object(module)
 
 
 def build_image(kernels: Sequence[Kernel], target: Target, triple: str = "") -> Image:

@@ -13,12 +13,48 @@ _PAUSES, _ROUNDS = 2048, 8
 _MACHINES = {"x86_64": ("@llvm.x86.sse2.pause()", 202), "aarch64": ("@llvm.aarch64.isb(i32 15)", 98)}
 
 
+# On Windows, torch has Intel's OpenMP, which lacks `GOMP_parallel` there. This function stands in for it.
+_IN_OPENMP = """
+declare i32 @__kmpc_global_thread_num(ptr)
+declare void @__kmpc_push_num_threads(ptr, i32, i32)
+declare void @__kmpc_fork_call(ptr, i32, ptr, ...)
+
+@source = internal constant [23 x i8] c";unknown;unknown;0;0;;\\00"
+; OpenMP's ident_t. Its last field points to the text above, but the loader writes no absolute addresses.
+@place = internal global {i32, i32, i32, i32, ptr} {i32 0, i32 2, i32 0, i32 0, ptr null}
+
+define internal void @member(ptr %thread, ptr %bound, ptr %task, ptr %argument) nounwind {
+  call void %task(ptr %argument)
+  ret void
+}
+
+define void @parallel_in_openmp(ptr %task, ptr %argument, i32 %threads, i32 %flags) nounwind {
+  store ptr @source, ptr getelementptr (i8, ptr @place, i64 16)
+  %thread = call i32 @__kmpc_global_thread_num(ptr @place)
+  call void @__kmpc_push_num_threads(ptr @place, i32 %thread, i32 %threads)
+  call void (ptr, i32, ptr, ...) @__kmpc_fork_call(ptr @place, i32 2, ptr @member, ptr %task, ptr %argument)
+  ret void
+}
+"""
+
+
 def host_pool_text() -> str:
-    return pool_text(cpus.machine())
+    return pool_text(cpus.machine(), cpus.default_system())
 
 
-def pool_text(machine: str) -> str:
+def pool_text(machine: str, system: str = "linux") -> str:
     pause, futex = _MACHINES[machine]
+    if system == "windows":
+        declarations = f"""{_IN_OPENMP}
+@no_seats = internal constant i32 0
+declare void @WakeByAddressAll(ptr)
+declare i32 @WaitOnAddress(ptr, ptr, i64, i32)"""
+        wake = "call void @WakeByAddressAll(ptr @seats)"
+        sleep = "call i32 @WaitOnAddress(ptr @seats, ptr @no_seats, i64 4, i32 -1)"
+    else:
+        declarations = "declare i64 @syscall(i64, ...)"
+        wake = f"call i64 (i64, ...) @syscall(i64 {futex}, ptr @seats, i32 129, i32 %offered)  ; FUTEX_WAKE_PRIVATE"
+        sleep = f"call i64 (i64, ...) @syscall(i64 {futex}, ptr @seats, i32 128, i32 0, ptr null)  ; FUTEX_WAIT_PRIVATE"
     return f"""
 @busy = internal global i32 0, align 128      ; a caller has the pool; another one works alone meanwhile
 @seats = internal global i32 0, align 128     ; how many more workers may join; they sleep on this word
@@ -27,7 +63,7 @@ def pool_text(machine: str) -> str:
 @finished = internal global i32 0, align 128
 @sleepers = internal global i32 0, align 128
 
-declare i64 @syscall(i64, ...)
+{declarations}
 declare i32 @sched_yield()
 
 ; One turn of a spin. Between rounds it lets another thread have the core.
@@ -60,7 +96,7 @@ offer:
   %awake = icmp eq i32 %sleepers, 0
   br i1 %awake, label %work, label %wake
 wake:
-  call i64 (i64, ...) @syscall(i64 {futex}, ptr @seats, i32 129, i32 %offered)  ; FUTEX_WAKE_PRIVATE
+  {wake}
   br label %work
 work:
   call void %task(ptr %argument)
@@ -107,7 +143,7 @@ spin:
   br i1 %patient, label %look, label %sleep
 sleep:
   atomicrmw add ptr @sleepers, i32 1 seq_cst
-  call i64 (i64, ...) @syscall(i64 {futex}, ptr @seats, i32 128, i32 0, ptr null)  ; FUTEX_WAIT_PRIVATE, while it is 0
+  {sleep}
   atomicrmw sub ptr @sleepers, i32 1 seq_cst
   br label %look
 }}

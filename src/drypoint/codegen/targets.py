@@ -25,6 +25,11 @@ TARGETS = {
 }
 
 
+def triple_of(machine: str, system: str) -> str:
+    """LLVM's name for a platform. Code for Windows has its calling convention and stack probes, but in an ELF file."""
+    return f"{machine}-pc-windows-msvc-elf" if system == "windows" else f"{machine}-unknown-linux-gnu"
+
+
 @functools.cache
 def runs_here(target: Target) -> bool:
     try:

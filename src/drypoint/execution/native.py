@@ -1,5 +1,7 @@
 """A graph's native code, run on the memory of torch's tensors."""
 
+import functools
+import sys
 import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -23,7 +25,7 @@ from drypoint.ir.verifier import verify
 from drypoint.runtime.native import arenas
 from drypoint.runtime.native import threads as pools
 from drypoint.runtime.native.executable import Executable
-from drypoint.system import collector, forks, interrupts, memory
+from drypoint.system import collector, forks, interrupts, libraries, memory
 
 _CPU = torch.device("cpu")
 
@@ -45,8 +47,16 @@ def _after_fork() -> None:
     _Process.forked, _Process.building = True, threading.RLock()
 
 
+@functools.cache
+def _openmp() -> int:
+    """The address of a function like `GOMP_parallel` that runs on torch's threads, or 0."""
+    if sys.platform == "win32" and (entry := libraries.openmp_entry()):
+        return pools.Pool(lambda: compiled_text(host_pool_text), entry).parallel
+    return internals.openmp_parallel()
+
+
 def threads() -> int:
-    if _Process.forked or not internals.openmp_parallel():
+    if _Process.forked or not _openmp():
         return 1
     count = torch.get_num_threads()
     if _Process.has_own_pool:
@@ -60,13 +70,13 @@ def _own_pool() -> pools.Pool:
 
 def _parallel() -> int:
     """The address of the function that starts a parallel region, or 0."""
-    openmp = internals.openmp_parallel()
+    openmp = _openmp()
     return _own_pool().parallel if openmp and _Process.has_own_pool else openmp
 
 
 def thread_counter() -> Callable[[], int]:
     """The quickest function that gives `threads()`, in this process but not in a fork of it."""
-    uses_openmp = internals.openmp_parallel() and not (_Process.forked or _Process.has_own_pool)
+    uses_openmp = _openmp() and not (_Process.forked or _Process.has_own_pool)
     return torch.get_num_threads if uses_openmp else threads
 
 
@@ -94,6 +104,7 @@ class Native:
         """Frozen inputs are read now."""
         with _Process.building, collector.paused(), interrupts.deferred():
             if self.executable is None:
+                libraries.require_support()
                 verify(self.graph)
                 memory.trim_heap()
                 plan, image = compiled(self.graph, self.target)

@@ -16,6 +16,8 @@ import torch.utils.checkpoint
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch, _pytree
 
+from drypoint.system import windows
+
 _C: Any = torch._C
 _ops: Any = torch._ops
 _library: Any = torch._library
@@ -348,12 +350,19 @@ def openmp_parallel() -> int:
 
 
 # C++ functions, by the names that the linker knows: `THPVariable_Wrap` and `TensorImpl::requires_grad`.
-WRAP_SYMBOL, REQUIRES_GRAD_SYMBOL = "_Z16THPVariable_WrapRKN2at10TensorBaseE", "_ZNK3c1010TensorImpl13requires_gradEv"
+if sys.platform == "win32":
+    WRAP_SYMBOL = "?THPVariable_Wrap@@YAPEAU_object@@AEBVTensorBase@at@@@Z"
+    REQUIRES_GRAD_SYMBOL = "?requires_grad@TensorImpl@c10@@QEBA_NXZ"
+else:
+    WRAP_SYMBOL = "_Z16THPVariable_WrapRKN2at10TensorBaseE"
+    REQUIRES_GRAD_SYMBOL = "_ZNK3c1010TensorImpl13requires_gradEv"
 
 
-def native_library() -> ctypes.CDLL:
-    """It finds the functions of all of torch's libraries."""
-    return ctypes.CDLL(_C.__file__)
+def native_libraries() -> list[ctypes.CDLL]:
+    """Those in which to look for torch's functions, the one with its C interface first. On Linux, one finds all."""
+    if sys.platform == "win32":
+        return windows.loaded("torch_cpu.dll", "torch_python.dll", "c10.dll")
+    return [ctypes.CDLL(_C.__file__)]
 
 
 def dispatch_keys(tensor: torch.Tensor) -> int:

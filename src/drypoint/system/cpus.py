@@ -1,4 +1,4 @@
-"""The names that users give to kinds of CPU, and the processors that this process may run on."""
+"""The names that users give to kinds of CPU and to systems, and the processors that this process may run on."""
 
 import contextlib
 import ctypes
@@ -6,10 +6,15 @@ import math
 import os
 import platform
 import re
+import sys
 from collections.abc import Iterator
+
+from drypoint.system import windows
 
 _OTHER_NAMES = {"arm64": "aarch64", "neon": "aarch64", "amd64": "x86_64", "x86-64": "x86_64"}
 _BASELINES = {"x86_64": "portable", "aarch64": "neon"}
+_SYSTEMS = ("linux", "windows")
+_IDLE_WORDS = ("pc", "unknown", "gnu", "msvc")  # in LLVM's names for platforms
 _BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
 
@@ -18,15 +23,26 @@ def machine() -> str:
     return _OTHER_NAMES.get(platform.machine().lower(), platform.machine())
 
 
-def usual_name(name: str) -> str:
-    """The one spelling of a name that `save` takes: `aarch64` for `arm64` or `aarch64-linux-gnu`."""
-    short = name.lower().removesuffix("-gnu").removesuffix("-linux").removesuffix("-unknown")
-    return _OTHER_NAMES.get(short, short)
+def default_system() -> str:
+    """The system that code is generated for unless another is named. Where none runs, as on macOS, it is Linux."""
+    return "windows" if sys.platform == "win32" else "linux"
+
+
+def machine_label(architecture: str, system: str) -> str:
+    """The `machine` of an archive's code. A runtime takes only its own, so it never runs another system's."""
+    return architecture if system == "linux" else f"{system}_{architecture}"
+
+
+def split_name(name: str) -> tuple[str, str | None]:
+    """The CPU, in its one spelling, and the system if any, in a name such as `arm64` or `windows-avx2`."""
+    words = name.lower().split("-")
+    cpu = "-".join(word for word in words if word not in (*_SYSTEMS, *_IDLE_WORDS)) or "default"
+    return _OTHER_NAMES.get(cpu, cpu), next((word for word in words if word in _SYSTEMS), None)
 
 
 def forced_target() -> str | None:
     """The name of the code generator's target that `DRYPOINT_CPU` asks for. None leaves the choice to us."""
-    name = usual_name(os.environ.get("DRYPOINT_CPU") or "default")
+    name, _ = split_name(os.environ.get("DRYPOINT_CPU", ""))
     if name == "default":
         return None
     return _BASELINES.get(name, "portable") if name == machine() else name
@@ -66,6 +82,8 @@ def default_threads() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if asked.isdecimal() and int(asked) > 0:
         return int(asked)
+    if sys.platform == "win32":
+        return windows.physical_cores()
     topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = len({system_file(topology.format(cpu)) or cpu for cpu in allowed_processors()})
     return min([cores, *_quotas()])
@@ -97,3 +115,8 @@ def system_file(path: str) -> str:
     with contextlib.suppress(OSError), open(path, "rb") as file:
         return file.read().decode("ascii", "replace")
     return ""
+
+
+def usual_name(name: str) -> str:
+    """The one spelling of the CPU in a name that `save` takes."""
+    return split_name(name)[0]

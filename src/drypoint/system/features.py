@@ -3,15 +3,17 @@
 import ctypes
 import functools
 
-from drypoint.system.cpus import machine
+from drypoint.system.cpus import default_system, machine
 from drypoint.system.libraries import c_library, require_support
 from drypoint.system.memory import MappedCode
 
-# void (u32 leaf, u32 subleaf, u32 registers[4])
+# void (u32 leaf, u32 subleaf, u32 registers[4]): each system's arguments go to eax, ecx and r8, and then `_CPUID` runs.
+_ARGUMENTS = {
+    "linux": bytes.fromhex("89f8 89f1 4989d0"),  # mov eax, edi; mov ecx, esi; mov r8, rdx
+    "windows": bytes.fromhex("89c8 89d1"),  # mov eax, ecx; mov ecx, edx
+}
 _CPUID = bytes.fromhex(
-    "53"  # push rbx
-    "89f8 89f1 4989d0"  # mov eax, edi; mov ecx, esi; mov r8, rdx
-    "0fa2"  # cpuid
+    "53 0fa2"  # push rbx; cpuid
     "418900 41895804 41894808 4189500c"  # mov [r8], eax; then ebx, ecx and edx after it
     "5b c3"  # pop rbx; ret
 )
@@ -42,7 +44,8 @@ def cpu_features() -> frozenset[str]:
     if machine() != "x86_64":
         has_dot_products = c_library().getauxval(_AT_HWCAP) & _ASIMDDP
         return frozenset({"neon", "dotprod"} if has_dot_products else {"neon"})
-    memory = MappedCode(_CPUID + _XGETBV)
+    code = _ARGUMENTS[default_system()] + _CPUID
+    memory = MappedCode(code + _XGETBV)
     instruction = ctypes.CFUNCTYPE(None, ctypes.c_uint32, ctypes.c_uint32, ctypes.c_void_p)(memory.address)
 
     def cpuid(leaf: int, subleaf: int) -> list[int]:
@@ -50,7 +53,7 @@ def cpu_features() -> frozenset[str]:
         instruction(leaf, subleaf, registers)
         return list(registers)
 
-    saved = ctypes.CFUNCTYPE(ctypes.c_uint32)(memory.address + len(_CPUID))() if cpuid(1, 0)[_ECX] & _HAS_XGETBV else 0
+    saved = ctypes.CFUNCTYPE(ctypes.c_uint32)(memory.address + len(code))() if cpuid(1, 0)[_ECX] & _HAS_XGETBV else 0
     return frozenset(
         name
         for (leaf, subleaf, register, state), bits in _FEATURES.items()

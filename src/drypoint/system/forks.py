@@ -1,6 +1,7 @@
 """Mend a forked child's state, and keep `fork` away from work that a child could neither finish nor start again."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 
@@ -29,5 +30,7 @@ _importer = os.getpid()
 
 def may_be_forked() -> bool:
     """Whether this process is a child of `fork` that has run no other program since, or the system does not say."""
+    if sys.platform == "win32":
+        return False
     flags = system_file("/proc/self/stat").rpartition(")")[2].split()[6:7]
     return os.getpid() != _importer or not flags or bool(int(flags[0]) & _FORKED_WITHOUT_EXEC)

@@ -4,16 +4,23 @@ import ctypes
 import functools
 import sys
 
-from drypoint.system import cpus, forks
+from drypoint.system import cpus, forks, windows
+
+_PLATFORMS = (("linux", "x86_64"), ("linux", "aarch64"))
 
 
 class LoadError(Exception):
     """Native code cannot be loaded in this process."""
 
 
+def runs_native_code() -> bool:
+    return (sys.platform, cpus.machine()) in _PLATFORMS and sys.maxsize > 2**32
+
+
 def require_support() -> None:
-    if sys.platform != "linux" or cpus.machine() not in ("x86_64", "aarch64") or sys.maxsize < 2**32:
-        raise LoadError(f"native code loads on 64-bit x86 and Arm Linux, not on {sys.platform} {cpus.machine()}")
+    if not runs_native_code():
+        known = "Linux for x86-64 or Arm, and on Windows for x86-64"
+        raise LoadError(f"native code loads on 64-bit {known}, not on {sys.platform} {cpus.machine()}")
 
 
 @functools.cache
@@ -23,6 +30,8 @@ def c_library() -> ctypes.CDLL:
 
 def find_function(name: str, library: ctypes.CDLL | None = None) -> int:
     """The address of a function, or 0. By default it is one of the C library's or the interpreter's."""
+    if library is None and sys.platform == "win32":
+        return ctypes.cast(windows.find_function(name), ctypes.c_void_p).value or 0
     return ctypes.cast(getattr(library or c_library(), name, None), ctypes.c_void_p).value or 0
 
 
@@ -33,13 +42,21 @@ def function_address(name: str, library: ctypes.CDLL | None = None) -> int:
     return address
 
 
-def openmp_parallel() -> int:
-    """The address of `GOMP_parallel`, or 0. OpenMP's threads do not survive a fork, and a child that asks hangs."""
+def openmp_entry() -> int:
+    """The address of the function with which this process's OpenMP starts a parallel region, or 0.
+
+    OpenMP's threads do not survive a fork, and a child that asks for them hangs.
+    """
+    if sys.platform == "win32":
+        return find_function("__kmpc_fork_call")
     return 0 if forks.may_be_forked() else find_function("GOMP_parallel")
 
 
 def start_thread(function: int) -> None:
     """Run native code on a new thread, if one can be had. It may use every core, though the caller is bound to one."""
+    if sys.platform == "win32":
+        windows.start_thread(function)
+        return
     mask, thread = sum(1 << cpu for cpu in cpus.allowed_processors()), ctypes.c_ulong()
     affinity = mask.to_bytes(8 * (mask.bit_length() // 64 + 1), "little")
     if c_library().pthread_create(ctypes.byref(thread), None, ctypes.c_void_p(function), None) == 0:

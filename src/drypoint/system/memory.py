@@ -5,11 +5,14 @@ import ctypes
 import mmap
 import sys
 
+from drypoint.system import windows
 from drypoint.system.libraries import LoadError, c_library, require_support
 
 
 def zeros(size: int, huge_pages: bool = False) -> mmap.mmap:
     """Private memory that takes up room only once it is written. Huge pages make that several times as fast."""
+    if sys.platform == "win32":  # a mapping with no name is private as it is
+        return mmap.mmap(-1, size)
     memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     if huge_pages and sys.platform == "linux":
         with contextlib.suppress(OSError):
@@ -35,6 +38,11 @@ class MappedCode:
 
     def __init__(self, image: bytes | bytearray, code_size: int | None = None) -> None:
         require_support()
+        if sys.platform == "win32":
+            self.address = windows.map_code(self, bytes(image), code_size or len(image))
+            if not self.address:
+                raise LoadError("this process may not make memory executable")
+            return
         self._mapping = zeros(len(image))
         self._mapping.write(image)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))

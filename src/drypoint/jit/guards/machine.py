@@ -37,7 +37,8 @@ class Machine:
     """The loaded code. It is never unloaded, since the functions that it has made may outlive this object."""
 
     def __init__(self) -> None:
-        self._torch = internals.native_library()
+        self._libraries = internals.native_libraries()
+        self._torch = self._libraries[0]
         self._library = Library(compiled_text(entry_text), self._external)
         self._definition = _MethodDef(b"native_entry", self._library.symbols[words.ENTRY], _FAST_CALL, None)
         signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
@@ -69,7 +70,8 @@ class Machine:
 
     def _external(self, name: str) -> int:
         private = {words.WRAP: internals.WRAP_SYMBOL, words.REQUIRES_GRAD: internals.REQUIRES_GRAD_SYMBOL}
-        return function_address(private.get(name, name), None if name.startswith("Py") else self._torch)
+        name = private.get(name, name)
+        return function_address(name, next((found for found in self._libraries if hasattr(found, name)), None))
 
     def function(self, table: Table, result: int) -> Matcher:
         """It follows `table`, and then returns what the word `result` stands for."""

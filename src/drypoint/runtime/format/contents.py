@@ -25,12 +25,12 @@ def contents_of(file: File, mapped: bool) -> tuple[mmap.mmap | bytearray, bool]:
     if isinstance(file, str | os.PathLike):
         with open(file, "rb") as stream:
             info = os.fstat(stream.fileno())
-            if not stat.S_ISREG(info.st_mode) or not info.st_size or not (mapped or hasattr(os, "preadv")):
+            if not stat.S_ISREG(info.st_mode) or not info.st_size:
                 return _read_stream(stream), False
             _require_zip(stream.read(64))
             if mapped:
                 return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ), True
-            return _read_file(stream.fileno(), info.st_size), False
+            return _read_file(stream, info.st_size), False
     if not hasattr(file, "read") or isinstance(file, io.TextIOBase):
         raise TypeError(f"expected a path, or a file opened in binary mode, not a {type(file).__name__}")
     return _read_stream(file), False
@@ -69,13 +69,20 @@ def for_each_block(size: int, work: Callable[[slice], _Result]) -> list[_Result]
     return [results[start] for start in starts]
 
 
-def _read_file(descriptor: int, size: int) -> mmap.mmap:
-    memory = private_memory(size)
+def _read_file(file: io.BufferedReader, size: int) -> mmap.mmap:
+    memory, lock = private_memory(size), threading.Lock()
+
+    def read_at(buffer: memoryview, position: int) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(file.fileno(), [buffer], position)
+        with lock:
+            file.seek(position)
+            return file.readinto(buffer)
 
     def read(block: slice) -> None:
         rest, position = memoryview(memory)[block], block.start
         while rest:
-            if not (count := os.preadv(descriptor, [rest], position)):
+            if not (count := read_at(rest, position)):
                 raise ArchiveError("the file was truncated while it was being read")
             rest, position = rest[count:], position + count
 

@@ -1,4 +1,7 @@
-"""Load a relocatable ELF object for x86-64 or AArch64 Linux: map it, relocate it, make it executable."""
+"""Load a relocatable ELF object for x86-64 or AArch64: map it, relocate it, make it executable.
+
+Code for Windows is ELF too, with that system's calling convention.
+"""
 
 import mmap
 import struct
@@ -74,7 +77,7 @@ class Library:
         machine = _MACHINES[cpus.machine()]
         number, table, count = _HEADER.unpack_from(code)
         if not code.startswith(b"\x7fELF\x02\x01") or number != machine.number:
-            raise LoadError(f"the code is not for {cpus.machine()} Linux")
+            raise LoadError(f"the code is not for {cpus.machine()}")
         sections = [_Section(*_SECTION.unpack_from(code, table + i * _SECTION.size)) for i in range(count)]
 
         def contents(section: _Section) -> bytes:

@@ -1,11 +1,17 @@
 """The one thread pool of a process: the OpenMP that it has already (torch's), or else a generated one."""
 
 import ctypes
+import sys
 import threading
 from collections.abc import Callable
 
 from drypoint.runtime.native.elf import Library
 from drypoint.system import forks, libraries
+
+
+def _external(name: str) -> int:
+    """OpenMP's functions may be missing, for then they are not called."""
+    return libraries.find_function(name) if name.startswith("__kmpc_") else libraries.function_address(name)
 
 
 class Pool:
@@ -14,10 +20,11 @@ class Pool:
     def __init__(self, code: Callable[[], bytes], openmp: int) -> None:
         self._lock, self._worker, self.threads = threading.Lock(), 0, 1
         self.parallel = openmp
-        if not openmp:
-            library = Library(code())
+        if not openmp or sys.platform == "win32":  # there, OpenMP is called in another way, by the pool's code
+            library = Library(code(), _external)
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # workers are in this code as the interpreter ends
-            self.parallel, self._worker = library.symbols["parallel"], library.symbols["worker"]
+            self.parallel = library.symbols["parallel_in_openmp" if openmp else "parallel"]
+            self._worker = 0 if openmp else library.symbols["worker"]
 
     @property
     def is_current(self) -> bool:
@@ -52,5 +59,5 @@ def pool(code: Callable[[], bytes]) -> Pool:
     """`code` gives the object code of `codegen.pool`, if it is needed. A forked child has a pool of its own."""
     if _Process.pool is None:
         with _Process.lock:
-            _Process.pool = _Process.pool or Pool(code, libraries.openmp_parallel())
+            _Process.pool = _Process.pool or Pool(code, libraries.openmp_entry())
     return _Process.pool
