@@ -11,21 +11,24 @@ import torch
 
 from drypoint._errors import Category
 from drypoint.capture.autograd import checkpoints, rules  # noqa: F401
-from drypoint.capture.custom import collectives  # noqa: F401
 from drypoint.capture.outputs import Bound, Finisher, Recording
 from drypoint.capture.rules import (  # noqa: F401
     attributes,
     cached_calls,
     changing_numbers,
+    collectives,
     control_flow,
     generators,
     legacy,
     numpy,
     operators,
     settings,
+    strict,
+    subclasses,
 )
 from drypoint.capture.symbolic.symbols import Knowledge
 from drypoint.capture.tensors import devices, operator_warnings
+from drypoint.capture.tensors.policy import Policy
 from drypoint.capture.tensors.seen_sizes import SeenSizes
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
@@ -155,13 +158,14 @@ def record(
             ports = enumerate(recording.graph.inputs)
             recording.weights = {at: tracer.inputs.ports[port.value].real for at, port in ports if port.frozen}
         if tracer.device:
-            devices.close(tracer, recording.differentiable)
+            stages = recording.differentiable.stages if recording.differentiable else ()
+            devices.close(tracer, [node for stage in stages for node in stage.nodes])
             recording.device = tracer.device
         return recording
 
     try:
         for count in range(_RESTARTS + 2):
-            tracer = TorchTracer(Graph(name), knowledge, history, options.dynamic)
+            tracer = TorchTracer(Graph(name), Policy(knowledge), history, options.dynamic)
             tracer.budget = math.inf if options.fullgraph else BUDGET
             tracer.is_hopeless = lambda tracer: is_late() and _is_erratic(tracer)
             tracer.accelerators = devices.ACCELERATORS

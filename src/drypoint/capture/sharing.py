@@ -11,9 +11,10 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from types import CellType, MemberDescriptorType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from drypoint.capture.symbolic.symbols import LIMIT
+from drypoint.capture.tracer import TorchTracer
 from drypoint.host.generators import Loan
 from drypoint.host.internals import TensorBase
 from drypoint.host.tensors import set_generator_state
@@ -34,9 +35,6 @@ from drypoint.pytrace.state import (
 )
 from drypoint.pytrace.streams import STREAMS, Stream
 from drypoint.pytrace.undo import Effect
-
-if TYPE_CHECKING:
-    from drypoint.capture.tracer import TorchTracer
 
 _BY_KEY = ("__setitem__", "__delitem__", "pop", "setdefault")
 _STORES = ("setattr", "__setattr__", "__setitem__")

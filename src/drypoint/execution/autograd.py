@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from drypoint.capture.autograd.callbacks import Callback
 from drypoint.capture.autograd.results import BackwardPlan
 from drypoint.capture.autograd.stages import BackwardStage
+from drypoint.capture.tensors.tape import Callback
 from drypoint.execution.autocast import is_changed_by, run_autocasting
 from drypoint.execution.callbacks import EXCLUDE, Rerun, has_changed
 from drypoint.execution.lacks import is_lack, warn_once

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from drypoint.capture.autograd.callbacks import Callback, is_unchanged
+from drypoint.capture.autograd.callbacks import is_unchanged
 from drypoint.capture.autograd.stages import BackwardStage
+from drypoint.capture.tensors.tape import Callback
 from drypoint.execution.autocast import run_autocasting
 from drypoint.host.dtypes import TO_TORCH
 from drypoint.host.interpreter import ancestors

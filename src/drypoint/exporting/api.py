@@ -11,7 +11,7 @@ from drypoint.execution.precision import parse_precision
 from drypoint.exporting.program import ExportedProgram
 from drypoint.exporting.tracing import shapes_only
 from drypoint.exporting.tracing.arguments import signature_of
-from drypoint.exporting.tracing.session import Export
+from drypoint.exporting.tracing.session import Session
 from drypoint.exporting.transform.quantised import quantised
 from drypoint.host import internals
 
@@ -50,7 +50,7 @@ def export(
         raise TypeError(f"kwargs must be a dict of the example's keyword arguments, not a {type(kwargs).__name__}")
     kept = preserve_module_call_signature
     chosen = parse_precision(precision, model)
-    session = Export(model, args, kwargs or {}, dynamic_shapes, [kept] if isinstance(kept, str) else kept)
+    session = Session(model, args, kwargs or {}, dynamic_shapes, [kept] if isinstance(kept, str) else kept)
     return quantised(for_inference(_finish, session), chosen, model) if chosen else _finish(session)
 
 
@@ -79,7 +79,7 @@ def trace(
     return _finish(shapes_only.Trace(root, args, given, classes))
 
 
-def _finish(session: Export) -> ExportedProgram:
+def _finish(session: Session) -> ExportedProgram:
     try:
         with internals.without_default_device():
             return session.program()

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from drypoint.capture.custom import collectives
+from drypoint.capture.rules import collectives
 from drypoint.host import internals, journal
 from drypoint.host.calls import resume_drawing
 from drypoint.host.journal import Journal

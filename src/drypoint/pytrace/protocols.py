@@ -224,6 +224,8 @@ class Protocols(Attributes):
         return owner[key] if method is MISSING else self.call(method, key)
 
     def set_item(self, value: Any, owner: Any, key: Any) -> Any:
+        if self.observer is not None and self.observer.skips_item(owner, key):
+            return None
         method = self.special(owner, "__setitem__")
         return operator.setitem(owner, key, value) if method is MISSING else self.call(method, key, value)
 
@@ -275,6 +277,8 @@ class Protocols(Attributes):
         if self.overrides(iterator, "__next__"):
             return self._by_next(iterator)
         if id(iterator) in self.known:
+            if self.observer is not None:
+                self.observer.note_iteration(iterator)
             self.refuse(f"iterating over a {type(iterator).__name__} made before the call", Category.ITERATOR)
         return iterator
 

@@ -19,7 +19,7 @@ from types import (
     MethodWrapperType,
     UnionType,
 )
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from drypoint.pytrace import kinds
 from drypoint.pytrace.hooks import active
@@ -80,11 +80,32 @@ def slot_contents(descriptor: Any, owner: Any) -> Any:
         return MISSING
 
 
+class Observer(Protocol):
+    """Is told how a call uses the objects from outside. With it an export finds the state that calls keep there."""
+
+    def learned(self, value: Any, source: Source, found: Any) -> Any:
+        """`value` was met at `source`. Gives what the program gets: `found`, or a stand-in."""
+
+    def note_entry(self, mapping: dict[Any, Any], key: Any) -> None: ...
+
+    def note_change(self, container: Any) -> None: ...
+
+    def note_part(self, owner: Any, key: Any) -> None: ...
+
+    def note_iteration(self, iterator: Any) -> None: ...
+
+    def skips_item(self, owner: Any, key: Any) -> bool:
+        """Whether `owner[key] = ...` is to be left out."""
+
+
 class State:
     library = "\0"  # a guard or a refusal is placed at the innermost line that is not under this folder
-    guarding = True  # else what is read is only noted, and no number varies
+    # Whether the graph will stand alone, with none of the program's Python to fall back on. What is read is then only
+    # noted, and no number varies.
+    exports = False
 
     def __init__(self) -> None:
+        self.observer: Observer | None = None
         self.guards: list[Guard] = []
         self.effects: list[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]] = []
         self.known: dict[int, Source] = {}
@@ -138,7 +159,7 @@ class State:
         raise NotImplementedError
 
     def guard(self, template: str, *operands: Any, label: str = "") -> None:
-        if not self.guarding:
+        if self.exports:
             return
         if (place := self.paused_at) is None:
             frame = user_frame(self.library)
@@ -185,7 +206,8 @@ class State:
             if issubclass(kind, tuple) and self.first(value, CONTENTS):
                 self._shadows[id(value)] = self._open_tuple(value, source, vary and _is_plain_tuple(kind))
             self.meet(value, source)
-        return self.now(value) if issubclass(kind, tuple) else value
+        found = self.now(value) if issubclass(kind, tuple) else value
+        return found if self.observer is None else self.observer.learned(value, source, found)
 
     def _any_varies(self, value: Any, source: Source) -> bool:
         if type(value) in kinds.TUPLES:  # no short cut: each number is noted for the next recording
@@ -236,6 +258,8 @@ class State:
 
     def set_part(self, owner: Any, key: Any, value: Any) -> None:
         """What a slot of a known object held before the call no longer matters."""
+        if self.observer is not None:
+            self.observer.note_part(owner, key)
         self._pass_over(owner, key)
         self._parts[id(owner), key] = value
 
@@ -352,6 +376,8 @@ class State:
 
     def changing(self, container: Any, scramble: bool = False) -> Any:
         """What to change in place of `container`. Unless `scramble`, it is appended to, or one entry is changed."""
+        if self.observer is not None:
+            self.observer.note_change(container)
         if id(container) not in self.known:
             return container
         self.dirty.add(id(container))
@@ -385,7 +411,7 @@ class State:
             return dict.get(mapping, key, MISSING)
         if type(key) is str:
             if (place := (number, (key,))) not in self._seen and (number, CONTENTS) not in self._seen:
-                if self.guarding:
+                if not self.exports:
                     self.unwatched(self._entry, mapping, key, key)
                 elif (old := dict.get(mapping, key, MISSING)) is MISSING or type(old) in kinds.SCALARS:
                     self._seen.add(place)
@@ -423,10 +449,16 @@ class State:
 
     def overwrite(self, mapping: dict[Any, Any], key: Any) -> None:
         """An entry is about to be set, so what it held before the call no longer matters."""
+        if self.observer is not None:
+            self.observer.note_entry(mapping, key)
         if is_constant(key) or issubclass(type(key), kinds.Identity):
             self._pass_over(mapping, (key,))
         else:
             self.item(mapping, key)
+
+    def name_of_item(self, mapping: dict[Any, Any], key: Any) -> str:
+        """What the user would call an entry of a known dict."""
+        return str(Source(self._namespaces.get(id(mapping), "{0}[{1}]"), self.known[id(mapping)], key))
 
     def changed_containers(self) -> list[Any]:
         return [self._objects[key] for key in self._shadows if key in self.dirty]

@@ -63,8 +63,11 @@ class Tracer(Protocols):
     trusted: tuple[str, ...] = _OWN_FILES  # files whose code is part of the recording machinery
     faults: tuple[type[Exception], ...] = ()  # raised by the machinery, and not for the program to catch
 
-    def __init__(self) -> None:
+    def __init__(self, exports: bool = False) -> None:
         super().__init__()
+        self.exports = exports
+        # Watching slows all Python, so with no guards to miss, frames are watched only where C may call back.
+        self.watches_frames = not exports
         self.budget = math.inf  # the work that is left before the recording is given up, in calls of hooks
         self.is_hopeless: Callable[[Any], bool] = lambda tracer: False  # it is asked now and then, and ends the budget
         self._next_look = math.inf  # the budget at which it is next asked
@@ -132,7 +135,23 @@ class Tracer(Protocols):
 
     def _switch(self, on: bool) -> None:
         active.hooks, self.paused_at = self if on and self.refusal is None else INERT, None
-        sys.settrace(self._watch if on else self._outer_trace)
+        if self.watches_frames:
+            sys.settrace(self._watch if on else self._outer_trace)
+
+    def watch_frames(self) -> None:
+        """From now on, see each frame start."""
+        self.watches_frames = True
+        self._switch(active.hooks is self)
+
+    def in_c(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.watches_frames or active.hooks is not self:
+            return function(*args, **kwargs)
+        try:
+            self.watch_frames()
+            return function(*args, **kwargs)
+        finally:
+            self.watches_frames = False
+            sys.settrace(self._outer_trace)
 
     def watched(self, function: Callable[..., Any], /, *args: Any) -> Any:
         """Run code of ours that calls the program's."""

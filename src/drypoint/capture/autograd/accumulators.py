@@ -5,17 +5,15 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from drypoint._errors import Category
+from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
 from drypoint.pytrace.refusals import Unsupported
 from drypoint.pytrace.sources import items
-
-if TYPE_CHECKING:
-    from drypoint.capture.tracer import TorchTracer
 
 # By the identity of a leaf, the tables of hooks of its accumulator. An entry goes when that node does.
 _tables: dict[int, list[weakref.ref[Any]]] = {}

@@ -9,65 +9,21 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 
 from drypoint.capture.symbolic.numbers import Deferred, node_of
 from drypoint.capture.tensors.memory import TracedTensor, is_wrapper
+from drypoint.capture.tensors.tape import Callback, Noted
+from drypoint.capture.tracer import TorchTracer
 from drypoint.host.nested import flatten
-from drypoint.ir.graph import Node, Value, cursor
+from drypoint.ir.graph import cursor
 from drypoint.pytrace import kinds
 from drypoint.pytrace.replay import CannotRebuild, Replay
 from drypoint.pytrace.sources import MISSING, Source
 from drypoint.pytrace.state import Read
-
-if TYPE_CHECKING:
-    from drypoint.capture.tracer import TorchTracer
-
-
-@dataclass(eq=False)
-class Callback:
-    """One run of such Python. `function(*arguments(objects, tensors))` makes it for real.
-
-    That gives a tensor or None for each result. `objects` come from outside the call, and `tensors` hold the
-    `operands`. Without `arguments`, it cannot be made again.
-    """
-
-    name: str
-    function: Callable[..., list[Any]]
-    operands: list[Value] = field(default_factory=list)
-    saved: list[Value] = field(default_factory=list)  # those of its tensors that autograd forbids to be changed
-    start: int = 0  # how many nodes the backward pass had before it
-    nodes: list[Node] = field(default_factory=list)  # its recording
-    results: list[Value | None] = field(default_factory=list)
-    arguments: Callable[[Sequence[Any], Sequence[Any]], tuple[Any, ...]] | None = None
-    reentrant: bool = False  # whether it is a checkpoint of that kind, which only a whole `backward()` may pass
-    takes_none: bool = False  # whether a gradient that is absent comes to it as None, and not as zeros
-    changes_context: bool = False  # whether it changes its first argument, which a later backward pass gets again
-
-    def mark(self, result: Any) -> Any:
-        """Note the next result. Gives it as a value of its own, which only what comes later uses."""
-        if is_wrapper(result):
-            self.arguments = None
-        elif type(result) is TracedTensor:
-            result = result.detach().clone()
-        self.results.append(result.state.read() if type(result) is TracedTensor and not is_wrapper(result) else None)
-        return result
-
-
-class Noted(NamedTuple):
-    """What only the recording needs of a callback: the sources of its `objects`, and what it has read.
-
-    `made` has the mutable objects of the call's own that it can reach. What it reads of those is not noted.
-    """
-
-    callback: Callback
-    sources: list[Source]
-    reads: list[Read]
-    made: list[Any]
 
 
 def _is_made(t: TorchTracer, value: Any) -> bool:

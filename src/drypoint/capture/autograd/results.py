@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from drypoint._errors import Category
 from drypoint.capture.autograd import accumulators, subclasses
-from drypoint.capture.autograd.callbacks import Callback
 from drypoint.capture.autograd.stages import Access, Backward, BackwardStage
-from drypoint.capture.autograd.tape import leaves_under
 from drypoint.capture.tensors.inputs import InputTensor
 from drypoint.capture.tensors.memory import Storage, TracedTensor, is_wrapper
+from drypoint.capture.tensors.tape import Callback, leaves_under
+from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
 from drypoint.ir import edit, sizes
 from drypoint.ir.graph import Graph, Value
-from drypoint.ir.sizes import Shape
+from drypoint.ir.sizes import Shape, Size
 from drypoint.pytrace.refusals import Unsupported
+from drypoint.pytrace.replay import Replay
 from drypoint.pytrace.sources import MISSING, Source, items
-
-if TYPE_CHECKING:
-    from drypoint.capture.outputs import Finisher
 
 # What autograd says of a history that cannot be followed. Eager would say so only when a gradient is asked for.
 _LATER_ERRORS = ("a second time", "modified by an inplace operation", "is not implemented", "no autograd formula")
@@ -53,10 +52,26 @@ def _link(differentiable: BackwardPlan, tensors: Any, names: tuple[str, ...], va
     differentiable.link(differentiable, tensors, dict(zip(names, values)), found)
 
 
+class Outputs(Protocol):
+    """The outputs of a recording that is being closed. `Finisher` has the details."""
+
+    t: TorchTracer
+    replay: Replay
+    sources: dict[int, Source]
+    first: list[Source]
+    tracked: list[tuple[TracedTensor, Source]]
+    output_numbers: dict[Value, int]
+    lets_out: Callable[[Any], bool]
+
+    def output(self, value: Value, strides: Shape | None) -> Source: ...
+
+    def size(self, size: Size) -> Any: ...
+
+
 class Differentiator:
     """The hooks that the call has made leave its own tensors, and go on the real ones that stand for them."""
 
-    def __init__(self, finisher: Finisher) -> None:
+    def __init__(self, finisher: Outputs) -> None:
         self.finisher, self.t = finisher, finisher.t
         self._error = ""  # of the latest backward pass to fail
         for hook in self.t.tape.hooks:
@@ -83,7 +98,7 @@ class Differentiator:
                     accumulators.guard_gradient_dtype(self.t, reals[id(leaf)])
                 starts = [finisher.sources.get(id(x)) or finisher.replay.build(reals[id(x)]) for x in leaves]
                 for number, parts in backward.wrapped:
-                    starts += subclasses.carriers(finisher, starts[number], parts)
+                    starts += subclasses.carriers(finisher.replay, finisher.size, starts[number], parts)
                     leaves += parts.tensors
                 moved = written | {twin.storage for twin in twins if twin.tensor.state.storage is not twin.storage}
                 return self._describe(backward, leaves, starts, moved)

@@ -12,10 +12,10 @@ import torch
 
 from drypoint._errors import Category
 from drypoint.capture.autograd import accumulators, callbacks
-from drypoint.capture.autograd.tape import Hook, edge_of, leaves_under
 from drypoint.capture.inference import refuse_backward
 from drypoint.capture.tensors.inputs import InputTensor
 from drypoint.capture.tensors.memory import TracedTensor, View, is_wrapper
+from drypoint.capture.tensors.tape import Hook, edge_of, leaves_under
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
 from drypoint.host.internals import TensorBase
@@ -414,10 +414,10 @@ def _gradients(t: TorchTracer, application: _Application, tangents: list[Any]) -
             raise Unsupported(f"{name}.backward, which changes Python objects,")
         return found
     except (Abandoned, Exception):
-        if not t.exports or t.has_learned() or t.interruption:
+        if not t.exports or t.policy.has_learned() or t.interruption:
             raise
         t.refusal = None
-        t.start_again_knowing(note)
+        t.policy.start_again_knowing(note)
     finally:
         t.tape.attaching = outer
 

@@ -12,14 +12,14 @@ import functools
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from drypoint.capture.autograd.callbacks import Callback, Noted
 from drypoint.capture.autograd.subclasses import Parts, parts_of
-from drypoint.capture.autograd.tape import Edge, edge_of, leaves_under, nodes_under
 from drypoint.capture.tensors.memory import TracedTensor, View, is_wrapper
+from drypoint.capture.tensors.tape import Callback, Edge, Noted, edge_of, leaves_under, nodes_under
+from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
 from drypoint.host.calls import is_operator, operator
 from drypoint.host.interpreter import ancestors
@@ -31,9 +31,6 @@ from drypoint.ir.graph import Graph, Input, Node, Output, Value, building
 from drypoint.ir.sizes import Shape
 from drypoint.lowering.helpers import full
 from drypoint.pytrace.refusals import Unsupported
-
-if TYPE_CHECKING:
-    from drypoint.capture.tracer import TorchTracer
 
 _REARRANGEMENTS = (ops.permute, ops.strided, ops.reshape)
 

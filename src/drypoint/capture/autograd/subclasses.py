@@ -6,22 +6,21 @@ each part of its gradient, and a gradient that is a wrapper reaches its leaf thr
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from drypoint._errors import Category
-from drypoint.capture.rules.control_flow import taken_apart
+from drypoint.capture.structures import taken_apart
 from drypoint.capture.tensors.memory import TracedTensor
+from drypoint.capture.tracer import TorchTracer
 from drypoint.ir import trees
+from drypoint.ir.sizes import Size
 from drypoint.ir.trees import Tree
 from drypoint.pytrace.refusals import Unsupported
+from drypoint.pytrace.replay import Replay
 from drypoint.pytrace.sources import Source, items
-
-if TYPE_CHECKING:
-    from drypoint.capture.outputs import Finisher
-    from drypoint.capture.tracer import TorchTracer
 
 INEXACT = "gradients pass through a tensor subclass"
 
@@ -126,17 +125,17 @@ def _spread(leaf: torch.Tensor, tree: Tree, described: tuple[Any, ...]) -> tuple
         return _Spread.apply(leaf, tree, described)
 
 
-def carriers(finisher: Finisher, leaf: Any, gradient: Parts) -> list[Source]:
+def carriers(replay: Replay, size: Callable[[Size], Any], leaf: Any, gradient: Parts) -> list[Source]:
     """The tensors whose gradients are the inner ones of the gradient of `leaf`, which is a source."""
 
     def described(part: Any) -> Any:
         if not isinstance(part, TracedTensor):
-            return finisher.replay.build(part)
+            return replay.build(part)
         if not part.is_floating_point():
             raise Unsupported(
                 "a gradient that is a tensor subclass with more than floats in it", Category.TENSOR_SUBCLASS
             )
-        return Source("{0}({1}, {2})", _Like, part.dtype, items([*map(finisher.size, part.state.view.shape)]))
+        return Source("{0}({1}, {2})", _Like, part.dtype, items([*map(size, part.state.view.shape)]))
 
     made = Source("{0}({1}, {2}, {3})", _spread, leaf, gradient.tree, items([*map(described, gradient.leaves)]))
     return [Source("{0}[{1}]", made, number) for number in range(len(gradient.tensors))]

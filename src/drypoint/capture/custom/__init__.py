@@ -1,1 +1,1 @@
-"""Record what users add to torch: custom operators, marked functions and collectives."""
+"""Record what users add to torch: custom operators, and functions that are allowed in the graph."""

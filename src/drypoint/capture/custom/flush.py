@@ -7,16 +7,18 @@ does not put right, the recording is refused.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from drypoint._errors import Category
 from drypoint.capture.custom import python_kernels
 from drypoint.capture.symbolic.numbers import Deferred, node_of
 from drypoint.capture.tensors.call import Call
 from drypoint.capture.tensors.memory import Storage, TracedTensor, is_wrapper
+from drypoint.capture.tensors.subclasses import Subclasses
 from drypoint.capture.tensors.tensor_reach import TensorReach
 from drypoint.capture.tensors.texts import Frozen
+from drypoint.capture.tensors.tracer import TensorTracer
 from drypoint.host import journal, opaque
 from drypoint.host.calls import FLUSH, shown_name
 from drypoint.ir.calls import Arguments, add_call
@@ -29,9 +31,7 @@ from drypoint.pytrace.rules import io_and_random
 from drypoint.pytrace.sources import Source, items
 from drypoint.pytrace.undo import Effect
 
-if TYPE_CHECKING:
-    from drypoint.capture.tracer import TorchTracer
-
+_Objects = Mapping[int, tuple[Any, Value]]  # by id: the opaque objects that operators gave, and their values
 _Builder = Callable[[tuple[Any, ...], list[Any]], list[Effect]]
 
 
@@ -61,9 +61,9 @@ def _settle(finished: list[tuple[Any, ...]]) -> None:
 class _Drafts(Replay):
     """Builds objects as they are at this point of the call, with copies of its tensors."""
 
-    def __init__(self, tracer: TorchTracer) -> None:
+    def __init__(self, tracer: TensorTracer, subclasses: Subclasses, results: _Objects) -> None:
         super().__init__(tracer, [], lambda _, value: self._stand_in(value))
-        self.tracer = tracer
+        self.tracer, self._subclasses, self._results = tracer, subclasses, results
         self.objects: list[Any] = []  # those that the `wanted` sources give in this call
         self.operands: list[Value] = []
         self.made: list[Any] = []  # the objects of the call's own that it builds
@@ -83,7 +83,7 @@ class _Drafts(Replay):
 
     def _stand_in(self, value: Any) -> Source | None:
         if is_wrapper(value):
-            return self.tracer.subclasses.rebuilding(value, self, self._size)
+            return self._subclasses.rebuilding(value, self, self._size)
         if type(value) is TracedTensor:
             return self._operand(value.state.read())
         if type(value) is Deferred:
@@ -92,7 +92,7 @@ class _Drafts(Replay):
             return Source("{0}({1})", value.shown, self.build(value.tensor))
         if node_of(value):
             return Source("{0}.item()", self._operand(self.tracer.numbers.value(value)))
-        if (made := self.tracer.operators.made.get(id(value))) is not None:
+        if (made := self._results.get(id(value))) is not None:
             return Source("{0}({1})", opaque.content, self._operand(made[1]))
         return None
 
@@ -115,8 +115,10 @@ def _require_unread(reach: TensorReach, name: str) -> None:
 
 
 class Effects:
-    def __init__(self, tracer: TorchTracer) -> None:
-        self.tracer = tracer
+    """The effects of a call that its custom operators wait for. Only a call with a journal can make them early."""
+
+    def __init__(self, tracer: TensorTracer, subclasses: Subclasses, results: _Objects, has_journal: bool) -> None:
+        self.tracer, self._subclasses, self._results, self._has_journal = tracer, subclasses, results, has_journal
         self.flushed: list[Effect] = []
         self._changes: list[tuple[Any, ...]] = []  # the arguments of those that are made early
         self._drafted: dict[int, tuple[Any, list[Any]]] = {}  # by id: objects of the call's own, and what a draft holds
@@ -130,7 +132,7 @@ class Effects:
             if storage.epoch != epoch:  # which shows only once the call is over
                 raise Unsupported(f"changing {cause}", Category.SHARED_STATE)
         seen = [effect for effect in t.effects if reach.sees(effect)]
-        can_flush = t.operators.journal is not None and cursor.graph is t.graph
+        can_flush = self._has_journal and cursor.graph is t.graph
         unmade = [effect for effect in seen if not io_and_random.is_output(effect[0])]
         if can_flush:
             unmade = [effect for effect in unmade if not undo.is_change(effect)]
@@ -187,7 +189,7 @@ class Effects:
         known = all(kinds.is_constant(x) or id(x) in t.known for args in self._changes for x in args)
         t.effects.insert(0, (_settle, ([] if known else self._changes,), {}))
 
-        drafts = _Drafts(t)
+        drafts = _Drafts(t, self._subclasses, self._results)
         built = [
             items([function, items([*map(drafts.build, args)]), drafts.build(named)]) for function, args, named in early
         ]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -20,6 +20,8 @@ from drypoint.capture.tensors import probes
 from drypoint.capture.tensors.call import Call
 from drypoint.capture.tensors.memory import TracedTensor, View, view_of
 from drypoint.capture.tensors.recipes import attributes
+from drypoint.capture.tensors.subclasses import Subclasses
+from drypoint.capture.tensors.tracer import TensorTracer
 from drypoint.host import internals, journal, opaque
 from drypoint.host.calls import (
     AUTOCASTS,
@@ -43,9 +45,6 @@ from drypoint.pytrace import kinds
 from drypoint.pytrace.refusals import Unsupported, category_of
 from drypoint.pytrace.sources import MISSING, Source
 
-if TYPE_CHECKING:
-    from drypoint.capture.tracer import TorchTracer
-
 _CPU = torch.device("cpu")
 _OBJECT = View(torch.int64, (), (), 0, _CPU)
 _DRAWS = "custom operators share the generator with the graph"
@@ -58,7 +57,7 @@ def _equal(value: Any, known: Any) -> bool:
 class _FakeContext:
     """What `torch.library.get_ctx()` gives a fake kernel."""
 
-    def __init__(self, tracer: TorchTracer) -> None:
+    def __init__(self, tracer: TensorTracer) -> None:
         self._tracer = tracer
         self.sizes: list[Late] = []
 
@@ -71,10 +70,13 @@ class _FakeContext:
 
 
 class Operators:
-    def __init__(self, tracer: TorchTracer) -> None:
-        self.tracer, self.journal, self.effects = tracer, journal.current(), Effects(tracer)
+    """The custom operators and the opaque objects of one recording."""
+
+    def __init__(self, tracer: TensorTracer, subclasses: Subclasses) -> None:
+        self.tracer, self.journal = tracer, journal.current()
         self.references: set[int] = set()  # the ids of those that the program has met
         self.made: dict[int, tuple[Any, Value]] = {}  # by id: what a fake kernel gave for an object, and its value
+        self.effects = Effects(tracer, subclasses, self.made, self.journal is not None)
         self.autocast: torch.dtype | None = None  # as the program has it: inside the dispatcher it cannot be told
         self.below_autograd = False  # whether the program is inside an operator's kernel for autograd
         self.floats: dict[float, Any] = {}  # stand-ins, by the numbers that pass through the dispatcher for them
@@ -173,7 +175,7 @@ class Operators:
     def drawing(self) -> None:
         """The graph is about to draw random numbers. An operator may do so too, and must then take its turn."""
         if self._unseeded:
-            self.tracer.start_again_knowing(_DRAWS)
+            self.tracer.policy.start_again_knowing(_DRAWS)
         self._draws = True
 
     def record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -303,7 +305,7 @@ class Operators:
                     f"{name}, which has no fake kernel, in a branch, a loop or a backward pass", Category.FAKE_KERNEL
                 )
             self._run_through(None)
-            operands, prepared = [*map(t.evaluate, inputs)], PreparedCall(attrs, t.symbols.values)
+            operands, prepared = [*map(t.policy.evaluate, inputs)], PreparedCall(attrs, t.symbols.values)
             entry = t.really(internals.plainly, lambda: prepared.perform(prepared.lay_out(operands)))
             self.journal.position -= 1  # its node is still to come
             result, written = entry.result, list(entry.written)

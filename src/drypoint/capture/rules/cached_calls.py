@@ -101,4 +101,4 @@ def _fill(t: TorchTracer, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str,
     except Exception as error:
         if t.exports:
             raise
-        t.failed(error, [])  # nothing is cached, so no guard could tell that it would raise again
+        t.policy.failed(error, [])  # nothing is cached, so no guard could tell that it would raise again

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from drypoint.capture.control_functions import as_sequence, as_tuple, cond, is_operand, map, mapped, while_loop
+from drypoint.capture.control_functions import as_sequence, as_tuple, cond, map, mapped, while_loop
+from drypoint.capture.structures import taken_apart
 from drypoint.capture.symbolic.numbers import node_of
-from drypoint.capture.tensors.memory import GENERATOR_STATE, Storage, is_wrapper
+from drypoint.capture.tensors.memory import GENERATOR_STATE, Storage
 from drypoint.capture.tracer import TorchTracer
-from drypoint.host import opaque
 from drypoint.ir import edit, ops, sizes, trees
 from drypoint.ir import pointwise as pw
 from drypoint.ir.build import add_cond, add_loop, give_alike
@@ -28,31 +28,6 @@ from drypoint.pytrace.tracer import rule
 
 _MAX_COMPARISONS = 6
 _NUMBERS = {int: DType.i64, float: DType.f64}
-
-
-def taken_apart(t: TorchTracer, value: Any, unwrap: bool = False) -> tuple[list[Any], Tree]:
-    """The leaves of a value of the program's, as it is by now. An object from outside is a leaf, unless a container.
-
-    With `unwrap`, a wrapper tensor subclass is taken apart too.
-    """
-
-    def is_wrapped(part: Any) -> bool:
-        return unwrap and (is_wrapper(part) or trees.is_wrapper(part))
-
-    def is_leaf(part: Any) -> bool:
-        if is_wrapped(part) or opaque.kind_of(type(part)):
-            return not is_wrapped(part)
-        return is_operand(part) or (id(part) in t.known and not kinds.container_base(part))
-
-    def now(part: Any) -> Any:
-        if is_wrapped(part):
-            return t.watched(t.subclasses.unwrapped, part)
-        if id(part) not in t.known or not kinds.container_base(part):
-            return part
-        opened = t.open(part)
-        return opened if id(part) in t.dirty else part
-
-    return t.unwatched(trees.flatten, value, is_leaf, now)
 
 
 @dataclass
@@ -97,7 +72,7 @@ def region(t: TorchTracer, name: str, work: Callable[[Graph], Any], effects: boo
     found, count = Subgraph(Graph(name)), len(t.effects)
     with t.inside(found.graph), _borrowing(t, found):
         found.end(t, t.watched(work, found.graph))
-    if not effects and any(t.is_visible(function) for function, *_ in t.effects[count:]):
+    if not effects and any(t.policy.is_visible(function) for function, *_ in t.effects[count:]):
         raise Unsupported("changing Python's objects, or printing, in a branch or a loop")
     return found
 
@@ -181,7 +156,7 @@ def _either(t: TorchTracer, predicate: Value, pair: sizes.Shape, arms: Sequence[
         raise Unsupported("a branch that gives a tensor whose size depends on data")
     if pair[0] == pair[1]:
         return pair[0]
-    return t.size_of(pw.where(predicate, *(scalar(size, DType.i64) for size in pair)), low=0)
+    return t.policy.size_of(pw.where(predicate, *(scalar(size, DType.i64) for size in pair)), low=0)
 
 
 def _add_loop(t: TorchTracer, start: Sequence[Value], test: Graph, body: Subgraph) -> Sequence[Value]:

@@ -118,7 +118,7 @@ def _on_constants(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -
     name = getattr(function, "__name__", "")
     if any(map(t.is_early, args)) and (number := _on_changing_numbers(t, function, args, kwargs)) is not MISSING:
         return number
-    if not (t.numbers.early or kwargs) and len(args) == 1 and (number := _on_sizes(t, function, *args)) is not MISSING:
+    if t.exports and not kwargs and len(args) == 1 and (number := _on_sizes(t, function, *args)) is not MISSING:
         return number
     args, kwargs = t.inspected(args), t.inspected(kwargs)
     if not all(type(x) is np.ufunc or _is_plain(x) for x in (*args, *kwargs.values())):

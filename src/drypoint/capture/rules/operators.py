@@ -12,8 +12,7 @@ import torch
 
 from drypoint._errors import Category
 from drypoint.capture.autograd.rnn import recurrent_layers
-from drypoint.capture.custom import rules
-from drypoint.capture.rules import packed_weights
+from drypoint.capture.rules import custom_operators, packed_weights
 from drypoint.capture.rules.symbolic_shapes import STAND_INS
 from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tensors import switches
@@ -62,7 +61,9 @@ def _named_operator(t: TorchTracer, name: str, function: Any, args: tuple[Any, .
                 return ARRAY_MAKERS[type(data)](t, function, data, args, kwargs)
     known = support(name)
     if known.whole:
-        t.unwatched(switches.consult, t, name)  # its C++ may choose other operators before any is dispatched
+        t.unwatched(
+            switches.consult, t, t.settings, name
+        )  # its C++ may choose other operators before any is dispatched
         function = functools.partial(_whole, function)
     if name in _UNSEEN:
         t.refuse(f"Tensor.{name}", _UNSEEN[name])
@@ -151,7 +152,7 @@ def _with_integers(t: TorchTracer, name: str, function: Any, first: Any, /, *arg
     def known(x: Any) -> Any:
         if type(x) is not TracedTensor or x.is_floating_point() or x.dim() > 1:
             return x
-        return t.really(TensorBase.tolist, t.fix_value(x.state.read()))
+        return t.really(TensorBase.tolist, t.policy.fix_value(x.state.read()))
 
     return function(first, *map(known, args), **{key: known(value) for key, value in kwargs.items()})
 
@@ -245,7 +246,7 @@ def _to_list(t: TorchTracer, function: Any, x: Any) -> Any:
     def listed(x: Any) -> Any:
         value = x.state.read()
         if math.prod(map(int, x.shape)) > _LISTED or x.dtype is torch.bool or t.evaluator.is_constant(value):
-            return t.really(function, t.fix_value(value))
+            return t.really(function, t.policy.fix_value(value))
         return [listed(row) for row in x.unbind()] if x.dim() else t.number_in(x)
 
     return t.operate(lambda x: listed(x.detach()), x)
@@ -273,7 +274,7 @@ def _registered_operator(t: TorchTracer, _: Any, op: Any, /, *args: Any, **kwarg
         if (result := packed_weights.linear_dynamic(t, *args, **kwargs)) is not MISSING:
             return result
     if namespace != "aten":
-        return rules.call_operator(t, op, args, kwargs)
+        return custom_operators.call_operator(t, op, args, kwargs)
     return _named_operator(t, name, op, args, kwargs)
 
 
@@ -297,7 +298,7 @@ def _registered(t: TorchTracer, function: Any, module: Any, name: str) -> Any:
 @rule(internals.check)
 def _check(t: TorchTracer, _: Any, condition: Any, message: Any = None) -> None:
     if not t.truth(condition):
-        t.failed(RuntimeError("a condition given to torch._check is false"), [])
+        t.policy.failed(RuntimeError("a condition given to torch._check is false"), [])
 
 
 @rule(torch.Size.numel)

@@ -87,7 +87,9 @@ def _scaled(size: int, scale: float) -> int:
     numerator, denominator = scale.as_integer_ratio()
     if denominator <= EXACT_DENOMINATOR:
         return size * numerator // denominator
-    return torch.sym_int(size * scale) if (node := node_of(size)) and node.numbers.early else int(int(size) * scale)
+    if (node := node_of(size)) and not node.numbers.tracer.exports:
+        return torch.sym_int(size * scale)
+    return int(int(size) * scale)
 
 
 def _pool(kind: str, rank: int, input: Tensor, kernel_size: Any, stride: Any = None, *rest: Any, **more: Any) -> Any:

@@ -9,14 +9,14 @@ from __future__ import annotations
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from drypoint.capture.symbolic.symbols import LIMIT
+from drypoint.capture.symbolic.symbols import LIMIT, Symbols
 from drypoint.capture.symbolic.symnodes import COMPARISONS, NumberNode
 from drypoint.ir import control, ops, sizes
 from drypoint.ir import pointwise as pw
@@ -26,9 +26,7 @@ from drypoint.ir.sizes import Size, Sym
 from drypoint.pytrace import kinds
 from drypoint.pytrace.refusals import Unsupported
 from drypoint.pytrace.sources import Source, items
-
-if TYPE_CHECKING:
-    from drypoint.capture.tracer import TorchTracer
+from drypoint.pytrace.tracer import Tracer
 
 
 @dataclass(eq=False)
@@ -92,12 +90,37 @@ def node_of(value: Any) -> NumberNode | None:
     return value.node if type(value) is torch.SymInt or type(value) is torch.SymFloat else None
 
 
-class Numbers:
-    early = True  # whether Python will be there to work things out before the graph runs
+class ValuePolicy(Protocol):
+    """What answers when Python looks at a value of the graph. `Policy` describes the methods."""
 
-    def __init__(self, tracer: TorchTracer) -> None:
-        self.tracer, self.symbols = tracer, tracer.symbols
-        self.supposing: Callable[[Value], bool] | None = None  # answers in the place of the tracer, if set
+    def is_constant(self, value: Value) -> bool: ...
+
+    def evaluate(self, value: Value) -> torch.Tensor: ...
+
+    def decide(self, condition: Value) -> bool: ...
+
+    def fix_value(self, value: Value) -> torch.Tensor: ...
+
+    def fixed_snapshot(self, value: Any) -> Any: ...
+
+    def size_of(self, value: Value) -> Size: ...
+
+
+class GraphInputs(Protocol):
+    """The inputs of the graph, to which a changing float is added."""
+
+    @property
+    def ports(self) -> Mapping[Value, object]: ...
+
+    def add_float(self, number: float, source: Source) -> Value: ...
+
+
+class Numbers:
+    """The stand-ins for numbers of one recording."""
+
+    def __init__(self, tracer: Tracer, symbols: Symbols, inputs: GraphInputs, policy: ValuePolicy) -> None:
+        self.tracer, self.symbols, self.inputs, self.policy = tracer, symbols, inputs, policy
+        self.supposing: Callable[[Value], bool] | None = None  # answers in the place of the policy, if set
         self.limited: set[tuple[Source, Any]] = set()  # early numbers, with the limits that guards hold them to
         self._results: dict[Any, Any] = {}
         self._wrapped: dict[Sym, torch.SymInt] = {}
@@ -113,9 +136,9 @@ class Numbers:
         """The Python number in a tensor of one element."""
         value = ops.reshape(value, shape=()) if value.shape else value
         if value.dtype is DType.bool:
-            return (self.supposing or self.tracer.decide)(value)
-        if self.tracer.evaluator.is_constant(value):
-            return self._item(self.tracer.evaluate(value))
+            return (self.supposing or self.policy.decide)(value)
+        if self.policy.is_constant(value):
+            return self._item(self.policy.evaluate(value))
         value = ops.cast(value, dtype=DType.f32) if value.dtype.kind == "h" else value
         kind, dtype = (float, DType.f64) if value.dtype.kind == "f" else (int, DType.i64)
         return NumberNode(self, kind, value=value if value.dtype is dtype else ops.cast(value, dtype=dtype)).wrapped()
@@ -132,7 +155,7 @@ class Numbers:
         if node.size is None and node.source is not None and node.number is not None and abs(node.number) < LIMIT:
             node.size = self.as_size(self.of_source(node.number, node.source))
         if node.size is None:
-            node.size = self.tracer.size_of(node.value) if node.value else self.fixed(node.wrapped())
+            node.size = self.policy.size_of(node.value) if node.value else self.fixed(node.wrapped())
         if isinstance(node.size, int) and not -(2**63) <= node.size < 2**63:
             raise Unsupported("giving an operator a changing integer of more than 64 bits")
         return node.size
@@ -149,7 +172,7 @@ class Numbers:
             return scalar(number, dtype or (DType.f64 if isinstance(number, float) else DType.i64))
         if node.value is None and node.source is not None and node.kind is float:
             assert node.number is not None
-            node.value = self.tracer.inputs.add_float(node.number, node.source)
+            node.value = self.inputs.add_float(node.number, node.source)
         value = node.value or scalar(self.size(node), DType.i64)
         return value if dtype in (None, value.dtype) else ops.cast(value, dtype=dtype)
 
@@ -159,7 +182,7 @@ class Numbers:
             return number
         if node.size is not None:
             return self.symbols.value(node.size)
-        return self._item(self.tracer.evaluate(self.value(number))) if node.number is None else node.number
+        return self._item(self.policy.evaluate(self.value(number))) if node.number is None else node.number
 
     def source(self, number: Any) -> Any:
         """An operand of guards, or None if it is known only once the graph runs."""
@@ -169,13 +192,13 @@ class Numbers:
 
     def fixed(self, number: Any) -> Any:
         if type(number) is Deferred:
-            return self.tracer.really(number.function, *self.tracer.fixed_snapshot(number.args))
+            return self.tracer.really(number.function, *self.policy.fixed_snapshot(number.args))
         if (node := node_of(number)) is None:
             return number
         if node.size is not None:
             return self.symbols.fix(node.size)
         if node.source is None:
-            return self._item(self.tracer.fix_value(self.value(number)))
+            return self._item(self.policy.fix_value(self.value(number)))
         self.tracer.guard("{2}({0}, {1})", node.source, node.number, kinds.same, label="{0} is {1}")
         return node.number
 
@@ -192,7 +215,7 @@ class Numbers:
             if (result := self._on_sizes(function, args)) is not None:
                 return result
         sources = [self.source(x) if node_of(x) else x for x in args]
-        if self.early and all(source is not None or x is None for source, x in zip(sources, args)):
+        if not self.tracer.exports and all(source is not None or x is None for source, x in zip(sources, args)):
             return self._before(function, args, sources)
         if all(
             node_of(x) or type(x) in (float, np.float64) or (type(x) in (int, bool) and abs(x) < 2**53) for x in args
@@ -229,7 +252,7 @@ class Numbers:
             return self.of_size(size)
         if any(abs(coefficient) >= _WIDEST for _, coefficient in size.terms):
             return None
-        if not self.early or self.symbols.is_late(size):
+        if self.tracer.exports or self.symbols.is_late(size):
             floats = [self.value(x, DType.f64) for x in args]
             estimate = pw.power(*floats) if function is operator.pow else _ON_VALUES[function](*floats)
             self._insist(pw.absolute(estimate) < _WIDEST)
@@ -250,7 +273,7 @@ class Numbers:
             return {"//": left, "%": right}.get(atom.name, max(left, right))
 
         def of_product(atoms: sizes.Monomial) -> float:
-            factors, inputs = Counter(sizes.symbols(atoms)), self.tracer.inputs.ports
+            factors, inputs = Counter(sizes.symbols(atoms)), self.inputs.ports
             bound = math.prod(map(of_atom, atoms))
             if bound > _ELEMENTS and all(map(_is_size_or_part, atoms)):
                 if any(factors <= Counter(sizes.symbols(value.shape)) for value in inputs):
@@ -290,7 +313,7 @@ class Numbers:
         floats = [self.value(x, DType.f64) for x in args]
         values = [self.value(x, DType.i64) for x in args] if whole else floats
         if function in _TESTS:
-            return (self.supposing or self.tracer.decide)(_TESTS[function](*(values if len(args) == 2 else floats)))
+            return (self.supposing or self.policy.decide)(_TESTS[function](*(values if len(args) == 2 else floats)))
         if function in _ROUNDINGS and len(args) == 1:
             self._insist(pw.absolute(floats[0]) < _WIDEST)
             return self.of_value(ops.cast(_ROUNDINGS[function](floats[0]), dtype=DType.i64))

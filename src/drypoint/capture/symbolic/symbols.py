@@ -10,18 +10,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from drypoint.ir import control, ops, sizes
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import DType
-from drypoint.ir.graph import building
+from drypoint.ir.graph import Graph, building
 from drypoint.ir.sizes import Function, Size, Sym, Symbol
 from drypoint.pytrace.refusals import Unsupported
 from drypoint.pytrace.sources import Source, items
-
-if TYPE_CHECKING:
-    from drypoint.capture.tracer import TorchTracer
 
 LIMIT = 2**31  # on the size of a Python integer that becomes a symbol, so that a product of two cannot overflow
 
@@ -50,10 +47,21 @@ class Late(NamedTuple):
     size: Size
 
 
+class Assuming(Protocol):
+    """A recording, as far as it takes assumptions: guards, and checks in the graph of the current scope."""
+
+    scope_graph: Graph
+    checked: bool
+
+    def guard(self, template: str, *operands: Any, label: str = "") -> None: ...
+
+    def refuse(self, cause: str) -> NoReturn: ...
+
+
 class Symbols:
     general_layouts = False  # whether torch is kept from the short cuts that only particular sizes allow
 
-    def __init__(self, tracer: TorchTracer, knowledge: Knowledge) -> None:
+    def __init__(self, tracer: Assuming, knowledge: Knowledge) -> None:
         self.tracer, self.knowledge = tracer, knowledge
         self.values: dict[str, int] = {}  # in this call
         self.sources: dict[str, Source] = {}

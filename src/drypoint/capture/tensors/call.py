@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from drypoint._errors import Category
-from drypoint.capture.symbolic.numbers import node_of
+from drypoint.capture.symbolic.numbers import Numbers, node_of
+from drypoint.capture.symbolic.symbols import Symbols
 from drypoint.capture.tensors.memory import TracedTensor, View
+from drypoint.capture.tensors.probes import Probe
+from drypoint.capture.tensors.seen_sizes import SeenSizes
 from drypoint.host.calls import describe
 from drypoint.host.nested import tensors_in
 from drypoint.host.schemas import study
@@ -19,18 +22,43 @@ from drypoint.ir.calls import Arguments
 from drypoint.ir.graph import Value
 from drypoint.pytrace.refusals import Unsupported
 
-if TYPE_CHECKING:
-    from drypoint.capture.tracer import TorchTracer
-
-
 # Operators that write to these arguments in training (their sixth argument), though their schemas do not say so.
 _UNDECLARED_WRITES = dict.fromkeys(("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"), (3, 4))
+
+
+class CallTracer(Protocol):
+    """A recording, as far as describing, probing and lowering one call need it. `TensorTracer` has the details."""
+
+    exports: bool
+    symbols: Symbols
+    numbers: Numbers
+    history: SeenSizes
+    blank_device: torch.device | None
+    certain: Exception | None
+
+    def call(self, function: Any, /, *args: Any) -> Any: ...
+
+    def guard(self, template: str, *operands: Any, label: str = "") -> None: ...
+
+    def stray(self, real: torch.Tensor) -> TracedTensor: ...
+
+    def foreign_operand(self, call: Call, value: Any) -> Any: ...
+
+    def hides_gradients(self) -> bool: ...
+
+    def require_device(self, device: torch.device) -> None: ...
+
+    def shown_device(self, device: torch.device) -> torch.device: ...
+
+    def probe_on_data(self, call: Call) -> Probe: ...
+
+    def probe_again(self, call: Call, on_blanks: Callable[..., Probe]) -> Probe: ...
 
 
 class Call:
     """`operands`: its distinct tensors and run-time numbers. `values`: what they hold. `written`: those it changes."""
 
-    def __init__(self, tracer: TorchTracer, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def __init__(self, tracer: CallTracer, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self.tracer, self.op, self.study, self.args, self.kwargs = tracer, op, study(op), args, kwargs
         self.operands: list[Any] = []
         self.values: list[Value] = []

@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 
 from drypoint._errors import Category
+from drypoint.capture.tensors.tracer import TensorTracer
 from drypoint.host.calls import has_custom_calls
 from drypoint.ir import control, ops
 from drypoint.ir.calls import Call
 from drypoint.ir.graph import Graph, Node
 from drypoint.pytrace.refusals import Unsupported
-
-if TYPE_CHECKING:
-    from drypoint.capture.autograd.results import BackwardPlan
-    from drypoint.capture.tracer import TorchTracer
 
 ACCELERATORS = frozenset({"cuda"})
 
@@ -38,10 +34,12 @@ def is_draw(node: Node) -> bool:
     return (call := Call.of(node)) is not None and call.arguments.seeded
 
 
-def close(t: TorchTracer, differentiable: BackwardPlan | None) -> None:
-    """Refuse what is recorded for the CPU alone, and guard the device's own settings."""
+def close(t: TensorTracer, backward: list[Node]) -> None:
+    """Refuse what is recorded for the CPU alone, and guard the device's own settings.
+
+    `backward` has the nodes of the backward pass that is recorded for after the call.
+    """
     assert t.device
-    backward = [node for stage in (differentiable.stages if differentiable else ()) for node in stage.nodes]
     nodes = [*t.graph.nodes, *backward]
     if has_custom_calls(nodes) or any(node.op in (control.cond, control.while_loop) for node in nodes):
         raise Unsupported(f"a tensor on {t.device.type} beside a custom operator, a loop or a cond,", Category.DEVICE)

@@ -30,7 +30,7 @@ from drypoint.lowering.assumptions import assume_at_most, is_at_most, is_equal
 from drypoint.pytrace.refusals import Unsupported
 
 if TYPE_CHECKING:
-    from drypoint.capture.tracer import TorchTracer
+    from drypoint.capture.tensors.tracer import TensorTracer
 
 aten = torch.ops.aten
 _FOLDED = 1 << 22  # bytes
@@ -40,7 +40,7 @@ _OPERATOR_COST = 120  # in calls of hooks, which take about as long
 class Recorder(internals.DispatchMode):
     """Nodes go to the graph that is being built."""
 
-    def __init__(self, tracer: TorchTracer) -> None:
+    def __init__(self, tracer: TensorTracer) -> None:
         super().__init__()
         self.tracer = tracer
         self.dispatched = 0
@@ -110,7 +110,7 @@ class Recorder(internals.DispatchMode):
         if subclasses.in_use and (result := subclasses.dispatch(op, args, kwargs)) is not NotImplemented:
             return result
         if op.namespace != "aten":
-            return self.tracer.foreign_operator(op, args, kwargs)
+            return self.tracer.operators.record(op, args, kwargs)
         facts = study(op)
         if special := _SPECIAL.get(facts.own_name):
             return special(self, *args, **kwargs)
@@ -121,13 +121,13 @@ class Recorder(internals.DispatchMode):
                 return result
         call = Call(self.tracer, op, args, kwargs)
         if op is aten.nonzero.default and self.tracer.evaluator.is_constant(mask := call.values[0]):
-            if (places := self.tracer.really(torch.nonzero, self.tracer.evaluate(mask))).nbytes <= _FOLDED:
+            if (places := self.tracer.really(torch.nonzero, self.tracer.policy.evaluate(mask))).nbytes <= _FOLDED:
                 return self.constant(places)  # so that what a constant mask selects has a fixed size
         self.tracer.tape.note(call.operands)
         if call.written:
             call.require_no_overlap()
         number_limits.require_in_range(call)
-        modes = self.tracer.hides_gradients(), switches.consult(self.tracer, facts.name)
+        modes = self.tracer.hides_gradients(), switches.consult(self.tracer, self.tracer.settings, facts.name)
         key = (op, repr(call.arguments), *call.views, modes)
         if (recipe := self._recipes.get(key)) is None:
             late, kernel = len(self.tracer.symbols.late), internals.composite_kernel(op)
@@ -152,7 +152,7 @@ class Recorder(internals.DispatchMode):
 
     def _new_recipe(self, call: Call, key: Any, host: bool) -> Recipe | None:
         """What its probe warns of becomes an effect, unless the operator is left to torch and so warns at each run."""
-        recipe, heard = operator_warnings.listen(self.tracer, self.tracer.recipe, call, key, host)
+        recipe, heard = operator_warnings.listen(self.tracer, self.tracer.policy.recipe, call, key, host)
         if recipe and (recipe.attrs is None or "body" in recipe.attrs):
             operator_warnings.separate_sizes_that_warn(call)
             operator_warnings.repeat(self.tracer, heard)
@@ -226,7 +226,7 @@ class Recorder(internals.DispatchMode):
     def _views(self, call: Call, recipe: Recipe, values: Any) -> Any:
         base = call.operands[0]
         base = (base if type(base) is TracedTensor else self.tracer.stray(base)).state
-        if call.op is aten._unsafe_view.default and self.tracer.numbers.early:  # an exported program holds for size 1
+        if call.op is aten._unsafe_view.default and not self.tracer.exports:  # an exported program holds for size 1
             size_one_views.note_reshape(base.storage, recipe.views[0].shape)
         views = [
             self.wrap(

@@ -24,7 +24,7 @@ from drypoint.pytrace.refusals import Unsupported
 from drypoint.pytrace.sources import Source
 
 if TYPE_CHECKING:
-    from drypoint.capture.tracer import TorchTracer
+    from drypoint.capture.tensors.tracer import TensorTracer
 
 
 @dataclass(eq=False)
@@ -65,7 +65,7 @@ class _History(torch.autograd.Function):
 class Inputs:
     follows_gradients = True
 
-    def __init__(self, tracer: TorchTracer) -> None:
+    def __init__(self, tracer: TensorTracer) -> None:
         self.tracer = tracer
         self.ports: dict[Value, Input] = {}
         self.twins: dict[int, InputTensor] = {}

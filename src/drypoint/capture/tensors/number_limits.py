@@ -99,7 +99,7 @@ def _hold(call: Call, number: Any, limits: _Limits) -> None:
     t, size = call.tracer, number.node.size
     if size is not None and all(limits.low <= end <= limits.high for end in sizes.bounds(size)):
         return
-    if t.numbers.early and (source := t.numbers.source(number)) is not None:
+    if not t.exports and (source := t.numbers.source(number)) is not None:
         if not limits.allow(t.numbers.number(number)):
             raise Unsupported(f"a changing number that is out of range for {call.op}")
         if (source, limits) not in t.numbers.limited:

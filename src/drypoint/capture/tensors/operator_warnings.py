@@ -11,17 +11,14 @@ import math
 import threading
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from drypoint.capture.symbolic.symbols import Knowledge
+from drypoint.capture.tensors.call import Call, CallTracer
 from drypoint.host.calls import warning_in_python
 from drypoint.ir import sizes
 from drypoint.lowering.assumptions import is_at_most
 from drypoint.pytrace.state import user_frame
-
-if TYPE_CHECKING:
-    from drypoint.capture.symbolic.symbols import Knowledge
-    from drypoint.capture.tensors.call import Call
-    from drypoint.capture.tracer import TorchTracer
 
 Heard = dict[tuple[str, type[Warning]], None]  # the text and the category of each, in order
 _SPREADS = frozenset(("var", "std", "var_mean", "std_mean"))
@@ -49,7 +46,7 @@ class _Listener:
         return True
 
 
-def listen(t: TorchTracer, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Heard]:
+def listen(t: CallTracer, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Heard]:
     """Make a call with its warnings held back. Gives its result, and the warnings that come each time."""
     if t.exports:  # an exported program has no effects
         return function(*args, **kwargs), {}
@@ -71,7 +68,7 @@ def listen(t: TorchTracer, function: Callable[..., Any], /, *args: Any, **kwargs
     return result, listener.heard
 
 
-def repeat(t: TorchTracer, heard: Heard) -> None:
+def repeat(t: CallTracer, heard: Heard) -> None:
     """Have each replay give these warnings."""
     for text, category in heard:
         t.call(warnings.warn, text, category)

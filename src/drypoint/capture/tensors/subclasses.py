@@ -9,27 +9,23 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from types import BuiltinFunctionType, GetSetDescriptorType, MemberDescriptorType, MethodWrapperType
-from typing import TYPE_CHECKING, Any
+from types import BuiltinFunctionType, MemberDescriptorType, MethodWrapperType
+from typing import Any
 
 import torch
 
 from drypoint._errors import Category
 from drypoint.capture.tensors.memory import TensorState, TracedTensor, View, WrapperStorage, is_wrapper
+from drypoint.capture.tensors.tracer import TensorTracer
 from drypoint.host import internals
 from drypoint.host.internals import TensorBase
 from drypoint.host.nested import flatten, tensors_in
 from drypoint.host.schemas import changed_arguments, study
-from drypoint.ir import strides as layout
 from drypoint.ir.trees import Unwrapped
 from drypoint.pytrace import kinds
 from drypoint.pytrace.refusals import Unsupported
 from drypoint.pytrace.replay import Replay
 from drypoint.pytrace.sources import MISSING, Source, items
-from drypoint.pytrace.tracer import rule
-
-if TYPE_CHECKING:
-    from drypoint.capture.tracer import TorchTracer
 
 _PROTOCOL = ("__torch_dispatch__", "__tensor_flatten__", "__tensor_unflatten__")
 
@@ -86,7 +82,7 @@ def _fill(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
 
 
 class Subclasses:
-    def __init__(self, tracer: TorchTracer) -> None:
+    def __init__(self, tracer: TensorTracer) -> None:
         self.tracer = tracer
         self.in_use = False
         self.overriding: set[type] = set()  # the wrapper classes met so far that have a `__torch_function__`
@@ -271,67 +267,3 @@ def _as_heard(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     except _Heard as heard:
         return heard.args[0], *changed(heard.args[1:], lambda item: originals.get(id(item), (item,))[0])
     return None
-
-
-class _OverridesOff:
-    def __init__(self, subclasses: Subclasses) -> None:
-        def swap(off: bool) -> bool:
-            before, subclasses.overrides_are_off = subclasses.overrides_are_off, off
-            return before
-
-        self.swap, self.off = swap, True
-
-    def __enter__(self) -> None:
-        self.off = self.swap(self.off)
-
-    def __exit__(self, *exception: Any) -> None:
-        self.__enter__()
-
-
-rule(*internals.OVERRIDES_OFF)(lambda t, _: _OverridesOff(t.subclasses))
-
-
-@rule(GetSetDescriptorType.__get__)
-def _get(t: TorchTracer, _: Any, descriptor: Any, owner: Any, cls: Any = None) -> Any:
-    return descriptor if owner is None else t.read_slot(owner, descriptor, descriptor.__name__)
-
-
-@rule(internals.make_wrapper_subclass)
-def _make_wrapper(t: TorchTracer, _: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
-    def make(
-        size: Any,
-        strides: Any = None,
-        storage_offset: Any = None,
-        memory_format: Any = None,
-        dtype: torch.dtype | None = None,
-        layout_: Any = torch.strided,
-        device: Any = None,
-        pin_memory: bool = False,
-        requires_grad: bool = False,
-        **more: Any,
-    ) -> torch.Tensor:
-        unusual = more.pop("layout", layout_) not in (None, torch.strided) or any(more.values())
-        if unusual or memory_format not in (None, torch.contiguous_format):
-            raise Unsupported(
-                f"the tensor subclass {cls.__name__}, which has a layout or sizes of its own,", Category.TENSOR_SUBCLASS
-            )
-        t.require_device(place := torch.device(device or "cpu"))
-        shape = tuple(map(t.numbers.as_size, size))
-        steps = layout.dense(shape) if strides is None else tuple(map(t.numbers.as_size, strides))
-        offset = t.numbers.as_size(storage_offset if storage_offset is not None else 0)
-        seen = View(dtype or torch.get_default_dtype(), shape, steps, offset, t.shown_device(place))
-        return t.subclasses.make(cls, seen).requires_grad_(requires_grad)
-
-    return t.operate(make, *args, **kwargs)
-
-
-@rule(internals.return_and_correct_aliasing)
-def _with_aliasing(t: TorchTracer, _: Any, func: Any, args: Any, kwargs: Any, out: Any) -> Any:
-    """The wrappers' own storages hold nothing, so all that matters is that an operator gives back what it changed."""
-    facts = t.unwatched(study, func)
-    if facts.reshapes:
-        t.refuse(f"{func} on a tensor subclass", Category.TENSOR_SUBCLASS)
-    written = t.unwatched(changed_arguments, func, t.iterable(args), t.mapping(kwargs or {}))
-    if out is None or not written or not t.unwatched(internals.returns_alias, func):
-        return out
-    return written[0] if len(written) == 1 else type(out)(written)

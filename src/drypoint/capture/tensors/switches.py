@@ -7,16 +7,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Container
+from typing import Any
 
 import torch
 
 from drypoint.host import internals
 from drypoint.pytrace.rules.builtins import asks
-
-if TYPE_CHECKING:
-    from drypoint.capture.tracer import TorchTracer
+from drypoint.pytrace.tracer import Tracer
 
 _UNFILLED = frozenset("empty empty_like empty_strided empty_permuted new_empty new_empty_strided".split())
 
@@ -33,12 +31,12 @@ def _getters(name: str, deterministic: bool) -> tuple[Callable[[], Any], ...]:
     return tuple(getters)
 
 
-def consult(t: TorchTracer, name: str) -> tuple[Any, ...]:
-    """Guard the switches that bear on the operator `name`, and give their values."""
+def consult(t: Tracer, settings: Container[tuple[Any, ...]], name: str) -> tuple[Any, ...]:
+    """Guard the switches that bear on the operator `name`, and give their values. The call has set `settings`."""
     getters = _getters(name, internals.is_deterministic())
     for getter in getters:
         t.pin(getter)
-        if (getter,) not in t.settings and t.first(getter, consult):  # else the call has set it, or it has its guard
+        if (getter,) not in settings and t.first(getter, consult):  # else the call has set it, or it has its guard
             asks(t, getter)
     return tuple([getter() for getter in getters])
 

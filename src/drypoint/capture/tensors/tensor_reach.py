@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from drypoint.capture.tensors.memory import TracedTensor
+from drypoint.capture.tensors.tracer import TensorTracer
 from drypoint.host import internals
 from drypoint.host.tensors import extent_of
 from drypoint.pytrace.reach import Reach
 from drypoint.pytrace.reading import IN_PLACE, ITEM_STORE
 
-if TYPE_CHECKING:
-    from drypoint.capture.tracer import TorchTracer
-
 
 class TensorReach(Reach):
-    """It must be made and asked outside the recording's modes: under `TorchTracer.really`."""
+    """It must be made and asked outside the recording's modes: under `TensorTracer.really`."""
 
-    t: TorchTracer
+    t: TensorTracer
 
     def parts(self, value: Any) -> Iterator[Any]:
         if type(value) is internals.CustomOpDef:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from drypoint.capture.symbolic.numbers import Numbers, node_of
 from drypoint.capture.symbolic.symbols import LIMIT
 from drypoint.capture.symbolic.symnodes import COMPARISONS
-from drypoint.capture.tracer import TorchTracer
+from drypoint.capture.tensors.policy import Policy
+from drypoint.capture.tensors.tracer import TensorTracer
 from drypoint.ir import sizes
 from drypoint.ir.graph import Value, cursor
 from drypoint.ir.sizes import EXACT_DENOMINATOR, Size
@@ -57,10 +58,12 @@ def _combined(function: Any, a: _Ratio, b: _Ratio) -> _Ratio | None:
 
 
 class LateNumbers(Numbers):
-    early = False
+    """The numbers of an exported program, which are all sizes or values of the graph."""
 
-    def __init__(self, tracer: TorchTracer) -> None:
-        super().__init__(tracer)
+    tracer: TensorTracer
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__(policy.tracer, policy.symbols, policy.inputs, policy)
         self._ratios: dict[Value | None, _Ratio] = {}
 
     def compute(self, function: Any, *args: Any) -> Any:

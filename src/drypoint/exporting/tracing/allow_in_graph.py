@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from drypoint.capture.rules.control_flow import taken_apart
+from drypoint.capture.structures import taken_apart
 from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tensors.memory import TensorState, is_wrapper
+from drypoint.capture.tracer import TorchTracer
 from drypoint.exporting.transform.boundaries import edge
 from drypoint.host import opaque
 from drypoint.ir import edit, ops
@@ -18,9 +19,6 @@ from drypoint.ir.calls import Arguments, add_call
 from drypoint.ir.graph import Graph, Location, Node, Output, Value, building, cursor
 from drypoint.ir.trees import Tree
 from drypoint.pytrace import kinds
-
-if TYPE_CHECKING:
-    from drypoint.exporting.tracing.tracer import ExportTracer
 
 
 class AllowedCall(NamedTuple):
@@ -41,7 +39,7 @@ def _described(tree: Tree, leaves: Any) -> Any:
     return ("dict", *[("list", name if type(name) in (str, int) else repr(name), x) for name, x in zip(names, parts)])
 
 
-def _arguments(t: ExportTracer, args: Any, kwargs: dict[str, Any]) -> tuple[Arguments, list[Value]]:
+def _arguments(t: TorchTracer, args: Any, kwargs: dict[str, Any]) -> tuple[Arguments, list[Value]]:
     operands: dict[Value, int] = {}
 
     def leaf(part: Any) -> Any:
@@ -64,7 +62,7 @@ def _arguments(t: ExportTracer, args: Any, kwargs: dict[str, Any]) -> tuple[Argu
     return Arguments(given, keywords), list(operands)
 
 
-def _pass_through(t: ExportTracer, wrapper: Any) -> None:
+def _pass_through(t: TorchTracer, wrapper: Any) -> None:
     """A constructor may compute nothing. Its inner tensors are results all the same."""
     for name, part in vars(wrapper).items():
         if isinstance(part, torch.Tensor) and not is_wrapper(twin := t.lifted(part)):
@@ -73,22 +71,30 @@ def _pass_through(t: ExportTracer, wrapper: Any) -> None:
             vars(wrapper)[name] = t.recorder.wrap(TensorState(state.storage, state.view, value, state.storage.epoch))
 
 
-def record_call(t: ExportTracer, name: str, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if cursor.graph is not t.graph or t.in_allowed_call:
-        return run(*args, **kwargs)
-    arguments, operands = t.unwatched(_arguments, t, args, kwargs)
-    location, start, t.in_allowed_call = t.unwatched(t.place), len(t.graph.nodes), True
-    try:
-        result = run(*args, **kwargs)
-    finally:
-        t.in_allowed_call = False
-    if is_wrapper(result) and len(t.graph.nodes) == start:
-        t.unwatched(_pass_through, t, result)
-    leaves = taken_apart(t, result, unwrap=True)[0]
-    results = t.unwatched(lambda: [t.value(x) for x in leaves if isinstance(x, torch.Tensor)])
-    target = "allowed." + t.unwatched(re.sub, r"\W", "_", name, flags=re.ASCII)
-    t.allowed_calls.append(AllowedCall(target, arguments, operands, results, t.graph.nodes[start:], location))
-    return result
+class AllowedCalls:
+    """The calls of allowed functions on one path. Those inside another are part of it."""
+
+    def __init__(self, tracer: TorchTracer) -> None:
+        self.tracer, self._is_inside = tracer, False
+        self.made: list[AllowedCall] = []
+
+    def record(self, name: str, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        t = self.tracer
+        if cursor.graph is not t.graph or self._is_inside:
+            return run(*args, **kwargs)
+        arguments, operands = t.unwatched(_arguments, t, args, kwargs)
+        location, start, self._is_inside = t.unwatched(t.place), len(t.graph.nodes), True
+        try:
+            result = run(*args, **kwargs)
+        finally:
+            self._is_inside = False
+        if is_wrapper(result) and len(t.graph.nodes) == start:
+            t.unwatched(_pass_through, t, result)
+        leaves = taken_apart(t, result, unwrap=True)[0]
+        results = t.unwatched(lambda: [t.value(x) for x in leaves if isinstance(x, torch.Tensor)])
+        target = "allowed." + t.unwatched(re.sub, r"\W", "_", name, flags=re.ASCII)
+        self.made.append(AllowedCall(target, arguments, operands, results, t.graph.nodes[start:], location))
+        return result
 
 
 def fold(graph: Graph, calls: Sequence[AllowedCall], markers: Collection[Node], ends: Collection[Value]) -> None:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Hashable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from drypoint._errors import Category
 from drypoint.capture.tensors.memory import Storage, View, view_of
+from drypoint.capture.tracer import TorchTracer
 from drypoint.exporting.tracing.explorer import error_at
 from drypoint.exporting.tracing.run_time import Forgotten
+from drypoint.exporting.tracing.shared import Export
 from drypoint.exporting.tracing.snapshots import NUMBERS, Kind, Slot, Snapshot
-from drypoint.exporting.tracing.state_names import Catalogue
 from drypoint.host import internals
 from drypoint.host.interpreter import run_graph
 from drypoint.host.tensors import apart, extent_of
@@ -21,9 +22,6 @@ from drypoint.ir import edit, sizes
 from drypoint.ir.calls import Call
 from drypoint.ir.graph import Graph, Node, Output, Value
 from drypoint.pytrace.sources import Source
-
-if TYPE_CHECKING:
-    from drypoint.exporting.tracing.tracer import ExportTracer
 
 _SMALL = 1 << 16  # elements up to which a buffer has memory, though the model is on the meta device
 
@@ -40,8 +38,8 @@ class Sort(NamedTuple):
 class Buffers:
     """Those of one export. Each stands for what a slot holds, and is the same in every recording."""
 
-    def __init__(self, catalogue: Catalogue) -> None:
-        self.catalogue = catalogue
+    def __init__(self, export: Export) -> None:
+        self.export, self.catalogue = export, export.catalogue
         self.routes: dict[int, list[Source]] = {}  # the ways in which the code has reached each tensor
         self._buffers: dict[Hashable, torch.Tensor] = {}
         self._originals: dict[Hashable, torch.Tensor] = {}  # the model's tensors that serve as the buffers of slots
@@ -55,7 +53,7 @@ class Buffers:
         """Forget what holds only for the phases that were known."""
         self._originals, self._sharing = {}, {}
 
-    def _buffer(self, t: ExportTracer, slot: Slot | None, sort: Sort) -> torch.Tensor:
+    def _buffer(self, t: TorchTracer, slot: Slot | None, sort: Sort) -> torch.Tensor:
         if (slot, sort) not in self._buffers:
             device = t.blank_device if t.blank_device and math.prod(sort.shape) > _SMALL else "cpu"
             buffer = t.really(torch.zeros, sort.shape, dtype=sort.dtype, device=device, requires_grad=sort.trained)
@@ -67,25 +65,29 @@ class Buffers:
             self._buffer_ids.add(id(buffer))
         return self._buffers[slot, sort]
 
-    def for_phase(self, t: ExportTracer) -> torch.Tensor:
+    def for_phase(self, t: TorchTracer) -> torch.Tensor:
         t.register(buffer := self._buffer(t, None, Sort(int, torch.int64)), Source("phase"))
         return buffer
 
-    def for_number(self, t: ExportTracer, slot: Slot, cls: type) -> torch.Tensor:
+    def for_number(self, t: TorchTracer, slot: Slot, cls: type) -> torch.Tensor:
         return self._buffer(t, slot, Sort(int if cls is int else float, NUMBERS[cls]))
 
-    def for_forgotten(self, t: ExportTracer, slot: Slot) -> torch.Tensor:
+    def for_forgotten(self, t: TorchTracer, slot: Slot) -> torch.Tensor:
         return self._arbitrary.setdefault(slot, self._buffer(t, slot, Sort(Forgotten, torch.float64)))
 
-    def for_tensor(self, t: ExportTracer, slot: Slot, tensor: torch.Tensor, seen: View) -> torch.Tensor:
-        sort = _sort_of(t, tensor, seen)
+    def for_tensor(self, t: TorchTracer, slot: Slot, tensor: torch.Tensor, seen: View) -> torch.Tensor:
+        sort = self._sort_of(t, tensor, seen)
         return self._originals[slot, sort] if (slot, sort) in self._originals else self._buffer(t, slot, sort)
 
-    def take_over(self, t: ExportTracer, slot: Slot, tensor: torch.Tensor) -> bool:
+    def _sort_of(self, t: TorchTracer, tensor: torch.Tensor, seen: View) -> Sort:
+        cls, trained = t.class_of(tensor), internals.without_mode(lambda: tensor.requires_grad and tensor.is_leaf)
+        return Sort(cls, seen.dtype, tuple(seen.shape), trained and (self.export.autograd or cls is torch.nn.Parameter))
+
+    def take_over(self, t: TorchTracer, slot: Slot, tensor: torch.Tensor) -> bool:
         """Make the tensor that the first call finds in `slot` its buffer, if the code knows it by no other name."""
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or self._has_other_names(tensor):
             return False
-        self._originals[slot, _sort_of(t, tensor, view_of(tensor))] = tensor
+        self._originals[slot, self._sort_of(t, tensor, view_of(tensor))] = tensor
         t.register(tensor, Source("{0!s}", str(slot)))
         return True
 
@@ -106,7 +108,7 @@ class Buffers:
         """Whether the code has since reached one of the model's tensors by another name."""
         return any(map(self._has_other_names, self._originals.values()))
 
-    def note_sharing(self, t: ExportTracer, stores: list[tuple[torch.Tensor, Slot, Any]]) -> None:
+    def note_sharing(self, t: TorchTracer, stores: list[tuple[torch.Tensor, Slot, Any]]) -> None:
         """Each buffer is memory of its own, though the tensors that they stand for may be views of one another."""
         self._changed_in_place.update(
             id(port.real) for port in t.inputs.ports.values() if port.storage and port.storage.epoch
@@ -117,13 +119,13 @@ class Buffers:
             if isinstance(new, torch.Tensor) and new is not buffer:
                 if (storage := t.lifted(new).state.storage) not in holders:
                     base = storage.outside
-                    passing = base is None or id(base) in t.export.tensors or self.is_buffer(base)
+                    passing = base is None or id(base) in self.export.tensors or self.is_buffer(base)
                     holders[storage] = [id(base)] if id(base) in staying or not passing else []
                 holders[storage].append(id(buffer))
                 self._sharing |= dict.fromkeys(holders[storage] if holders[storage][1:] else (), slot)
 
     def start_as_constants(
-        self, t: ExportTracer, phases: list[Snapshot], stored: dict[Any, Value], results: dict[Hashable, Value]
+        self, t: TorchTracer, phases: list[Snapshot], stored: dict[Any, Value], results: dict[Hashable, Value]
     ) -> None:
         """A new tensor that starts as a constant is in its buffer already, so the first call may be like the others."""
         first, *later = [{x.identity for x in phase.values() if x.kind is Kind.TENSOR} for phase in phases]
@@ -133,7 +135,7 @@ class Buffers:
                 if id(buffer) not in self._starts:  # the first path to ask decides
                     self._starts[id(buffer)] = t.really(torch.Tensor.copy_, t.really(buffer.detach), origin[1])
                 if t.really(torch.equal, buffer, origin[1]):
-                    starts[origin[0]] = t.export.port(buffer, "", t.symbols)
+                    starts[origin[0]] = self.export.state_port(buffer)
         edit.replace_uses(t.graph, starts)
         results.update({key: starts.get(value, value) for key, value in results.items()})
 
@@ -160,11 +162,6 @@ class Buffers:
         if not apart(addresses, spans, frozenset(written)):
             name = next(entries[at].names[0] for at in written if not apart(addresses, spans, frozenset([at])))
             raise error_at(Category.CHANGING_STATE, f"{name} {problem}", None, hint)
-
-
-def _sort_of(t: ExportTracer, tensor: torch.Tensor, seen: View) -> Sort:
-    cls, trained = t.class_of(tensor), internals.without_mode(lambda: tensor.requires_grad and tensor.is_leaf)
-    return Sort(cls, seen.dtype, tuple(seen.shape), trained and (t.export.autograd or cls is torch.nn.Parameter))
 
 
 def _constant_origin(value: Value) -> tuple[Value, torch.Tensor] | None:

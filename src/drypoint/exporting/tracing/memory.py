@@ -11,7 +11,7 @@ If Python turns out to need such a value, its slot becomes *exact* again, and ea
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -21,6 +21,8 @@ from drypoint.exporting.tracing import places
 from drypoint.exporting.tracing.buffers import Buffers
 from drypoint.exporting.tracing.explorer import Branching, error_at
 from drypoint.exporting.tracing.places import Entry, Items, Log, Order, Place
+from drypoint.exporting.tracing.run_time import PathState
+from drypoint.exporting.tracing.shared import Export
 from drypoint.exporting.tracing.snapshots import (
     NUMBERS,
     SEQUENCES,
@@ -32,13 +34,9 @@ from drypoint.exporting.tracing.snapshots import (
     Snapshot,
     restore,
 )
-from drypoint.exporting.tracing.state_names import Catalogue
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Value, scalar
-
-if TYPE_CHECKING:
-    from drypoint.exporting.tracing.tracer import ExportTracer
 
 MAX_PHASES = 24
 _MAX_LESSONS = 100
@@ -49,8 +47,8 @@ STEADY = "keep it in a tensor of one dtype and shape, or pass it in and return i
 class Memory:
     """The state of one export. Whatever it learns makes the recordings so far void, so it then starts them again."""
 
-    def __init__(self, catalogue: Catalogue) -> None:
-        self.buffers = Buffers(catalogue)
+    def __init__(self, export: Export) -> None:
+        self.buffers = Buffers(export)
         self.kept: list[Place] = []
         self.phases: list[Snapshot] = []  # the first is what the first call finds
         self.carried: dict[tuple[Slot, type], Slot] = {}  # numbers that have always been equal share one slot's buffer
@@ -62,20 +60,20 @@ class Memory:
         self._recorded = False  # whether a path has been recorded since the last start
         self._lessons = 0
 
-    def refuse(self, t: ExportTracer, slot: Slot, problem: str) -> NoReturn:
-        t.problem = t.problem or error_at(Category.CHANGING_STATE, problem, slot.place.line, STEADY)
-        t.refuse(problem)
+    def refuse(self, path: PathState, slot: Slot, problem: str) -> NoReturn:
+        path.policy.problem = path.policy.problem or error_at(Category.CHANGING_STATE, problem, slot.place.line, STEADY)
+        path.tracer.refuse(problem)
 
     def forget_phases(self) -> None:
         self.phases, self._recorded = [], False
         self.buffers.start_anew()
 
-    def _start_again(self, t: ExportTracer, slot: Slot) -> NoReturn:
+    def _start_again(self, path: PathState, slot: Slot) -> NoReturn:
         self._recorded = False
         self._lessons += 1
         if self._lessons > _MAX_LESSONS:
-            self.refuse(t, slot, f"each call leaves something new for the next one, such as {slot}")
-        t.start_again()
+            self.refuse(path, slot, f"each call leaves something new for the next one, such as {slot}")
+        path.policy.start_again()
 
     def make_exact(self, slots: Iterable[Slot]) -> None:
         self.exact.update(slots)
@@ -83,53 +81,53 @@ class Memory:
         self.forgotten = {slot: cls for slot, cls in self.forgotten.items() if slot not in self.exact}
         self.forget_phases()
 
-    def need_in_sizes(self, t: ExportTracer, slots: list[Slot]) -> NoReturn:
+    def need_in_sizes(self, path: PathState, slots: list[Slot]) -> NoReturn:
         """A size cannot be worked out, and may be so for want of knowing how the integers in `slots` are related."""
         if self.sized.issuperset(slots):
-            self.need(t, slots)
+            self.need(path, slots)
         self.sized.update(slots)
-        self._start_again(t, slots[0])
+        self._start_again(path, slots[0])
 
-    def need(self, t: ExportTracer, slots: list[Slot]) -> NoReturn:
+    def need(self, path: PathState, slots: list[Slot]) -> NoReturn:
         """Python needs the values of `slots`, and has only stand-ins."""
         if self.exact.issuperset(slots):
             problem = f"Python needs the value or the size of {slots[0]}, which an earlier call's data or sizes decide"
-            self.refuse(t, slots[0], problem)
+            self.refuse(path, slots[0], problem)
         self.make_exact(slots)
-        self._start_again(t, slots[0])
+        self._start_again(path, slots[0])
 
     # One path
 
-    def begin(self, t: ExportTracer) -> int:
+    def begin(self, path: PathState) -> int:
         """Choose the phase that the path starts from. The newest comes first, as it may lead to another."""
         if not self.kept:
             return 0
         if not self.phases:
-            self._describe_first(t)
+            self._describe_first(path)
         for number in reversed(range(len(self.phases))):
-            if not number or self._is_in_phase(t, number):
-                restore(t, self.phases[number])
+            if not number or self._is_in_phase(path, number):
+                restore(path, self.phases[number])
                 break
         return number
 
-    def _is_in_phase(self, t: ExportTracer, number: int) -> bool:
+    def _is_in_phase(self, path: PathState, number: int) -> bool:
         line = self._most_changing(self.phases[number - 1 : number + 1]).place.line
-        predicate = pw.eq(t.value(self.buffers.for_phase(t)), number)
-        return t.fork(predicate, Branching(True, line, values=dict(t.symbols.values), on_phase=True))
+        predicate = pw.eq(path.tracer.value(self.buffers.for_phase(path.tracer)), number)
+        return path.forks.add(predicate, Branching(True, line, values=dict(path.symbols.values), on_phase=True))
 
-    def _describe_first(self, t: ExportTracer) -> None:
-        first = t.really(Describer, t, True)
+    def _describe_first(self, path: PathState) -> None:
+        first = path.tracer.really(Describer, path, True)
         for buffer, _, value in first.stores:
             if not isinstance(value, torch.Tensor):
-                t.really(buffer.fill_, value)
+                path.tracer.really(buffer.fill_, value)
         self.phases = [first.snapshot]
 
-    def _find_places(self, t: ExportTracer) -> list[Place]:
+    def _find_places(self, path: PathState) -> list[Place]:
         """Keep the places that this path reads and that some path has written. Gives those that are new."""
         known = set(self.kept)
-        read = places.read_among(t, [place for place in self._written.values() if place not in known])
+        read = places.read_among(path.tracer, [place for place in self._written.values() if place not in known])
         for place in read:
-            place.label = places.label(t, place).removeprefix("self.")
+            place.label = places.label(path.tracer, path.export.catalogue, place).removeprefix("self.")
             if isinstance(place, Log):
                 self.make_exact(self._written.pop(place.where).key)
             else:
@@ -139,71 +137,75 @@ class Memory:
             self.forget_phases()
         return read
 
-    def learns_from_failure(self, t: ExportTracer) -> bool:
+    def learns_from_failure(self, path: PathState) -> bool:
         """Whether a path that has ended in an error may have done so for want of what an earlier call leaves."""
-        if t.problem and t.problem.args[0] == "changing-state":
+        if path.policy.problem and path.policy.problem.args[0] == "changing-state":
             return False
-        if self._find_places(t):
+        if self._find_places(path):
             return True
-        if self.forgotten and (t.error is None or isinstance(t.error, TypeError | AttributeError)):
+        if self.forgotten and (path.tracer.error is None or isinstance(path.tracer.error, TypeError | AttributeError)):
             self.make_exact(list(self.forgotten))
             return True
         self._recorded = True
         return False
 
-    def end(self, t: ExportTracer, phase: int, results: dict[Hashable, Value]) -> None:
+    def end(self, path: PathState, phase: int, results: dict[Hashable, Value]) -> None:
         """Add to `results` what the path leaves in the program's buffers."""
-        new = {place.where: place for place in places.written(t) if place.where not in self._written}
+        new = {
+            place.where: place
+            for place in places.written(path.tracer, path.export, path.writes)
+            if place.where not in self._written
+        }
         self._written |= new
-        earlier, found = self._recorded, self._find_places(t)
+        earlier, found = self._recorded, self._find_places(path)
         if new and earlier and not found:  # an earlier path may read them
-            self._start_again(t, Slot(next(iter(new.values()))))
+            self._start_again(path, Slot(next(iter(new.values()))))
         if self.buffers.has_taken_over_too_much():
             self.forget_phases()
-            t.start_again()
-        replaced = [place for place in self.kept if isinstance(place, Items) and id(place.owner) in t.replaced]
-        if reached := places.read_among(t, replaced):  # past their stand-ins, as through a bound method
-            self.need(t, [*map(Slot, reached)])
-        if found and (t.restored or earlier):
-            self._start_again(t, Slot(found[0]))
+            path.policy.start_again()
+        replaced = [place for place in self.kept if isinstance(place, Items) and id(place.owner) in path.replaced]
+        if reached := places.read_among(path.tracer, replaced):  # past their stand-ins, as through a bound method
+            self.need(path, [*map(Slot, reached)])
+        if found and (path.restored or earlier):
+            self._start_again(path, Slot(found[0]))
         if found:
-            self._describe_first(t)
+            self._describe_first(path)
         self._recorded = True
-        left = t.really(Describer, t, False)
-        self.buffers.note_sharing(t, left.stores)
+        left = path.tracer.really(Describer, path, False)
+        self.buffers.note_sharing(path.tracer, left.stores)
         if not self.kept:
             return
-        following = self._phase_of(t, left.snapshot)
+        following = self._phase_of(path, left.snapshot)
         if phase and not following and not self._comes_round:
             self._comes_round = True
-            self._start_again(t, Slot(self.kept[0]))
-        stored = self._stored(t, left.stores)
+            self._start_again(path, Slot(self.kept[0]))
+        stored = self._stored(path, left.stores)
         if following != phase:
-            stored[self.buffers.for_phase(t)] = scalar(following, DType.i64)
-        results |= {t.export.port(buffer, "", t.symbols): value for buffer, value in stored.items()}
+            stored[self.buffers.for_phase(path.tracer)] = scalar(following, DType.i64)
+        results |= {path.export.state_port(buffer): value for buffer, value in stored.items()}
         if not phase and not self._comes_round:
-            self.buffers.start_as_constants(t, self.phases, stored, results)
+            self.buffers.start_as_constants(path.tracer, self.phases, stored, results)
 
-    def _stored(self, t: ExportTracer, stores: list[tuple[torch.Tensor, Slot, Any]]) -> dict[torch.Tensor, Value]:
+    def _stored(self, path: PathState, stores: list[tuple[torch.Tensor, Slot, Any]]) -> dict[torch.Tensor, Value]:
         stored: dict[torch.Tensor, Value] = {}
         for buffer, slot, new in stores:
             if isinstance(new, torch.Tensor):
                 if new is not buffer:
-                    stored[buffer] = t.value(new)
+                    stored[buffer] = path.tracer.value(new)
                 continue
-            value = t.numbers.value(new if node_of(new) or type(new) is int else float(new))
-            if value.dtype is DType.f64 and t.differentiable:  # a Python number has no gradient history
-                value = t.value(t.operate(torch.Tensor.detach, t.proxy(value)))
-            if t.number_of(stored.setdefault(buffer, value)) != t.number_of(value):
+            value = path.numbers.value(new if node_of(new) or type(new) is int else float(new))
+            if value.dtype is DType.f64 and path.tracer.differentiable:  # a Python number has no gradient history
+                value = path.tracer.value(path.tracer.operate(torch.Tensor.detach, path.tracer.proxy(value)))
+            if path.forks.number_of(stored.setdefault(buffer, value)) != path.forks.number_of(value):
                 first = next(other for each, other, _ in stores if each is buffer)
                 self.carried |= {key: key[0] for key in self.carried if key[0] in (slot, first)}
                 self.forget_phases()
-                self._start_again(t, slot)
+                self._start_again(path, slot)
         return stored
 
     # Phases
 
-    def _phase_of(self, t: ExportTracer, snapshot: Snapshot) -> int:
+    def _phase_of(self, path: PathState, snapshot: Snapshot) -> int:
         """The number of a phase that is known. A new one makes the recordings start again."""
         if (compared := _compared(snapshot)) in (known := [*map(_compared, self.phases)]):
             return known.index(compared)
@@ -212,10 +214,10 @@ class Memory:
         if len(self.phases) > MAX_PHASES:
             *_, second, third = [content.text for content in self._history(slot)][:3]
             change = f"goes from {second} to {third}, and keeps changing" if second != third else "keeps changing"
-            self.refuse(t, slot, f"{slot} {change} from call to call, in a way that a program cannot follow")
-        if t.really(self._generalise, compared):
+            self.refuse(path, slot, f"{slot} {change} from call to call, in a way that a program cannot follow")
+        if path.tracer.really(self._generalise, compared):
             self.forget_phases()
-        self._start_again(t, slot)
+        self._start_again(path, slot)
 
     def _history(self, slot: Slot, phases: list[Snapshot] | None = None) -> list[Content]:
         return list(dict.fromkeys(each[slot] for each in phases or self.phases if slot in each))

@@ -8,12 +8,14 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from drypoint.capture.symbolic.symbols import Late, Symbols
+from drypoint.capture.tracer import TorchTracer
 from drypoint.exporting.sizes.findings import Case, Findings, Reason
 from drypoint.exporting.sizes.search import range_for, satisfying
-from drypoint.exporting.tracing.explorer import Answers, Branching
+from drypoint.exporting.tracing.explorer import Branching
+from drypoint.exporting.tracing.forks import Forks
 from drypoint.ir import control, ops, sizes
 from drypoint.ir.conditions import Condition
 from drypoint.ir.dtypes import DType
@@ -21,9 +23,6 @@ from drypoint.ir.graph import building, cursor
 from drypoint.ir.sizes import Size, Symbol
 from drypoint.pytrace.refusals import Unsupported
 from drypoint.pytrace.sources import Source
-
-if TYPE_CHECKING:
-    from drypoint.exporting.tracing.tracer import ExportTracer
 
 _MAX_CASES = 16
 _NOWHERE = Source("None")  # an export has no guards, so no symbol needs a source
@@ -34,14 +33,14 @@ def _rewritten(size: Size, new: dict[Symbol, Size]) -> Size:
 
 
 class PathSymbols(Symbols):
-    tracer: ExportTracer
+    tracer: TorchTracer
     general_layouts = True
 
-    def __init__(self, tracer: ExportTracer, findings: Findings, plan: Answers) -> None:
+    def __init__(self, forks: Forks, findings: Findings) -> None:
         shared = findings.knowledge
         own: dict[str, Any] = {name: dict(getattr(shared, name)) for name in ("definitions", "formulas", "ranges")}
-        super().__init__(tracer, dataclasses.replace(shared, **own))
-        self.findings, self.plan = findings, plan
+        super().__init__(forks.tracer, dataclasses.replace(shared, **own))
+        self.findings, self.forks, self.plan, self.policy = findings, forks, forks.plan, forks.policy
         self.facts: list[Condition] = []
         self.declared: dict[str, Size] = {}
         self._special: dict[Symbol, Size] = {}  # what the cases that hold on this path make of the inputs' symbols
@@ -79,7 +78,7 @@ class PathSymbols(Symbols):
     def bound_later(self, value: int, low: int, high: int | None = None) -> Late:
         """Paths name their late symbols alike, so that they can merge, but each finds out about them for itself."""
         name = self.name(("late", len(self.late)), "u")
-        self._origins[name] = name, self.findings.lessons, *(fork.answer for fork in self.tracer.forks)
+        self._origins[name] = name, self.findings.lessons, *(fork.answer for fork in self.forks.taken)
         for table, found in self.findings.late.get(self._origins[name], {}).items():
             getattr(self.knowledge, table)[name] = found
         late = super().bound_later(value, low, high)
@@ -141,7 +140,7 @@ class PathSymbols(Symbols):
                 answer = self._require(condition)
             elif condition.opposite in self.findings.assumed:
                 answer = not self._require(condition.opposite)
-            elif self.is_late(gap) and self.tracer.scope_graph is not self.tracer.graph and not self.tracer.computing:
+            elif self.is_late(gap) and self.tracer.scope_graph is not self.tracer.graph and not self.policy.computing:
                 answer = condition.holds(self.values)  # an operator asks, where nothing can fork
                 self._require(condition.taken(answer))
             else:
@@ -151,7 +150,7 @@ class PathSymbols(Symbols):
             self._facts[relation, -gap if relation == "==" else -gap - 1] = answer == (relation == "==")
             self._narrow(relation, gap, answer)
         if expected and not answer:
-            self.tracer.eager_raises(RuntimeError(f"an operator needs sizes with {Condition(relation, gap)}"))
+            self.policy.eager_raises(RuntimeError(f"an operator needs sizes with {Condition(relation, gap)}"))
         return answer
 
     def _narrow(self, relation: str, gap: Size, answer: bool) -> None:
@@ -165,7 +164,7 @@ class PathSymbols(Symbols):
         details = (condition, self.faithful and not late, tuple(self.facts), dict(self.values))
         with building(self.tracer.scope_graph if self.is_late(condition.gap) else self.tracer.graph):
             fork = Branching(condition.holds(self.values), self.tracer.place(), *details)
-            answer = self.tracer.fork(condition.predicate(), fork)
+            answer = self.forks.add(condition.predicate(), fork)
         if answer != fork.answer:  # a late symbol has had its first value until now
             if not (values := satisfying([*self.facts, condition.taken(answer)], self.values)):
                 raise Unsupported(f"sizes with {condition.taken(answer)}")
@@ -208,7 +207,7 @@ class PathSymbols(Symbols):
 
     def fix_all(self, item: object) -> None:
         if self.is_late(item):
-            self.tracer.needs_data("a size that depends on data is needed as a fixed number")
+            self.policy.needs_data("a size that depends on data is needed as a fixed number")
         found = list(dict.fromkeys(sizes.symbols(item)))
         settled = [symbol for symbol in found if self.known("==", sizes.of(symbol) - self.values[symbol.name])]
         if not settled and self.faithful:
@@ -227,7 +226,7 @@ class PathSymbols(Symbols):
         if self.is_late((a, b)) and not self.known("==", a - b):
             self.decide("==", a - b, True)
         if self.value(a) != self.value(b) and 1 not in (self.value(a), self.value(b)):
-            self.tracer.eager_raises(RuntimeError(f"the sizes {self.value(a)} and {self.value(b)} must be equal"))
+            self.policy.eager_raises(RuntimeError(f"the sizes {self.value(a)} and {self.value(b)} must be equal"))
         super().unify(a, b)
 
     # Lessons
@@ -256,10 +255,10 @@ class PathSymbols(Symbols):
         implied |= self._identity and bool(case.formulas)
         if self.is_late(tuple(case.definitions)):
             if implied:
-                self.tracer.needs_data("a size that depends on data must be written otherwise on one side of a branch")
+                self.policy.needs_data("a size that depends on data must be written otherwise on one side of a branch")
             for (name, table), found in learned.items():
                 findings.late.setdefault(self._origins.get(name), {})[table] = found
-            self.tracer.start_again()
+            self.policy.start_again()
         if implied and case not in findings.cases:
             findings.cases.append(case)
         elif all(map(self._is_global, case.conditions)):
@@ -273,7 +272,7 @@ class PathSymbols(Symbols):
         else:
             raise Unsupported(f"sizes other than those with {' and '.join(map(str, case.conditions))}")
         findings.lessons += 1
-        self.tracer.start_again()
+        self.policy.start_again()
 
     def _held(self, name: str, table: str) -> object:
         """What was known of a symbol when this path began."""

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
 from types import CellType, GetSetDescriptorType, MemberDescriptorType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from drypoint.capture.tracer import TorchTracer
+from drypoint.exporting.tracing.shared import Export
+from drypoint.exporting.tracing.state_names import Catalogue
 from drypoint.ir.graph import Location
 from drypoint.pytrace import kinds
 from drypoint.pytrace.sources import MISSING, Source
 from drypoint.pytrace.state import CONTENTS, EMPTINESS, LENGTH, cell_contents, slot_contents
-
-if TYPE_CHECKING:
-    from drypoint.exporting.tracing.tracer import ExportTracer
 
 
 @dataclass(eq=False)
@@ -36,11 +36,11 @@ class Place:
         """What it holds before the first call."""
         raise NotImplementedError
 
-    def current(self, t: ExportTracer) -> Any:
+    def current(self, t: TorchTracer) -> Any:
         """What it holds by now in the recording."""
         raise NotImplementedError
 
-    def put(self, t: ExportTracer, value: Any) -> None:
+    def put(self, t: TorchTracer, value: Any) -> None:
         """Let it hold `value`, for this recording alone."""
         raise NotImplementedError
 
@@ -55,10 +55,10 @@ class Entry(Place):
     def original(self) -> Any:
         return dict.get(self.owner, self.key, MISSING)
 
-    def current(self, t: ExportTracer) -> Any:
+    def current(self, t: TorchTracer) -> Any:
         return t.item(self.owner, self.key)
 
-    def put(self, t: ExportTracer, value: Any) -> None:
+    def put(self, t: TorchTracer, value: Any) -> None:
         if value is self.current(t):
             return
         if value is MISSING:
@@ -81,10 +81,10 @@ class Order(Place):
     def original(self) -> Any:
         return dict.fromkeys(kinds.container_base(self.owner).__iter__(self.owner))
 
-    def current(self, t: ExportTracer) -> Any:
+    def current(self, t: TorchTracer) -> Any:
         return dict.fromkeys(t.open(self.owner))
 
-    def put(self, t: ExportTracer, value: Any) -> None:
+    def put(self, t: TorchTracer, value: Any) -> None:
         if any(map(_differs, value, self.current(t))):
             entries = t.changing(self.owner)
             entries.update({key: entries.pop(key) for key in value if key in entries})
@@ -102,10 +102,10 @@ class Items(Place):
     def original(self) -> Any:
         return self._copy(self.owner)
 
-    def current(self, t: ExportTracer) -> Any:
+    def current(self, t: TorchTracer) -> Any:
         return self._copy(t.open(self.owner))
 
-    def put(self, t: ExportTracer, value: Any) -> None:
+    def put(self, t: TorchTracer, value: Any) -> None:
         t.open(self.owner)
         items = t.changing(self.owner)
         items.clear()
@@ -123,10 +123,10 @@ class Field(Place):
     def original(self) -> Any:
         return cell_contents(self.owner) if type(self.owner) is CellType else slot_contents(self.descriptor, self.owner)
 
-    def current(self, t: ExportTracer) -> Any:
+    def current(self, t: TorchTracer) -> Any:
         return t.cell(self.owner) if type(self.owner) is CellType else t.slot(self.owner, self.descriptor, self.key)
 
-    def put(self, t: ExportTracer, value: Any) -> None:
+    def put(self, t: TorchTracer, value: Any) -> None:
         t.set_part(self.owner, self.key, value)
 
     def is_among(self, read: set[Any]) -> bool:
@@ -139,10 +139,10 @@ class Training(Place):
     def original(self) -> Any:
         return self.owner.requires_grad
 
-    def current(self, t: ExportTracer) -> Any:
+    def current(self, t: TorchTracer) -> Any:
         return t.inputs.twin(self.owner).requires_grad
 
-    def put(self, t: ExportTracer, value: Any) -> None:
+    def put(self, t: TorchTracer, value: Any) -> None:
         t.really(t.inputs.twin(self.owner).requires_grad_, value)
 
     def is_among(self, read: set[Any]) -> bool:
@@ -153,19 +153,30 @@ class Log(Place):
     """The entries that a dict has not been given, because their keys come from the carried numbers in `key`."""
 
 
-def written(t: ExportTracer) -> Iterator[Place]:
+class Writes:
+    """What one path has done to Python's objects, beyond what its tracer notes."""
+
+    def __init__(self) -> None:
+        self.parts_set: dict[Hashable, tuple[Any, Any]] = {}  # the owner and the key of each field that was written
+        self.logs: dict[int, tuple[Any, tuple[Hashable, ...]]] = {}  # dicts that got a key computed from those slots
+        self.lines: dict[Hashable, Location | None] = {}  # where each place, and each container, was last written
+
+
+def written(t: TorchTracer, export: Export, writes: Writes) -> Iterator[Place]:
     """The places that hold something else by now than they did before the first call."""
 
     def place(kind: type[Place], owner: Any, key: Any = None) -> Any:
-        return kind(owner, key, t.known[id(owner)], t.lines.get((id(owner), (key,))) or t.lines.get(id(owner)))
+        return kind(
+            owner, key, t.known[id(owner)], writes.lines.get((id(owner), (key,))) or writes.lines.get(id(owner))
+        )
 
-    for twin in t.inputs.twins.values() if t.export.autograd else ():
-        if id(twin.real) not in t.export.tensors and twin.tensor.is_leaf and twin.storage.outside is twin.real:
+    for twin in t.inputs.twins.values() if export.autograd else ():
+        if id(twin.real) not in export.tensors and twin.tensor.is_leaf and twin.storage.outside is twin.real:
             if t.really(lambda x: x.real.requires_grad != x.tensor.requires_grad, twin):
                 yield place(Training, twin.real, "requires_grad")
-    for owner, slots in t.logs.values():
+    for owner, slots in writes.logs.values():
         yield place(Log, owner, slots)
-    for owner, key in t.parts_set.values():
+    for owner, key in writes.parts_set.values():
         field = place(Field, owner, key)
         if (type(owner) is CellType or field.descriptor) and _differs(field.original(), t.part(owner, key)):
             yield field
@@ -179,7 +190,7 @@ def written(t: ExportTracer) -> Iterator[Place]:
             yield place(Order if isinstance(owner, dict) else Items, owner)
 
 
-def read_among(t: ExportTracer, places: Collection[Place]) -> list[Place]:
+def read_among(t: TorchTracer, places: Collection[Place]) -> list[Place]:
     """Those of which the recording has looked at what they held when the call began."""
     parts = t.parts_read({id(place.owner) for place in places}) if places else {}
     return [place for place in places if place.is_among(parts[id(place.owner)])]
@@ -189,9 +200,8 @@ def _differs(old: Any, new: Any) -> bool:
     return new is not old and not (kinds.is_constant(old) and kinds.same(new, old))
 
 
-def label(t: ExportTracer, place: Place) -> str:
+def label(t: TorchTracer, catalogue: Catalogue, place: Place) -> str:
     """What the user would call it."""
-    catalogue = t.export.catalogue
     if (path := catalogue.owners.get(id(place.owner))) is not None:
         return f"{path}.{place.key or '__dict__'}".lstrip(".")
     owner, key = (catalogue.entries.get(id(part)) for part in (place.owner, place.key))

@@ -2,40 +2,102 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
 
+from drypoint._errors import Category
 from drypoint.capture.symbolic.numbers import Deferred, Numbers, node_of
 from drypoint.capture.symbolic.symbols import LIMIT
 from drypoint.capture.symbolic.symnodes import COMPARISONS
 from drypoint.exporting.sizes.ratios import LateNumbers
+from drypoint.exporting.tracing.path_symbols import PathSymbols
+from drypoint.exporting.tracing.places import Writes
+from drypoint.exporting.tracing.shared import Export
+from drypoint.host.internals import TensorBase
 from drypoint.host.interpreter import ancestors
 from drypoint.ir import ops
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Value
 from drypoint.ir.sizes import Size
+from drypoint.pytrace import kinds
 from drypoint.pytrace.sources import Source
 from drypoint.pytrace.tracer import rule
 
 if TYPE_CHECKING:
+    from drypoint.exporting.tracing.memory import Memory
     from drypoint.exporting.tracing.snapshots import Slot
-    from drypoint.exporting.tracing.tracer import ExportTracer
 
 _MAX_PERIOD = 16
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv)
 
 
+class PathState:
+    """Python's state on one path: the stand-ins for what earlier calls have left, and what this call changes.
+
+    It is the tracer's observer.
+    """
+
+    def __init__(self, export: Export, memory: Memory, symbols: PathSymbols) -> None:
+        self.export, self.memory, self.symbols = export, memory, symbols
+        self.tracer, self.policy, self.forks = symbols.tracer, symbols.policy, symbols.forks
+        self.numbers = StateNumbers(self)
+        self.writes = Writes()
+        self.restored = False  # whether the objects have been made to look as a phase has them
+        self.replaced: dict[int, Forgotten] = {}
+        self.unknown_tensors: dict[int, Slot] = {}
+        self.rebuilt_arrays: set[int] = set()
+
+    def unknown(self, slot: Slot, cls: type) -> Any:
+        """A tensor, a text or a number that the code may hand on, but not look at."""
+        if cls is not torch.Tensor:
+            return Deferred(cls, functools.partial(self.memory.need, self, [slot]), ())
+        self.tracer.register(tensor := self.tracer.really(torch.empty, 0), Source("{0!s}", str(slot)))
+        self.unknown_tensors[id(tensor)] = slot
+        return tensor
+
+    def learned(self, value: Any, source: Source, found: Any) -> Any:
+        if issubclass(type(value), TensorBase):
+            self.memory.buffers.routes.setdefault(id(value), []).append(source)
+        return self.replaced.get(id(found), found)
+
+    def note_entry(self, mapping: dict[Any, Any], key: Any) -> None:
+        if id(mapping) in self.tracer.known and kinds.is_constant(key):
+            self.writes.lines[id(mapping), (key,)] = self.tracer.place()
+
+    def note_change(self, container: Any) -> None:
+        self.writes.lines[id(container)] = self.tracer.place()
+
+    def note_part(self, owner: Any, key: Any) -> None:
+        if id(owner) in self.tracer.known:
+            self.writes.parts_set[id(owner), key] = owner, key
+            self.writes.lines[id(owner), (key,)] = self.tracer.place()
+
+    def note_iteration(self, iterator: Any) -> None:
+        problem = f"{self.tracer.known[id(iterator)]} is a {type(iterator).__name__} that moves on from call to call"
+        self.policy.stop(
+            Category.CHANGING_STATE, problem, "count with an int, or pass its next item in as an argument."
+        )
+
+    def skips_item(self, owner: Any, key: Any) -> bool:
+        """A log whose keys are a carried counter is left as it is, for as long as nothing reads it."""
+        slots = self.tracer.unwatched(self.numbers.slots_in, key) if type(key) in kinds.UNKNOWNS else []
+        if slots and type(owner) is dict and id(owner) in self.tracer.known and self.memory.exact.isdisjoint(slots):
+            self.writes.logs[id(owner)] = owner, tuple(slots)
+            return True
+        return False
+
+
 class StateNumbers(LateNumbers):
     """Arithmetic that knows which numbers come from Python's state."""
 
-    tracer: ExportTracer
-
-    def __init__(self, tracer: ExportTracer) -> None:
-        super().__init__(tracer)
+    def __init__(self, path: PathState) -> None:
+        super().__init__(path.policy)
+        self.path = path
         self._slots: dict[Value, list[Slot]] = {}  # by the input that holds the number
         self._sizes: dict[Value, Size] = {}
         self.periods: dict[Value, int] = {}  # for each remainder of a carried number, its small divisor
@@ -45,15 +107,15 @@ class StateNumbers(LateNumbers):
         """The number in `buffer`, as the stand-in for what `slot` holds."""
         self.tracer.register(buffer, Source("{0!s}", str(slot)))
         self._slots.setdefault(value := self.tracer.value(buffer), []).append(slot)
-        if value.dtype is not DType.i64 or slot not in self.tracer.export.memory.sized:
+        if value.dtype is not DType.i64 or slot not in self.path.memory.sized:
             return self.of_value(value)
         if value not in self._sizes:
-            self._sizes[value] = self.tracer.size_of(value)
+            self._sizes[value] = self.policy.size_of(value)
         return self.of_size(self._sizes[value])
 
     def arbitrary(self, slot: Slot, cls: type) -> Any:
         """A number from a forgotten sequence. It is unlike any other, and a program that needs it is not kept."""
-        start = self.carried(slot, self.tracer.export.memory.buffers.for_forgotten(self.tracer, slot))
+        start = self.carried(slot, self.path.memory.buffers.for_forgotten(self.path.tracer, slot))
         value = self.value(start) + len(self._arbitrary)
         number = self.of_value(value > 0 if cls is bool else ops.cast(value, dtype=DType.i64) if cls is int else value)
         if node := node_of(number):
@@ -103,19 +165,19 @@ class Forgotten:
     It takes any change, and its length and its items are arbitrary. What else the code asks of it needs the sequence.
     """
 
-    def __init__(self, t: ExportTracer, slot: Slot, cls: type) -> None:
-        self.t, self.slot, self.cls = t, slot, cls
+    def __init__(self, path: PathState, slot: Slot, cls: type) -> None:
+        self.path, self.slot, self.cls = path, slot, cls
 
     def _needed(self, *args: Any) -> NoReturn:
-        self.t.export.memory.need(self.t, [self.slot])
+        self.path.memory.need(self.path, [self.slot])
 
     def _add(self, *args: Any) -> None:
         """The last argument is the new item, which must be like the others."""
-        if self.t.export.memory.forgotten.get(self.slot) not in (None, self.t.class_of(args[-1])):
+        if self.path.memory.forgotten.get(self.slot) not in (None, self.path.tracer.class_of(args[-1])):
             self._needed()
 
     def _join(self, items: Any) -> Forgotten:
-        for item in self.t.open(items) if type(items) in (list, tuple) else self._needed():
+        for item in self.path.tracer.open(items) if type(items) in (list, tuple) else self._needed():
             self._add(item)
         return self
 
@@ -123,18 +185,18 @@ class Forgotten:
         pass
 
     def _length(self) -> Any:
-        return self.t.numbers.arbitrary(self.slot, int)
+        return self.path.numbers.arbitrary(self.slot, int)
 
     def _truth(self, *args: Any) -> Any:
-        return self.t.numbers.arbitrary(self.slot, bool)
+        return self.path.numbers.arbitrary(self.slot, bool)
 
     def _item(self, index: Any = None) -> Any:
         if type(index) is slice:
             return self
-        cls = self.t.export.memory.forgotten.get(self.slot)
+        cls = self.path.memory.forgotten.get(self.slot)
         if cls is int or cls is float:
-            return self.t.numbers.arbitrary(self.slot, cls)
-        return self.t.unknown(self.slot, cls) if cls in (torch.Tensor, str, dict, list, tuple) else self._needed()
+            return self.path.numbers.arbitrary(self.slot, cls)
+        return self.path.unknown(self.slot, cls) if cls in (torch.Tensor, str, dict, list, tuple) else self._needed()
 
     def _class(self) -> type:
         return self.cls
@@ -151,19 +213,19 @@ class Forgotten:
 rule(*filter(callable, vars(Forgotten).values()))(lambda t, method, /, *args: t.unwatched(method, *args))
 
 
-def _total(t: ExportTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _total(path: PathState, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if args and type(args[0]) is Forgotten:
-        return t.get_item(args[0], 0)
+        return path.tracer.get_item(args[0], 0)
     return function(*args, **kwargs)
 
 
-def _type(t: ExportTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _type(path: PathState, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return args[0].cls if len(args) == 1 and type(args[0]) is Forgotten else function(*args, **kwargs)
 
 
-def _joined(t: ExportTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    for part in t.open(args[0]) if args and type(args[0]) in (list, tuple) and "out" not in kwargs else ():
-        if id(part) in t.unknown_tensors:
+def _joined(path: PathState, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    for part in path.tracer.open(args[0]) if args and type(args[0]) in (list, tuple) and "out" not in kwargs else ():
+        if id(part) in path.unknown_tensors:
             return part
     return function(*args, **kwargs)
 

@@ -1,10 +1,8 @@
-"""One export: what its paths share, and the program that they add up to."""
+"""One export: the paths that it records, and the program that they add up to."""
 
 from __future__ import annotations
 
-import copy
 import dataclasses
-import enum
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,23 +10,18 @@ import torch
 
 from drypoint._errors import CaptureError, Category
 from drypoint.capture.recording import Refused, attempt
-from drypoint.capture.tensors.memory import GENERATOR_STATE
-from drypoint.exporting.dims import Dim, read_dynamic_shapes
+from drypoint.capture.tracer import TorchTracer
 from drypoint.exporting.program import ExportedProgram
-from drypoint.exporting.sizes.findings import Findings
-from drypoint.exporting.tracing.arguments import ExampleArguments
-from drypoint.exporting.tracing.explorer import Answers, Branching, Explorer, PathEnd, PathGraph, Restart
+from drypoint.exporting.tracing.explorer import Answers, Branching, DeadEnd, Explorer, PathEnd, PathGraph, Restart
 from drypoint.exporting.tracing.memory import Memory
-from drypoint.exporting.tracing.path_symbols import PathSymbols
-from drypoint.exporting.tracing.state_names import OBJECT, Catalogue, StateSlot
-from drypoint.exporting.tracing.tracer import ExportTracer
+from drypoint.exporting.tracing.policy import PathPolicy
+from drypoint.exporting.tracing.shared import Export
+from drypoint.exporting.tracing.state_names import StateSlot
 from drypoint.exporting.transform.interface import assemble
 from drypoint.host import opaque
-from drypoint.host.dtypes import FROM_TORCH
 from drypoint.ir import sizes
 from drypoint.ir.edit import needed_for
-from drypoint.ir.graph import Graph, Input, Output, TensorType, Value
-from drypoint.ir.printer import Names
+from drypoint.ir.graph import Graph, Input, Output, Value
 from drypoint.ir.signature import (
     Argument,
     CallSpec,
@@ -49,83 +42,35 @@ from drypoint.ir.signature import (
 from drypoint.pytrace.refusals import Unsupported
 
 
-class Export:
-    """`given` are the leaves of the arguments as the code gets them, and `shapes` their declared sizes.
+class Session(Export):
+    """Records the paths of an export, and joins them. `memory` has what the code keeps from call to call."""
 
-    `tensors` has the position of each tensor among them, by its id. `memory` has what is kept from call to call.
-    """
-
-    tracer_class = ExportTracer
+    policy_class = PathPolicy
 
     def __init__(
         self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any, kept: Iterable[str]
     ) -> None:
-        self.function, self.example = function, (tuple(args), dict(kwargs))
-        is_module = isinstance(function, torch.nn.Module)
-        self.label = "self" if is_module else getattr(function, "__name__", "function")
-        self.name = Names().give(None, "forward" if is_module else self.label)
-        self.arguments = arguments = ExampleArguments(function, args, kwargs)
-        self.findings, names = Findings(), Names()
-        declared = read_dynamic_shapes(dynamic_shapes, arguments.by_name, arguments.groups, arguments.leaves)
-        self.findings.reserved = {each.root.__name__ for axes in declared for each in axes if isinstance(each, Dim)}
-        self.shapes = [self._declare(*each) for each in zip(declared, arguments.leaves, arguments.paths)]
-        self.given = [_own(leaf) for leaf in arguments.leaves]
-        self.tensors = {id(leaf): at for at, leaf in enumerate(self.given) if isinstance(leaf, torch.Tensor)}
-        self.input_names = [names.give(at, path) for at, path in enumerate(arguments.paths)]
-        self.generator = Value(GENERATOR_STATE.type, None, names.give(None, "rng_state"))
-        self.catalogue = Catalogue(function, names)
-        self.preserved = {id(self._submodule(path)): path for path in kept}
-        self.device: torch.device | None = None
-        self.autograd = self.trains = False
-        self.memory = Memory(self.catalogue)
-        self.warnings: dict[str, None] = {}
-        self._ports: dict[tuple[int, TensorType], Value] = {}
+        super().__init__(function, args, kwargs, dynamic_shapes, kept)
+        self.memory = Memory(self)
         self._sizes: dict[str, sizes.Size] = {}  # what each declared symbol has become
         self._restrictions: Any = None  # of the sizes, as they were when the memory found its phases
-
-    def _declare(self, axes: list[Any], leaf: Any, path: str) -> sizes.Shape:
-        if type(leaf) is int:
-            return (self.findings.declare(axes[0], leaf, path),)
-        return tuple(self.findings.declare(each, leaf.shape[at], f"{path}.shape[{at}]") for at, each in enumerate(axes))
-
-    def _submodule(self, path: str) -> torch.nn.Module:
-        if not path or path not in self.catalogue.modules:
-            some = ", ".join([name for name in self.catalogue.modules if name][:12]) or "none"
-            raise ValueError(f"preserve_module_call_signature: there is no submodule {path!r}; there are {some}")
-        return self.catalogue.modules[path]
-
-    def port(self, real: torch.Tensor, label: object, symbols: PathSymbols) -> Value:
-        if (at := self.tensors.get(id(real))) is None:
-            return self.catalogue.port(self.catalogue.entry(real, label)).value
-        return self._user_port(at, tuple(map(symbols.general, self.shapes[at])))
-
-    def object_port(self, reference: Any, label: str) -> Value:
-        at = next((at for at, leaf in enumerate(self.given) if leaf is reference), None)
-        if at is None:
-            return self.catalogue.port(self.catalogue.entry(reference, label)).value
-        return self._object_input(at)
-
-    def _object_input(self, at: int) -> Value:
-        return self._ports.setdefault((at, OBJECT), Value(OBJECT, None, self.input_names[at]))
-
-    def _user_port(self, at: int, shape: sizes.Shape) -> Value:
-        if self.given[at].dtype not in FROM_TORCH:
-            raise Unsupported(f"a tensor of {self.given[at].dtype}")
-        type = TensorType(FROM_TORCH[self.given[at].dtype], shape)
-        return self._ports.setdefault((at, type), Value(type, None, self.input_names[at]))
 
     def record(self, plan: Answers) -> tuple[list[Branching], PathEnd]:
         restrictions = self.findings.knowledge.definitions.copy(), self.findings.lessons, len(self.findings.assumed)
         if restrictions != self._restrictions:
             self._restrictions = restrictions
             self.memory.forget_phases()
-        tracer = self.tracer_class(self, plan)
+        policy = self.policy_class(self, self.memory, plan)
+        tracer = TorchTracer(Graph(self.name), policy)
         try:
-            outcome = attempt(tracer, tracer.record)
-            if tracer.restarting or (isinstance(outcome, Refused) and self.memory.learns_from_failure(tracer)):
+            outcome = attempt(tracer, policy.record)
+            if policy.restarting or (isinstance(outcome, Refused) and self.memory.learns_from_failure(policy.path)):
                 raise Restart
-            self._sizes = tracer.symbols.declared
-            return tracer.forks, tracer.failure(outcome) if isinstance(outcome, Refused) else outcome
+            self._sizes = policy.symbols.declared
+            if isinstance(outcome, Refused):
+                error = policy.error_for(outcome)
+                return policy.forks.taken, DeadEnd(error, eager=error is outcome.error)
+            return policy.forks.taken, outcome
         finally:
             tracer.close()
 
@@ -207,10 +152,3 @@ class Export:
                 calls.append(ModuleCallEntry(fqn, recording.modules[fqn]))
         call_spec = CallSpec(self.arguments.tree, recording.structure)
         return Interface(signature, call_spec, self.arguments.positional, constraints, calls)
-
-
-def _own(leaf: Any) -> Any:
-    """A tensor of its own for each argument, so that one that is given twice, or is state too, is a separate input."""
-    if not isinstance(leaf, enum.Enum) and (kind := opaque.kind_of(type(leaf))):
-        return opaque.stand_in(leaf) if kind == opaque.REFERENCE else copy.deepcopy(leaf)
-    return leaf.detach().requires_grad_(leaf.requires_grad) if isinstance(leaf, torch.Tensor) else leaf

@@ -9,14 +9,18 @@ from typing import Any, NoReturn
 import torch
 
 from drypoint._errors import Category
-from drypoint.capture.rules.control_flow import Subgraph, region, taken_apart
+from drypoint.capture.rules.control_flow import Subgraph, region
+from drypoint.capture.structures import taken_apart
 from drypoint.capture.tensors.call import Call
 from drypoint.capture.tensors.memory import TracedTensor, View
+from drypoint.capture.tensors.policy import ModuleCall
 from drypoint.capture.tensors.probes import formed
 from drypoint.capture.tensors.recipes import Recipe, attributes
 from drypoint.exporting.tracing.explorer import Answers, PathGraph
-from drypoint.exporting.tracing.session import Export
-from drypoint.exporting.tracing.tracer import ExportTracer
+from drypoint.exporting.tracing.memory import Memory
+from drypoint.exporting.tracing.policy import PathPolicy
+from drypoint.exporting.tracing.session import Session
+from drypoint.exporting.tracing.shared import Export
 from drypoint.exporting.transform.decompositions import LEAF_MODULE
 from drypoint.host import internals
 from drypoint.host.nested import flatten
@@ -31,10 +35,10 @@ _UNKNOWN = TensorType(DType.obj, ())
 _NEEDING = frozenset("size dim ndimension numel nelement stride unbind split chunk __get__ number_in <lambda>".split())
 
 
-class Trace(Export):
+class Trace(Session):
     def __init__(self, root: Any, args: Sequence[Any], kwargs: Mapping[str, Any], leaves: tuple[type, ...]) -> None:
         super().__init__(root, args, kwargs, None, ())
-        self.leaves, self.device, self.tracer_class = leaves, torch.device("meta"), _Tracer
+        self.leaves, self.device, self.policy_class = leaves, torch.device("meta"), _Policy
 
 
 def _opaque(target: str, operands: Sequence[Value], results: Sequence[TensorType], body: Graph | None) -> Any:
@@ -42,17 +46,19 @@ def _opaque(target: str, operands: Sequence[Value], results: Sequence[TensorType
     return add_call(target, Arguments(positional), operands, results, body).outputs
 
 
-class _Tracer(ExportTracer):
+class _Policy(PathPolicy):
+    """The answers of `trace`."""
+
     export: Trace
 
-    def __init__(self, export: Export, plan: Answers) -> None:
-        super().__init__(export, plan)
-        self.recorder.intercept = self._intercept
+    def __init__(self, export: Export, memory: Memory, plan: Answers) -> None:
+        super().__init__(export, memory, plan)
         self._unknown: dict[Value, str] = {}  # the operator that each such value goes back to
         self._ruling: set[int] = set()  # a rule may call what it is the rule of
         self._spare: set[Node] = set()  # those of leaves, which stay beside them only to compute the state they keep
 
     def record(self) -> PathGraph:
+        self.tracer.recorder.intercept = self._intercept
         recording = super().record()
         recording.nodes = self._without_spare(recording.nodes, recording.results.values())
         return recording
@@ -66,16 +72,18 @@ class _Tracer(ExportTracer):
 
     def _by_rule(self, rule: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Subgraph:
         """Of what it records, only the types of the results are kept."""
-        self.pin(rule)
+        self.tracer.pin(rule)
         self._ruling.add(id(rule))
         try:
-            return region(self, "rule", lambda _: self.call(rule, *args, **kwargs))
+            return region(self.tracer, "rule", lambda _: self.tracer.call(rule, *args, **kwargs))
         finally:
             self._ruling.remove(id(rule))
 
     def _stand_in(self, target: str, given: Any, found: Subgraph, body: Graph | None) -> Any:
         """One node, on the tensors in `given`, in place of what was `found`."""
-        operands = [self.value(leaf) for leaf in taken_apart(self, given)[0] if isinstance(leaf, torch.Tensor)]
+        operands = [
+            self.tracer.value(leaf) for leaf in taken_apart(self.tracer, given)[0] if isinstance(leaf, torch.Tensor)
+        ]
         values = [value for leaf, value in zip(found.leaves, found.values) if value and isinstance(leaf, torch.Tensor)]
         changed = found.changed if body else {}
         values += [new for _, new in changed.values()]
@@ -90,54 +98,56 @@ class _Tracer(ExportTracer):
         results = iter(_opaque(target, operands, [value.type for value in values], body))
         leaves = [self._holding(next(results), target) if isinstance(x, torch.Tensor) else x for x in found.leaves]
         for storage, value in zip(changed, results):
-            self.recorder.overwrite(storage, value)
+            self.tracer.recorder.overwrite(storage, value)
         return found.tree.unflatten(leaves)
 
     def _holding(self, value: Value, origin: str) -> TracedTensor:
         if value.dtype is not DType.obj:
-            return self.proxy(value)
+            return self.tracer.proxy(value)
         self._unknown[value] = origin
-        return self.recorder.tensor(value, View.of(TensorType(DType.f32, ())))
+        return self.tracer.recorder.tensor(value, View.of(TensorType(DType.f32, ())))
 
-    def call_module(self, module: torch.nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def call_module(self, module: torch.nn.Module, usual: ModuleCall, args: Any, kwargs: Any) -> Any:
         rule, path = self._rule(module, *type(module).__mro__), self.path_of(module)
         if not rule and (module is self.export.function or not issubclass(type(module), self.export.leaves)):
-            return super().call_module(module, run, args, kwargs)
+            return super().call_module(module, usual, args, kwargs)
 
         def record() -> Any:
             if rule:
                 found = self._by_rule(rule, (module, *args), kwargs)
             else:
-                found = region(self, "leaf", lambda _: self._caller(module, run)(args, kwargs), effects=True)
-            outer, self.module_path = self.module_path, path
-            self.locate()
-            self.module_path = outer
+                found = region(self.tracer, "leaf", lambda _: usual(args, kwargs), effects=True)
+            outer, self.tracer.module_path = self.tracer.module_path, path
+            self.tracer.locate()
+            self.tracer.module_path = outer
             name = path if id(module) in self.export.catalogue.paths else type(module).__name__
             return self._stand_in(LEAF_MODULE + name, (args, kwargs), found, None if rule else found.graph)
 
-        return self.unwatched(record)
+        return self.tracer.unwatched(record)
 
-    def resolve(self, function: Any) -> Any:
+    def resolve(self, function: Any, usual: Callable[[Any], Any]) -> Any:
         is_operator = issubclass(type(function), internals.OpOverload | internals.OpOverloadPacket)
         if id(function) not in RULES or is_operator or issubclass(type(function), type | torch.nn.Module):
-            return super().resolve(function)
+            return super().resolve(function, usual)
         if not (rule := self._rule(function)):
-            return super().resolve(function)
+            return super().resolve(function, usual)
 
         def record(*args: Any, **kwargs: Any) -> Any:
             found = self._by_rule(rule, args, kwargs)
-            self.locate()
+            self.tracer.locate()
             return self._stand_in(f"function.{getattr(function, '__name__', 'call')}", (args, kwargs), found, None)
 
-        return functools.partial(self.unwatched, record)
+        return functools.partial(self.tracer.unwatched, record)
 
     def _intercept(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if rule := self._rule(op, op.overloadpacket):
-            found = self.recorder.listen(self._by_rule, (rule, self.released(args), self.released(kwargs)), {})
-            call = Call(self, op, args, kwargs)
-            form, tensors = formed(found.tree.unflatten(self.lifted(found.leaves)), call.written)
+            found = self.tracer.recorder.listen(
+                self._by_rule, (rule, self.tracer.released(args), self.tracer.released(kwargs)), {}
+            )
+            call = Call(self.tracer, op, args, kwargs)
+            form, tensors = formed(found.tree.unflatten(self.tracer.lifted(found.leaves)), call.written)
             views = [View.of(x.state.view.type) for x in tensors]
-            return self.recorder.emit(call, Recipe(attributes(call, views, None, "", False), form, views))
+            return self.tracer.recorder.emit(call, Recipe(attributes(call, views, None, "", False), form, views))
         if op.namespace == "aten" or internals.has_shape_rule(op):
             return NotImplemented
         advice = "so its shape is unknown; give one with drypoint.register_meta"
@@ -148,17 +158,17 @@ class _Tracer(ExportTracer):
         return results[0] if count == 1 else results or None
 
     def _operands(self, arguments: Sequence[Any]) -> list[Value]:
-        return [self.value(part) for part in flatten(arguments) if isinstance(part, torch.Tensor)]
+        return [self.tracer.value(part) for part in flatten(arguments) if isinstance(part, torch.Tensor)]
 
-    def _operate(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def operate(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         operands = self._operands([*args, *kwargs.values()]) if self._unknown else []
         if not (origins := [self._unknown[value] for value in operands if value in self._unknown]):
-            return super()._operate(function, args, kwargs)
+            return super().operate(function, args, kwargs)
         while isinstance(function, functools.partial):
             function = function.args[-1] if function.args else function.func
         if (name := getattr(function, "__name__", "call")) in _NEEDING:
             self._needs_shape(origins[0])
-        self.locate()
+        self.tracer.locate()
         return self._holding(_opaque(f"function.{name}", operands, [_UNKNOWN], None)[0], origins[0])
 
     def _needs_shape(self, origin: str) -> NoReturn:

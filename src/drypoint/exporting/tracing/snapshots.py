@@ -8,7 +8,7 @@ import functools
 import types
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -16,14 +16,11 @@ import torch
 from drypoint.capture.symbolic.numbers import Deferred, node_of
 from drypoint.capture.tensors.memory import TracedTensor, is_wrapper, view_of
 from drypoint.exporting.tracing.places import Items, Order, Place
-from drypoint.exporting.tracing.run_time import Forgotten
+from drypoint.exporting.tracing.run_time import Forgotten, PathState
 from drypoint.ir import sizes
 from drypoint.pytrace import kinds
 from drypoint.pytrace.sources import MISSING, Source, show
 from drypoint.pytrace.state import cell_contents, slot_contents
-
-if TYPE_CHECKING:
-    from drypoint.exporting.tracing.tracer import ExportTracer
 
 
 class Slot(NamedTuple):
@@ -114,8 +111,8 @@ class Describer:
     `stores` has each buffer of the snapshot with the slot that it serves and the tensor or number that it is to hold.
     """
 
-    def __init__(self, t: ExportTracer, first: bool) -> None:
-        self.t, self.memory, self.first = t, t.export.memory, first
+    def __init__(self, path: PathState, first: bool) -> None:
+        self.path, self.t, self.memory, self.first = path, path.tracer, path.memory, first
         self.snapshot: Snapshot = {}
         self.stores: list[tuple[torch.Tensor, Slot, Any]] = []
         self._met: dict[int, tuple[Slot, Any]] = {}
@@ -126,14 +123,14 @@ class Describer:
                 self.snapshot[slot] = Content(Kind.FORGOTTEN, type(place.owner), slot)
             else:
                 self._check_key(place.key, slot)
-                self._visit(place.original() if first else place.current(t), slot, outside=first)
+                self._visit(place.original() if first else place.current(self.t), slot, outside=first)
 
     def _refuse(self, slot: Slot, problem: str) -> NoReturn:
-        self.memory.refuse(self.t, slot, f"{slot} {problem}")
+        self.memory.refuse(self.path, slot, f"{slot} {problem}")
 
     def _check_key(self, key: Any, slot: Slot) -> None:
         t = self.t
-        if id(key) in t.export.tensors or (type(key) is int and key in t.export.tensors):
+        if id(key) in self.path.export.tensors or (type(key) is int and key in self.path.export.tensors):
             self._refuse(slot, "depends on which tensor object a call is given")
         if type(key) is tuple:
             for part in key:
@@ -169,7 +166,7 @@ class Describer:
         is_copy = not slot.steps and isinstance(slot.place, Items | Order)
         if not (is_copy or issubclass(cls, tuple)) and (outside or id(value) in t.known or kinds.is_pinned(value)):
             source = t.known.get(id(value)) or Source("{0!s}", str(slot))
-            if not (cls is np.ndarray and id(value) in t.rebuilt_arrays):
+            if not (cls is np.ndarray and id(value) in self.path.rebuilt_arrays):
                 return Content(Kind.OUTSIDE, cls, id(value), (value, source), f"{source}")
         if cls is np.ndarray and value.dtype.kind in "biufc":
             return Content(Kind.CONSTANT, cls, (value.dtype, value.shape, value.tobytes()), value, show(value))
@@ -178,12 +175,12 @@ class Describer:
     def _tensor(self, value: Any, slot: Slot) -> Content | None:
         """None for one that stays what it is, and is only referred to."""
         t, buffers = self.t, self.memory.buffers
-        if id(value) in t.unknown_tensors or (type(value) is TracedTensor and is_wrapper(value)):
+        if id(value) in self.path.unknown_tensors or (type(value) is TracedTensor and is_wrapper(value)):
             return Content(Kind.UNKNOWN, torch.Tensor)
         if self.first:
             if not buffers.take_over(t, slot, value):
                 return None
-        elif not (type(value) is TracedTensor or id(value) in t.export.tensors or buffers.is_buffer(value)):
+        elif not (type(value) is TracedTensor or id(value) in self.path.export.tensors or buffers.is_buffer(value)):
             return None
         seen = view_of(value) if self.first or buffers.is_buffer(value) else t.lifted(value).state.view
         if any(sizes.symbols(seen.shape)) or (slot in self.memory.forgotten and not self.first):
@@ -216,15 +213,15 @@ def _fits(number: Any) -> bool:
     return type(number) is not int or abs(number) < 2**62
 
 
-def restore(t: ExportTracer, snapshot: Snapshot) -> None:
+def restore(path: PathState, snapshot: Snapshot) -> None:
     """Make the objects look, to this recording alone, as the snapshot has them."""
-    built: dict[Slot, Any] = {}
+    t, built = path.tracer, dict[Slot, Any]()
 
     def build(slot: Slot) -> Any:
         content = snapshot[slot]
         match content.kind:
             case Kind.CONSTANT if content.cls is np.ndarray:
-                t.rebuilt_arrays.add(id(content.value))
+                path.rebuilt_arrays.add(id(content.value))
                 built[slot] = t.learn(content.value, Source("{0!s}", str(slot)))
             case Kind.CONSTANT:
                 return content.value
@@ -236,11 +233,11 @@ def restore(t: ExportTracer, snapshot: Snapshot) -> None:
                 t.register(content.value, Source("{0!s}", str(slot)))
                 built[slot] = content.value
             case Kind.NUMBER:
-                return t.numbers.carried(slot, content.value)
+                return path.numbers.carried(slot, content.value)
             case Kind.UNKNOWN:
-                built[slot] = t.unknown(slot, content.cls)
+                built[slot] = path.unknown(slot, content.cls)
             case Kind.FORGOTTEN:
-                built[slot] = Forgotten(t, content.identity, content.cls)  # type: ignore[arg-type]
+                built[slot] = Forgotten(path, content.identity, content.cls)  # type: ignore[arg-type]
             case Kind.MADE:
                 make(slot, content.cls, content.value)
         return built[slot]
@@ -269,7 +266,7 @@ def restore(t: ExportTracer, snapshot: Snapshot) -> None:
                 _set_attribute(built[slot], name, build(slot.child((how, name))))
 
     def learned(key: Any, slot: Slot) -> Any:
-        return key if kinds.is_constant(key) else t.learn(key, t.export.memory.buffers.source_of(key, slot))
+        return key if kinds.is_constant(key) else t.learn(key, path.memory.buffers.source_of(key, slot))
 
     places = [slot.place for slot in snapshot if not slot.steps]
     for place in places:
@@ -278,10 +275,10 @@ def restore(t: ExportTracer, snapshot: Snapshot) -> None:
     values = {place: build(Slot(place)) for place in places}
     for place, value in values.items():
         if isinstance(place, Items) and type(value) is Forgotten:
-            t.replaced[id(place.owner)] = value
+            path.replaced[id(place.owner)] = value
     for place, value in values.items():
         if not (isinstance(place, Items) and type(value) is Forgotten):
-            place.put(t, t.replaced.get(id(value), value))
+            place.put(t, path.replaced.get(id(value), value))
 
 
 def _set_attribute(owner: Any, name: str, value: Any) -> None:

@@ -10,7 +10,9 @@ from drypoint.capture.recording import Refused, attempt
 from drypoint.capture.symbolic.symbols import Knowledge, Symbols
 from drypoint.capture.tensors.inputs import Input, Inputs
 from drypoint.capture.tensors.memory import GENERATOR_STATE, Storage, TracedTensor, View
-from drypoint.exporting.tracing.dataless import DatalessTracer
+from drypoint.capture.tracer import TorchTracer
+from drypoint.exporting.dataless import DatalessPolicy
+from drypoint.exporting.sizes.ratios import LateNumbers
 from drypoint.host.calls import revive
 from drypoint.host.nested import tensors_in
 from drypoint.ir import control, sizes
@@ -41,7 +43,7 @@ class _Symbols(Symbols):
 
 
 class _Inputs(Inputs):
-    def __init__(self, tracer: DatalessTracer, constant: Callable[[Any], Value]) -> None:
+    def __init__(self, tracer: TorchTracer, constant: Callable[[Any], Value]) -> None:
         super().__init__(tracer)
         self.constant = constant
         self.state: TracedTensor | None = None
@@ -60,15 +62,24 @@ class _Inputs(Inputs):
         return storage
 
 
+class _Policy(DatalessPolicy):
+    def __init__(self, constant: Callable[[Any], Value]) -> None:
+        super().__init__(Knowledge())
+        self.constant = constant
+
+    def make_parts(self) -> None:
+        self.symbols, self.inputs = _Symbols(self.tracer, self.knowledge), _Inputs(self.tracer, self.constant)
+        self.numbers = LateNumbers(self)
+
+
 def _refuse_write() -> None:
     raise Unsupported("a replacement that changes a tensor which its operator does not")
 
 
 def retrace(function: Callable[..., Any], node: Node, constant: Callable[[Any], Value]) -> list[Value] | None:
     """Add nodes for `function`, and give what stands for the node's results. None if it returns NotImplemented."""
-    outer, tracer = cursor.graph, DatalessTracer(Graph(""), Knowledge())
-    tracer.symbols, tracer.inputs = _Symbols(tracer, Knowledge()), _Inputs(tracer, constant)
-    tracer.numbers.symbols = tracer.symbols
+    outer, policy = cursor.graph, _Policy(constant)
+    tracer = TorchTracer(Graph(""), policy)
     shapes = tuple(value.shape for value in node.inputs)
     for symbol in sizes.symbols((shapes, tuple(node.attrs.values()))):
         tracer.symbols.values[symbol.name] = symbol.hint
@@ -77,7 +88,7 @@ def retrace(function: Callable[..., Any], node: Node, constant: Callable[[Any], 
             tracer.differentiable = True
             outcome = attempt(tracer, lambda: _record(tracer, function, node))
         if isinstance(outcome, Refused):
-            raise tracer.failure(outcome).error
+            raise policy.error_for(outcome)
         for made in tracer.graph.nodes if outcome is not None else ():
             made.location = node.location
             outer.nodes.append(made)

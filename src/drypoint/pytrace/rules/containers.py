@@ -143,7 +143,7 @@ def _get(t: Tracer, method: Any, owner: Any, /, *args: Any) -> Any:
 @rule(list.__getitem__, tuple.__getitem__)
 def _get_item(t: Tracer, method: Any, owner: Any, index: Any) -> Any:
     """A counter may index a table, and the tail of a growing list may be read, with neither fixed."""
-    outside = type(owner) is list and id(owner) in t.known and t.guarding
+    outside = type(owner) is list and id(owner) in t.known and not t.exports
     if t.is_early(index) and t.class_of(index) is int:
         if (outside and id(owner) not in t.dirty) or kinds.is_constant(owner):
             try:

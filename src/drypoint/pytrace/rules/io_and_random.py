@@ -54,7 +54,7 @@ def _require_unread(t: Tracer, receiver: Any, callbacks: Callable[[], list[Any]]
         reach = Reach(t, callbacks())
         if shared := reach.changed_and_met():
             t.refuse(f"using {shared}, which the call's output may change,", Category.SHARED_STATE, _READ_LATER)
-        if not getattr(t, "exports", False) and reach.sees_passing_state():
+        if not t.exports and reach.sees_passing_state():
             t.refuse(
                 "output through Python that reads an object or a context variable which the call sets up,",
                 Category.SHARED_STATE,
@@ -88,7 +88,7 @@ def _print(t: Tracer, _: Any, /, *args: Any, **kwargs: Any) -> None:
         stream = t.get_attribute(sys, "stdout")
     if stream is None or id(stream) in t.known:
         _require_unread(t, stream, lambda: _methods([stream], "write", "flush"))
-        if not getattr(t, "exports", False) and t.really(_writes_in_python, stream) and t.really(t.is_in_try):
+        if not t.exports and t.really(_writes_in_python, stream) and t.really(t.is_in_try):
             t.refuse(
                 "printing to a Python object inside a `try`, which could not catch what that raises,",
                 Category.SHARED_STATE,
@@ -174,8 +174,8 @@ def _is_error(text: str | None, category: type[Warning], module: str, line: int)
 def _lock(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A replay holds no lock. That is harmless only for the one that keeps a cached property from being made twice."""
     frame = user_frame()
-    exports = getattr(t, "exports", False)  # an exported program has no Python effects for a lock to protect
-    if not exports and (frame is None or frame.f_code.co_qualname != "cached_property.__get__"):
+    # An exported program has no Python effects for a lock to protect.
+    if not t.exports and (frame is None or frame.f_code.co_qualname != "cached_property.__get__"):
         t.refuse("taking a lock", Category.LOCK)
     return function.__name__ in ("acquire", "__enter__")
 

@@ -1,4 +1,4 @@
-"""A tracer for graphs that must hold for any data: it has no guards, and Python never gets a tensor's contents."""
+"""The policy for graphs that must hold for any data: they have no guards, and Python never gets a tensor's contents."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import functools
 import inspect
 import os
 import re
-import sys
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, ClassVar, NoReturn, cast
@@ -21,18 +20,14 @@ from drypoint.capture.symbolic.symbols import LIMIT, Knowledge
 from drypoint.capture.tensors import probes
 from drypoint.capture.tensors.call import Call
 from drypoint.capture.tensors.memory import TracedTensor, View
+from drypoint.capture.tensors.policy import Policy
 from drypoint.capture.tensors.probes import Probe
-from drypoint.capture.tensors.seen_sizes import SeenSizes
 from drypoint.capture.tensors.texts import Frozen
 from drypoint.capture.tracer import TorchTracer
-from drypoint.exporting.sizes.ratios import LateNumbers
-from drypoint.exporting.tracing.explorer import DeadEnd
-from drypoint.host import internals
 from drypoint.ir import control, sizes
 from drypoint.ir import pointwise as pw
-from drypoint.ir.graph import Graph, Location, Value, cursor, scalar
+from drypoint.ir.graph import Value, scalar
 from drypoint.pytrace import kinds
-from drypoint.pytrace.hooks import INERT, active
 from drypoint.pytrace.reach import Reach
 from drypoint.pytrace.sources import Source
 from drypoint.pytrace.state import user_frame
@@ -64,76 +59,55 @@ def _harmless(seen: View, size: Callable[[sizes.Size], int]) -> torch.Tensor:
     return tensor
 
 
-class DatalessTracer(TorchTracer):
-    trusted = (*TorchTracer.trusted, os.path.dirname(os.path.dirname(__file__)) + os.sep)
-    _in_c = False
-    exports, guarding = True, False
+class DatalessPolicy(Policy):
+    """The answers for a graph that stands alone. Where Python would need a tensor's contents, the recording stops."""
+
+    exports = True
+    files = (os.path.dirname(__file__) + os.sep,)
+    tracer: TorchTracer
     answers: ClassVar[dict[int, Callable[..., Any]]] = {
         id(torch.compiler.is_compiling): _is_exporting,
         id(torch.compiler.is_exporting): _is_exporting,
         id(inspect.signature): _signature,
     }
 
-    def __init__(self, graph: Graph, knowledge: Knowledge) -> None:
-        super().__init__(graph, knowledge, SeenSizes(), False)
-        self.numbers = LateNumbers(self)
+    def __init__(self, knowledge: Knowledge) -> None:
+        super().__init__(knowledge)
         self.computing = False  # whether it is Python that asks about numbers, and not an operator
-        self._blind_guess = False
-        self._examined: set[int] = set()  # ids of classes
+        self.restarting = False  # whether the refusal only asks for another attempt
         self.probed: Exception | None = None  # what one of torch's real kernels has raised
         self.problem: CaptureError | None = None
-
-    def varies(self, number: int | float, source: Any) -> bool:
-        return False
+        self._blind_guess = False
+        self._examined: set[int] = set()  # ids of classes
 
     def variable(self, number: int | float, source: Any) -> Any:
         self._refuse_noise("Python's")
 
-    def native(self, function: Any) -> Any:
+    def check_native(self, function: Any) -> None:
         name = getattr(function, "__qualname__", "")
         if (
             name.startswith(("RandomState.", "Generator.")) and type(function) not in kinds.C_CALLABLES
         ):  # as torch's are
             self._refuse_noise("NumPy's")
-        return super().native(function)
 
     def _refuse_noise(self, whose: str) -> NoReturn:
         hint = "draw with torch, as in torch.randn(...), or pass the numbers in as an argument."
         self.stop(Category.CHANGING_STATE, f"this uses {whose} random generator, which a program does not have", hint)
 
-    def _switch(self, on: bool) -> None:
-        """Watching slows all Python, so with no guards to miss, frames are watched only where C may call back."""
-        active.hooks = self if on and self.refusal is None else INERT
-        if self._in_c:
-            super()._switch(on)
-
-    def in_c(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._in_c or active.hooks is not self:
-            return function(*args, **kwargs)
-        self._in_c = True
-        try:
-            self._switch(True)
-            return function(*args, **kwargs)
-        finally:
-            self._in_c = False
-            sys.settrace(self._outer_trace)
-
     def meet(self, value: Any, source: Source) -> None:
-        super().meet(value, source)
         self._watch_keys_of(value if issubclass(type(value), type) else type(value))
 
     def _watch_keys_of(self, cls: type) -> None:
         """Any dict or set may hash and compare an instance. If that can change something, all frames are watched."""
-        if not self._in_c and id(cls) not in self._examined:
+        if not self.tracer.watches_frames and id(cls) not in self._examined:
             self._examined.add(id(cls))
-            if self.really(self._changes_as_key, cls):
-                self._in_c = True
-                self._switch(active.hooks is self)
+            if self.tracer.really(self._changes_as_key, cls):
+                self.tracer.watch_frames()
 
     def _changes_as_key(self, cls: type) -> bool:
         methods = [method for method in (cls.__hash__, cls.__eq__) if type(method) is FunctionType]
-        own = [method for method in methods if not method.__code__.co_filename.startswith(self.library)]
-        return bool(own) and Reach(self, own).may_change_anything()
+        own = [method for method in methods if not method.__code__.co_filename.startswith(self.tracer.library)]
+        return bool(own) and Reach(self.tracer, own).may_change_anything()
 
     def compute(self, function: Any, *args: Any) -> Any:
         outer, self.computing = self.computing, True
@@ -142,64 +116,62 @@ class DatalessTracer(TorchTracer):
         finally:
             self.computing = outer
 
-    def resolve(self, function: Any) -> Any:
+    def resolve(self, function: Any, usual: Callable[[Any], Any]) -> Any:
         if answer := self.answers.get(id(function)):
-            return functools.partial(answer, self)
+            return functools.partial(answer, self.tracer)
         if type(function) is type and issubclass(function, BaseException):
-            make = super().resolve(function)
-            return lambda *args, **kwargs: make(*self.unwatched(lambda: [*map(self._shown, args)]), **kwargs)
-        return super().resolve(function)
+            make = usual(function)
+            return lambda *args, **kwargs: make(*self.tracer.unwatched(lambda: [*map(self._shown, args)]), **kwargs)
+        return usual(function)
 
     def _shown(self, part: Any) -> Any:
         """A part of an exception's message. Nothing is fixed for its sake."""
         if type(part) is Deferred:
             with contextlib.suppress(Exception):
-                return self.really(part.function, *self._shown(part.args))
+                return self.tracer.really(part.function, *self._shown(part.args))
             return "(a message with values that are known only at run time)"
         if type(part) in (*kinds.CONTAINERS, *kinds.TUPLES):
-            return self.mapped(part, self._shown)
+            return self.tracer.mapped(part, self._shown)
         if (node := node_of(part)) and node.size is not None:
             return self.symbols.value(node.size)
         return "?" if node or type(part) is Frozen else part
 
     # Ways for a path to end
 
-    def place(self) -> Location | None:
-        self.locate()
-        return cursor.location
+    def start_again(self) -> NoReturn:
+        self.restarting = self.tracer.refusal is None
+        self.tracer.refuse("what has been found out")
 
     def stop(self, category: Category, problem: str, hint: str) -> NoReturn:
-        if self.refusal is None:
-            self.problem = CaptureError(category, problem, *(self.place() or ("", 0))[:2], hint)
-        self.refuse(problem)
+        if self.tracer.refusal is None:
+            self.problem = CaptureError(category, problem, *(self.tracer.place() or ("", 0))[:2], hint)
+        self.tracer.refuse(problem)
 
     def needs_data(self, problem: str) -> NoReturn:
         self.stop(Category.DATA_DEPENDENT, problem, "keep it a tensor or a size, or use drypoint.cond or while_loop.")
 
     def eager_raises(self, error: Exception) -> NoReturn:
-        if self.refusal is None:
-            self.error = error
-        self.refuse(str(error))
+        if self.tracer.refusal is None:
+            self.tracer.error = error
+        self.tracer.refuse(str(error))
 
     def failed(self, error: Exception, operands: list[Any]) -> NoReturn:
         shapes = tuple(x.state.view.shape for x in operands if type(x) is TracedTensor)
         ones = [
             s for s in sizes.symbols(shapes) if self.symbols.values[s.name] == 1 and s.name not in self.symbols.late
         ]
-        if self.refusal is None and error is not self.probed:
+        if self.tracer.refusal is None and error is not self.probed:
             self.symbols.fix_all(tuple(ones))  # eager may broadcast them
         if isinstance(error, RuntimeError | IndexError | ValueError) and not _SYMBOLIC.search(str(error)):
             self.eager_raises(error)
         super().failed(error, operands)
 
-    def failure(self, refused: Refused) -> DeadEnd:
-        if refused.error and not self.problem:
-            return DeadEnd(refused.error, True)
+    def error_for(self, refused: Refused) -> Exception:
+        """What to raise for a recording that was refused: eager's own error, or one that says what is in the way."""
+        if error := self.problem or refused.error:
+            return error
         cause, (file, line) = refused.refusal.site
-        return DeadEnd(
-            self.problem or CaptureError(Category.UNSUPPORTED, f"{cause} cannot be exported", file, line, _ADVICE),
-            False,
-        )
+        return CaptureError(Category.UNSUPPORTED, f"{cause} cannot be exported", file, line, _ADVICE)
 
     # Data. It serves only to guess the sizes that depend on it.
 
@@ -207,13 +179,13 @@ class DatalessTracer(TorchTracer):
         return False
 
     def evaluate(self, value: Value) -> torch.Tensor:
-        if self.evaluator.is_constant(value):
+        if self.is_constant(value):
             return super().evaluate(value)
         if self.has_data() and not self._blind_guess:
             with contextlib.suppress(Exception):
                 if (found := super().evaluate(value)).shape == tuple(map(self.symbols.value, value.shape)):
                     return found
-        return self.really(_harmless, View.of(value.type), self.symbols.value)
+        return self.tracer.really(_harmless, View.of(value.type), self.symbols.value)
 
     def probe_on_data(self, call: Call) -> Probe:
         """Sizes that depend on data are guessed without it if they can be, so that every path guesses alike."""
@@ -231,21 +203,18 @@ class DatalessTracer(TorchTracer):
             raise
 
     def fix_value(self, value: Value) -> torch.Tensor:
-        if not self.evaluator.is_constant(value):
+        if not self.is_constant(value):
             self.needs_data("Python needs the value of a tensor, and a program must hold for any")
         return self.evaluate(value)
 
     def decide(self, condition: Value) -> bool:
-        return self.really(bool, self.fix_value(condition))
+        return self.tracer.really(bool, self.fix_value(condition))
 
     def size_of(self, value: Value, low: int = -LIMIT) -> sizes.Size:
-        guess = self.really(int, self.evaluate(value)) if self.has_data() else 2
+        guess = self.tracer.really(int, self.evaluate(value)) if self.has_data() else 2
         symbol, size = self.symbols.bound_later(max(low, min(guess, LIMIT)), low, LIMIT)
         if size == symbol:
             control.bind(value, size=symbol)
         else:
             control.check(pw.eq(value, scalar(size, value.dtype)), error=True, message=f"an integer must be {size}")
         return size
-
-    def ask(self, real: torch.Tensor, name: str) -> Any:
-        return internals.without_mode(getattr, real, name)
