@@ -5,6 +5,7 @@ from typing import Any
 
 from drypoint.ir import control, ops
 from drypoint.ir import pointwise as pw
+from drypoint.ir.build import repeat
 from drypoint.ir.control import TIES
 from drypoint.ir.dtypes import FLOATS, DType
 from drypoint.ir.graph import Value
@@ -36,7 +37,6 @@ from drypoint.lowering.helpers import (
     widened,
 )
 from drypoint.lowering.indexing import at_least_vector, checked, take, take_along, untake
-from drypoint.lowering.loops import repeat
 from drypoint.lowering.reductions import reduced
 from drypoint.lowering.registry import lowers, only_if
 from drypoint.lowering.views import pad, select, stack, unsqueeze
