@@ -15,6 +15,7 @@ from drypoint.execution.host_steps import Host, Steps, evaluated
 from drypoint.host import internals
 from drypoint.host.calls import FLUSH, laid_out
 from drypoint.host.dtypes import IN_MEMORY
+from drypoint.host.journal import Journal
 from drypoint.ir import edit, sizes
 from drypoint.ir import strides as layout
 from drypoint.ir.graph import Graph
@@ -86,6 +87,7 @@ class RunFailed(Exception):
     def __init__(self, check: Check | None, error: Exception | None) -> None:
         super().__init__(f"{check.message}    # {check.location}" if check else str(error or "a size is out of range"))
         self.check, self.error = check, error
+        self.journal: Journal | None = None  # what the call has done so far, if the run had a journal of its own
 
 
 class Native:

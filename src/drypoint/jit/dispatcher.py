@@ -19,6 +19,7 @@ from drypoint.capture.recording import Options, Recording, Refusal, Refused, See
 from drypoint.capture.rules.cached_calls import is_about_a_cache
 from drypoint.codegen import host_target
 from drypoint.execution.lacks import described, is_lack, warn, warn_once
+from drypoint.execution.native import RunFailed
 from drypoint.host import internals, journal
 from drypoint.host.calls import has_custom_calls
 from drypoint.host.internals import Modes
@@ -113,7 +114,10 @@ class Dispatcher:
     def __call__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         variants, tried = self._cache.variants, None
         if variants and (shortcut := (latest := variants[0]).shortcut):
-            outcome = shortcut(function, args, kwargs)
+            try:
+                outcome = shortcut(function, args, kwargs)
+            except RunFailed as failure:
+                outcome, tried = 0, Miss(latest, failure=failure.with_traceback(None))
             if type(outcome) is tuple:
                 budget = self.budget
                 latest.hits += 1
@@ -125,10 +129,11 @@ class Dispatcher:
         if self.state is _IDLE or (thread.covered and not internals.saving_hooks()):
             return function(*args, **kwargs)
         call = Invocation(function, args, kwargs)
+        log = (tried and tried.failure and tried.failure.journal) or journal.Journal()
         if not internals.profiler_enabled():
-            return journal.under(journal.Journal(), self._call, call, tried)
+            return journal.under(log, self._call, call, tried)
         with torch.profiler.record_function(f"drypoint::{self.name}"):
-            return journal.under(journal.Journal(), self._call, call, tried)
+            return journal.under(log, self._call, call, tried)
 
     def _call(self, call: Invocation, tried: Miss | None) -> Any:
         try:

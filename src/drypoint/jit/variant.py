@@ -9,7 +9,8 @@ from drypoint.capture.recording import Bound, Recording
 from drypoint.execution.autograd import Link
 from drypoint.execution.cuda import OnDevice
 from drypoint.execution.drafts import Writes, writes_of
-from drypoint.execution.native import Native
+from drypoint.execution.native import Native, RunFailed
+from drypoint.host import journal
 from drypoint.host.calls import has_custom_calls
 from drypoint.host.internals import Modes
 from drypoint.ir import control
@@ -18,7 +19,7 @@ from drypoint.ir.kernels import Target
 from drypoint.ir.plan import Jump
 from drypoint.jit.budget import Charge
 from drypoint.jit.guards.assembler import Table
-from drypoint.jit.guards.fast_path import Condition, backward_shortcut, whole_call
+from drypoint.jit.guards.fast_path import Condition, backward_shortcut, guarded_call, whole_call
 from drypoint.jit.guards.machine import Matcher, guarded, machine
 from drypoint.jit.turns import run_in_turn
 from drypoint.pytrace.sources import Source, compile_guards
@@ -30,6 +31,7 @@ class Variant:
     """Its code is generated when its guards first match, so a recording that never applies again costs little.
 
     `match` is as `compile_guards` makes it. `shortcut` is the whole call as one native function, where that can be.
+    It may raise `RunFailed`.
     """
 
     def __init__(self, recording: Recording, modes: Modes, target: Target) -> None:
@@ -65,14 +67,18 @@ class Variant:
     def add_shortcut(self, conditions: Sequence[Condition]) -> None:
         """It has been built, and the thread is in its modes. Only the first call does anything."""
         table, self._table = self._table, None
-        if table and self.native.runs_alone:
+        if not (table and self.native.executable):
+            return
+        if self.native.runs_alone:
             entry = whole_call(table, self.recording, self.native, conditions)
-            self.shortcut = _when_alone(entry, bool(self.graph.mutations)) if entry and self.sharing else entry
+        else:
+            run = functools.partial(_run_journalled, self.native, self.recording)
+            entry = guarded_call(table, self.recording, run, conditions)
+        self.shortcut = _when_alone(entry, bool(self.graph.mutations)) if entry and self.sharing else entry
 
     def run(self, values: tuple[Any, ...]) -> list[Any]:
         """The outputs, given what `match` gave. If it raises `RunFailed`, nothing has changed."""
-        bound = Bound.of(values)
-        return self.native.run(bound.addresses, dict(zip(self.recording.symbols, bound.symbol_values)), bound.owners)
+        return _run(self.native, self.recording, values)
 
     @functools.cached_property
     def writes(self) -> Writes:
@@ -118,6 +124,23 @@ class Variant:
 
     def _run_and_finish(self, values: tuple[Any, ...]) -> Any:
         return self.finish(values, self.run(values))
+
+
+def _run(native: Native, recording: Recording, values: tuple[Any, ...]) -> list[Any]:
+    bound = Bound.of(values)
+    return native.run(bound.addresses, dict(zip(recording.symbols, bound.symbol_values)), bound.owners)
+
+
+def _run_journalled(native: Native, recording: Recording, values: tuple[Any, ...]) -> Any:
+    """The first attempt at a call. If it fails, it hands its journal on to the next."""
+    log = journal.Journal()
+    try:
+        outputs = journal.under(log, _run, native, recording, values)
+    except RunFailed as failure:
+        log.restart()
+        failure.journal = log
+        raise
+    return journal.under(log, recording.finish, values, outputs)
 
 
 def _when_alone(entry: Matcher, writes: bool) -> Matcher:

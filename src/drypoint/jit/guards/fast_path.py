@@ -29,11 +29,7 @@ def whole_call(guards: Table, recording: Recording, native: Native, conditions: 
     layouts = [(TO_TORCH[dtype], shape, strides) for (dtype, shape), strides in executable.plan.outputs]
     if any(dtype not in loaded.dtype_numbers or len(shape) > MAX_RANK for dtype, shape, _ in layouts):
         return None
-    first = Table()
-    modes = [(query(*arguments), query, *arguments) for query, *arguments in internals.mode_queries()]
-    for condition in (*conditions, *modes):
-        first.emit(Opcode.GIVES, *map(first.operand, condition))
-    table = guards.after(first)
+    table = _in_these_modes(guards, conditions)
 
     def call(function: Any, *words: int) -> int:
         return table.emit(Opcode.CALL, table.operand(function), *words)
@@ -60,6 +56,24 @@ def whole_call(guards: Table, recording: Recording, native: Native, conditions: 
     table.emit(Opcode.UNLESS_ZERO, status)
     result = call(recording.finish, for_finish, call(list, table.emit(Opcode.TUPLE, *outputs)))
     return loaded.function(table, table.emit(Opcode.TUPLE, result))
+
+
+def guarded_call(guards: Table, recording: Recording, run: Any, conditions: Sequence[Condition]) -> Matcher:
+    """As `whole_call`, for a graph that pauses for Python. `run` takes what the guards bind, and gives the result."""
+    loaded, table = machine(), _in_these_modes(guards, conditions)
+    assert loaded
+    words = table.operand(run), table.operand(recording.wanted)
+    table.owner = NOBODY
+    return loaded.function(table, table.emit(Opcode.TUPLE, table.emit(Opcode.CALL, *words)))
+
+
+def _in_these_modes(guards: Table, conditions: Sequence[Condition]) -> Table:
+    """`guards`, after tests of the `conditions` and of the modes that this thread is in now."""
+    first = Table()
+    modes = [(query(*arguments), query, *arguments) for query, *arguments in internals.mode_queries()]
+    for condition in (*conditions, *modes):
+        first.emit(Opcode.GIVES, *map(first.operand, condition))
+    return guards.after(first)
 
 
 class ShapeSources:
