@@ -37,14 +37,18 @@ def assert_accurate(names, *operands, units):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_functions_of_one_number(target, dtype):
-    names = "exp expm1 log log1p sin cos tan atan exp2 log2 log10"
+    names = "exp expm1 log log1p sin cos tan atan exp2 log2 log10 asin acos asinh acosh atanh erfc"
     assert_accurate([*names.split(), *["tanh"] * (dtype is torch.float64)], spread(dtype), units=3)
+    assert_accurate(["sinh", "cosh"], spread(dtype).clamp(-709, 709), units=3)  # torch's overflow a little early
 
 
 def test_functions_of_two_numbers(target):
     x, edges = spread(torch.float32), torch.tensor([*EDGES, *(-edge for edge in EDGES)])
     pairs = torch.cat([torch.stack([x, x[torch.randperm(len(x))]], 1), torch.cartesian_prod(edges, edges)])
-    assert_accurate(["pow", "atan2"], *pairs.T.contiguous(), units=2)
+    assert_accurate(["pow", "atan2", "hypot"], *pairs.T.contiguous(), units=2)
+    torch.testing.assert_close(
+        native(["nextafter"], *pairs.T.contiguous())[0], torch.nextafter(*pairs.T), rtol=0, atol=0, equal_nan=True
+    )
     a, b = pairs[(pairs[:, 0] / pairs[:, 1]).abs().nan_to_num(0, 0) < 1e30].T.contiguous()
     assert_accurate(["fmod"], a, b, units=0)
 

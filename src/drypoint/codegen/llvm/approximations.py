@@ -11,7 +11,8 @@ from typing import NamedTuple
 from drypoint.codegen.llvm.builder import Reg
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import DType
-from drypoint.ir.pointwise import Pointwise, fma, where
+from drypoint.ir.graph import OPS, Op
+from drypoint.ir.pointwise import fma, where
 
 # (exp(r) - 1 - r) / r**2 for |r| <= ln(2) / 2
 _EXP = (0.499999934, 0.166665205, 0.0416683899, 0.00836873557, 0.00138145598)
@@ -38,6 +39,12 @@ _ERF = (
     (1, 0.502076563, 0.114109343, 0.0149692666, 0.00116254213, 3.80917542e-05),
     3.92,
 )
+# erfc(x) * exp(x**2) / t in powers of t - 1/2, where t = 2 / (2 + x), up to the limit beyond which erfc rounds to 0
+_ERFC = (
+    *(0.510791354, 0.687160695, 0.558943536, 0.145767316, -0.172045665, -0.103618812),
+    *(0.0980053706, 0.0532985082, -0.0758955916, -0.0121674187, 0.0357873125),
+)
+_ERFC_LIMIT = 10.1
 _SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 7)]  # (sin(r) - r) / r**3 for |r| <= pi / 2
 _ARCTANGENT = [(-1) ** k / (2 * k + 1) for k in range(1, 9)]  # (atan(t) - t) / t**3 for |t| <= tan(pi / 8)
 _AREA_TANGENT = [2 / (2 * k + 1) for k in range(1, 11)]  # 2 * (atanh(s) - s) / s**3 for |s| <= 0.18
@@ -99,10 +106,21 @@ def _two_to(exponent: Reg, dtype: DType) -> Reg:
 
 
 def _exp(x: Reg) -> Reg:
-    rest, exponent = _split_exp(_clamp(x, *_FORMATS[x.dtype].exponents))
+    return _scaled_exp(*_split_exp(_clamp(x, *_FORMATS[x.dtype].exponents)))
+
+
+def _exp2(x: Reg) -> Reg:
+    form = _FORMATS[x.dtype]
+    x, rounder = _clamp(x, *(end / math.log(2) for end in form.exponents)), 1.5 * 2**form.digits
+    rounded = x + rounder
+    return _scaled_exp((x - (rounded - rounder)) * math.log(2), rounded.convert("bitcast", form.integer))
+
+
+def _scaled_exp(rest: Reg, exponent: Reg) -> Reg:
+    """`exp(rest)` times a power of two, both as `_split_exp` gives them."""
     half = exponent.shifted("ashr", 1)  # two factors reach subnormals and infinity; one cannot
-    mantissa = _polynomial(rest, (1, 1, *_FORMATS[x.dtype].exp))
-    return mantissa * _two_to(half, x.dtype) * _two_to(exponent - half, x.dtype)
+    mantissa = _polynomial(rest, (1, 1, *_FORMATS[rest.dtype].exp))
+    return mantissa * _two_to(half, rest.dtype) * _two_to(exponent - half, rest.dtype)
 
 
 def exp_of_nonpositive(x: Reg) -> Reg:
@@ -119,7 +137,7 @@ def _expm1(x: Reg) -> Reg:
     return where(pw.absolute(x) < 2.0**-60, x, fma(excess, half, half - 0.5) * 2)
 
 
-def _log(x: Reg) -> Reg:
+def _log(x: Reg, base: float = math.e) -> Reg:
     form = _FORMATS[x.dtype]
     subnormal = x < 2.0 ** (1 - form.bias)
     bits = where(subnormal, x * 2.0**form.digits, x).convert("bitcast", form.integer)
@@ -132,7 +150,11 @@ def _log(x: Reg) -> Reg:
     else:  # log(1 + m) is 2 * atanh(s), and 2 * s is m - m * s
         s = m / (m + 2)
         rest = s * fma(s * s, _polynomial(s * s, _AREA_TANGENT), -m)
-    result = fma(n, form.ln2[0], m + fma(n, form.ln2[1], rest))
+    if base == math.e:
+        result = fma(n, form.ln2[0], m + fma(n, form.ln2[1], rest))
+    else:  # rounded once at the end, so that a whole power of the base gives a whole number
+        high = round(math.log(2, base) * 512) / 512
+        result = fma(n, high, fma(n, math.log(2, base) - high, (m + rest) * (1 / math.log(base))))
     special = where(pw.eq(x, 0), -math.inf, where(x < 0, math.nan, x))
     return where((x > 0) & (x < math.inf), result, special)
 
@@ -146,6 +168,47 @@ def _log1p(x: Reg) -> Reg:
 def _tanh_of_double(x: Reg) -> Reg:
     excess = _expm1(_clamp(2 * pw.absolute(x), 0, 40))
     return pw.copysign(excess / (excess + 2), x)
+
+
+def _sinh(x: Reg) -> Partial:
+    excess = _expm1(pw.absolute(x))
+    value = pw.copysign((excess + excess / (excess + 1)) * 0.5, x)
+    return Partial(value, pw.absolute(x) < _FORMATS[x.dtype].exponents[1] - 1)
+
+
+def _cosh(x: Reg) -> Partial:
+    grown = _exp(pw.absolute(x))
+    return Partial(fma(grown, 0.5, 0.5 / grown), grown < math.inf)
+
+
+def _asinh(x: Reg) -> Partial:
+    square = x * x
+    return Partial(pw.copysign(_log1p(pw.absolute(x) + square / (1 + pw.sqrt(square + 1))), x), square < math.inf)
+
+
+def _acosh(x: Reg) -> Partial:
+    square = (x - 1) * (x + 1)
+    return Partial(_log1p(x - 1 + pw.sqrt(square)), (x >= 1) & (square < math.inf))
+
+
+def _atanh(x: Reg) -> Reg:
+    size = pw.absolute(x)
+    return pw.copysign(_log1p(2 * size / (1 - size)) * 0.5, x)
+
+
+def _erfc(x: Reg) -> Reg:
+    size = _clamp(pw.absolute(x), 0, _ERFC_LIMIT)
+    coarse, t = pw.round_even(size * 256) * (1 / 256), 2 / (2 + size)  # the square of `coarse` is exact
+    correction = _polynomial((coarse - size) * (coarse + size), (1, 1, *_EXP))
+    tail = _polynomial(t - 0.5, _ERFC) * t * correction * _exp(-coarse * coarse)
+    return where(pw.eq(x, 0), 1, where(x < 0, 2 - tail, tail))
+
+
+def _next_after(x: Reg, goal: Reg) -> Reg:
+    bits = x.convert("bitcast", _FORMATS[x.dtype].integer)
+    moved = where(pw.eq(x < goal, x > 0), bits + 1, bits - 1).convert("bitcast", x.dtype)
+    least = pw.copysign(bits.literal(1).convert("bitcast", x.dtype), goal)
+    return where(pw.isnan(x) | pw.isnan(goal), math.nan, where(pw.eq(x, goal), goal, where(pw.eq(x, 0), least, moved)))
 
 
 def _sigmoidal(above: Sequence[float], below: Sequence[float], limit: float) -> Callable[[Reg], Reg]:
@@ -197,6 +260,16 @@ def _arctangent(y: Reg, x: Reg) -> Partial:
     return Partial(pw.copysign(where(pw.signbit(x), math.pi - angle, angle), y), high < 2.0**126)
 
 
+def _other_leg(x: Reg) -> Reg:
+    """The cosine of the angle whose sine is `x`."""
+    return pw.sqrt((1 - x) * (1 + x))
+
+
+def _hypotenuse(a: Reg, b: Reg) -> Reg:
+    length = _narrow(pw.sqrt(fma(_wide(a), _wide(a), _wide(b) * _wide(b))))
+    return where(pw.isinf(a) | pw.isinf(b), math.inf, length)
+
+
 def _power(x: Reg, y: Reg) -> Partial:
     size = _narrow(_exp(_log(_wide(pw.absolute(x))) * _wide(y)))
     signed = where(_is_whole(y), where(_is_whole(y * 0.5), size, pw.copysign(size, x)), where(x < 0, math.nan, size))
@@ -210,7 +283,20 @@ def _remainder(a: Reg, b: Reg) -> Partial:
     return Partial(pw.copysign(_narrow(fma(-whole, _wide(b), _wide(a))), a), valid)
 
 
-_BOTH: dict[Pointwise, Callable[..., Reg | Partial]] = {pw.exp: _exp, pw.expm1: _expm1, pw.log: _log, pw.log1p: _log1p}
+_BOTH: dict[Op, Callable[..., Reg | Partial]] = {
+    pw.exp: _exp,
+    pw.exp2: _exp2,
+    pw.expm1: _expm1,
+    pw.log: _log,
+    pw.log1p: _log1p,
+    pw.log2: lambda x: _log(x, 2),
+    pw.nextafter: _next_after,
+    OPS["sinh"]: _sinh,
+    OPS["cosh"]: _cosh,
+    OPS["asinh"]: _asinh,
+    OPS["acosh"]: _acosh,
+    OPS["atanh"]: _atanh,
+}
 FUNCTIONS = {
     DType.f64: _BOTH | {pw.tanh: _tanh_of_double},
     DType.f32: {
@@ -223,10 +309,11 @@ FUNCTIONS = {
         pw.atan2: _arctangent,
         pw.atan: lambda x: _arctangent(x, x.literal(1)),
         pw.fmod: _remainder,
-        # By way of float64, so that a result that float32 can hold exactly is exact.
-        pw.power: _power,
-        pw.exp2: lambda x: _narrow(_exp(_wide(x) * math.log(2))),
-        pw.log2: lambda x: _narrow(_log(_wide(x)) * (1 / math.log(2))),
-        pw.log10: lambda x: _narrow(_log(_wide(x)) * (1 / math.log(10))),
+        pw.erfc: _erfc,
+        pw.hypot: _hypotenuse,
+        pw.log10: lambda x: _log(x, 10),
+        OPS["asin"]: lambda x: _arctangent(x, _other_leg(x)),
+        OPS["acos"]: lambda x: _arctangent(_other_leg(x), x),
+        pw.power: _power,  # by way of float64, so that a result that float32 can hold exactly is exact
     },
 }
