@@ -2,6 +2,7 @@
 
     python tools/operator_sweep.py                        # every sample, in float32 and int64
     python tools/operator_sweep.py --mode sizes --only 'nn.functional.*'
+    python tools/operator_sweep.py --mode speed           # times, as `operator_speed.py` says; 1 if any is too slow
 
 An operator is `native` if each of its samples ran as compiled code with nothing left to torch, `whole` if torch ran a
 part, and `eager` if a sample was not compiled. It is `ill-conditioned` if a result differs, but eager's own is out of
@@ -16,6 +17,7 @@ import math
 import multiprocessing
 import os
 import random
+import runpy
 import sys
 import tempfile
 import traceback
@@ -312,34 +314,43 @@ def summarise(verdicts):
     print("Most often left to torch:", ", ".join(f"{op} ({count})" for op, count in left.most_common(25)))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--mode", choices=MODES, default="samples", help="`edges` plants NaN, infinities and zeros")
-    parser.add_argument("--dtypes", nargs="+", default=["float32", "int64"])
-    parser.add_argument("--only", nargs="+", default=["*"], metavar="GLOB", help="names of operators")
-    parser.add_argument("--limit", type=int, help="take so many samples of each operator, at random")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--json", type=Path, help="write the verdicts here as they come")
-    options = parser.parse_args()
+def check_results(parser, options):
     for name in options.dtypes:
         if not isinstance(getattr(torch, name, None), torch.dtype):
             parser.error(f"torch has no dtype {name!r}")
     cases = [(info, getattr(torch, name)) for info in operators(options.only) for name in options.dtypes]
     if not cases:
         parser.error("no operator has such a name")
-    torch.set_num_threads(1)
     verdicts = {}
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["DRYPOINT_CACHE_DIR"] = cache
-        for (info, dtype), verdict in sweep(cases, options):
-            if verdict:
-                verdicts[name := f"{name_of(info)}:{str(dtype).removeprefix('torch.')}"] = verdict
-                if verdict[0] in VERDICTS[3:]:  # faults, and what is excused
-                    print(f"{verdict[0]} {name} ({len(verdict[1])}): {verdict[1][0]}", flush=True)
-                if options.json:
-                    options.json.write_text(json.dumps(verdicts, indent=1))
+    for (info, dtype), verdict in sweep(cases, options):
+        if verdict:
+            verdicts[name := f"{name_of(info)}:{str(dtype).removeprefix('torch.')}"] = verdict
+            if verdict[0] in VERDICTS[3:]:  # faults, and what is excused
+                print(f"{verdict[0]} {name} ({len(verdict[1])}): {verdict[1][0]}", flush=True)
+            if options.json:
+                options.json.write_text(json.dumps(verdicts, indent=1))
     summarise(verdicts)
     sys.exit(any(verdict in FAULTS for verdict, _ in verdicts.values()))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument(
+        "--mode", choices=[*MODES, "speed"], default="samples", help="`edges` plants NaN, infinities and zeros"
+    )
+    parser.add_argument("--dtypes", nargs="+", default=["float32", "int64"])
+    parser.add_argument("--only", nargs="+", default=["*"], metavar="GLOB", help="names of operators, or speed cases")
+    parser.add_argument("--limit", type=int, help="take so many samples of each operator, at random")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--json", type=Path, help="write the verdicts here as they come")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["DRYPOINT_CACHE_DIR"] = cache
+        if options.mode == "speed":
+            speed = runpy.run_path(str(Path(__file__).with_name("operator_speed.py")))
+            sys.exit(bool(speed["sweep"](options.only, options.json)))
+        check_results(parser, options)
 
 
 if __name__ == "__main__":
