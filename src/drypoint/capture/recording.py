@@ -168,6 +168,7 @@ def record(
             tracer = TorchTracer(Graph(name), Policy(knowledge), history, options.dynamic)
             tracer.budget = math.inf if options.fullgraph else BUDGET
             tracer.is_hopeless = lambda tracer: is_late() and _is_erratic(tracer)
+            tracer.policy.keeps_lowerings = bool(options.precision)  # only a lowering can read quantised weights
             tracer.accelerators = devices.ACCELERATORS
             try:
                 with devices.undoing_draws(always=True):

@@ -22,6 +22,7 @@ from drypoint.lowering import (  # noqa: F401
     random,
     reductions,
     rnn,
+    slower_than_torch,
     sorting,
     special,
     transformer,

@@ -21,8 +21,8 @@ Lowering = Callable[..., Any]
 class Support:
     """How one operator is recorded. With no field set, it runs on torch's kernel.
 
-    `lowering`, `whole` and `sized_by_data` are found by the functional form's name. The rest go by the operator's own
-    name, so an in-place one has its underscore.
+    `lowering`, `whole`, `sized_by_data` and `torch_is_faster` are found by the functional form's name. The rest go by
+    the operator's own name, so an in-place one has its underscore.
     """
 
     # States the operator in the IR's ops.
@@ -31,6 +31,8 @@ class Support:
     random: Lowering | None = None
     # The lowering takes a new symbol, `found`, and binds it to the size of this result along this axis.
     sized_by_data: tuple[int, int] | None = None
+    # Whether `compile` had better leave a call to torch's kernel, though it can be lowered.
+    torch_is_faster: Callable[..., bool] | None = None
     # Rewrites the operator in plain torch calls, which are recorded in its place. It may give `NotImplemented`.
     composite: Callable[..., Any] | None = None
     # Eager runs it by calling others, and it never gives a view. It is one node unless autograd must see its parts.

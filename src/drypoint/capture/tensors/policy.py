@@ -43,6 +43,7 @@ class Policy:
     """
 
     exports = False
+    keeps_lowerings = True  # even where torch's kernel is faster
     files: tuple[str, ...] = ()  # folders, beside the recorder's own, whose code may run unseen
     tracer: TensorTracer
     symbols: Symbols

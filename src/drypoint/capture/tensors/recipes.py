@@ -87,12 +87,25 @@ def recipe_for(call: Call, host: bool = True) -> Recipe | None:
     seeded = support(call.study.own_name).random is not None and random_is_native()
     if body := _body(call, found, seeded, length):
         shapes = [port.value.shape for port in body.outputs]
+        if host and _is_faster_on_torch(call):
+            body = None
     elif not host:
         return None
     else:
         seeded, shapes = call.study.is_random, _guess_shapes(call, found, length)
     views = [kept.get(number) or _result(call, *pair) for number, pair in enumerate(zip(seen, shapes))]
     return Recipe(attributes(call, views, body, found.scalars, seeded), found.form, views)
+
+
+def _is_faster_on_torch(call: Call) -> bool:
+    """Whether to drop a call's lowering for speed. One on constants is kept, since it runs only once."""
+    tracer, test = call.tracer, support(call.study.name).torch_is_faster
+    if test is None or tracer.policy.keeps_lowerings:
+        return False
+    size = tracer.symbols.value
+    types = [seen.type._replace(shape=tuple(map(size, seen.shape))) for seen in call.views]
+    args, _ = revive(call.arguments, types, size)
+    return test(*args) and not (call.values and all(map(tracer.evaluator.is_constant, call.values)))
 
 
 def _result(call: Call, seen: View, shape: Shape) -> View:
