@@ -30,9 +30,13 @@ class Condition(NamedTuple):
     def taken(self, answer: bool) -> "Condition":
         return self if answer else self.opposite
 
+    def holds_at(self, gap: int) -> bool:
+        """Whether it holds if its gap comes to that number."""
+        return RELATIONS[self.relation](gap, 0)
+
     def holds(self, values: Mapping[str, int]) -> bool:
         try:
-            return RELATIONS[self.relation](sizes.value_at(self.gap, values), 0)
+            return self.holds_at(sizes.value_at(self.gap, values))
         except (ZeroDivisionError, KeyError):
             return False
 

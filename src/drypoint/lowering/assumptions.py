@@ -3,12 +3,13 @@
 import threading
 from typing import Protocol
 
+from drypoint.ir.conditions import Condition
 from drypoint.ir.sizes import Size, at_most
 
 
 class Oracle(Protocol):
-    def decide(self, relation: str, gap: Size, expected: bool = False) -> bool:
-        """Whether `gap == 0` or `gap >= 0`, as `relation` says. If it is `expected` to, eager raises otherwise."""
+    def decide(self, condition: Condition, expected: bool = False) -> bool:
+        """Whether `condition`, an == or a >=, holds. If it is `expected` to, eager raises otherwise."""
 
     def fix(self, size: Size) -> int:
         """The value of `size`, for which alone the recording holds from here on."""
@@ -22,23 +23,23 @@ current = _Current()
 
 
 def is_equal(a: Size, b: Size) -> bool:
-    return a == b or (not isinstance(a - b, int) and current.oracle.decide("==", a - b))
+    return a == b or (not isinstance(a - b, int) and current.oracle.decide(Condition("==", a - b)))
 
 
 def is_at_most(a: Size, b: Size) -> bool:
-    return at_most(a, b) or (not at_most(b + 1, a) and current.oracle.decide(">=", b - a))
+    return at_most(a, b) or (not at_most(b + 1, a) and current.oracle.decide(Condition(">=", b - a)))
 
 
 def assume_equal(a: Size, b: Size) -> None:
     """Eager raises unless this holds."""
     if not isinstance(a - b, int):
-        current.oracle.decide("==", a - b, expected=True)
+        current.oracle.decide(Condition("==", a - b), expected=True)
 
 
 def assume_at_most(a: Size, b: Size) -> None:
     """Eager raises unless this holds."""
     if not isinstance(b - a, int) and not at_most(a, b):
-        current.oracle.decide(">=", b - a, expected=True)
+        current.oracle.decide(Condition(">=", b - a), expected=True)
 
 
 def fixed(size: Size) -> int:

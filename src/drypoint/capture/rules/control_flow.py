@@ -18,6 +18,7 @@ from drypoint.capture.tracer import TorchTracer
 from drypoint.ir import edit, ops, sizes, trees
 from drypoint.ir import pointwise as pw
 from drypoint.ir.build import add_cond, add_loop, give_alike
+from drypoint.ir.conditions import Condition
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, Output, TensorType, Value, building, scalar
 from drypoint.ir.trees import Tree
@@ -250,8 +251,8 @@ def _map(t: TorchTracer, f: Any, xs: Any, *args: Any) -> Any:
     tables, counter = [t.value(x) for x in leaves], TensorType(DType.i64, ())
     length = tables[0].shape[0]
     for table in tables:
-        t.symbols.decide("==", table.shape[0] - length, True)
-    t.symbols.decide(">=", length - 1, True)
+        t.symbols.decide(Condition("==", table.shape[0] - length), True)
+    t.symbols.decide(Condition(">=", length - 1), True)
 
     def one_row(graph: Graph) -> Any:
         position = t.unwatched(graph.add_input, "position", counter)

@@ -20,6 +20,7 @@ from drypoint.capture.symbolic.symbols import LIMIT, Symbols
 from drypoint.capture.symbolic.symnodes import COMPARISONS, NumberNode
 from drypoint.ir import control, ops, sizes
 from drypoint.ir import pointwise as pw
+from drypoint.ir.conditions import Condition
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import OPS, Value, scalar
 from drypoint.ir.sizes import Size, Sym
@@ -231,13 +232,13 @@ class Numbers:
         if not all(isinstance(x, Sym) or (isinstance(x, int) and abs(x) <= LIMIT) for x in operands):
             return None
         if function in COMPARISONS:
-            relation, gap, wanted = COMPARISONS[function](*operands)
-            return self.symbols.decide(relation, gap) == wanted
+            condition, wanted = COMPARISONS[function](*operands)
+            return self.symbols.decide(condition) == wanted
         if function is operator.pow and operands[1] in (2, 3):
             return self._without_wrapping(sizes.product([operands[0]] * operands[1]), function, args)
         if function not in _ON_SIZES or (function is round and len(args) > 1):
             return None
-        if function in (operator.floordiv, operator.mod) and not self.symbols.decide(">=", operands[1] - 1):
+        if function in (operator.floordiv, operator.mod) and not self.symbols.decide(Condition(">=", operands[1] - 1)):
             return None
         result = _ON_SIZES[function](*[x if isinstance(x, Sym) else int(x) for x in operands])
         if function in (operator.add, operator.sub, operator.mul):

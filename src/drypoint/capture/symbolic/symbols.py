@@ -12,9 +12,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, Protocol
 
-from drypoint.ir import control, ops, sizes
-from drypoint.ir import pointwise as pw
-from drypoint.ir.dtypes import DType
+from drypoint.ir import control, sizes
+from drypoint.ir.conditions import Condition
 from drypoint.ir.graph import Graph, building
 from drypoint.ir.sizes import Function, Size, Sym, Symbol
 from drypoint.pytrace.refusals import Unsupported
@@ -68,7 +67,7 @@ class Symbols:
         self.late: set[str] = set()
         self.shaping: set[str] = set()  # those in the sizes of tensors
         self.learned = False
-        self._facts: dict[tuple[str, Size], bool] = {}
+        self._facts: dict[Condition, bool] = {}
         self._narrowed: dict[str, sizes.Range] = {}
         self._expressions: dict[Size, Source] = {}
         self._made: dict[str, Size] = {}
@@ -109,6 +108,10 @@ class Symbols:
     def value(self, size: Size) -> int:
         return size if type(size) is int else sizes.value_at(size, self.values)
 
+    def holds(self, condition: Condition) -> bool:
+        """Whether it holds in this call."""
+        return condition.holds_at(self.value(condition.gap))
+
     def is_late(self, item: object) -> bool:
         return bool(self.late) and any(symbol.name in self.late for symbol in sizes.symbols(item))
 
@@ -126,12 +129,13 @@ class Symbols:
     def expressions(self, shape: sizes.Shape) -> Any:
         return shape if all(type(size) is int for size in shape) else items([*map(self.expression, shape)])
 
-    def known(self, relation: str, gap: Size) -> bool | None:
-        """Whether `gap == 0` or `gap >= 0`, if that follows from what has been assumed so far."""
+    def known(self, condition: Condition) -> bool | None:
+        """Whether `condition`, an == or a >=, holds, if that follows from what has been assumed so far."""
+        relation, gap = condition
         if isinstance(gap, int):
-            return gap == 0 if relation == "==" else gap >= 0
-        if (relation, gap) in self._facts:
-            return self._facts[relation, gap]
+            return condition.holds_at(gap)
+        if condition in self._facts:
+            return self._facts[condition]
         low, high = sizes.bounds(gap, self.range)
         if high < 0 or sizes.at_most(gap, -1):
             return False
@@ -139,13 +143,13 @@ class Symbols:
             return True if low >= 0 or sizes.at_most(0, gap) else None
         return False if low > 0 or sizes.at_most(1, gap) else True if low == high else None
 
-    def usual(self, relation: str, gap: Size) -> bool:
+    def usual(self, condition: Condition) -> bool:
         """The answer for most sizes."""
-        if self.general_layouts and relation == "==":
-            return gap == 0
-        if not self.general_layouts and (known := self.known(relation, gap)) is not None:
+        if self.general_layouts and condition.relation == "==":
+            return condition.gap == 0
+        if not self.general_layouts and (known := self.known(condition)) is not None:
             return known
-        return sizes.typical(gap) == 0 if relation == "==" else sizes.typical(gap) >= 0
+        return condition.holds_at(sizes.typical(condition.gap))
 
     def range(self, symbol: Symbol) -> sizes.Range:
         return self._narrowed.get(symbol.name) or (symbol.low, math.inf if symbol.high is None else symbol.high)
@@ -159,23 +163,23 @@ class Symbols:
 
         return tuple(sizes.substitute(size, only) for size in shape)
 
-    def decide(self, relation: str, gap: Size, expected: bool = False) -> bool:
-        if (answer := self.known(relation, gap)) is None:
-            answer = self._facts[relation, gap] = self.choose(relation, gap, expected)
-            self._facts[relation, -gap if relation == "==" else -gap - 1] = answer == (relation == "==")
-            self._narrow(relation, gap, answer)
+    def decide(self, condition: Condition, expected: bool = False) -> bool:
+        if (answer := self.known(condition)) is None:
+            answer = self.choose(condition, expected)
+            self._remember(condition, answer)
         if expected and not answer:
             raise Unsupported("sizes that do not fit an operator")
-        if relation == "==" and answer and any(symbol.name in self.shaping for symbol in sizes.symbols(gap)):
-            self._solve(gap)
+        if condition.relation == "==" and answer and any(symbol.name in self.shaping for symbol in condition.symbols):
+            self._solve(condition.gap)
         return answer
 
-    def choose(self, relation: str, gap: Size, expected: bool) -> bool:
+    def choose(self, condition: Condition, expected: bool) -> bool:
         """Answer an open question as this call does, and see to it that the recording applies only if so."""
-        answer = self.value(gap) == 0 if relation == "==" else self.value(gap) >= 0
+        relation, gap = condition
+        answer = self.holds(condition)
         if self.is_late(gap):
             with building(self.tracer.scope_graph):
-                holds = (pw.eq if relation == "==" else pw.ge)(ops.full(value=gap, shape=(), dtype=DType.i64), 0)
+                holds = condition.predicate()
                 control.check(holds if answer else ~holds, error=expected, message=control.STEERED)
                 self.tracer.checked = True
         else:
@@ -187,7 +191,16 @@ class Symbols:
             self.tracer.guard(f"{{0}} {test} {{1}}", self.expression(gap - constant), -constant)
         return answer
 
-    def _narrow(self, relation: str, gap: Size, answer: bool) -> None:
+    def _remember(self, condition: Condition, answer: bool) -> None:
+        self._facts[condition] = answer
+        if condition.relation == "==":
+            self._facts[Condition("==", -condition.gap)] = answer
+        else:
+            self._facts[condition.opposite] = not answer
+        self._narrow(condition, answer)
+
+    def _narrow(self, condition: Condition, answer: bool) -> None:
+        relation, gap = condition
         symbol, scale, shift = sizes.linear(gap if answer or relation == "==" else -gap - 1) or (None, 0, 0)
         if not isinstance(symbol, Symbol):
             return
@@ -204,7 +217,7 @@ class Symbols:
 
     def fix(self, size: Size) -> int:
         if not isinstance(size, int):
-            self.decide("==", size - self.value(size), expected=False)
+            self.decide(Condition("==", size - self.value(size)), expected=False)
         return self.value(size)
 
     def fix_all(self, item: object) -> None:
@@ -254,7 +267,7 @@ class Symbols:
             return
         symbol, scale = last
         if sizes.linear(gap):
-            self._narrow(">=", gap, True)
+            self._narrow(Condition(">=", gap), True)
             low, high = self.range(symbol)
             self.knowledge.ranges[symbol.name] = int(low), None if high == math.inf else int(high)
             self.restart()

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from drypoint.ir import sizes
 from drypoint.ir import strides as layout
+from drypoint.ir.conditions import Condition
 from drypoint.ir.graph import Value
 from drypoint.ir.sizes import Size
 from drypoint.pytrace.sources import Source
@@ -19,15 +20,16 @@ from drypoint.pytrace.sources import Source
 if TYPE_CHECKING:
     from drypoint.capture.symbolic.numbers import Numbers
 
-# A comparison of two sizes holds if `gap == 0` or `gap >= 0` comes out as wanted.
-COMPARISONS: dict[Any, Callable[[Size, Size], tuple[str, Size, bool]]] = {
-    operator.eq: lambda a, b: ("==", a - b, True),
-    operator.ne: lambda a, b: ("==", a - b, False),
-    operator.ge: lambda a, b: (">=", a - b, True),
-    operator.lt: lambda a, b: (">=", a - b, False),
-    operator.le: lambda a, b: (">=", b - a, True),
-    operator.gt: lambda a, b: (">=", b - a, False),
+# A comparison of two sizes holds if this condition comes out as wanted.
+COMPARISONS: dict[Any, Callable[[Size, Size], tuple[Condition, bool]]] = {
+    operator.eq: lambda a, b: (Condition("==", a - b), True),
+    operator.ne: lambda a, b: (Condition("==", a - b), False),
+    operator.ge: lambda a, b: (Condition(">=", a - b), True),
+    operator.lt: lambda a, b: (Condition(">=", a - b), False),
+    operator.le: lambda a, b: (Condition(">=", b - a), True),
+    operator.gt: lambda a, b: (Condition(">=", b - a), False),
 }
+_TRUE = Condition("==", 0)
 
 
 class _Node:
@@ -60,7 +62,7 @@ class _Node:
         return NumberNode(self.numbers, float, number=number)
 
     def wrap_bool(self, answer: bool) -> TruthNode:
-        return TruthNode(self.numbers, "==", 0, answer)
+        return TruthNode(self.numbers, _TRUE, answer)
 
     def clone(self) -> _Node:
         return self
@@ -171,11 +173,19 @@ for _name, _test in {
     setattr(NumberNode, _name, _lies(_test))  # type: ignore[arg-type]
 
 
-def _evident(relation: str, gap: Size) -> bool | None:
+def _evident(condition: Condition) -> bool | None:
     """What follows from the symbols' declared ranges alone."""
+    relation, gap = condition
     if sizes.at_most(gap, -1) or (relation == "==" and sizes.at_most(1, gap)):
         return False
     return (gap == 0 if relation == "==" else sizes.at_most(0, gap)) or None
+
+
+class _Compound(NamedTuple):
+    """`all` or `any` of several questions."""
+
+    join: Callable[[Iterable[bool]], bool]
+    parts: tuple[TruthNode, ...]
 
 
 class TruthNode(_Node):
@@ -183,56 +193,54 @@ class TruthNode(_Node):
 
     kind = bool
 
-    def __init__(self, numbers: Numbers, relation: Any, subject: Any, wanted: bool) -> None:
-        self.numbers, self.relation, self.subject, self.wanted = numbers, relation, subject, wanted
+    def __init__(self, numbers: Numbers, question: Condition | _Compound, wanted: bool) -> None:
+        self.numbers, self.question, self.wanted = numbers, question, wanted
 
     def sym_not(self) -> TruthNode:
-        return TruthNode(self.numbers, self.relation, self.subject, not self.wanted)
+        return TruthNode(self.numbers, self.question, not self.wanted)
 
     def sym_and(self, other: TruthNode) -> TruthNode:
-        return TruthNode(self.numbers, all, (self, other), True)
+        return TruthNode(self.numbers, _Compound(all, (self, other)), True)
 
     def sym_or(self, other: TruthNode) -> TruthNode:
-        return TruthNode(self.numbers, any, (self, other), True)
+        return TruthNode(self.numbers, _Compound(any, (self, other)), True)
 
     and_, or_ = sym_and, sym_or
 
-    def _answer(self, ask: Callable[[str, Size], bool | None]) -> bool | None:
-        if type(self.relation) is str:
-            found = ask(self.relation, self.subject)
+    def _answer(self, ask: Callable[[Condition], bool | None]) -> bool | None:
+        if isinstance(self.question, Condition):
+            found = ask(self.question)
         else:
-            found = self.relation is all
-            for part in self.subject:
+            join, parts = self.question
+            found = join is all
+            for part in parts:
                 if (answer := part._answer(ask)) is None:
                     found = None
-                elif answer == (self.relation is any):
+                elif answer == (join is any):
                     found = answer
                     break
         return None if found is None else found == self.wanted
 
     def _now(self) -> bool | None:
-        value = self.numbers.symbols.value
-        return self._answer(lambda relation, gap: value(gap) == 0 if relation == "==" else value(gap) >= 0)
+        return self._answer(self.numbers.symbols.holds)
 
     def _decide(self, expected: bool) -> bool:
         symbols = self.numbers.symbols
         if (known := self._answer(symbols.known)) is not None:
             return known
-        if type(self.relation) is str:
-            gap = self.subject
-            if expected and not self.wanted and self.relation == ">=":
-                return symbols.decide(">=", -gap - 1, True)
-            return symbols.decide(self.relation, gap, expected and self.wanted) == self.wanted
+        if isinstance(self.question, Condition):
+            if expected and not self.wanted and self.question.relation == ">=":
+                return symbols.decide(self.question.opposite, True)
+            return symbols.decide(self.question, expected and self.wanted) == self.wanted
         # The part that settles the whole in this call is asked first, so that the others need no guard.
-        parts = sorted(self.subject, key=lambda part: part._now() != (self.relation is any))
-        return (
-            self.relation(part._decide(expected and self.wanted and bool(self._now())) for part in parts) == self.wanted
-        )
+        join = self.question.join
+        parts = sorted(self.question.parts, key=lambda part: part._now() != (join is any))
+        return join(part._decide(expected and self.wanted and bool(self._now())) for part in parts) == self.wanted
 
     def guard_bool(self, *place: Any) -> bool:
         """A compound question is whether a tensor lies in a certain way, and no is right for all sizes."""
         symbols = self.numbers.symbols
-        if symbols.general_layouts and type(self.relation) is not str and self._answer(symbols.usual) != self.wanted:
+        if symbols.general_layouts and type(self.question) is _Compound and self._answer(symbols.usual) != self.wanted:
             return not self.wanted
         return self._decide(False)
 
@@ -256,6 +264,6 @@ class TruthNode(_Node):
         return self._guard_or(True)
 
     def str(self) -> Any:
-        return f"({self.subject} {self.relation} 0) is {self.wanted}"
+        return f"({self.question}) is {self.wanted}"
 
     _graph_repr = str

@@ -60,12 +60,12 @@ class PathSymbols(Symbols):
             self.shaping.update(symbol.name for symbol in sizes.symbols(self.declared[name]))
         for name, variable in findings.variables.items():
             if variable.limited and name in self.knowledge.definitions:
-                self.decide(">=", self.declared[name] - variable.low, True)
-                self.decide(">=", 0 if variable.high is None else variable.high - self.declared[name], True)
+                self.decide(Condition(">=", self.declared[name] - variable.low), True)
+                self.decide(Condition(">=", 0 if variable.high is None else variable.high - self.declared[name]), True)
         for case in findings.cases:
             present = all(s.name in self.values and s not in self._special for c in case.conditions for s in c.symbols)
             cursor.location = case.place
-            if present and all(self.decide(*condition) for condition in case.conditions):
+            if present and all(self.decide(condition) for condition in case.conditions):
                 self._enter(case)
 
     def name(self, key: Hashable, stem: str = "s") -> str:
@@ -132,31 +132,32 @@ class PathSymbols(Symbols):
         self.asked += 1
         return super().range(symbol)
 
-    def decide(self, relation: str, gap: Size, expected: bool = False) -> bool:
+    def decide(self, condition: Condition, expected: bool = False) -> bool:
         self.asked += 1
-        if (answer := self.known(relation, gap)) is None:
-            condition = Condition(relation, gap)
+        if (answer := self.known(condition)) is None:
             if expected or condition in self.findings.assumed:
                 answer = self._require(condition)
             elif condition.opposite in self.findings.assumed:
                 answer = not self._require(condition.opposite)
-            elif self.is_late(gap) and self.tracer.scope_graph is not self.tracer.graph and not self.policy.computing:
+            elif (
+                self.is_late(condition.gap)
+                and self.tracer.scope_graph is not self.tracer.graph
+                and not self.policy.computing
+            ):
                 answer = condition.holds(self.values)  # an operator asks, where nothing can fork
                 self._require(condition.taken(answer))
             else:
                 answer = self._fork(condition)
             self.facts.append(condition.taken(answer))
-            self._facts[relation, gap] = answer
-            self._facts[relation, -gap if relation == "==" else -gap - 1] = answer == (relation == "==")
-            self._narrow(relation, gap, answer)
+            self._remember(condition, answer)
         if expected and not answer:
-            self.policy.eager_raises(RuntimeError(f"an operator needs sizes with {Condition(relation, gap)}"))
+            self.policy.eager_raises(RuntimeError(f"an operator needs sizes with {condition}"))
         return answer
 
-    def _narrow(self, relation: str, gap: Size, answer: bool) -> None:
+    def _narrow(self, condition: Condition, answer: bool) -> None:
         """A symbol that a fork leaves with one value stays a symbol, so that sides which do the same can merge."""
         shaping, self.shaping = self.shaping, set()
-        super()._narrow(relation, gap, answer)
+        super()._narrow(condition, answer)
         self.shaping = shaping
 
     def _fork(self, condition: Condition) -> bool:
@@ -200,7 +201,7 @@ class PathSymbols(Symbols):
 
     def fix(self, size: Size) -> int:
         self.asked += 1
-        if not self.known("==", size - self.value(size)):
+        if not self.known(Condition("==", size - self.value(size))):
             self._reason = Reason(self.tracer.place(), "Python needs its value", True)
             self.fix_all(size)
         return self.value(size)
@@ -209,7 +210,9 @@ class PathSymbols(Symbols):
         if self.is_late(item):
             self.policy.needs_data("a size that depends on data is needed as a fixed number")
         found = list(dict.fromkeys(sizes.symbols(item)))
-        settled = [symbol for symbol in found if self.known("==", sizes.of(symbol) - self.values[symbol.name])]
+        settled = [
+            symbol for symbol in found if self.known(Condition("==", sizes.of(symbol) - self.values[symbol.name]))
+        ]
         if not settled and self.faithful:
             self._equate(found)
         super().fix_all(tuple(settled or found))
@@ -223,8 +226,8 @@ class PathSymbols(Symbols):
             self.define(second, sizes.of(first))
 
     def unify(self, a: Size, b: Size) -> NoReturn:
-        if self.is_late((a, b)) and not self.known("==", a - b):
-            self.decide("==", a - b, True)
+        if self.is_late((a, b)) and not self.known(Condition("==", a - b)):
+            self.decide(Condition("==", a - b), True)
         if self.value(a) != self.value(b) and 1 not in (self.value(a), self.value(b)):
             self.policy.eager_raises(RuntimeError(f"the sizes {self.value(a)} and {self.value(b)} must be equal"))
         super().unify(a, b)

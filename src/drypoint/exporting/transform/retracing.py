@@ -31,8 +31,7 @@ class _Symbols(Symbols):
     def name(self, key: Hashable, stem: str = "s") -> str:
         return next(_late_names)
 
-    def choose(self, relation: str, gap: sizes.Size, expected: bool) -> bool:
-        condition = Condition(relation, gap)
+    def choose(self, condition: Condition, expected: bool) -> bool:
         if not expected:
             raise Unsupported(f"a replacement that asks whether {condition}")
         control.check(condition.predicate(), error=True, message=f"the sizes must have {condition}")
