@@ -18,7 +18,7 @@ from drypoint.execution.native import Native, RunFailed
 from drypoint.host import internals
 from drypoint.host.calls import Diverged
 from drypoint.host.dtypes import IN_MEMORY
-from drypoint.host.interpreter import ancestors, run_graph, run_node, run_nodes
+from drypoint.host.interpreter import ancestors, gradients, run_graph, run_node, run_nodes
 from drypoint.ir import edit, sizes
 from drypoint.ir import strides as layout
 from drypoint.ir.graph import Node, Value
@@ -265,11 +265,7 @@ class _Pass:
             return results
 
         run_nodes(ancestors(wanted, values), values, dict(self.symbols), set(wanted), run)
-        pairs = [(values[value], x) for value, x in zip(wanted, present.values()) if values[value].requires_grad]
-        if not pairs:
-            return [None] * len(aliases)
-        outputs, tangents = zip(*pairs)
-        return [*torch.autograd.grad(outputs, aliases, tangents, create_graph=True, allow_unused=True)]
+        return gradients([values[value] for value in wanted], [*present.values()], aliases, create_graph=True)
 
 
 class CompiledFunction(torch.autograd.Function):

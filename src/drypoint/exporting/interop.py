@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from drypoint.exporting.running import set_random_state, take_random_state
 from drypoint.exporting.transform.boundaries import edge
 from drypoint.host import calls, internals, nested
 from drypoint.host.dtypes import TO_TORCH
 from drypoint.host.equivalents import EQUIVALENTS
+from drypoint.host.generators import set_random_state, take_random_state
+from drypoint.host.interpreter import with_backward
 from drypoint.ir import control, ops, sizes
 from drypoint.ir import signature as described
 from drypoint.ir.calls import Call
@@ -67,23 +68,6 @@ def while_loop(test: Any, body: Any, operands: Sequence[Any]) -> Any:
         carried = body(*operands)
         operands[: len(carried)] = carried
     return operands
-
-
-def with_backward(backward: Any, count: int, operands: Sequence[Any], symbols: Sequence[int]) -> Any:
-    return _WithBackward.apply(backward, count, symbols, *operands)
-
-
-class _WithBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, backward: Any, count: int, symbols: Any, *operands: torch.Tensor) -> Any:
-        ctx.function, ctx.symbols = backward, symbols
-        ctx.save_for_backward(*operands)
-        return tuple(x.clone() for x in operands[:count])
-
-    @staticmethod
-    def backward(ctx: Any, *tangents: torch.Tensor) -> Any:
-        found = [*[None] * len(tangents), *ctx.function(*ctx.saved_tensors, *tangents, *ctx.symbols)]
-        return None, None, None, *found, *[None] * (len(ctx.saved_tensors) - len(found))
 
 
 class _Rebuild(torch.nn.Module):

@@ -7,8 +7,10 @@ import torch
 from torch import nn
 
 from drypoint._errors import InputError
-from drypoint.exporting.running import Runner, borrowed_random_state, require_apart
+from drypoint.execution.runner import Runner
 from drypoint.host.dtypes import TO_TORCH
+from drypoint.host.generators import borrowed_random_state
+from drypoint.host.tensors import apart, extent_of
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, Output, TensorType
 from drypoint.ir.input_checks import InputChecker
@@ -185,7 +187,7 @@ class _Call:
                 value = usable_state(spec, expected, value) if used else torch.empty(value.shape, dtype=dtype)
             inputs.append(value)
         if self.written and len(values) > 1:
-            require_apart(values, self.written, self.names)
+            _require_apart(values, self.written, self.names)
         if self.random:
             with borrowed_random_state() as state:
                 outputs = self.runner([state, *inputs, *values], sizes)
@@ -235,3 +237,11 @@ class GraphModule(FixedMode):
         if print_output:
             print(text)
         return text
+
+
+def _require_apart(tensors: Sequence[Any], written: frozenset[int], names: Sequence[str]) -> None:
+    """The graph takes its inputs to be distinct."""
+    spans = [extent_of(x) if torch.is_tensor(x) else 0 for x in tensors]
+    if not apart([x.data_ptr() if size else 0 for x, size in zip(tensors, spans)], spans, written):
+        changed = " and ".join(names[at] for at in sorted(written))
+        raise InputError(f"{changed}: the program changes it in place, so it may not share memory with another input")

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from drypoint._errors import VerificationError
+from drypoint.execution.runner import Runner
 from drypoint.exporting.module import AsText, GraphModule, ProgramModule, check_state
 from drypoint.exporting.origins import copy_of
-from drypoint.exporting.running import Runner
 from drypoint.exporting.sizes.search import asserted_ranges
 from drypoint.exporting.summary import Summary, summarise
 from drypoint.exporting.transform.decompositions import decompose

@@ -12,12 +12,14 @@ import torch
 from torch import nn
 
 from drypoint._errors import InputError
+from drypoint.execution.runner import Runner
 from drypoint.exporting.module import AsText, Holder, adopt, fetch, usable_state
 from drypoint.exporting.program import ExportedProgram
-from drypoint.exporting.running import Runner, borrowed_random_state, random_state, set_random_state
 from drypoint.exporting.transform.boundaries import edge
 from drypoint.host.dtypes import TO_TORCH
+from drypoint.host.generators import borrowed_random_state, random_state, set_random_state
 from drypoint.ir import sizes
+from drypoint.ir.calls import bind_shape
 from drypoint.ir.edit import bound_symbols, captured, close, copied, every_node, used_symbols
 from drypoint.ir.graph import Graph, Input, IRError, Node, Output, Value
 from drypoint.ir.input_checks import InputChecker, leaves_of_call, same_constant
@@ -257,9 +259,7 @@ def _checked(what: str, leaves: Sequence[Any], args: Sequence[Argument], values:
             continue
         if not isinstance(tensor, torch.Tensor):
             raise InputError(f"{what}: expected a tensor {value.type}, but got a {type(tensor).__name__}")
-        for size, given in zip(value.shape, tensor.shape):
-            found.update({s.name: given for s in sizes.symbols(size) if sizes.of(s) == size and s.name not in found})
-        shape = tuple(sizes.value_at(size, found) for size in value.shape)
+        shape = bind_shape(value.shape, tensor.shape, found)
         if (tensor.dtype, tensor.shape) != (TO_TORCH[value.dtype], shape):
             wanted = f"{TO_TORCH[value.dtype]} of shape {list(shape)}"
             raise InputError(f"{what}: expected {wanted}, but got {tensor.dtype} of shape {list(tensor.shape)}")

@@ -1,15 +1,18 @@
 """Use the state of one of torch's generators without rewinding, or repeating, the draws of another thread."""
 
+import contextlib
 import ctypes
 import functools
 import operator
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from drypoint.pytrace.streams import Stream
+from drypoint.host.tensors import generator_state, set_generator_state
+from drypoint.pytrace.streams import Stream, is_alone
 from drypoint.system import forks
 
 _LEFT, _TWISTER = 1, slice(3, 627)  # places in a state, in words of 64 bits; the first word is the seed
@@ -68,3 +71,37 @@ class Loan(Stream):
             _spares.append(self._stand_in)
         elif not prevails:
             self.generator.set_state(found)
+
+
+def random_state() -> torch.Tensor:
+    return generator_state(torch.default_generator)
+
+
+def take_random_state() -> torch.Tensor:
+    """The state of torch's generator. Until it is set again, other threads draw from an unrelated stream."""
+    state = random_state()
+    if not is_alone():
+        Loan(torch.default_generator).take(state)
+    return state
+
+
+def set_random_state(state: torch.Tensor) -> None:
+    set_generator_state(torch.default_generator, state)
+
+
+@contextlib.contextmanager
+def borrowed_random_state() -> Iterator[torch.Tensor]:
+    """The state of torch's generator, for the block to change in place. No other thread draws the same numbers."""
+    state = random_state()
+    if is_alone():
+        yield state
+        set_random_state(state)
+        return
+    loan = Loan(torch.default_generator)
+    loan.take(state)
+    try:
+        yield state
+    except BaseException:
+        loan.give_back()
+        raise
+    loan.keep()

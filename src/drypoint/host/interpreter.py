@@ -68,7 +68,7 @@ def run_node(node: Node, operands: list[Any], symbols: dict[str, int]) -> Sequen
             operands[: len(node.outputs)] = run_graph(attrs["body"], operands, dict(symbols))
         return operands[: len(node.outputs)]
     if op is control.custom_backward:
-        return _CustomBackward.apply(attrs, symbols, *operands)
+        return with_backward(lambda *given: run_graph(attrs["backward"], given, symbols), attrs["count"], operands)
 
     def plain(attr: Any) -> Any:
         if type(attr) is tuple:
@@ -79,20 +79,34 @@ def run_node(node: Node, operands: list[Any], symbols: dict[str, int]) -> Sequen
     return [results] if isinstance(results, torch.Tensor) else results
 
 
+def with_backward(backward: Any, count: int, operands: Sequence[Any], symbols: Sequence[int] = ()) -> Any:
+    """The `custom_backward` op. `backward` takes the operands, the results' gradients and then `symbols`."""
+    return _CustomBackward.apply(backward, count, symbols, *operands)
+
+
 class _CustomBackward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, attrs: dict[str, Any], symbols: dict[str, int], *operands: torch.Tensor) -> Any:
-        results = tuple(x.clone() for x in operands[: attrs["count"]])
-        ctx.attrs, ctx.symbols = attrs, symbols
-        ctx.save_for_backward(*results, *operands[len(results) :])
+    def forward(ctx: Any, backward: Any, count: int, symbols: Sequence[int], *operands: torch.Tensor) -> Any:
+        results = tuple(x.clone() for x in operands[:count])
+        ctx.function, ctx.symbols = backward, symbols
+        ctx.save_for_backward(*results, *operands[count:])
         return results
 
     @staticmethod
     def backward(ctx: Any, *tangents: torch.Tensor) -> Any:
-        found = run_graph(ctx.attrs["backward"], [*ctx.saved_tensors, *tangents], ctx.symbols)
-        return (None,) * (2 + len(tangents)) + (*found, *[None] * len(ctx.saved_tensors))[
-            : len(ctx.saved_tensors) - len(tangents)
-        ]
+        saved = ctx.saved_tensors
+        found = [*(None for _ in tangents), *ctx.function(*saved, *tangents, *ctx.symbols)]
+        found += [None for _ in saved[len(found) :]]  # operands that it only reads get no gradient
+        return None, None, None, *found
+
+
+def gradients(outputs: Sequence[Any], tangents: Sequence[Any], inputs: Sequence[Any], create_graph: bool) -> list[Any]:
+    """The gradients of `inputs`, given those of the `outputs` that come from them. An absent one is None."""
+    pairs = [(x, tangent) for x, tangent in zip(outputs, tangents) if tangent is not None and x.requires_grad]
+    if not pairs:
+        return [None] * len(inputs)
+    reached, given = zip(*pairs)
+    return [*torch.autograd.grad(reached, inputs, given, create_graph=create_graph, allow_unused=True)]
 
 
 def ancestors(values: Iterable[Value], known: Container[Value]) -> list[Node]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from drypoint.exporting.running import DETACHING
+from drypoint.execution.runner import DETACHING
 from drypoint.exporting.transform.boundaries import edge
 from drypoint.exporting.transform.editing import EditableGraph
 from drypoint.exporting.transform.retracing import retrace
