@@ -10,9 +10,11 @@ from drypoint.capture.inference import for_inference
 from drypoint.execution.lacks import is_lack
 from drypoint.execution.native import Native, RunFailed
 from drypoint.host import internals, journal, opaque
-from drypoint.host.calls import has_custom_calls
+from drypoint.host.calls import has_custom_calls, operator
 from drypoint.host.interpreter import gradients, run_graph
+from drypoint.host.schemas import study
 from drypoint.ir import control
+from drypoint.ir.calls import Call
 from drypoint.ir.dtypes import DType
 from drypoint.ir.edit import host_calls
 from drypoint.ir.graph import Graph, Node, Value
@@ -76,11 +78,8 @@ class Runner:
         if needing not in self._tracked:
             tracked = self._tracked[needing] = {self.graph.inputs[at].value for at in needing}
             for node in self.graph.nodes:
-                cut = node.attrs.get("no_grad") or node.attrs.get("target", "").startswith(DETACHING)
-                if node.op is control.custom_backward and not node.attrs["backward"].outputs:
-                    continue
-                if not cut and not tracked.isdisjoint(_read_by(node)):
-                    tracked.update(value for value in node.outputs if value.dtype.kind in "fhx")
+                if not tracked.isdisjoint(_read_by(node)):
+                    tracked.update(value for value in _differentiable(node) if value.dtype.kind in "fhx")
         return self._tracked[needing]
 
     def _run_journalled(self, inputs: Sequence[Any], sizes: dict[str, int]) -> list[Any]:
@@ -126,6 +125,19 @@ class Runner:
             with torch.set_grad_enabled(torch.is_grad_enabled() and not targets[value].is_leaf):
                 targets[value].copy_(new)
         return results[: len(graph.outputs)]
+
+
+def _differentiable(node: Node) -> Sequence[Value]:
+    """The results to which it hands on a gradient history."""
+    if node.op is control.custom_backward and not node.attrs["backward"].outputs:
+        return ()
+    if (call := Call.of(node)) is None:
+        return node.outputs
+    if call.no_grad or call.target.startswith(DETACHING):
+        return ()
+    if call.arguments.written and call.is_aten and 0 not in study(operator(call.target)).written:
+        return node.outputs[len(call.arguments.written) :]  # what it updates on the side, such as running statistics
+    return node.outputs
 
 
 def _read_by(node: Node) -> Sequence[Value]:
