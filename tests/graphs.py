@@ -2,16 +2,19 @@
 
 import ctypes
 import mmap
+import sys
 import textwrap
 
 import torch
 
 from drypoint.codegen import build_image, host_target
-from drypoint.host.internals import openmp_parallel
+from drypoint.execution.native import _openmp
 from drypoint.ir import sizes
 from drypoint.ir.parser import parse_graph
 from drypoint.passes import make_plan
 from drypoint.runtime.native.executable import Executable
+
+NO_ACCESS = 1  # Windows' PAGE_NOACCESS
 
 
 class CheckFailed(Exception):
@@ -27,7 +30,11 @@ def at_the_brink(shape, strides, dtype):
     length = torch.Size(shape).numel() * dtype.itemsize
     room = -(-length // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = torch.frombuffer(mmap.mmap(-1, room + mmap.PAGESIZE), dtype=torch.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + room), mmap.PAGESIZE, 0) == 0
+    page = ctypes.c_void_p(memory.data_ptr() + room)
+    if sys.platform == "win32":
+        assert ctypes.windll.kernel32.VirtualProtect(page, mmap.PAGESIZE, NO_ACCESS, ctypes.byref(ctypes.c_uint32()))
+    else:
+        assert ctypes.CDLL(None).mprotect(page, mmap.PAGESIZE, 0) == 0
     return memory[room - length : room].view(dtype).as_strided(shape, strides)
 
 
@@ -44,7 +51,7 @@ class NativeGraph:
 
     def __call__(self, *inputs, **symbols):
         addresses = [tensor.data_ptr() for tensor in inputs]
-        self.executable = self.executable or Executable(self.plan, self.image, addresses, openmp_parallel(), 2)
+        self.executable = self.executable or Executable(self.plan, self.image, addresses, _openmp(), 2)
         self.outputs = {}
         for number, output in enumerate(self.plan.outputs):
             known = all(symbol.name in symbols for symbol in sizes.symbols(output))

@@ -27,7 +27,7 @@ RECORD_KINDS = records.kinds_in(sizes, graphs, kernels, plan)
 
 def _compiler_version() -> bytes:
     """A digest of the source that code depends on, so that an edited checkout never reuses stale code."""
-    digest = hashlib.sha256(f"{llvmlite.__version__} {cpus.machine()}".encode())
+    digest = hashlib.sha256(f"{llvmlite.__version__} {cpus.machine()} {cpus.default_system()}".encode())
     root = os.path.dirname(os.path.dirname(__file__))
     for package in ("ir", "passes", "codegen", "backend", "jit/guards", "runtime/format"):
         for folder, _, names in sorted(os.walk(os.path.join(root, package))):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from drypoint.backend import RECORD_KINDS, compiled
 from drypoint.codegen import build_object, host_target
 from drypoint.codegen.pool import pool_text
-from drypoint.codegen.targets import TARGETS
+from drypoint.codegen.targets import TARGETS, runs_here, triple_of
 from drypoint.ir import control, kernels
 from drypoint.ir.dtypes import DType
 from drypoint.ir.edit import every_node
@@ -20,16 +20,26 @@ from drypoint.ir.signature import Interface
 from drypoint.runtime.format import records
 from drypoint.runtime.format.archive import CodeEntry, is_weight
 from drypoint.runtime.format.code import ABI, POOL, REVISION, Code
-from drypoint.system.cpus import machine, usual_name
+from drypoint.system.cpus import default_system, machine, machine_label, split_name
 
 
 class Platform(NamedTuple):
     machine: str
     target: Target
+    system: str = "linux"
 
     @property
     def triple(self) -> str:
-        return f"{self.machine}-unknown-linux-gnu"
+        return triple_of(self.machine, self.system)
+
+    @property
+    def label(self) -> str:
+        """The `machine` of its code in an archive."""
+        return machine_label(self.machine, self.system)
+
+    @property
+    def runs_here(self) -> bool:
+        return (self.machine, self.system) == (machine(), default_system()) and runs_here(self.target)
 
 
 PLATFORMS = {
@@ -43,23 +53,33 @@ _WITH_DOT_PRODUCTS = {"avx512": "avx512vnni", "avx2": "avxvnni", "aarch64": "dot
 
 
 def this_platform() -> Platform:
-    return Platform(machine(), host_target())
+    return Platform(machine(), host_target(), default_system())
 
 
 def platforms(names: str | Iterable[str] | None, graph: Graph) -> list[Platform]:
     """Those that `save`'s `targets` asks for, in an order that does not depend on the caller's."""
-    chosen = set()
-    for name in ["default"] if names is None else [names] if isinstance(names, str) else names:
-        short = machine() if usual_name(str(name)) == "portable" else usual_name(str(name))
-        if short == "default":
-            chosen |= {"aarch64"} if machine() == "aarch64" else {"avx512", "avx2", *_with_bfloat16(graph)}
-        elif short in PLATFORMS:
-            chosen.add(short)
-        else:
-            raise ValueError(f"{name!r} is not a known target; choose from default, {', '.join(PLATFORMS)}")
+    names = ["default"] if names is None else [names] if isinstance(names, str) else names
+    chosen = {pair for name in names for pair in _named(str(name), graph)}
     if is_quantised(graph):
-        chosen |= {_WITH_DOT_PRODUCTS[name] for name in chosen if name in _WITH_DOT_PRODUCTS}
-    return [found for name, found in PLATFORMS.items() if name in chosen]
+        chosen |= {(_WITH_DOT_PRODUCTS[cpu], system) for cpu, system in chosen if cpu in _WITH_DOT_PRODUCTS}
+    ordered = sorted(chosen, key=lambda pair: (pair[1], list(PLATFORMS).index(pair[0])))
+    return [PLATFORMS[cpu]._replace(system=system) for cpu, system in ordered]
+
+
+def _named(name: str, graph: Graph) -> list[tuple[str, str]]:
+    """The CPUs that a name stands for, each with its system. Arm code is for Linux only."""
+    cpu, system = split_name(name)
+    architecture = "x86_64" if (system or default_system()) == "windows" else machine()
+    if cpu == "default":
+        cpus = ["aarch64"] if architecture == "aarch64" else ["avx512", "avx2", *_with_bfloat16(graph)]
+    else:
+        cpus = [architecture if cpu == "portable" else cpu]
+    if not name or cpus[0] not in PLATFORMS or (system == "windows" and PLATFORMS[cpus[0]].machine != "x86_64"):
+        systems = "linux or windows; or name both, as in windows-avx2. Arm code is for Linux only"
+        raise ValueError(f"{name!r} is not a known target; choose from default, {', '.join(PLATFORMS)}, {systems}")
+    if PLATFORMS[cpus[0]].machine == "aarch64":
+        system = "linux"
+    return [(cpu, system or default_system()) for cpu in cpus]
 
 
 def _with_bfloat16(graph: Graph) -> list[str]:
@@ -90,7 +110,7 @@ def _summary(kernel: kernels.Kernel) -> tuple[str, tuple[int, ...]]:
 
 
 def pool_for(where: Platform) -> bytes:
-    return build_object(pool_text(where.machine), (), where.triple)
+    return build_object(pool_text(where.machine, where.system), (), where.triple)
 
 
 def entry_for(
@@ -101,5 +121,5 @@ def entry_for(
     if not shares:
         plain, packed = plain._replace(setup_kernels={}), packed._replace(setup_kernels={})
     differs = plain.plan.setup != packed.plan.setup
-    entry = CodeEntry(where.machine, where.target.name, where.target.features, ABI, differs, REVISION)
+    entry = CodeEntry(where.label, where.target.name, where.target.features, ABI, differs, REVISION)
     return entry, plain.files("plain") | (packed.files("packed") if differs else {}) | {POOL: pool_for(where)}

@@ -30,7 +30,7 @@ def _export(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", default="model.dry", metavar="FILE", help="default: %(default)s")
     add("--dim", action="append", default=[], metavar="NAME=MIN:MAX", help="default: the range that the code allows")
     add("--example", action="append", default=[], metavar="FILE", help="values for the inputs, as for `run`")
-    add("--target", action="append", metavar="CPU", help="avx512, avx2, x86_64, aarch64 or default; may be repeated")
+    add("--target", action="append", metavar="NAME", help="such as avx2, aarch64, windows, linux-avx2; may be repeated")
     add("--precision", action="append", metavar="[PATH=]NAME", help="int16, int8, int4 or float; may be repeated")
     add("--tolerance", type=float, help="default: 1e-4, 3e-2 with half floats, or the precision's own")
     add("--hf-class", metavar="CLASS", help="such as AutoModel; default: the class that the checkpoint names")

@@ -18,7 +18,9 @@ from drypoint.cli.terminal import CommandError
 
 def find_model(name: str, hf_class: str | None, hf_dtype: str, inputs: Mapping[str, Any]) -> tuple[Any, Any]:
     """The model, and the example inputs that came with it: a tuple, a dict or None."""
-    place, colon, attribute = name.partition(":")
+    drive, rest = os.path.splitdrive(name)  # on Windows, the first colon may be that of "C:"
+    place, colon, attribute = rest.partition(":")
+    place = drive + place
     if not (place and colon and attribute):
         raise CommandError(f"{name!r} does not name a model; write package.module:factory, file.py:factory or hf:NAME")
     if place == "hf":

@@ -73,7 +73,9 @@ def save(
             entry points. Tensors that came from one tensor of a model are stored once, and state is shared.
         file: A path, or a file open for writing bytes.
         targets: The CPUs to carry code for: any of "avx512", "avx2", "x86_64" and "aarch64". "default" is the first
-            two on x86-64 and the last on Arm. With none, the code is built when the file is loaded.
+            two on x86-64 and the last on Arm. The code is for this system, and from macOS for Linux. Name another
+            alone, as in "windows", or with a CPU, as in "linux-avx2". With none, the code is built when the file is
+            loaded.
         extra_files: Contents to carry along, such as a tokenizer, by file name. Text is stored as UTF-8.
     """
     write(program, file, targets, lambda stage: None, extra_files)
@@ -106,7 +108,7 @@ def write(
             described, (text, graph) = to_data(program.interface, describe_constant), _as_stored(program)
             frozen, code = {key for key, stored in shared.names[name].items() if stored not in shared.changing}, []
             for where in dict.fromkeys(asked):
-                progress(f"compiling {name if is_named else 'the program'} for {where.machine} {where.target.name}")
+                progress(f"compiling {name if is_named else 'the program'} for {where.label} {where.target.name}")
                 code.append(entry_for(graph, program.interface, where, frozen, shares=len(programs) > 1))
             label = name if is_named else None
             entries.append(SavedEntry(label, described, text, shared.names[name], _stored_examples(program), code))

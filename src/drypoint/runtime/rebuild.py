@@ -37,8 +37,9 @@ def _has_llvmlite() -> bool:
 def _no_code(program: EntryPoint) -> str:
     held = ", ".join(f"{entry} {why_unusable(program, entry)}".strip() for entry in program.code) or "none"
     forced = os.environ.get("DRYPOINT_CPU")
-    here = cpus.machine() + (f" with DRYPOINT_CPU={forced}" if forced else "")
+    system = cpus.default_system()
+    here = cpus.machine_label(cpus.machine(), system) + (f" with DRYPOINT_CPU={forced}" if forced else "")
     return (
         f"the archive has no code for this CPU ({here}); it has {held}. "
-        f'Save it again with targets=["default", "{forced or cpus.machine()}"], or let it be compiled here'
+        f'Save it again with targets=["default", "{system}-{forced or cpus.machine()}"], or let it be compiled here'
     )

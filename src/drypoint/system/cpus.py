@@ -115,8 +115,3 @@ def system_file(path: str) -> str:
     with contextlib.suppress(OSError), open(path, "rb") as file:
         return file.read().decode("ascii", "replace")
     return ""
-
-
-def usual_name(name: str) -> str:
-    """The one spelling of the CPU in a name that `save` takes."""
-    return split_name(name)[0]

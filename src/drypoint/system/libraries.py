@@ -6,7 +6,7 @@ import sys
 
 from drypoint.system import cpus, forks, windows
 
-_PLATFORMS = (("linux", "x86_64"), ("linux", "aarch64"))
+_PLATFORMS = (("linux", "x86_64"), ("linux", "aarch64"), ("win32", "x86_64"))
 
 
 class LoadError(Exception):

@@ -13,7 +13,7 @@ from drypoint.ir.graph import Graph
 from drypoint.ir.plan import Image, Plan
 from drypoint.runtime.format import records
 from drypoint.runtime.format.archive import GRAPH, CodeEntry, EntryPoint
-from drypoint.system.cpus import forced_target, machine
+from drypoint.system.cpus import default_system, forced_target, machine, machine_label
 from drypoint.system.features import cpu_features
 
 # Counts the changes to how code is called: the frame, the table of steps, the pool, and the meaning of a plan's
@@ -83,7 +83,7 @@ def best_entry(program: EntryPoint) -> CodeEntry | None:
     usable = [
         entry
         for entry in program.code
-        if entry.machine == machine() and cpu_features() >= set(entry.features)
+        if entry.machine == machine_label(machine(), default_system()) and cpu_features() >= set(entry.features)
         if forced_target() in (None, entry.cpu) and not why_unusable(program, entry)
     ]
     return max(usable, key=lambda entry: len(entry.features), default=None)
