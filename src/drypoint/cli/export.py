@@ -10,6 +10,7 @@ import torch
 
 import drypoint
 from drypoint._files import replacing
+from drypoint.backend.cross_compile import platforms
 from drypoint.cli.array_files import read_inputs
 from drypoint.cli.find_model import arguments, declared_names, find_model, parameters, unknown_input
 from drypoint.cli.input_specs import Range, TensorSpec, parse_inputs, parse_ranges
@@ -21,6 +22,7 @@ from drypoint.host.dtypes import TO_TORCH
 from drypoint.ir import sizes
 from drypoint.ir.integers import is_quantised, precisions
 from drypoint.ir.signature import GeneratorArgument, TensorArgument
+from drypoint.system.libraries import runs_native_code
 
 _Inputs = dict[str, Any]
 
@@ -48,19 +50,20 @@ def main(options: argparse.Namespace) -> None:
     _require_inputs_read(model, program)
     if getattr(model, "training", False) and _has_state(program):
         warnings.warn("the model is in training mode; for inference, return model.eval()", stacklevel=1)
-    with replacing(output) as unchecked:
-        saving.write(
-            saving.without_unread_weights(program),
-            unchecked,
-            options.target and ",".join(options.target).split(","),
-            progress,
-        )
+    targets = options.target and ",".join(options.target).split(",")
+    with replacing(output) as unchecked, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "drypoint: the program runs on torch's kernels")  # the last line says so
+        saving.write(saving.without_unread_weights(program), unchecked, targets, progress)
         progress("checking against eager PyTorch")
         cases = [example, *(_inputs(specs, other, {}) for other in _other_sizes(program, specs))]
         errors = check(model, program, unchecked, cases, options.tolerance)
     agreement = f"checked against eager at {len(errors)} size(s), the largest error is {max(errors):.1e}"
     if used := precisions(program.graph):
         agreement += f" ({max(errors):.2%}) in {' and '.join(used)}"
+    if not runs_native_code():
+        agreement += ". That was the graph on torch's kernels: the machine code was not run, as this system runs none"
+    elif not any(where.runs_here for where in platforms(targets, program.graph)):
+        agreement += ". That was the graph compiled here: the file's machine code is for others, and was not run"
     print(f"wrote {options.output}, {size_text(os.path.getsize(output))}; {agreement}")
 
 

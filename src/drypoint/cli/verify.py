@@ -23,6 +23,7 @@ from drypoint.exporting import saving
 from drypoint.exporting.program import ExportedProgram
 from drypoint.ir.edit import host_calls
 from drypoint.runtime.ports import output_names
+from drypoint.system.libraries import runs_native_code
 
 
 def check(
@@ -36,7 +37,7 @@ def check(
     if tolerance is None:
         tolerance = max(quantised, float_tolerance([program.graph]))
     measure, whole = (_quantised_error, "norm") if quantised else (difference, "largest value")
-    on_torch = bool(host_calls(program.graph))
+    on_torch = bool(host_calls(program.graph)) or not runs_native_code()
     saved: Any = saving.load(file).module() if on_torch else runtime.load(file)
     structure, errors = program.interface.call_spec.out_spec, list[float]()
     for case in cases:
