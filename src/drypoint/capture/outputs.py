@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,11 +13,10 @@ from drypoint._errors import Category
 from drypoint.capture.autograd import subclasses
 from drypoint.capture.autograd.results import BackwardPlan, Differentiator
 from drypoint.capture.sharing import Changed, Sharing
-from drypoint.capture.symbolic.numbers import Deferred, node_of
 from drypoint.capture.tensors import size_one_views
 from drypoint.capture.tensors.inputs import Input, InputTensor
 from drypoint.capture.tensors.memory import Storage, TracedTensor, View, is_wrapper
-from drypoint.capture.tensors.texts import Frozen
+from drypoint.capture.tensors.stand_ins import source_of
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals, opaque
 from drypoint.host.internals import TensorBase
@@ -85,7 +85,11 @@ def _overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
 class Finisher:
     def __init__(self, tracer: TorchTracer, inference: bool) -> None:
         self.t, self.graph, self.inference = tracer, tracer.graph, inference
-        self.replay = Replay(tracer, [], self._special, first=len(Bound._fields))
+        handle = functools.partial(self.output, strides=())
+        special = functools.partial(
+            source_of, objects=tracer.operators.made, tensor=self._tensor, number=self._number, handle=handle
+        )
+        self.replay = Replay(tracer, [], special, first=len(Bound._fields))
         self.sources: dict[int, Source] = {}  # for the tensors that the call lets out
         self._split: dict[int, tuple[TracedTensor, ...]] = {}
         self._own_leaves: list[TracedTensor] = []
@@ -209,19 +213,16 @@ class Finisher:
         """The tensors made in the call that outlive it."""
         found: list[TracedTensor] = []
 
-        def note(replay: Replay, value: Any) -> Source | None:
-            if type(value) is TracedTensor:
-                found.extend(self._carriers(value) if is_wrapper(value) else [value])
-                replay.build((vars(value), self._grad_of(value)))
-            elif type(value) is Deferred:
-                replay.build(value.args)
-            elif type(value) is Frozen:
-                replay.build(value.tensor)
-            elif not node_of(value) and id(value) not in self.t.operators.made:
-                return None
+        def skip(_: Any) -> Source:
             return Source("None")
 
-        survey = Replay(self.t, [], note)
+        def note(tensor: TracedTensor) -> Source:
+            found.extend(self._carriers(tensor) if is_wrapper(tensor) else [tensor])
+            survey.build((vars(tensor), self._grad_of(tensor)))
+            return Source("None")
+
+        special = functools.partial(source_of, objects=self.t.operators.made, tensor=note, number=skip, handle=skip)
+        survey = Replay(self.t, [], special)
         survey.visit(result)
         self.lets_out = survey.has_built
         return found
@@ -319,28 +320,22 @@ class Finisher:
         own = tensor.is_leaf and tensor.requires_grad and not internals.is_view(tensor)
         return Source("{0}.requires_grad_()", source) if own else source
 
-    def _special(self, replay: Replay, value: Any) -> Source | None:
-        if type(value) is TracedTensor:
-            if is_wrapper(value):
-                source = self.t.subclasses.rebuilding(value, replay, self.size)
-                if carriers := [self.sources[id(x)] for x in self._split.get(id(value), ())]:
-                    replay.do("{0}({1}, *{2})", subclasses.join, source, items(carriers))
-            else:
-                replay.fill_attributes(value, source := replay.note(value, self.sources[id(value)]))
-            if (grad := self._grad_of(value)) is not None:
-                replay.do("{0}.grad = {1}", source, replay.build(grad))
-            return source
-        if type(value) is Deferred:
-            return Source("{0}(*{1})", value.function, replay.build(value.args))
-        if type(value) is Frozen:
-            return Source("{0}({1})", value.shown, replay.build(value.tensor))
-        if made := self.t.operators.made.get(id(value)):
-            return Source("{0}({1})", opaque.content, self.output(made[1], ()))
-        if (node := node_of(value)) is None:
-            return None
-        if (source := self.t.numbers.source(value)) is not None:
-            return replay.want(source)
-        return self._item(node.value) if node.value else self.size(self.t.numbers.size(node))
+    def _tensor(self, tensor: TracedTensor) -> Source:
+        replay = self.replay
+        if is_wrapper(tensor):
+            source = self.t.subclasses.rebuilding(tensor, replay, self.size)
+            if carriers := [self.sources[id(x)] for x in self._split.get(id(tensor), ())]:
+                replay.do("{0}({1}, *{2})", subclasses.join, source, items(carriers))
+        else:
+            replay.fill_attributes(tensor, source := replay.note(tensor, self.sources[id(tensor)]))
+        if (grad := self._grad_of(tensor)) is not None:
+            replay.do("{0}.grad = {1}", source, replay.build(grad))
+        return source
+
+    def _number(self, number: Any) -> Any:
+        if (source := self.t.numbers.source(number)) is not None:
+            return self.replay.want(source)
+        return self._item(number.node.value) if number.node.value else self.size(self.t.numbers.size(number.node))
 
 
 def _covers(seen: View, base: View) -> bool:

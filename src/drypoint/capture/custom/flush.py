@@ -7,17 +7,16 @@ does not put right, the recording is refused.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from drypoint._errors import Category
 from drypoint.capture.custom import python_kernels
-from drypoint.capture.symbolic.numbers import Deferred, node_of
 from drypoint.capture.tensors.call import Call
 from drypoint.capture.tensors.memory import Storage, TracedTensor, is_wrapper
+from drypoint.capture.tensors.stand_ins import Objects, source_of
 from drypoint.capture.tensors.subclasses import Subclasses
 from drypoint.capture.tensors.tensor_reach import TensorReach
-from drypoint.capture.tensors.texts import Frozen
 from drypoint.capture.tensors.tracer import TensorTracer
 from drypoint.host import journal, opaque
 from drypoint.host.calls import FLUSH, shown_name
@@ -31,7 +30,6 @@ from drypoint.pytrace.rules import io_and_random
 from drypoint.pytrace.sources import Source, items
 from drypoint.pytrace.undo import Effect
 
-_Objects = Mapping[int, tuple[Any, Value]]  # by id: the opaque objects that operators gave, and their values
 _Builder = Callable[[tuple[Any, ...], list[Any]], list[Effect]]
 
 
@@ -61,9 +59,12 @@ def _settle(finished: list[tuple[Any, ...]]) -> None:
 class _Drafts(Replay):
     """Builds objects as they are at this point of the call, with copies of its tensors."""
 
-    def __init__(self, tracer: TensorTracer, subclasses: Subclasses, results: _Objects) -> None:
-        super().__init__(tracer, [], lambda _, value: self._stand_in(value))
-        self.tracer, self._subclasses, self._results = tracer, subclasses, results
+    def __init__(self, tracer: TensorTracer, subclasses: Subclasses, results: Objects) -> None:
+        special = functools.partial(
+            source_of, objects=results, tensor=self._tensor, number=self._number, handle=self._operand
+        )
+        super().__init__(tracer, [], special)
+        self.tracer, self._subclasses = tracer, subclasses
         self.objects: list[Any] = []  # those that the `wanted` sources give in this call
         self.operands: list[Value] = []
         self.made: list[Any] = []  # the objects of the call's own that it builds
@@ -81,20 +82,13 @@ class _Drafts(Replay):
         self.operands.append(value)
         return Source("outputs[{0}]", len(self.operands) - 1)
 
-    def _stand_in(self, value: Any) -> Source | None:
-        if is_wrapper(value):
-            return self._subclasses.rebuilding(value, self, self._size)
-        if type(value) is TracedTensor:
-            return self._operand(value.state.read())
-        if type(value) is Deferred:
-            return Source("{0}(*{1})", value.function, self.build(value.args))
-        if type(value) is Frozen:
-            return Source("{0}({1})", value.shown, self.build(value.tensor))
-        if node_of(value):
-            return Source("{0}.item()", self._operand(self.tracer.numbers.value(value)))
-        if (made := self._results.get(id(value))) is not None:
-            return Source("{0}({1})", opaque.content, self._operand(made[1]))
-        return None
+    def _tensor(self, tensor: TracedTensor) -> Source:
+        if is_wrapper(tensor):
+            return self._subclasses.rebuilding(tensor, self, self._size)
+        return self._operand(tensor.state.read())
+
+    def _number(self, number: Any) -> Source:
+        return Source("{0}.item()", self._operand(self.tracer.numbers.value(number)))
 
     def _size(self, size: Any) -> Any:
         return self.build(self.tracer.numbers.of_size(size))
@@ -117,7 +111,7 @@ def _require_unread(reach: TensorReach, name: str) -> None:
 class Effects:
     """The effects of a call that its custom operators wait for. Only a call with a journal can make them early."""
 
-    def __init__(self, tracer: TensorTracer, subclasses: Subclasses, results: _Objects, has_journal: bool) -> None:
+    def __init__(self, tracer: TensorTracer, subclasses: Subclasses, results: Objects, has_journal: bool) -> None:
         self.tracer, self._subclasses, self._results, self._has_journal = tracer, subclasses, results, has_journal
         self.flushed: list[Effect] = []
         self._changes: list[tuple[Any, ...]] = []  # the arguments of those that are made early
