@@ -9,10 +9,10 @@ import torch
 from drypoint.capture.inference import for_inference
 from drypoint.execution.precision import parse_precision
 from drypoint.exporting.program import ExportedProgram
+from drypoint.exporting.quantised import quantised
 from drypoint.exporting.tracing import shapes_only
 from drypoint.exporting.tracing.arguments import signature_of
 from drypoint.exporting.tracing.session import Session
-from drypoint.exporting.transform.quantised import quantised
 from drypoint.host import internals
 
 

@@ -12,7 +12,8 @@ from drypoint.host.generators import swap_state, unrelated_state
 from drypoint.host.journal import Outcome
 from drypoint.host.nested import flatten
 from drypoint.host.tensors import overlaps
-from drypoint.ir.calls import Arguments, Call
+from drypoint.ir.arguments import Arguments
+from drypoint.ir.calls import Call
 from drypoint.ir.edit import every_node
 from drypoint.ir.graph import Graph, Node
 from drypoint.ir.sizes import Sym

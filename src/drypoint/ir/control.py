@@ -6,7 +6,7 @@ A subgraph is closed: all the values that it uses come through its inputs. It sh
 from collections.abc import Sequence
 from typing import Any
 
-from drypoint.ir.calls import Arguments
+from drypoint.ir.arguments import Arguments
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, op, ordered_op, require
 from drypoint.ir.graph import TensorType as Type

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from drypoint.ir import control, sizes
-from drypoint.ir.calls import Call
+from drypoint.ir.arguments import Arguments
 from drypoint.ir.edit import given_symbols, subgraphs, used_symbols
 from drypoint.ir.graph import Graph, Location, Node
 
@@ -125,9 +125,9 @@ def call_text(node: Node, operands: list[str]) -> str:
                 return repr(text) if argument[0] == "device" else text
         return repr(argument)
 
-    call = Call.stored(node.attrs)
-    named = [f"{name}={show(argument)}" for name, argument in call.arguments.named]
-    return f"{call.target}({', '.join([*map(show, call.arguments.positional), *named])})"
+    arguments = Arguments(*node.attrs["arguments"])
+    named = [f"{name}={show(argument)}" for name, argument in arguments.named]
+    return f"{node.attrs['target']}({', '.join([*map(show, arguments.positional), *named])})"
 
 
 def _words(head: str, items: Iterable[str]) -> str:

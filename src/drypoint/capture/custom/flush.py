@@ -20,7 +20,8 @@ from drypoint.capture.tensors.tensor_reach import TensorReach
 from drypoint.capture.tensors.tracer import TensorTracer
 from drypoint.host import journal, opaque
 from drypoint.host.calls import FLUSH, shown_name
-from drypoint.ir.calls import Arguments, add_call
+from drypoint.ir.arguments import Arguments
+from drypoint.ir.calls import add_call
 from drypoint.ir.graph import Value, cursor
 from drypoint.pytrace import kinds, undo
 from drypoint.pytrace.reach import attributes_of

@@ -18,12 +18,22 @@ from drypoint.host.calls import describe
 from drypoint.host.nested import tensors_in
 from drypoint.host.schemas import study
 from drypoint.ir import sizes
-from drypoint.ir.calls import Arguments
+from drypoint.ir.arguments import Arguments
 from drypoint.ir.graph import Value
 from drypoint.pytrace.refusals import Unsupported
 
 # Operators that write to these arguments in training (their sixth argument), though their schemas do not say so.
 _UNDECLARED_WRITES = dict.fromkeys(("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"), (3, 4))
+
+
+class CallPolicy(Protocol):
+    """What `Policy` decides about one call."""
+
+    keeps_lowerings: bool
+
+    def is_constant(self, value: Value) -> bool: ...
+
+    def probe_on_data(self, call: Call) -> Probe: ...
 
 
 class CallTracer(Protocol):
@@ -35,6 +45,9 @@ class CallTracer(Protocol):
     history: SeenSizes
     blank_device: torch.device | None
     certain: Exception | None
+
+    @property
+    def policy(self) -> CallPolicy: ...
 
     def call(self, function: Any, /, *args: Any) -> Any: ...
 
@@ -49,8 +62,6 @@ class CallTracer(Protocol):
     def require_device(self, device: torch.device) -> None: ...
 
     def shown_device(self, device: torch.device) -> torch.device: ...
-
-    def probe_on_data(self, call: Call) -> Probe: ...
 
     def probe_again(self, call: Call, on_blanks: Callable[..., Probe]) -> Probe: ...
 

@@ -105,7 +105,7 @@ def _is_faster_on_torch(call: Call) -> bool:
     size = tracer.symbols.value
     types = [seen.type._replace(shape=tuple(map(size, seen.shape))) for seen in call.views]
     args, _ = revive(call.arguments, types, size)
-    return test(*args) and not (call.values and all(map(tracer.evaluator.is_constant, call.values)))
+    return test(*args) and not (call.values and all(map(tracer.policy.is_constant, call.values)))
 
 
 def _result(call: Call, seen: View, shape: Shape) -> View:
@@ -152,7 +152,7 @@ def _probe(call: Call) -> Probe:
             except Exception as error:
                 errors.append(repr(error))
     try:
-        return tracer.probe_on_data(call)
+        return tracer.policy.probe_on_data(call)
     except Exception as error:
         if errors == [repr(error)] * 2 and not (call.symbols or call.arguments.tagged("number")):
             tracer.certain = error  # whatever the data

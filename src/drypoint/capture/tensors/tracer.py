@@ -160,7 +160,7 @@ class TensorTracer(Tracer):
         try:
             return on_blanks(call, self.symbols.value, 0)
         except Exception:
-            return self.probe_on_data(call)
+            return self.policy.probe_on_data(call)
 
     def lifted(self, value: Any) -> Any:
         """An argument as an operator gets it: with twins for tensors from outside, and nothing that calls Python."""
@@ -253,6 +253,3 @@ class TensorTracer(Tracer):
 
     def require_device(self, device: torch.device) -> None:
         self.policy.require_device(device)
-
-    def probe_on_data(self, call: Call) -> Probe:
-        return self.policy.probe_on_data(call)

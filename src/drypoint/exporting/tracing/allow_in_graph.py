@@ -15,7 +15,8 @@ from drypoint.capture.tracer import TorchTracer
 from drypoint.exporting.transform.boundaries import edge
 from drypoint.host import opaque
 from drypoint.ir import edit, ops
-from drypoint.ir.calls import Arguments, add_call
+from drypoint.ir.arguments import Arguments
+from drypoint.ir.calls import add_call
 from drypoint.ir.graph import Graph, Location, Node, Output, Value, building, cursor
 from drypoint.ir.trees import Tree
 from drypoint.pytrace import kinds

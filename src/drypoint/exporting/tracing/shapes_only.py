@@ -25,7 +25,8 @@ from drypoint.exporting.transform.decompositions import LEAF_MODULE
 from drypoint.host import internals
 from drypoint.host.nested import flatten
 from drypoint.ir import edit
-from drypoint.ir.calls import Arguments, add_call
+from drypoint.ir.arguments import Arguments
+from drypoint.ir.calls import add_call
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, Node, Output, TensorType, Value, building, cursor
 

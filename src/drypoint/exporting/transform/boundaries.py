@@ -7,7 +7,8 @@ program has changed by then, so that no other value has to cross the edge.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from drypoint.ir.calls import Arguments, Call, add_call
+from drypoint.ir.arguments import Arguments
+from drypoint.ir.calls import Call, add_call
 from drypoint.ir.graph import Graph, Node, Output, Value
 
 ENTER, LEAVE = "drypoint.enter", "drypoint.leave"
