@@ -423,8 +423,9 @@ def test_ids_of_new_objects_as_keys_within_the_call(wrap):
             seen.setdefault(id(tensor), tensor)
         return sum(seen.values()), id(y) == id(x)
 
+    x = torch.empty(2)  # one object, since the id of an argument is guarded
     for _ in range(3):
-        yield step(torch.randn(2))
+        yield step(x.normal_())
 
 
 @like_eager(recordings=1)

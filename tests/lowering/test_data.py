@@ -88,6 +88,7 @@ def test_a_singular_matrix_raises(function):
         fast(torch.ones(3, 3))
 
 
+@pytest.mark.interpreted  # with ties, torch is asked for its own order
 def test_ties_do_not_stop_an_exported_or_a_saved_program(tmp_path):
     x = torch.randint(3, (3, 40)).float()
     program = drypoint.export(lambda x: tuple(x.topk(5)), (torch.randn(3, 40),))
