@@ -11,8 +11,10 @@ import drypoint
 from drypoint import runtime
 from drypoint.backend.cross_compile import platforms
 from drypoint.cli import main
+from drypoint.host.interpreter import run_graph
 from drypoint.runtime import rebuild
 from drypoint.system import cpus, libraries
+from tests.graphs import NativeGraph, parse
 from tests.runtime.programs import EXPECTED, X, small_program
 
 pytestmark = pytest.mark.skipif(cpus.machine() != "x86_64", reason="Windows' code is for x86-64")
@@ -86,7 +88,7 @@ def test_the_command_says_when_it_has_not_run_the_files_code(export):
 
 
 @pytest.mark.interpreted
-@pytest.mark.parametrize(("precision", "tolerance"), [("float", 1e-5)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("float", 1e-5), ("int8", 0.05), ("int4", 0.3)])
 def test_a_system_that_runs_no_native_code_still_makes_files(precision, tolerance, export, tmp_path, monkeypatch):
     with monkeypatch.context() as macos:
         macos.setattr(libraries, "_PLATFORMS", ())
@@ -98,3 +100,19 @@ def test_a_system_that_runs_no_native_code_still_makes_files(precision, toleranc
     expected = layer()(x).detach().numpy()
     error = runtime.load(tmp_path / "a.dry")(x.numpy()) - expected
     assert np.linalg.norm(error) < tolerance * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("panel", [1, 16])
+@pytest.mark.parametrize("bits", [16, 8, 4])
+def test_torch_quantises_weights_as_generated_code_does(bits, panel):
+    graph = parse(f"""
+        graph f(w: f32[2, 21, 3, 100]):
+          words, scales = quantise_weights w, bits={bits}, run=64, panel={panel}
+          return words, scales
+    """)
+    weight = torch.randn(2, 21, 3, 100)
+    weight[0, 0] = 0
+    (words, scales), (native_words, native_scales) = run_graph(graph, [weight], {}), NativeGraph(graph)(weight)
+    torch.testing.assert_close(scales, native_scales, rtol=1e-5, atol=0)
+    assert words.shape == native_words.shape
+    assert (words != native_words).float().mean() < 0.02  # a few weights round the other way

@@ -12,6 +12,7 @@ from torch import nn
 from drypoint.execution.native import Native
 from drypoint.host import internals
 from drypoint.host.dtypes import TO_TORCH
+from drypoint.host.interpreter import run_graph
 from drypoint.ir.edit import prune
 from drypoint.ir.graph import Graph, Output, TensorType
 from drypoint.ir.integers import BITS
@@ -20,6 +21,7 @@ from drypoint.ir.sizes import hint, product
 from drypoint.passes.graph.precision import Prepared, Quantised, quantise
 from drypoint.passes.graph.weights import Role, Weight
 from drypoint.runtime.native.frames import place_constants
+from drypoint.system.libraries import runs_native_code
 
 Precision = tuple[tuple[str, str | None], ...]  # paths of modules, each with the name of a precision, or None for float
 _LISTED = 40  # paths, in a message
@@ -107,6 +109,8 @@ class Quantiser:
 def _computed(graph: Graph, wanted: Sequence[Prepared], weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     graph.outputs = [Output(x.value) for x in wanted]
     with torch.inference_mode(False):
+        if not runs_native_code():  # such a system still makes files for others
+            return [result.contiguous() for result in run_graph(prune(graph), weights, {})]
         return _InOneBlock(prune(graph)).run_on(weights, {})
 
 
