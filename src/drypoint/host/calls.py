@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -57,15 +58,6 @@ def revive(
     return arguments.revive(leaf)
 
 
-def number_operands(item: Any) -> Iterator[int]:
-    """Which operands the `Arguments` pass as Python numbers."""
-    if isinstance(item, tuple):
-        if len(item) == 2 and item[0] == "number" and type(item[1]) is int:
-            yield item[1]
-        for part in item:
-            yield from number_operands(part)
-
-
 def scalars(result: Any) -> str:
     """What an operator gave besides tensors. The program may have branched on it, so it must come out the same."""
     found = [part for part in flatten(result) if not isinstance(part, torch.Tensor) and part is not None]
@@ -109,13 +101,10 @@ def warning_in_python(function: Callable[..., Any], /, *args: Any, **kwargs: Any
 
     `torch.ops` would leave that to the binding around it, or print it. `torch.Size` serves as such a binding.
     """
-    results = []
-
-    def no_sizes() -> Iterator[int]:
-        results.append(function(*args, **kwargs))
-        yield from ()
-
-    torch.Size(no_sizes())
+    results: list[Any] = []
+    if kwargs:
+        function = functools.partial(function, **kwargs)
+    torch.Size(filter(results.append, itertools.starmap(function, (args,))))  # the filter lets nothing through
     return results[0]
 
 

@@ -287,6 +287,11 @@ def schema(op: Any) -> Any:
     return op._schema
 
 
+def bound_in_cpp(op: Any) -> Callable[..., Any]:
+    """What a call of one of torch's own operators comes down to, with no Python in between."""
+    return op._op
+
+
 def has_autocast_kernel(op: Any) -> bool:
     return _C._dispatch_has_kernel_for_dispatch_key(op.name(), _C.DispatchKey.AutocastCPU)
 

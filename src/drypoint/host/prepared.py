@@ -57,6 +57,13 @@ class PreparedCall:
             dtype, shape = call.results[0]
             if dtype is not DType.obj and all(symbol.name in values for symbol in sizes.symbols(shape)):
                 self._only_result = TO_TORCH[dtype], tuple(map(self._size, shape))
+        # One of torch's own operators that needs no more than its operands, in their order, and then constants.
+        self._kernel, self._constants = None, ()
+        if call.is_aten and self._only_result and self._template and not (self._conversions or call.no_grad):
+            if self._gaps == [(number, number) for number in range(count)]:
+                args, kwargs = self._template
+                kernel = internals.bound_in_cpp(self._find(torch.ops))
+                self._kernel, self._constants = functools.partial(kernel, **kwargs), args[count:]
 
     def _size(self, size: sizes.Size) -> int:
         return sizes.value_at(size, self._values)
@@ -74,12 +81,15 @@ class PreparedCall:
         if self.call.target == calls.FLUSH:
             opaque.content(operands[0])(list(operands[1:]))
             return []
-        outcome = self.perform(operands)
-        result = outcome.result
+        if self._kernel and not internals.is_any_autocast_on():
+            outcome, result = None, calls.warning_in_python(self._kernel, *operands, *self._constants)
+        else:
+            outcome = self.perform(operands)
+            result = outcome.result
         if type(result) is torch.Tensor and result.is_cpu and result.layout is torch.strided:
             if (result.dtype, result.shape) == self._only_result and not result.requires_grad:
                 return [result]
-        return self._checked(outcome, operands, values)
+        return self._checked(outcome or Outcome(self.call.target, result), operands, values)
 
     def perform(self, operands: Sequence[Any]) -> Outcome:
         """Run the operator. A custom one runs only once in a compiled call, and may keep its operands."""
