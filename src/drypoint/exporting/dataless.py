@@ -18,7 +18,7 @@ from drypoint.capture.recording import Refused
 from drypoint.capture.symbolic.numbers import Deferred, node_of
 from drypoint.capture.symbolic.symbols import LIMIT, Knowledge
 from drypoint.capture.tensors import probes
-from drypoint.capture.tensors.call import Call
+from drypoint.capture.tensors.call import OperatorCall
 from drypoint.capture.tensors.memory import TracedTensor, View
 from drypoint.capture.tensors.policy import Policy
 from drypoint.capture.tensors.probes import Probe
@@ -187,7 +187,7 @@ class DatalessPolicy(Policy):
                     return found
         return self.tracer.really(_harmless, View.of(value.type), self.symbols.value)
 
-    def probe_on_data(self, call: Call) -> Probe:
+    def probe_on_data(self, call: OperatorCall) -> Probe:
         """Sizes that depend on data are guessed without it if they can be, so that every path guesses alike."""
         if call.study.reads_data and not self._blind_guess:
             self._blind_guess = True

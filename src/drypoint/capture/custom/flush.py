@@ -12,7 +12,7 @@ from typing import Any
 
 from drypoint._errors import Category
 from drypoint.capture.custom import python_kernels
-from drypoint.capture.tensors.call import Call
+from drypoint.capture.tensors.call import OperatorCall
 from drypoint.capture.tensors.memory import Storage, TracedTensor, is_wrapper
 from drypoint.capture.tensors.stand_ins import Objects, source_of
 from drypoint.capture.tensors.subclasses import Subclasses
@@ -119,7 +119,7 @@ class Effects:
         self._drafted: dict[int, tuple[Any, list[Any]]] = {}  # by id: objects of the call's own, and what a draft holds
         self._kept_inputs: list[tuple[Storage, int, str]] = []  # each with its epoch then, and how to describe it
 
-    def precede(self, call: Call, references: list[Any], irreversible: bool) -> TensorReach:
+    def precede(self, call: OperatorCall, references: list[Any], irreversible: bool) -> TensorReach:
         """Prepare for the operator of `call`, which takes these reference objects."""
         t, name = self.tracer, shown_name(str(call.op))
         reach = t.really(lambda: TensorReach(t, [*python_kernels.bodies(call.op, call.args, call.kwargs), *references]))
@@ -140,7 +140,7 @@ class Effects:
         t.final_checks[name] = functools.partial(_require_unread, reach, name)
         return reach
 
-    def follow(self, call: Call, reach: TensorReach, results: list[Any]) -> None:
+    def follow(self, call: OperatorCall, reach: TensorReach, results: list[Any]) -> None:
         """The operator of `call` has its node. A tensor that its body holds on to is not the graph's, but a copy."""
         shared = [*(call.operands if reach.keeps_arguments else ())]
         shared += results if self.tracer.really(lambda: reach.shares_results) else ()

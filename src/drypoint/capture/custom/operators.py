@@ -17,7 +17,7 @@ from drypoint.capture.custom.flush import Effects
 from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.symbolic.symbols import Late
 from drypoint.capture.tensors import probes
-from drypoint.capture.tensors.call import Call
+from drypoint.capture.tensors.call import OperatorCall
 from drypoint.capture.tensors.memory import TracedTensor, View, view_of
 from drypoint.capture.tensors.recipes import attributes
 from drypoint.capture.tensors.subclasses import Subclasses
@@ -118,7 +118,7 @@ class Operators:
                 Category.OPAQUE_REFERENCE,
             )
 
-    def operand(self, call: Call, value: Any) -> Any:
+    def operand(self, call: OperatorCall, value: Any) -> Any:
         t, kind = self.tracer, opaque.kind_of(type(value))
         if not kind:
             return None
@@ -187,7 +187,7 @@ class Operators:
             self.floats = {}
         if kernel := internals.composite_kernel(op):
             return t.recorder.listen(kernel, args, kwargs)
-        call = Call(t, op, args, kwargs)
+        call = OperatorCall(t, op, args, kwargs)
         if call.study.is_view or call.study.reshapes or call.generator:
             raise Unsupported(f"the custom operator {shown_name(str(op))}, which gives a view or takes a generator,")
         call.require_no_overlap()
@@ -208,7 +208,7 @@ class Operators:
             parts = [node.kind(0) if (node := node_of(part)) else part for part in parts]
         return _refilled(result, call.written, iter(parts))
 
-    def _add_node(self, call: Call, state: list[TracedTensor]) -> tuple[Any, list[Any]]:
+    def _add_node(self, call: OperatorCall, state: list[TracedTensor]) -> tuple[Any, list[Any]]:
         """Gives a result of the right form, and what to put in place of its parts."""
         t, inputs = self.tracer, [*call.values, *(x.state.read() for x in state)]
         words = [word for word, dtype in AUTOCASTS.items() if dtype is self.autocast] + self._modes()
@@ -258,7 +258,7 @@ class Operators:
         fake = internals.fake_kernel(op)
         return fake or (None if internals.schema(op).returns else lambda *args, **kwargs: None)
 
-    def _declared(self, call: Call, fake: Any) -> tuple[Any, list[Late], list[Node]]:
+    def _declared(self, call: OperatorCall, fake: Any) -> tuple[Any, list[Late], list[Node]]:
         """What the fake kernel gives, the sizes that it leaves open, and the nodes that check what it says of them."""
         t, context = self.tracer, _FakeContext(self.tracer)
         scope, mark = t.scope_graph.nodes, len(t.scope_graph.nodes)
@@ -287,7 +287,9 @@ class Operators:
             raise Unsupported(f"a {kind.__name__} as the result of a custom operator", category_of(kind))
         return None
 
-    def _measured(self, call: Call, attrs: dict[str, Any], inputs: list[Value]) -> tuple[Any, list[View | None]]:
+    def _measured(
+        self, call: OperatorCall, attrs: dict[str, Any], inputs: list[Value]
+    ) -> tuple[Any, list[View | None]]:
         """Of an operator that does not say what it gives. A size that has been seen to change is left open."""
         t, name = self.tracer, shown_name(str(call.op))
         if not self.journal:
@@ -321,7 +323,7 @@ class Operators:
                 views[number] = probes.like(seen, tuple(shape))
         return result, views
 
-    def _measured_size(self, call: Call, key: Any, size: Any) -> sizes.Size:
+    def _measured_size(self, call: OperatorCall, key: Any, size: Any) -> sizes.Size:
         t = self.tracer
         changed = t.history.changed(key, size) and not t.symbols.knowledge.static
         alike = [known for seen in call.views for known in seen.shape if type(known) is sizes.Sym]

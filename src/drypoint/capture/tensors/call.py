@@ -33,7 +33,7 @@ class CallPolicy(Protocol):
 
     def is_constant(self, value: Value) -> bool: ...
 
-    def probe_on_data(self, call: Call) -> Probe: ...
+    def probe_on_data(self, call: OperatorCall) -> Probe: ...
 
 
 class CallTracer(Protocol):
@@ -55,7 +55,7 @@ class CallTracer(Protocol):
 
     def stray(self, real: torch.Tensor) -> TracedTensor: ...
 
-    def foreign_operand(self, call: Call, value: Any) -> Any: ...
+    def foreign_operand(self, call: OperatorCall, value: Any) -> Any: ...
 
     def hides_gradients(self) -> bool: ...
 
@@ -63,11 +63,14 @@ class CallTracer(Protocol):
 
     def shown_device(self, device: torch.device) -> torch.device: ...
 
-    def probe_again(self, call: Call, on_blanks: Callable[..., Probe]) -> Probe: ...
+    def probe_again(self, call: OperatorCall, on_blanks: Callable[..., Probe]) -> Probe: ...
 
 
-class Call:
-    """`operands`: its distinct tensors and run-time numbers. `values`: what they hold. `written`: those it changes."""
+class OperatorCall:
+    """One call of an operator, as the recorder meets it.
+
+    `operands` are its distinct tensors and run-time numbers, `values` what they hold, and `written` those it changes.
+    """
 
     def __init__(self, tracer: CallTracer, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self.tracer, self.op, self.study, self.args, self.kwargs = tracer, op, study(op), args, kwargs

@@ -15,7 +15,7 @@ import torch
 from drypoint._errors import Category
 from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tensors import number_limits, operator_warnings, probes, size_one_views, switches
-from drypoint.capture.tensors.call import Call
+from drypoint.capture.tensors.call import OperatorCall
 from drypoint.capture.tensors.memory import Storage, TensorState, TracedTensor, View, view_of
 from drypoint.capture.tensors.recipes import NumberNeeded, Recipe, attributes
 from drypoint.host import internals
@@ -23,6 +23,7 @@ from drypoint.host.nested import flatten, mapped
 from drypoint.host.schemas import study
 from drypoint.ir import control, edit, ops, sizes
 from drypoint.ir import strides as layout
+from drypoint.ir.calls import Call
 from drypoint.ir.dtypes import COMPUTED
 from drypoint.ir.graph import Graph, Output, Value, add_node, cursor
 from drypoint.lowering import support
@@ -119,7 +120,7 @@ class Recorder(internals.DispatchMode):
         if composite := support(facts.own_name).composite:
             if (result := self.listen(composite, args, kwargs)) is not NotImplemented:
                 return result
-        call = Call(self.tracer, op, args, kwargs)
+        call = OperatorCall(self.tracer, op, args, kwargs)
         if op is aten.nonzero.default and self.tracer.evaluator.is_constant(mask := call.values[0]):
             if (places := self.tracer.really(torch.nonzero, self.tracer.policy.evaluate(mask))).nbytes <= _FOLDED:
                 return self.constant(places)  # so that what a constant mask selects has a fixed size
@@ -150,7 +151,7 @@ class Recorder(internals.DispatchMode):
             self.dispatch(aten.fill_.Scalar, (result, number), {})
         return result
 
-    def _new_recipe(self, call: Call, key: Any, host: bool) -> Recipe | None:
+    def _new_recipe(self, call: OperatorCall, key: Any, host: bool) -> Recipe | None:
         """What its probe warns of becomes an effect, unless the operator is left to torch and so warns at each run."""
         recipe, heard = operator_warnings.listen(self.tracer, self.tracer.policy.recipe, call, key, host)
         if recipe and (recipe.attrs is None or "body" in recipe.attrs):
@@ -172,7 +173,7 @@ class Recorder(internals.DispatchMode):
         finally:
             internals.pop_mode()
 
-    def _compose(self, call: Call, kernel: Callable[..., Any]) -> tuple[Recipe | None, Any]:
+    def _compose(self, call: OperatorCall, kernel: Callable[..., Any]) -> tuple[Recipe | None, Any]:
         """Record the parts of an operator. If all they do is make new tensors, they become the body of one node."""
         nodes, symbols = cursor.graph.nodes, self.tracer.symbols
         mark, storages, writes, late = len(nodes), self.storages_made, len(self._written), len(symbols.late)
@@ -199,11 +200,12 @@ class Recorder(internals.DispatchMode):
         edit.prune(edit.close(body, call.values))
         return Recipe(attributes(call, views, body, "", False), form, views), None
 
-    def emit(self, call: Call, recipe: Recipe) -> Any:
+    def emit(self, call: OperatorCall, recipe: Recipe) -> Any:
         """Add the node for a call, and give what the operator gives."""
         if recipe.attrs is None:
             return self._views(call, recipe, [None] * len(recipe.views))
-        state = [self.tracer.inputs.generator(call.generator)] if control.is_seeded(recipe.attrs) else []
+        seeded = Call.stored(recipe.attrs).arguments.seeded
+        state = [self.tracer.inputs.generator(call.generator)] if seeded else []
         values = add_node(control.call, [*call.values, *(x.state.read() for x in state)], recipe.attrs).outputs
         if recipe.is_view:
             return self._views(call, recipe, values)
@@ -223,7 +225,7 @@ class Recorder(internals.DispatchMode):
             size_one_views.note_copy(call.operands[0].state, tensors[0].state)
         return probes.filled(recipe.form, tensors)
 
-    def _views(self, call: Call, recipe: Recipe, values: Any) -> Any:
+    def _views(self, call: OperatorCall, recipe: Recipe, values: Any) -> Any:
         base = call.operands[0]
         base = (base if type(base) is TracedTensor else self.tracer.stray(base)).state
         if call.op is aten._unsafe_view.default and not self.tracer.exports:  # an exported program holds for size 1

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from drypoint.capture.symbolic.numbers import node_of
-from drypoint.capture.tensors.call import Call
+from drypoint.capture.tensors.call import OperatorCall
 from drypoint.capture.tensors.recipes import on_blanks
 from drypoint.host import internals
 from drypoint.ir import control, sizes
@@ -43,7 +43,7 @@ _NONE = _Limits(-math.inf, math.inf)
 _found: dict[Any, _Limits] = {}
 
 
-def require_in_range(call: Call) -> None:
+def require_in_range(call: OperatorCall) -> None:
     """Make the recording apply only where eager does not reject a run-time number of `call` as too large."""
     arguments: list[tuple[Any, Any]] = [*enumerate(call.args), *call.kwargs.items()]
     given = [(place, x) for place, x in arguments if node_of(x)]
@@ -57,7 +57,7 @@ def require_in_range(call: Call) -> None:
             _hold(call, number, limits)
 
 
-def _limits(call: Call, place: int | str, kind: type) -> _Limits:
+def _limits(call: OperatorCall, place: int | str, kind: type) -> _Limits:
     operands = tuple((seen.dtype, bool(seen.shape)) for seen in call.views)
     chosen = call.kwargs.get("dtype") or torch.get_default_dtype()
     key = call.op, place, kind, operands, chosen, call.tracer.blank_device
@@ -71,7 +71,7 @@ def _limits(call: Call, place: int | str, kind: type) -> _Limits:
     return _found[key]
 
 
-def _first_limit(call: Call, place: int | str, kind: type, ends: Iterable[float]) -> float | None:
+def _first_limit(call: OperatorCall, place: int | str, kind: type, ends: Iterable[float]) -> float | None:
     """The first of `ends` beyond which the operator raises."""
     for end in ends:
         beyond = kind(end + end / 1024 + (1 if end > 0 else -1))
@@ -82,7 +82,7 @@ def _first_limit(call: Call, place: int | str, kind: type, ends: Iterable[float]
     return None
 
 
-def _error(call: Call, place: int | str, number: float) -> str:
+def _error(call: OperatorCall, place: int | str, number: float) -> str:
     """What the operator raises with `number` as the argument at `place`, or an empty string."""
     trial, arguments = copy.copy(call), call.arguments
     positional = tuple(number if at == place else x for at, x in enumerate(arguments.positional))
@@ -95,7 +95,7 @@ def _error(call: Call, place: int | str, number: float) -> str:
     return ""
 
 
-def _hold(call: Call, number: Any, limits: _Limits) -> None:
+def _hold(call: OperatorCall, number: Any, limits: _Limits) -> None:
     t, size = call.tracer, number.node.size
     if size is not None and all(limits.low <= end <= limits.high for end in sizes.bounds(size)):
         return

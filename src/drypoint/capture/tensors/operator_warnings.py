@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from drypoint.capture.symbolic.symbols import Knowledge
-from drypoint.capture.tensors.call import Call, CallTracer
+from drypoint.capture.tensors.call import CallTracer, OperatorCall
 from drypoint.host.calls import warning_in_python
 from drypoint.ir import sizes
 from drypoint.lowering.assumptions import is_at_most
@@ -81,7 +81,7 @@ def give_single_ones(knowledge: Knowledge) -> None:
             warnings.warn_explicit(text, category, *place)
 
 
-def separate_sizes_that_warn(call: Call) -> None:
+def separate_sizes_that_warn(call: OperatorCall) -> None:
     """A variance of too few elements warns, so a recording must not hold both for such sizes and for others."""
     if call.study.name not in _SPREADS or call.tracer.exports or not (shape := call.views[0].shape):
         return

@@ -11,7 +11,7 @@ from drypoint._errors import Category
 from drypoint.capture.symbolic.numbers import Numbers, node_of
 from drypoint.capture.symbolic.symbols import LIMIT, Knowledge, Symbols
 from drypoint.capture.tensors import operator_warnings, probes
-from drypoint.capture.tensors.call import Call
+from drypoint.capture.tensors.call import OperatorCall
 from drypoint.capture.tensors.dispatch import literal
 from drypoint.capture.tensors.inputs import Inputs
 from drypoint.capture.tensors.memory import TracedTensor
@@ -141,11 +141,11 @@ class Policy:
     def operate(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.tracer.record_operators(function, args, kwargs)
 
-    def recipe(self, call: Call, key: Hashable, host: bool) -> Recipe | None:
+    def recipe(self, call: OperatorCall, key: Hashable, host: bool) -> Recipe | None:
         """How to record `call`. `key` is equal for calls of one operator with the same layouts and arguments."""
         return recipe_for(call, host)
 
-    def probe_on_data(self, call: Call) -> Probe:
+    def probe_on_data(self, call: OperatorCall) -> Probe:
         """Run the operator of `call` on what its operands hold in this call."""
         size, numbers = self.symbols.value, set(call.arguments.tagged("number"))
         operands: list[Any] = []

@@ -11,7 +11,7 @@ from drypoint.host.calls import drawing_from, revive, scalars
 from drypoint.host.nested import mapped, tensors_in
 from drypoint.ir import control, ops
 from drypoint.ir import strides as layout
-from drypoint.ir.control import Arguments
+from drypoint.ir.calls import Arguments
 from drypoint.ir.graph import Graph, Value
 from drypoint.ir.sizes import Shape, Size, hint
 from drypoint.system.memory import zeros

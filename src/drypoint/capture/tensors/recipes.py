@@ -10,7 +10,7 @@ import torch
 
 from drypoint._errors import Category
 from drypoint.capture.tensors import probes
-from drypoint.capture.tensors.call import Call
+from drypoint.capture.tensors.call import OperatorCall
 from drypoint.capture.tensors.memory import GENERATOR_STATE, View
 from drypoint.capture.tensors.probes import Probe
 from drypoint.host.calls import revive
@@ -19,6 +19,7 @@ from drypoint.host.nested import flatten, mapped
 from drypoint.ir import control, ops, sizes
 from drypoint.ir import pointwise as pw
 from drypoint.ir import strides as layout
+from drypoint.ir.calls import Call
 from drypoint.ir.dtypes import HALVES, DType
 from drypoint.ir.edit import prune
 from drypoint.ir.graph import Graph, IRError, Output, RuntimeNumber, SizeMismatch, Value, building
@@ -55,18 +56,21 @@ class NumberNeeded(Exception):
     """A lowering needs the value of a number that is known only at run time."""
 
 
-def attributes(call: Call, results: Sequence[View], body: Graph | None, scalars: str, seeded: bool) -> dict[str, Any]:
-    state = [GENERATOR_STATE] * seeded
-    attrs = {
-        "target": str(call.op),
-        "arguments": tuple(call.arguments._replace(scalars=scalars, seeded=seeded)),
-        "strides": tuple(seen.strides for seen in (*call.views, *state, *results, *state)),
-        "results": tuple(seen.type for seen in (*results, *state)),
-    }
-    return attrs | ({"body": body} if body else {}) | ({"no_grad": True} if call.tracer.hides_gradients() else {})
+def attributes(
+    call: OperatorCall, results: Sequence[View], body: Graph | None, scalars: str, seeded: bool
+) -> dict[str, Any]:
+    state = [GENERATOR_STATE] if seeded else []
+    return Call(
+        target=str(call.op),
+        arguments=call.arguments._replace(scalars=scalars, seeded=seeded),
+        strides=tuple(seen.strides for seen in (*call.views, *state, *results, *state)),
+        results=tuple(seen.type for seen in (*results, *state)),
+        body=body,
+        no_grad=call.tracer.hides_gradients(),
+    ).attrs()
 
 
-def recipe_for(call: Call, host: bool = True) -> Recipe | None:
+def recipe_for(call: OperatorCall, host: bool = True) -> Recipe | None:
     """Without `host`, None unless the call can be lowered."""
     found, symbols = _probe(call), call.tracer.symbols
     seen = [*found.written, *found.fresh]
@@ -97,7 +101,7 @@ def recipe_for(call: Call, host: bool = True) -> Recipe | None:
     return Recipe(attributes(call, views, body, found.scalars, seeded), found.form, views)
 
 
-def _is_faster_on_torch(call: Call) -> bool:
+def _is_faster_on_torch(call: OperatorCall) -> bool:
     """Whether to drop a call's lowering for speed. One on constants is kept, since it runs only once."""
     tracer, test = call.tracer, support(call.study.name).torch_is_faster
     if test is None or tracer.policy.keeps_lowerings:
@@ -108,7 +112,7 @@ def _is_faster_on_torch(call: Call) -> bool:
     return test(*args) and not (call.values and all(map(tracer.policy.is_constant, call.values)))
 
 
-def _result(call: Call, seen: View, shape: Shape) -> View:
+def _result(call: OperatorCall, seen: View, shape: Shape) -> View:
     if call.study.name.endswith("empty_strided") and seen.overlaps_itself:
         raise Unsupported("a new tensor whose elements share memory", Category.ALIASING)
     if shape != seen.shape and 0 not in seen.shape and not (seen.dense or seen.overlaps_itself):
@@ -119,7 +123,7 @@ def _result(call: Call, seen: View, shape: Shape) -> View:
     return probes.like(seen, shape)._replace(device=call.tracer.shown_device(seen.device))
 
 
-def _sizer(call: Call, change: Callable[[int, int], int]) -> Callable[[Size], int]:
+def _sizer(call: OperatorCall, change: Callable[[int, int], int]) -> Callable[[Size], int]:
     """Sizes as they would be if each symbol in an operand's shape had the value `change(its number, its value)`."""
     values = dict(call.tracer.symbols.values)
     for number, symbol in enumerate(dict.fromkeys(sizes.symbols(tuple(seen.shape for seen in call.views)))):
@@ -127,7 +131,7 @@ def _sizer(call: Call, change: Callable[[int, int], int]) -> Callable[[Size], in
     return lambda size: sizes.value_at(size, values)
 
 
-def on_blanks(call: Call, size: Callable[[Size], int], fill: int) -> Probe:
+def on_blanks(call: OperatorCall, size: Callable[[Size], int], fill: int) -> Probe:
     numbers = set(call.arguments.tagged("number"))
     operands = [
         (float if seen.dtype.is_floating_point else int)(fill)
@@ -138,7 +142,7 @@ def on_blanks(call: Call, size: Callable[[Size], int], fill: int) -> Probe:
     return probes.probe(call.op, call.arguments, operands, size, call.tracer.blank_device)
 
 
-def _probe(call: Call) -> Probe:
+def _probe(call: OperatorCall) -> Probe:
     """Where strides would tie, sizes of 0 and 1 tell nothing of other sizes, so larger ones are tried first."""
     tracer, actual = call.tracer, call.tracer.symbols.value
     errors = []
@@ -159,7 +163,7 @@ def _probe(call: Call) -> Probe:
         raise
 
 
-def _view(call: Call, found: Probe) -> Recipe:
+def _view(call: OperatorCall, found: Probe) -> Recipe:
     operand, views = call.views[0], found.fresh
     body = _body(call, found, False, None)
     if call.symbols:
@@ -174,7 +178,7 @@ def _view(call: Call, found: Probe) -> Recipe:
     return Recipe(attributes(call, views, body, "", False) if body else None, found.form, views, True)
 
 
-def _body(call: Call, found: Probe, seeded: bool, length: Any) -> Graph | None:
+def _body(call: OperatorCall, found: Probe, seeded: bool, length: Any) -> Graph | None:
     """Half floats that a lowering cannot take are widened for it, and its results rounded."""
     lowering = support(call.study.own_name).random if seeded else support(call.study.name).lowering
     if lowering is None or call.op.namespace != "aten" or not found.plain or found.scalars:
@@ -197,13 +201,15 @@ def _body(call: Call, found: Probe, seeded: bool, length: Any) -> Graph | None:
     return None
 
 
-def _has_met_quirk(call: Call, body: Graph) -> bool:
+def _has_met_quirk(call: OperatorCall, body: Graph) -> bool:
     """Whether an earlier run met data here on which the lowering may not give eager's result."""
     quirks = call.tracer.history.quirks
     return bool(quirks) and any(node.attrs.get("message") in quirks for node in body.nodes)
 
 
-def _lower(call: Call, found: Probe, lowering: Any, seeded: bool, length: Any, widen: bool, body: Graph) -> list[Value]:
+def _lower(
+    call: OperatorCall, found: Probe, lowering: Any, seeded: bool, length: Any, widen: bool, body: Graph
+) -> list[Value]:
     def convert(item: Any) -> Any:
         if isinstance(item, complex) or (isinstance(item, torch.dtype) and item not in FROM_TORCH):
             raise NotNative
@@ -256,7 +262,7 @@ def _with_rounded_numbers(name: str, args: list[Any], named: dict[str, Any]) -> 
     return [rounded(*pair) for pair in enumerate(args)], {key: rounded(key, x) for key, x in named.items()}
 
 
-def _fitted(call: Call, found: Probe, values: list[Value], seen: list[View], widened: bool) -> Iterator[Value]:
+def _fitted(call: OperatorCall, found: Probe, values: list[Value], seen: list[View], widened: bool) -> Iterator[Value]:
     for number, (value, view) in enumerate(zip(values, seen)):
         written = number < len(found.written)
         if value.dtype is not view.type.dtype and (written or (widened and view.type.dtype in HALVES)):
@@ -270,7 +276,7 @@ def _fitted(call: Call, found: Probe, values: list[Value], seen: list[View], wid
         yield value
 
 
-def _filled_strides(call: Call, found: Probe) -> Shape | None:
+def _filled_strides(call: OperatorCall, found: Probe) -> Shape | None:
     """Those of a random operator's result."""
     if call.written:
         return call.views[call.arguments.written[0]].strides
@@ -287,7 +293,7 @@ def _with_length(values: list[Value], symbol: sizes.Sym, size: Size) -> list[Val
     return [narrow(x, x.shape.index(symbol), 0, size) if symbol in x.shape else x for x in values]
 
 
-def _guess_shapes(call: Call, found: Probe, length: Any) -> list[Shape]:
+def _guess_shapes(call: OperatorCall, found: Probe, length: Any) -> list[Shape]:
     """A guess is enough for an operator that is left to torch: each run compares its results with it."""
     symbols, seen = call.tracer.symbols, [*found.written, *found.fresh]
     if not (call.symbols or call.study.reads_data):

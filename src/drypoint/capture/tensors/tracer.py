@@ -11,7 +11,7 @@ import torch
 
 from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tensors import operator_warnings
-from drypoint.capture.tensors.call import Call
+from drypoint.capture.tensors.call import OperatorCall
 from drypoint.capture.tensors.dispatch import Recorder
 from drypoint.capture.tensors.evaluator import Evaluator
 from drypoint.capture.tensors.memory import Storage, TracedTensor, View, is_wrapper
@@ -49,7 +49,7 @@ class CustomOperators(Protocol):
 
     def record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
 
-    def operand(self, call: Call, value: Any) -> Any: ...
+    def operand(self, call: OperatorCall, value: Any) -> Any: ...
 
     def drawing(self) -> None: ...
 
@@ -155,7 +155,7 @@ class TensorTracer(Tracer):
             return self.really(TensorBase.item, self.policy.fix_value(state.read()))
         return self.numbers.of_value(state.read())
 
-    def probe_again(self, call: Call, on_blanks: Callable[..., Probe]) -> Probe:
+    def probe_again(self, call: OperatorCall, on_blanks: Callable[..., Probe]) -> Probe:
         """Probe at this call's own sizes."""
         try:
             return on_blanks(call, self.symbols.value, 0)
@@ -247,7 +247,7 @@ class TensorTracer(Tracer):
         """What a tensor holds now."""
         return self.lifted(tensor).state.read()
 
-    def foreign_operand(self, call: Call, value: Any) -> Any:
+    def foreign_operand(self, call: OperatorCall, value: Any) -> Any:
         """How a `call` node describes an argument that is neither a tensor nor a plain value, or None."""
         return self.operators.operand(call, value)
 

@@ -12,7 +12,7 @@ from drypoint._errors import Category
 from drypoint.capture.rules.control_flow import taken_apart
 from drypoint.capture.symbolic.numbers import Deferred, node_of
 from drypoint.capture.symbolic.symbols import LIMIT
-from drypoint.capture.tensors.call import Call
+from drypoint.capture.tensors.call import OperatorCall
 from drypoint.capture.tensors.inputs import Input, Inputs
 from drypoint.capture.tensors.memory import Storage, TracedTensor, View, view_of
 from drypoint.capture.tensors.policy import ModuleCall
@@ -131,7 +131,7 @@ class PathPolicy(DatalessPolicy):
     def has_data(self) -> bool:
         return self.tracer.blank_device is None and self.symbols.faithful
 
-    def recipe(self, call: Call, key: Hashable, host: bool) -> Recipe | None:
+    def recipe(self, call: OperatorCall, key: Hashable, host: bool) -> Recipe | None:
         """One that was made without a question about sizes serves other paths and other exports as well."""
         key = key, self.tracer.blank_device, torch.get_default_dtype(), *call.symbols
         if (recipe := _recipes.get(key)) is None:

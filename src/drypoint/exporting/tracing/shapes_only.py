@@ -11,7 +11,7 @@ import torch
 from drypoint._errors import Category
 from drypoint.capture.rules.control_flow import Subgraph, region
 from drypoint.capture.structures import taken_apart
-from drypoint.capture.tensors.call import Call
+from drypoint.capture.tensors.call import OperatorCall
 from drypoint.capture.tensors.memory import TracedTensor, View
 from drypoint.capture.tensors.policy import ModuleCall
 from drypoint.capture.tensors.probes import formed
@@ -145,7 +145,7 @@ class _Policy(PathPolicy):
             found = self.tracer.recorder.listen(
                 self._by_rule, (rule, self.tracer.released(args), self.tracer.released(kwargs)), {}
             )
-            call = Call(self.tracer, op, args, kwargs)
+            call = OperatorCall(self.tracer, op, args, kwargs)
             form, tensors = formed(found.tree.unflatten(self.tracer.lifted(found.leaves)), call.written)
             views = [View.of(x.state.view.type) for x in tensors]
             return self.tracer.recorder.emit(call, Recipe(attributes(call, views, None, "", False), form, views))

@@ -28,7 +28,7 @@ class Host(Protocol):
         """The address for an output whose size has only now become known."""
 
 
-class Call(Frame):
+class CallFrame(Frame):
     """`sizes` are those that it is prepared for. `native` is all that native code needs to run it, packed as words."""
 
     sizes: dict[str, int] | None = None
@@ -56,7 +56,7 @@ class Executable:
         self.driver = _Driver(self.library.symbols[words.DRIVER])
         self._first_output = words.HEADER + len(inputs)
         self._bind = struct.Struct(f"{1 + len(inputs) + len(plan.outputs)}q").pack_into
-        self.idle: list[Call] = []
+        self.idle: list[CallFrame] = []
         self._constants, self.constant_addresses = place_constants(plan.constants)
         self._fixed = {words.PARALLEL: parallel, **borrowed, **self.constant_addresses}
         launches = [(self.library.symbols[words.kernel_name(i)], launch) for i, launch in enumerate(image.launches)]
@@ -76,14 +76,14 @@ class Executable:
         stage = self.layout.stages[-1]
         return not stage.needs(stage.evaluate({})).borrows
 
-    def take(self, threads: int, sizes: dict[str, int]) -> Call:
+    def take(self, threads: int, sizes: dict[str, int]) -> CallFrame:
         """A frame that is ready for `sizes`. After the run, it goes to `put_back`."""
         try:
             frame = self.idle.pop()
         except IndexError:
             frame = None
         if frame is None or frame.threads < threads:
-            frame = Call(self.layout, self.plan.words, self._fixed, threads)
+            frame = CallFrame(self.layout, self.plan.words, self._fixed, threads)
             driver = self.library.symbols[words.DRIVER]
             frame.native = struct.pack("5q", driver, frame.address, frame.first, frame.last, threads)
         if frame.sizes != sizes:
@@ -93,7 +93,7 @@ class Executable:
             frame.occupy(-1)
         return frame
 
-    def put_back(self, frame: Call) -> None:
+    def put_back(self, frame: CallFrame) -> None:
         if frame.borrows:
             frame.give_back()
         self.idle.append(frame)
