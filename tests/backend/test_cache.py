@@ -53,6 +53,7 @@ def test_the_key_covers_graph_cpu_and_compiler(home, builds, monkeypatch):
     assert len(builds) == len(list(home.iterdir())) == 5
 
 
+@pytest.mark.linux
 def test_it_is_private_to_the_user(home, builds):
     compiled()
     (entry,) = home.iterdir()

@@ -82,6 +82,7 @@ def test_the_number_of_threads_may_change(threads):
 
 
 @torch.no_grad()
+@pytest.mark.linux
 def test_a_forked_child_runs_code_that_its_parent_ran_on_many_threads():
     net, x = mlp(), torch.randn(200, 256)
     fast, expected = assert_compiles(net, x), net(x).numpy()
@@ -98,6 +99,7 @@ def test_a_forked_child_runs_code_that_its_parent_ran_on_many_threads():
     assert process.exitcode == 0
 
 
+@pytest.mark.linux
 def test_a_data_loaders_workers_compile_for_themselves():
     net, rows = mlp(16), torch.randn(12, 16)
     fast = drypoint.compile(net, fullgraph=True)
@@ -114,6 +116,7 @@ def test_a_data_loaders_workers_compile_for_themselves():
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.linux
 def test_ctrl_c_at_any_moment_of_recording_or_building_does_no_harm():
     net, x, rng = nn.Sequential(*[mlp(8) for _ in range(6)]), torch.randn(3, 8), random.Random(0)
     expected, interrupted = net(x), 0
@@ -192,6 +195,7 @@ def test_reset_after_a_graph_break():
         assert drypoint.explain(fast).compiled_calls
 
 
+@pytest.mark.linux
 def test_a_fork_waits_for_llvm_and_the_child_collects_garbage(monkeypatch):
     inside, finished = threading.Event(), []
 
@@ -219,6 +223,7 @@ def test_a_fork_waits_for_llvm_and_the_child_collects_garbage(monkeypatch):
     assert process.exitcode == 0
 
 
+@pytest.mark.linux
 def test_a_child_that_is_the_first_to_compile_and_its_first_loop():
     run_python("""
         import os, signal, torch, drypoint
@@ -238,6 +243,7 @@ def test_a_child_that_is_the_first_to_compile_and_its_first_loop():
     """)
 
 
+@pytest.mark.linux
 def test_ctrl_c_stops_a_loop_that_would_write_afterwards():
     total = torch.zeros(1)
 

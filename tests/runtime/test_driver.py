@@ -39,6 +39,7 @@ def as_a_module(model, x):
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
 @pytest.mark.parametrize("way", ["compile", "module", "runtime"])
+@pytest.mark.linux
 def test_a_signal_stops_a_loop_and_the_call_has_changed_nothing(way, error):
     model, x = Counter(), torch.tensor([3.0])
     if way == "compile":

@@ -163,6 +163,7 @@ def test_a_model_tells_its_inputs_and_outputs():
     assert loaded.ranges == {"batch": (2, 32)}
 
 
+@pytest.mark.linux
 def test_weights_that_nothing_reads_stay_out_of_memory(tmp_path):
     layers = nn.ModuleList([nn.Linear(128, 2), nn.Linear(4096, 4096)])
     drypoint.save(drypoint.export(lambda x: layers[0](x), (X,)), tmp_path / "model.dry", targets="portable")

@@ -166,6 +166,7 @@ def test_the_gil_is_released():
     assert loaded(0, flag) < 300000000
 
 
+@pytest.mark.linux
 def test_without_torch_and_after_a_fork(encoder, tmp_path):
     model, path = encoder
     ids, mask = tokens(8, 200)

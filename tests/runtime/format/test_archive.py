@@ -84,6 +84,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"model.dry": b"old"}
 
 
+@pytest.mark.linux
 def test_saving_over_a_loaded_archive_leaves_its_model_alone(tmp_path):
     program, path = small_program(), tmp_path / "model.dry"
     drypoint.save(program, path)
@@ -94,6 +95,7 @@ def test_saving_over_a_loaded_archive_leaves_its_model_alone(tmp_path):
     assert not runtime.load(path)(X).any()
 
 
+@pytest.mark.linux
 def test_weights_are_mapped_from_the_file_on_request(archive, tmp_path):
     (tmp_path / "model.dry").write_bytes(archive)
     weights = runtime.load(tmp_path / "model.dry", mmap=True).state_dict()
@@ -112,6 +114,7 @@ class SparseFile(io.FileIO):
         return len(data)
 
 
+@pytest.mark.linux
 def test_members_past_four_gigabytes(tmp_path):
     zeros, path = memoryview(bytes(1 << 26)), tmp_path / "large.zip"
     with SparseFile(path, "w") as file:
