@@ -19,6 +19,12 @@ TIES = "equal elements, whose order torch leaves unspecified"  # of a check that
 STEERED = "a tensor's value was used in Python"  # the message of a check whose failure calls for another recording
 
 
+def decisions(graph: Graph) -> int:
+    """The number of its checks that hold a call to the path that was recorded."""
+    checks = [node.attrs for node in graph.nodes if node.op is check]
+    return sum(attrs["message"] == STEERED and not attrs["error"] for attrs in checks)
+
+
 def _results(graph: Graph, operands: Sequence[Type]) -> list[Type]:
     require([port.value.type for port in graph.inputs] == list(operands), f"{graph.name} takes other operands")
     require(not graph.mutations, f"{graph.name} mutates its inputs")
