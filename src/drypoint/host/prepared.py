@@ -18,6 +18,7 @@ from drypoint.ir.calls import Call, bind_shape
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import TensorType
 
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _MODES: dict[str, Any] = {
     INFERENCE: torch.inference_mode,
     GRAD: torch.enable_grad,
@@ -39,6 +40,8 @@ class PreparedCall:
         self._words = arguments.scalars.split() if self.is_custom else []
         self._has_modes = bool(self._words or arguments.seeded)
         self._find = operator.attrgetter(call.target)  # at each run: an operator may be defined again
+        is_defined = self.is_custom and calls.is_operator(call.target)
+        self._has_definition = is_defined and internals.definition_of(self._find(torch.ops)) is not None
         self._conversions: dict[int, Callable[[Any], Any]] = {
             **dict.fromkeys(arguments.tagged("number"), operator.methodcaller("item")),
             **dict.fromkeys(arguments.tagged("object"), opaque.content),
@@ -101,7 +104,7 @@ class PreparedCall:
         return outcome
 
     def _outcome(self, operands: Sequence[Any]) -> Outcome:
-        call, given = self.call, operands
+        call, given, state = self.call, operands, None
         try:
             op = self._find(torch.ops)
         except AttributeError:
@@ -117,11 +120,13 @@ class PreparedCall:
             args, kwargs = calls.revive(call.arguments, given, self._size)
         if self._has_modes or internals.is_any_autocast_on() or (call.no_grad and torch.is_grad_enabled()):
             result, state = self._under_modes(op, args, dict(kwargs), operands)
+        elif not self.is_custom:
+            result = calls.warning_in_python(op, *args, **kwargs)
+        elif self._has_definition and not any(map(_REQUIRES_GRAD, operands)):
+            with internals.below_autograd():  # which is all that its autograd kernel would do, in Python
+                result = op(*args, **kwargs)
         else:
-            result, state = (
-                op(*args, **kwargs) if self.is_custom else calls.warning_in_python(op, *args, **kwargs),
-                None,
-            )
+            result = op(*args, **kwargs)
         written = call.arguments.written
         return Outcome(call.target, result, tuple([operands[number] for number in written]) if written else (), state)
 
