@@ -54,6 +54,7 @@ from drypoint.runtime.format.safetensors import Stored
 
 Programs = ExportedProgram | Mapping[str, ExportedProgram]
 _FILE_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
+_NUMBERS: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
 def save(
@@ -197,7 +198,7 @@ def _stored_examples(program: ExportedProgram) -> dict[str, Stored] | None:
     for number, (spec, leaf) in enumerate(zip(interface.user_inputs, leaves)):
         if isinstance(spec.arg, ConstantArgument):
             continue
-        tensor = torch.from_numpy(np.array(leaf)) if type(leaf) in (bool, int, float) else leaf
+        tensor = torch.tensor(leaf, dtype=_NUMBERS[type(leaf)], device="cpu") if type(leaf) in _NUMBERS else leaf
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta or tensor.dtype is torch.complex128:
             return None
         examples[str(number)] = _stored(spec.arg.name, tensor)
@@ -289,7 +290,7 @@ def describe_constant(value: Any) -> Foreign:
         except TypeError as error:
             raise ArchiveError(str(error)) from None
     text = repr(value)
-    if f"{id(value):x}" in text:
+    if f"{id(value):x}" in text.lower():
         problem = f"the program has {text} among its constant arguments or results, and no file can hold that"
         raise ArchiveError(f"{problem}. Export a function that neither takes nor returns it.")
     return Foreign(class_name(type(value)), text)

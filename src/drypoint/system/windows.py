@@ -10,8 +10,7 @@ from typing import Any
 OPENMP = "libiomp5md.dll"  # Intel's, which torch brings
 # The C library, stack probes (`__chkstk`), threads, and waiting on a word.
 _LIBRARIES = ("ucrtbase", "ntdll", "kernel32", "api-ms-win-core-synch-l1-2-0")
-# Generated code uses C's and POSIX's names. It always rounds to the nearest.
-_NAMES = {"sched_yield": "SwitchToThread", "hypotf": "_hypotf", "roundeven": "nearbyint", "roundevenf": "nearbyintf"}
+_NAMES = {"sched_yield": "SwitchToThread"}  # generated code uses POSIX's name
 
 _COMMIT_AND_RESERVE, _RELEASE, _READ_WRITE, _READ_EXECUTE = 0x3000, 0x8000, 0x04, 0x20
 _PROCESSORS = struct.Struct("<QI20x")  # SYSTEM_LOGICAL_PROCESSOR_INFORMATION: a mask, and what those processors share

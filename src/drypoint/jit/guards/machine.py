@@ -71,7 +71,8 @@ class Machine:
     def _external(self, name: str) -> int:
         private = {words.WRAP: internals.WRAP_SYMBOL, words.REQUIRES_GRAD: internals.REQUIRES_GRAD_SYMBOL}
         name = private.get(name, name)
-        return function_address(name, next((found for found in self._libraries if hasattr(found, name)), None))
+        homes = [] if name.startswith("Py") else [found for found in self._libraries if hasattr(found, name)]
+        return function_address(name, homes[0] if homes else None)
 
     def function(self, table: Table, result: int) -> Matcher:
         """It follows `table`, and then returns what the word `result` stands for."""
