@@ -73,3 +73,11 @@ def test_an_exception_names_the_pass_that_raised_it(monkeypatch):
     monkeypatch.setattr(passes, "elide_copies", lambda steps: steps[len(steps)])
     with pytest.raises(IndexError, match="in the pass elide_copies, on the graph g"):
         plan_of(SOFTMAX)
+
+
+def test_a_host_call_is_printed_by_its_operator(monkeypatch, capsys):
+    monkeypatch.setenv("DRYPOINT_PRINT_PASSES", "1")
+    passes.make_plan(drypoint.export(lambda x: torch.fft.rfft(x + 1), (torch.ones(8),)).graph, TARGETS["avx2"])
+    text = capsys.readouterr().err
+    assert "(host[i0]) = aten._fft_r2c.default(temp[i0])" in text
+    assert re.search(r"1: \(@\d+\) = aten._fft_r2c.default\(\(f32\[8\], @\d+\)\)", text)

@@ -75,8 +75,8 @@ class _Printer:
                 results = tuple(store.target for store in item.stores)
                 return f"{self.text(results)} = {item.attrs['target']}{self.text(item.operands)}"
             case HostStep():
-                results = tuple(Address(word, 0) for word in item.results)
-                return f"{self.text(results)} = {item.attrs['target']}{self.text(item.operands)}"
+                words = tuple(Address(word, 0) for word in item.results)
+                return f"{self.text(words)} = {item.attrs['target']}{self.text(item.operands)}"
             case tuple() if type(item) is tuple:
                 return f"({', '.join(map(self.text, item))})"
             case tuple() if type(item).__module__ in (Expr.__module__, Plan.__module__):
