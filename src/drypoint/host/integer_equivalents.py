@@ -46,7 +46,7 @@ def _quantise_rows(x: Tensor, *, bits: int, run: int) -> Tensor:
         step = torch.maximum(x.abs().amax(-1) * (1 / 127), both_signs.amax((-2, -1)) * (0.5 / (GROUP - 2)))
     step = _usable(step)[..., None]
     rounded = (x * (1 / step)).round().nan_to_num(0)
-    total = rounded.sum(-1, keepdim=True) if bits == 8 else torch.zeros_like(step)
+    total = -WEIGHT * rounded.sum(-1, keepdim=True) if bits == 8 else torch.zeros_like(step)
     words = rounded.to(torch.int16 if bits == 16 else torch.int8).contiguous().view(torch.int32)
     return torch.cat([words, step.contiguous().view(torch.int32), total.int()], -1)
 

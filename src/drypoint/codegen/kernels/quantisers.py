@@ -111,7 +111,7 @@ def _quantise_run(module: Module, name: str, bits: int) -> None:
     rounders = k.scalar(count).convert("trunc", DType.i32) * step.literal(_ROUNDER).reinterpret(DType.i32)
     trailer = words + count // each
     trailer.to(DType.f32).store(step)
-    (trailer + 1).store(fold(sums[0], Reg.__add__) - rounders if bits == 8 else rounders.literal(0))
+    (trailer + 1).store((rounders - fold(sums[0], Reg.__add__)) * WEIGHT if bits == 8 else rounders.literal(0))
     k.do("ret void")
 
 

@@ -12,7 +12,7 @@ from drypoint.codegen.llvm.shuffles import fold
 from drypoint.codegen.matmul.products import product_of
 from drypoint.ir import integers
 from drypoint.ir.dtypes import DType
-from drypoint.ir.integers import NIBBLE_GROUP, PANEL, WEIGHT
+from drypoint.ir.integers import NIBBLE_GROUP, PANEL
 from drypoint.ir.kernels import Tiling
 from drypoint.ir.pointwise import fma
 from drypoint.ir.sizes import Size, hint
@@ -57,7 +57,6 @@ class _Arguments(NamedTuple):
     run_count: Index
     run_words: Index
     panel_step: Index
-    c_step: Index
     pace: Index
 
 
@@ -105,7 +104,7 @@ def _expand(module: Module, name: str) -> None:
     k.do("ret void")
 
 
-def _tile(module: Module, name: str, bits: int, height: int, panels: int) -> None:
+def _tile(module: Module, name: str, bits: int, height: int, panels: int, c_step: int) -> None:
     """`c = a @ b` for the strips of `height` rows in the given range, and for `panels` panels."""
     parameters = ", ".join(f"{'ptr' if field in _POINTERS else 'i64'} %{field}" for field in _Arguments._fields)
     k = Function(module, name, parameters, "internal void")
@@ -150,16 +149,23 @@ def _tile(module: Module, name: str, bits: int, height: int, panels: int) -> Non
             (stream + line * PANEL).prefetch(level=1 if height == 1 else 2)
 
     def first_sum(start: Pointer) -> Reg:
-        """Weights are stored with `WEIGHT` added, which the sum of the run's activations takes out again."""
-        if bits == 16:
+        """Bytes of weights are stored with `WEIGHT` added, which the run's trailer takes out again."""
+        if bits == 16 or (bits == 8 and product.offset):
             return k.literal(0, DType.i32).widen(lanes)
-        offset = product.offset if bits == 8 else 0
-        return ((start + given.run_words + 1).load() * (offset - WEIGHT)).widen(lanes)
+        return (start + given.run_words + 1).load().widen(lanes)
+
+    def finish_run(starts: list[Pointer], c: Pointer, sums: list[Reg], adds: bool) -> None:
+        totals = iter(sums)
+        for row, start in enumerate(starts):
+            scale = (start + given.run_words).to(DType.f32).load().widen(lanes)
+            for target in (c + (row * c_step + panel * PANEL + lane) for panel, lane in places):
+                total = next(totals).convert("sitofp", DType.f32)
+                target.store(fma(total, scale, target.load(lanes)) if adds else total * scale)
 
     fetched = [k.scalar(0)]
     for row in k.loop(given.first_row, given.last_row, height, fetched):
         rows = [given.a + (given.rows + row + i).load_index() for i in range(height)]
-        c = [given.c + (row + i) * given.c_step for i in range(height)]
+        c = given.c + row * c_step
         position = [*fetched, k.scalar(0)]
         for run in k.loop(0, given.run_count, 1, position, entered=True):
             offset = (given.runs + run).load_index()
@@ -172,13 +178,10 @@ def _tile(module: Module, name: str, bits: int, height: int, panels: int) -> Non
                 sums = multiply([start + along for start in starts], columns, state[2:])
                 state[:] = k.scalar(ahead + given.pace), k.scalar(down + lines * PANEL), *sums
             position[:] = state[:2]
-            targets = [start + (panel * PANEL + lane) for start in c for panel, lane in places]
-            earlier = [k.literal(0, DType.f32).widen(lanes)] * len(targets)
-            with k.when(k.test(run, "ne", 0), earlier):
-                earlier[:] = [target.load(lanes) for target in targets]
-            scales = [x for start in starts for x in [(start + given.run_words).to(DType.f32).load()] * len(places)]
-            for target, total, scale, before in zip(targets, state[2:], scales, earlier):
-                target.store(fma(total.convert("sitofp", DType.f32), scale, before))
+            with k.when(is_first := k.test(run, "eq", 0)):
+                finish_run(starts, c, state[2:], False)
+            with k.when(~is_first):
+                finish_run(starts, c, state[2:], True)
         fetched[0] = position[0]
     k.do("ret void")
 
@@ -202,8 +205,8 @@ def multiply_integers(k: KernelFunction, a: Rows, b: Columns, tiling: Tiling, c:
         size, turns = panels * PANEL * b.words, words // _TURN
         span, pace = ((tall, a.size), 0) if height == 1 else ((0, tall), (size // turns * height + tall - 1) // tall)
         pointers = (a.base, rows, runs, weights, c + first, b.base + (first * b.words + size))
-        arguments = _Arguments(*pointers, span[0], span[1], run_count, run_words, panel_step, c_step, pace)
-        k.call("void", k.module.helper(_tile, bits, height, panels), *arguments)
+        arguments = _Arguments(*pointers, span[0], span[1], run_count, run_words, panel_step, pace)
+        k.call("void", k.module.helper(_tile, bits, height, panels, c_step), *arguments)
 
     def groups(width: int) -> Iterator[tuple[Index, int]]:
         """The first column and the number of panels, of each group of `width` columns and of the rest."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from drypoint.codegen.llvm.builder import Reg, type_of
 from drypoint.ir.dtypes import DType
+from drypoint.ir.integers import WEIGHT
 from drypoint.ir.kernels import PAIR, Target
 from drypoint.ir.pointwise import fma
 
@@ -62,7 +63,7 @@ def _vpdpbusd(x: Reg, y: Reg, total: Reg) -> Reg:
 
 
 def _sdot(x: Reg, y: Reg, total: Reg) -> Reg:
-    signed = (x.reinterpret(DType.i8), y.reinterpret(DType.i8) ^ -128)
+    signed = (x.reinterpret(DType.i8), y.reinterpret(DType.i8) - WEIGHT)
     return _intrinsic("aarch64.neon.sdot.v4i32.v16i8", DType.i32, total, *signed)
 
 
@@ -118,7 +119,7 @@ _PRODUCTS: dict[DType, list[Product]] = {
         Product("avx512vnni", _vpdpbusd),
         Product("avxvnni", _vpdpbusd),
         Product("avx2", _vpmaddubsw, steps=2),
-        Product("dotprod", _sdot, offset=128),
+        Product("dotprod", _sdot, offset=WEIGHT),
         Product("", _plain(DType.i8, DType.u8)),
     ],
 }
