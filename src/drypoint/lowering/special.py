@@ -172,6 +172,7 @@ for _order, _names in enumerate(("i0 special_modified_bessel_i0", "special_i1 sp
 # Orthogonal polynomials
 
 _MAX_DEGREE = 128  # eager has other rules past it
+_UNROLLED_DEGREE = 8
 
 
 def _polynomials(name: str, first: Formula, following: Formula, shifted: bool = False) -> None:
@@ -186,8 +187,12 @@ def _polynomials(name: str, first: Formula, following: Formula, shifted: bool = 
         x, degree = promote_to_float(point, number)
         shape, x, degree = broadcast(x.shape, degree.shape), 2 * x - 1 if shifted else x, to(degree, DType.i64)
         expect(degree <= _MAX_DEGREE, "a polynomial of a high degree")
-        steps = pw.relu(reduced(degree, "maximum"))
-        _, values = repeat(steps, step, [full(shape, 1, x.dtype), expand(first(x), shape)], [x, degree])
+        previous, values = full(shape, 1, x.dtype), expand(first(x), shape)
+        if isinstance(number, int) and number <= _UNROLLED_DEGREE:
+            for k in range(1, number):
+                previous, values = values, following(x, x.literal(k), previous, values)
+        else:
+            _, values = repeat(pw.relu(reduced(degree, "maximum")), step, [previous, values], [x, degree])
         expect(pw.absolute(values) < math.inf, "a polynomial that is not finite")  # rounding decides if it turns to NaN
         return where(degree > 0, values, to(pw.eq(degree, 0), x.dtype))
 
