@@ -71,6 +71,14 @@ def test_a_call_on_constants_stays_native():
     assert_native(assert_compiles(lambda x: x + torch.arange(8192.0).double().sin(), torch.rand(8192)))
 
 
+def test_a_call_on_frozen_weights_stays_native():
+    weight = torch.nn.Parameter(torch.rand(8192) + 1)
+    fast = assert_compiles(
+        lambda x: x.lgamma() + weight.digamma(), torch.rand(8, 8192), native=False, options={"freeze": True}
+    )
+    assert drypoint.explain(fast).torch_ops == ["aten.lgamma.default"]
+
+
 @pytest.mark.parametrize("function", [bags, solved])
 def test_an_archive_keeps_the_lowering(function, tmp_path):
     x = torch.rand(512, 32)

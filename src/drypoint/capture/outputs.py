@@ -21,7 +21,7 @@ from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals, opaque
 from drypoint.host.internals import TensorBase
 from drypoint.host.tensors import apart, overlaps
-from drypoint.ir import edit, sizes
+from drypoint.ir import edit
 from drypoint.ir import strides as layout
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, Output, Value, scalar
@@ -197,9 +197,7 @@ class Finisher:
 
     def _freeze(self, port: Input) -> bool:
         real = port.real
-        if not (isinstance(real, torch.nn.Parameter) or id(real) in self.t.inputs.buffers) or any(
-            sizes.symbols(port.value.shape)
-        ):
+        if not self.t.inputs.is_weight(port.value):
             return False
         # The storage is kept, so that no other tensor can come to have this address.
         version = internals.version if real.is_inference() else internals.counted_version

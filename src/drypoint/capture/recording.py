@@ -169,6 +169,7 @@ def record(
             tracer.budget = math.inf if options.fullgraph else BUDGET
             tracer.is_hopeless = lambda tracer: is_late() and _is_erratic(tracer)
             tracer.policy.keeps_lowerings = bool(options.precision)  # only a lowering can read quantised weights
+            tracer.policy.freezes = options.freeze
             tracer.accelerators = devices.ACCELERATORS
             try:
                 with devices.undoing_draws(always=True):

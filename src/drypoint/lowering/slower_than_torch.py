@@ -53,16 +53,12 @@ def _scans_few_lanes(x: TensorType, dim: int) -> bool:
     return _is_large(x) and _elements(x) < _FEW_LANES * hint(x.shape[dim])
 
 
-def _scans_last_axis(x: TensorType, dim: int) -> bool:
-    return _has_many(x) and dim in (-1, len(x.shape) - 1)
-
-
 def _has_long_rows(x: TensorType, dim: int | None = None, *_: Any) -> bool:
     return _has_many(x) and (dim is None or hint(x.shape[dim]) > _SHORT_ROW)
 
 
 declare("digamma polygamma special_zeta special_ndtri special_i1e frexp gcd lcm", torch_is_faster=_is_large)
-declare("lgamma special_log_ndtr reflection_pad3d replication_pad3d", torch_is_faster=_has_many)
+declare("lgamma special_log_ndtr", torch_is_faster=_has_many)
 declare("sin cos tan asin acos atan atan2 erf erfc log10 hypot", torch_is_faster=_is_large_float64)
 declare(
     "_linalg_solve_ex linalg_lu_solve linalg_solve_triangular triangular_solve _linalg_slogdet cholesky"
@@ -72,8 +68,8 @@ declare(
 declare("linalg_inv_ex _linalg_det", torch_is_faster=lambda a, *_: _has_large_matrices(a) or _has_many(a))
 declare("_embedding_bag _embedding_bag_forward_only", torch_is_faster=_sums_many_rows)
 declare("logcumsumexp _logcumsumexp", torch_is_faster=_scans_few_lanes)
-declare("cummax cummin", torch_is_faster=_scans_last_axis)
 declare("median nanmedian", torch_is_faster=_has_long_rows)
+declare("kthvalue", torch_is_faster=lambda x, k, dim=-1, *_: _has_long_rows(x, dim))
 declare("_pdist_forward _pdist_backward", torch_is_faster=_is_large)
 declare("grid_sampler_2d", torch_is_faster=lambda x, grid, mode, *_: mode == _BICUBIC and _is_large(grid))
 declare("randperm", torch_is_faster=lambda size: size > _FEW_SHUFFLED)

@@ -95,6 +95,13 @@ class Inputs:
         real = self.ports[value].real
         return torch.tensor(real, dtype=torch.float64) if isinstance(real, float) else real.detach()
 
+    def is_weight(self, value: Value) -> bool:
+        """Whether it is an input of a fixed size that holds a parameter or a buffer, and so can be frozen."""
+        if value not in self.ports or any(sizes.symbols(value.shape)):
+            return False
+        real = self.ports[value].real
+        return isinstance(real, torch.nn.Parameter) or id(real) in self.buffers
+
     def generator(self, generator: torch.Generator | None) -> TracedTensor:
         """A copy of its state is an input, which the graph changes and an effect puts back."""
         tracer = self.tracer

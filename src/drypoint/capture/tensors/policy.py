@@ -20,6 +20,7 @@ from drypoint.capture.tensors.recipes import Recipe, recipe_for
 from drypoint.capture.tensors.texts import Frozen
 from drypoint.host import internals
 from drypoint.host.calls import laid_out
+from drypoint.host.interpreter import ancestors
 from drypoint.host.tensors import set_generator_state
 from drypoint.ir import control
 from drypoint.ir import pointwise as pw
@@ -44,6 +45,7 @@ class Policy:
 
     exports = False
     keeps_lowerings = True  # even where torch's kernel is faster
+    freezes = False  # whether weights will be taken as constants
     files: tuple[str, ...] = ()  # folders, beside the recorder's own, whose code may run unseen
     tracer: TensorTracer
     symbols: Symbols
@@ -71,6 +73,13 @@ class Policy:
     def has_learned(self) -> bool:
         """Whether the refusal only asks for another attempt."""
         return self.symbols.learned
+
+    def is_fixed_at_load(self, value: Value) -> bool:
+        """Whether native code works it out only once."""
+        if not self.freezes:
+            return self.is_constant(value)
+        read = [value, *(x for node in ancestors([value], ()) for x in node.inputs)]
+        return all(self.inputs.is_weight(x) for x in read if x.node is None)
 
     # Values that Python looks at
 

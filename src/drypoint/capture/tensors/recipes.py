@@ -102,14 +102,14 @@ def recipe_for(call: OperatorCall, host: bool = True) -> Recipe | None:
 
 
 def _is_faster_on_torch(call: OperatorCall) -> bool:
-    """Whether to drop a call's lowering for speed. One on constants is kept, since it runs only once."""
+    """Whether to drop a call's lowering for speed. It is kept if it runs only once, at load."""
     tracer, test = call.tracer, support(call.study.name).torch_is_faster
     if test is None or tracer.policy.keeps_lowerings:
         return False
     size = tracer.symbols.value
     types = [seen.type._replace(shape=tuple(map(size, seen.shape))) for seen in call.views]
     args, _ = revive(call.arguments, types, size)
-    return test(*args) and not (call.values and all(map(tracer.policy.is_constant, call.values)))
+    return test(*args) and not (call.values and all(map(tracer.policy.is_fixed_at_load, call.values)))
 
 
 def _result(call: OperatorCall, seen: View, shape: Shape) -> View:
