@@ -36,6 +36,8 @@ def export(name, folder, max_length=256):
     splitter.enable_truncation(max_length)
     splitter.enable_padding(pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token)
     splitter.save(str(folder / "tokenizer.json"))
+    vocabulary = splitter.get_vocab()  # for embeddings.c
+    (folder / "vocab.txt").write_text("".join(f"{word}\n" for word in sorted(vocabulary, key=vocabulary.get)), "utf-8")
 
 
 if __name__ == "__main__":

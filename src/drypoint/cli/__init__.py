@@ -61,10 +61,20 @@ def _run(parser: argparse.ArgumentParser) -> None:
     add("--rebuild", action="store_true", help="ignore the file's machine code, and compile its graph")
 
 
+def _build(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("archive")
+    add("--name", default="net", help="starts the name of each file and function; default: %(default)s")
+    add("-o", "--output", default=".", metavar="DIR", help="default: the current folder")
+    add("--target", action="append", metavar="CPU", help="as for `export`; default: the archive's; may be repeated")
+    add("--pack", action="store_true", help="let each handle copy the weights into a faster layout")
+
+
 _COMMANDS = {
     "export": (_export, "Export a model to an archive, after checking it against eager PyTorch."),
     "inspect": (_inspect, "Describe an archive. Nothing in it is run."),
     "run": (_run, "Run an archive on arrays in files. This runs the archive's machine code."),
+    "build": (_build, "Make a C header and a static library of an archive, with no C compiler."),
     "demo": (lambda parser: None, "Compile a small transformer, save it, and run it without torch."),
 }
 
@@ -111,5 +121,7 @@ def _explained(command: str, error: Exception) -> str:
         return f"{error.filename}: {error.strerror}"
     if isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] in ("torch", "drypoint"):
         return f"`drypoint {command}` needs PyTorch and the full drypoint package, not only drypoint-runtime"
+    if isinstance(error, ModuleNotFoundError) and error.name == "llvmlite":
+        return f"`drypoint {command}` needs llvmlite: pip install llvmlite"
     ours = isinstance(error, CommandError) or type(error).__module__ == "drypoint"
     return str(error) if ours else f"{type(error).__name__}: {error}"

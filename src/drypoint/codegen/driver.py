@@ -17,7 +17,7 @@ from drypoint.ir.pointwise import where
 # since a run that is resumed inside a loop jumps back past where it began. Each thread's claim is
 # `epoch << 32 | chunks taken`, so none needs resetting. What changes has a cache line of its own.
 _FRAME, _FIRST, _LAST, _STEP, _SIZE, _JOINED, _MODE, _JOB, _DONE, _CLAIMS = 0, 1, 2, 3, 4, 5, 6, 8, 16, 24
-_LINE, _MAX_THREADS = 8, 256
+_LINE, MAX_THREADS = 8, 256
 _EPOCH, _EPOCHS = 1 << 32, 1 << 30  # a team that has used up its epochs makes way for a new one
 _REACH = _EPOCH // 2
 _DISMISSED = -1
@@ -29,11 +29,11 @@ def emit_driver(module: Module, machine: str) -> None:
     """`i64 (frame, first step, end of the steps)`: 0, the number of the check that failed, or a pause or a break."""
     k = Function(module, plan.DRIVER, "ptr %frame, ptr %first, ptr %last", "i64")
     frame = Pointer(k, "%frame", DType.i64)
-    team = Pointer(k, k.emit(f"alloca i64, i32 {_CLAIMS + _LINE * _MAX_THREADS}, align 64"), DType.i64)
+    team = Pointer(k, k.emit(f"alloca i64, i32 {_CLAIMS + _LINE * MAX_THREADS}, align 64"), DType.i64)
     (frame + plan.STATUS).store(k.scalar(0))
     for word, name in ((_FRAME, "%frame"), (_FIRST, "%first"), (_LAST, "%last"), (_STEP, "%first")):
         k.do(f"store ptr {name}, {team + word}")
-    size = k.min((frame + plan.THREADS).load_index(), _MAX_THREADS)
+    size = k.min((frame + plan.THREADS).load_index(), MAX_THREADS)
     (team + _SIZE).store(k.scalar(size))
     k.call("void", module.helper(_lead), team, "i1 false")
     with k.repeat() as leave:
@@ -47,8 +47,13 @@ def emit_driver(module: Module, machine: str) -> None:
     k.do(f"ret {(frame + plan.STATUS).load()}")
 
 
+def frame_of(team: Pointer) -> Pointer:
+    """The frame of a run, from the argument that the driver gives to its parallel-region function."""
+    return (team + _FRAME).load_pointer(DType.i64)
+
+
 def _unfinished(team: Pointer, step: Pointer) -> Reg:
-    k, frame, last = team.k, (team + _FRAME).load_pointer(DType.i64), (team + _LAST).load_pointer(DType.i64)
+    k, frame, last = team.k, frame_of(team), (team + _LAST).load_pointer(DType.i64)
     return Reg(k, k.emit(f"icmp ne {step}, {last.text}"), DType.bool) & k.test(
         (frame + plan.STATUS).load_index(), "eq", 0
     )
@@ -173,7 +178,7 @@ def _work(module: Module, name: str) -> None:
     """Do what is left of a job in `ranges` ranges, this thread's own first."""
     k = Function(module, name, "ptr %team, i64 %job, i64 %thread, i64 %ranges", "internal void")
     team, job, thread = Pointer(k, "%team", DType.i64), Int(k, "%job"), Int(k, "%thread")
-    frame, size = (team + _FRAME).load_pointer(DType.i64), (team + _SIZE).load_index()
+    frame, size = frame_of(team), (team + _SIZE).load_index()
     step = (team + _FIRST).load_pointer(DType.i64) + (job % _EPOCH - _REACH)
     items, grain, chunks = _chunks(step)
     done = [k.scalar(0)]

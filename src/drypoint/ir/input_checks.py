@@ -54,19 +54,20 @@ class InputChecker:
         types = {port.value.name: port.value.type for port in graph.inputs}
         paths = [path for name, tree in self._arguments.items() for path in tree.paths(name)]
         self._leaves = [(path, s.arg, types.get(s.arg.name)) for path, s in zip(paths, interface.user_inputs)]
-        self._sizes: list[tuple[str, sizes.Size]] = []  # each size that a call gives, and what it has to be
+        self.sizes: list[tuple[str, sizes.Size]] = []  # each size that a call gives, and what it has to be
         for path, arg, type in self._leaves:
             if isinstance(arg, SymIntArgument):
-                self._sizes.append((path, arg.size))
+                self.sizes.append((path, arg.size))
             elif arg.in_graph and type:
-                self._sizes += [(f"{path}.shape[{axis}]", size) for axis, size in enumerate(type.shape)]
-        self._sources: dict[sizes.Symbol, tuple[int, int, int]] = {}
-        for number, (_, size) in enumerate(self._sizes):
+                self.sizes += [(f"{path}.shape[{axis}]", size) for axis, size in enumerate(type.shape)]
+        # For each symbol: the number of the size that gives it, and that size's scale and shift.
+        self.sources: dict[sizes.Symbol, tuple[int, int, int]] = {}
+        for number, (_, size) in enumerate(self.sizes):
             atom, scale, shift = sizes.linear(size) or (None, 0, 0)
             if isinstance(atom, sizes.Symbol):
-                self._sources.setdefault(atom, (number, scale, shift))
-        stated = tuple(size for _, size in self._sizes) + tuple(rule.size for rule in interface.constraints)
-        if unknown := {*given_symbols(graph), *sizes.symbols(stated)} - self._sources.keys():
+                self.sources.setdefault(atom, (number, scale, shift))
+        stated = tuple(size for _, size in self.sizes) + tuple(rule.size for rule in interface.constraints)
+        if unknown := {*given_symbols(graph), *sizes.symbols(stated)} - self.sources.keys():
             raise IRError(f"no input gives the value of {sorted(map(repr, unknown))}")
         self._solved: dict[tuple[int, ...], dict[str, int]] = {}
 
@@ -106,7 +107,7 @@ class InputChecker:
 
         def because(size: sizes.Size) -> str:
             symbols = dict.fromkeys(sizes.symbols(size))
-            return ", ".join(f"{s} = {values[s.name]} from {self._sizes[self._sources[s][0]][0]}" for s in symbols)
+            return ", ".join(f"{s} = {values[s.name]} from {self.sizes[self.sources[s][0]][0]}" for s in symbols)
 
         def value_of(size: sizes.Size) -> int | None:
             try:
@@ -114,13 +115,13 @@ class InputChecker:
             except ZeroDivisionError:
                 return None
 
-        for symbol, (number, scale, shift) in self._sources.items():
-            (path, size), (value, rest) = self._sizes[number], divmod(found[number] - shift, scale)
+        for symbol, (number, scale, shift) in self.sources.items():
+            (path, size), (value, rest) = self.sizes[number], divmod(found[number] - shift, scale)
             if rest or value < symbol.low or (symbol.high is not None and value > symbol.high):
                 limits = f"{symbol.low} <= {symbol}" + f" <= {symbol.high}" * (symbol.high is not None)
                 raise InputError(f"{path}: expected {size} with {limits}, but got {found[number]}")
             values[symbol.name] = value
-        for (path, size), given in zip(self._sizes, found):
+        for (path, size), given in zip(self.sizes, found):
             if value_of(size) != given:
                 note = "" if isinstance(size, int) else f" ({size}, with {because(size)})"
                 raise InputError(f"{path}: expected {value_of(size)}{note}, but got {given}")

@@ -109,14 +109,15 @@ def raw_view(stored: Stored) -> np.ndarray:
     return data.view(RAW[stored.dtype]).reshape(stored.shape)
 
 
-_WORDS, _TWISTER_WORDS = 632, 624
+_WORDS, TWISTER_START, TWISTER_WORDS = 632, 3, 624  # of a generator's state
+TWISTER_FACTOR = 1812433253
 
 
 def seeded_state(seed: int) -> np.ndarray:
     """What `torch.get_rng_state()` holds after `torch.manual_seed(seed)`: a Mersenne Twister, about to twist."""
     twister = [seed & 0xFFFFFFFF]
-    for number in range(1, _TWISTER_WORDS):
-        twister.append((1812433253 * (twister[-1] ^ twister[-1] >> 30) + number) & 0xFFFFFFFF)
+    for number in range(1, TWISTER_WORDS):
+        twister.append((TWISTER_FACTOR * (twister[-1] ^ twister[-1] >> 30) + number) & 0xFFFFFFFF)
     # The seed; two 32-bit fields: one word is left, and it is seeded; the position of the next word.
     words = [seed % (1 << 64), 1 | 1 << 32, 0, *twister]
     return np.array(words + [0] * (_WORDS - len(words)), np.uint64).view(np.int64)

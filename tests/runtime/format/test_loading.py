@@ -93,7 +93,7 @@ def cast_to(dtype):
 
 @pytest.fixture
 def avx512_cpu(monkeypatch):
-    named = {name for bits in features._FEATURES.values() for name in bits}
+    named = {name for bits in features.FEATURES.values() for name in bits}
     monkeypatch.setattr(code, "cpu_features", lambda: named)
     monkeypatch.delenv("DRYPOINT_CPU", raising=False)
 

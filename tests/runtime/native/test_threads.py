@@ -77,6 +77,6 @@ def test_the_default_follows_omp_num_threads(monkeypatch):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="asks an x86 CPU")
 def test_features_are_those_that_llvm_finds():
-    known = {name for bits in features._FEATURES.values() for name in bits}
+    known = {name for bits in features.FEATURES.values() for name in bits}
     assert known >= {feature for target in TARGETS.values() for feature in target.features} - {"neon", "dotprod"}
     assert features.cpu_features() == {name for name in known if llvm.get_host_cpu_features()[name]}

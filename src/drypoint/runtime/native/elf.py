@@ -12,12 +12,12 @@ from drypoint.system import cpus
 from drypoint.system.libraries import LoadError, function_address, require_support
 from drypoint.system.memory import MappedCode
 
-_HEADER, _SECTION, _SYMBOL, _RELOCATION = map(struct.Struct, ("<18xH20xQ12xH", "<IIQQQQIIQQ", "<IBBHQQ", "<QIIq"))
-_SYMBOL_TABLE, _RELOCATIONS, _NO_BITS = 2, 4, 8
+_HEADER, _SECTION, SYMBOL, _RELOCATION = map(struct.Struct, ("<18xH20xQ12xH", "<IIQQQQIIQQ", "<IBBHQQ", "<QIIq"))
+SYMBOL_TABLE, _RELOCATIONS, _NO_BITS = 2, 4, 8
 _WRITABLE, _ALLOCATED = 1, 2
 
 
-class _Section(NamedTuple):
+class Section(NamedTuple):
     name: int
     type: int
     flags: int
@@ -28,6 +28,17 @@ class _Section(NamedTuple):
     info: int
     alignment: int
     entry_size: int
+
+
+def sections_of(code: bytes) -> list[Section]:
+    _, table, count = _HEADER.unpack_from(code)
+    return [Section(*_SECTION.unpack_from(code, table + i * _SECTION.size)) for i in range(count)]
+
+
+def write_section(code: bytearray, number: int, section: Section) -> None:
+    """Replace an entry of an object's table of sections."""
+    _, table, _ = _HEADER.unpack_from(code)
+    _SECTION.pack_into(code, table + number * _SECTION.size, *section)
 
 
 def _field(word: int, value: int, shift: int, bits: int) -> int:
@@ -75,12 +86,12 @@ class Library:
     def __init__(self, code: bytes, external: Callable[[str], int] = function_address) -> None:
         require_support()
         machine = _MACHINES[cpus.machine()]
-        number, table, count = _HEADER.unpack_from(code)
+        number, _, _ = _HEADER.unpack_from(code)
         if not code.startswith(b"\x7fELF\x02\x01") or number != machine.number:
             raise LoadError(f"the code is not for {cpus.machine()}")
-        sections = [_Section(*_SECTION.unpack_from(code, table + i * _SECTION.size)) for i in range(count)]
+        sections = sections_of(code)
 
-        def contents(section: _Section) -> bytes:
+        def contents(section: Section) -> bytes:
             return code[section.offset : section.offset + section.size]
 
         image = bytearray()
@@ -94,11 +105,11 @@ class Library:
                     image.extend(bytes(section.size) if section.type == _NO_BITS else contents(section))
             image.extend(bytes(-len(image) % padding))
 
-        symbol_table = next(section for section in sections if section.type == _SYMBOL_TABLE)
+        symbol_table = next(section for section in sections if section.type == SYMBOL_TABLE)
         names = contents(sections[symbol_table.link])
         symbols = [
             (names[start : names.index(0, start)].decode(), home, value)
-            for start, _, _, home, value, _ in _SYMBOL.iter_unpack(contents(symbol_table))
+            for start, _, _, home, value, _ in SYMBOL.iter_unpack(contents(symbol_table))
         ]
         stubs = {}
         for name in [name for name, home, _ in symbols if name and home == 0]:
