@@ -35,6 +35,7 @@ from drypoint.pytrace.refusals import SourceLine
 from drypoint.system import collector, forks, interrupts, libraries
 
 _SETTING_UP = (Category.LOCK, Category.LAZY_MODULE, Category.CACHE)  # a graph break only if they come again
+_UNSETTLED = "Calls that match no recording run in Python. What they call is compiled only while that pays."
 _SETTLE = "keep that value the same between calls, pass it as a tensor, or move its use out of the compiled call."
 
 _dispatchers: weakref.WeakSet["Dispatcher"] = weakref.WeakSet()
@@ -163,7 +164,7 @@ class Dispatcher:
         """
         done, outcome = self._try_variants(call, modes)
         if not (done or self._root or modes.intercepted) and self.budget.take_hooked_recording():
-            self.log.reasons.append(self._reason(call, outcome))
+            self.log.reasons.append(self._reason(call, modes, outcome))
             recording = self._record(call)
             if isinstance(recording, Recording):
                 self._cache.variants += (Variant(recording, modes, self.target),)
@@ -191,12 +192,10 @@ class Dispatcher:
             return self._in_parts(call, broken.refusal.stack) if broken.refusal else in_python(*call)
         # What a call raises, and how precisely it computes, must not depend on a clock.
         if not self.budget.take_recording(call.has_weights, is_timed=not (self.options.fullgraph or self.runs_at_once)):
-            if not self.log.reasons:  # it waits for others in its family to pay off their recordings
-                return in_python(*call)
-            self._become_unsettled(call, miss)
+            self._become_unsettled(call, modes, miss)
             return self._in_parts(call)
         self.state = State.RECORDING
-        return self._record_and_run(call, modes, self._reason(call, miss))
+        return self._record_and_run(call, modes, self._reason(call, modes, miss))
 
     def _needs_eager(self, modes: Modes, miss: Miss | None) -> bool:
         """Whether no recording could serve this one call. The log then says why."""
@@ -210,12 +209,12 @@ class Dispatcher:
             return False
         return True
 
-    def _reason(self, call: Invocation, miss: Miss | None) -> str:
+    def _reason(self, call: Invocation, modes: Modes, miss: Miss | None) -> str:
         """Why this call needs a recording."""
         if miss:
             return miss.describe(call)
-        if self._history.is_erratic:
-            return "the values of tensors keep steering it"
+        if any(variant.modes == modes and not variant.native.is_built for variant in self.variants):
+            return "no time is left to generate code for a path that tensors' values chose"
         if self.variants:
             return "grad mode, autocast or the default dtype is new"
         return "the last one met a graph break" if self.log.refusals else "no earlier recording was kept"
@@ -302,29 +301,37 @@ class Dispatcher:
         if journal.is_in_use():
             return in_python(*call)
         if not self.budget.parts_pay:
+            if self.budget.account.parts_lost and not self._root:
+                self.log.note("runs as plain Python, because it does not settle and is no faster in parts", _SETTLE)
             self._idle_if_empty()
             return in_python(*call)
-        before = self.budget.account.compiled_calls
-        result = journal.under(None, self.family.run, *call, broken)
-        self.budget.ran_in_parts(self.budget.account.compiled_calls > before)
+        account, race = self.budget.account, self.budget.race
+        before = account.compiled_calls
+        with race.turn(account.clock) if race else contextlib.nullcontext():
+            if race and race.is_plains_turn:
+                return in_python(*call)
+            result = journal.under(None, self.family.run, *call, broken)
+        self.budget.ran_in_parts(account.compiled_calls > before)
         return result
 
     # Giving up
 
-    def _become_unsettled(self, call: Invocation, miss: Miss | None) -> None:
-        if self.options.fullgraph or not self.family.warned:
-            problem = f"was recorded {len(self.log.reasons)} times, and now {self._reason(call, miss)}"
+    def _become_unsettled(self, call: Invocation, modes: Modes, miss: Miss | None) -> None:
+        if self.options.fullgraph or (self.log.reasons and not self.family.warned):
+            times = "once" if len(self.log.reasons) == 1 else f"{len(self.log.reasons)} times"
+            problem = f"was recorded {times}, and now {self._reason(call, modes, miss)}"
             if self.options.fullgraph:
                 raise CaptureError(Category.TOO_MANY_RECORDINGS, f"{self.name} {problem}", hint=_SETTLE)
             self.log.note(f"is not recorded any more: it {problem}", _SETTLE)
             self.family.warned = True
-            warn(f"{self.name} {problem}\nCalls that match no recording run in Python from here on.")
+            self.budget.account.start_race()
+            warn(f"{self.name} {problem}\n{_UNSETTLED}")
         self.state = State.UNSETTLED
         if not self.budget.variants_pay(one_ran=bool(miss and miss.failure)):
             self._cache.clear()
 
     def _idle_if_empty(self) -> None:
-        if not self.variants:
+        if not (self.variants or self.budget.is_waiting):
             self.state = State.IDLE
 
     def _give_up(self, error: Exception) -> None:

@@ -119,7 +119,9 @@ class Family:
 
 def _forget(family: weakref.ref[Family], key: tuple[int, int], _: Any) -> None:
     if alive := family():
-        alive._children.pop(key, None)
+        _, child = alive._children.pop(key, (None, None))
+        if child:
+            child.budget.write_off()
 
 
 def _call(child: Dispatcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
