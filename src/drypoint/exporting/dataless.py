@@ -6,7 +6,6 @@ import contextlib
 import functools
 import inspect
 import os
-import re
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, ClassVar, NoReturn, cast
@@ -24,6 +23,7 @@ from drypoint.capture.tensors.policy import Policy
 from drypoint.capture.tensors.probes import Probe
 from drypoint.capture.tensors.texts import Frozen
 from drypoint.capture.tracer import TorchTracer
+from drypoint.host import internals
 from drypoint.ir import control, sizes
 from drypoint.ir import pointwise as pw
 from drypoint.ir.graph import Value, scalar
@@ -33,7 +33,6 @@ from drypoint.pytrace.sources import Source
 from drypoint.pytrace.state import user_frame
 
 _OPTIMIZERS = os.path.dirname(torch.optim.__file__) + os.sep
-_SYMBOLIC = re.compile("symbolic|Sym[A-Z]")  # in the errors of operators that take only plain numbers
 _ADVICE = "write it with torch's operators, move it out of the exported code, or make it a custom operator."
 
 
@@ -162,7 +161,7 @@ class DatalessPolicy(Policy):
         ]
         if self.tracer.refusal is None and error is not self.probed:
             self.symbols.fix_all(tuple(ones))  # eager may broadcast them
-        if isinstance(error, RuntimeError | IndexError | ValueError) and not _SYMBOLIC.search(str(error)):
+        if isinstance(error, RuntimeError | IndexError | ValueError) and not internals.wants_plain_numbers(error):
             self.eager_raises(error)
         super().failed(error, operands)
 

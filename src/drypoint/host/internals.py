@@ -127,6 +127,11 @@ def is_intercepted() -> bool:
     )
 
 
+def wants_plain_numbers(error: Exception) -> bool:
+    """Whether an operator raised `error` because it takes no symbolic sizes. torch has no class for that."""
+    return any(word in str(error) for word in ("symbolic", "SymInt", "SymFloat", "SymBool", "SymNode"))
+
+
 def mode_queries() -> list[tuple[Any, ...]]:
     """C functions with their arguments. While each gives the very object that it gives now, `modes()` is as now.
 
