@@ -40,6 +40,7 @@ from drypoint.pytrace.refusals import Refusal, SourceLine, category_of
 from drypoint.pytrace.replay import CannotRebuild
 from drypoint.pytrace.rules import io_and_random, stdlib  # noqa: F401
 from drypoint.pytrace.sources import Guard
+from drypoint.pytrace.undo import Effect
 from drypoint.system import collector, interrupts
 
 __all__ = ["Bound", "Options", "Recording", "Refusal", "Refused", "SeenSizes", "attempt", "record"]
@@ -149,7 +150,7 @@ def record(
         grad = torch.is_grad_enabled()
         result = tracer.run(function, args, kwargs, names)
         if torch.is_grad_enabled() != grad:
-            tracer.effects.append((internals.set_grad_enabled, (not grad,), {}))
+            tracer.effects.append(Effect(internals.set_grad_enabled, (not grad,), {}))
         left = any(getter(*key) != old for (getter, *key), (_, old) in tracer.settings.items())
         if left or tracer.inference != inference or any(tracer.pending.values()):
             tracer.refuse("leaving a mode of torch's, or a context variable, changed", Category.MODE)

@@ -92,8 +92,8 @@ class _Place(NamedTuple):
 
 def _place_of(effect: Effect) -> _Place | None:
     """What an effect changes. Its part is None where that may be any."""
-    function: Any = effect[0]
-    args = effect[1]
+    function: Any = effect.function
+    args = effect.args
     if function is setattr and args[1] == "grad":
         return _Place(args[0], "grad", _GRAD)
     if not undo.is_change(effect):
@@ -143,8 +143,8 @@ class Changed:
             self._places.append(place)
             _, added = (None, None) if id(effect) in early else tracer.sums.get(id(effect), (None, None))
             before = MISSING if id(place.owner) in assigned else held.get(place.key, MISSING)
-            adds = added and effect[0].__name__ in _STORES and self._is_increment(added, before)
-            if added and adds and (increment := self._increment(place, added, isinstance(effect[1][0], type))):
+            adds = added and effect.function.__name__ in _STORES and self._is_increment(added, before)
+            if added and adds and (increment := self._increment(place, added, isinstance(effect.owner, type))):
                 replay.increments[id(effect)] = increment
                 self._counters.setdefault(place.key, added.left)
                 held[place.key] = added.result

@@ -179,7 +179,7 @@ class Reach:
 
     def sees(self, effect: Effect) -> bool:
         """Whether the code may read what this effect of the call changes."""
-        function, (owner, name, *_) = effect[0], (*effect[1], None, None)
+        function, (owner, name, *_) = effect.function, (*effect.args, None, None)
         if id(owner) in self._namespaces and id(owner) not in self.objects:
             return type(name) is not str or name in self.names
         if id(owner) not in self.objects:
@@ -192,7 +192,7 @@ class Reach:
         t = self.t
         if any(id(variable) in self.objects for variable in t.pending):
             return True
-        stored = [effect[1][-1] for effect in t.effects if is_change(effect) and self.sees(effect)]
+        stored = [effect.args[-1] for effect in t.effects if is_change(effect) and self.sees(effect)]
         made = [x for x in stored if id(x) not in t.known and type(x) not in kinds.UNKNOWNS and not kinds.is_pinned(x)]
         return any(type(x) in (list, dict, set) or kinds.native_base(type(x)) is object for x in made if x is not None)
 

@@ -27,6 +27,7 @@ from drypoint.pytrace.instrument import MARK
 from drypoint.pytrace.kinds import container_base, is_constant, mro
 from drypoint.pytrace.sources import MISSING, Guard, Source, distinct, items
 from drypoint.pytrace.streams import is_alone
+from drypoint.pytrace.undo import Effect
 
 CONTENTS, LENGTH, EMPTINESS = object(), object(), object()  # parts of an object, beside attributes and `(key,)`s
 _TAIL = object()  # one more: the items that the call has appended to a sequence
@@ -107,7 +108,7 @@ class State:
     def __init__(self) -> None:
         self.observer: Observer | None = None
         self.guards: list[Guard] = []
-        self.effects: list[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]] = []
+        self.effects: list[Effect] = []
         self.known: dict[int, Source] = {}
         self.lookups: dict[tuple[Any, ...], Any] = {}  # cleared when a class changes
         self.globals_read: dict[tuple[int, str], Any] = {}  # cleared when a namespace changes
@@ -579,7 +580,7 @@ class State:
     def effect(self, function: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> None:
         """In eager, `function(owner, *args, **kwargs)` would now change the known object `owner`."""
         self._written.add(type(owner))
-        self.effects.append(effect := (function, (owner, *args), kwargs))
+        self.effects.append(effect := Effect(function, (owner, *args), kwargs))
         if args and self.last_sum and args[-1] is self.last_sum.result:
             self.sums[id(effect)] = effect, self.last_sum
         if getattr(function, "__objclass__", None) in (list, deque):

@@ -9,7 +9,18 @@ from typing import Any, NamedTuple
 from drypoint.pytrace import kinds
 from drypoint.pytrace.sources import MISSING
 
-Effect = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+class Effect(NamedTuple):
+    """A call that a replay makes: it changes an object from outside, or gives output."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def owner(self) -> Any:
+        """The object that it changes, if it changes one."""
+        return self.args[0] if self.args else None
 
 
 class _Place(NamedTuple):
@@ -21,7 +32,7 @@ class _Place(NamedTuple):
 
 
 def is_change(effect: Effect) -> bool:
-    function, (owner, *_) = effect[0], effect[1] or (None,)
+    function, owner = effect.function, effect.owner
     if function is setattr:
         return type(owner) is CellType
     return _is_setter(function) or (hasattr(function, "__objclass__") and kinds.container_base(owner) is not None)

@@ -23,6 +23,7 @@ from drypoint.pytrace.refusals import Unsupported
 from drypoint.pytrace.rules.builtins import asks
 from drypoint.pytrace.state import user_frame
 from drypoint.pytrace.tracer import NAMED, rule
+from drypoint.pytrace.undo import Effect
 
 
 class _Checkpointed:
@@ -94,7 +95,7 @@ def _checkpoint(t: TorchTracer, _: Any, function: Any, /, *args: Any, **kwargs: 
     early_stop, check = t.truth(kwargs.pop("early_stop", True)), kwargs.pop("determinism_check", "default")
     debug, contexts = kwargs.pop("debug", False), kwargs.pop("context_fn", torch.utils.checkpoint.noop_context_fn)
     if reentrant is None:  # torch's own warning, by a call that does nothing else
-        t.effects.append((_warn_of_default, (), {}))
+        t.effects.append(Effect(_warn_of_default, (), {}))
     reentrant = reentrant is None or t.truth(reentrant)
     unusual = t.truth(debug) or contexts is not torch.utils.checkpoint.noop_context_fn or (reentrant and kwargs)
     if unusual or asks(t, internals.checkpoint_settings) != (None, None):

@@ -31,21 +31,21 @@ from drypoint.pytrace.rules import io_and_random
 from drypoint.pytrace.sources import Source, items
 from drypoint.pytrace.undo import Effect
 
-_Builder = Callable[[tuple[Any, ...], list[Any]], list[Effect]]
+_Builder = Callable[[tuple[Any, ...], list[Any]], list[tuple[Any, ...]]]
 
 
 def _make(build: _Builder, objects: tuple[Any, ...], tensors: list[Any]) -> None:
     log = journal.current()
     if log is None or log.is_behind:
         return
-    effects = build(objects, tensors)
+    effects = [*map(Effect._make, build(objects, tensors))]
     with log.watch():
         for effect in effects:
             if undo.is_change(effect):
                 log.changes.make(effect)
             else:
                 log.shown = log.position
-                effect[0](*effect[1], **effect[2])
+                effect.function(*effect.args, **effect.kwargs)
 
 
 def _handle(build: _Builder, objects: tuple[Any, ...]) -> Any:
@@ -128,13 +128,15 @@ class Effects:
                 raise Unsupported(f"changing {cause}", Category.SHARED_STATE)
         seen = [effect for effect in t.effects if reach.sees(effect)]
         can_flush = self._has_journal and cursor.graph is t.graph
-        unmade = [effect for effect in seen if not io_and_random.is_output(effect[0])]
+        unmade = [effect for effect in seen if not io_and_random.is_output(effect.function)]
         if can_flush:
             unmade = [effect for effect in unmade if not undo.is_change(effect)]
-        labels = [str(t.known.get(id(effect[1][0]), "an object")) for effect in unmade]
+        labels = [str(t.known.get(id(effect.owner), "an object")) for effect in unmade]
         if changed := next(iter(labels), "") or t.really(reach.changed_in_recording_only):
             raise Unsupported(f"changing {changed} before the body of {name} reads it", Category.SHARED_STATE)
-        if can_flush and (irreversible or seen or any(io_and_random.is_output(effect[0]) for effect in t.effects)):
+        if can_flush and (
+            irreversible or seen or any(io_and_random.is_output(effect.function) for effect in t.effects)
+        ):
             self.flush()
         t.really(self._require_apart, reach, name)
         t.final_checks[name] = functools.partial(_require_unread, reach, name)
@@ -169,7 +171,9 @@ class Effects:
     def pending(self) -> list[Effect]:
         """Those on Python's objects, and output."""
         return [
-            effect for effect in self.tracer.effects if undo.is_change(effect) or io_and_random.is_output(effect[0])
+            effect
+            for effect in self.tracer.effects
+            if undo.is_change(effect) or io_and_random.is_output(effect.function)
         ]
 
     def flush(self) -> None:
@@ -179,10 +183,10 @@ class Effects:
             return
         self.flushed += early
         taken = set(map(id, early))
-        t.effects[:] = [effect for effect in t.effects if id(effect) not in taken and effect[0] is not _settle]
+        t.effects[:] = [effect for effect in t.effects if id(effect) not in taken and effect.function is not _settle]
         self._changes += [(*args[1:], *named.values()) for _, args, named in filter(undo.is_change, early)]
         known = all(kinds.is_constant(x) or id(x) in t.known for args in self._changes for x in args)
-        t.effects.insert(0, (_settle, ([] if known else self._changes,), {}))
+        t.effects.insert(0, Effect(_settle, ([] if known else self._changes,), {}))
 
         drafts = _Drafts(t, self._subclasses, self._results)
         built = [

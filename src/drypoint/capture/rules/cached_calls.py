@@ -85,7 +85,7 @@ def _must_wait(t: TorchTracer, wrapper: Any, values: tuple[Any, ...]) -> bool:
         return False
     info = wrapper.cache_info()
     in_order = t.operators.recorded or any(
-        effect[0] is set_generator_state or is_output(effect[0]) for effect in effects
+        effect.function is set_generator_state or is_output(effect.function) for effect in effects
     )
     return in_order or info.currsize == info.maxsize or reach.may_change_anything()
 

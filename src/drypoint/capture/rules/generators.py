@@ -14,6 +14,7 @@ from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Value
 from drypoint.pytrace.rules import builtins
 from drypoint.pytrace.tracer import rule
+from drypoint.pytrace.undo import Effect
 
 rule(torch.Generator)(builtins.reads)
 
@@ -34,7 +35,7 @@ def _seed(t: TorchTracer, _: Any, generator: torch.Generator, seed: Any) -> torc
 @rule(torch.manual_seed)
 def _seed_all(t: TorchTracer, function: Any, seed: Any) -> torch.Generator:
     seed = t.inspected(t.call(int, seed))
-    t.effects.append((_seed_devices, (seed,), {}))
+    t.effects.append(Effect(_seed_devices, (seed,), {}))
     return _seed(t, function, torch.default_generator, seed)
 
 

@@ -24,6 +24,7 @@ from drypoint.pytrace.sources import MISSING, Source, items
 from drypoint.pytrace.state import user_frame
 from drypoint.pytrace.streams import STREAMS, Stream
 from drypoint.pytrace.tracer import NAMED, RULES, Tracer, callers, rule
+from drypoint.pytrace.undo import Effect
 
 _READ_LATER = "read what was printed or logged after the compiled call."
 _PRINT_OUTSIDE = "print outside the `try` block, or call the writer's `write` yourself."
@@ -94,7 +95,7 @@ def _print(t: Tracer, _: Any, /, *args: Any, **kwargs: Any) -> None:
                 Category.SHARED_STATE,
                 _PRINT_OUTSIDE,
             )
-        t.effects.append((print, texts, kwargs))
+        t.effects.append(Effect(print, texts, kwargs))
     else:
         _print_now(t, texts, **kwargs | {"file": stream})
 
@@ -134,7 +135,7 @@ def _log(t: Tracer, function: Any, logger: Any, /, *args: Any, stacklevel: int =
         t.refuse("logging an exception or a stack, or to a new logger,")
     _require_unread(t, logger, lambda: _handling(logger))
     call = functools.partial(_from(_caller(t, stacklevel)), function)
-    t.effects.append((call, (logger, *t.snapshot(args)), t.snapshot(kwargs)))
+    t.effects.append(Effect(call, (logger, *t.snapshot(args)), t.snapshot(kwargs)))
 
 
 @rule(io.TextIOWrapper.write, io.TextIOWrapper.flush, io.StringIO.write, vars(io.IOBase.__base__)["flush"])
@@ -154,7 +155,7 @@ def _warn(t: Tracer, _: Any, message: Any, category: Any = None, stacklevel: int
             raise category(text)
         t.refuse("a warning that may be an error")
     _require_unread(t, warnings, lambda: _methods([warnings], "showwarning", "_showwarnmsg_impl"))
-    t.effects.append((functools.partial(_from(frame), warnings.warn), (text, category), {}))
+    t.effects.append(Effect(functools.partial(_from(frame), warnings.warn), (text, category), {}))
 
 
 def _is_error(text: str | None, category: type[Warning], module: str, line: int) -> bool:

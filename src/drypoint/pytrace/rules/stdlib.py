@@ -15,6 +15,7 @@ from drypoint.pytrace.rules.builtins import asks, prepared, stores
 from drypoint.pytrace.sources import MISSING
 from drypoint.pytrace.state import user_frame
 from drypoint.pytrace.tracer import RULES, Rule, Tracer, rule
+from drypoint.pytrace.undo import Effect
 
 rule(property.__new__, property.__init__)(stores)
 
@@ -106,11 +107,11 @@ def _catch_warnings(t: Tracer, cls: Any, **options: Any) -> Any:
 def _enter_or_leave(t: Tracer, method: Any, manager: Any, *exception: Any) -> None:
     if id(manager) in t.known:
         t.refuse("a catch_warnings from outside the call")
-    t.effects.append((method, (manager, *[None] * len(exception)), {}))
+    t.effects.append(Effect(method, (manager, *[None] * len(exception)), {}))
 
 
 @rule(warnings.simplefilter, warnings.filterwarnings)
 def _filter(t: Tracer, function: Any, action: Any, *args: Any, **kwargs: Any) -> None:
     if t.inspected(action) not in ("ignore", "always", "default", "module", "once") or asks(t, _has_error_filter):
         t.refuse("changing the filters of warnings, where some are errors,")
-    t.effects.append((function, t.snapshot((action, *args)), t.snapshot(kwargs)))
+    t.effects.append(Effect(function, t.snapshot((action, *args)), t.snapshot(kwargs)))
