@@ -74,7 +74,7 @@ class _PreparedStep:
             _Operand(kind, strides[number], values, number in written, self.call.is_custom)
             for number, (kind, _) in enumerate(step.operands)
         ]
-        self.result_strides = strides[len(step.operands) :]
+        self.result_strides: tuple[Any, ...] = strides[len(step.operands) :]
         self.is_sized_by_data = any(symbol.name not in values for symbol in sizes.symbols(self.result_strides))
         if not self.is_sized_by_data:
             self.result_strides = tuple(evaluated(steps, values) for steps in self.result_strides)

@@ -61,7 +61,7 @@ class PreparedCall:
             if dtype is not DType.obj and all(symbol.name in values for symbol in sizes.symbols(shape)):
                 self._only_result = TO_TORCH[dtype], tuple(map(self._size, shape))
         # One of torch's own operators that needs no more than its operands, in their order, and then constants.
-        self._kernel, self._constants = None, ()
+        self._kernel, self._constants = None, list[Any]()
         if call.is_aten and self._only_result and self._template and not (self._conversions or call.no_grad):
             if self._gaps == [(number, number) for number in range(count)]:
                 args, kwargs = self._template
