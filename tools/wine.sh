@@ -19,7 +19,7 @@ if [[ ! -e $WINDOWS/ready ]]; then
     # pip would choose torch's dependencies for Linux, so they are named here.
     install --no-deps torch==2.13.0
     install numpy==1.26.4 llvmlite filelock fsspec jinja2 networkx sympy typing_extensions \
-        pytest colorama expecttest safetensors tokenizers
+        pytest colorama safetensors==0.4.2  # later builds need a library that Wine 8 lacks
     wine winecfg -v win10
     touch "$WINDOWS/ready"
 fi >&2
