@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test pytest lint bench runtime-wheel bytecode
+.PHONY: demo test test-wine pytest lint bench runtime-wheel bytecode
 
 demo: bytecode
 	$(BIN)/python -m drypoint demo
@@ -11,6 +11,15 @@ test: .venv/dev.stamp
 
 pytest: bytecode
 	$(BIN)/pytest -q --numprocesses=logical --maxprocesses=8 --dist=worksteal
+
+# On Windows' own Python and torch. For example: make test-wine ARGS="-k cache"
+WINE_TESTS := tests/system/test_native_code.py tests/system/test_other_systems.py tests/backend/test_cache.py \
+	tests/runtime/test_model.py tests/runtime/test_frozen.py tests/runtime/native/test_threads.py \
+	tests/cli/test_commands.py tests/codegen/kernels/test_kernels.py tests/jit/guards \
+	tests/lowering/test_random.py tests/capture/autograd/test_steps.py
+
+test-wine:
+	tools/wine.sh -m pytest -q -m "not linux" $(WINE_TESTS) $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
