@@ -178,3 +178,24 @@ def test_code_that_does_not_settle_runs_in_parts_only_if_that_is_faster(clock, n
         assert_same(fast(x, "a" * length), layer(x, "") + length)
     assert (drypoint.explain(fast).compiled_calls > before) == (native_seconds < 1)
     assert ("is no faster" in str(drypoint.explain(fast))) == (native_seconds > 1)
+
+
+def test_a_module_may_call_its_methods_before_it_is_initialised(clock):
+    class Early(nn.Module):
+        def __init__(self, x):
+            y = self.doubled(self.doubled(self.doubled(x)))
+            super().__init__()
+            self.y = y
+
+        def doubled(self, x):
+            return x * 2
+
+    def call(x):
+        time.time()
+        early = Early.__new__(Early)
+        early.__init__(x)
+        return early.y
+
+    fast, x = drypoint.compile(call), torch.randn(3)
+    assert_same(fast(x), x * 8)
+    assert dispatchers(fast)[0].budget.account.compiled_calls

@@ -34,16 +34,17 @@ class Charge:
         self.recordings = 0
         self.price = _REUSES  # the reuses that pay it off
         self.first_runs = 0  # of variants that ran in the call that they were recorded from, which is no reuse
-        self._variants: weakref.WeakSet[Variant] = weakref.WeakSet()
+        self._variants: list[weakref.ref[Variant]] = []
         self._reuses = 0
 
     def add(self, variant: Variant) -> None:
-        self._variants.add(variant)
+        self._variants.append(weakref.ref(variant))
         variant.charge = self
 
     @property
     def reuses(self) -> int:
-        self._reuses = max(self._reuses, sum(variant.hits for variant in self._variants) - self.first_runs)
+        hits = sum(variant.hits for reference in self._variants if (variant := reference()))
+        self._reuses = max(self._reuses, hits - self.first_runs)
         return self._reuses
 
     @property

@@ -1,5 +1,6 @@
 """The variants of one compiled callable: find the one that matches a call, build it and run it."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable
@@ -49,9 +50,10 @@ class Invocation(NamedTuple):
     @property
     def has_weights(self) -> bool:
         """Whether the function is a module with parameters or an optimizer, or a method of one."""
-        owner = self.function.__self__ if type(self.function) is MethodType else self.function
+        owner: Any = self.function.__self__ if type(self.function) is MethodType else self.function
         if issubclass(type(owner), torch.nn.Module):
-            return any(True for _ in torch.nn.Module.parameters(owner))
+            with contextlib.suppress(AttributeError):  # from one whose `__init__` is still running
+                return any(torch.nn.Module.named_parameters(owner))
         return issubclass(type(owner), torch.optim.Optimizer)
 
 

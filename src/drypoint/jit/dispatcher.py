@@ -167,7 +167,7 @@ class Dispatcher:
             self.log.reasons.append(self._reason(call, modes, outcome))
             recording = self._record(call)
             if isinstance(recording, Recording):
-                self._cache.variants += (Variant(recording, modes, self.target),)
+                self._cache.variants += (self._new_variant(recording, modes),)
                 done, outcome = self._try_variants(call, modes)
             elif recording and recording.error is None:
                 self._require_whole(recording.refusal)
@@ -258,10 +258,13 @@ class Dispatcher:
         if self._root and not (recording.layers or any(node.op is control.call for node in recording.graph.nodes)):
             self._idle_if_empty()  # plain Python is faster than its guards
         else:
-            with self.budget.spending(self.budget.charge):
-                variant = Variant(recording, modes, self.target)
-            self.budget.charge.add(variant)
-            self._cache.put_first(variant)
+            self._cache.put_first(self._new_variant(recording, modes))
+
+    def _new_variant(self, recording: Recording, modes: Modes) -> Variant:
+        with self.budget.spending(self.budget.charge):
+            variant = Variant(recording, modes, self.target)
+        self.budget.charge.add(variant)
+        return variant
 
     # Graph breaks
 
