@@ -363,7 +363,7 @@ class State:
 
     def _hold_entry(self, mapping: dict[Any, Any], key: Any, found: Any) -> None:
         """The call sees the entry as its guard does, whatever other threads do before or after that first read."""
-        if self._among_threads and id(mapping) not in self._scrambled:
+        if id(mapping) not in self._scrambled:
             if found is MISSING:
                 self.shadow(mapping).pop(key, None)
             else:
@@ -437,7 +437,8 @@ class State:
             return
         source, label = self.known[id(mapping)], self._namespaces.get(id(mapping), "{0}[{1}]")
         old = dict.get(mapping, key, MISSING)
-        self._hold_entry(mapping, key, old)
+        if self._among_threads:
+            self._hold_entry(mapping, key, old)
         if type(mapping) is not dict and type(mapping) is not OrderedDict:
             self._learn_item(
                 mapping, key, old, Source("dict.get({0}, {1}, {2})", source, operand, MISSING, label=label)
@@ -553,7 +554,9 @@ class State:
             self.learn(key, place := Source("{0}[{1}]", listed, position))
             if issubclass(base, dict) and self.first(container, (key,)):
                 entry = Source("dict.get({0}, {1})", source, place, label="{0}[{1}]")
-                self._hold_entry(container, key, old := dict.get(container, key))
+                old = dict.get(container, key)
+                if self._among_threads:
+                    self._hold_entry(container, key, old)
                 self._learn_item(container, key, old, entry)
         # A copy of a set may be in another order, so a set has a shadow only once it is changed.
         return self.now(container) if base in (set, frozenset) else self.shadow(container)
