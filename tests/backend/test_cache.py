@@ -118,6 +118,8 @@ def test_two_writers_killed_in_mid_write_leave_a_whole_entry(home):
         for writer in writers:
             writer.kill()
             writer.communicate()
+    if sys.platform == "win32":  # a file cannot be opened while it is being replaced, which is a miss
+        found.discard(None)
     assert found | {cache.read("c" * 64)} <= {b"a" * 1_000_000, b"b" * 1_000_000}
     (home / f".{'d' * 64}.code.00.part").touch()
     for unfinished in home.glob(".*.part"):

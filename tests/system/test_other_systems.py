@@ -40,6 +40,24 @@ def test_a_target_can_name_a_system(names, expected):
     assert [(where.label, where.target.name) for where in platforms(names, small_program().graph)] == expected
 
 
+@pytest.mark.parametrize(
+    ("system", "name", "expected"),
+    [
+        ("linux", "default", ["neon"]),
+        ("linux", "linux", ["avx512", "avx2", "neon"]),
+        ("darwin", "default", ["avx512", "avx2", "neon"]),
+        ("darwin", "windows", ["avx512", "avx2"]),
+    ],
+)
+def test_an_arm_machine_that_saves_for_others_includes_x86(system, name, expected, monkeypatch):
+    graph = small_program().graph
+    with monkeypatch.context() as arm:
+        arm.setattr(sys, "platform", system)
+        arm.setattr("platform.machine", lambda: "arm64")
+        chosen = platforms(name, graph)
+    assert [where.target.name for where in chosen] == expected
+
+
 @pytest.mark.parametrize("name", ["windows-aarch64", "macos", "darwin-avx2", ""])
 def test_a_system_that_has_no_code_is_refused(name):
     with pytest.raises(ValueError, match=r"not a known target.*windows-avx2"):

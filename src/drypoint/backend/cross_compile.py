@@ -21,6 +21,7 @@ from drypoint.runtime.format import records
 from drypoint.runtime.format.archive import CodeEntry, is_weight
 from drypoint.runtime.format.code import ABI, POOL, REVISION, Code
 from drypoint.system.cpus import default_system, machine, machine_label, split_name
+from drypoint.system.libraries import runs_native_code
 
 
 class Platform(NamedTuple):
@@ -67,19 +68,23 @@ def platforms(names: str | Iterable[str] | None, graph: Graph) -> list[Platform]
 
 
 def _named(name: str, graph: Graph) -> list[tuple[str, str]]:
-    """The CPUs that a name stands for, each with its system. Arm code is for Linux only."""
+    """The CPUs that a name stands for, each with its system."""
     cpu, system = split_name(name)
-    architecture = "x86_64" if (system or default_system()) == "windows" else machine()
-    if cpu == "default":
-        cpus = ["aarch64"] if architecture == "aarch64" else ["avx512", "avx2", *_with_bfloat16(graph)]
-    else:
-        cpus = [architecture if cpu == "portable" else cpu]
-    if not name or cpus[0] not in PLATFORMS or (system == "windows" and PLATFORMS[cpus[0]].machine != "x86_64"):
-        systems = "linux or windows; or name both, as in windows-avx2. Arm code is for Linux only"
-        raise ValueError(f"{name!r} is not a known target; choose from default, {', '.join(PLATFORMS)}, {systems}")
-    if PLATFORMS[cpus[0]].machine == "aarch64":
-        system = "linux"
-    return [(cpu, system or default_system()) for cpu in cpus]
+    is_arm = machine() == "aarch64" and (system or default_system()) == "linux"
+    if cpu == "portable":
+        cpu = "aarch64" if is_arm else "x86_64"
+    if name and cpu == "default":
+        is_for_here = system is None and runs_native_code()
+        cpus = [] if is_arm and is_for_here else ["avx512", "avx2", *_with_bfloat16(graph)]
+        if is_arm:
+            cpus.append("aarch64")
+        return [(cpu, system or default_system()) for cpu in cpus]
+    if cpu in PLATFORMS and PLATFORMS[cpu].machine == "x86_64":
+        return [(cpu, system or default_system())]
+    if cpu in PLATFORMS and system != "windows":
+        return [(cpu, "linux")]
+    systems = "linux or windows; or name both, as in windows-avx2. Arm code is for Linux only"
+    raise ValueError(f"{name!r} is not a known target; choose from default, {', '.join(PLATFORMS)}, {systems}")
 
 
 def _with_bfloat16(graph: Graph) -> list[str]:
