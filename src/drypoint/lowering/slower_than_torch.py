@@ -62,10 +62,9 @@ declare("lgamma special_log_ndtr", torch_is_faster=_has_many)
 declare("sin cos tan asin acos atan atan2 erf erfc log10 hypot", torch_is_faster=_is_large_float64)
 declare(
     "_linalg_solve_ex linalg_lu_solve linalg_solve_triangular triangular_solve _linalg_slogdet cholesky"
-    " linalg_cholesky_ex cholesky_solve cholesky_inverse",
+    " linalg_cholesky_ex cholesky_solve cholesky_inverse linalg_inv_ex _linalg_det",
     torch_is_faster=_has_large_matrices,
 )
-declare("linalg_inv_ex _linalg_det", torch_is_faster=lambda a, *_: _has_large_matrices(a) or _has_many(a))
 declare("_embedding_bag _embedding_bag_forward_only", torch_is_faster=_sums_many_rows)
 declare("logcumsumexp _logcumsumexp", torch_is_faster=_scans_few_lanes)
 declare("median nanmedian", torch_is_faster=_has_long_rows)
