@@ -99,7 +99,13 @@ class TorchTracer(TensorTracer):
 
     def change(self, setter: Any, owner: Any, name: str, *value: Any) -> None:
         self.operators.refuse_access(owner, "setting", name)
-        super().change(setter, owner, name, *value)
+        is_ours = type(owner) is TracedTensor and name in TracedTensor.__slots__
+        if not is_ours or self._is_data(self.lookup(self.class_of(owner), name)):
+            super().change(setter, owner, name, *value)
+        elif value:  # the program's attribute of that name must not land in the recorder's slot
+            vars(owner)[name] = value[0]
+        elif vars(owner).pop(name, MISSING) is MISSING:
+            raise AttributeError(name)
 
     def varies(self, number: int | float, source: Source) -> bool:
         if self.exports or self.operators.is_part_of_value(source):
