@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -119,6 +120,45 @@ def test_state_that_is_read_through_another_view_is_refused():
         saved({"write": drypoint.export(write, (X,)), "read": drypoint.export(read, (X,))})
 
 
+class Forgetful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rebound", torch.zeros(128))
+        self.plain, self.assigned, self.count = torch.zeros(128), torch.zeros(128), 0
+
+    def write(self, x, name):
+        if name == "plain":
+            self.plain.copy_(x[0])
+        else:
+            setattr(self, name, x[0] * 2 if name == "assigned" else 5)
+        return x + 1
+
+    def read(self, x):
+        return x + self.rebound + self.plain + self.assigned + self.count
+
+
+@pytest.mark.parametrize("name", ["assigned", "plain", "count"])
+def test_state_that_would_not_reach_another_entry_point_is_refused(name):
+    model = Forgetful()
+    programs = {"write": drypoint.export(model.write, (X, name)), "read": drypoint.export(model.read, (X,))}
+    with pytest.raises(ArchiveError, match=f"write sets {name} and read reads it"):
+        saved(programs, targets=[])
+
+
+def test_a_buffer_that_one_entry_point_assigns_to_is_shared():
+    model = Forgetful()
+
+    def step(x):
+        model.rebound = model.rebound + x[0]
+        return x + 1
+
+    programs = {"step": drypoint.export(step, (X,)), "read": drypoint.export(model.read, (X,))}
+    loaded = runtime.load(io.BytesIO(saved(programs, targets="portable")))
+    for _ in range(2):
+        step(X), loaded["step"](X.numpy())
+        np.testing.assert_array_equal(loaded["read"](Y.numpy()), model.read(Y))
+
+
 def test_only_a_dict_raises_the_version(archive):
     single = saved(small_program(), targets="portable", extra_files={"notes.txt": "a"})
     assert [json.loads(members_of(each)["manifest.json"])["version"] for each in (single, archive)] == [1, 2]
@@ -164,16 +204,17 @@ def test_a_model_tells_its_inputs_and_outputs():
 
 
 @pytest.mark.linux
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_weights_that_nothing_reads_stay_out_of_memory(tmp_path):
     layers = nn.ModuleList([nn.Linear(128, 2), nn.Linear(4096, 4096)])
     drypoint.save(drypoint.export(lambda x: layers[0](x), (X,)), tmp_path / "model.dry", targets="portable")
     code = f"""
         from drypoint import runtime
-        def resident():
-            return int(open("/proc/self/statm").read().split()[1]) * 4096
-        before = resident()
+        def peak():
+            return int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]) << 10
+        before = peak()
         model = runtime.load({str(tmp_path / "model.dry")!r})
-        print(resident() - before < 16 << 20, *model.state_dict())
+        print(peak() - before < 32 << 20, *model.state_dict())
     """
     assert run_python(code) == "True 0.weight 0.bias 1.bias\n"
 

@@ -60,3 +60,19 @@ def test_load_and_inspect_read_version_1(capsys):
     with torch.no_grad():
         assert_runs_as_the_original(program.module())
     assert main(["inspect", str(VERSION_1)]) == 0 and "1 <= length <= 16" in capsys.readouterr().out
+
+
+VERSION_2 = Path(__file__).with_name("version2.dry")  # "add" sums its inputs in `total`; "read" scales by `scale`
+
+
+@pytest.mark.parametrize("options", [{}, {"pack": True}, {"rebuild": True}])
+def test_the_runtime_runs_version_2(options):
+    model = runtime.load(VERSION_2, verify=True, **options)
+    assert [model["add"]([1, 2]).tolist() for _ in range(2)] == [[3, 10], [6, 20]]
+    assert model["read"]([1, 1]).tolist() == [9, 25] and model.extra_files == {"note.txt": b"frozen"}
+
+
+def test_load_reads_version_2():
+    programs = drypoint.load(VERSION_2, verify=True)
+    programs["add"].module()(torch.tensor([1.0, 2.0]))
+    assert programs["read"].module()(torch.ones(2)).tolist() == [6, 15]

@@ -1,7 +1,7 @@
 """Which tensor of a model each tensor of a program came from, so that programs that are saved together can share it."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +27,25 @@ class Derived(NamedTuple):
 
     recipe: Hashable
     sources: frozenset[Memory]
+
+
+class Assignment(NamedTuple):
+    """An attribute that a call assigns to, as the user would call it, and the origin of the tensor that it had."""
+
+    label: str
+    replaced: Origin | Derived | None
+
+
+class Traces(NamedTuple):
+    """What an exported call does to the model that its program's state does not show.
+
+    An attribute goes by the id of its dict and its name. `left_out` names the tensors that the call overwrites, but
+    that the program lacks since it never reads them.
+    """
+
+    assigned: Mapping[tuple[int, str], Assignment] = {}
+    read: Set[tuple[int, str]] = frozenset()
+    left_out: Mapping[Origin | Derived, str] = {}
 
 
 _memories: weakref.WeakKeyDictionary[torch.UntypedStorage, Memory] = weakref.WeakKeyDictionary()

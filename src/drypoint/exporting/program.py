@@ -14,7 +14,7 @@ import torch
 from drypoint._errors import VerificationError
 from drypoint.execution.runner import Runner
 from drypoint.exporting.module import AsText, GraphModule, ProgramModule, check_state
-from drypoint.exporting.origins import copy_of
+from drypoint.exporting.origins import Traces, copy_of
 from drypoint.exporting.sizes.search import asserted_ranges
 from drypoint.exporting.summary import Summary, summarise
 from drypoint.exporting.transform.decompositions import decompose
@@ -82,6 +82,7 @@ class ExportedProgram:
         self.graph = EditableGraph(**{field.name: getattr(graph, field.name) for field in dataclasses.fields(Graph)})
         self.interface, self.state_dict, self.constants = interface, state_dict, constants
         self.example_inputs = example_inputs
+        self.traces = Traces()  # for `save`, to check programs that share a model
 
     @property
     def graph_signature(self) -> GraphSignature:
@@ -241,6 +242,7 @@ class ExportedProgram:
             result = result if result is graph else copied(result, Graph)
             interface = assemble(result, self.interface, [*self.graph_signature.input_specs, *graph.lifted])
             program = ExportedProgram(result, interface, {}, {}, self.example_inputs)
+            program.traces = self.traces
             for spec in program.state_specs:
                 program.adopt(spec, graph.lifted[spec] if spec in graph.lifted else self.state(spec))
             program.validate()

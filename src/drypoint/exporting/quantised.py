@@ -45,6 +45,7 @@ def quantised(program: ExportedProgram, precision: Precision, model: Any) -> Exp
     names = {spec.arg.name for spec in specs}
     graph.inputs = [port._replace(frozen=False) for port in graph.inputs if port.value.name in names]
     new = ExportedProgram(graph, assemble(graph, program.interface, specs), {}, {}, program.example_inputs)
+    new.traces = program.traces
     for spec in new.state_specs:
         new.adopt(spec, state[spec])
     return new

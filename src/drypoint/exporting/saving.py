@@ -153,6 +153,7 @@ def without_unread_weights(program: ExportedProgram) -> ExportedProgram:
     graph, names = copied(program.graph, Graph), {spec.arg.name for spec in specs}
     graph.inputs = [port for port in graph.inputs if port.value.name in names]
     lean = ExportedProgram(graph, assemble(graph, program.interface, specs), {}, {}, program.example_inputs)
+    lean.traces = program.traces
     for spec in lean.state_specs:
         lean.adopt(spec, program.state(spec))
     return lean

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from drypoint._errors import ArchiveError
-from drypoint.exporting.origins import Derived, Memory, Origin, origin_of
+from drypoint.exporting.origins import Derived, Memory, Origin, Traces, origin_of
 from drypoint.exporting.program import ExportedProgram
 from drypoint.runtime.format.archive import is_weight
 
@@ -50,6 +50,8 @@ def share(programs: Mapping[str, ExportedProgram]) -> Shared:
                 tensor, changed = program.state(spec), port.value in program.graph.mutations
                 uses[origin_of(tensor)].append(Use(entry, str(spec.target), tensor, port.value in read, changed))
     _require_whole_tensors(uses)
+    for writer, reader in itertools.permutations(programs, 2):
+        _require_state_in_tensors(uses, writer, programs[writer].traces, reader, programs[reader].traces)
     shared = Shared({}, {entry: {} for entry in programs}, set())
     for group in uses.values():
         first = next((use for use in group if use.read), group[0])
@@ -88,3 +90,27 @@ def _require_whole_tensors(uses: Mapping[Origin | Derived, list[Use]]) -> None:
                 known_apart = any(use.entry == writer.entry for use in readers)  # its export has checked that
                 if not known_apart and max(origin.start, written.start) < min(origin.stop, written.stop):
                     raise ArchiveError(f"{start} another view of its memory. Keep one tensor, and take views in calls.")
+
+
+def _require_state_in_tensors(
+    uses: Mapping[Origin | Derived, list[Use]], writer: str, written: Traces, reader: str, read: Traces
+) -> None:
+    """What `writer` leaves in the model for `reader` must be in a tensor that its program overwrites."""
+
+    def is_lost(origin: Origin | Derived) -> bool:
+        group = uses.get(origin, [])
+        is_written = any(use.entry == writer and use.changed for use in group)
+        return not is_written and any(use.entry == reader and use.read for use in group)
+
+    lost = [name for origin, name in written.left_out.items() if is_lost(origin)]
+    for attribute, (label, replaced) in written.assigned.items():
+        if is_lost(replaced) if replaced else attribute in read.read and _have_tensors_in_common(uses, writer, reader):
+            lost.append(label)
+    if lost:
+        problem = f"{writer} sets {lost[0]} and {reader} reads it, but their programs do not share it"
+        raise ArchiveError(f"{problem}. Keep it in a registered buffer of a fixed shape.")
+
+
+def _have_tensors_in_common(uses: Mapping[Origin | Derived, list[Use]], *entries: str) -> bool:
+    """If they have none, they may be of two models, of which the second took the addresses that the first had freed."""
+    return any({use.entry for use in group}.issuperset(entries) for group in uses.values())

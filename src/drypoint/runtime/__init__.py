@@ -3,6 +3,7 @@
 The names in `__all__` are public. Every submodule is private.
 """
 
+import contextlib as _contextlib
 import operator as _operator
 import typing as _t
 
@@ -50,8 +51,8 @@ def load(
     """
     if threads is not None and (isinstance(threads, bool) or not 1 <= _operator.index(threads) <= _MAX_THREADS):
         raise ValueError(f"threads must be from 1 to {_MAX_THREADS}, not {threads!r}")
-    with _archive.naming(file):
-        opened = _archive.Archive(file, mapped=mmap, verify=verify)
+    with _archive.naming(file), _contextlib.ExitStack() as open_files:
+        opened = _archive.Archive(file, mapped=mmap, verify=verify, open_files=open_files)
         try:
             _libraries.require_support()
             count = _operator.index(threads or _cpus.default_threads())

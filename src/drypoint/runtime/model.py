@@ -155,7 +155,7 @@ class Model:
 def open_model(
     archive: Archive, programs: Mapping[str, Program], threads: int, operators: Operators, objects: Mapping[str, Any]
 ) -> Model:
-    """Bind the programs to the archive's weights. The memory of those that none of them reads is given back."""
+    """Bind the programs to the archive's weights. Those that none of them reads take up no memory."""
     stored, read, changing = dict[str, Stored](), set[str | None](), set[str]()
     for program in programs.values():
         graph, names = program.code.ports, program.names
@@ -165,7 +165,8 @@ def open_model(
         read |= {names[number] for number in program.code.inputs_read()}
         changing |= {name for name, port in zip(names, graph.inputs) if name and port.value in graph.mutations}
     read |= changing
-    unread = [name for name, tensor in stored.items() if name not in read and len(tensor.data) >= _SMALL]
+    unread = {name for name, tensor in stored.items() if name not in read and len(tensor.data) >= _SMALL}
+    archive.fetch_weights(tensor for name, tensor in stored.items() if name not in unread)
     for name in unread:
         archive.discard(stored.pop(name))
     weights = {name: raw_view(tensor) for name, tensor in stored.items()}

@@ -11,6 +11,7 @@ import torch
 from drypoint._errors import CaptureError, Category
 from drypoint.capture.recording import Refused, attempt
 from drypoint.capture.tracer import TorchTracer
+from drypoint.exporting.origins import Traces, origin_of
 from drypoint.exporting.program import ExportedProgram
 from drypoint.exporting.tracing.explorer import Answers, Branching, DeadEnd, Explorer, PathEnd, PathGraph, Restart
 from drypoint.exporting.tracing.memory import Memory
@@ -100,6 +101,13 @@ class Session(Export):
         for entry, spec in specs.items():
             if spec in kept:
                 program.adopt(spec, entry.real)
+        left_out = {
+            origin_of(entry.real): entry.names[0]
+            for entry, spec in specs.items()
+            if spec not in kept and entry.port and isinstance(entry.real, torch.Tensor)
+            if recording.results.get(entry.port.value, entry.port.value) is not entry.port.value
+        }
+        program.traces = Traces(self.memory.assigned, self.memory.attributes_read, left_out)
         program.copy_changing_state()
         return program
 

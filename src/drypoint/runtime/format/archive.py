@@ -7,7 +7,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -162,22 +162,30 @@ class Archive:
     """An open archive, checked against its checksums.
 
     By default it is a private copy of the file. If it is `mapped`, the tensors' bytes are checked only with `verify`.
+    With `open_files`, the file stays open until that closes, and a weight may be read only after `fetch_weights`.
     """
 
-    def __init__(self, file: File, *, mapped: bool = False, verify: bool = False) -> None:
-        self._contents, self._is_shared = contents_of(file, mapped)
-        self._weights_memory = self._contents
-        self.members = _beside_manifest(read_zip(memoryview(self._contents).toreadonly()))
+    def __init__(
+        self, file: File, *, mapped: bool = False, verify: bool = False, open_files: contextlib.ExitStack | None = None
+    ) -> None:
+        with contextlib.ExitStack() as own:
+            self._contents, self._is_shared, self._fetch = (open_files or own).enter_context(contents_of(file, mapped))
+            self._weights_memory = self._contents
+            self._unfetched: list[int] | None = None  # the CRC-32 of each block of the weights, until they are read
+            self.members = _beside_manifest(read_zip(memoryview(self._contents).toreadonly(), self._fetch))
+            self._read_manifest()
+            self._check_digests(verify, defers=open_files is not None and not verify and not self._is_shared)
+
+    def _read_manifest(self) -> None:
         if MANIFEST not in self.members:
             raise ArchiveError(f"this is not a Drypoint archive, or is corrupted: the zip has no {MANIFEST}")
-        self.manifest = bounded_json.read_object(self.members[MANIFEST].read(bounded_json.MAX_SIZE), MANIFEST)
+        self.manifest = bounded_json.read_object(self._fetched(MANIFEST).read(bounded_json.MAX_SIZE), MANIFEST)
         if self.manifest.get("format") != FORMAT:
             raise ArchiveError(f"this is not a Drypoint archive, or is corrupted: {MANIFEST} names another format")
         self.version: int = field(self.manifest, "version", int)
         if not 1 <= self.version <= VERSION:
             advice = ", which is too new; upgrade Drypoint" if self.version > VERSION else ""
             raise ArchiveError(f"this release reads formats 1 to {VERSION}, but the file has {self.version}{advice}")
-        self._check_digests(verify)
         self.is_named = self.version > 1  # whether it was saved from a dict of programs
 
     def entry_points(self) -> dict[str, "EntryPoint"]:
@@ -189,8 +197,13 @@ class Archive:
             raise ArchiveError(f"{MANIFEST} lists no entry point, or one twice")
         return entries
 
-    def _check_digests(self, verify: bool) -> None:
-        lines = self._member(SUMS).read(1 << 20).decode("ascii", "replace").splitlines()
+    def _fetched(self, name: str) -> Member:
+        member = self._member(name)
+        self._fetch(member.start, len(member.stored))
+        return member
+
+    def _check_digests(self, verify: bool, defers: bool) -> None:
+        lines = self._fetched(SUMS).read(1 << 20).decode("ascii", "replace").splitlines()
         digests = {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
         self.members = {name: self._member(name) for name in digests}  # what has no digest is not there
         for name in (MANIFEST, WEIGHTS):
@@ -200,9 +213,18 @@ class Archive:
             raise ArchiveError(f"the graph and the code are past the limit of {MAX_TOTAL >> 20} MiB")
         headers = field(self.manifest, "tensor_headers", dict)
         for name, member in self.members.items():
+            block_sums = self._block_sums(digests[name])
             if name not in with_tensors:
-                sound = _digest([member.read(MAX_MEMBER)]) == digests[name]
+                sound = (
+                    _digest([(member if name == MANIFEST else self._fetched(name)).read(MAX_MEMBER)]) == digests[name]
+                )
+            elif name == WEIGHTS and defers and block_sums and not member.compressed:
+                self._fetch(member.start, min(member.size, 8))
+                self._fetch(member.start, len(header_of(member.stored, name)))
+                self._unfetched = block_sums
+                sound = _digest([header_of(member.stored, name)]) == headers.get(name)
             else:
+                self._fetched(name)
                 data = self._inflate(member) if member.compressed else member.stored
                 self.members[name] = Member(name, data, member.size, compressed=False)
                 sound = _digest([header_of(data, name)]) == headers.get(name)
@@ -213,12 +235,34 @@ class Archive:
             if not sound:
                 raise ArchiveError(f"{name!a} is corrupted: its checksum does not match")
 
-    def _matches(self, data: memoryview, digest: str) -> bool:
-        """Whether `data` is what has this SHA-256. If the manifest has CRC-32s for that, they tell much sooner."""
+    def _block_sums(self, digest: str) -> list[int] | None:
+        """The CRC-32 of each block of what has this SHA-256, if the manifest has them."""
         blocks = self.manifest.get("tensor_blocks")
-        if isinstance(blocks, dict) and digest in blocks:
-            return for_each_block(len(data), lambda block: zlib.crc32(data[block])) == blocks[digest]
+        return blocks[digest] if isinstance(blocks, dict) and isinstance(blocks.get(digest), list) else None
+
+    def _matches(self, data: memoryview, digest: str) -> bool:
+        """Whether `data` is what has this SHA-256. CRC-32s tell much sooner."""
+        if (sums := self._block_sums(digest)) is not None:
+            return for_each_block(len(data), lambda block: zlib.crc32(data[block])) == sums
         return _digest([data]) == digest
+
+    def fetch_weights(self, wanted: Iterable[Stored]) -> None:
+        """Read and check the blocks in which these weights lie, unless all have been read. Call it once."""
+        if (sums := self._unfetched) is None:
+            return
+        member, needed = self.members[WEIGHTS], set[int]()
+        for weight in wanted:
+            start = self._offset(weight) - member.start
+            needed.update(range(start // BLOCK, -(-(start + len(weight.data)) // BLOCK)))
+
+        def is_sound(block: slice) -> bool:
+            if (number := block.start // BLOCK) not in needed:
+                return True
+            self._fetch(member.start + block.start, len(member.stored[block]))
+            return sums[number : number + 1] == [zlib.crc32(member.stored[block])]
+
+        if not all(for_each_block(member.size, is_sound)):
+            raise ArchiveError(f"{WEIGHTS!a} is corrupted: its checksum does not match")
 
     def _inflate(self, member: Member) -> memoryview:
         """The contents of a deflated member with tensors. No more is inflated than its header accounts for."""
@@ -261,8 +305,10 @@ class Archive:
 
     def discard(self, weight: Stored) -> None:
         """Give back the memory of a weight that will not be read again."""
-        start = weight.data.ctypes.data - np.frombuffer(self._weights_memory, np.uint8).ctypes.data
-        drop_pages(self._weights_memory, start, start + len(weight.data))
+        drop_pages(self._weights_memory, self._offset(weight), self._offset(weight) + len(weight.data))
+
+    def _offset(self, weight: Stored) -> int:
+        return weight.data.ctypes.data - np.frombuffer(self._weights_memory, np.uint8).ctypes.data
 
 
 class EntryPoint:

@@ -6,8 +6,8 @@ import mmap
 import os
 import stat
 import threading
-from collections.abc import Callable
-from typing import IO, Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import IO, Any, NamedTuple, TypeVar
 
 from drypoint._errors import ArchiveError
 from drypoint.runtime.format.zip import MAGIC
@@ -20,20 +20,32 @@ _MAX_THREADS = 8  # more would only wait for memory
 _Result = TypeVar("_Result")
 
 
-def contents_of(file: File, mapped: bool) -> tuple[mmap.mmap | bytearray, bool]:
-    """The bytes of a zip, and whether they are shared with the file. Only the path of a plain file can be `mapped`."""
-    if isinstance(file, str | os.PathLike):
-        with open(file, "rb") as stream:
-            info = os.fstat(stream.fileno())
-            if not stat.S_ISREG(info.st_mode) or not info.st_size:
-                return _read_stream(stream), False
-            _require_zip(stream.read(64))
-            if mapped:
-                return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ), True
-            return _read_file(stream, info.st_size), False
-    if not hasattr(file, "read") or isinstance(file, io.TextIOBase):
-        raise TypeError(f"expected a path, or a file opened in binary mode, not a {type(file).__name__}")
-    return _read_stream(file), False
+class Contents(NamedTuple):
+    """The bytes of a zip, and whether they are shared with the file. Each is there after `fetch(start, size)`."""
+
+    memory: mmap.mmap | bytearray
+    is_shared: bool = False
+    fetch: Callable[[int, int], None] = lambda start, size: None
+
+
+@contextlib.contextmanager
+def contents_of(file: File, mapped: bool) -> Iterator[Contents]:
+    """Bytes can be fetched until the block ends. Only the path of a plain file can be `mapped`."""
+    if not isinstance(file, str | os.PathLike):
+        if not hasattr(file, "read") or isinstance(file, io.TextIOBase):
+            raise TypeError(f"expected a path, or a file opened in binary mode, not a {type(file).__name__}")
+        yield Contents(_read_stream(file))
+        return
+    with open(file, "rb") as stream:
+        info = os.fstat(stream.fileno())
+        if not stat.S_ISREG(info.st_mode) or not info.st_size:
+            yield Contents(_read_stream(stream))
+            return
+        _require_zip(stream.read(64))
+        if mapped:
+            yield Contents(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ), is_shared=True)
+        else:
+            yield _copy_of(stream, info.st_size)
 
 
 def private_memory(size: int) -> mmap.mmap:
@@ -69,7 +81,7 @@ def for_each_block(size: int, work: Callable[[slice], _Result]) -> list[_Result]
     return [results[start] for start in starts]
 
 
-def _read_file(file: io.BufferedReader, size: int) -> mmap.mmap:
+def _copy_of(file: io.BufferedReader, size: int) -> Contents:
     memory, lock = private_memory(size), threading.Lock()
 
     def read_at(buffer: memoryview, position: int) -> int:
@@ -79,15 +91,17 @@ def _read_file(file: io.BufferedReader, size: int) -> mmap.mmap:
             file.seek(position)
             return file.readinto(buffer)
 
-    def read(block: slice) -> None:
-        rest, position = memoryview(memory)[block], block.start
+    def read(rest: memoryview, position: int) -> None:
         while rest:
             if not (count := read_at(rest, position)):
                 raise ArchiveError("the file was truncated while it was being read")
             rest, position = rest[count:], position + count
 
-    for_each_block(size, read)
-    return memory
+    def fetch(start: int, size: int) -> None:
+        wanted = memoryview(memory)[start : start + size]
+        for_each_block(size, lambda block: read(wanted[block], start + block.start))
+
+    return Contents(memory, fetch=fetch)
 
 
 def _read_stream(file: Any) -> bytearray:

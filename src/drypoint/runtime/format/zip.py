@@ -6,7 +6,7 @@ writing must align a member, and give the same bytes whether or not the stream c
 
 import struct
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from drypoint._errors import ArchiveError
@@ -61,10 +61,13 @@ def _write_all(file: BinaryIO, data: Any) -> None:
 
 
 class Member(NamedTuple):
+    """`stored` is its bytes as the zip has them, from `start` on."""
+
     name: str
     stored: memoryview
     size: int
     compressed: bool
+    start: int = 0
 
     def read(self, limit: int) -> bytes:
         if self.size > limit:
@@ -91,11 +94,18 @@ class Member(NamedTuple):
             raise ArchiveError(f"{self.name} is corrupted: it has not the size that the zip's directory gives")
 
 
-def read_zip(data: memoryview) -> dict[str, Member]:
-    def part(start: int, size: int) -> memoryview:
+def read_zip(data: memoryview, fetch: Callable[[int, int], None] = lambda start, size: None) -> dict[str, Member]:
+    """`fetch` is called before a part of `data` is looked at. The members' own bytes are not."""
+
+    def place(start: int, size: int) -> memoryview:
         if start < 0 or start + size > len(data):
             raise ArchiveError("the zip is truncated or corrupted: its directory points outside the file")
         return data[start : start + size]
+
+    def part(start: int, size: int) -> memoryview:
+        view = place(start, size)
+        fetch(start, size)
+        return view
 
     def record(layout: struct.Struct, start: int, magic: bytes) -> tuple[Any, ...]:
         fields = layout.unpack(part(start, layout.size))
@@ -104,7 +114,7 @@ def read_zip(data: memoryview) -> dict[str, Member]:
         return fields[1:]
 
     tail = max(0, len(data) - _END.size - 0xFFFF)
-    end = tail + bytes(data[tail:]).rfind(_END_MAGIC)
+    end = tail + bytes(part(tail, len(data) - tail)).rfind(_END_MAGIC)
     if end < tail:
         raise ArchiveError("the file is truncated: the zip's directory, which comes last, is missing")
     *_, count, _, position, _ = record(_END, end, _END_MAGIC)
@@ -125,7 +135,7 @@ def read_zip(data: memoryview) -> dict[str, Member]:
         if method == _STORED and size != stored_size:
             raise ArchiveError(f"the zip is corrupted: the member {name[:80]!a} has two sizes")
         start += _LOCAL.size + sum(record(_LOCAL, start, MAGIC)[-2:])
-        members[name] = Member(name, part(start, stored_size), size, method == _DEFLATED)
+        members[name] = Member(name, place(start, stored_size), size, method == _DEFLATED, start)
     return members
 
 
