@@ -142,8 +142,8 @@ def _emit_interleaved(k: KernelFunction, loop: Loop) -> Launch:
                     vectors = [place.value(target).widen(width) for place in places]
                     k.address(target, [*point, index]).store_interleaved(vectors)
         for index in k.loop(whole, stop) if length % width != 0 else ():
-            for place in k.loop(0, hint(count)):
-                Point(k, [*point, index, place]).run(loop.stores)
+            for column in k.loop(0, hint(count)):
+                Point(k, [*point, index, column]).run(loop.stores)
     return k.finish(product(items), _cycles(k, loop, min(hint(length), _CHUNK) * count))
 
 
