@@ -36,7 +36,7 @@ _TORCH_ENTERED = (
 
 
 @functools.cache
-def _is_entered(module: str) -> bool:
+def is_entered(module: str) -> bool:
     package = module.partition(".")[0]
     if package == "torch":
         return module.startswith(_TORCH_ENTERED) or module in internals.CALL_WRAPPERS
@@ -99,14 +99,14 @@ class Family:
                 return MethodType(inner, callee.__self__) if type(callee) is MethodType else inner
             if code is marks.STRICT:
                 return functools.partial(_call, self._strict_child(function), callee)
-            if not _is_entered(module) or code.co_flags & _SUSPENDS or not DISABLING.isdisjoint(function.__dict__):
+            if not is_entered(module) or code.co_flags & _SUSPENDS or not DISABLING.isdisjoint(function.__dict__):
                 return callee
             comprehension = code.co_varnames[:1] == (".0",)  # its argument is an iterator, which it advances unseen
             if comprehension or module in internals.CALL_WRAPPERS or any(code is other for other in broken):
                 return lightly(callee)
             owner = callee.__self__ if type(callee) is MethodType else None
             child = self.child(owner if isinstance(owner, torch.nn.Module) else code, code, code.co_qualname)
-        elif issubclass(type(callee), torch.nn.Module) and _is_entered(type(callee).__call__.__module__):
+        elif issubclass(type(callee), torch.nn.Module) and is_entered(type(callee).__call__.__module__):
             child = self.child(callee, None, type(callee).__qualname__)
         elif type(callee) is functools.partial:
             return functools.partial(self._callee(broken, callee.func), *callee.args, **callee.keywords)

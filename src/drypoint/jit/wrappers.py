@@ -6,7 +6,7 @@ import operator
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -15,28 +15,41 @@ from drypoint.capture import inference
 from drypoint.capture.recording import Options
 from drypoint.execution.precision import Quantiser
 from drypoint.jit.dispatcher import Dispatcher
+from drypoint.jit.methods import Methods, is_own_method
 from drypoint.jit.quantised import QuantisedDispatcher
-from drypoint.pytrace.tracer import Tracer, rule
+from drypoint.pytrace.tracer import PURE_CODE, Tracer, rule
 
 
 def _name(function: Any) -> str:
     return getattr(function, "__qualname__", type(function).__qualname__)
 
 
+def _new_dispatcher(name: str, options: Options, quantiser: Quantiser) -> Dispatcher:
+    return QuantisedDispatcher(name, options, quantiser) if options.precision else Dispatcher(name, options)
+
+
 class CompiledFunction:
     __slots__ = ("__dict__", "__weakref__", "_dispatcher", "_function", "_options")
 
-    def __init__(self, function: Callable[..., Any], options: Options, name: str = "", owner: Any = None) -> None:
-        """A `precision` goes by the paths of `owner`, or else of `function`."""
-        if not isinstance(function, nn.Module):
+    def __init__(self, function: Callable[..., Any], options: Options, dispatcher: Dispatcher | None = None) -> None:
+        """A `dispatcher` is given if it is shared with another stand-in."""
+        if isinstance(function, types.FunctionType | types.MethodType):
+            functools.update_wrapper(self, function)  # with its attributes, such as a scheduler's mark on `step`
+        elif not isinstance(function, nn.Module):
             functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
-        name = name or _name(function)
-        if options.precision:
-            quantiser = Quantiser(options.precision, function if owner is None else owner)
-            self._dispatcher: Dispatcher = QuantisedDispatcher(name, options, quantiser)
-        else:
-            self._dispatcher = Dispatcher(name, options)
+        self._dispatcher = dispatcher or _new_dispatcher(
+            _name(function), options, Quantiser(options.precision, function)
+        )
+
+    @property
+    def __self__(self) -> Any:
+        return cast(types.MethodType, self._function).__self__
+
+    @property
+    def __func__(self) -> "CompiledFunction":
+        """The function of a compiled method. Code that takes a method apart and binds it again still runs compiled."""
+        return CompiledFunction(cast(types.MethodType, self._function).__func__, self._options, self._dispatcher)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -65,9 +78,11 @@ class CompiledModule(nn.Module):
     """Calls are compiled. All else is the original module's, so state and `state_dict` keys are shared with it."""
 
     def __init__(self, module: nn.Module, options: Options) -> None:
-        # `forward` skips the module's own hooks, so it is a callable of its own.
-        forward = CompiledFunction(functools.partial(_forward, module), options, _name(module) + ".forward", module)
-        _own(self).update(module=module, options=options, call=CompiledFunction(module, options), forward=forward)
+        quantiser = Quantiser(options.precision, module)
+        call = _new_dispatcher(_name(module), options, quantiser)
+        forward = _new_dispatcher(f"{_name(module)}.forward", options, quantiser)  # it skips the module's own hooks
+        _own(self).update(module=module, options=options, call=CompiledFunction(module, options, call))
+        _own(self).update(methods=Methods(module, call, forward), stand_ins={})
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = _own(self)["call"]
@@ -81,12 +96,12 @@ class CompiledModule(nn.Module):
         if name in ("__call__", "__reduce_ex__", "__deepcopy__"):
             return object.__getattribute__(self, name)
         module = _own(self)["module"]
-        if name == "forward":
-            return _own(self)["forward"]
         found = getattr(module, name)
-        if name not in _CHAINED:
-            return found
-        return lambda *args, **kwargs: self if (result := found(*args, **kwargs)) is module else result
+        if name in _CHAINED:
+            return lambda *args, **kwargs: self if (result := found(*args, **kwargs)) is module else result
+        if name == "forward" or is_own_method(found, module):
+            return _method(self, name, found)
+        return found
 
     def __getattr__(self, name: str) -> Any:
         return getattr(_own(self)["module"], name)
@@ -113,8 +128,25 @@ _CHAINED = frozenset(
 _own: Callable[[CompiledModule], dict[str, Any]] = vars(nn.Module)["__dict__"].__get__  # not the original's
 
 
-def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return module.forward(*args, **kwargs)
+def _method(compiled: CompiledModule, name: str, found: Any) -> Any:
+    """The stand-in for a method. It keeps to `found`, so it may be wrapped and assigned in that method's place."""
+    own = _own(compiled)
+    known, stand_in = own["stand_ins"].get(name, (None, None))
+    if known == found:
+        return stand_in
+    methods = own["methods"]
+    if name == "forward":
+        stand_in = CompiledFunction(found, own["options"], methods.forward)
+    else:
+        function = found.__func__
+
+        @functools.wraps(function)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return methods.run(function, *args, **kwargs)
+
+        stand_in = types.MethodType(method, found.__self__)
+    own["stand_ins"][name] = found, stand_in
+    return stand_in
 
 
 def _delegate(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -125,12 +157,31 @@ for _function in (len, iter, bool, repr, dir, operator.getitem, operator.setitem
     setattr(CompiledModule, f"__{_function.__name__}__", _delegate(_function))
 
 
-@rule(CompiledFunction.__call__, CompiledModule.__call__)
-def _take_in(t: Tracer, _: Any, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """An outer recording goes through to what was compiled. One in float stops at a callable that has a precision."""
-    options = _own(compiled)["options"] if type(compiled) is CompiledModule else compiled._options
+def _require_precision(t: Tracer, options: Options) -> None:
+    """A recording in float stops at a callable that has a precision."""
     if options.precision and not inference.mode.active:
         t.refuse("a callable that was compiled with a precision, in a call that has none,")
+
+
+PURE_CODE.add(id(_require_precision.__code__))
+
+
+@rule(_method)
+def _take_in_method(t: Tracer, _: Any, compiled: CompiledModule, name: str, found: Any) -> Any:
+    _require_precision(t, _own(compiled)["options"])
+    return found
+
+
+@rule(Methods.run)
+def _take_in_run(t: Tracer, _: Any, methods: Methods, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _require_precision(t, methods.call.options)
+    return t.call(function, *args, **kwargs)
+
+
+@rule(CompiledFunction.__call__, CompiledModule.__call__)
+def _take_in(t: Tracer, _: Any, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An outer recording goes through to what was compiled."""
+    _require_precision(t, _own(compiled)["options"] if type(compiled) is CompiledModule else compiled._options)
     if type(compiled) is CompiledModule:
         return t.call(t.item(t.namespace(compiled), "module"), *args, **kwargs)
     return t.call(t.get_attribute(compiled, "_function"), *args, **kwargs)
@@ -156,7 +207,8 @@ def original(value: Any) -> Any:
 def dispatchers(compiled: Any) -> list[Dispatcher]:
     compiled = compiled.__func__ if isinstance(compiled, types.MethodType) else compiled
     if type(compiled) is CompiledModule:
-        return [found for name in ("call", "forward") for found in dispatchers(_own(compiled)[name])]
+        methods = _own(compiled)["methods"]
+        return [found for root in (methods.call, methods.forward) for found in (root, *root.children)]
     if type(compiled) is not CompiledFunction:
         raise TypeError(f"expected what drypoint.compile returns, not a {type(compiled).__name__}")
     return [compiled._dispatcher, *compiled._dispatcher.children]
