@@ -41,6 +41,7 @@ from drypoint.pytrace.replay import CannotRebuild
 from drypoint.pytrace.rules import io_and_random, stdlib  # noqa: F401
 from drypoint.pytrace.sources import Guard
 from drypoint.pytrace.undo import Effect
+from drypoint.pytrace.state import is_users_file
 from drypoint.system import collector, interrupts
 
 __all__ = ["Bound", "Options", "Recording", "Refusal", "Refused", "SeenSizes", "attempt", "record"]
@@ -99,11 +100,11 @@ def attempt(tracer: TorchTracer, work: Callable[[], T]) -> T | Refused:
 
 
 def _place(error: BaseException, library: str) -> SourceLine:
-    """Where the program raised `error`: outside torch's `library`, if it can be."""
+    """Where the program raised `error`: in a user's file, if it can be."""
     place, trace = SourceLine(), error.__traceback__
     while trace:
         code = trace.tb_frame.f_code
-        if is_instrumented(code) and not (place.file and code.co_filename.startswith(library)):
+        if is_instrumented(code) and (not place.file or is_users_file(code.co_filename, library)):
             place = SourceLine(code.co_filename, trace.tb_lineno)
         trace = trace.tb_next
     return place

@@ -78,8 +78,12 @@ ANNOTATIONS = (
     ("torch.autograd.profiler", "record_function.__enter__"),
     ("torch.autograd.profiler", "record_function.__exit__"),
     ("torch._dynamo.decorators", "mark_static_address"),
+    ("torch._dynamo.decorators", "DynamoConfigPatchProxy.__enter__"),
+    ("torch._dynamo.decorators", "DynamoConfigPatchProxy.__exit__"),
 )
 HIDDEN_FROM_DYNAMO = ("torch._compile", "_disable_dynamo.<locals>.inner")
+DISABLING_WRAPPER = ("torch._dynamo.eval_frame", "DisableContext.__call__.<locals>._fn")
+DISABLED_BECAUSE = "_torchdynamo_disable_msg"  # an attribute of that wrapper
 REGISTRIES = ("_parameters", "_buffers", "_modules")  # where a module looks for an attribute, in order
 DISABLED = "_torchdynamo_disable"  # the attribute that `torch.compiler.disable` gives a function
 CALL_WRAPPERS = ("torch.nn.modules.module", "torch.utils._contextlib", "torch.amp.autocast_mode")

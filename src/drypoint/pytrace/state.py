@@ -5,6 +5,8 @@ that is not `known` was made by the call, and needs no guard. A known object is 
 shadow, which later reads see, and is noted as an effect.
 """
 
+import functools
+import os
 import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
@@ -21,6 +23,8 @@ from types import (
 )
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from drypoint.pytrace import kinds
 from drypoint.pytrace.hooks import active
 from drypoint.pytrace.instrument import MARK
@@ -31,6 +35,9 @@ from drypoint.pytrace.undo import Effect
 
 CONTENTS, LENGTH, EMPTINESS = object(), object(), object()  # parts of an object, beside attributes and `(key,)`s
 _TAIL = object()  # one more: the items that the call has appended to a sequence
+_STANDARD_LIBRARY = os.path.join(os.path.dirname(functools.__file__), "")
+_NUMPY = os.path.join(os.path.dirname(np.__file__), "")
+_DRYPOINT = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 
 
 class Sum(NamedTuple):
@@ -54,13 +61,20 @@ class Read(NamedTuple):
         return id(self.reader), *map(id, self.operands)
 
 
-def user_frame(skip: str = "\0") -> FrameType | None:
-    """The innermost frame of the recorded program, preferring one whose file is not under `skip`."""
+@functools.cache
+def is_users_file(file: str, library: str) -> bool:
+    """Whether a message may point at `file`: it is not Python's, NumPy's, ours, or in the folder `library`."""
+    is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file  # those may be installed inside it
+    return not (is_standard or file.startswith((library, _NUMPY, _DRYPOINT, "<frozen ")))
+
+
+def user_frame(library: str | None = None) -> FrameType | None:
+    """The innermost frame of the recorded program. Given a `library`, a frame in a user's file is preferred."""
     frame: FrameType | None = sys._getframe(1)
     innermost = None
     while frame is not None:
         if (constants := frame.f_code.co_consts) and constants[-1] is MARK:
-            if not frame.f_code.co_filename.startswith(skip):
+            if library is None or is_users_file(frame.f_code.co_filename, library):
                 return frame
             innermost = innermost or frame
         frame = frame.f_back

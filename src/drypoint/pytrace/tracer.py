@@ -38,6 +38,7 @@ DISABLING: set[str] = {"_drypoint_disable"}  # attributes that keep a function f
 PURE_CODE: set[int] = set()  # ids of code that may run unseen: rules, and what depends on identity alone
 
 _WORK_BETWEEN_LOOKS = 20_000
+_BINDERS = ("pybind11_", "PyCapsule.")  # how the qualified name of a function that pybind11 has bound starts
 _ADDRESS = re.compile(r" at 0x([0-9a-fA-F]+)>")  # as an object shows itself by default
 _OWN_PACKAGES = ("pytrace", "host", "lowering", "capture")  # their code records, and is not itself recorded
 _OWN_FILES = tuple(os.path.join(os.path.dirname(os.path.dirname(__file__)), name, "") for name in _OWN_PACKAGES)
@@ -312,9 +313,9 @@ class Tracer(Protocols):
             self.guard_same(function)
             return functools.partial(RULES[id(function)][1], self, function)
         if kind is FunctionType:
-            if not DISABLING.isdisjoint(function.__dict__):
-                self.refuse(f"{function.__qualname__}, which is excluded from compilation,", Category.DISABLED)
             named = NAMED.get((function.__globals__.get("__name__"), function.__code__.co_qualname))
+            if not (named or DISABLING.isdisjoint(function.__dict__)):
+                self.refuse_disabled(function)
             if named and self.first(function, rule):
                 self.guard("{0}.__code__ is {1}", self.known[id(function)], function.__code__)
             return functools.partial(named, self, function) if named else self.twin(function)
@@ -335,6 +336,9 @@ class Tracer(Protocols):
             return self.callee(self.bind(call, function, kind, "__call__"))
         return functools.partial(self.callee(call), function) if id(call) in RULES else self.native(function)
 
+    def refuse_disabled(self, function: FunctionType) -> NoReturn:
+        self.refuse(f"{function.__qualname__}, which is excluded from compilation,", Category.DISABLED)
+
     def guard_same(self, function: Any) -> None:
         """A rule stands in for `function`, so another one of the same class must not pass for it."""
         if type(function) not in C_CALLABLES and not kinds.is_pinned(function) and self.first(function, rule):
@@ -345,10 +349,10 @@ class Tracer(Protocols):
             if handler := family(function):
                 self.guard_same(function)
                 return functools.partial(handler, self, function)
-        self.refuse(
-            f"a call of {getattr(function, '__qualname__', type(function).__name__)}",
-            category_of(function, Category.NATIVE_CALL),
-        )
+        name = getattr(function, "__qualname__", type(function).__name__)
+        if name.startswith(_BINDERS):
+            name = f"{function.__module__}.{function.__name__}"
+        self.refuse(f"a call of {name}", category_of(function, Category.NATIVE_CALL))
 
     def twin(self, function: FunctionType) -> FunctionType:
         if id(function) in self._twins:

@@ -6,6 +6,7 @@ An operator needs no rule of its own, because the recorder sees what it dispatch
 import functools
 import math
 import operator
+import os
 from typing import Any
 
 import torch
@@ -329,6 +330,21 @@ def _unwrapped(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> A
     return t.call(t.get_attribute(function, "__wrapped__"), *args, **kwargs)
 
 
+def _disabled(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The first `torch.compile` disables parts of torch's optimizers, with a reason that holds only for Dynamo."""
+    if t.get_attribute(function, internals.DISABLED_BECAUSE) and function.__module__.startswith("torch.optim."):
+        return _unwrapped(t, function, *args, **kwargs)
+    t.refuse_disabled(function)
+
+
+@rule(torch.cuda.device_count)
+def _gpu_count(t: TorchTracer, function: Any) -> int:
+    """It asks the driver through ctypes, which is too slow for a guard. Only this variable changes the answer."""
+    t.pin(os.getenv)
+    t.call(os.getenv, "CUDA_VISIBLE_DEVICES")
+    return t.really(function)
+
+
 def _tensor_type_check(t: TorchTracer, function: Any, cls: Any, value: Any) -> bool:
     return issubclass(type(value), TensorBase) and t.operate(functools.partial(function, cls), value)
 
@@ -337,6 +353,7 @@ FAMILIES.append(_torch_callable)
 DISABLING.add(internals.DISABLED)
 NAMED.update(dict.fromkeys(internals.ANNOTATIONS, lambda t, _, owner, *args, **kwargs: None))
 NAMED[internals.HIDDEN_FROM_DYNAMO] = _unwrapped
+NAMED[internals.DISABLING_WRAPPER] = _disabled
 PURE_CODE.add(id(torch.Tensor.__hash__.__code__))
 kinds.SCALARS.update((torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo))
 kinds.PINNED.update((internals.OpOverload, internals.OpOverloadPacket))
