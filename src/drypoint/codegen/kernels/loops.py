@@ -43,7 +43,10 @@ def _cycles(k: KernelFunction, loop: Loop | Recode, elements: Size) -> float:
 
 
 def _width(k: KernelFunction, stores: Sequence[Store]) -> int:
-    return max(k.target.lanes(store.target.dtype) for store in _sums_and_rest(stores)[0] or stores)
+    """The lanes in a vector. A sum in float64 of narrower floats reads whole vectors of those."""
+    sums = _sums_and_rest(stores)[0]
+    read = [leaf for store in sums for leaf in leaves(store.value) if leaf.dtype.kind in "fh"]
+    return max(k.target.lanes(x.dtype) for x in (*read, *(store.target for store in sums or stores)))
 
 
 def collapsed(stores: tuple[Store, ...], shape: Shape, *cuts: int) -> tuple[tuple[Store, ...], list[Shape]]:
