@@ -28,6 +28,8 @@ def _export(parser: argparse.ArgumentParser) -> None:
     add("inputs", nargs="*", metavar="INPUT", help="such as input_ids=i64[batch,seq] or use_cache=False")
     add("-i", "--input", action="append", default=[], help="the same, as an option")
     add("-o", "--output", default="model.dry", metavar="FILE", help="default: %(default)s")
+    add("--task", choices=["embed", "generate"], help="for hf:NAME, a file that embeds sentences or generates tokens")
+    add("--max-length", type=_positive, metavar="N", help="the most tokens in a prompt and its answer; default: 2048")
     add("--dim", action="append", default=[], metavar="NAME=MIN:MAX", help="default: the range that the code allows")
     add("--example", action="append", default=[], metavar="FILE", help="values for the inputs, as for `run`")
     add("--target", action="append", metavar="NAME", help="such as avx2, aarch64, windows, linux-avx2; may be repeated")
@@ -61,6 +63,21 @@ def _run(parser: argparse.ArgumentParser) -> None:
     add("--rebuild", action="store_true", help="ignore the file's machine code, and compile its graph")
 
 
+def _generate(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("archive")
+    add("prompt", help="text, or the path of a WAV file for a model that takes sound")
+    add("-n", "--max-new-tokens", type=_positive, metavar="N", help="default: until the answer ends")
+    add("--temperature", type=float, metavar="T", help="0 takes the likeliest tokens; default: the checkpoint's")
+    add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens; 0 is all")
+    add("--top-p", type=float, metavar="P", help="draw from the likeliest tokens whose chances add up to P")
+    add("--seed", type=int, help="makes the draws repeatable")
+    add("--raw", action="store_true", help="continue the text, without the chat template")
+    add("--threads", type=_positive, metavar="N")
+    add("--pack", action="store_true", help="copy the weights into a faster layout")
+    add("--mmap", action="store_true", help="read the weights in place from the file, with no copy and no check")
+
+
 def _build(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("archive")
@@ -74,6 +91,7 @@ _COMMANDS = {
     "export": (_export, "Export a model to an archive, after checking it against eager PyTorch."),
     "inspect": (_inspect, "Describe an archive. Nothing in it is run."),
     "run": (_run, "Run an archive on arrays in files. This runs the archive's machine code."),
+    "generate": (_generate, "Stream the answer to a prompt, from an archive made with --task generate."),
     "build": (_build, "Make a C header and a static library of an archive, with no C compiler."),
     "demo": (lambda parser: None, "Compile a small transformer, save it, and run it without torch."),
 }

@@ -4,7 +4,8 @@ import argparse
 import math
 import os
 import warnings
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
@@ -14,7 +15,7 @@ from drypoint.backend.cross_compile import platforms
 from drypoint.cli.array_files import read_inputs
 from drypoint.cli.find_model import arguments, declared_names, find_model, parameters, unknown_input
 from drypoint.cli.input_specs import Range, TensorSpec, parse_inputs, parse_ranges
-from drypoint.cli.terminal import CommandError, Progress, size_text
+from drypoint.cli.terminal import CommandError, Progress, say, size_text
 from drypoint.cli.verify import check
 from drypoint.exporting import saving
 from drypoint.exporting.program import ExportedProgram
@@ -22,49 +23,98 @@ from drypoint.host.dtypes import TO_TORCH
 from drypoint.ir import sizes
 from drypoint.ir.integers import is_quantised, precisions
 from drypoint.ir.signature import GeneratorArgument, TensorArgument
+from drypoint.runtime.format.archive import SOLE_ENTRY
 from drypoint.system.libraries import runs_native_code
 
 _Inputs = dict[str, Any]
 
 
+class _Exported(NamedTuple):
+    """What goes in the file. `check` compares the file with eager, within a tolerance, and gives the errors."""
+
+    programs: Mapping[str, ExportedProgram]
+    files: Mapping[str, str]
+    check: Callable[[BinaryIO, float | None], list[float]]
+
+
 def main(options: argparse.Namespace) -> None:
     specs, progress = parse_inputs(options.inputs + options.input), Progress()
-    ranges, output = parse_ranges(options.dim, specs), os.path.realpath(os.path.expanduser(options.output))
+    _require_fitting_options(options, specs)
+    output = os.path.realpath(os.path.expanduser(options.output))
     if (os.path.exists(output) and not os.path.isfile(output)) or not os.path.isdir(os.path.dirname(output)):
         raise CommandError(f"{options.output} is a folder, a pipe or a device, or is in a folder that does not exist")
+    overrides = (text.rpartition("=") for text in options.precision or ())
+    precision = {path: None if name == "float" else name for path, _, name in overrides}
     progress(f"loading {options.model}")
     model, given = find_model(options.model, options.hf_class, options.hf_dtype, specs)
+
+    progress("exporting")
+    if options.task == "generate":
+        from drypoint.cli.hub.generation import Generator  # the modules of `hub` import transformers
+
+        generator = Generator(model, options.model.removeprefix("hf:"), options.max_length, precision)
+        exported = _Exported(generator.programs, generator.files, generator.check)
+    else:
+        exported = _export_call(options, model, given, specs, precision)
+    graphs = [program.graph for program in exported.programs.values()]
+    if any(precision.values()) and not any(map(is_quantised, graphs)):
+        warnings.warn("nothing was quantised: no layer with a precision is large enough to gain", stacklevel=1)
+    targets = options.target and ",".join(options.target).split(",")
+    with replacing(output) as unchecked, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "drypoint: the program runs on torch's kernels")  # the last line says so
+        lean = {name: saving.without_unread_weights(program) for name, program in exported.programs.items()}
+        saving.write(lean.get(SOLE_ENTRY, lean), unchecked, targets, progress, exported.files)
+        progress("checking against eager PyTorch")
+        errors = exported.check(unchecked, options.tolerance)
+    agreement = f"checked against eager at {len(errors)} size(s), the largest error is {max(errors):.1e}"
+    if used := precisions(graphs[0]):
+        agreement += f" ({max(errors):.2%}) in {' and '.join(used)}"
+    if not runs_native_code():
+        agreement += ". That was the graph on torch's kernels: the machine code was not run, as this system runs none"
+    elif not any(where.runs_here for where in platforms(targets, graphs[0])):
+        agreement += ". That was the graph compiled here: the file's machine code is for others, and was not run"
+    print(f"wrote {options.output}, {size_text(os.path.getsize(output))}; {agreement}")
+
+
+def _require_fitting_options(options: argparse.Namespace, specs: _Inputs) -> None:
+    if options.task and not options.model.startswith("hf:"):
+        raise CommandError("--task is for Hugging Face models, which are named as in hf:NAME or hf:FOLDER")
+    if options.task and specs:
+        raise CommandError(f"--task {options.task} chooses the inputs; leave out {', '.join(specs)}")
+    if options.task == "generate" and (options.dim or options.example):
+        raise CommandError("--task generate takes neither --dim nor --example; --max-length sets the cache's capacity")
+    if options.max_length and options.task != "generate":
+        raise CommandError("--max-length is for --task generate; limit another size with --dim, as in --dim seq=1:512")
+
+
+def _export_call(
+    options: argparse.Namespace, model: Any, given: Any, specs: _Inputs, precision: dict[str, str | None]
+) -> _Exported:
+    """One call of the model. `given` is the example that came with it."""
+    files: dict[str, str] = {}
+    if not specs and options.model.startswith("hf:"):
+        from drypoint.cli.hub import embedding, inputs
+
+        name = options.model.removeprefix("hf:")
+        if options.task == "embed":
+            specs, (model, files) = parse_inputs(inputs.TOKENS), embedding.embedder(model, name)
+        else:
+            usual = inputs.usual_inputs(model, name)
+            say(f"the inputs are {' '.join(usual)}")
+            specs = parse_inputs(usual)
     if not specs and given is None:
         raise CommandError("give the model's inputs, such as input_ids=i64[batch,seq]")
+    ranges = parse_ranges(options.dim, specs)
     if given is not None and not isinstance(given, dict):
         given = dict(zip([*(specs or parameters(model)), *(f"arg{n}" for n in range(len(given)))], given))
     given = (given or {}) | {k: torch.tensor(v) for k, v in read_inputs(options.example, list(specs)).items()}
     example = _inputs(specs, _example_sizes(specs, ranges, given), given) if specs else given
-
-    progress("exporting")
-    overrides = (text.rpartition("=") for text in options.precision or ())
-    precision = {path: None if name == "float" else name for path, _, name in overrides}
     program = _export(model, example, specs, ranges, precision)
-    if any(precision.values()) and not is_quantised(program.graph):
-        warnings.warn("nothing was quantised: no layer with a precision is large enough to gain", stacklevel=1)
     _require_inputs_read(model, program)
     if getattr(model, "training", False) and _has_state(program):
         warnings.warn("the model is in training mode; for inference, return model.eval()", stacklevel=1)
-    targets = options.target and ",".join(options.target).split(",")
-    with replacing(output) as unchecked, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "drypoint: the program runs on torch's kernels")  # the last line says so
-        saving.write(saving.without_unread_weights(program), unchecked, targets, progress)
-        progress("checking against eager PyTorch")
-        cases = [example, *(_inputs(specs, other, {}) for other in _other_sizes(program, specs))]
-        errors = check(model, program, unchecked, cases, options.tolerance)
-    agreement = f"checked against eager at {len(errors)} size(s), the largest error is {max(errors):.1e}"
-    if used := precisions(program.graph):
-        agreement += f" ({max(errors):.2%}) in {' and '.join(used)}"
-    if not runs_native_code():
-        agreement += ". That was the graph on torch's kernels: the machine code was not run, as this system runs none"
-    elif not any(where.runs_here for where in platforms(targets, program.graph)):
-        agreement += ". That was the graph compiled here: the file's machine code is for others, and was not run"
-    print(f"wrote {options.output}, {size_text(os.path.getsize(output))}; {agreement}")
+    cases = [example, *(_inputs(specs, other, {}) for other in _other_sizes(program, specs))]
+    return _Exported({SOLE_ENTRY: program}, files, lambda file, most: check(model, program, file, cases, most))
 
 
 def _require_inputs_read(model: Any, program: ExportedProgram) -> None:

@@ -15,6 +15,9 @@ from drypoint.runtime.callbacks import Operators
 from drypoint.runtime.entry import Entry
 from drypoint.runtime.format.archive import Archive
 from drypoint.runtime.format.safetensors import Stored
+from drypoint.runtime.generation.choice import Sampler
+from drypoint.runtime.generation.loop import generate
+from drypoint.runtime.generation.settings import read_settings
 from drypoint.runtime.native.arenas import OutOfMemory
 from drypoint.runtime.ports import Port, input_ports, output_ports
 from drypoint.runtime.programs import Program
@@ -100,6 +103,34 @@ class Model:
     def extra_files(self) -> Mapping[str, bytes]:
         """What was given to `save` as `extra_files`."""
         return self._loaded.extra_files
+
+    def generate(
+        self,
+        ids: Any,
+        max_new_tokens: int | None = None,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> Iterator[int]:
+        """Yield the new tokens one by one, the end token included, from a file made with `--task generate`.
+
+        A setting that is None is as the checkpoint has it. Each answer has its own cache, so several may run at once.
+
+        Args:
+            ids: The prompt's tokens, as a flat list or array. For Whisper, samples of sound.
+            max_new_tokens: The most to yield.
+            temperature: 0 takes the likeliest token each time.
+            top_k: Draw only from this many of the likeliest tokens. 0 is all.
+            top_p: Draw only from the fewest tokens whose probabilities add up to this.
+            seed: Makes the draws repeatable.
+
+        Raises:
+            InputError: The prompt is not one that the model takes, or the cache is full before the answer ends.
+        """
+        settings = read_settings(self.extra_files)
+        return generate(self, settings, ids, max_new_tokens, Sampler(settings, temperature, top_k, top_p, seed))
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Parameters and persistent buffers by name: copies of those that calls change, read-only views of the rest.

@@ -1,0 +1,1 @@
+"""What `drypoint export` knows about Hugging Face models: their inputs, their tokenizers and their tasks."""

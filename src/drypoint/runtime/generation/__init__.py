@@ -1,0 +1,1 @@
+"""Generate tokens from an archive that `drypoint export --task generate` wrote."""
