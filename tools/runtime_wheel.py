@@ -28,6 +28,7 @@ def _pyproject() -> str:
             "dependencies": [item for item in project["dependencies"] if item.startswith("numpy")],
             **{key: project[key] for key in ("version", "license", "license-files", "requires-python", "classifiers")},
         },
+        "project.optional-dependencies": {"generate": project["optional-dependencies"]["generate"]},
         "project.scripts": project["scripts"],
         "tool.setuptools.package-data": full["tool"]["setuptools"]["package-data"],
     }
