@@ -58,7 +58,8 @@ def test_the_runtime_wheel_needs_only_numpy(tmp_path):
         archive.extractall(site)
     [metadata] = site.glob("drypoint_runtime-*/METADATA")
     assert [line for line in metadata.read_text().splitlines() if "Requires-Dist" in line] == [
-        "Requires-Dist: numpy>=1.26"
+        "Requires-Dist: numpy>=1.26",
+        'Requires-Dist: tokenizers; extra == "generate"',
     ]
     for package in Path(np.__file__).parent.parent.glob("numpy*"):
         (site / package.name).symlink_to(package)

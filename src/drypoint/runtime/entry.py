@@ -106,13 +106,14 @@ class Entry:
     def run(self, state: State, addresses: list[int], given: list[Any], sizes: dict[str, int]) -> list[Any]:
         """The outputs of the graph. `addresses` are those for `state`; `given` and `sizes` come from the checker."""
         addresses, objects, inputs = addresses.copy(), self._objects.copy(), []
+        suspects = given if self._mutated and not _plainly_apart(given) else []
         for number, value in zip(self._given, given):
             if self.dtypes[number] is DType.obj:
                 objects.append(value)
                 inputs.append(np.array(len(objects) - 1, np.int64))
             else:
                 if number in self._mutated:
-                    self._require_writable(number, value, given)
+                    self._require_writable(number, value, suspects)
                 inputs.append(to_raw(value, self.dtypes[number]))
             addresses[number] = address_of(inputs[-1])
         outputs: list[Any] = [None] * len(self._output_dtypes)
@@ -139,12 +140,23 @@ class Entry:
             for raw, dtype in zip(outputs, self._output_dtypes)
         ]
 
-    def _require_writable(self, number: int, array: np.ndarray, given: list[Any]) -> None:
+    def _require_writable(self, number: int, array: np.ndarray, suspects: list[Any]) -> None:
         name = self.specs[number].arg.name
         if not array.flags.writeable:
             raise InputError(f"{name}: the program changes it in place, so it must be a writable array, not read-only")
-        if sum(isinstance(other, np.ndarray) and np.shares_memory(array, other) for other in given) > 1:
+        if sum(isinstance(other, np.ndarray) and np.shares_memory(array, other) for other in suspects) > 1:
             raise InputError(f"{name}: the program changes it in place, so it may not share memory with another input")
+
+
+def _plainly_apart(given: list[Any]) -> bool:
+    """Whether the arrays are contiguous and none overlaps the next, which is quicker than comparing each pair."""
+    end = 0
+    for array in sorted([each for each in given if isinstance(each, np.ndarray)], key=address_of):
+        start = address_of(array)
+        if start < end or not array.flags.c_contiguous:
+            return False
+        end = start + array.nbytes
+    return True
 
 
 def failure(plan: Plan, status: int) -> Exception:
