@@ -21,18 +21,10 @@ from drypoint.host.tensors import set_generator_state
 from drypoint.ir import control, edit
 from drypoint.ir.graph import Graph
 from drypoint.pytrace import kinds, undo
+from drypoint.pytrace.contents import cell_contents, contents_of, element_of, slot_contents
 from drypoint.pytrace.replay import Increment, Replay
 from drypoint.pytrace.sources import MISSING, Script, Source, items
-from drypoint.pytrace.state import (
-    CONTENTS,
-    EMPTINESS,
-    LENGTH,
-    Sum,
-    cell_contents,
-    contents_of,
-    element_of,
-    slot_contents,
-)
+from drypoint.pytrace.state import CONTENTS, EMPTINESS, LENGTH, Sum
 from drypoint.pytrace.streams import STREAMS, Stream
 from drypoint.pytrace.undo import Effect
 
@@ -64,18 +56,12 @@ class Sharing:
 
     @functools.cached_property
     def find(self) -> Callable[[tuple[Any, ...]], Shared]:
-        return _function(self._shared)
+        return Script().function("values", self._shared)
 
     @functools.cached_property
     def watched(self) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
         """It gives what the watched places hold now."""
-        return _function(self._watched)
-
-
-def _function(source: Source) -> Callable[..., Any]:
-    script = Script()
-    last = script.name(source)
-    return script.define("values", [*script.lines, f"return {last}"])
+        return Script().function("values", self._watched)
 
 
 class _Place(NamedTuple):

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from drypoint.capture.autograd.callbacks import is_unchanged
 from drypoint.capture.autograd.stages import BackwardStage
 from drypoint.capture.tensors.tape import Callback
 from drypoint.execution.autocast import run_autocasting
@@ -13,6 +12,7 @@ from drypoint.host.dtypes import TO_TORCH
 from drypoint.host.interpreter import ancestors
 from drypoint.ir import sizes
 from drypoint.ir.graph import Node, Value
+from drypoint.pytrace.kinds import is_unchanged
 
 EXCLUDE = "Exclude the call from compilation with drypoint.disable."
 

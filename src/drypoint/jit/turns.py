@@ -7,7 +7,6 @@ its random numbers before the graph runs, and afterwards looks whether the place
 from __future__ import annotations
 
 import contextlib
-import operator
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -80,12 +79,6 @@ def _after_fork() -> None:
     _turns[:] = [turn for turn in _turns if turn.thread == threading.get_ident()]
 
 
-def _are_same(now: Any, then: Any) -> bool:
-    if type(now) is tuple and type(then) is tuple:
-        return len(now) == len(then) and (all(map(operator.is_, now, then)) or all(map(_are_same, now, then)))
-    return now is then or (kinds.is_constant(then) and kinds.same(now, then))
-
-
 class _Watch:
     """Looks whether the places that a call has read, and will change, still hold what they held when it was made."""
 
@@ -95,7 +88,7 @@ class _Watch:
         self._has_begun = False  # whether any effect has been made
 
     def is_current(self) -> bool:
-        return not self._was_overtaken and _are_same(self._read(self.values), self._before)
+        return not self._was_overtaken and kinds.is_unchanged(self._read(self.values), self._before)
 
     @contextlib.contextmanager
     def early_effects(self) -> Iterator[None]:

@@ -6,6 +6,7 @@ import ctypes
 import enum
 import functools
 import gc
+import operator
 import re
 import types
 from typing import Any, ParamSpec, TypeVar
@@ -81,6 +82,17 @@ def same(a: Any, b: Any) -> bool:
     if kind in TUPLES:
         return len(a) == len(b) and all(map(same, a, b))
     return a == b if kind is int or kind is str or (kind is float and b and b == b) else repr(a) == repr(b)
+
+
+def is_unchanged(now: Any, then: Any) -> bool:
+    """Whether `now` is the object `then`, or the same constant, or a tuple of such."""
+    if now is then:
+        return True
+    if issubclass(type(then), tuple):
+        if type(now) is not type(then) or len(now) != len(then):
+            return False
+        return all(map(operator.is_, now, then)) or all(map(is_unchanged, now, then))
+    return is_constant(then) and same(now, then)
 
 
 def is_pinned(value: Any) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 from drypoint._errors import Category
 from drypoint.pytrace import kinds
 from drypoint.pytrace.attributes import Attributes
+from drypoint.pytrace.contents import members_of
 from drypoint.pytrace.hooks import COMPARISONS, Operator
 from drypoint.pytrace.kinds import C_CALLABLES, SCALARS, UNKNOWNS, container_base
 from drypoint.pytrace.refusals import category_of
@@ -100,11 +101,7 @@ class Protocols(Attributes):
         if base is None:
             old = [container.start, container.stop, container.step] if kind is slice else list(container)
         else:
-            now = self.open(container)
-            old = [
-                *base.__iter__(now),
-                *(map(dict.get.__get__(now), base.__iter__(now)) if issubclass(base, dict) else ()),
-            ]
+            old = members_of(self.open(container))
         new = [change(part) for part in old]
         if not (copy or id(container) in self.dirty) and all(map(operator.is_, old, new)):
             return container
@@ -204,7 +201,7 @@ class Protocols(Attributes):
         if op.method in ("__add__", "__mul__") and bases & {list, tuple}:
             return op.function(*[self.open(x) if container_base(x) else self.inspected(x) for x in (a, b)])
         if op.method in ("__eq__", "__ne__") and bases in ({list}, {tuple}):
-            left, right = ([*container_base(x).__iter__(self.open(x))] for x in (a, b))
+            left, right = (members_of(self.open(x)) for x in (a, b))
             return (len(left) == len(right) and all(map(self._matches, left, right))) == (op.method == "__eq__")
         return self.in_c(op.function, self.inspected(a, op in COMPARISONS), self.inspected(b, op in COMPARISONS))
 

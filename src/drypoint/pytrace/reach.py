@@ -10,7 +10,6 @@ import functools
 import itertools
 import os
 import sys
-import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
@@ -19,9 +18,10 @@ from typing import Any
 import numpy as np
 
 from drypoint.pytrace import kinds
+from drypoint.pytrace.contents import cell_contents, declared_slots, members_of, namespace_of, slot_contents
 from drypoint.pytrace.reading import IN_PLACE, ITEM_STORE, Keeping, keeping_in, names_in
 from drypoint.pytrace.sources import MISSING
-from drypoint.pytrace.state import CONTENTS, cell_contents, slot_contents
+from drypoint.pytrace.state import CONTENTS
 from drypoint.pytrace.tracer import Tracer
 from drypoint.pytrace.undo import Effect, is_change
 
@@ -52,13 +52,6 @@ _MUTATORS: dict[Any, frozenset[str]] = {
 def is_library(module: Any) -> bool:
     """Whether it is the name of a module whose code knows nothing of the program's state."""
     return type(module) is str and module.partition(".")[0] in _LIBRARIES
-
-
-def attributes_of(value: Any) -> dict[str, Any] | None:
-    """The dict of an instance's or a module's own attributes, if it has one."""
-    if issubclass(type(value), threading.local):
-        return threading.local.__getattribute__(value, "__dict__")
-    return kinds.own_dict(value) if type(value).__dictoffset__ else None
 
 
 class Reach:
@@ -132,17 +125,14 @@ class Reach:
     def _of_instance(self, value: Any) -> Iterator[Any]:
         kind = type(value)
         yield kind
-        if base := kinds.container_base(value):
-            now = self.t.now(value)
-            yield from [*base.__iter__(now), *(dict.values(now) if issubclass(base, dict) else ())]
+        yield from members_of(self.t.now(value))
         for wrapper, fields in _WRAPPERS.items():
             if issubclass(kind, wrapper):
                 yield from (getattr(value, field) for field in fields)
-        for base in kinds.mro(kind):
-            for name, slot in kinds.class_dict(base).items() if "__slots__" in kinds.class_dict(base) else ():
-                if name in self.names and kinds.is_declared_slot(slot):
-                    yield from (slot_contents(slot, value), self.t.part(value, name))
-        if (attributes := attributes_of(value)) is None:
+        for slot in declared_slots(kind):
+            if slot.__name__ in self.names:
+                yield from (slot_contents(slot, value), self.t.part(value, slot.__name__))
+        if (attributes := namespace_of(value)) is None:
             return
         if issubclass(kind, ModuleType):
             yield from self._named(attributes)
@@ -209,7 +199,7 @@ class Reach:
 
     def may_change(self, value: Any) -> bool:
         """Whether the code may change the contents or an attribute of `value`, which it reaches."""
-        has_attributes = not kinds.is_pinned(value) and attributes_of(value) is not None
+        has_attributes = not kinds.is_pinned(value) and namespace_of(value) is not None
         return self.may_mutate(value) or (has_attributes and bool(self._assignable()))
 
     def may_change_anything(self) -> bool:

@@ -10,9 +10,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from drypoint.pytrace import kinds
+from drypoint.pytrace.contents import FIELDS, SETTINGS, cell_contents, declared_slots, members_of, slot_contents
 from drypoint.pytrace.refusals import Unsupported, category_of
 from drypoint.pytrace.sources import MISSING, Script, Source, items
-from drypoint.pytrace.state import State, Sum, cell_contents, slot_contents
+from drypoint.pytrace.state import State, Sum
 from drypoint.pytrace.streams import STREAMS
 
 
@@ -70,8 +71,7 @@ class Replay:
         script.lines.append(statement)
 
     def compile(self, result: Any) -> Callable[..., Any]:
-        last = self.script.name(self.visit(result))
-        return self.script.define("values, outputs, streams_taken=False", [*self.script.lines, f"return {last}"])
+        return self.script.function("values, outputs, streams_taken=False", self.visit(result))
 
     def do(self, template: str, *operands: Any) -> None:
         self.script.lines.append(self.script.expression(Source(template, *operands)))
@@ -115,13 +115,13 @@ class Replay:
             return self._all(value)
         if issubclass(cls, tuple | frozenset):
             new = next(b for b in kinds.mro(cls) if type(vars(b).get("__new__")) is types.BuiltinFunctionType).__new__
-            return Source("{0}({1}, {2})", new, cls, self._all(kinds.container_base(value).__iter__(value)))
+            return Source("{0}({1}, {2})", new, cls, self._all(members_of(value)))
         if cls is types.FunctionType:
             self.state.scope(value.__globals__)
-        if cls in _PARTS:
-            return Source("{0}(*{1})", cls, self._all([getattr(value, name) for name in _PARTS[cls]]))
         if cls is functools.partial:
             return Source("{0}(*{1}, **{2})", cls, self._all([value.func, *value.args]), self.build(value.keywords))
+        if cls in FIELDS:
+            return Source("{0}(*{1})", cls, self._all([getattr(value, name) for name in FIELDS[cls]]))
         if cls is types.CellType:
             return Source("{0}()", cls)
         if base is collections.deque and cls is base:
@@ -141,12 +141,11 @@ class Replay:
             self.do("{0}({1}, {2})", base.update if base is set else base.extend, made, self._all(base.__iter__(value)))
         elif cls is types.CellType and (contents := cell_contents(value)) is not MISSING:
             self.do("{0}.cell_contents = {1}", made, self.build(contents))
-        for name in _SETTINGS.get(kinds.native_base(cls), ()):
+        for name in SETTINGS.get(kinds.native_base(cls), ()):
             self.do("setattr({0}, {1}, {2})", made, name, self.build(getattr(value, name)))
-        for owner in filter(kinds.is_mutable_class, kinds.mro(cls)):
-            for slot in vars(owner).values() if "__slots__" in vars(owner) else ():
-                if type(slot) is types.MemberDescriptorType and (held := slot_contents(slot, value)) is not MISSING:
-                    self.do("{0}({1}, {2})", slot.__set__, made, self.build(held))
+        for slot in declared_slots(cls):
+            if (held := slot_contents(slot, value)) is not MISSING:
+                self.do("{0}({1}, {2})", slot.__set__, made, self.build(held))
         self.fill_attributes(value, made)
 
     def fill_attributes(self, value: Any, made: Source) -> None:
@@ -155,12 +154,3 @@ class Replay:
 
 
 _EMPTY = (object, list, dict, set, collections.OrderedDict, collections.defaultdict, types.SimpleNamespace)
-_PARTS: dict[type, tuple[str, ...]] = {
-    slice: ("start", "stop", "step"),
-    types.MethodType: ("__func__", "__self__"),
-    types.FunctionType: ("__code__", "__globals__", "__name__", "__defaults__", "__closure__"),
-}
-_SETTINGS: dict[type, tuple[str, ...]] = {
-    collections.defaultdict: ("default_factory",),
-    types.FunctionType: ("__kwdefaults__", "__qualname__", "__doc__", "__module__"),
-}

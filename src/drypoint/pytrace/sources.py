@@ -91,10 +91,9 @@ class Guard:
     def failure(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         """What it asks for, and what this call has instead."""
         subject = re.match(r"(?:type|len)?\(?\{0\}[\w.()]*(?= == | is )", self.test.template)
-        script = Script()
-        last = script.name(Source(subject[0] if subject else "{0}", *self.test.operands))
+        shown = Source(subject[0] if subject else "{0}", *self.test.operands)
         try:
-            found = script.define("function, args, kwargs", [*script.lines, f"return {last}"])(function, args, kwargs)
+            found = Script().function("function, args, kwargs", shown)(function, args, kwargs)
         except Exception:
             found = MISSING
         now = f" (now {show(found)})" if subject or type(found) in (bool, int, float, str, list, _Missing) else ""
@@ -125,6 +124,11 @@ class Script:
                 self._scope[f"v{len(self._names)}"] = item
             self._names[id(item)] = f"v{len(self._names)}"
         return self._names[id(item)]
+
+    def function(self, parameters: str, result: Any) -> Callable[..., Any]:
+        """The function that runs the lines so far, and gives `result`."""
+        last = self.name(result)
+        return self.define(parameters, [*self.lines, f"return {last}"])
 
     def define(self, parameters: str, body: Sequence[str]) -> Callable[..., Any]:
         exec(compile(f"def run({parameters}):\n " + "\n ".join(body), "<drypoint>", "exec"), self._scope)

@@ -26,6 +26,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from drypoint.pytrace import kinds
+from drypoint.pytrace.contents import cell_contents, contents_of, copy_of, element_of, entry_of, slot_contents
 from drypoint.pytrace.hooks import active
 from drypoint.pytrace.instrument import MARK
 from drypoint.pytrace.kinds import container_base, is_constant, mro
@@ -79,20 +80,6 @@ def user_frame(library: str | None = None) -> FrameType | None:
             innermost = innermost or frame
         frame = frame.f_back
     return innermost
-
-
-def cell_contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return MISSING
-
-
-def slot_contents(descriptor: Any, owner: Any) -> Any:
-    try:
-        return descriptor.__get__(owner)
-    except AttributeError:
-        return MISSING
 
 
 class Observer(Protocol):
@@ -376,8 +363,8 @@ class State:
         if not (self._among_threads and id(container) in self.known and issubclass(type(container), list | deque)):
             return container
         if id(container) not in self._first_seen:
-            self._first_seen[id(container)] = found = _copy(container)
-            self._shadows[id(container)] = _copy(found)
+            self._first_seen[id(container)] = found = copy_of(container)
+            self._shadows[id(container)] = copy_of(found)
         return self._first_seen[id(container)]
 
     def _hold_entry(self, mapping: dict[Any, Any], key: Any, found: Any) -> None:
@@ -391,7 +378,7 @@ class State:
     def shadow(self, container: Any) -> Any:
         found = self._as_found(container)
         if id(container) not in self._shadows:
-            self._shadows[id(container)] = _copy(found)
+            self._shadows[id(container)] = copy_of(found)
         return self._shadows[id(container)]
 
     def changing(self, container: Any, scramble: bool = False) -> Any:
@@ -633,32 +620,9 @@ def _is_plain_tuple(cls: type) -> bool:
     return cls is tuple or (hasattr(cls, "_fields") and kinds.is_mutable_class(cls) and not cls.__dictoffset__)
 
 
-def entry_of(mapping: dict[Any, Any], key: Any) -> Any:
-    return dict.get(mapping, key, MISSING)
-
-
-def element_of(sequence: Any, index: int) -> Any:
-    base = container_base(sequence)
-    size = base.__len__(sequence)
-    return base.__getitem__(sequence, index) if -size <= index < size else MISSING
-
-
 def _length_less(container: Any, added: int) -> int:
     return container_base(container).__len__(container) - added
 
 
 def _is_empty(container: Any) -> bool:
     return not _length_less(container, 0)
-
-
-def contents_of(container: Any) -> tuple[Any, ...]:
-    base = container_base(container)
-    return tuple(base.items(container) if issubclass(base, dict) else base.__iter__(container))
-
-
-def _copy(container: Any) -> Any:
-    base = container_base(container)
-    if issubclass(base, dict):
-        pairs = [(key, dict.get(container, key)) for key in list(base.__iter__(container))]
-        return defaultdict(container.default_factory, pairs) if isinstance(container, defaultdict) else base(pairs)
-    return deque(deque.__iter__(container), container.maxlen) if base is deque else base(base.__iter__(container))

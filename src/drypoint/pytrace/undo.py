@@ -7,6 +7,7 @@ from types import CellType, MemberDescriptorType
 from typing import Any, NamedTuple
 
 from drypoint.pytrace import kinds
+from drypoint.pytrace.contents import members_of, refill
 from drypoint.pytrace.sources import MISSING
 
 
@@ -69,29 +70,11 @@ def _entry(mapping: Any, key: Any) -> _Place:
     )
 
 
-def _whole(container: Any) -> _Place:
-    base = kinds.container_base(container)
-
-    def read() -> list[Any]:
-        keys = list(base.__iter__(container))
-        return keys + [dict.get(container, key) for key in keys] if issubclass(base, dict) else keys
-
-    def write(parts: list[Any]) -> None:
-        base.clear(container)
-        if issubclass(base, dict):
-            for key, value in zip(parts, parts[len(parts) // 2 :]):
-                base.__setitem__(container, key, value)
-        else:
-            (base.update if base is set else base.extend)(container, parts)
-
-    return _Place((id(container), MISSING), read, write)
-
-
 def _place(function: Any, owner: Any, name: Any = None, *_: Any) -> _Place:
     if function is dict.__setitem__:
         return _entry(owner, name)
     if function is not setattr and not _is_setter(function):
-        return _whole(owner)
+        return _Place((id(owner), MISSING), lambda: members_of(owner), lambda parts: refill(owner, parts))
     if isinstance(owner, type):
         put, drop = type.__setattr__, type.__delattr__
         return _single(owner, name, lambda: vars(owner)[name], lambda x: put(owner, name, x), lambda: drop(owner, name))

@@ -88,8 +88,7 @@ def _builder(t: TorchTracer, noted: Noted, args: tuple[Any, ...]) -> Any:
         return None
 
     replay = Replay(t, noted.sources, special)
-    last = replay.script.name(replay.build(args))
-    return replay.script.define("values, outputs", [*replay.script.lines, f"return {last}"])
+    return replay.script.function("values, outputs", replay.build(args))
 
 
 def _fresh(tensor: torch.Tensor | None, requires_grad: bool) -> torch.Tensor | None:
@@ -99,12 +98,4 @@ def _fresh(tensor: torch.Tensor | None, requires_grad: bool) -> torch.Tensor | N
 def disagree(first: Sequence[Read], second: Sequence[Read]) -> bool:
     """Whether two recordings have found different things in one place."""
     found = {read.place: read.value for read in first}
-    return any(read.place in found and not is_unchanged(read.value, found[read.place]) for read in second)
-
-
-def is_unchanged(now: Any, then: Any) -> bool:
-    if now is then:
-        return True
-    if isinstance(then, tuple):
-        return type(now) is type(then) and len(now) == len(then) and all(map(is_unchanged, now, then))
-    return kinds.is_constant(then) and kinds.same(now, then)
+    return any(read.place in found and not kinds.is_unchanged(read.value, found[read.place]) for read in second)

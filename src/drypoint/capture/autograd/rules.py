@@ -24,6 +24,7 @@ from drypoint.ir import control, edit
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, Node, Output, add_node, cursor, scalar
 from drypoint.pytrace.hooks import Abandoned
+from drypoint.pytrace.kinds import is_unchanged
 from drypoint.pytrace.refusals import Unsupported
 from drypoint.pytrace.rules.builtins import asks
 from drypoint.pytrace.state import Read
@@ -355,7 +356,7 @@ class _Application:
             found = [noted.callback.mark(None if at is None else grad) for at, grad in zip(wanted, found)]
         t.tape.private += noted.made
         noted.callback.takes_none = not self.context._marks.get("set_materialize_grads", (True,))[0]
-        noted.callback.changes_context = not callbacks.is_unchanged(_contents(t, self.context), _contents(t, before))
+        noted.callback.changes_context = not is_unchanged(_contents(t, self.context), _contents(t, before))
         if callbacks.disagree(self.attached_reads, noted.reads):
             t.differs_from_autograd = f"{name} reads something that the call goes on to change"
         return found

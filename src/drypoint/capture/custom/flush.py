@@ -24,7 +24,7 @@ from drypoint.ir.arguments import Arguments
 from drypoint.ir.calls import add_call
 from drypoint.ir.graph import Value, cursor
 from drypoint.pytrace import kinds, undo
-from drypoint.pytrace.reach import attributes_of
+from drypoint.pytrace.contents import attributes_of, members_of
 from drypoint.pytrace.refusals import Unsupported
 from drypoint.pytrace.replay import Replay
 from drypoint.pytrace.rules import io_and_random
@@ -99,9 +99,7 @@ def _parts(value: Any) -> list[Any]:
     """The objects that one of the call's own holds now."""
     if type(value) is TracedTensor:
         return [] if is_wrapper(value) else [value.state.storage.value]
-    base, attributes = kinds.container_base(value), attributes_of(value) or {}
-    contents = [*base.__iter__(value), *(dict.values(value) if issubclass(base, dict) else ())] if base else []
-    return [*contents, *attributes.values()]
+    return [*members_of(value), *attributes_of(value).values()]
 
 
 def _require_unread(reach: TensorReach, name: str) -> None:
@@ -193,8 +191,7 @@ class Effects:
             items([function, items([*map(drafts.build, args)]), drafts.build(named)]) for function, args, named in early
         ]
         self._drafted |= {id(value): (value, _parts(value)) for value in drafts.made}
-        last = drafts.script.name(items(built))
-        build = drafts.script.define("values, outputs", [*drafts.script.lines, f"return {last}"])
+        build = drafts.script.function("values, outputs", items(built))
         real = t.really(_handle, build, tuple(drafts.objects))
         source = Source("{0}({1}, {2})", _handle, build, items(drafts.wanted), label="the effects before an operator")
         operands = [t.inputs.add_object(real, source, "effects"), *drafts.operands]

@@ -42,6 +42,7 @@ from drypoint.ir import control, sizes
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, Node, TensorType, Value, add_node, building, cursor
 from drypoint.pytrace import kinds
+from drypoint.pytrace.contents import declared_slots
 from drypoint.pytrace.refusals import Unsupported, category_of
 from drypoint.pytrace.sources import MISSING, Source
 
@@ -165,8 +166,8 @@ class Operators:
         made = object.__new__(cls)
         if cls.__dictoffset__:
             vars(made).update(self.settled(t.namespace(value)))
-        for name, slot in (pair for base in kinds.mro(cls) for pair in vars(base).items()):
-            if kinds.is_declared_slot(slot) and (part := t.slot(value, slot, name)) is not MISSING:
+        for slot in declared_slots(cls):
+            if (part := t.slot(value, slot, slot.__name__)) is not MISSING:
                 slot.__set__(made, self.settled(part))
         return made
 

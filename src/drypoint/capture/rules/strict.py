@@ -14,6 +14,7 @@ from drypoint.capture.tensors.memory import TracedTensor, is_wrapper
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host.nested import tensors_in
 from drypoint.pytrace import kinds
+from drypoint.pytrace.contents import declared_slots, members_of, namespace_of
 from drypoint.pytrace.hooks import Abandoned
 from drypoint.pytrace.refusals import category_of
 from drypoint.pytrace.tracer import NAMED
@@ -27,14 +28,12 @@ class _Reach(NamedTuple):
 
 
 def _parts(t: TorchTracer, value: Any) -> list[Any]:
-    if base := kinds.container_base(value):
-        now = t.now(value)
-        return [*base.__iter__(now), *(dict.values(now) if issubclass(base, dict) else ())]
+    if kinds.container_base(value):
+        return members_of(t.now(value))
     if isinstance(value, type | ModuleType | FunctionType) or id(value) in t.operators.references:
         return []
-    slots = (slot for cls in kinds.mro(type(value)) for slot in vars(cls).values() if kinds.is_declared_slot(slot))
-    held = [getattr(value, slot.__name__, None) for slot in slots if type(value) is not TracedTensor]
-    return [*held, *([object.__getattribute__(value, "__dict__")] if type(value).__dictoffset__ else ())]
+    slots = [] if type(value) is TracedTensor else declared_slots(type(value))
+    return [*(getattr(value, slot.__name__, None) for slot in slots), namespace_of(value)]
 
 
 def _reach(t: TorchTracer, roots: Iterable[Any]) -> _Reach:

@@ -13,8 +13,9 @@ from drypoint.exporting.tracing.shared import Export
 from drypoint.exporting.tracing.state_names import Catalogue
 from drypoint.ir.graph import Location
 from drypoint.pytrace import kinds
+from drypoint.pytrace.contents import cell_contents, members_of, refill, slot_contents
 from drypoint.pytrace.sources import MISSING, Source
-from drypoint.pytrace.state import CONTENTS, EMPTINESS, LENGTH, cell_contents, slot_contents
+from drypoint.pytrace.state import CONTENTS, EMPTINESS, LENGTH
 
 
 @dataclass(eq=False)
@@ -97,7 +98,7 @@ class Items(Place):
     """All that a list, a deque or a set holds."""
 
     def _copy(self, container: Any) -> Any:
-        return (set if isinstance(container, set) else list)(kinds.container_base(container).__iter__(container))
+        return (set if isinstance(container, set) else list)(members_of(container))
 
     def original(self) -> Any:
         return self._copy(self.owner)
@@ -107,9 +108,7 @@ class Items(Place):
 
     def put(self, t: TorchTracer, value: Any) -> None:
         t.open(self.owner)
-        items = t.changing(self.owner)
-        items.clear()
-        (items.update if isinstance(items, set) else items.extend)(value)
+        refill(t.changing(self.owner), value)
 
 
 class Field(Place):

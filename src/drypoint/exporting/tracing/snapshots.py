@@ -19,8 +19,8 @@ from drypoint.exporting.tracing.places import Items, Order, Place
 from drypoint.exporting.tracing.run_time import Forgotten, PathState
 from drypoint.ir import sizes
 from drypoint.pytrace import kinds
+from drypoint.pytrace.contents import FIELDS, attributes_of
 from drypoint.pytrace.sources import MISSING, Source, show
-from drypoint.pytrace.state import cell_contents, slot_contents
 
 
 class Slot(NamedTuple):
@@ -70,39 +70,20 @@ Snapshot = dict[Slot, Content]
 NUMBERS = {int: torch.int64, float: torch.float64, np.float64: torch.float64}
 UNCARRIED = (str, np.float32, np.int64, np.int32)  # these may keep changing only if no result depends on them
 SEQUENCES = (list, tuple, collections.deque, set)
-_PLAIN = (object, list, tuple, set, frozenset, dict, types.SimpleNamespace)
+_PLAIN = (object, types.CellType, list, tuple, set, frozenset, dict, types.SimpleNamespace)
 _PLAIN += (collections.deque, collections.OrderedDict, collections.defaultdict)  # type: ignore[assignment]
-# Classes whose instances are made from these attributes.
-_FIELDS: dict[type, tuple[str, ...]] = {
-    slice: ("start", "stop", "step"),
-    functools.partial: ("func", "args", "keywords"),
-    types.MethodType: ("__func__", "__self__"),
-    types.FunctionType: ("__code__", "__globals__", "__name__", "__defaults__", "__closure__"),
-}
-_SETTINGS: dict[type, tuple[str, ...]] = {
-    collections.defaultdict: ("default_factory",),
-    types.FunctionType: ("__kwdefaults__",),
-}
 
 
 def _parts(value: Any) -> dict[tuple[str, Any], Any] | None:
     """The parts of an object by the steps to them. None if some of its state is out of Python's sight."""
     cls, base = type(value), kinds.container_base(value)
-    if cls is types.CellType:
-        return {} if (held := cell_contents(value)) is MISSING else {("attribute", "cell_contents"): held}
-    if kinds.native_base(cls) not in _PLAIN and cls not in _FIELDS and base is not tuple:
+    if kinds.native_base(cls) not in _PLAIN and cls not in FIELDS and base is not tuple:
         return None
     items: Any = enumerate(base.__iter__(value)) if base else ()
     if isinstance(value, dict):
         items = [(key, dict.get(value, key)) for _, key in items]
-    attributes = {name: getattr(value, name) for name in (*_FIELDS.get(cls, ()), *_SETTINGS.get(cls, ()))}
-    for names in map(kinds.class_dict, kinds.mro(cls)):
-        attributes |= {
-            slot.__name__: slot_contents(slot, value) for slot in filter(kinds.is_declared_slot, names.values())
-        }
-    attributes |= kinds.own_dict(value) if cls.__dictoffset__ else {}
     found = {("item", key): part for key, part in items}
-    return found | {("attribute", name): part for name, part in attributes.items() if part is not MISSING}
+    return found | {("attribute", name): part for name, part in attributes_of(value).items()}
 
 
 class Describer:
@@ -197,7 +178,7 @@ class Describer:
             self._refuse(slot, f"keeps a {cls.__name__} for the next call, and a program cannot hold one")
         if cls is types.FunctionType:
             self.t.scope(value.__globals__)
-        if cls in _FIELDS or issubclass(cls, frozenset):
+        if cls in FIELDS or issubclass(cls, frozenset):
             self._unfinished.add(id(value))
         for step, part in parts.items():
             self._check_key(step[1], slot)
@@ -244,7 +225,7 @@ def restore(path: PathState, snapshot: Snapshot) -> None:
 
     def make(slot: Slot, cls: Any, made: Made) -> None:
         base: Any = kinds.native_base(cls)
-        fields = _FIELDS.get(cls, ())
+        fields = FIELDS.get(cls, ())
         keys = [key for how, key in made.steps if how == "item"]
         items = (build(slot.child(("item", key))) for key in keys)  # not yet: they may refer to the object
         if fields:

@@ -21,7 +21,7 @@ from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Input, TensorType, Value
 from drypoint.ir.printer import Names
 from drypoint.ir.signature import CustomObjArgument, InputKind, InputSpec, TensorArgument
-from drypoint.pytrace.state import cell_contents
+from drypoint.pytrace.contents import cell_contents
 
 _PREFIXES = {
     InputKind.PARAMETER: "p_",

@@ -19,9 +19,9 @@ import torch
 
 from drypoint.host import internals
 from drypoint.jit.wrappers import original
-from drypoint.pytrace.kinds import container_base, is_declared_slot
+from drypoint.pytrace.contents import cell_contents, declared_slots, members_of, refill, slot_contents
+from drypoint.pytrace.kinds import container_base
 from drypoint.pytrace.sources import MISSING
-from drypoint.pytrace.state import cell_contents, slot_contents
 
 _LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 # Instances of the standard library's other classes are left alone: loggers, files, locks and the like.
@@ -45,8 +45,7 @@ def _attributes(value: Any) -> dict[str, Any] | None:
 
 
 def _slots(value: Any) -> list[Any]:
-    classes = [cls for cls in type(value).__mro__ if "__slots__" in vars(cls) and not _is_library(cls.__module__)]
-    return [slot for cls in classes for slot in vars(cls).values() if is_declared_slot(slot)]
+    return [slot for slot in declared_slots(type(value)) if not _is_library(slot.__objclass__.__module__)]
 
 
 def _names(code: types.CodeType) -> list[str]:
@@ -167,7 +166,7 @@ class Snapshot:
         self._scopes.update(map(id, scopes))
         for container in (value, _attributes(value), *scopes):
             if container_base(container) not in (None, tuple, frozenset):
-                self._later(_restore_container, container, _items(container))
+                self._later(_restore_container, container, members_of(container))
         for slot in _slots(value):
             self._later(_restore_slot, slot, value, slot_contents(slot, value))
 
@@ -200,28 +199,19 @@ def _restore_tensor(tensor: Any, memory: Any, copy: Any, grad: Any, requires_gra
         internals.set_version(tensor, version)
 
 
-def _items(container: Any) -> list[Any]:
-    """Of a dict, its keys and values in turn."""
-    base = container_base(container)
-    return (
-        [x for pair in base.items(container) for x in pair] if issubclass(base, dict) else [*base.__iter__(container)]
-    )
-
-
 def _restore_container(container: Any, old: list[Any]) -> None:
-    base, now = container_base(container), _items(container)
+    base, now = container_base(container), members_of(container)
     if len(now) == len(old) and all(a is b for a, b in zip(now, old)):
         return
     if not issubclass(base, dict):
-        base.clear(container)
-        (base.update if base is set else base.extend)(container, old)
+        refill(container, old)
         return
-    keys = old[::2]
-    for key in set(now[::2]) - set(keys):
+    keys, values = old[: len(old) // 2], old[len(old) // 2 :]
+    for key in set(base.__iter__(container)) - set(keys):
         base.__delitem__(container, key)
     if [*base.__iter__(container)] != keys:  # only then, for other threads may be reading these globals
         base.clear(container)
-    for key, value in zip(keys, old[1::2]):
+    for key, value in zip(keys, values):
         base.__setitem__(container, key, value)
 
 

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from typing import Any
 
 from drypoint.pytrace import kinds
+from drypoint.pytrace.contents import declared_slots
 from drypoint.pytrace.refusals import category_of
 from drypoint.pytrace.rules import containers  # noqa: F401
 from drypoint.pytrace.rules.builtins import asks, prepared, stores
@@ -79,10 +80,7 @@ def _reduce(t: Tracer, _: Any, value: Any, protocol: Any) -> Any:
 def _state(t: Tracer, _: Any, value: Any) -> Any:
     names = t.namespace(value)
     attributes = None if names is MISSING else dict(t.open(names)) or None
-    descriptors = [found for cls in kinds.mro(type(value)) for found in kinds.class_dict(cls).values()]
-    slots = {
-        found.__name__: t.slot(value, found, found.__name__) for found in filter(kinds.is_declared_slot, descriptors)
-    }
+    slots = {slot.__name__: t.slot(value, slot, slot.__name__) for slot in declared_slots(type(value))}
     slots = {name: held for name, held in slots.items() if held is not MISSING}
     return (attributes, slots) if slots else attributes
 
