@@ -7,6 +7,8 @@ WINDOWS=${WINDOWS:-${XDG_CACHE_HOME:-$HOME/.cache}/drypoint-windows}
 root=$(cd "$(dirname "$0")/.." && pwd)
 export WINEPREFIX=$WINDOWS/prefix WINEDEBUG=-all
 export KMP_AFFINITY=disabled  # torch's OpenMP needs this under Wine 8
+# Microsoft's runtimes, which come with Python: on Wine's own, torch crashes as it raises errors. A crash opens no debugger.
+export WINEDLLOVERRIDES="ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b;winedbg.exe=d"
 
 install() {
     python3 -m pip install --quiet --no-compile --only-binary :all: --platform win_amd64 --python-version 3.11 \

@@ -1,17 +1,17 @@
 import ctypes
-import platform
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import llvmlite.binding as llvm
 import pytest
 
 from drypoint.codegen import build_object
-from drypoint.codegen.pool import pool_text
+from drypoint.codegen.pool import host_pool_text
 from drypoint.codegen.targets import TARGETS
 from drypoint.runtime.native.elf import Library
 from drypoint.runtime.native.threads import Pool
 from drypoint.system import features
-from drypoint.system.cpus import default_threads
+from drypoint.system.cpus import default_threads, machine
 
 # Each thread counts itself in, waits for `expected` to have come, and counts itself out: [in, out, expected].
 MEET = """
@@ -43,7 +43,7 @@ exit:
 
 @pytest.fixture(scope="module")
 def meet():
-    pool, library = Pool(lambda: build_object(pool_text(platform.machine())), 0), Library(build_object(MEET))
+    pool, library = Pool(lambda: build_object(host_pool_text()), 0), Library(build_object(MEET))
     pool.reserve(4)
     parallel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_int)(pool.parallel)
 
@@ -58,7 +58,7 @@ def meet():
 @pytest.mark.parametrize("threads", [1, 2, 4])
 def test_workers_wake_and_no_more_join_than_were_asked_for(meet, threads):
     for _ in range(3):
-        ctypes.CDLL(None).usleep(20_000)  # long enough for them to fall asleep
+        time.sleep(0.02)  # long enough for them to fall asleep
         assert meet(threads, threads) == (threads, threads)
 
 
@@ -75,7 +75,7 @@ def test_the_default_follows_omp_num_threads(monkeypatch):
     assert default_threads() >= 1
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="asks an x86 CPU")
+@pytest.mark.skipif(machine() != "x86_64", reason="asks an x86 CPU")
 def test_features_are_those_that_llvm_finds():
     known = {name for bits in features.FEATURES.values() for name in bits}
     assert known >= {feature for target in TARGETS.values() for feature in target.features} - {"neon", "dotprod"}
