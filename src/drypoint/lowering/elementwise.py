@@ -31,7 +31,7 @@ from drypoint.lowering.helpers import (
     to,
     widened,
 )
-from drypoint.lowering.registry import lowers, only_if
+from drypoint.lowering.registry import declare, lowers, only_if
 
 _MAX_MULTIPLIED_POWER = 8
 _MAX_SCALING = 2100  # a larger power of two takes every double to zero or to infinity
@@ -54,6 +54,13 @@ def apply(op: Pointwise, *operands: Operand) -> Value:
 for _op in OPS.values():
     if isinstance(_op, Pointwise):
         lowers(" ".join(_op.aten))(lambda *operands, _op=_op: apply(_op, *operands))
+
+declare("add sub rsub", rounds=(0, 1, 2, "alpha"))
+declare("remainder fmod pow xlogy special_xlog1py atan2 hypot logaddexp", rounds=(0, 1))
+declare("bucketize mul div floor_divide", rounds=(0,))
+declare("searchsorted isin hardshrink logit", rounds=(1,))
+declare("hardshrink_backward", rounds=(2,))
+declare("addr", rounds=("alpha", "beta"))
 
 
 @lowers("add")

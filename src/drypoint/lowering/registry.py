@@ -12,6 +12,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from drypoint._errors import Category
 from drypoint.ir.graph import Value
 
 Lowering = Callable[..., Any]
@@ -21,8 +22,8 @@ Lowering = Callable[..., Any]
 class Support:
     """How one operator is recorded. With no field set, it runs on torch's kernel.
 
-    `lowering`, `whole`, `sized_by_data` and `torch_is_faster` are found by the functional form's name. The rest go by
-    the operator's own name, so an in-place one has its underscore.
+    `lowering`, `whole`, `sized_by_data`, `rounds` and `torch_is_faster` are found by the functional form's name. The
+    rest go by the operator's own name, so an in-place one has its underscore.
     """
 
     # States the operator in the IR's ops.
@@ -31,6 +32,8 @@ class Support:
     random: Lowering | None = None
     # The lowering takes a new symbol, `found`, and binds it to the size of this result along this axis.
     sized_by_data: tuple[int, int] | None = None
+    # The arguments that eager rounds to a half float before it computes with them. It keeps other numbers in float32.
+    rounds: tuple[int | str, ...] = ()
     # Whether `compile` had better leave a call to torch's kernel, though it can be lowered.
     torch_is_faster: Callable[..., bool] | None = None
     # Rewrites the operator in plain torch calls, which are recorded in its place. It may give `NotImplemented`.
@@ -39,6 +42,12 @@ class Support:
     whole: bool = False
     # Runs in place of the function that Python calls, given the tracer, the name and that function first.
     above_autograd: Callable[..., Any] | None = None
+    # Answers in place of a node, given the recorder first.
+    without_node: Callable[..., Any] | None = None
+    # It reads the values that it finds in lists, without dispatching.
+    reads_lists: bool = False
+    # It reaches a tensor's memory, its identity or autograd without dispatching, and is refused with this category.
+    refused: Category | None = None
 
 
 OPERATORS: dict[str, Support] = {}

@@ -30,21 +30,6 @@ from drypoint.pytrace.rules import builtins, containers
 from drypoint.pytrace.sources import MISSING
 from drypoint.pytrace.tracer import DISABLING, FAMILIES, NAMED, PURE_CODE, Rule, rule
 
-# Callables that reach a tensor's memory, its identity or autograd without dispatching an operator.
-_UNSEEN = {
-    name: category
-    for category, names in {
-        Category.NUMPY: "numpy from_numpy",
-        Category.RAW_MEMORY: "data_ptr const_data_ptr untyped_storage apply_ map_ map2_ set_ set_data",
-        Category.TENSOR_SUBCLASS: "as_subclass _make_wrapper_subclass",
-        Category.ALIASING: "_view_func _view_func_unsafe _rev_view_func_unsafe _is_view",
-        Category.UNSUPPORTED: """is_set_to is_pinned frombuffer from_file _from_blob _dtensor__new__ _fix_weakref
-            _use_count _is_zerotensor is_conj is_neg""",
-    }.items()
-    for name in names.split()
-}
-# Callables that read, without dispatching, the values that they find in lists.
-_FROM_LISTS = frozenset("tensor as_tensor asarray new new_tensor __new__".split())
 _PACKING = frozenset(["_pack_padded_sequence", "_pad_packed_sequence"])
 # For a class of arrays, the rule that makes a tensor of one.
 ARRAY_MAKERS: dict[type, Rule] = {}
@@ -56,18 +41,17 @@ def operator_rule(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -
 
 
 def _named_operator(t: TorchTracer, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if name in _FROM_LISTS or name == "from_numpy" or isinstance(function, type):
+    known = support(name)
+    reads_lists = known.reads_lists or isinstance(function, type)
+    if reads_lists or name == "from_numpy":
         for data in (*args, *kwargs.values()):
             if type(data) in ARRAY_MAKERS:
                 return ARRAY_MAKERS[type(data)](t, function, data, args, kwargs)
-    known = support(name)
-    if known.whole:
-        t.unwatched(
-            switches.consult, t, t.settings, name
-        )  # its C++ may choose other operators before any is dispatched
+    if known.whole:  # its C++ may choose other operators before any is dispatched
+        t.unwatched(switches.consult, t, t.settings, name)
         function = functools.partial(_whole, function)
-    if name in _UNSEEN:
-        t.refuse(f"Tensor.{name}", _UNSEEN[name])
+    if known.refused:
+        t.refuse(f"Tensor.{name}", known.refused)
     elif name.startswith(("_foreach_", "_fused_")) and known.composite:  # their C++ takes only plain numbers
         if (result := t.operate(known.composite, *args, **kwargs)) is not NotImplemented:
             if not name.startswith("_foreach_") or type(function) is not type(torch.add):
@@ -75,7 +59,7 @@ def _named_operator(t: TorchTracer, name: str, function: Any, args: tuple[Any, .
             return args[0] if result is None else tuple(result)  # as torch's Python bindings give them
     elif known.above_autograd:
         function = functools.partial(known.above_autograd, t, name, function)
-    elif name in _FROM_LISTS or isinstance(function, type):
+    elif reads_lists:
         function = functools.partial(_from_lists, t, function)
     return t.operate(function, *args, **kwargs)
 
@@ -173,6 +157,13 @@ declare(" ".join([*_PACKING, *CELLS]), above_autograd=_on_sequences)
 declare("tensor_split", above_autograd=_with_integers)
 declare("quantile nanquantile", above_autograd=_with_levels_checked)
 declare("storage_offset as_strided as_strided_ as_strided_copy as_strided_scatter", above_autograd=_from_the_start)
+declare("tensor as_tensor asarray new new_tensor __new__", reads_lists=True)
+declare("numpy from_numpy", refused=Category.NUMPY)
+declare("data_ptr const_data_ptr untyped_storage apply_ map_ map2_ set_ set_data", refused=Category.RAW_MEMORY)
+declare("as_subclass _make_wrapper_subclass", refused=Category.TENSOR_SUBCLASS)
+declare("_view_func _view_func_unsafe _rev_view_func_unsafe _is_view", refused=Category.ALIASING)
+declare("is_set_to is_pinned is_conj is_neg _is_zerotensor _use_count _fix_weakref", refused=Category.UNSUPPORTED)
+declare("frombuffer from_file _from_blob _dtensor__new__", refused=Category.UNSUPPORTED)
 
 
 @rule(TensorBase.__getitem__, TensorBase.__setitem__)

@@ -26,8 +26,8 @@ from drypoint.ir import strides as layout
 from drypoint.ir.calls import Call
 from drypoint.ir.dtypes import COMPUTED
 from drypoint.ir.graph import Graph, Output, Value, add_node, cursor
-from drypoint.lowering import support
 from drypoint.lowering.assumptions import assume_at_most, is_at_most, is_equal
+from drypoint.lowering.registry import declare, support
 from drypoint.pytrace.refusals import Unsupported
 
 if TYPE_CHECKING:
@@ -113,13 +113,13 @@ class Recorder(internals.DispatchMode):
         if op.namespace != "aten":
             return self.tracer.operators.record(op, args, kwargs)
         facts = study(op)
-        if special := _SPECIAL.get(facts.own_name):
-            return special(self, *args, **kwargs)
+        known = support(facts.own_name)
+        if known.without_node:
+            return known.without_node(self, *args, **kwargs)
         if facts.reshapes:
             return self._reshape_in_place(op, args, kwargs)
-        if composite := support(facts.own_name).composite:
-            if (result := self.listen(composite, args, kwargs)) is not NotImplemented:
-                return result
+        if known.composite and (result := self.listen(known.composite, args, kwargs)) is not NotImplemented:
+            return result
         call = OperatorCall(self.tracer, op, args, kwargs)
         if op is aten.nonzero.default and self.tracer.evaluator.is_constant(mask := call.values[0]):
             if (places := self.tracer.really(torch.nonzero, self.tracer.policy.evaluate(mask))).nbytes <= _FOLDED:
@@ -307,10 +307,8 @@ def _lift(recorder: Recorder, x: torch.Tensor) -> TracedTensor:
     )
 
 
-_SPECIAL: dict[str, Callable[..., Any]] = {
-    "_local_scalar_dense": lambda recorder, x: recorder.tracer.number_in(x),
-    "as_strided": _as_strided,
-    "is_same_size": _is_same_size,
-    "lift_fresh": _lift,
-    "_has_compatible_shallow_copy_type": lambda recorder, a, b: True,
-}
+declare("_local_scalar_dense", without_node=lambda recorder, x: recorder.tracer.number_in(x))
+declare("as_strided", without_node=_as_strided)
+declare("is_same_size", without_node=_is_same_size)
+declare("lift_fresh", without_node=_lift)
+declare("_has_compatible_shallow_copy_type", without_node=lambda recorder, a, b: True)

@@ -29,16 +29,6 @@ from drypoint.lowering.assumptions import assume_at_most
 from drypoint.lowering.helpers import expand, narrow, result_type, to
 from drypoint.pytrace.refusals import Unsupported
 
-# The arguments that eager rounds to a half float before it computes with them. It keeps other numbers in float32.
-_ROUNDS: dict[str, tuple[int | str, ...]] = {
-    **dict.fromkeys(("add", "sub", "rsub"), (0, 1, 2, "alpha")),
-    **dict.fromkeys("remainder fmod pow xlogy special_xlog1py atan2 hypot logaddexp".split(), (0, 1)),
-    **dict.fromkeys(("bucketize", "mul", "div", "floor_divide"), (0,)),
-    **dict.fromkeys(("searchsorted", "isin", "hardshrink", "logit"), (1,)),
-    "hardshrink_backward": (2,),
-    "addr": ("alpha", "beta"),
-}
-
 
 class Recipe(NamedTuple):
     """The attributes of a `call` node, and the `views` of its written operands and then of its new tensors.
@@ -246,12 +236,12 @@ def _lower(
 
 def _with_rounded_numbers(name: str, args: list[Any], named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     """The arguments of an operator on half floats, with its single numbers rounded where eager rounds them."""
-    tensors = [x for x in args if isinstance(x, Value)]
-    if name not in _ROUNDS or not tensors or (half := result_type(*tensors)) not in HALVES:
+    tensors, places = [x for x in args if isinstance(x, Value)], support(name).rounds
+    if not places or not tensors or (half := result_type(*tensors)) not in HALVES:
         return args, named
 
     def rounded(place: int | str, x: Any) -> Any:
-        if place not in _ROUNDS[name]:
+        if place not in places:
             return x
         if type(x) in (int, float):
             return torch.tensor(x, dtype=torch.float64, device="cpu").to(TO_TORCH[half]).item()
