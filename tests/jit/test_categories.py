@@ -42,3 +42,10 @@ def test_the_category_follows_the_cause(cause):
         drypoint.compile(function, fullgraph=True)(torch.ones(3))
     assert str(caught.value).startswith(f"[{category}] ")
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+@pytest.mark.parametrize("cause", ["a clock", "an address", "new sizes for an input"])
+def test_an_export_names_the_same_category(cause):
+    function, category = CAUSES[cause]
+    with pytest.raises(drypoint.CaptureError, match=rf"^\[{category}\] .* cannot be exported"):
+        drypoint.export(function, (torch.ones(3),))

@@ -170,7 +170,7 @@ class DatalessPolicy(Policy):
         if error := self.problem or refused.error:
             return error
         cause, (file, line) = refused.refusal.site
-        return CaptureError(Category.UNSUPPORTED, f"{cause} cannot be exported", file, line, _ADVICE)
+        return CaptureError(refused.refusal.category, f"{cause} cannot be exported", file, line, _ADVICE)
 
     # Data. It serves only to guess the sizes that depend on it.
 
