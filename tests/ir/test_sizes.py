@@ -75,6 +75,22 @@ def test_what_is_not_always_so_is_not_claimed():
     assert not sizes.at_most(1, A) and sizes.at_most(1, B) and sizes.at_most(A, A * B)
 
 
+@pytest.mark.parametrize("kernel", [1, 2, 3, 5])
+def test_same_padding_divides_a_size_by_the_stride_at_any_depth(kernel):
+    size = C
+    for depth in range(1, 12):
+        padding = sizes.maximum((sizes.ceil_div(size, 2) - 1) * 2 + kernel - size, 0)
+        size = (size + padding // 2 + (padding - padding // 2) - kernel) // 2 + 1
+        assert size == sizes.ceil_div(C, 2**depth)
+
+
+def test_a_comparison_with_many_cases_ends():
+    counts = [sizes.symbol(f"u{number}") for number in range(60)]
+    total = sum(sizes.minimum(count, 30) for count in counts)
+    assert sizes.at_most(total, 1800) and not sizes.at_most(total, 1799) and not sizes.at_most(1, total)
+    assert not sizes.at_most(total, sum(counts[1:]) + 29)
+
+
 def test_a_size_survives_pickling():
     size = (A * B + 3) // C
     assert pickle.loads(pickle.dumps(size)) == size

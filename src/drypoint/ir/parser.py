@@ -14,7 +14,7 @@ from drypoint.ir import sizes
 from drypoint.ir.dtypes import DType
 from drypoint.ir.edit import subgraphs
 from drypoint.ir.graph import OPS, Graph, IRError, Location, Node, Op, Output, TensorType, Value, require
-from drypoint.ir.sizes import Function, Shape, Size, Sym
+from drypoint.ir.sizes import Shape, Size, Sym
 from drypoint.ir.verifier import verify
 
 _HEADER = re.compile(r"graph (\w+)\((.*)\)(?: where ([^()]*))?:")
@@ -179,7 +179,6 @@ class _Parser:
 MAX_RANK = 64
 MAX_TERMS = 4096  # in the product of a shape's sizes, written out
 MAX_DEGREE = 10
-MAX_EXTREMES = 12  # distinct uses of min and max in one size; a comparison tries each side of each
 MAX_SIZE_TEXT = 4000
 MAX_DEPTH = 100
 MAX_NODES = 5_000_000  # with each subgraph counted once for each use
@@ -198,19 +197,11 @@ def extent_of(graph: Graph, known: Mapping[Graph, Extent]) -> Extent:
     return found
 
 
-def _functions(size: Size) -> Iterator[Function]:
-    for atoms, _ in size.terms if isinstance(size, Sym) else ():
-        for atom in atoms:
-            if isinstance(atom, Function):
-                yield from (atom, *_functions(atom.left), *_functions(atom.right))
-
-
 @functools.lru_cache(maxsize=4096)
 def bounded_size(item: Size) -> Size:
     terms = item.terms if isinstance(item, Sym) else (((), item),)
     require(all(abs(factor) < 1 << 64 and len(atoms) <= MAX_DEGREE for atoms, factor in terms), "a size is too large")
     require(len(repr(item)) <= MAX_SIZE_TEXT, "a size is too intricate")
-    require(len({f for f in _functions(item) if f.name.isalpha()}) <= MAX_EXTREMES, "a size is too intricate")
     return item
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 FUNCTIONS: dict[str, Callable[[int, int], int]] = {"//": operator.floordiv, "%": operator.mod, "min": min, "max": max}
 EXACT_DENOMINATOR = 1 << 10  # a size times a float whose denominator is no larger is exact
+_PROOF_STEPS = 64  # after which a comparison counts as not shown
 
 _remembered = functools.lru_cache(maxsize=1 << 14)  # a model repeats a few sizes very many times
 
@@ -37,7 +38,14 @@ class Function:
     left: Size
     right: Size
 
+    def __reduce__(self) -> Any:
+        return Function, (self.name, self.left, self.right)
+
     def __repr__(self) -> str:
+        return self._text
+
+    @functools.cached_property
+    def _text(self) -> str:
         if self.name.isalpha():
             return f"{self.name}({self.left}, {self.right})"
         left, right = (text if text.isalnum() else f"({text})" for text in map(repr, (self.left, self.right)))
@@ -51,10 +59,10 @@ Monomial = tuple[Atom, ...]
 class Sym:
     """A sum of `coefficient * product of atoms`, never a plain constant. The leading term comes first."""
 
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("_hash", "_text", "terms")
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
-        self.terms, self._hash = terms, hash(terms)
+        self.terms, self._hash, self._text = terms, hash(terms), ""
 
     def __hash__(self) -> int:
         return self._hash
@@ -103,7 +111,9 @@ class Sym:
         def term(atoms: Monomial, coefficient: int) -> str:
             return " * ".join(map(repr, atoms if atoms and coefficient == 1 else (coefficient, *atoms)))
 
-        return " + ".join(term(*pair) for pair in self.terms).replace("+ -", "- ").replace("- 1 * ", "- ")
+        if not self._text:  # it is kept, because terms are sorted by their text
+            self._text = " + ".join(term(*pair) for pair in self.terms).replace("+ -", "- ").replace("- 1 * ", "- ")
+        return self._text
 
 
 Size = int | Sym
@@ -261,8 +271,8 @@ def bounds(size: Size, ranges: Callable[[Symbol], Range] = _declared) -> Range:
     high: float = 0
     for atoms, coefficient in _terms(size):
         ends: list[float] = [coefficient]
-        for atom in atoms:
-            ends = [x and y and x * y for x in (min(ends), max(ends)) for y in of_atom(atom)]
+        for factor in map(of_atom, atoms):
+            ends = [x and y and x * y for x in (min(ends), max(ends)) for y in factor]
         low, high = low + min(ends), high + max(ends)
     return low, high
 
@@ -275,22 +285,57 @@ def at_most(a: Size, b: Size) -> bool:
 
 @_remembered
 def _never_negative(size: Sym) -> bool:
+    return _prove(size, iter(range(_PROOF_STEPS)))
+
+
+def _prove(size: Size, steps: Iterator[int]) -> bool:
+    """Whether `size >= 0` can be shown before `steps` runs out."""
+    if isinstance(size, int):
+        return size >= 0
     if bounds(size)[0] >= 0:
         return True
+    if next(steps, None) is None or _is_seen_negative(size):
+        return False
     for atoms, scale in size.terms:
         if len(atoms) == 1 and isinstance(atom := atoms[0], Function) and atom.name in ("min", "max"):
-            cases = (at_most(0, size + (side - of(atom)) * scale) for side in (atom.left, atom.right))
+            cases = (_prove(size + (side - of(atom)) * scale, steps) for side in (atom.left, atom.right))
             return all(cases) if (scale > 0) == (atom.name == "min") else any(cases)
     # Counted from its lowest value, each symbol starts at 0, and terms that grow together cancel.
-    return bounds(substitute(size, lambda s: of(Symbol(s.name)) + s.low))[0] >= 0
+    if bounds(evaluate(size, lambda s: of(Symbol(s.name)) + s.low, _UNRESOLVED))[0] >= 0:
+        return True
+    for atom, scale in _functions(size, "//"):
+        # `m * (x // m)` lies between `x - slack` and `x`, and a multiple of `m` that is at least `-slack` is at least 0.
+        m, slack = atom.right, atom.right - 1
+        least = scale * (atom.left - slack if scale > 0 else atom.left)
+        return _prove(_plain_sum(m * size, -m * scale * of(atom), least, slack), steps)
+    return False
+
+
+def _is_seen_negative(size: Sym) -> bool:
+    """Whether it is negative with all symbols at their least or at their greatest. That spares most vain proofs."""
+    try:
+        ends = (lambda s: s.low, lambda s: s.low + (1 << 20) if s.high is None else s.high)
+        return any(evaluate(size, end) < 0 for end in ends)
+    except ZeroDivisionError:
+        return False
+
+
+def _extreme(name: str, a: Size, b: Size) -> Size:
+    """The min or max of two sizes, with no attempt to show which it is."""
+    if isinstance(a, int) and isinstance(b, int):
+        return FUNCTIONS[name](a, b)
+    return _function(name, *sorted((a, b), key=repr))
+
+
+_UNRESOLVED = {**FUNCTIONS, **{name: functools.partial(_extreme, name) for name in ("min", "max")}}
 
 
 def minimum(a: Size, b: Size) -> Size:
-    return a if at_most(a, b) else b if at_most(b, a) else _function("min", *sorted((a, b), key=repr))
+    return a if at_most(a, b) else b if at_most(b, a) else _extreme("min", a, b)
 
 
 def maximum(a: Size, b: Size) -> Size:
-    return b if at_most(a, b) else a if at_most(b, a) else _function("max", *sorted((a, b), key=repr))
+    return b if at_most(a, b) else a if at_most(b, a) else _extreme("max", a, b)
 
 
 def ceil_div(a: Size, b: Size) -> Size:
