@@ -21,7 +21,10 @@ def calls(levels, uses):
     [
         (f"graph f(x: f32[{' * '.join(SUMS)}]) where {RANGES}:\n return x", "too (intricate|large)"),
         (f"graph f(x: f32[{', '.join(SUMS)}]) where {RANGES}:\n return x", "too intricate"),
-        (f"graph f(x: f32[{' + '.join(f'min({n}, {m})' for n in NAMES for m in range(1, 7))}]) where {RANGES}:\n return x", "too intricate"),
+        (
+            f"graph f(x: f32[{' + '.join(f'min({n}, {m})' for n in NAMES for m in range(1, 7))}]) where {RANGES}:\n return x",
+            "too intricate",
+        ),
         (f"graph f(x: f32[{10**30}]):\n return x", "too large"),
         ("graph f():\n y = full dtype=f32, shape=(), value='x'\n return y", "no such `value`"),
         ("graph f(x: f32[4]):\n y = slice x, axis=0, size=2, start=0, step=1.5\n return y", "no such `step`"),

@@ -91,10 +91,18 @@ def _smoothed(radius: int, source: Size, target: Size, scale: Any, corners: bool
     return [(where(pw.eq(weights, 0), to(centre, DType.i64), index), weights)]
 
 
+def as_fraction(scale: float) -> Fraction | None:
+    """A small fraction by which every size is scaled to the same integer as by `scale`, if there is one.
+
+    A float that is further below its fraction can fall short of a whole number, as in `int(90 * 0.7) == 62`.
+    """
+    near = Fraction(scale).limit_denominator(EXACT_DENOMINATOR)
+    return near if float(near) == scale and Fraction(scale) > near * (1 - Fraction(1, 2**54)) else None
+
+
 def _scaled_size(size: Size, scale: float) -> Size:
-    exact = Fraction(scale)
-    if exact.denominator <= EXACT_DENOMINATOR:
-        return size * exact.numerator // exact.denominator
+    if fraction := as_fraction(scale):
+        return size * fraction.numerator // fraction.denominator
     return int(fixed(size) * scale)
 
 

@@ -1,5 +1,10 @@
-"""The rule for a function under `functools.lru_cache`. Its cache is state, which guards look into and never fill."""
+"""The rule for a function under `functools.lru_cache`. Its cache is state, which guards look into and never fill.
 
+A key with a size that varies, or with a tensor of the call, cannot be looked up. The function itself is then recorded,
+if its result depends on nothing but that key.
+"""
+
+import contextlib
 import functools
 import gc
 import reprlib
@@ -9,9 +14,15 @@ from typing import Any
 import torch
 
 from drypoint._errors import Category
+from drypoint.capture.symbolic.numbers import node_of
+from drypoint.capture.tensors.memory import TracedTensor
 from drypoint.capture.tensors.tensor_reach import TensorReach
 from drypoint.capture.tracer import TorchTracer
+from drypoint.host.nested import flatten
 from drypoint.host.tensors import set_generator_state
+from drypoint.ir import edit
+from drypoint.ir.graph import Graph, cursor
+from drypoint.pytrace.hooks import Abandoned
 from drypoint.pytrace.reach import is_library
 from drypoint.pytrace.rules.io_and_random import is_output
 from drypoint.pytrace.sources import MISSING, Guard, items
@@ -21,12 +32,15 @@ _CACHED = "the cache of {1} holds the result"
 _WRAPPER = type(functools.cache(len))
 
 
-def _is_cached(wrapper: Any, typed: bool, names: tuple[str, ...], values: tuple[Any, ...]) -> bool:
-    """Whether a call is a hit. The last of `values` are passed by `names`.
-
-    The wrapper shows its table, and the mark that its keys have before named arguments, only to the collector.
-    """
+def _table_and_mark(wrapper: Any) -> tuple[dict[Any, Any], object]:
+    """The wrapper shows its table, and the mark that its keys have before named arguments, only to the collector."""
     *_, table, _function, mark, _link_class, _info_class, _attributes = gc.get_referents(wrapper)
+    return table, mark
+
+
+def _is_cached(wrapper: Any, typed: bool, names: tuple[str, ...], values: tuple[Any, ...]) -> bool:
+    """Whether a call is a hit. The last of `values` are passed by `names`."""
+    table, mark = _table_and_mark(wrapper)
     if not (names or typed):
         alone = len(values) == 1 and type(values[0]) in (int, str)
         return (values[0] if alone else values) in table
@@ -57,6 +71,9 @@ def _call_cached(t: TorchTracer, _: Any, wrapper: Any, /, *args: Any, **kwargs: 
     settings = t.really(wrapper.cache_parameters)
     if settings["maxsize"] == 0:
         return t.call(t.get_attribute(wrapper, "__wrapped__"), *args, **kwargs)
+    parts = t.unwatched(_key_parts, (*args, *kwargs.values()))
+    if any(type(x) is TracedTensor or node_of(x) for x in parts) and _may_record(t, wrapper, parts):
+        return _recorded(t, wrapper, parts, args, kwargs)
     args, kwargs = t.inspected(args), t.inspected(kwargs)
     name, values = getattr(wrapper, "__qualname__", "a function"), (*args, *kwargs.values())
     source, *operands = [t.operand(x) for x in (wrapper, *values)]
@@ -74,6 +91,77 @@ def _call_cached(t: TorchTracer, _: Any, wrapper: Any, /, *args: Any, **kwargs: 
     if t.first(wrapper, (tuple(kwargs), *map(id, values))):
         t.guard("{0}({1}, {2}, {3}, {4})", *question, label=_CACHED)
     return t.query(wrapper, *args, **kwargs)
+
+
+def _key_parts(key: Any) -> list[Any]:
+    return [part for item in key for part in _key_parts(item)] if isinstance(key, tuple) else [key]
+
+
+def _may_record(t: TorchTracer, wrapper: Any, parts: list[Any]) -> bool:
+    """Whether to try recording the function. A recursive one needs its cache, and a list in the key is an error."""
+    if (_recorded, id(wrapper)) in t.notes or any(type(x) in (list, dict, set) for x in parts):
+        return False
+    return getattr(wrapper.__wrapped__, "__code__", None) not in t.running()
+
+
+def _recorded(t: TorchTracer, wrapper: Any, parts: list[Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Record the function in place of its cache. If that shows a difference, start again and use the cache."""
+
+    def give_up() -> None:
+        t.policy.start_again_knowing((_recorded, id(wrapper)))
+
+    given = [x.state for x in parts if type(x) is TracedTensor]
+    allowed = t.unwatched(lambda: {value for state in given for value in (state.read(), state.storage.value)})
+    held = {state.storage: state.storage.value for state in given}
+    nodes = cursor.graph.nodes
+    mark, effects = len(nodes), (len(t.effects), len(t.operators.effects.flushed))
+    try:
+        result = t.call(t.get_attribute(wrapper, "__wrapped__"), *args, **kwargs)
+    except Abandoned:
+        if t.policy.has_learned() or t.error is not None or t.budget < 0:
+            raise
+        t.refusal = None
+        give_up()
+
+    def is_pure() -> bool:
+        numbers = {node.value for x in parts if (node := node_of(x))}
+        if not {*edit.captured(Graph("", nodes=nodes[mark:]))} <= allowed | numbers:  # weights, or a generator
+            return False
+        if effects != (len(t.effects), len(t.operators.effects.flushed)):
+            return False
+        return bool(given) or not t.first(wrapper, _is_current) or _is_current(wrapper)
+
+    def check_unchanged() -> None:
+        if any(storage.value is not value for storage, value in held.items()):
+            give_up()
+
+    if not t.really(is_pure):
+        give_up()
+    tensors = [x for x in t.unwatched(lambda: [*flatten(result)]) if type(x) is TracedTensor]
+    held |= {x.state.storage: x.state.storage.value for x in tensors}
+    t.final_checks[check_unchanged] = check_unchanged
+    return result
+
+
+def _is_current(wrapper: Any) -> bool:
+    """Whether the cache holds what its function gives now: no result is stale, or has been changed since."""
+    table, mark = _table_and_mark(wrapper)
+    with contextlib.suppress(Exception):
+        for key in list(table):
+            key = key if type(key) is tuple else (key,)
+            if any(isinstance(part, torch.Tensor) for part in key):  # it is not a key of sizes
+                continue
+            end = next((at for at, part in enumerate(key) if part is mark), len(key))
+            if wrapper.cache_parameters()["typed"]:  # the key ends with a class for each argument
+                count = len(key) // 2 if end == len(key) else end + (len(key) - 2 * end - 1) // 3
+                key = key[:-count]
+            args, kwargs = key[:end], dict(zip(key[end + 1 :: 2], key[end + 2 :: 2]))
+            kept, fresh = (flatten(function(*args, **kwargs)) for function in (wrapper, wrapper.__wrapped__))
+            for a, b in zip(kept, fresh, strict=True):
+                if not (a.dtype is b.dtype and torch.equal(a, b) if isinstance(a, torch.Tensor) else a == b):
+                    return False
+        return True
+    return False
 
 
 def _must_wait(t: TorchTracer, wrapper: Any, values: tuple[Any, ...]) -> bool:

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from drypoint.capture.symbolic.numbers import node_of
-from drypoint.ir.sizes import EXACT_DENOMINATOR
 from drypoint.lowering.composites import require
+from drypoint.lowering.interpolate import as_fraction
 
 _POOL_OPTIONS = {
     "avg": ("padding", "ceil_mode", "count_include_pad", "divisor_override"),
@@ -84,12 +83,23 @@ def _upsample(name: str, x: Tensor, shape: Any = None, *options: Any) -> Any:
 
 
 def _scaled(size: int, scale: float) -> int:
-    numerator, denominator = scale.as_integer_ratio()
-    if denominator <= EXACT_DENOMINATOR:
-        return size * numerator // denominator
-    if (node := node_of(size)) and not node.numbers.tracer.exports:
-        return torch.sym_int(size * scale)
-    return int(int(size) * scale)
+    if fraction := as_fraction(scale):
+        return size * fraction.numerator // fraction.denominator
+    return torch.sym_int(size * scale)
+
+
+def _pad_sequence(
+    sequences: Sequence[Tensor], batch_first: bool = False, padding_value: float = 0.0, padding_side: str = "right"
+) -> Any:
+    if padding_side not in ("left", "right") or any(x.dim() != sequences[0].dim() or not x.dim() for x in sequences):
+        return NotImplemented
+    first, longest = sequences[0], functools.reduce(torch.sym_max, [x.shape[0] for x in sequences])
+    rows = []
+    for x in sequences:
+        filler = first.new_full((longest - x.shape[0], *first.shape[1:]), padding_value)
+        x = x.to(first.dtype).expand(-1, *first.shape[1:])
+        rows.append(torch.cat([x, filler] if padding_side == "right" else [filler, x]))
+    return torch.stack(rows, 0 if batch_first else 1).contiguous()
 
 
 def _pool(kind: str, rank: int, input: Tensor, kernel_size: Any, stride: Any = None, *rest: Any, **more: Any) -> Any:
@@ -125,6 +135,7 @@ _UPSAMPLES = (
 STAND_INS: dict[str, Callable[..., Any]] = {
     "take_along_dim": _take_along_dim,
     "kron": _kron,
+    "pad_sequence": _pad_sequence,
     "one_hot": _one_hot,
     **{f"{kind}_pool{n}d": functools.partial(_pool, kind, n) for kind in ("avg", "max") for n in (1, 2, 3)},
     **{name: functools.partial(_upsample, name) for name in _UPSAMPLES},

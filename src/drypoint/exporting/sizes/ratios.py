@@ -52,6 +52,8 @@ def _combined(function: Any, a: _Ratio, b: _Ratio) -> _Ratio | None:
         return None
     if function is operator.mul:
         return _Ratio(a.top * b.top, a.bottom * b.bottom)
+    if function is operator.truediv and (whole := sizes.divide(a.top * b.bottom, a.bottom * b.top)) is not None:
+        return _Ratio(whole, 1)
     if function is operator.truediv and isinstance(b.top, int) and b.top > 0:
         return _Ratio(a.top * b.bottom, a.bottom * b.top)
     return None

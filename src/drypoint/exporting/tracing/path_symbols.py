@@ -289,7 +289,8 @@ class PathSymbols(Symbols):
         for name in names:
             (symbol,) = sizes.symbols(self._made[name])
             if (definition := self.knowledge.definitions.get(name)) is None:
-                definition = sizes.symbol(self.name((name, "within"), "r"), *self.knowledge.ranges[name], symbol.hint)
+                limits = self.knowledge.ranges[name]  # nodes are compared by their text, so each range has its name
+                definition = sizes.symbol(self.name((name, "within", limits), "r"), *limits, symbol.hint)
                 formulas = dict.fromkeys(sizes.symbols(definition), self._made[name])
             else:
                 parts = [part for part in sizes.symbols(definition) if part.name not in self._made]

@@ -1,0 +1,111 @@
+"""Sizes that vary stay symbolic through the code that libraries are made of."""
+
+import functools
+import math
+import types
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.utils import rnn
+
+import drypoint
+from drypoint import Dim
+from tests.exporting.support import assert_exports, rows
+from tests.helpers import assert_same
+
+ROWS = ({0: Dim("n")},)
+
+
+def signals(*lengths):
+    return [(torch.randn(1, 2, length),) for length in lengths]
+
+
+# Cached helpers
+
+
+@pytest.mark.parametrize("typed", [False, True])
+def test_a_cached_helper_takes_sizes_that_vary(typed):
+    plan = functools.lru_cache(typed=typed)(lambda shape, *, parts: [shape[0] * parts, shape[1] // parts])
+    ramp = functools.cache(lambda n: torch.arange(n)[:, None])
+
+    def f(x):
+        return (x + ramp(len(x))).reshape(plan(x.shape, parts=2))
+
+    fast = drypoint.compile(f, fullgraph=True)
+    for (x,) in rows(*range(2, 10)):
+        assert_same(fast(x), f(x))
+    assert drypoint.explain(fast).recordings == 2 and drypoint.explain(fast).compiled_calls
+    assert_exports(f, *rows(3, 1, 20), dynamic_shapes=ROWS)
+
+
+def test_a_cached_helper_takes_a_tensor_of_the_call():
+    positions = functools.lru_cache(1)(lambda mask: mask.cumsum(0))
+    assert_exports(lambda x: x + positions(x > 0), *rows(3, 7), dynamic_shapes=ROWS)
+
+
+@pytest.mark.parametrize("kind", ["draws", "weight", "counts", "stale", "changed"])
+def test_a_cache_that_makes_a_difference_is_not_passed_over(kind):
+    def results(wrap):
+        torch.manual_seed(0)
+        state = types.SimpleNamespace(weight=torch.ones(()), base=1.0, count=0)
+
+        @functools.cache
+        def table(n):
+            if kind == "counts":
+                state.count += 1
+            if kind == "draws":
+                return torch.rand(n, 1)
+            return torch.ones(n, 1) * (state.weight if kind == "weight" else state.base)
+
+        step = wrap(lambda x: x + (table(len(x)).add_(1) if kind == "changed" else table(len(x))))
+        for number, count in enumerate([2, 3, 4, 4, 4, 3, 3, 2]):
+            state.weight += 1
+            if kind == "stale" and number == 2:
+                state.base = 5.0
+            yield step(torch.zeros(count, 4)), state.count
+
+    assert_same(list(results(drypoint.compile)), list(results(lambda f: f)))
+
+
+# Floats
+
+
+@pytest.mark.parametrize("scale", [0.3, 0.7, math.sqrt(2)])
+def test_resizing_by_any_factor(scale):
+    def f(x):
+        resize = functools.partial(functional.interpolate, scale_factor=scale, mode="linear")
+        return resize(x) + resize(x.cos())
+
+    assert_exports(f, *signals(20, 90, 170, 7), dynamic_shapes=({2: Dim("n", min=4)},))
+
+
+def test_a_float_division_that_comes_out_even_is_a_size():
+    def f(x):
+        windows = x.reshape(-1, 7)
+        return windows.view(int(len(windows) / (x.shape[1] / 7)), -1) + x
+
+    cases = [(torch.randn(batch, 7 * count),) for batch, count in ((2, 3), (1, 1), (5, 4))]
+    assert_exports(f, *cases, dynamic_shapes=({0: Dim("batch"), 1: 7 * Dim("count")},))
+
+
+# torch's composites
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_first": True, "padding_value": -1.0, "padding_side": "left"}])
+def test_pad_sequence(options):
+    cases = [(torch.randn(a, 4), torch.randn(b, 4)) for a, b in ((3, 5), (6, 2), (1, 1))]
+    assert_exports(lambda *parts: rnn.pad_sequence(parts, **options), *cases, dynamic_shapes=(*ROWS, {0: Dim("m")}))
+
+
+def test_same_padding_through_many_strided_layers():
+    layers = [nn.Conv1d(2, 2, kernel, stride=2) for kernel in (3, 5, 1, 3, 5, 3, 3)]
+
+    def f(x):
+        for layer in layers:
+            extra = max((math.ceil(x.shape[2] / 2) - 1) * 2 + layer.kernel_size[0] - x.shape[2], 0)
+            x = layer(functional.pad(x, (extra // 2, extra - extra // 2)))
+        return x
+
+    assert_exports(f, *signals(224, 9, 257), dynamic_shapes=({2: Dim("n")},))
