@@ -46,7 +46,8 @@ AFTER_TORCH_COMPILE = """
     train(twin := copy.deepcopy(net), lambda step: step)
     assert_native(train(net, compile(fullgraph=True)))
     assert_same(net.state_dict(), twin.state_dict())
-    for excluded in (torch.compiler.disable(net.forward, reason="mine"), torch.compiler.disable(torch.optim.Adam.zero_grad)):
+    disable = torch.compiler.disable
+    for excluded in (disable(net.forward, reason="mine"), disable(torch.optim.Adam.zero_grad)):
         try:
             compile(lambda: excluded(x), fullgraph=True)()
         except drypoint.CaptureError as error:

@@ -14,7 +14,7 @@ from tests.helpers import assert_compiles, assert_native, assert_same
 
 class Sampler:
     def __call__(self, model, x):
-        return [model(x) for _ in range(2)][-1]
+        return [model.__call__(x) for _ in range(2)][-1]
 
 
 class Speaker(nn.Module):
@@ -57,6 +57,12 @@ def test_a_method_runs_the_module_and_its_submodules_compiled(name, suffix):
     calls = native_calls(fast)
     assert set(calls) == {f"Speaker{suffix}", f"Linear{suffix}"} and all(calls.values())
     assert_native(fast)
+
+
+def test_a_helper_that_calls_a_module_stays_compiled_in_a_long_loop():
+    fast, x = drypoint.compile(Speaker()), torch.randn(2, 4)
+    fast.generate(x, steps=20)
+    assert native_calls(fast) == {"Speaker": 39}
 
 
 def test_a_training_step_gives_eagers_gradients():

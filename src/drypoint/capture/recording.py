@@ -25,6 +25,7 @@ from drypoint.capture.rules import (  # noqa: F401
     settings,
     strict,
     subclasses,
+    torch_graphs,
 )
 from drypoint.capture.symbolic.symbols import Knowledge
 from drypoint.capture.tensors import devices, operator_warnings
@@ -40,8 +41,8 @@ from drypoint.pytrace.refusals import Refusal, SourceLine, category_of
 from drypoint.pytrace.replay import CannotRebuild
 from drypoint.pytrace.rules import io_and_random, stdlib  # noqa: F401
 from drypoint.pytrace.sources import Guard
-from drypoint.pytrace.undo import Effect
 from drypoint.pytrace.state import is_users_file
+from drypoint.pytrace.undo import Effect
 from drypoint.system import collector, interrupts
 
 __all__ = ["Bound", "Options", "Recording", "Refusal", "Refused", "SeenSizes", "attempt", "record"]

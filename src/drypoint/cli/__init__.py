@@ -24,7 +24,9 @@ def _positive(text: str) -> int:
 
 def _export(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", help="package.module:factory, file.py:factory, or hf:NAME for a Hugging Face model or folder")
+    add(
+        "model", help="package.module:factory, file.py:factory, FILE.pt2, or hf:NAME for a Hugging Face model or folder"
+    )
     add("inputs", nargs="*", metavar="INPUT", help="such as input_ids=i64[batch,seq] or use_cache=False")
     add("-i", "--input", action="append", default=[], help="the same, as an option")
     add("-o", "--output", default="model.dry", metavar="FILE", help="default: %(default)s")

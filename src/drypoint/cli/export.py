@@ -15,6 +15,7 @@ from drypoint.backend.cross_compile import platforms
 from drypoint.cli.array_files import read_inputs
 from drypoint.cli.find_model import arguments, declared_names, find_model, parameters, unknown_input
 from drypoint.cli.input_specs import Range, TensorSpec, parse_inputs, parse_ranges
+from drypoint.cli.pt2 import SavedProgram, read_pt2
 from drypoint.cli.terminal import CommandError, Progress, say, size_text
 from drypoint.cli.verify import check
 from drypoint.exporting import saving
@@ -46,10 +47,15 @@ def main(options: argparse.Namespace) -> None:
     overrides = (text.rpartition("=") for text in options.precision or ())
     precision = {path: None if name == "float" else name for path, _, name in overrides}
     progress(f"loading {options.model}")
-    model, given = find_model(options.model, options.hf_class, options.hf_dtype, specs)
+    if options.model.endswith(".pt2"):
+        model, given = read_pt2(options.model), None
+    else:
+        model, given = find_model(options.model, options.hf_class, options.hf_dtype, specs)
 
     progress("exporting")
-    if options.task == "generate":
+    if isinstance(model, SavedProgram):
+        exported = _convert(model, precision)
+    elif options.task == "generate":
         from drypoint.cli.hub.generation import Generator  # the modules of `hub` import transformers
 
         generator = Generator(model, options.model.removeprefix("hf:"), options.max_length, precision)
@@ -79,12 +85,21 @@ def main(options: argparse.Namespace) -> None:
 def _require_fitting_options(options: argparse.Namespace, specs: _Inputs) -> None:
     if options.task and not options.model.startswith("hf:"):
         raise CommandError("--task is for Hugging Face models, which are named as in hf:NAME or hf:FOLDER")
+    if options.model.endswith(".pt2") and (specs or options.dim or options.example):
+        raise CommandError(f"{options.model} has its own inputs and ranges; give no INPUT, --dim or --example")
     if options.task and specs:
         raise CommandError(f"--task {options.task} chooses the inputs; leave out {', '.join(specs)}")
     if options.task == "generate" and (options.dim or options.example):
         raise CommandError("--task generate takes neither --dim nor --example; --max-length sets the cache's capacity")
     if options.max_length and options.task != "generate":
         raise CommandError("--max-length is for --task generate; limit another size with --dim, as in --dim seq=1:512")
+
+
+def _convert(saved: SavedProgram, precision: dict[str, str | None]) -> _Exported:
+    module, example = saved.module, saved.cases[0]
+    program = drypoint.export(module, (), example, dynamic_shapes=saved.dynamic_shapes, precision=precision)
+    program.interface.positional = tuple(example)
+    return _Exported({SOLE_ENTRY: program}, {}, lambda file, most: check(module, program, file, saved.cases, most))
 
 
 def _export_call(

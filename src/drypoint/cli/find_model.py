@@ -22,7 +22,8 @@ def find_model(name: str, hf_class: str | None, hf_dtype: str, inputs: Mapping[s
     place, colon, attribute = rest.partition(":")
     place = drive + place
     if not (place and colon and attribute):
-        raise CommandError(f"{name!r} does not name a model; write package.module:factory, file.py:factory or hf:NAME")
+        forms = "package.module:factory, file.py:factory, FILE.pt2 or hf:NAME"
+        raise CommandError(f"{name!r} does not name a model; write {forms}")
     if place == "hf":
         return _pretrained(attribute, hf_class, getattr(torch, hf_dtype), inputs), None
     folder, module = os.path.split(place.removesuffix(".py")) if place.endswith(".py") else ("", place)

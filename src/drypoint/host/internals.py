@@ -84,6 +84,13 @@ ANNOTATIONS = (
 HIDDEN_FROM_DYNAMO = ("torch._compile", "_disable_dynamo.<locals>.inner")
 DISABLING_WRAPPER = ("torch._dynamo.eval_frame", "DisableContext.__call__.<locals>._fn")
 DISABLED_BECAUSE = "_torchdynamo_disable_msg"  # an attribute of that wrapper
+CALL_OF_GRAPH_MODULE = ("torch.fx.graph_module", "_WrappedCall.__call__")
+HIGHER_ORDER = {  # the Python that calls each operator which takes a subgraph
+    "set_grad_enabled": ("torch._higher_order_ops.wrap", "WrapWithSetGradEnabled.__call__"),
+    "autocast": ("torch._higher_order_ops.wrap", "WrapWithAutocast.__call__"),
+    "cond": ("torch._higher_order_ops.cond", "CondOp.__call__"),
+    "while_loop": ("torch._higher_order_ops.while_loop", "WhileLoopOp.__call__"),
+}
 REGISTRIES = ("_parameters", "_buffers", "_modules")  # where a module looks for an attribute, in order
 DISABLED = "_torchdynamo_disable"  # the attribute that `torch.compiler.disable` gives a function
 CALL_WRAPPERS = ("torch.nn.modules.module", "torch.utils._contextlib", "torch.amp.autocast_mode")
