@@ -370,6 +370,14 @@ def test_a_numpy_view_shows_a_write_through_a_tensor(wrap, read):
         yield step(target)
 
 
+@like_eager(whole=False)
+def test_a_tensor_is_not_taken_for_a_generators_state_by_its_name(wrap):
+    array = np.zeros(3, np.float32)
+    fast = wrap(lambda rng_state: rng_state.add_(1) * array.sum())
+    for target in revisiting(torch.zeros(3), torch.from_numpy(array)):
+        yield fast(target).clone()
+
+
 @like_eager
 def test_an_array_may_be_read_after_a_write_elsewhere(wrap):
     weights = np.arange(3.0)

@@ -15,7 +15,7 @@ from drypoint.capture.autograd.results import BackwardPlan, Differentiator
 from drypoint.capture.sharing import Changed, Sharing
 from drypoint.capture.tensors import size_one_views
 from drypoint.capture.tensors.inputs import Input, InputTensor
-from drypoint.capture.tensors.memory import Storage, TracedTensor, View, is_wrapper
+from drypoint.capture.tensors.memory import Storage, TracedTensor, View, is_generator_state, is_wrapper
 from drypoint.capture.tensors.stand_ins import source_of
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals, opaque
@@ -131,7 +131,7 @@ class Finisher:
         symbols, bound = self._close_graph(written, freeze)
         t.guard_identities()
         ports = [port for port in t.inputs.ports.values() if port.storage in written]
-        addresses = [self.replay.want(port.address) for port in ports if port.value.name != "rng_state"]
+        addresses = [self.replay.want(port.address) for port in ports if not is_generator_state(port.value)]
         sharing = changed.sharing(bound.addresses, addresses)
         other_mode = frozenset(self._other_mode)
         return Recording(

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from drypoint.capture.tensors.memory import is_generator_state
 from drypoint.host.tensors import extent_of
 from drypoint.ir import sizes
 from drypoint.ir import strides as layout
@@ -32,7 +33,7 @@ class Writes(NamedTuple):
 def writes_of(graph: Graph, plan: Plan | None, may_go_stale: bool) -> Writes:
     """With no `plan`, nothing is drafted. A call that `may_go_stale` gets drafts of all its writes, if few."""
     values = [port.value for port in graph.inputs]
-    written = {at for at, value in enumerate(values) if value in graph.mutations and value.name != "rng_state"}
+    written = {at for at, value in enumerate(values) if value in graph.mutations and not is_generator_state(value)}
     if plan and may_go_stale and len(written) <= _FEW and all(_is_small(graph.inputs[at]) for at in written):
         return Writes(sorted(written), [], True)
     late = [at for at in _written_back(graph, plan) if at in written] if plan else []
@@ -80,9 +81,8 @@ class Draft:
     def __init__(self, tensor: torch.Tensor) -> None:
         length = tensor.nbytes if tensor.is_contiguous() else extent_of(tensor)
         memory = (ctypes.c_char * length).from_address(tensor.data_ptr())
-        self._memory = np.frombuffer(
-            memoryview(memory), f"u{min(tensor.element_size(), 8)}"
-        )  # as bits, so that NaN equals NaN
+        bits = f"u{min(tensor.element_size(), 8)}"  # so that NaN equals NaN
+        self._memory = np.frombuffer(memoryview(memory), bits)
         self._before = self._memory.copy()
         self._draft = self._before.copy()
         self.address = self._draft.ctypes.data

@@ -19,7 +19,7 @@ import torch
 from drypoint._errors import Category
 from drypoint.capture.rules.operators import ARRAY_MAKERS
 from drypoint.capture.symbolic.numbers import node_of
-from drypoint.capture.tensors.memory import Storage
+from drypoint.capture.tensors.memory import Storage, is_generator_state
 from drypoint.capture.tensors.tensor_reach import byte_range
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host.tensors import apart, extent_of
@@ -88,7 +88,7 @@ def _first_byte(array: np.ndarray) -> int:
 def _require_unchanged(t: TorchTracer, array: np.ndarray) -> None:
     """NumPy has read a copy of `array`, so the call must change no tensor that shares the array's memory."""
     ports = t.inputs.ports.values()
-    written = [port for port in ports if port.storage and port.storage.epoch and port.value.name != "rng_state"]
+    written = [port for port in ports if port.storage and port.storage.epoch and not is_generator_state(port.value)]
     if not (written and array.size):
         return
     own, only_the_array = byte_range(array), frozenset([0])

@@ -53,6 +53,11 @@ class View(NamedTuple):
 GENERATOR_STATE = View(torch.int64, (632,), (1,), 0, torch.device("cpu"))
 
 
+def is_generator_state(port: Value) -> bool:
+    """Whether an input of a graph holds a generator's state. The name alone could be that of a user's tensor."""
+    return port.name == "rng_state" and port.type == GENERATOR_STATE.type
+
+
 def view_of(tensor: torch.Tensor) -> View:
     """Of a real tensor, counted from its first element."""
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
