@@ -107,12 +107,14 @@ def saved_bert(class_name, **edits):
         ("BertModel", {}, "output_hiden_states=True", "no input named output_hiden_states"),
     ],
 )
+@pytest.mark.linux
 def test_a_hugging_face_model_that_is_not_the_one_meant_is_refused(command, class_name, edits, arguments, message):
     saved_bert(class_name, **edits)
     assert re.search(message, command(f"export hf:bert input_ids=i64[1,4] {arguments} -o bert.dry", 1))
     assert not Path("bert.dry").exists()
 
 
+@pytest.mark.linux
 def test_inputs_that_a_model_reads_from_its_keywords_are_taken(command):
     saved_bert("BertForSequenceClassification")
     command("export hf:bert input_ids=i64[1,4] output_hidden_states=True use_cache=False --target portable")
@@ -120,6 +122,7 @@ def test_inputs_that_a_model_reads_from_its_keywords_are_taken(command):
     command("export factories:lenient x=f32[3] shift=f32[3] --target portable")
 
 
+@pytest.mark.linux
 def test_export_a_hugging_face_folder(command):
     model = saved_bert("BertModel")
     command("export hf:bert input_ids=i64[batch,seq] attention_mask=i64[batch,seq] --dim seq=:64 -o bert.dry")
@@ -153,7 +156,7 @@ def test_run_reads_each_format(command, given):
         ("f32", np.array([1, 2], np.int32), None),
         ("i64", np.array([1, 2], np.int32), None),
         ("u8", np.array([1, 255]), None),
-        ("u8", np.array([1, -1]), "expected dtype uint8, but got int64"),
+        ("u8", np.array([1, -1], np.int64), "expected dtype uint8, but got int64"),
         ("i64", np.array([1.0, 2.0]), "expected dtype int64, but got float64"),
     ],
 )

@@ -80,7 +80,8 @@ def _platforms(targets: Sequence[str] | None, graphs: Mapping[EntryPoint, Graph]
         held = {(cpu.machine, cpu.cpu) for point in graphs for cpu in point.code}
         known = {name: where for name, where in PLATFORMS.items() if (where.machine, where.target.name) in held}
         here = [name for name, where in known.items() if where.machine == cpus.machine()]
-        targets = [f"linux-{name}" for name in here or known] or ["linux"]
+        default = "aarch64" if cpus.machine() == "aarch64" else "linux"
+        targets = [f"linux-{name}" for name in here or known] or [default]
     chosen = list(dict.fromkeys(where for graph in graphs.values() for where in platforms(targets, graph)))
     if len({where.machine for where in chosen}) > 1:
         raise ValueError("a library is for one machine; build one for x86-64 and another for Arm")
