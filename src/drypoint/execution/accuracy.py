@@ -45,7 +45,7 @@ def difference(found: Any, expected: Any) -> float:
     if type(found) is not type(expected):
         return math.inf
     if isinstance(expected, float | complex | np.ndarray | np.generic):
-        if np.asarray(expected).dtype.kind not in "fc":
+        if not is_float(expected):
             return 0 if np.array_equal(found, expected) else math.inf
         found, expected = (torch.from_numpy(np.array(x)) for x in (found, expected))
     if not isinstance(expected, torch.Tensor):
@@ -55,7 +55,7 @@ def difference(found: Any, expected: Any) -> float:
     if expected.is_meta or not expected.numel():
         return 0
     found, expected = found.to_dense(), expected.to_dense()
-    if not (expected.is_floating_point() or expected.is_complex()):
+    if not is_float(expected):
         return 0 if torch.equal(found, expected) else math.inf
     found, expected = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (found, expected))
     same = (found == expected) | (found.isnan() & expected.isnan())

@@ -8,9 +8,9 @@ import torch
 from drypoint.capture.autograd.stages import BackwardStage
 from drypoint.capture.tensors.tape import Callback
 from drypoint.execution.autocast import run_autocasting
+from drypoint.execution.host_steps import evaluated
 from drypoint.host.dtypes import TO_TORCH
 from drypoint.host.interpreter import ancestors
-from drypoint.ir import sizes
 from drypoint.ir.graph import Node, Value
 from drypoint.pytrace.kinds import is_unchanged
 
@@ -51,9 +51,6 @@ class Rerun:
             self._run(node)
         return [self.values[value] for value in wanted]
 
-    def _shape(self, value: Value) -> tuple[int, ...]:
-        return tuple(sizes.value_at(size, self.symbols) for size in value.shape)
-
     def _is_absent(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> bool:
         """Whether there are gradients among `inputs`, and all are absent. Then so are the `outputs`."""
         gradients = [self.values[value] for value in inputs if value in self._gradients]
@@ -66,7 +63,9 @@ class Rerun:
 
     def _filled(self, value: Value) -> torch.Tensor:
         tensor = self.values[value]
-        return torch.zeros(self._shape(value), dtype=TO_TORCH[value.dtype]) if tensor is None else tensor
+        return (
+            torch.zeros(evaluated(value.shape, self.symbols), dtype=TO_TORCH[value.dtype]) if tensor is None else tensor
+        )
 
     def _run(self, node: Node) -> None:
         if not self._is_absent(node.inputs, node.outputs):
@@ -96,6 +95,6 @@ class Rerun:
                 raise RuntimeError(f"{problem}, and now gives a gradient where it gave None. {EXCLUDE}")
 
     def _fitted(self, result: torch.Tensor, value: Value, problem: str) -> torch.Tensor:
-        if result.shape != self._shape(value):
+        if result.shape != evaluated(value.shape, self.symbols):
             raise RuntimeError(f"{problem}, and now gives a tensor of another shape. {EXCLUDE}")
         return result.detach().to(TO_TORCH[value.dtype])

@@ -93,7 +93,7 @@ class Quantiser:
 
     def _describe(self, tensor: torch.Tensor, owners: Sequence[_Owner], name: str) -> Weight:
         """A weight that a table and a layer share follows the table's path where it is looked up, else the layer's."""
-        version = 0 if tensor.is_inference() else internals.version(tensor)
+        version = internals.version(tensor)
         identity = (tensor.untyped_storage(), tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), version)
         factor = self._role([owner for owner in owners if not owner.is_table] or owners, name)
         table = self._role([owner for owner in owners if owner.is_table] or owners, name)

@@ -1,13 +1,12 @@
 """Run an exported program's graph, which has no Python to fall back on."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from drypoint.capture.inference import for_inference
-from drypoint.execution.lacks import is_lack
+from drypoint.execution.lacks import is_lack, warn
 from drypoint.execution.native import Native, RunFailed
 from drypoint.host import internals, journal, opaque
 from drypoint.host.calls import has_custom_calls, operator
@@ -112,8 +111,7 @@ class Runner:
                 if self.native.is_built or not is_lack(error):
                     raise
                 self._is_unavailable = True
-                cause = f"the program runs on torch's kernels, because its native code cannot be used here: {error}"
-                warnings.warn(f"drypoint: {cause}", RuntimeWarning, stacklevel=2)
+                warn(f"the program runs on torch's kernels, because its native code cannot be used here: {error}")
         return self.interpret(inputs, sizes)
 
     def interpret(self, inputs: Sequence[Any], sizes: dict[str, int]) -> list[Any]:

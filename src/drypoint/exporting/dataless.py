@@ -84,9 +84,8 @@ class DatalessPolicy(Policy):
 
     def check_native(self, function: Any) -> None:
         name = getattr(function, "__qualname__", "")
-        if (
-            name.startswith(("RandomState.", "Generator.")) and type(function) not in kinds.C_CALLABLES
-        ):  # as torch's are
+        is_of_torch = type(function) in kinds.C_CALLABLES  # NumPy's generators are written in Cython
+        if name.startswith(("RandomState.", "Generator.")) and not is_of_torch:
             self._refuse_noise("NumPy's")
 
     def _refuse_noise(self, whose: str) -> NoReturn:

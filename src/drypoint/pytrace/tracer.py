@@ -43,12 +43,8 @@ _ADDRESS = re.compile(r" at 0x([0-9a-fA-F]+)>")  # as an object shows itself by 
 _OWN_PACKAGES = ("pytrace", "host", "lowering", "capture")  # their code records, and is not itself recorded
 _OWN_FILES = tuple(os.path.join(os.path.dirname(os.path.dirname(__file__)), name, "") for name in _OWN_PACKAGES)
 OWN_PREFIXES = tuple(f"drypoint.{name}." for name in _OWN_PACKAGES)
-_OWN_MODULES = (
-    *OWN_PREFIXES,
-    "drypoint.ir.",
-    "drypoint._errors",
-    "namedtuple_",
-)  # with the methods generated for their classes
+# With the modules that the methods generated for their classes claim.
+_OWN_MODULES = (*OWN_PREFIXES, "drypoint.ir.", "drypoint._errors", "namedtuple_")
 
 
 def rule(*functions: Any) -> Callable[[Rule], Rule]:

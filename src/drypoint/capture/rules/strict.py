@@ -41,7 +41,8 @@ def _reach(t: TorchTracer, roots: Iterable[Any]) -> _Reach:
     while pending:
         if type(value := pending.pop()) not in kinds.SCALARS and id(value) not in seen:
             seen.add(id(value))
-            found.tensors.extend([value] * isinstance(value, torch.Tensor))
+            if isinstance(value, torch.Tensor):
+                found.tensors.append(value)
             pending += (parts := _parts(t, value))
             if kinds.container_base(value) and id(value) not in t.known:
                 found.contents.append((value, parts))

@@ -191,14 +191,14 @@ def multiply_block(
 
     # Rows that do not fill a tile take a lower one. Of an unknown number, an odd one out repeats the last.
     heights = [a.total % height] if isinstance(a.total, int) else [*range(2, height + 1, 2)]
-    rows = _cut(k, a.size, a.total, height, heights, 1)
+    rows = _cut(a.size, a.total, height, heights, 1)
     if isinstance(a.total, int) and a.total > height and 0 < 2 * heights[0] < height:
         # So low a tile would wait on its own sums. It takes rows from the one before.
         split = k.max(a.size // height - k.min(a.size % height, 1), 0) * height
         rows = [(0, split, [height], height), (split, a.size, [(height + heights[0] + 1) // 2], height)]
     spare = -(-(b.total % (vectors * lanes)) // lanes) if isinstance(b.total, int) else None
     widths = [*range(1, vectors)] if spare is None else [spare % vectors]
-    panels = _cut(k, needed, -(-b.total // lanes) if isinstance(b.total, int) else b.total, vectors, widths, vectors)
+    panels = _cut(needed, -(-b.total // lanes) if isinstance(b.total, int) else b.total, vectors, widths, vectors)
     steps = (a.step, b.step) if isinstance(a.step, int) and isinstance(b.step, int) else None
 
     def tile(*shape: int) -> str:
@@ -215,7 +215,7 @@ def multiply_block(
 
 
 def _cut(
-    k: Function, count: Index, total: Size, whole: int, smaller: list[int], unit: int
+    count: Index, total: Size, whole: int, smaller: list[int], unit: int
 ) -> list[tuple[Index, Index, list[int], Index]]:
     """`count` as whole tiles and a rest. For each: its range in `unit`s, the tile sizes it may need, and its size."""
     if smaller == [0]:
