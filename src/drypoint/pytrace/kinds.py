@@ -166,8 +166,8 @@ def has_generic_attributes(cls: type) -> bool:
     return _slot(cls, _GET_ATTRIBUTE) == _GENERIC_GET
 
 
-def behind(proxy: types.MappingProxyType[Any, Any]) -> Any:
-    """The mapping that a read-only proxy stands for."""
+def behind(proxy: Any) -> Any:
+    """The mapping that a read-only proxy, or a view of a dict, stands for."""
     return gc.get_referents(proxy)[0]
 
 

@@ -5,14 +5,24 @@ makes no difference unless one side changes something that the other reads. The 
 closure, and through the globals and attributes that it names. It errs towards finding too much.
 """
 
+import contextlib
 import contextvars
 import functools
 import itertools
 import os
 import sys
-from collections import deque
-from collections.abc import Iterable, Iterator
-from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
@@ -88,11 +98,18 @@ class Reach:
             yield from self._of_function(value)
         elif kind is CellType:
             yield self._latest(value, cell_contents(value))
-        elif kind is MethodType or kind is BuiltinFunctionType:
+        elif kind in (MethodType, BuiltinFunctionType, MethodWrapperType):
             self.names.add(getattr(value, "__name__", ""))
             yield from (value.__self__, getattr(value, "__func__", None))
         elif kind is contextvars.ContextVar:
             yield value.get(None)
+        elif kind is MappingProxyType or kind in kinds.VIEWS:
+            yield kinds.behind(value)
+        elif issubclass(kind, weakref.ProxyTypes):
+            with contextlib.suppress(ReferenceError, AttributeError):
+                yield value.__sizeof__.__self__  # a proxy gives its object away only as the owner of a method
+        elif issubclass(kind, weakref.ref):
+            yield weakref.ref.__call__(value)
         elif issubclass(kind, type):
             for base in kinds.mro(value):
                 if not is_library(kinds.class_dict(base).get("__module__", "builtins")):
@@ -137,7 +154,9 @@ class Reach:
         if issubclass(kind, ModuleType):
             yield from self._named(attributes)
             return
-        if "getattr" in self.names or (callable(value) and is_library(kind.__module__)):
+        is_collection = issubclass(kind, Mapping | Sequence | Set)  # a library's methods may read any attribute of it
+        reads_any = not self.names.isdisjoint(("getattr", "__getattribute__"))
+        if reads_any or is_collection or (callable(value) and is_library(kind.__module__)):
             self._open.add(id(value))
         yield from self._named(attributes, list(self.t.now(attributes)) if id(value) in self._open else None)
         if any("__getattr__" in kinds.class_dict(base) for base in kinds.mro(kind)):  # it may look in its tables
@@ -228,6 +247,7 @@ def _is_function(value: Any) -> bool:
 
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     functools.partial: ("func", "args", "keywords"),
+    defaultdict: ("default_factory",),
     property: ("fget", "fset"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),

@@ -86,7 +86,8 @@ class _Drafts(Replay):
     def _tensor(self, tensor: TracedTensor) -> Source:
         if is_wrapper(tensor):
             return self._subclasses.rebuilding(tensor, self, self._size)
-        return self._operand(tensor.state.read())
+        self.fill_attributes(tensor, source := self.note(tensor, self._operand(tensor.state.read())))
+        return source
 
     def _number(self, number: Any) -> Source:
         return Source("{0}.item()", self._operand(self.tracer.numbers.value(number)))
@@ -98,7 +99,7 @@ class _Drafts(Replay):
 def _parts(value: Any) -> list[Any]:
     """The objects that one of the call's own holds now."""
     if type(value) is TracedTensor:
-        return [] if is_wrapper(value) else [value.state.storage.value]
+        return [] if is_wrapper(value) else [value.state.storage.value, *vars(value).values()]
     return [*members_of(value), *attributes_of(value).values()]
 
 

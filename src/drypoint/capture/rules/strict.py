@@ -21,7 +21,7 @@ from drypoint.pytrace.tracer import NAMED
 
 
 class _Reach(NamedTuple):
-    """What a strict region was given: its tensors, and its containers with what they held."""
+    """What a strict region was given: its tensors, and the objects made in the call with what they held."""
 
     tensors: list[torch.Tensor]
     contents: list[tuple[Any, list[Any]]]
@@ -44,7 +44,7 @@ def _reach(t: TorchTracer, roots: Iterable[Any]) -> _Reach:
             if isinstance(value, torch.Tensor):
                 found.tensors.append(value)
             pending += (parts := _parts(t, value))
-            if kinds.container_base(value) and id(value) not in t.known:
+            if id(value) not in t.known:
                 found.contents.append((value, parts))
     return found
 

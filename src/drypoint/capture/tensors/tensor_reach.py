@@ -25,7 +25,9 @@ class TensorReach(Reach):
     def parts(self, value: Any) -> Iterator[Any]:
         if type(value) is internals.CustomOpDef:
             yield from internals.bodies_of(value)
-        elif type(value) is not TracedTensor:
+        elif type(value) is TracedTensor:
+            yield from self._named(vars(value))
+        else:
             yield from super().parts(value)
             if issubclass(type(value), torch.Tensor) and "grad" in self.names and value.is_leaf:
                 yield value.grad
