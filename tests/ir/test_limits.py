@@ -6,6 +6,7 @@ from drypoint.ir.parser import parse_graph
 NAMES = [f"s{i}" for i in range(60)]
 RANGES = ", ".join(f"0 <= {name}" for name in NAMES)
 SUMS = [f"({a} + {b})" for a, b in zip(NAMES[::2], NAMES[1::2])]
+LEAST = [f"min({name}, {limit})" for name in NAMES for limit in range(1, 7)]
 
 
 def calls(levels, uses):
@@ -22,7 +23,7 @@ def calls(levels, uses):
         (f"graph f(x: f32[{' * '.join(SUMS)}]) where {RANGES}:\n return x", "too (intricate|large)"),
         (f"graph f(x: f32[{', '.join(SUMS)}]) where {RANGES}:\n return x", "too intricate"),
         (
-            f"graph f(x: f32[{' + '.join(f'min({n}, {m})' for n in NAMES for m in range(1, 7))}]) where {RANGES}:\n return x",
+            f"graph f(x: f32[{' + '.join(LEAST)}]) where {RANGES}:\n return x",
             "too intricate",
         ),
         (f"graph f(x: f32[{10**30}]):\n return x", "too large"),

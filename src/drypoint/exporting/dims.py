@@ -44,8 +44,8 @@ class Hint:
 class Dim:
     """A size that may differ from call to call, from `min` (1 unless given) to `max`. Sizes with one name are equal.
 
-    `2 * dim + 1` is a size that follows from another. In place of a `Dim`, `Dim.DYNAMIC` takes the range that the code
-    allows, `Dim.AUTO` does too but becomes fixed if it has to, and `Dim.STATIC` is fixed.
+    `2 * dim + 1` is a size that follows from another, and `past + new` from two. In place of a `Dim`, `Dim.DYNAMIC`
+    takes the range that the code allows, `Dim.AUTO` does too but becomes fixed if it has to, and `Dim.STATIC` is fixed.
     """
 
     AUTO: ClassVar[Hint] = Hint("AUTO")
@@ -73,8 +73,8 @@ class Dim:
             raise ValueError(f"{dim.__name__} can be negative: raise the min of {self.root!r}")
         return dim
 
-    def __add__(self, other: int) -> Dim:
-        return self._derived(1, other)
+    def __add__(self, other: int | Dim | DimSum) -> Any:
+        return DimSum((self,)) + other if isinstance(other, Dim | DimSum) else self._derived(1, other)
 
     def __sub__(self, other: int) -> Dim:
         return self._derived(1, -other if type(other) is int else None)
@@ -91,7 +91,34 @@ class Dim:
         return declaration(self.__name__, self.min, self.max) if self.root is self else self.__name__
 
 
-Declared = Dim | Hint | None
+@dataclass(frozen=True)
+class DimSum:
+    """A size that is the sum of `parts` and `shift`. Each of their dims must also be the size of some axis."""
+
+    parts: tuple[Dim, ...]
+    shift: int = 0
+
+    def __add__(self, other: int | Dim | DimSum) -> DimSum:
+        if isinstance(other, DimSum):
+            return DimSum(self.parts + other.parts, self.shift + other.shift)
+        if isinstance(other, Dim):
+            return DimSum((*self.parts, other), self.shift)
+        return DimSum(self.parts, self.shift + operator.index(other))
+
+    def __sub__(self, other: int) -> DimSum:
+        return self + -other
+
+    def __mul__(self, other: int) -> DimSum:
+        return DimSum(tuple(part * other for part in self.parts), self.shift * other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __repr__(self) -> str:
+        terms = [part.__name__ for part in self.parts]
+        return " + ".join([*terms, str(self.shift)] if self.shift else terms)
+
+
+Declared = Dim | DimSum | Hint | None
 
 
 def declaration(name: str, low: int, high: int | None) -> str:
@@ -119,7 +146,7 @@ def _declared(entry: Any, size: int, path: str) -> Declared:
         low = limit(root.min) or (0 if line(0) == size else 1)  # torch's 0 stands for "not given"
         entry = Dim(root.__name__, min=low, max=limit(root.max))
         entry = entry if line is int else entry * int(line(1) - line(0)) + int(line(0))
-    if entry is not None and not isinstance(entry, Dim | Hint):
+    if entry is not None and not isinstance(entry, Dim | DimSum | Hint):
         raise malformed(f"{path} is declared as {entry!r}", "give a Dim, Dim.AUTO, Dim.DYNAMIC, an int or None.")
     return None if isinstance(entry, Hint) and entry.kind == "STATIC" else entry
 

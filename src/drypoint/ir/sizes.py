@@ -304,7 +304,7 @@ def _prove(size: Size, steps: Iterator[int]) -> bool:
     if bounds(evaluate(size, lambda s: of(Symbol(s.name)) + s.low, _UNRESOLVED))[0] >= 0:
         return True
     for atom, scale in _functions(size, "//"):
-        # `m * (x // m)` lies between `x - slack` and `x`, and a multiple of `m` that is at least `-slack` is at least 0.
+        # `m * (x // m)` lies between `x - slack` and `x`. A multiple of `m` that is at least `-slack` is at least 0.
         m, slack = atom.right, atom.right - 1
         least = scale * (atom.left - slack if scale > 0 else atom.left)
         return _prove(_plain_sum(m * size, -m * scale * of(atom), least, slack), steps)

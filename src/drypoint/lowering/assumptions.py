@@ -11,6 +11,9 @@ class Oracle(Protocol):
     def decide(self, condition: Condition, expected: bool = False) -> bool:
         """Whether `condition`, an == or a >=, holds. If it is `expected` to, eager raises otherwise."""
 
+    def has_shown(self, condition: Condition) -> bool:
+        """Whether `condition` is known to hold, although it cannot be written into the ranges of its symbols."""
+
     def fix(self, size: Size) -> int:
         """The value of `size`, for which alone the recording holds from here on."""
 
@@ -28,6 +31,11 @@ def is_equal(a: Size, b: Size) -> bool:
 
 def is_at_most(a: Size, b: Size) -> bool:
     return at_most(a, b) or (not at_most(b + 1, a) and current.oracle.decide(Condition(">=", b - a)))
+
+
+def is_surely_at_most(a: Size, b: Size) -> bool:
+    """Whether `a <= b` is known without asking anything new."""
+    return at_most(a, b) or (not isinstance(b - a, int) and current.oracle.has_shown(Condition(">=", b - a)))
 
 
 def assume_equal(a: Size, b: Size) -> None:

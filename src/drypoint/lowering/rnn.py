@@ -242,8 +242,10 @@ def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> Any:
 
 @composes("_pad_packed_sequence")
 def _unpack(rows: Tensor, sizes: Tensor, batch_first: bool, fill: Any, length: int) -> Any:
-    if sizes.dtype is not torch.int64 or sizes.dim() != 1 or sizes.shape[0] == 0 or 0 < length < sizes.shape[0]:
+    if sizes.dtype is not torch.int64 or sizes.dim() != 1 or 0 < length < sizes.shape[0]:
         return NotImplemented
+    if sizes.shape[0] == 0:
+        raise RuntimeError("a packed sequence has no steps")
     require((sizes[1:] <= sizes[:-1]).all() & (sizes[-1] > 0), "the sizes of a packed sequence are out of order")
     sizes = functional.pad(sizes, (0, length - sizes.shape[0])) if length > 0 else sizes
     sequences = torch.arange(sizes[0].item())

@@ -8,9 +8,9 @@ from drypoint.ir import ops
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Value
 from drypoint.ir.pointwise import where
-from drypoint.ir.sizes import Shape, Size, at_most, ceil_div, hint, maximum, minimum, product
+from drypoint.ir.sizes import Shape, Size, ceil_div, hint, maximum, minimum, product
 from drypoint.ir.strides import dense, pick, replaced
-from drypoint.lowering.assumptions import assume_at_most, assume_equal, fixed, is_at_most, is_equal
+from drypoint.lowering.assumptions import assume_at_most, assume_equal, fixed, is_at_most, is_equal, is_surely_at_most
 from drypoint.lowering.helpers import (
     Scalar,
     Sizes,
@@ -90,6 +90,8 @@ def slice_range(size: Size, start: Size | None, end: Size | None, step: Size) ->
         if isinstance(index, int):
             if abs(index) >= _ENDLESS:
                 return size if index > 0 else 0
+            if index == 0 or is_surely_at_most(abs(index), size):
+                return size + index if index < 0 else index
             return maximum(size + index, 0) if index < 0 else minimum(index, size)
         # A computed bound nearly always lies inside. Asking keeps the sizes that follow from it simple.
         if is_at_most(0, index):
@@ -97,7 +99,9 @@ def slice_range(size: Size, start: Size | None, end: Size | None, step: Size) ->
         return size + index if is_at_most(0, size + index) else 0
 
     first, last = clipped(start, 0), clipped(end, size)
-    if not at_most(first, last) and isinstance(start, int | None) and isinstance(end, int | None):
+    if first == 0 or is_surely_at_most(first, last):
+        return first, ceil_div(last - first, step)
+    if isinstance(start, int | None) and isinstance(end, int | None):
         return first, ceil_div(maximum(last - first, 0), step)
     return first, ceil_div(last - first, step) if is_at_most(first, last) else 0
 

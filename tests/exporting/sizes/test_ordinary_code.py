@@ -109,3 +109,49 @@ def test_same_padding_through_many_strided_layers():
         return x
 
     assert_exports(f, *signals(224, 9, 257), dynamic_shapes=({2: Dim("n")},))
+
+
+def test_padding_a_packed_sequence():
+    def f(x, lengths):
+        packed = rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+        return rnn.pad_packed_sequence(packed, batch_first=True)
+
+    cases = [(torch.randn(len(n), max(n), 4), torch.tensor(n)) for n in ([3, 5, 2], [7], [1, 9, 4, 4])]
+    assert_exports(f, *cases, dynamic_shapes=({0: Dim("b"), 1: Dim("t")}, {0: Dim("b")}))
+
+
+def test_a_size_from_a_float_is_padded_to_a_multiple():
+    def f(x):
+        y = functional.interpolate(x, scale_factor=math.sqrt(2), mode="linear")
+        canvas = y.new_zeros(1, 2, -(-y.shape[2] // 8) * 8)
+        canvas[:, :, : y.shape[2]].copy_(y)
+        return canvas
+
+    assert_exports(f, *signals(20, 17, 5), dynamic_shapes=({2: Dim("n", min=4)},))
+
+
+def test_a_diagonal_of_a_fixed_length():
+    auto = {0: Dim.AUTO, 1: Dim.AUTO}
+    assert_exports(lambda x: x.diagonal_scatter(torch.ones(4)), *rows(4), dynamic_shapes=(auto,))
+
+
+def test_a_size_is_held_below_another():
+    auto, cases = {0: Dim.AUTO}, [(torch.randn(a), torch.randn(b)) for a, b in ((3, 5), (2, 2), (4, 9))]
+    assert_exports(lambda x, y: x + y.new_ones(min(len(x), len(y))), *cases, dynamic_shapes=(auto, auto))
+
+
+# Sums of dims
+
+
+def test_a_mask_covers_the_past_and_the_new_positions():
+    def f(mask, past, new):
+        return torch.cat([past, new]) * mask[1:]
+
+    past, new = Dim("past", min=0), Dim("new")
+    cases = [(torch.randn(a + b + 1), torch.randn(a), torch.randn(b)) for a, b in ((3, 2), (0, 1), (7, 9))]
+    shapes = {0: past + new + 1}, {0: past}, {0: new}
+    program = assert_exports(f, *cases, dynamic_shapes=shapes)
+    with pytest.raises(drypoint.InputError, match="expected 6"):
+        program.module()(torch.ones(5), *cases[0][1:])
+    with pytest.raises(drypoint.ConstraintError, match="no axis gives new"):
+        drypoint.export(f, cases[0], dynamic_shapes=(*shapes[:2], None))

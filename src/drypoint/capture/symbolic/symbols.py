@@ -143,6 +143,10 @@ class Symbols:
             return True if low >= 0 or sizes.at_most(0, gap) else None
         return False if low > 0 or sizes.at_most(1, gap) else True if low == high else None
 
+    def has_shown(self, condition: Condition) -> bool:
+        """A recording can start again with narrower ranges, so it need not draw on what it has assumed."""
+        return False
+
     def usual(self, condition: Condition) -> bool:
         """The answer for most sizes."""
         if self.general_layouts and condition.relation == "==":
@@ -271,7 +275,7 @@ class Symbols:
             low, high = self.range(symbol)
             self.knowledge.ranges[symbol.name] = int(low), None if high == math.inf else int(high)
             self.restart()
-        if abs(scale) == 1:
+        if abs(scale) == 1 and gap not in self._made.values():  # else a definition would be undone, without end
             self._introduce(symbol, gap, 0, lambda slack: sizes.of(symbol) + (slack - gap) * scale)
 
     def _split(self, symbol: Symbol, divisor: int) -> None:

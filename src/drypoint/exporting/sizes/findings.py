@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from drypoint._errors import Category, ConstraintError
 from drypoint.capture.symbolic.symbols import Knowledge
-from drypoint.exporting.dims import Declared, Dim, declaration, malformed
+from drypoint.exporting.dims import Declared, Dim, DimSum, declaration, malformed
 from drypoint.ir import sizes
 from drypoint.ir.conditions import Condition
 from drypoint.ir.graph import Location
@@ -59,8 +59,8 @@ class Findings:
     guesses: dict[str, int] = field(default_factory=dict)  # the first value that each late symbol had
 
     def declare(self, entry: Declared, size: int, path: str) -> Size:
-        """The size of an axis, or of an int, before anything is found out."""
-        if entry is None:
+        """The size of an axis, or of an int, before anything is found out. A sum is left to `declare_sum`."""
+        if entry is None or isinstance(entry, DimSum):
             return size
         if isinstance(entry, Dim):
             root, (value, rest) = entry.root, divmod(size - entry.shift, entry.scale)
@@ -81,6 +81,18 @@ class Findings:
             raise malformed(problem, "give an example that fits the declaration.")
         symbol = sizes.symbol(name, variable.low, variable.high, value)
         return symbol * entry.scale + entry.shift if isinstance(entry, Dim) else symbol
+
+    def declare_sum(self, entry: DimSum, size: int, path: str) -> Size:
+        """The size of an axis that is a sum of dims, once all other axes have been declared."""
+        total: Size = entry.shift
+        for part in entry.parts:
+            if (name := part.root.__name__) not in self.variables:
+                raise malformed(f"{path} is declared as {entry!r}, but no axis gives {name}", f"declare one as {name}.")
+            total += self.declare(part, self.example[name] * part.scale + part.shift, path)
+        if (expected := sizes.value_at(total, self.example)) != size:
+            problem = f"{path} is declared as {entry!r}, which is {expected} in the example, but is {size}"
+            raise malformed(problem, "give an example that fits the declaration.")
+        return total
 
     def note(self, name: str, reason: Reason) -> None:
         self.reasons.setdefault(name, []).append(reason)

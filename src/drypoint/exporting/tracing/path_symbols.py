@@ -132,6 +132,13 @@ class PathSymbols(Symbols):
         self.asked += 1
         return super().range(symbol)
 
+    def has_shown(self, condition: Condition) -> bool:
+        """What one side of a branch knows of a size that depends on data is no part of that size's range."""
+        if not self.is_late(condition.gap):
+            return False
+        self.asked += 1
+        return bool(self.known(condition))
+
     def decide(self, condition: Condition, expected: bool = False) -> bool:
         self.asked += 1
         if (answer := self.known(condition)) is None:
@@ -262,9 +269,11 @@ class PathSymbols(Symbols):
             for (name, table), found in learned.items():
                 findings.late.setdefault(self._origins.get(name), {})[table] = found
             self.policy.start_again()
-        if implied and case not in findings.cases:
+        # No input would give the value of a new symbol that stands for the difference of two sizes.
+        relates = any(len({*sizes.symbols(formula)}) > 1 for formula in case.formulas.values())
+        if (implied or relates) and case not in findings.cases:
             findings.cases.append(case)
-        elif all(map(self._is_global, case.conditions)):
+        elif not relates and all(map(self._is_global, case.conditions)):
             findings.cases.clear()
             for name, formula in own.formulas.items():
                 findings.example.setdefault(name, sizes.value_at(formula, findings.example))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from drypoint.capture.tensors.memory import GENERATOR_STATE
-from drypoint.exporting.dims import Dim, read_dynamic_shapes
+from drypoint.exporting.dims import Dim, DimSum, read_dynamic_shapes
 from drypoint.exporting.sizes.findings import Findings
 from drypoint.exporting.tracing.arguments import ExampleArguments
 from drypoint.exporting.tracing.path_symbols import PathSymbols
@@ -42,6 +42,7 @@ class Export:
         declared = read_dynamic_shapes(dynamic_shapes, arguments.by_name, arguments.groups, arguments.leaves)
         self.findings.reserved = {each.root.__name__ for axes in declared for each in axes if isinstance(each, Dim)}
         self.shapes = [self._declare(*each) for each in zip(declared, arguments.leaves, arguments.paths)]
+        self.shapes = [self._with_sums(*each) for each in zip(declared, self.shapes, arguments.paths)]
         self.given = [_own(leaf) for leaf in arguments.leaves]
         self.tensors = {id(leaf): at for at, leaf in enumerate(self.given) if isinstance(leaf, torch.Tensor)}
         self.input_names = [names.give(at, path) for at, path in enumerate(arguments.paths)]
@@ -57,6 +58,12 @@ class Export:
         if type(leaf) is int:
             return (self.findings.declare(axes[0], leaf, path),)
         return tuple(self.findings.declare(each, leaf.shape[at], f"{path}.shape[{at}]") for at, each in enumerate(axes))
+
+    def _with_sums(self, axes: list[Any], shape: Any, path: str) -> sizes.Shape:
+        return tuple(
+            self.findings.declare_sum(entry, size, f"axis {at} of {path}") if isinstance(entry, DimSum) else size
+            for at, (entry, size) in enumerate(zip(axes, shape))
+        )
 
     def _submodule(self, path: str) -> torch.nn.Module:
         if not path or path not in self.catalogue.modules:
