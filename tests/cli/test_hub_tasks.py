@@ -5,6 +5,7 @@ import wave
 
 import numpy as np
 import pytest
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -86,6 +87,8 @@ def test_the_checkpoints_rules_apply(decoder, monkeypatch, prompt):
         settings["end_tokens"] = settings.pop("eos_token_id", [])
         monkeypatch.setattr(runtime.Model, "extra_files", {"generation.json": json.dumps(settings)})
         assert list(loaded.generate(prompt, 16)) == greedy(model, prompt, 16, **rules), rules
+    monkeypatch.setattr(runtime.Model, "extra_files", {"generation.json": json.dumps(base | {"max_length": 12})})
+    assert list(loaded.generate(prompt)) == plain[: 12 - len(prompt)]
 
 
 def test_draws_follow_the_filtered_probabilities(decoder):
@@ -99,6 +102,13 @@ def test_draws_follow_the_filtered_probabilities(decoder):
     assert np.abs(np.bincount(draws, minlength=64) / 600 - expected).max() < 0.06
     first, again, other = (list(loaded.generate([9], 12, temperature=2, seed=seed)) for seed in (1, 1, 2))
     assert first == again != other
+
+
+def test_a_cache_may_not_overlap_itself(decoder):
+    _, loaded, _ = decoder
+    block = np.zeros((1, 1, 40, 16), np.float32)
+    with pytest.raises(runtime.InputError, match="may not share memory"):
+        loaded["prompt"]([[7]], [block[:, :, 8:], block[:, :, :32]])
 
 
 def test_a_full_cache_and_wrong_arguments_are_errors(decoder):
@@ -170,7 +180,13 @@ def test_whisper_takes_samples_and_detects_the_language(tmp_path, capsys):
 
 
 def test_embedding_pools_as_the_checkpoint_says(tmp_path):
-    steps = [{"type": f"sentence_transformers.models.{x}", "path": x} for x in ("Transformer", "Pooling", "Normalize")]
+    kinds = ("Transformer", "Pooling", "Dense", "Normalize")
+    steps = [{"type": f"sentence_transformers.models.{kind}", "path": kind} for kind in kinds]
+    dense = {"in_features": 192, "out_features": 9, "bias": False, "activation_function": "torch.nn.Tanh"}
+    (tmp_path / "Dense").mkdir()
+    (tmp_path / "Dense" / "config.json").write_text(json.dumps(dense))
+    weight = torch.randn(9, 192) / 20
+    safetensors.torch.save_file({"linear.weight": weight}, tmp_path / "Dense" / "model.safetensors")
     (tmp_path / "modules.json").write_text(json.dumps(steps))
     (tmp_path / "Pooling").mkdir()
     flags = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
@@ -181,6 +197,7 @@ def test_embedding_pools_as_the_checkpoint_says(tmp_path):
     vector = loaded([row.ids for row in rows], [row.attention_mask for row in rows])[0]
     x = model(torch.tensor([[7, 8, 9]]))[0][0].detach()
     expected = torch.cat([x[0], x.amax(0), x.mean(0), x.sum(0) / 3**0.5, (x[0] + 2 * x[1] + 3 * x[2]) / 6, x[2]])
+    expected = (weight @ expected).tanh()
     assert_same(torch.from_numpy(vector), expected / expected.norm())
 
 

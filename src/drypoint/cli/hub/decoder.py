@@ -16,6 +16,8 @@ import drypoint
 from drypoint.cli.find_model import declared_names
 from drypoint.cli.terminal import CommandError
 from drypoint.exporting.program import ExportedProgram
+from drypoint.ir.edit import host_calls
+from drypoint.runtime.callbacks import operator_name
 from drypoint.runtime.generation.settings import Settings
 
 
@@ -89,6 +91,13 @@ def require_plain_cache(model: Any) -> None:
         )
 
 
+def _require_native(program: ExportedProgram) -> None:
+    called = {node.attrs["target"] for node in host_calls(program.graph)}
+    if names := ", ".join(sorted(map(operator_name, called))):
+        problem = f"the model calls {names}, which only torch runs, so the file could not generate"
+        raise CommandError(f"{problem}; use `drypoint.compile` on its `forward` instead")
+
+
 def export_steps(
     model: Any, settings: Settings, source: torch.Tensor, longest: int, precision: Mapping[str, str | None]
 ) -> tuple[dict[str, ExportedProgram], list[torch.Tensor]]:
@@ -112,5 +121,6 @@ def export_steps(
         for name, (function, example, shapes) in calls.items():
             method = types.MethodType(function, model)  # so that weights and precisions go by the model's own paths
             programs[name] = drypoint.export(method, example, dynamic_shapes=shapes, precision=precision)
+            _require_native(programs[name])
             programs[name].example_inputs = None  # or the file would hold a cache
     return programs, cache

@@ -3,12 +3,14 @@
 import posixpath
 import types
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from transformers.modeling_utils import load_state_dict
 
-from drypoint.cli.hub.checkpoint import load_tokenizer, read_json
+from drypoint.cli.hub.checkpoint import find_file, load_tokenizer, read_json
 from drypoint.cli.terminal import CommandError
 from drypoint.runtime.generation.settings import TOKENIZER_FILE
 
@@ -48,30 +50,49 @@ def _modes(config: dict[str, Any]) -> list[str]:
     return modes
 
 
-def _steps(name: str) -> tuple[list[str], bool]:
-    """The checkpoint's kinds of pooling, and whether it normalises."""
+def _dense(name: str, folder: str) -> torch.nn.Module:
+    config = read_json(name, posixpath.join(folder, "config.json")) or {}
+    path = find_file(name, posixpath.join(folder, "model.safetensors"))
+    path = path or find_file(name, posixpath.join(folder, "pytorch_model.bin"))
+    package, _, activation = config.get("activation_function", "").rpartition(".")
+    if not path or not package.startswith("torch.nn") or not hasattr(torch.nn, activation):
+        raise CommandError(f"the checkpoint's {folder} lacks its weights, or an activation from torch.nn")
+    linear = torch.nn.Linear(config["in_features"], config["out_features"], config.get("bias", True))
+    dense = torch.nn.Sequential(OrderedDict(linear=linear, activation_function=getattr(torch.nn, activation)()))
+    dense.load_state_dict(load_state_dict(path))
+    return dense.eval()
+
+
+def _steps(name: str) -> tuple[list[str], list[Callable[[torch.Tensor], torch.Tensor]]]:
+    """The checkpoint's kinds of pooling, and the steps that follow it."""
     modules = read_json(name, "modules.json")
     if modules is None:
         warnings.warn("the checkpoint has no modules.json: its tokens are averaged, and not normalised", stacklevel=1)
-        return ["mean"], False
+        return ["mean"], []
     kinds = [module["type"].rpartition(".")[2] for module in modules]
-    if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
-        problem = f"--task embed takes Transformer, Pooling and Normalize, but the checkpoint has {', '.join(kinds)}"
+    if kinds[:2] != ["Transformer", "Pooling"] or set(kinds[2:]) - {"Dense", "Normalize"}:
+        problem = f"--task embed takes Transformer, Pooling, Dense and Normalize, not {', '.join(kinds)}"
         raise CommandError(f"{problem}; make the model in a factory")
-    return _modes(read_json(name, posixpath.join(modules[1]["path"], "config.json")) or {}), "Normalize" in kinds
+    modes = _modes(read_json(name, posixpath.join(modules[1]["path"], "config.json")) or {})
+    later = zip(kinds[2:], modules[2:])
+    return modes, [
+        _dense(name, step["path"]) if kind == "Dense" else torch.nn.functional.normalize for kind, step in later
+    ]
 
 
 def embedder(model: Any, name: str) -> tuple[Any, dict[str, str]]:
     """A method of `model` that gives a vector for each row of tokens, and the files that go with it."""
     if model.main_input_name != "input_ids":
         raise CommandError(f"--task embed is for text, and this model takes {model.main_input_name}")
-    modes, normalises = _steps(name)
+    modes, steps = _steps(name)
 
     def embed(model: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
         encoder = model.get_encoder() if model.config.is_encoder_decoder else model.base_model
         tokens = encoder(input_ids=input_ids, attention_mask=attention_mask)[0].float()
         pooled = torch.cat([_POOLINGS[mode](tokens, attention_mask[..., None].float()) for mode in modes], 1)
-        return torch.nn.functional.normalize(pooled) if normalises else pooled
+        for step in steps:
+            pooled = step(pooled)
+        return pooled
 
     files = {}
     if (tokenizer := load_tokenizer(name)) is not None:

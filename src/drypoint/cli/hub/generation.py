@@ -36,13 +36,13 @@ class Generator:
         self.files = {SETTINGS_FILE: self._settings.text()}
         if tokenizer is None:
             warnings.warn("the checkpoint has no tokenizer.json to carry: the file takes only token ids", stacklevel=1)
-            self._text = [number % model.get_input_embeddings().num_embeddings for number in range(3, 24)]
         else:
-            self._text = tokenizer(_TEXT).input_ids
             self.files[TOKENIZER_FILE] = tokenizer.backend_tokenizer.to_str()
             if tokenizer.chat_template:
                 self.files["chat_template.jinja"] = tokenizer.get_chat_template()
-        self._text = self._text[: capacity - 1]
+        ids = tokenizer(_TEXT).input_ids if tokenizer is not None else []
+        known = model.get_input_embeddings().num_embeddings
+        self._text = [token % known for token in (ids if len(ids) > 4 else range(3, 24))][: capacity - 1]
         if audio := self._settings.audio:
             self._source = torch.from_numpy(log_mel(_noise(audio["samples"]), **audio))
         else:

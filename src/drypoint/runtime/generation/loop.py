@@ -56,6 +56,8 @@ def _new_tokens(
         append(_likeliest(scores, settings.languages) if start is None else start)
         if len(tokens) > 1:  # `prompt` has read the first
             scores = decode(row[:, : len(tokens)], cache, memory)
+    if limit is None and settings.max_length and settings.max_length > len(tokens):
+        limit = settings.max_length - len(tokens)
     for made in itertools.count():
         apply_rules(scores, settings, prompt, tokens, made, limit)
         append(token := sample(scores))

@@ -23,6 +23,7 @@ class Settings:
     chat_trims: bool = False  # whether it strips the message
 
     max_new_tokens: int | None = None
+    max_length: int | None = None
     do_sample: bool = False
     temperature: float = 1.0
     top_k: int = 0
