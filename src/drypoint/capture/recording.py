@@ -26,6 +26,7 @@ from drypoint.capture.rules import (  # noqa: F401
     strict,
     subclasses,
     torch_graphs,
+    transforms,
 )
 from drypoint.capture.symbolic.symbols import Knowledge
 from drypoint.capture.tensors import devices, operator_warnings

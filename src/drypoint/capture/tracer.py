@@ -205,7 +205,7 @@ class TorchTracer(TensorTracer):
     def ask(self, real: torch.Tensor, name: str) -> Any:
         """An attribute of a tensor from outside, guarded."""
         found = self.really(getattr, real, name)
-        if not self.exports and self.first(real, name):
+        if not (self.exports or self.is_transformed(real)) and self.first(real, name):
             self.guard("getattr({0}, {1}) == {2}", self.known[id(real)], name, found, label="{0}.{1!s} == {2}")
         return found
 

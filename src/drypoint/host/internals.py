@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import importlib
 import inspect
 import itertools
 import operator
@@ -53,7 +54,7 @@ _CUDNN_FLAGS = ("enabled", "benchmark", "deterministic", "allow_tf32", "depthwis
 HARMLESS = (
     *(_C._has_torch_function, _C._has_torch_function_unary, _C._has_torch_function_variadic, _C._log_api_usage_once),
     *(_C._is_torch_function_mode_enabled, _C._get_tracing_state, _C._is_tracing, _C._len_torch_dispatch_stack),
-    *(_C._are_functorch_transforms_active, _C._functorch.is_batchedtensor, _C._is_any_autocast_enabled),
+    *(_C._functorch.is_batchedtensor, _C._is_any_autocast_enabled),
 )
 # The getters and setters of what `cudnn.flags`, `mkldnn.flags` and `sdpa_kernel` change.
 BACKEND_SETTINGS = [
@@ -613,6 +614,54 @@ def allowed_in_graph() -> Any:
     """The ids of what `torch.compiler.allow_in_graph` has been given."""
     rules = sys.modules.get("torch._dynamo.trace_rules")
     return getattr(getattr(rules, "_allowed_callable_ids", None), "function_ids", None) or ()
+
+
+# Function transforms
+
+_transforms: Any = importlib.import_module("torch._functorch.eager_transforms")
+_vmap: Any = importlib.import_module("torch._functorch.vmap")
+vmap, grad_and_value = _vmap.vmap_impl, _transforms.grad_and_value_impl
+vjp, jvp = _transforms._vjp_with_argnums, _transforms._jvp_with_argnums
+are_transforms_active = _C._are_functorch_transforms_active
+ZEROS = torch.ops.aten._efficientzerotensor.default  # what forward mode takes for a tangent that is absent
+
+# What each transform imports at its first use.
+prepare_vmap = _vmap.lazy_load_decompositions
+prepare_reverse_mode = functools.partial(importlib.import_module, "torch._dynamo")
+
+
+def prepare_forward_mode() -> None:
+    with forward_ad.dual_level() if forward_ad._current_level < 0 else contextlib.nullcontext():
+        forward_ad.make_dual(torch.zeros(()), torch.zeros(()))
+
+
+def is_transformed(value: Any) -> bool:
+    """Whether it is the wrapper that a transform of `torch.func` has put around a tensor."""
+    return type(value) is torch.Tensor and _C._functorch.is_functorch_wrapped_tensor(value)
+
+
+def untransformed(value: Any) -> Any:
+    """The tensor inside all such wrappers. Anything else is given back."""
+    while is_transformed(value):
+        value = _C._functorch.get_unwrapped(value)
+    return value
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether one of its wrappers is that of `vmap`."""
+    if not is_transformed(tensor):
+        return False
+    return _C._functorch.is_batchedtensor(tensor) or is_batched(_C._functorch.get_unwrapped(tensor))
+
+
+def without_transforms(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if _C._functorch.peek_interpreter_stack() is None:
+        return function(*args, **kwargs)
+    layer = _C._functorch.pop_dynamic_layer_stack()
+    try:
+        return without_transforms(function, *args, **kwargs)
+    finally:
+        _C._functorch.push_dynamic_layer_stack(layer)
 
 
 # Tensor subclasses

@@ -91,6 +91,7 @@ def _saved_by(function: Any, args: Any, kwargs: Any, random_state: Any, autocast
 
 
 def _checkpoint(t: TorchTracer, _: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    t.require_no_transform("a checkpoint")
     reentrant, keeps_random = kwargs.pop("use_reentrant", None), t.truth(kwargs.pop("preserve_rng_state", True))
     early_stop, check = t.truth(kwargs.pop("early_stop", True)), kwargs.pop("determinism_check", "default")
     debug, contexts = kwargs.pop("debug", False), kwargs.pop("context_fn", torch.utils.checkpoint.noop_context_fn)

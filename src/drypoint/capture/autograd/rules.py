@@ -134,6 +134,7 @@ def _backward(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> No
             function(tensors, grad_tensors, retain_graph, create_graph, **more)
 
     refuse_backward()
+    t.require_no_transform("a backward pass")
     t.operate(run, *args, **_with_inputs_listed(t, kwargs))
 
 
@@ -147,6 +148,7 @@ def _grad(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
             return function(outputs, inputs, *rest, **options)
 
     refuse_backward()
+    t.require_no_transform("torch.autograd.grad")
     if len(args) > 1:
         args = (args[0], _with_inputs_listed(t, {"inputs": args[1]})["inputs"], *args[2:])
     return t.operate(run, *args, **_with_inputs_listed(t, kwargs))
@@ -212,6 +214,7 @@ def _without_switches(t: TorchTracer, method: Any, *args: Any) -> None:
 
 @rule(torch.Tensor.register_hook)
 def _register_hook(t: TorchTracer, register: Any, x: Any, function: Any) -> Any:
+    t.require_no_transform("adding a hook")
     if type(x) is not TracedTensor:
         t.refuse("adding a hook to a tensor from outside the call", Category.HOOK)
 
@@ -386,6 +389,7 @@ class _Custom(torch.autograd.Function):
 def apply_function(t: TorchTracer, _: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     if kwargs:
         t.refuse(f"keyword arguments to {cls.__name__}.apply")
+    t.require_no_transform("a custom Function")
     application = _Application(t, cls, args)
 
     def run(*tensors: TracedTensor) -> tuple[TracedTensor, ...]:

@@ -66,7 +66,7 @@ def _named_operator(t: TorchTracer, name: str, function: Any, args: tuple[Any, .
 
 def _whole(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in([*args, *kwargs.values()]))
-    if tracked or torch.is_autocast_enabled("cpu"):
+    if tracked or torch.is_autocast_enabled("cpu") or internals.are_transforms_active():
         return function(*args, **kwargs)
     with internals.below_autograd():
         return function(*args, **kwargs)
@@ -90,6 +90,7 @@ def _for_any_sizes(t: TorchTracer, name: str, function: Any, /, *args: Any, **kw
 
 def _on_sequences(t: TorchTracer, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """torch's own C++ reads the lengths of packed sequences without dispatching, so it must not get them."""
+    t.require_no_transform("a recurrent layer")
     ours = support(name).composite if name in _PACKING else functools.partial(recurrent_layers, t, name)
     if ours and not kwargs and (result := ours(*args)) is not NotImplemented:
         return result
@@ -99,7 +100,7 @@ def _on_sequences(t: TorchTracer, name: str, function: Any, /, *args: Any, **kwa
 
 
 def _is_recorded(value: Any) -> bool:
-    return type(value) is TracedTensor or node_of(value) is not None
+    return type(internals.untransformed(value)) is TracedTensor or node_of(value) is not None
 
 
 def _placeholder(part: Any) -> Any:
@@ -119,6 +120,8 @@ def _from_lists(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> 
         if type(result) is TracedTensor and type(internals.base_of(result)) is not TracedTensor:
             return result.detach().requires_grad_(result.requires_grad)
         return result
+
+    t.require_no_transform("making a tensor from a list of tensors or of run-time numbers")
 
     def blank(x: Any) -> Any:
         return mapped(_placeholder, x) if x is data else torch.zeros(0, dtype=x.dtype) if type(x) is TracedTensor else x
@@ -266,6 +269,7 @@ def _registered_operator(t: TorchTracer, _: Any, op: Any, /, *args: Any, **kwarg
         if (result := packed_weights.linear_dynamic(t, *args, **kwargs)) is not MISSING:
             return result
     if namespace != "aten":
+        t.require_no_transform("a custom operator")
         return custom_operators.call_operator(t, op, args, kwargs)
     return _named_operator(t, name, op, args, kwargs)
 

@@ -55,6 +55,7 @@ def _nest(t: TorchTracer, function: Any) -> int:
 class _InferenceMode:
     def __init__(self, t: TorchTracer, on: bool) -> None:
         def swap(inference: bool, grad: bool) -> tuple[bool, bool]:
+            t.require_no_transform("inference mode")
             before, t.inference = (t.inference, torch.is_grad_enabled()), inference
             internals.set_grad_enabled(grad)
             return before

@@ -14,7 +14,7 @@ import torch
 
 from drypoint._errors import Category
 from drypoint.capture.symbolic.numbers import node_of
-from drypoint.capture.tensors import number_limits, operator_warnings, probes, size_one_views, switches
+from drypoint.capture.tensors import number_limits, operator_warnings, probes, size_one_views, switches, tangents
 from drypoint.capture.tensors.call import OperatorCall
 from drypoint.capture.tensors.memory import Storage, TensorState, TracedTensor, View, view_of
 from drypoint.capture.tensors.recipes import NumberNeeded, Recipe, attributes
@@ -26,7 +26,7 @@ from drypoint.ir import strides as layout
 from drypoint.ir.calls import Call
 from drypoint.ir.dtypes import COMPUTED
 from drypoint.ir.graph import Graph, Output, Value, add_node, cursor
-from drypoint.lowering.assumptions import assume_at_most, is_at_most, is_equal
+from drypoint.lowering.assumptions import assume_at_most, fixed, is_at_most, is_equal
 from drypoint.lowering.registry import declare, support
 from drypoint.pytrace.refusals import Unsupported
 
@@ -47,6 +47,7 @@ class Recorder(internals.DispatchMode):
         self.dispatched = 0
         self.intercept: Callable[[Any, Any, dict[str, Any]], Any] | None = None  # is asked first about each operator
         self._recipes: dict[Any, Recipe] = {}
+        self.zeros = tangents.Zeros(self.dispatch)
         self.storages_made = 0
         self._written: list[Storage] = []
         # While a branch is recorded: the storages from around it that it writes to, with their graphs and old values.
@@ -109,6 +110,8 @@ class Recorder(internals.DispatchMode):
             return result
         subclasses = self.tracer.subclasses
         if subclasses.in_use and (result := subclasses.dispatch(op, args, kwargs)) is not NotImplemented:
+            return result
+        if self.zeros.in_use(op) and (result := self.zeros.dispatch(op, args, kwargs)) is not NotImplemented:
             return result
         if op.namespace != "aten":
             return self.tracer.operators.record(op, args, kwargs)
@@ -312,3 +315,6 @@ declare("as_strided", without_node=_as_strided)
 declare("is_same_size", without_node=_is_same_size)
 declare("lift_fresh", without_node=_lift)
 declare("_has_compatible_shallow_copy_type", without_node=lambda recorder, a, b: True)
+declare("size", without_node=lambda recorder, x: tuple(map(fixed, x.state.view.shape)))  # C++ wants plain numbers
+declare("_has_same_storage_numel", without_node=lambda recorder, tangent, x: tangents.has_same_room(tangent, x))
+declare("_new_zeros_with_same_feature_meta", without_node=tangents.laid_out_like)

@@ -1,5 +1,6 @@
 """Find out what an operator gives by running it once, on blank tensors where it can, and lay out its results."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from drypoint.ir import control, ops
 from drypoint.ir import strides as layout
 from drypoint.ir.calls import Arguments
 from drypoint.ir.graph import Graph, Value
-from drypoint.ir.sizes import Shape, Size, hint
+from drypoint.ir.sizes import at_most, Shape, Size, hint
 from drypoint.system.memory import zeros
 
 _MAPPED = 1 << 16  # bytes from which a blank tensor is mapped, so that it takes no memory while it is only read
@@ -117,10 +118,27 @@ def viewed(body: Graph, operand: View, settled: Callable[[Shape], Shape]) -> lis
             split = x.rank - len(attrs["size"])
             steps = zip(strides[split:] * 2, attrs["stride"] + attrs["dilation"])
             new = (*strides[:split], *(step * by for step, by in steps))
+        elif node.op is ops.strided and strides == layout.dense(x.shape):
+            new, offset = attrs["strides"], offset + attrs["offset"]
+        elif node.op is ops.strided and attrs["offset"] == 0:
+            new = _along_axes(x.shape, strides, attrs["shape"], attrs["strides"])
         if new is not None:
             found[node.outputs[0]] = new, offset
     results = [port.value for port in body.outputs]
     return [found[value] for value in results] if all(value in found for value in results) else None
+
+
+def _along_axes(shape: Shape, strides: Shape, sizes: Shape, steps: Shape) -> Shape | None:
+    """The strides of a view whose row-major `steps` each go along one axis of a tensor, or along a diagonal of two."""
+    free, dense, found = list(range(len(shape))), layout.dense(shape), []
+    for size, step in zip(sizes, steps):
+        fitting = [axis for axis in free if at_most(size, shape[axis])]
+        choices = [*itertools.combinations(fitting, 1), *itertools.combinations(fitting, 2)]
+        if (axes := next((axes for axes in choices if sum(layout.pick(dense, axes)) == step), None)) is None:
+            return None
+        found.append(sum(layout.pick(strides, axes)))
+        free = [axis for axis in free if axis not in axes]
+    return tuple(found)
 
 
 def _with_unit_strides(shape: Shape, strides: Shape) -> Shape:

@@ -32,6 +32,7 @@ from drypoint.pytrace.tracer import Tracer
 
 # What torch's argument parser would call on an object that it is given.
 _CONVERSIONS = ("__index__", "__int__", "__float__", "__complex__", "__getitem__", "__array__", "__torch_function__")
+_TRANSFORMED = "this use of a tensor inside a torch.func transform"
 
 
 class Wrappers(Protocol):
@@ -116,6 +117,7 @@ class TensorTracer(Tracer):
     @contextlib.contextmanager
     def inside(self, graph: Graph) -> Iterator[Graph]:
         """Record into a subgraph, which may read the tensors around it but not change them."""
+        self.require_no_transform("a branch or a loop of the graph")
         outer, self.scope_graph = self.scope_graph, graph
         try:
             with building(graph):
@@ -130,7 +132,12 @@ class TensorTracer(Tracer):
         super().close()
 
     def really(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self.unwatched(internals.without_mode, function, *args, **kwargs)
+        return self.unwatched(internals.without_transforms, internals.without_mode, function, *args, **kwargs)
+
+    def require_no_transform(self, what: str) -> None:
+        """Refuse `what`, whose rule works only on plain traced tensors, inside a transform of `torch.func`."""
+        if internals.are_transforms_active():
+            self.refuse(f"{what} inside a torch.func transform")
 
     def shown_device(self, device: torch.device) -> torch.device:
         return torch.device("cpu") if device == self.blank_device else device
@@ -142,7 +149,9 @@ class TensorTracer(Tracer):
 
     def number_in(self, tensor: torch.Tensor) -> Any:
         """The Python number in a tensor of one element, or a stand-in for it."""
-        self.policy.note_number_read(tensor)
+        if internals.is_batched(tensor):
+            raise RuntimeError("vmap cannot turn a batched tensor into a Python number, or branch on one")
+        self.policy.note_number_read(tensor := internals.untransformed(tensor))
         if is_wrapper(tensor):
             return internals.without_mode(self.recorder.dispatch, internals.ITEM, (tensor,), {})
         state = (tensor if type(tensor) is TracedTensor else self.stray(tensor)).state
@@ -168,7 +177,7 @@ class TensorTracer(Tracer):
         if kind is TracedTensor or kind in kinds.SCALARS or kind is torch.SymInt or kind is torch.SymFloat:
             return value
         if issubclass(kind, TensorBase):
-            return self.inputs.twin(value)
+            return value if self.is_transformed(value) else self.inputs.twin(value)
         if kind is torch.Generator:
             self.inputs.generators[internals.identity(value)] = value
         if kind is slice or issubclass(kind, list | tuple | dict):
@@ -179,6 +188,10 @@ class TensorTracer(Tracer):
             if any(self.lookup(kind, name) is not MISSING for name in _CONVERSIONS):
                 self.refuse(f"passing a {kind.__name__} to an operator", category_of(kind))
         return self.inspected(value, identity=False)
+
+    def is_transformed(self, value: Any) -> bool:
+        """Whether it is a wrapper that a transform in this call has put around a traced tensor."""
+        return internals.is_transformed(value) and id(value) not in self.known
 
     def released(self, value: Any) -> Any:
         """An operator's result as the program gets it: a twin is the real tensor again."""
@@ -198,6 +211,8 @@ class TensorTracer(Tracer):
         """A real tensor that reaches an operator: torch's C++ has made it from a number."""
         if id(real) in self.known:
             return self.inputs.twin(real)
+        if internals.is_transformed(real):
+            raise Unsupported(_TRANSFORMED)
         if self.on_trust:
             raise Unsupported(
                 "a tensor that is no argument of a function which is allowed in the graph, but unrecordable,"
@@ -226,15 +241,17 @@ class TensorTracer(Tracer):
                 function = torch.no_grad()(function)
             result, heard = operator_warnings.listen(self, function, *args, **kwargs)
             operator_warnings.repeat(self, heard)
-            self.tape.note(args[:1])
-            self.tape.note(flatten(result), fresh=True)
+            self.tape.note(map(internals.untransformed, args[:1]))
+            self.tape.note(map(internals.untransformed, flatten(result)), fresh=True)
             return self.released(result)
         except self.faults as fault:
             self.refuse(str(fault), category_of(fault))
         except Exception as error:
             if error is self.certain or internals.ends_recomputation(error):
                 raise
-            operands = [*flatten([*args, *kwargs.values()])]
+            if type(error) is AttributeError and internals.is_transformed(error.obj):  # a rule wanted its `state`
+                self.refuse(_TRANSFORMED)
+            operands = [*map(internals.untransformed, flatten([*args, *kwargs.values()]))]
             if type(error) is TypeError and dispatched == self.recorder.dispatched and not any(map(node_of, operands)):
                 raise  # torch has rejected the arguments by their types
             self.policy.failed(error, operands)

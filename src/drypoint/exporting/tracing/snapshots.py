@@ -158,6 +158,8 @@ class Describer:
         t, buffers = self.t, self.memory.buffers
         if id(value) in self.path.unknown_tensors or (type(value) is TracedTensor and is_wrapper(value)):
             return Content(Kind.UNKNOWN, torch.Tensor)
+        if t.is_transformed(value):
+            return Content(Kind.UNKNOWN, torch.Tensor)
         if self.first:
             if not buffers.take_over(t, slot, value):
                 return None
