@@ -14,6 +14,7 @@ from drypoint.ir.edit import given_symbols, needed_for
 from drypoint.ir.graph import Graph
 from drypoint.ir.kernels import Branch, Target, Task, While
 from drypoint.ir.plan import Plan
+from drypoint.passes.graph.scattered_sums import scattered_sums
 from drypoint.passes.graph.simplify import simplify
 from drypoint.passes.graph.split_on_cond import split_on_cond
 from drypoint.passes.graph.used_rows import used_rows
@@ -34,7 +35,7 @@ observers: list[Callable[[str, Stage], None]] = []
 
 def pipeline(graph: Graph, target: Target) -> dict[str, Callable[[Any], Stage]]:
     """The passes for `graph`, by name and in order. Each takes what the one before it gave."""
-    on_graphs = {"simplify": simplify, "used_rows": used_rows, "hoist_checks": hoist_checks}
+    on_graphs = {"simplify": simplify, "used_rows": used_rows, "scattered_sums": scattered_sums, "hoist_checks": hoist_checks}
     return {
         **on_graphs,
         "split_on_cond": partial(split_on_cond, passes=[*on_graphs.values()]),
