@@ -128,7 +128,8 @@ def test_the_gradient_of_a_derivative_reaches_the_weights(inside):
 def test_an_absent_tangent_times_infinity_is_zero():
     mask, scale = torch.tensor([0, -torch.inf, 0]), torch.tensor(2.0)
     program = jacfwd(lambda x: ((x + mask) * scale).softmax(0))
-    assert program(x := torch.randn(3)).isfinite().all()
+    x = torch.randn(3)
+    assert program(x).isfinite().all()
     assert_compiles(program, x)
 
 

@@ -35,7 +35,12 @@ observers: list[Callable[[str, Stage], None]] = []
 
 def pipeline(graph: Graph, target: Target) -> dict[str, Callable[[Any], Stage]]:
     """The passes for `graph`, by name and in order. Each takes what the one before it gave."""
-    on_graphs = {"simplify": simplify, "used_rows": used_rows, "scattered_sums": scattered_sums, "hoist_checks": hoist_checks}
+    on_graphs = {
+        "simplify": simplify,
+        "used_rows": used_rows,
+        "scattered_sums": scattered_sums,
+        "hoist_checks": hoist_checks,
+    }
     return {
         **on_graphs,
         "split_on_cond": partial(split_on_cond, passes=[*on_graphs.values()]),

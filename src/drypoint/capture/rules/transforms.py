@@ -1,4 +1,4 @@
-"""Rules for `torch.func`. torch's own transforms run on the twins, and the recorder sees the plain operators under them.
+"""Rules for `torch.func`. Its transforms run on the twins, and the recorder sees the plain operators under them.
 
 The transformed function is recorded as usual, but holds torch's wrappers around traced tensors. `jacrev`, `jacfwd`
 and `hessian` are Python on top of the four transforms here.

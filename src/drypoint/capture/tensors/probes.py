@@ -14,7 +14,7 @@ from drypoint.ir import control, ops
 from drypoint.ir import strides as layout
 from drypoint.ir.calls import Arguments
 from drypoint.ir.graph import Graph, Value
-from drypoint.ir.sizes import at_most, Shape, Size, hint
+from drypoint.ir.sizes import Shape, Size, at_most, hint
 from drypoint.system.memory import zeros
 
 _MAPPED = 1 << 16  # bytes from which a blank tensor is mapped, so that it takes no memory while it is only read

@@ -23,7 +23,9 @@ def gradient_of_rows(rows, axis):
 @pytest.mark.parametrize("batch", [2, drypoint.Dim("batch")])
 def test_whole_tensors_are_added_only_once(axis, batch):
     shapes = ({0: batch} if axis and batch != 2 else None), None
-    program = drypoint.export(gradient_of_rows(range(8), axis), (torch.ones(8, 9, 10), torch.ones(())), dynamic_shapes=shapes)
+    program = drypoint.export(
+        gradient_of_rows(range(8), axis), (torch.ones(8, 9, 10), torch.ones(())), dynamic_shapes=shapes
+    )
     graph = scattered_sums(simplify(program.graph))
     assert sum(node.op is pw.add and node.outputs[0].rank == 3 for node in graph.nodes) == 1
 
