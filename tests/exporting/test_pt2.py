@@ -57,3 +57,14 @@ def test_the_command_converts_a_file_with_its_ranges(saved, tmp_path, capsys):
         with pytest.raises(drypoint.InputError):
             model(np.ones((rows, 3), np.float32), {"mask": np.ones((2 * rows, 1), np.int64)}, gain=2)
     assert main(["export", str(path), "x=f32[n,3]"]) == 1 and "has its own inputs" in capsys.readouterr().err
+
+
+def test_a_range_is_narrowed_to_what_the_files_assertions_allow(tmp_path):
+    pool, example = nn.AvgPool1d(3, 2), torch.randn(1, 2, 16)
+    program = torch.export.export(
+        nn.Sequential(pool, nn.Flatten()), (example,), dynamic_shapes=[{2: torch.export.Dim.AUTO}]
+    )
+    torch.export.save(program, tmp_path / "pool.pt2")
+    assert main(["export", str(tmp_path / "pool.pt2"), "-o", str(tmp_path / "pool.dry"), "--target", "portable"]) == 0
+    x = torch.randn(1, 2, 31)
+    assert_same(torch.from_numpy(runtime.load(tmp_path / "pool.dry")(x.numpy())), pool(x).flatten(1))

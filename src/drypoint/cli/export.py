@@ -97,7 +97,10 @@ def _require_fitting_options(options: argparse.Namespace, specs: _Inputs) -> Non
 
 def _convert(saved: SavedProgram, precision: dict[str, str | None]) -> _Exported:
     module, example = saved.module, saved.cases[0]
-    program = drypoint.export(module, (), example, dynamic_shapes=saved.dynamic_shapes, precision=precision)
+    try:
+        program = drypoint.export(module, (), example, dynamic_shapes=saved.dynamic_shapes, precision=precision)
+    except drypoint.ConstraintError:  # the file's assertions rule out some sizes in its ranges
+        program = drypoint.export(module, (), example, dynamic_shapes=saved.open_shapes, precision=precision)
     program.interface.positional = tuple(example)
     return _Exported({SOLE_ENTRY: program}, {}, lambda file, most: check(module, program, file, saved.cases, most))
 

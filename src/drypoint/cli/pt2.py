@@ -16,6 +16,7 @@ class SavedProgram(NamedTuple):
     module: torch.nn.Module
     cases: list[dict[str, Any]]
     dynamic_shapes: dict[str, Any]
+    open_shapes: dict[str, Any]  # the same, but `export` may narrow each range
 
 
 def read_pt2(path: str) -> SavedProgram:
@@ -37,7 +38,7 @@ def read_pt2(path: str) -> SavedProgram:
     cases = [examples]
     if any(declared):
         cases += [[_resized(*pair, larger) for pair in zip(examples, declared)] for larger in (False, True)]
-    return SavedProgram(module, [by_name(case) for case in cases], by_name(declared))
+    return SavedProgram(module, [by_name(case) for case in cases], by_name(declared), by_name([*map(_open, declared)]))
 
 
 def _declared(traced: Any, ranges: Any) -> Any:
@@ -52,6 +53,12 @@ def _declared(traced: Any, ranges: Any) -> Any:
     low, high = ranges[symbol].lower, ranges[symbol].upper
     root = Dim(str(symbol), min=int(low) or 1, max=int(high) if high.is_Integer else None)  # torch's 0 is "not given"
     return root if size == symbol else root * int(scale) + int(size.subs(symbol, 0))
+
+
+def _open(declared: Any) -> Any:
+    if isinstance(declared, dict):
+        return {axis: _open(dim) for axis, dim in declared.items()}
+    return Dim.AUTO(declared.min, declared.max) if isinstance(declared, Dim) else declared
 
 
 def _resized(example: Any, declared: Any, larger: bool) -> Any:

@@ -94,12 +94,6 @@ def compile(
     return wrap(f, Options(fullgraph, dynamic, freeze or bool(chosen), chosen))
 
 
-def torch_backend(graph: "torch.nn.Module", example_inputs: object, **settings: Any) -> Callable[..., Any]:
-    """What `torch.compile(backend="drypoint")` calls with each graph that Dynamo captures. It is an entry point."""
-    str(graph)  # Dynamo's graphs write their Python only when it is first asked for, which cannot be recorded
-    return compile(graph.forward, **settings)
-
-
 @overload
 def disable(f: F, recursive: bool = True, *, reason: str | None = None) -> F: ...
 @overload

@@ -77,7 +77,8 @@ def user_frame(library: str | None = None) -> FrameType | None:
         if (constants := frame.f_code.co_consts) and constants[-1] is MARK:
             if library is None or is_users_file(frame.f_code.co_filename, library):
                 return frame
-            innermost = innermost or frame
+            if innermost is None or not innermost.f_code.co_filename.startswith(library):
+                innermost = frame  # failing a line of the user's, one of the library's says more than one of Python's
         frame = frame.f_back
     return innermost
 
