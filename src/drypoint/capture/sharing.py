@@ -64,7 +64,7 @@ class Sharing:
         return Script().function("values", self._watched)
 
 
-class _Place(NamedTuple):
+class _ChangedPart(NamedTuple):
     """A `part` of an object, named as `State` names it. A `slot` is the descriptor that reaches it."""
 
     owner: Any
@@ -76,27 +76,27 @@ class _Place(NamedTuple):
         return id(self.owner), self.part
 
 
-def _place_of(effect: Effect) -> _Place | None:
+def _place_of(effect: Effect) -> _ChangedPart | None:
     """What an effect changes. Its part is None where that may be any."""
     function: Any = effect.function
     args = effect.args
     if function is setattr and args[1] == "grad":
-        return _Place(args[0], "grad", _GRAD)
+        return _ChangedPart(args[0], "grad", _GRAD)
     if not undo.is_change(effect):
         return None
     owner, name = args[0], function.__name__
     if function is setattr:
-        return _Place(owner, CONTENTS)
+        return _ChangedPart(owner, CONTENTS)
     if name in ("__setattr__", "__delattr__"):
         if isinstance(owner, type):
-            return _Place(kinds.class_dict(owner), (args[1],))
+            return _ChangedPart(kinds.class_dict(owner), (args[1],))
         if type(slot := inspect.getattr_static(type(owner), args[1], None)) is MemberDescriptorType:
-            return _Place(owner, args[1], slot)
-        return _Place(function.__objclass__.__getattribute__(owner, "__dict__"), (args[1],))
+            return _ChangedPart(owner, args[1], slot)
+        return _ChangedPart(function.__objclass__.__getattribute__(owner, "__dict__"), (args[1],))
     if isinstance(owner, dict) and name in _BY_KEY and args[1:]:
-        return _Place(owner, (args[1],))
+        return _ChangedPart(owner, (args[1],))
     is_element = name == "__setitem__" and type(args[1]) is int and args[1] >= 0
-    return _Place(owner, args[1] if is_element else None)
+    return _ChangedPart(owner, args[1] if is_element else None)
 
 
 def _reached(sources: Iterable[Any]) -> set[int]:
@@ -119,7 +119,7 @@ class Changed:
 
     def __init__(self, tracer: TorchTracer, replay: Replay) -> None:
         self.t, self.replay = tracer, replay
-        self._places: list[_Place] = []
+        self._places: list[_ChangedPart] = []
         self._counters: dict[tuple[int, Any], Any] = {}  # places that are only incremented, with what each held first
         held, assigned = dict(tracer.found), set[Any]()
         early = {id(effect): effect for effect in tracer.operators.effects.flushed}  # made before a custom operator
@@ -145,7 +145,7 @@ class Changed:
         numbers = (added.left, added.right)
         return added.left is held and all(issubclass(self.t.class_of(x), int | float) for x in numbers)
 
-    def _increment(self, place: _Place, added: Sum, is_of_class: bool) -> Increment | None:
+    def _increment(self, place: _ChangedPart, added: Sum, is_of_class: bool) -> Increment | None:
         """Where it can, it makes no call, so that no other thread gets the GIL between its read and its store."""
         owner, part = self.replay.build(place.owner), place.part
         if place.slot is not None:
@@ -182,18 +182,18 @@ class Changed:
         shared = Source("{0}({1}, {2})", Shared, items(keys), items(streams))
         return Sharing(shared, items([*map(self._reading, watched)]), goes_stale)
 
-    def _watched(self, inputs: Sequence[Source]) -> list[_Place]:
-        t, found = self.t, dict[tuple[int, Any], _Place]()
+    def _watched(self, inputs: Sequence[Source]) -> list[_ChangedPart]:
+        t, found = self.t, dict[tuple[int, Any], _ChangedPart]()
         read = t.parts_read({id(place.owner) for place in self._places})
         for place in self._places:
             parts = read.get(id(place.owner), ())
             if place.slot is _GRAD:
                 found[place.key] = place
             elif CONTENTS in parts and kinds.container_base(place.owner):
-                found[id(place.owner), CONTENTS] = _Place(place.owner, CONTENTS)
+                found[id(place.owner), CONTENTS] = _ChangedPart(place.owner, CONTENTS)
             elif place.part is None or type(place.part) is int:
                 own = [part for part in parts if type(part) is not str]  # strings are the names of C's fields
-                found |= {(id(place.owner), part): _Place(place.owner, part) for part in own}
+                found |= {(id(place.owner), part): _ChangedPart(place.owner, part) for part in own}
             elif place.part in parts:
                 found[place.key] = place
         if self._counters:
@@ -212,7 +212,7 @@ class Changed:
         tests = [guard.test for guard in t.guards if not _holds_for_any_number(guard.test)]
         return _reached([*tests, *inputs, *symbols, *self.replay.wanted])
 
-    def _reading(self, place: _Place) -> Source:
+    def _reading(self, place: _ChangedPart) -> Source:
         owner, part, base = self.replay.build(place.owner), place.part, kinds.container_base(place.owner)
         if place.slot is not None:
             return Source("{0}({1}, {2})", slot_contents, place.slot, owner)

@@ -56,7 +56,7 @@ class Link:
         ]
 
     def __call__(self, recorded: BackwardPlan, tensors: _Tensors, symbols: dict[str, int], found: Any) -> None:
-        inputs, was_on = _Inputs(self._pick_inputs(tensors)), torch.is_grad_enabled()
+        inputs, was_on = _VersionedInputs(self._pick_inputs(tensors)), torch.is_grad_enabled()
         try:
             internals.set_grad_enabled(True)
             for stage, pick_edges, pick_saved, pick_loose, pick_results in self._stages:
@@ -168,7 +168,7 @@ class _Versioned:
         return self._tensors
 
 
-class _Inputs(_Versioned):
+class _VersionedInputs(_Versioned):
     """Those of a call. Giving one other `.data` is a change too, which its version does not show."""
 
     def __init__(self, tensors: _Tensors) -> None:

@@ -64,7 +64,7 @@ class OnDevice(Native):
         self.cuda, self.addresses = Cuda(device), Addresses()
         self._replaying = os.environ.get("DRYPOINT_CUDA_GRAPHS", "0") not in ("", "0")
         self._split: Split | None = None
-        self._replays: dict[tuple[int, ...], _Replay | None] = {}  # by sizes: None once it has run with them
+        self._replays: dict[tuple[int, ...], _Launch | None] = {}  # by sizes: None once it has run with them
         self._lock = threading.Lock()
 
     @property
@@ -125,7 +125,7 @@ class OnDevice(Native):
             operands = [x.to(device) if _is_constant(value) else x for value, x in zip(node.inputs, operands)]
         return run_node(node, operands, symbols)
 
-    def _replay_for(self, tensors: list[Any], inputs: dict[Value, Any], symbols: dict[str, int]) -> "_Replay | None":
+    def _replay_for(self, tensors: list[Any], inputs: dict[Value, Any], symbols: dict[str, int]) -> "_Launch | None":
         """None until the addresses have settled, and the kernels have run once at these sizes."""
         there = {number: x for number, x in enumerate(tensors) if self.cuda.holds(x)}
         static = {n for n, x in there.items() if isinstance(x, torch.nn.Parameter) or internals.static_mark(x)}
@@ -141,14 +141,14 @@ class OnDevice(Native):
         try:
             self._split = self._split or split(self.graph, [ports[number] for number in there], self.cuda.device.type)
             copied = [ports[number] for number in sorted(self.addresses.copied)]
-            self._replays[key] = _Replay(self, self._split, binding, copied, inputs, symbols)
+            self._replays[key] = _Launch(self, self._split, binding, copied, inputs, symbols)
             self.notes = {f"copies {value.name} at each call, because it keeps moving": _COPIED for value in copied}
         except (NotReplayable, RuntimeError) as error:
             self._replaying, self.notes = False, {f"runs without a CUDA graph, because {error}": ""}
         return self._replays[key]
 
 
-class _Replay:
+class _Launch:
     """One captured launch. It knows the bound inputs by their addresses alone, so it keeps none of them alive."""
 
     def __init__(

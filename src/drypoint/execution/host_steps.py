@@ -26,7 +26,7 @@ def evaluated(shape: Shape, values: Mapping[str, int]) -> tuple[int, ...]:
     return tuple([size if type(size) is int else sizes.value_at(size, values) for size in shape])
 
 
-class _Operand:
+class _OperandLayout:
     """The layout of one operand of a step, and the tensors that show it where it has lately been.
 
     It `is_kept` if the operator may hold on to it after the step, as a custom one may.
@@ -71,7 +71,7 @@ class _PreparedStep:
         self.call = PreparedCall(step.attrs, values)
         strides, written = self.call.call.strides, self.call.call.arguments.written
         self.operands = [
-            _Operand(kind, strides[number], values, number in written, self.call.is_custom)
+            _OperandLayout(kind, strides[number], values, number in written, self.call.is_custom)
             for number, (kind, _) in enumerate(step.operands)
         ]
         self.result_strides: tuple[Any, ...] = strides[len(step.operands) :]
@@ -83,7 +83,7 @@ class _PreparedStep:
 Steps = dict[tuple[Any, ...], _PreparedStep]  # by the step's id, and the names and values of the symbols
 
 
-class Host:
+class TorchHost:
     """The host of one native run. `owners` hold the memory of the inputs, which is at `addresses`."""
 
     error: Exception | None = None
@@ -126,7 +126,7 @@ class Host:
             places.append(place)
         return places
 
-    def _tensor(self, operand: _Operand, address: int) -> torch.Tensor:
+    def _tensor(self, operand: _OperandLayout, address: int) -> torch.Tensor:
         """What the operator gets. It is a copy if the operator writes to it, or may keep memory that will not last."""
         if not operand.is_kept and (tensor := operand.views.get(address)) is not None:
             return operand.copy(tensor) if operand.is_written else tensor

@@ -11,7 +11,7 @@ import torch
 from drypoint.backend import compiled, compiled_text
 from drypoint.codegen import host_target
 from drypoint.codegen.pool import host_pool_text
-from drypoint.execution.host_steps import Host, Steps, evaluated
+from drypoint.execution.host_steps import Steps, TorchHost, evaluated
 from drypoint.host import internals
 from drypoint.host.calls import FLUSH, laid_out
 from drypoint.host.dtypes import IN_MEMORY
@@ -163,7 +163,7 @@ class Native:
             outputs = [self.allocate(number, values) if early else None for number, early in enumerate(self._early)]
             everything = (*addresses, *[0 if x is None else x.data_ptr() for x in outputs])
             pauses = self.torch_nodes or executable.plan.late
-            host = Host(self._steps, self.allocate, outputs, addresses, owners) if pauses else None
+            host = TorchHost(self._steps, self.allocate, outputs, addresses, owners) if pauses else None
             status = executable.run(everything, threads(), values, host)
         except arenas.OutOfMemory as error:  # torch's kernels get their turn, and all the room that there is
             arenas.drop_all()

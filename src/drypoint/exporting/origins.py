@@ -9,14 +9,14 @@ import torch
 from drypoint.host.tensors import extent_of
 
 
-class Memory:
+class StorageToken:
     """Stands for a storage of a model's, without keeping that alive."""
 
 
 class Origin(NamedTuple):
     """A tensor's place in `memory`, from byte `start` to byte `stop`. `layout` has its dtype, shape and strides."""
 
-    memory: Memory
+    memory: StorageToken
     start: int
     stop: int
     layout: Hashable
@@ -26,7 +26,7 @@ class Derived(NamedTuple):
     """The origin of a tensor that was computed from others, as a quantised weight is. `recipe` says how."""
 
     recipe: Hashable
-    sources: frozenset[Memory]
+    sources: frozenset[StorageToken]
 
 
 class Assignment(NamedTuple):
@@ -48,13 +48,16 @@ class Traces(NamedTuple):
     left_out: Mapping[Origin | Derived, str] = {}
 
 
-_memories: weakref.WeakKeyDictionary[torch.UntypedStorage, Memory] = weakref.WeakKeyDictionary()
+_memories: weakref.WeakKeyDictionary[torch.UntypedStorage, StorageToken] = weakref.WeakKeyDictionary()
 # For the storage of each tensor that was made from a model's: where that tensor lies in it, and its origin.
 _made: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Origin, Origin | Derived]] = weakref.WeakKeyDictionary()
 
 
 def _place(tensor: torch.Tensor) -> Origin:
-    memory, start = _memories.setdefault(tensor.untyped_storage(), Memory()), tensor.storage_offset() * tensor.itemsize
+    memory, start = (
+        _memories.setdefault(tensor.untyped_storage(), StorageToken()),
+        tensor.storage_offset() * tensor.itemsize,
+    )
     layout = tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.is_conj(), tensor.is_neg()
     return Origin(memory, int(start), int(start) + extent_of(tensor), layout)
 
@@ -77,7 +80,7 @@ def note_derived(tensor: torch.Tensor, recipe: Hashable) -> None:
 
     def without_storages(part: Any) -> Hashable:
         if isinstance(part, torch.UntypedStorage):
-            sources.add(memory := _memories.setdefault(part, Memory()))
+            sources.add(memory := _memories.setdefault(part, StorageToken()))
             return memory
         return tuple(map(without_storages, part)) if isinstance(part, tuple) else part
 

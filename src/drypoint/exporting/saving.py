@@ -17,7 +17,7 @@ from drypoint._errors import ArchiveError, InputError
 from drypoint._files import writing
 from drypoint.backend.cross_compile import entry_for, platforms
 from drypoint.exporting.program import ExportedProgram
-from drypoint.exporting.sharing import Shared, alone, share
+from drypoint.exporting.sharing import SharedTensors, alone, share
 from drypoint.exporting.transform.interface import assemble
 from drypoint.host import opaque
 from drypoint.host.dtypes import FROM_TORCH, TO_TORCH
@@ -167,7 +167,7 @@ def _stored(name: str, tensor: torch.Tensor) -> Stored:
     return Stored(FROM_TORCH[tensor.dtype], tuple(tensor.shape), data)
 
 
-def _stored_weights(programs: Mapping[str, ExportedProgram], shared: Shared) -> dict[str, Stored]:
+def _stored_weights(programs: Mapping[str, ExportedProgram], shared: SharedTensors) -> dict[str, Stored]:
     whole = set()
     for name, program in programs.items():
         values, ports = _read_whole(program.graph), zip(program.graph_signature.ports, program.graph.inputs)

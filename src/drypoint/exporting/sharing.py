@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from drypoint._errors import ArchiveError
-from drypoint.exporting.origins import Derived, Memory, Origin, Traces, origin_of
+from drypoint.exporting.origins import Derived, Origin, StorageToken, Traces, origin_of
 from drypoint.exporting.program import ExportedProgram
 from drypoint.runtime.format.archive import is_weight
 
@@ -24,7 +24,7 @@ class Use(NamedTuple):
     changed: bool
 
 
-class Shared(NamedTuple):
+class SharedTensors(NamedTuple):
     """`tensors` are by their names in the file. `names` gives, for each entry point, that name for each target."""
 
     tensors: dict[str, torch.Tensor]
@@ -32,15 +32,15 @@ class Shared(NamedTuple):
     changing: set[str]
 
 
-def alone(entry: str, program: ExportedProgram) -> Shared:
+def alone(entry: str, program: ExportedProgram) -> SharedTensors:
     """The tensors of a program that is saved by itself, each under its own name."""
     ports = [pair for pair in zip(program.graph_signature.ports, program.graph.inputs) if is_weight(pair[0])]
     tensors = {str(spec.target): program.state(spec) for spec, _ in ports}
     changing = {str(spec.target) for spec, port in ports if port.value in program.graph.mutations}
-    return Shared(tensors, {entry: {name: name for name in tensors}}, changing)
+    return SharedTensors(tensors, {entry: {name: name for name in tensors}}, changing)
 
 
-def share(programs: Mapping[str, ExportedProgram]) -> Shared:
+def share(programs: Mapping[str, ExportedProgram]) -> SharedTensors:
     """Tensors that came from one tensor of a model become one."""
     uses: dict[Origin | Derived, list[Use]] = defaultdict(list)
     for entry, program in programs.items():
@@ -52,7 +52,7 @@ def share(programs: Mapping[str, ExportedProgram]) -> Shared:
     _require_whole_tensors(uses)
     for writer, reader in itertools.permutations(programs, 2):
         _require_state_in_tensors(uses, writer, programs[writer].traces, reader, programs[reader].traces)
-    shared = Shared({}, {entry: {} for entry in programs}, set())
+    shared = SharedTensors({}, {entry: {} for entry in programs}, set())
     for group in uses.values():
         first = next((use for use in group if use.read), group[0])
         numbered = (f"{first.entry}/{first.target}" + "'" * count for count in itertools.count())
@@ -76,7 +76,7 @@ def _same_contents(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def _require_whole_tensors(uses: Mapping[Origin | Derived, list[Use]]) -> None:
     """What one entry point changes, another may read only as the same tensor: not as a view of it, nor quantised."""
-    changed: dict[Memory, list[tuple[Origin, Use]]] = defaultdict(list)
+    changed: dict[StorageToken, list[tuple[Origin, Use]]] = defaultdict(list)
     for origin, group in uses.items():
         if isinstance(origin, Origin):
             changed[origin.memory] += [(origin, use) for use in group if use.changed]

@@ -10,7 +10,7 @@ import torch
 from drypoint.host import internals
 
 
-class Operator(NamedTuple):
+class OperatorFacts(NamedTuple):
     own_name: str
     name: str  # of the functional form
     written: tuple[int | str, ...]  # positions, or names of keyword arguments
@@ -22,14 +22,14 @@ class Operator(NamedTuple):
 
 
 @functools.cache
-def study(op: Any) -> Operator:
+def study(op: Any) -> OperatorFacts:
     schema = internals.schema(op)
     name = own_name = schema.name.partition("::")[2]
     places = {arg.name if arg.kwarg_only else at: arg for at, arg in enumerate(schema.arguments)}
     written = tuple(at for at, arg in places.items() if arg.alias_info and arg.alias_info.is_write)
     if 0 in written:
         name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
-    return Operator(
+    return OperatorFacts(
         own_name,
         name,
         written,

@@ -47,7 +47,7 @@ _BATCH = 16  # normal values are made so many at a time, if there are enough
 _MAX_SHUFFLED = (2**32 - 1) // 20  # torch shuffles longer vectors in another way
 
 
-class _Stream:
+class _Draws:
     """The generator's state as an operator advances it."""
 
     def __init__(self, state: Value, strides: Shape | None) -> None:
@@ -75,7 +75,7 @@ class _Stream:
 def _random(names: str) -> Callable[[Lowering], Lowering]:
     def register(function: Lowering) -> Lowering:
         def run(state: Value, *args: Any, strides: Shape | None = None, **kwargs: Any) -> tuple[Any, Value]:
-            stream = _Stream(state, strides)
+            stream = _Draws(state, strides)
             return declining(function)(stream, *args, **kwargs), stream.state
 
         declare(names, random=run)
@@ -102,7 +102,7 @@ def _require(condition: Callable[..., Any], message: str, *numbers: Scalar) -> N
 
 
 @_random("uniform uniform_")
-def _uniform(stream: _Stream, x: Value | TensorType, low: Scalar = 0, high: Scalar = 1) -> Value:
+def _uniform(stream: _Draws, x: Value | TensorType, low: Scalar = 0, high: Scalar = 1) -> Value:
     _require(lambda a, b: (a <= b) & (b - a < math.inf), "the range of uniform_ is empty", low, high)
     units = stream.uniform(x.shape, _computed(x.dtype))
     values = widened(to(pw.fma(units, units.literal(high) - low, low), x.dtype))
@@ -113,7 +113,7 @@ _random("rand")(lambda stream, shape, dtype=None, **_: _uniform(stream, _made(sh
 _random("rand_like")(lambda stream, x, dtype=None, **_: _uniform(stream, _made(x.shape, dtype or x.dtype)))
 
 
-def _coin(stream: _Stream, shape: Sizes, p: Operand) -> Value:
+def _coin(stream: _Draws, shape: Sizes, p: Operand) -> Value:
     if isinstance(p, Value):
         p = widened(p)
         insist((p >= 0) & (p <= 1), "a probability is not between 0 and 1")
@@ -124,7 +124,7 @@ def _coin(stream: _Stream, shape: Sizes, p: Operand) -> Value:
 
 
 @_random("bernoulli")
-def _bernoulli(stream: _Stream, x: Value, p: Operand | None = None) -> Value:
+def _bernoulli(stream: _Draws, x: Value, p: Operand | None = None) -> Value:
     only_if(p is not None or x.dtype.kind in "fh")
     return to(_coin(stream, x.shape, x if p is None else p), x.dtype)
 
@@ -133,7 +133,7 @@ _random("bernoulli_")(lambda stream, x, p=0.5: _bernoulli(stream, x, p))
 
 
 @_random("native_dropout")
-def _dropout(stream: _Stream, x: Value, p: Scalar, train: bool | None) -> list[Value]:
+def _dropout(stream: _Draws, x: Value, p: Scalar, train: bool | None) -> list[Value]:
     only_if(x.dtype.kind in "fh" and is_at_most(1, product(x.shape)))
     if train is False:
         return [x, expand(to(True, DType.bool), x.shape)]
@@ -142,7 +142,7 @@ def _dropout(stream: _Stream, x: Value, p: Scalar, train: bool | None) -> list[V
     return [to(values * to(mask, values.dtype) * to(pw.where(keep > 0, 1 / keep, 0), values.dtype), x.dtype), mask]
 
 
-def _integers(stream: _Stream, x: Value | TensorType, low: Size, high: Size) -> Value:
+def _integers(stream: _Draws, x: Value | TensorType, low: Size, high: Size) -> Value:
     assume_at_most(low + 1, high)
     # Floats narrow the range to what they can hold, and a range past the largest i64 needs unsigned arithmetic.
     limit = 2 ** (_DIGITS[x.dtype] if x.dtype in FLOATS else 8 if x.dtype.kind == "h" else 61)
@@ -160,7 +160,7 @@ def _integers(stream: _Stream, x: Value | TensorType, low: Size, high: Size) -> 
 
 
 @_random("random random_")
-def _random_integers(stream: _Stream, x: Value | TensorType, *bounds: Any) -> Value:
+def _random_integers(stream: _Draws, x: Value | TensorType, *bounds: Any) -> Value:
     if not bounds and x.dtype is DType.i64:
         return stream.laid_out(stream.bits(product(x.shape), wide=True) & (2**63 - 1), x.shape)
     only_if(bounds and not isinstance(bounds[-1], Value | None))
@@ -168,17 +168,17 @@ def _random_integers(stream: _Stream, x: Value | TensorType, *bounds: Any) -> Va
 
 
 @_random("randint")
-def _randint(stream: _Stream, *args: Any, dtype: DType | None = None, **_: Any) -> Value:
+def _randint(stream: _Draws, *args: Any, dtype: DType | None = None, **_: Any) -> Value:
     return _random_integers(stream, _made(args[-1], dtype or DType.i64), *args[:-1])
 
 
 @_random("randint_like")
-def _randint_like(stream: _Stream, x: Value, *bounds: Any, dtype: DType | None = None, **_: Any) -> Value:
+def _randint_like(stream: _Draws, x: Value, *bounds: Any, dtype: DType | None = None, **_: Any) -> Value:
     return _random_integers(stream, _made(x.shape, dtype or x.dtype), *bounds)
 
 
 @_random("randperm")
-def _shuffle(stream: _Stream, size: Size, dtype: DType | None = None, **_: Any) -> Value:
+def _shuffle(stream: _Draws, size: Size, dtype: DType | None = None, **_: Any) -> Value:
     def swap(i: Value, order: Value, draws: Value) -> list[Value]:
         other = i + pw.fmod(to(take(draws, 0, i), DType.i64) & (2**32 - 1), i.literal(size) - i)
         pair = ops.concat(reshape(i, (1,)), reshape(other, (1,)), axis=0)
@@ -194,7 +194,7 @@ def _box_muller(radial: Value, angular: Value, axis: int) -> Value:
     return ops.concat(radius * pw.cos(angle), radius * pw.sin(angle), axis=axis)
 
 
-def _normal_in_batches(stream: _Stream, size: Size, dtype: DType) -> Value:
+def _normal_in_batches(stream: _Draws, size: Size, dtype: DType) -> Value:
     """A ragged tail is made by one more batch, over the last elements."""
     whole, ragged = size // _BATCH, ceil_div(size % _BATCH, _BATCH)
     units = stream.units(size + _BATCH, dtype, used=count(size + ragged * _BATCH, DType.i64))
@@ -220,7 +220,7 @@ def _from_bits(bits: Value) -> Value:
     return pw.where(pw.eq(exponent, 0), 0, pw.where(bits < 0, -size, size))
 
 
-def _normal_in_pairs(stream: _Stream, size: Size) -> Value:
+def _normal_in_pairs(stream: _Draws, size: Size) -> Value:
     """In float64. The second of a pair that is not used up stays in the generator, for the next call."""
     spare, stored = (mersenne.field(stream.state, at) for at in (mersenne.HAS_SPARE_NORMAL, mersenne.SPARE_NORMAL))
     spare, pairs = spare & 1, size // 2 + 1
@@ -239,7 +239,7 @@ def _normal_in_pairs(stream: _Stream, size: Size) -> Value:
 
 
 @_random("normal_ normal_functional")
-def _gaussian(stream: _Stream, x: Value | TensorType, mean: Scalar = 0, deviation: Scalar = 1) -> Value:
+def _gaussian(stream: _Draws, x: Value | TensorType, mean: Scalar = 0, deviation: Scalar = 1) -> Value:
     _require(lambda d: d >= 0, "a standard deviation is negative", deviation)
     size, dtype = product(x.shape), _computed(x.dtype)
     contiguous = stream.strides is None or layout.same(x.shape, stream.strides, layout.dense(x.shape))
@@ -258,7 +258,7 @@ _random("randn_like")(lambda stream, x, dtype=None, **_: _gaussian(stream, _made
 
 
 @_random("normal")
-def _normal(stream: _Stream, mean: Any, deviation: Any = 1, shape: Any = None, dtype: Any = None, **_: Any) -> Value:
+def _normal(stream: _Draws, mean: Any, deviation: Any = 1, shape: Any = None, dtype: Any = None, **_: Any) -> Value:
     if shape is not None:
         return _gaussian(stream, _made(shape, dtype or default_float()), mean, deviation)
     if not isinstance(deviation, Value):
@@ -269,30 +269,30 @@ def _normal(stream: _Stream, mean: Any, deviation: Any = 1, shape: Any = None, d
 
 
 @_random("exponential exponential_")
-def _exponential(stream: _Stream, x: Value | TensorType, rate: Scalar = 1) -> Value:
+def _exponential(stream: _Draws, x: Value | TensorType, rate: Scalar = 1) -> Value:
     _require(lambda rate: rate > 0, "the rate of exponential_ is not positive", rate)
     return to(pw.log1p(-stream.uniform(x.shape, DType.f64)) * derived(lambda rate: -1 / rate, rate), x.dtype)
 
 
 @_random("cauchy cauchy_")
-def _cauchy(stream: _Stream, x: Value, median: Scalar = 0, width: Scalar = 1) -> Value:
+def _cauchy(stream: _Draws, x: Value, median: Scalar = 0, width: Scalar = 1) -> Value:
     _require(lambda width: width > 0, "the width of cauchy_ is not positive", width)
     return to(pw.tan((stream.uniform(x.shape, DType.f64) - 0.5) * math.pi) * width + median, x.dtype)
 
 
 @_random("geometric geometric_")
-def _geometric(stream: _Stream, x: Value, p: Scalar) -> Value:
+def _geometric(stream: _Draws, x: Value, p: Scalar) -> Value:
     _require(lambda p: (p > 0) & (p < 1), "a probability is not between 0 and 1", p)
     return to(pw.ceil(pw.log(stream.uniform(x.shape, DType.f64)) / pw.log1p(-to(p, DType.f64))), x.dtype)
 
 
 @_random("log_normal log_normal_")
-def _log_normal(stream: _Stream, x: Value, mean: Scalar = 1, deviation: Scalar = 2) -> Value:
+def _log_normal(stream: _Draws, x: Value, mean: Scalar = 1, deviation: Scalar = 2) -> Value:
     _require(lambda d: d > 0, "a standard deviation is not positive", deviation)
     return stream.laid_out(to(pw.exp(_normal_in_pairs(stream, product(x.shape)) * deviation + mean), x.dtype), x.shape)
 
 
-def _random_relu(stream: _Stream, x: Value, noise: Value, low: Scalar, high: Scalar, training: bool) -> list[Value]:
+def _random_relu(stream: _Draws, x: Value, noise: Value, low: Scalar, high: Scalar, training: bool) -> list[Value]:
     """The result and the slopes. Only an element that is not positive takes a draw."""
     only_if(training and x.dtype in FLOATS)
     takes = flattened(to(x <= 0, DType.i64))

@@ -14,7 +14,7 @@ _ALIASES = ("detach", "data", "numpy", "view", "reshape", "flatten", "contiguous
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
-class Names(NamedTuple):
+class CodeNames(NamedTuple):
     """The names in some code."""
 
     used: frozenset[str]  # with the strings that could be names
@@ -24,7 +24,7 @@ class Names(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def names_in(code: CodeType) -> Names:
+def names_in(code: CodeType) -> CodeNames:
     used, assigned, rebound, imported = set(code.co_names), set[str](), set[str](), set[str]()
     for instruction in dis.get_instructions(code):
         if re.fullmatch("(STORE|DELETE)_ATTR", instruction.opname):
@@ -43,7 +43,7 @@ def names_in(code: CodeType) -> Names:
                 names.update(inner)
         parts = constant if type(constant) is tuple else (constant,)
         used.update(part for part in parts if type(part) is str and part.isidentifier())
-    return Names(frozenset(used), frozenset(assigned), frozenset(rebound - {*code.co_cellvars}), frozenset(imported))
+    return CodeNames(*map(frozenset, (used, assigned, rebound - {*code.co_cellvars}, imported)))
 
 
 class Keeping(NamedTuple):

@@ -24,7 +24,7 @@ class Effect(NamedTuple):
         return self.args[0] if self.args else None
 
 
-class _Place(NamedTuple):
+class _Restorable(NamedTuple):
     """What an effect changes: one entry, slot or cell, or a whole container. `read` lists the objects in it."""
 
     key: tuple[int, Any]
@@ -45,7 +45,7 @@ def _is_setter(function: Any) -> bool:
 
 def _single(
     owner: Any, name: Any, get: Callable[[], Any], put: Callable[[Any], Any], drop: Callable[[], Any]
-) -> _Place:
+) -> _Restorable:
     def read() -> list[Any]:
         with contextlib.suppress(AttributeError, KeyError, ValueError):
             return [] if (found := get()) is MISSING else [found]
@@ -57,10 +57,10 @@ def _single(
         elif read():
             drop()
 
-    return _Place((id(owner), name), read, write)
+    return _Restorable((id(owner), name), read, write)
 
 
-def _entry(mapping: Any, key: Any) -> _Place:
+def _entry(mapping: Any, key: Any) -> _Restorable:
     return _single(
         mapping,
         key,
@@ -70,11 +70,11 @@ def _entry(mapping: Any, key: Any) -> _Place:
     )
 
 
-def _place(function: Any, owner: Any, name: Any = None, *_: Any) -> _Place:
+def _place(function: Any, owner: Any, name: Any = None, *_: Any) -> _Restorable:
     if function is dict.__setitem__:
         return _entry(owner, name)
     if function is not setattr and not _is_setter(function):
-        return _Place((id(owner), MISSING), lambda: members_of(owner), lambda parts: refill(owner, parts))
+        return _Restorable((id(owner), MISSING), lambda: members_of(owner), lambda parts: refill(owner, parts))
     if isinstance(owner, type):
         put, drop = type.__setattr__, type.__delattr__
         return _single(owner, name, lambda: vars(owner)[name], lambda x: put(owner, name, x), lambda: drop(owner, name))
@@ -103,8 +103,8 @@ class Changes:
     """An object that the call made is not finished while the call goes on, so a change stores a draft of it."""
 
     def __init__(self) -> None:
-        self._before: dict[tuple[int, Any], tuple[_Place, list[Any]]] = {}
-        self._after: list[tuple[_Place, list[Any]]] = []  # only while they are taken back
+        self._before: dict[tuple[int, Any], tuple[_Restorable, list[Any]]] = {}
+        self._after: list[tuple[_Restorable, list[Any]]] = []  # only while they are taken back
         self._drafts: list[tuple[Any, ...]] = []  # the arguments of each change
 
     def make(self, effect: Effect) -> None:

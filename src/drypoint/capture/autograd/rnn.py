@@ -15,7 +15,7 @@ from drypoint.ir.graph import Value
 from drypoint.lowering.rnn import CELLS, Direction, Network
 
 
-class _Loop(torch.autograd.Function):
+class _Recurrence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, t: TorchTracer, direction: Direction, *operands: torch.Tensor) -> Any:
         ctx.t, ctx.direction = t, direction
@@ -52,7 +52,7 @@ def recurrent_layers(t: TorchTracer, name: str, *args: Any) -> Any:
         for number, weights, back in net.directions(layer):
             first = [state[number] for state in net.first]
             direction = Direction(CELLS[name], held(x), sizes, [*map(held, first)], [*map(held, weights)], back)
-            results.append(_Loop.apply(t, direction, x, *first, *weights))
+            results.append(_Recurrence.apply(t, direction, x, *first, *weights))
         x = torch.cat([outputs for outputs, *_ in results], -1)
         last += [states for _, *states in results]
     return x.transpose(0, 1) if net.batch_first else x, *map(torch.stack, zip(*last))

@@ -20,7 +20,7 @@ from drypoint.pytrace.refusals import category_of
 from drypoint.pytrace.tracer import NAMED
 
 
-class _Reach(NamedTuple):
+class _Given(NamedTuple):
     """What a strict region was given: its tensors, and the objects made in the call with what they held."""
 
     tensors: list[torch.Tensor]
@@ -36,8 +36,8 @@ def _parts(t: TorchTracer, value: Any) -> list[Any]:
     return [*(getattr(value, slot.__name__, None) for slot in slots), namespace_of(value)]
 
 
-def _reach(t: TorchTracer, roots: Iterable[Any]) -> _Reach:
-    found, seen, pending = _Reach([], []), set(), list(roots)
+def _reach(t: TorchTracer, roots: Iterable[Any]) -> _Given:
+    found, seen, pending = _Given([], []), set(), list(roots)
     while pending:
         if type(value := pending.pop()) not in kinds.SCALARS and id(value) not in seen:
             seen.add(id(value))

@@ -9,7 +9,7 @@ from drypoint.codegen.llvm.builder import Index, Pointer
 from drypoint.codegen.llvm.halves import load_wide
 from drypoint.codegen.llvm.shuffles import transpose_block
 from drypoint.codegen.matmul.dots import dot_products
-from drypoint.codegen.matmul.integer_tiles import Columns, Rows, multiply_integers
+from drypoint.codegen.matmul.integer_tiles import Activations, Columns, multiply_integers
 from drypoint.codegen.matmul.tiles import Broadcasts, Coming, Vectors, multiply_block, row_table, table_end
 from drypoint.codegen.matmul.winograd import emit_winograd
 from drypoint.ir.dtypes import DType
@@ -103,7 +103,7 @@ def _multiply(k: KernelFunction, a: _Side, b: _Side, tiling: Tiling, block: _Blo
         _few_rows(k, a, b, block)
     elif tiling.form == "integer":
         runs = Axes(a.depth.shape[:-1], a.depth.strides[:-1])
-        rows = Rows(a.base, lambda i: a.free.offset(k, a.first + i), a.extent, a.free.size, runs)
+        rows = Activations(a.base, lambda i: a.free.offset(k, a.first + i), a.extent, a.free.size, runs)
         columns = Columns(b.base + b.first * k.size(b.depth.size), b.extent, hint(b.free.size), hint(b.depth.size))
         multiply_integers(k, rows, columns, tiling, *block)
     elif tiling.form == "direct":

@@ -24,7 +24,7 @@ _SHARE = 4  # a tall tile prefetches one line for every so many that it reads
 _STREAMS, _NEAR = 4, 128  # a single row reads so many panels side by side, and prefetches so many words ahead in each
 
 
-class Rows(NamedTuple):
+class Activations(NamedTuple):
     """A task's `size` rows of activations, of `total`. Row `i` begins at `base + offset(i)`."""
 
     base: Pointer
@@ -43,7 +43,7 @@ class Columns(NamedTuple):
     words: int
 
 
-class _Arguments(NamedTuple):
+class _TileCall(NamedTuple):
     """What a tile's function is given. A tall tile prefetches from `ahead`, by `pace` words in each turn."""
 
     a: Pointer
@@ -106,10 +106,10 @@ def _expand(module: Module, name: str) -> None:
 
 def _tile(module: Module, name: str, bits: int, height: int, panels: int, c_step: int) -> None:
     """`c = a @ b` for the strips of `height` rows in the given range, and for `panels` panels."""
-    parameters = ", ".join(f"{'ptr' if field in _POINTERS else 'i64'} %{field}" for field in _Arguments._fields)
+    parameters = ", ".join(f"{'ptr' if field in _POINTERS else 'i64'} %{field}" for field in _TileCall._fields)
     k = Function(module, name, parameters, "internal void")
-    values: Any = (Pointer(k, f"%{n}", _POINTERS[n]) if n in _POINTERS else Int(k, f"%{n}") for n in _Arguments._fields)
-    given = _Arguments(*values)
+    values: Any = (Pointer(k, f"%{n}", _POINTERS[n]) if n in _POINTERS else Int(k, f"%{n}") for n in _TileCall._fields)
+    given = _TileCall(*values)
     lanes, product = k.target.lanes(DType.i32), product_of(DType.i16 if bits == 16 else DType.i8, k.target)
     places = [(panel, lane) for panel in range(panels) for lane in range(0, PANEL, lanes)]
     turn, lines = (_BLOCK_WORDS, _PACKED_WORDS) if bits == 4 else (_TURN, _TURN)
@@ -186,7 +186,7 @@ def _tile(module: Module, name: str, bits: int, height: int, panels: int, c_step
     k.do("ret void")
 
 
-def multiply_integers(k: KernelFunction, a: Rows, b: Columns, tiling: Tiling, c: Pointer, c_step: int) -> None:
+def multiply_integers(k: KernelFunction, a: Activations, b: Columns, tiling: Tiling, c: Pointer, c_step: int) -> None:
     """`c = a @ b`, one tile's width of columns at a time. Meanwhile the next ones come from memory."""
     bits, run = tiling.bits, tiling.depth
     (height, width), run_count = k.target.integer_tile(bits), hint(a.runs.size)
@@ -205,7 +205,7 @@ def multiply_integers(k: KernelFunction, a: Rows, b: Columns, tiling: Tiling, c:
         size, turns = panels * PANEL * b.words, words // _TURN
         span, pace = ((tall, a.size), 0) if height == 1 else ((0, tall), (size // turns * height + tall - 1) // tall)
         pointers = (a.base, rows, runs, weights, c + first, b.base + (first * b.words + size))
-        arguments = _Arguments(*pointers, span[0], span[1], run_count, run_words, panel_step, pace)
+        arguments = _TileCall(*pointers, span[0], span[1], run_count, run_words, panel_step, pace)
         k.call("void", k.module.helper(_tile, bits, height, panels, c_step), *arguments)
 
     def groups(width: int) -> Iterator[tuple[Index, int]]:

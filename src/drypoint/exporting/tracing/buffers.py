@@ -26,7 +26,7 @@ from drypoint.pytrace.sources import Source
 _SMALL = 1 << 16  # elements up to which a buffer has memory, though the model is on the meta device
 
 
-class Sort(NamedTuple):
+class BufferType(NamedTuple):
     """What two values have in common if one buffer can stand for either. A `trained` one gets gradients."""
 
     cls: type
@@ -53,41 +53,42 @@ class Buffers:
         """Forget what holds only for the phases that were known."""
         self._originals, self._sharing = {}, {}
 
-    def _buffer(self, t: TorchTracer, slot: Slot | None, sort: Sort) -> torch.Tensor:
-        if (slot, sort) not in self._buffers:
-            device = t.blank_device if t.blank_device and math.prod(sort.shape) > _SMALL else "cpu"
-            buffer = t.really(torch.zeros, sort.shape, dtype=sort.dtype, device=device, requires_grad=sort.trained)
-            if sort.cls is torch.nn.Parameter:
-                buffer = t.really(torch.nn.Parameter, buffer, sort.trained)
+    def _buffer(self, t: TorchTracer, slot: Slot | None, kind: BufferType) -> torch.Tensor:
+        if (slot, kind) not in self._buffers:
+            device = t.blank_device if t.blank_device and math.prod(kind.shape) > _SMALL else "cpu"
+            buffer = t.really(torch.zeros, kind.shape, dtype=kind.dtype, device=device, requires_grad=kind.trained)
+            if kind.cls is torch.nn.Parameter:
+                buffer = t.really(torch.nn.Parameter, buffer, kind.trained)
             module = self.catalogue.owners.get(id(slot.place.owner), "") if slot else ""
             self.catalogue.entry(buffer, str(slot or "phase").removeprefix(f"{module}."), module)
-            self._buffers[slot, sort] = buffer
+            self._buffers[slot, kind] = buffer
             self._buffer_ids.add(id(buffer))
-        return self._buffers[slot, sort]
+        return self._buffers[slot, kind]
 
     def for_phase(self, t: TorchTracer) -> torch.Tensor:
-        t.register(buffer := self._buffer(t, None, Sort(int, torch.int64)), Source("phase"))
+        t.register(buffer := self._buffer(t, None, BufferType(int, torch.int64)), Source("phase"))
         return buffer
 
     def for_number(self, t: TorchTracer, slot: Slot, cls: type) -> torch.Tensor:
-        return self._buffer(t, slot, Sort(int if cls is int else float, NUMBERS[cls]))
+        return self._buffer(t, slot, BufferType(int if cls is int else float, NUMBERS[cls]))
 
     def for_forgotten(self, t: TorchTracer, slot: Slot) -> torch.Tensor:
-        return self._arbitrary.setdefault(slot, self._buffer(t, slot, Sort(Forgotten, torch.float64)))
+        return self._arbitrary.setdefault(slot, self._buffer(t, slot, BufferType(Forgotten, torch.float64)))
 
     def for_tensor(self, t: TorchTracer, slot: Slot, tensor: torch.Tensor, seen: View) -> torch.Tensor:
-        sort = self._sort_of(t, tensor, seen)
-        return self._originals[slot, sort] if (slot, sort) in self._originals else self._buffer(t, slot, sort)
+        kind = self._type_of(t, tensor, seen)
+        return self._originals[slot, kind] if (slot, kind) in self._originals else self._buffer(t, slot, kind)
 
-    def _sort_of(self, t: TorchTracer, tensor: torch.Tensor, seen: View) -> Sort:
+    def _type_of(self, t: TorchTracer, tensor: torch.Tensor, seen: View) -> BufferType:
         cls, trained = t.class_of(tensor), internals.without_mode(lambda: tensor.requires_grad and tensor.is_leaf)
-        return Sort(cls, seen.dtype, tuple(seen.shape), trained and (self.export.autograd or cls is torch.nn.Parameter))
+        trained = trained and (self.export.autograd or cls is torch.nn.Parameter)
+        return BufferType(cls, seen.dtype, tuple(seen.shape), trained)
 
     def take_over(self, t: TorchTracer, slot: Slot, tensor: torch.Tensor) -> bool:
         """Make the tensor that the first call finds in `slot` its buffer, if the code knows it by no other name."""
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or self._has_other_names(tensor):
             return False
-        self._originals[slot, self._sort_of(t, tensor, view_of(tensor))] = tensor
+        self._originals[slot, self._type_of(t, tensor, view_of(tensor))] = tensor
         t.register(tensor, Source("{0!s}", str(slot)))
         return True
 

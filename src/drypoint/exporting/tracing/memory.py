@@ -21,7 +21,7 @@ from drypoint.exporting.origins import Assignment, origin_of
 from drypoint.exporting.tracing import places
 from drypoint.exporting.tracing.buffers import Buffers
 from drypoint.exporting.tracing.explorer import Branching, error_at
-from drypoint.exporting.tracing.places import Entry, Items, Log, Order, Place
+from drypoint.exporting.tracing.places import DictEntry, Items, Order, Place, SkippedEntries
 from drypoint.exporting.tracing.run_time import PathState
 from drypoint.exporting.tracing.shared import Export
 from drypoint.exporting.tracing.snapshots import (
@@ -131,7 +131,7 @@ class Memory:
         read = places.read_among(path.tracer, [place for place in self._written.values() if place not in known])
         for place in read:
             place.label = places.label(path.tracer, path.export.catalogue, place).removeprefix("self.")
-            if isinstance(place, Log):
+            if isinstance(place, SkippedEntries):
                 self.make_exact(self._written.pop(place.where).key)
             else:
                 self.kept.append(place)
@@ -144,7 +144,7 @@ class Memory:
         """Keep what `save` needs to tell whether this call leaves something in Python for another program."""
         self.attributes_read |= path.tracer.attributes_read()
         for place in written:
-            if isinstance(place, Entry) and type(place.key) is str and not place.is_of_torch:
+            if isinstance(place, DictEntry) and type(place.key) is str and not place.is_of_torch:
                 held = place.original()
                 is_tensor = type(held) in (torch.Tensor, torch.nn.Parameter)
                 if is_tensor or type(held) in (int, float, type(None)):
@@ -268,4 +268,4 @@ class Memory:
 
 def _compared(snapshot: Snapshot) -> Snapshot:
     """Without the counts that torch keeps for itself."""
-    return {slot: x for slot, x in snapshot.items() if not (isinstance(slot.place, Entry) and slot.place.is_of_torch)}
+    return {slot: x for slot, x in snapshot.items() if not slot.place.is_of_torch}

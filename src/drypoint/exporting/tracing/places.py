@@ -33,6 +33,11 @@ class Place:
         """What is equal for the same place in every recording."""
         return type(self), id(self.owner), (self.key,)
 
+    @property
+    def is_of_torch(self) -> bool:
+        """Whether it is an attribute of one of torch's own classes, such as the number for the next hook."""
+        return type(self) is DictEntry and str(dict.get(self.owner, "__module__")).startswith("torch.")
+
     def original(self) -> Any:
         """What it holds before the first call."""
         raise NotImplementedError
@@ -50,7 +55,7 @@ class Place:
         return bool(read)
 
 
-class Entry(Place):
+class DictEntry(Place):
     """An item of a dict. Most attributes, and globals, are such items."""
 
     def original(self) -> Any:
@@ -69,11 +74,6 @@ class Entry(Place):
 
     def is_among(self, read: set[Any]) -> bool:
         return not read.isdisjoint([(self.key,), CONTENTS, LENGTH, EMPTINESS])
-
-    @property
-    def is_of_torch(self) -> bool:
-        """Whether it is an attribute of one of torch's own classes, such as the number for the next hook."""
-        return str(dict.get(self.owner, "__module__")).startswith("torch.")
 
 
 class Order(Place):
@@ -148,11 +148,11 @@ class Training(Place):
         return True
 
 
-class Log(Place):
+class SkippedEntries(Place):
     """The entries that a dict has not been given, because their keys come from the carried numbers in `key`."""
 
 
-class Writes:
+class PathWrites:
     """What one path has done to Python's objects, beyond what its tracer notes."""
 
     def __init__(self) -> None:
@@ -161,7 +161,7 @@ class Writes:
         self.lines: dict[Hashable, Location | None] = {}  # where each place, and each container, was last written
 
 
-def written(t: TorchTracer, export: Export, writes: Writes) -> Iterator[Place]:
+def written(t: TorchTracer, export: Export, writes: PathWrites) -> Iterator[Place]:
     """The places that hold something else by now than they did before the first call."""
 
     def place(kind: type[Place], owner: Any, key: Any = None) -> Any:
@@ -174,7 +174,7 @@ def written(t: TorchTracer, export: Export, writes: Writes) -> Iterator[Place]:
             if t.really(lambda x: x.real.requires_grad != x.tensor.requires_grad, twin):
                 yield place(Training, twin.real, "requires_grad")
     for owner, slots in writes.logs.values():
-        yield place(Log, owner, slots)
+        yield place(SkippedEntries, owner, slots)
     for owner, key in writes.parts_set.values():
         field = place(Field, owner, key)
         if (type(owner) is CellType or field.descriptor) and _differs(field.original(), t.part(owner, key)):
@@ -184,7 +184,7 @@ def written(t: TorchTracer, export: Export, writes: Writes) -> Iterator[Place]:
         if isinstance(owner, dict):
             for key in dict.fromkeys([*now, *old]):
                 if _differs(dict.get(owner, key, MISSING), now.get(key, MISSING)):
-                    yield place(Entry, owner, key)
+                    yield place(DictEntry, owner, key)
         if len(old) != len(now) or any(map(_differs, old, now)):
             yield place(Order if isinstance(owner, dict) else Items, owner)
 
@@ -205,6 +205,6 @@ def label(t: TorchTracer, catalogue: Catalogue, place: Place) -> str:
         return f"{path}.{place.key or '__dict__'}".lstrip(".")
     owner, key = (catalogue.entries.get(id(part)) for part in (place.owner, place.key))
     name = owner.names[0] if owner else str(place.source)
-    if isinstance(place, Entry) and not key:
+    if isinstance(place, DictEntry) and not key:
         return t.name_of_item(place.owner, place.key)
     return f"{name}.{key.names[0] if key else place.key}" if key or type(place.key) is str else name

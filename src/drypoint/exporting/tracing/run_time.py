@@ -15,7 +15,7 @@ from drypoint.capture.symbolic.symbols import LIMIT
 from drypoint.capture.symbolic.symnodes import COMPARISONS
 from drypoint.exporting.sizes.ratios import LateNumbers
 from drypoint.exporting.tracing.path_symbols import PathSymbols
-from drypoint.exporting.tracing.places import Writes
+from drypoint.exporting.tracing.places import PathWrites
 from drypoint.exporting.tracing.shared import Export
 from drypoint.host.internals import TensorBase
 from drypoint.host.interpreter import ancestors
@@ -46,7 +46,7 @@ class PathState:
         self.export, self.memory, self.symbols = export, memory, symbols
         self.tracer, self.policy, self.forks = symbols.tracer, symbols.policy, symbols.forks
         self.numbers = StateNumbers(self)
-        self.writes = Writes()
+        self.writes = PathWrites()
         self.restored = False  # whether the objects have been made to look as a phase has them
         self.replaced: dict[int, Forgotten] = {}
         self.unknown_tensors: dict[int, Slot] = {}

@@ -38,7 +38,7 @@ _PLAIN_ATTRIBUTES = {"is_cpu": True, "is_nested": False, "is_quantized": False, 
 _PLAIN_METHODS = {"is_neg": False, "is_conj": False}
 
 
-class _Recipe(NamedTuple):
+class _Expansion(NamedTuple):
     """A step's operands are slots: the roots, the template's operands, and then each constant or value as it comes.
 
     A step with no op fills its slot with the one constant that it has for operands.
@@ -167,13 +167,13 @@ def _none_starred(parts: list[ast.expr]) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _recipe(template: str, operands: int, is_test: bool) -> _Recipe:
+def _recipe(template: str, operands: int, is_test: bool) -> _Expansion:
     translator = _Translator(operands)
     node = ast.parse(template.format(*[f"_{number}" for number in range(operands)]), mode="eval").body
     if is_test:
         translator.test(node)
     result = 0 if is_test else translator.value(node)
-    return _Recipe(tuple(translator.steps), result)
+    return _Expansion(tuple(translator.steps), result)
 
 
 class Table:
