@@ -26,6 +26,7 @@ from drypoint.capture.rules import (  # noqa: F401
     strict,
     subclasses,
     torch_graphs,
+    torchscript,
     transforms,
 )
 from drypoint.capture.symbolic.symbols import Knowledge

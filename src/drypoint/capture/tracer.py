@@ -69,7 +69,7 @@ class TorchTracer(TensorTracer):
     def meet(self, value: Any, source: Source) -> None:
         self.policy.meet(value, source)
         if issubclass(type(value), torch.nn.Module):
-            self.inputs.buffers.update(map(id, internals.module_buffers(value).values()))
+            self.inputs.buffers.update(map(id, self.unwatched(internals.module_buffers(value).values)))
         elif issubclass(type(value), TensorBase) and type(value) not in (torch.Tensor, torch.nn.Parameter):
             self.subclasses.meet(type(value))
         self.operators.meet(value, source)

@@ -313,6 +313,19 @@ def has_autocast_kernel(op: Any) -> bool:
     return _C._dispatch_has_kernel_for_dispatch_key(op.name(), _C.DispatchKey.AutocastCPU)
 
 
+def is_dispatched(op: Any) -> bool:
+    """Whether torch's dispatcher knows `op`. Some operators belong to TorchScript alone."""
+    return _C._dispatch_has_kernel(op.name())
+
+
+def scripted_operator(node: Any) -> Any:
+    """The operator that a node of a TorchScript graph calls, or None."""
+    if node.schema() == "(no schema)":
+        return None
+    space, _, name = node.kind().partition("::")
+    return getattr(getattr(getattr(torch.ops, space), name), _C.parse_schema(node.schema()).overload_name or "default")
+
+
 @functools.cache
 def composite_kernel(op: Any) -> Callable[..., Any] | None:
     """The kernel that runs `op` by calling other operators, if that is how eager runs it on the CPU."""

@@ -1,6 +1,5 @@
-"""Rules for older and rarer ways of using torch: `Variable`, TorchScript functions, copies and nested batches."""
+"""Rules for older and rarer ways of using torch: `Variable`, copies and nested batches."""
 
-import re
 from typing import Any
 
 import torch
@@ -13,13 +12,6 @@ from drypoint.pytrace import kinds
 from drypoint.pytrace.rules.builtins import reads
 from drypoint.pytrace.tracer import rule
 
-# What TorchScript can do without dispatching an operator on tensors.
-_UNSEEN_IN_SCRIPT = re.compile(
-    r"prim::(Print|PythonOp|tolist|fork|awaitable|[GS]etAttr|Call\w+|grad|data|id|is_leaf|Enter|TimePoint)\b"
-    r"|aten::(warn|manual_seed|seed|save|list|backward|grad|set_grad_enabled|requires_grad_|storage_offset|as_strided"
-    r"|__is__\(%\w+\.\d+, %\w+\.\d+)\b"
-)
-
 
 @rule(torch.autograd.Variable)
 def _variable(t: TorchTracer, _: Any, data: Any = None, requires_grad: Any = False, volatile: Any = False) -> Any:
@@ -28,23 +20,7 @@ def _variable(t: TorchTracer, _: Any, data: Any = None, requires_grad: Any = Fal
     return t.operate(lambda data: data.detach().requires_grad_(requires_grad), data)
 
 
-_SCRIPT_CALL = vars(torch.jit.ScriptFunction)["__call__"]
-
-
-@rule(getattr(_SCRIPT_CALL, "__func__", _SCRIPT_CALL))  # torch's test utilities replace it by a plain function
-def _scripted(t: TorchTracer, _: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """TorchScript's interpreter dispatches its operators as eager does, if it is kept from optimising them."""
-    if found := _UNSEEN_IN_SCRIPT.search(t.really(lambda: str(function.inlined_graph))):
-        t.refuse(f"{found[0]} in the TorchScript function {function.name}")
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with torch.jit.optimized_execution(False):
-            return function(*args, **kwargs)
-
-    return t.operate(run, *args, **kwargs)
-
-
-kinds.PINNED.update((torch.jit.ScriptFunction, internals.SDPBackend))
+kinds.PINNED.add(internals.SDPBackend)
 rule(*(vars(internals.SDPBackend)[f"__{name}__"].__func__ for name in ("eq", "ne", "hash", "int")))(reads)
 rule(internals.shape_as_tensor)(lambda t, _, x: t.call(torch.tensor, t.get_attribute(x, "shape"), dtype=torch.int64))
 
