@@ -81,6 +81,7 @@ ANNOTATIONS = (
     ("torch._dynamo.decorators", "mark_static_address"),
     ("torch._dynamo.decorators", "DynamoConfigPatchProxy.__enter__"),
     ("torch._dynamo.decorators", "DynamoConfigPatchProxy.__exit__"),
+    ("torch._dynamo.mutation_guard", "GenerationTracker.tag"),
 )
 HIDDEN_FROM_DYNAMO = ("torch._compile", "_disable_dynamo.<locals>.inner")
 DISABLING_WRAPPER = ("torch._dynamo.eval_frame", "DisableContext.__call__.<locals>._fn")
