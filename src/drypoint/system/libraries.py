@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import sys
+from typing import Any
 
 from drypoint.system import cpus, forks, windows
 
@@ -30,9 +31,12 @@ def c_library() -> ctypes.CDLL:
 
 def find_function(name: str, library: ctypes.CDLL | None = None) -> int:
     """The address of a function, or 0. By default it is one of the C library's or the interpreter's."""
+    function: Any
     if library is None and sys.platform == "win32":
-        return ctypes.cast(windows.find_function(name), ctypes.c_void_p).value or 0
-    return ctypes.cast(getattr(library or c_library(), name, None), ctypes.c_void_p).value or 0
+        function = windows.find_function(name)
+    else:
+        function = getattr(library or c_library(), name, None)
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def function_address(name: str, library: ctypes.CDLL | None = None) -> int:
