@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 from drypoint._errors import CaptureError, Category
 from drypoint.exporting.sizes.findings import Findings, Reason
 from drypoint.exporting.sizes.search import satisfying
+from drypoint.exporting.tracing.assertions import Assertion
 from drypoint.exporting.tracing.merging import Irreconcilable, Path, merge
 from drypoint.ir import control
 from drypoint.ir.conditions import Condition
@@ -51,6 +52,7 @@ class Branching(NamedTuple):
     facts: tuple[Condition, ...] = ()
     values: dict[str, int] = {}  # noqa: RUF012
     on_phase: bool = False
+    assertion: Assertion | None = None
 
 
 class DeadEnd(NamedTuple):
@@ -82,6 +84,7 @@ class Explorer:
     def __init__(self, findings: Findings, record: Callable[[Answers], tuple[list[Branching], PathEnd]]) -> None:
         self.findings, self.record = findings, record
         self.count = 0
+        self._failures: dict[Assertion | None, DeadEnd] = {}  # the end of each assertion's failing side
         self.names = (f"either{number}" for number in itertools.count())
 
     def run(self) -> PathGraph:
@@ -123,8 +126,13 @@ class Explorer:
         if fork.condition:
             values = satisfying([*fork.facts, fork.condition.taken(not fork.answer)], fork.values)
         answers = (*(each.answer for each in before), not fork.answer)
+        if fork.assertion in self._failures:
+            return self._failures[fork.assertion]
         if not fork.on_phase:
-            return None if values is None else self._explore(Answers(answers, values))
+            other = None if values is None else self._explore(Answers(answers, values))
+            if fork.assertion and isinstance(other, DeadEnd) and other.eager:
+                self._failures[fork.assertion] = other
+            return other
         count, self.count = self.count, 0
         outcome, self.count = self._explore(Answers(answers, fork.values)), count
         return outcome

@@ -6,6 +6,7 @@ from typing import Any
 
 from drypoint._errors import Category
 from drypoint.exporting.dataless import DatalessPolicy
+from drypoint.exporting.tracing.assertions import assertion_at
 from drypoint.exporting.tracing.explorer import MAX_FORKS, Answers, Branching
 from drypoint.host.interpreter import ancestors
 from drypoint.ir import control
@@ -43,9 +44,10 @@ class Forks:
     def decide(self, condition: Value) -> bool:
         """Whether `condition` holds on this path. Asking the same again makes no new fork."""
         if (number := self.number_of(condition)) not in self._answers:
-            self._answers[number] = self.add(
-                condition, Branching(True, self.tracer.place(), values=dict(self.tracer.symbols.values))
-            )
+            fork = Branching(True, self.tracer.place(), values=dict(self.tracer.symbols.values))
+            if not self.policy.computing and (assertion := assertion_at(self.tracer)):
+                fork = fork._replace(answer=assertion.passing, assertion=assertion)
+            self._answers[number] = self.add(condition, fork)
         return self._answers[number]
 
     def number_of(self, wanted: Value) -> int:
