@@ -2,6 +2,7 @@
 
     python tools/operator_sweep.py                        # every sample, in float32 and int64
     python tools/operator_sweep.py --mode sizes --only 'nn.functional.*'
+    python tools/operator_sweep.py --mode export          # `whole` means here that the program has only fixed sizes
     python tools/operator_sweep.py --mode speed           # times, as `operator_speed.py` says; 1 if any is too slow
 
 An operator is `native` if each of its samples ran as compiled code with nothing left to torch, `whole` if torch ran a
@@ -212,6 +213,7 @@ class Mode(NamedTuple):
     vary: Callable | None = None
     operator: Callable = samples_module.OpInfo.get_op
     samples: Callable = samples_module.OpInfo.sample_inputs
+    exports: bool = False
 
 
 MODES = {
@@ -220,6 +222,7 @@ MODES = {
     "in-place": Mode(operator=samples_module.OpInfo.get_inplace),
     "edges": Mode(vary=_with_edge_values),
     "sizes": Mode(vary=_resized),
+    "export": Mode(exports=True),
     "gradients": Mode(order=1),
     "gradient-sizes": Mode(order=1, vary=_resized),
     "second-gradients": Mode(order=2),
@@ -233,6 +236,38 @@ def _brief(inputs):
     return f"{pytree.tree_map(brief, inputs)}".replace("'", "")
 
 
+def _judge_export(info, operator, inputs, rng):
+    """Every size is left free. The program must be right for all the sizes that it accepts."""
+    leaves, tree = pytree.tree_flatten(inputs)
+    places = [at for at, x in enumerate(leaves) if isinstance(x, torch.Tensor)]
+
+    def call(*tensors):
+        given = dict(zip(places, tensors))
+        args, kwargs = pytree.tree_unflatten([given.get(at, x) for at, x in enumerate(leaves)], tree)
+        return operator(*args, **kwargs)
+
+    def dense(outcome):  # as a program gives its results
+        return pytree.tree_map_only(torch.Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), outcome)
+
+    example = tuple(leaves[at] for at in places), {}
+    try:
+        shapes = tuple([drypoint.Dim.AUTO] * x.dim() for x in example[0])
+        program = drypoint.export(call, example[0], dynamic_shapes=shapes)
+        program.validate()
+        module = program.module()
+        for trial in [example, *(_resized(example, rng) for _ in range(0 if is_among(info, FIXED_SIZES) else 3))]:
+            expected, found = _outcome(call, trial), _outcome(module, trial)
+            refused = isinstance(found[0], drypoint.InputError) and trial is not example
+            if not refused and not isinstance(expected[0], Exception):
+                _compare_outcomes(dense(found), dense(expected), not is_among(info, UNINITIALISED))
+    except drypoint.CaptureError as error:
+        return "eager", [str(error).partition("\n")[0]]
+    except Exception as error:
+        return "wrong" if isinstance(error, AssertionError) else "failed", [f"{_brief(inputs)}: {error!r:.300}"]
+    fixed = any(x.dim() for x in example[0]) and not program.range_constraints
+    return ("whole", ["all sizes are fixed"]) if fixed else ("native", [])
+
+
 def _judge_sample(info, inputs, mode, rng):
     order, vary, operator = mode.order, mode.vary, mode.operator(info)
 
@@ -242,6 +277,8 @@ def _judge_sample(info, inputs, mode, rng):
     function = _differentiated(call, order) if order else call
     if isinstance(_outcome(function, inputs)[0], Exception):
         return None
+    if mode.exports:
+        return _judge_export(info, operator, inputs, rng)
     fast, trials = drypoint.compile(function, dynamic=vary is _resized), [inputs] * _CALLS
     if vary and not is_among(info, FIXED_SIZES if vary is _resized else FINITE_ONLY):
         trials += [vary(inputs, rng) for _ in range(4)]

@@ -155,3 +155,44 @@ def test_a_mask_covers_the_past_and_the_new_positions():
         program.module()(torch.ones(5), *cases[0][1:])
     with pytest.raises(drypoint.ConstraintError, match="no axis gives new"):
         drypoint.export(f, cases[0], dynamic_shapes=(*shapes[:2], None))
+
+
+COMPOSITES = {
+    "cov": lambda x: torch.cov(x.T, correction=0) + torch.cov(x.T),
+    "corrcoef": lambda x: torch.corrcoef(x.T),
+    "gradient": lambda x: torch.gradient(x, spacing=0.5),
+    "tensor_split": lambda x: x.tensor_split(3),
+}
+
+
+@pytest.mark.parametrize("name", COMPOSITES)
+def test_composites_whose_own_code_would_fix_the_sizes(name):
+    assert_exports(COMPOSITES[name], *rows(5, 3, 4, 12), dynamic_shapes=({0: Dim("n", min=3)},))
+
+
+def test_a_spectrogram_of_any_length():
+    window = torch.hann_window(12)
+
+    def f(wave):
+        return torch.view_as_real(torch.stft(wave, 16, 4, 12, window, normalized=True, return_complex=True))
+
+    assert_exports(f, *rows(2, width=40), *rows(2, width=77), native=False, dynamic_shapes=({1: Dim("n", min=16)},))
+
+
+def test_a_composite_that_needs_a_plain_size_is_named_as_the_cause():
+    with pytest.raises(drypoint.ConstraintError, match=r"restricts n .* to 5"):
+        drypoint.export(lambda x: torch.cov(x.T, fweights=x[:, 0].long().abs() + 1), rows(5)[0], dynamic_shapes=ROWS)
+
+
+def test_a_size_whose_formula_doubles_at_each_step():
+    def f(x):
+        count = len(x)
+        for step in range(40):
+            count = count + count // (step + 9) - count % 3
+        return x.new_ones(count) * x.sum()
+
+    assert_exports(f, *rows(30, 100, 41), dynamic_shapes=({0: Dim("n", min=30)},))
+    fast = drypoint.compile(f, dynamic=True, fullgraph=True)
+    for (x,) in rows(30, 100, 41):
+        assert_same(fast(x), f(x))
+    assert drypoint.explain(fast).recordings == 1 and drypoint.explain(fast).compiled_calls

@@ -102,6 +102,59 @@ def _pad_sequence(
     return torch.stack(rows, 0 if batch_first else 1).contiguous()
 
 
+def _cov(input: Tensor, *, correction: int = 1, fweights: Any = None, aweights: Any = None) -> Any:
+    if fweights is not None or aweights is not None or input.dim() not in (1, 2) or not input.is_floating_point():
+        return NotImplemented
+    if input.shape[-1] <= correction:  # torch warns
+        return NotImplemented
+    rows = torch.atleast_2d(input)
+    centred = rows - rows.mean(1, keepdim=True)
+    return (centred @ centred.T / (input.shape[-1] - correction)).squeeze()
+
+
+def _corrcoef(input: Tensor) -> Any:
+    if (covariance := _cov(input)) is NotImplemented:
+        return NotImplemented
+    if covariance.dim() == 0:
+        return covariance / covariance
+    deviations = covariance.diagonal().sqrt()
+    return (covariance / deviations[:, None] / deviations).clamp(-1, 1)
+
+
+def _gradient(input: Tensor, *, spacing: Any = 1, dim: Any = None, edge_order: int = 1) -> Any:
+    axes = range(input.dim()) if dim is None else dim if isinstance(dim, list | tuple) else [dim]
+    if type(spacing) not in (int, float) or edge_order != 1 or not input.is_floating_point():
+        return NotImplemented
+    if len({axis % input.dim() for axis in axes}) != len(axes):
+        return NotImplemented
+
+    def along(axis: int) -> Tensor:
+        if (size := input.shape[axis]) < 2:
+            raise RuntimeError("a gradient needs at least two samples along each axis")
+        first, last = (input.narrow(axis, at + 1, 1) - input.narrow(axis, at, 1) for at in (0, size - 2))
+        inner = (input.narrow(axis, 2, size - 2) - input.narrow(axis, 0, size - 2)) / 2
+        return torch.cat([first, inner, last], axis) / spacing
+
+    return tuple(map(along, axes))
+
+
+def _stft(input: Tensor, n_fft: int, *options: Any, **named: Any) -> Any:
+    """The form that `torch.stft` calls once it has padded the signal."""
+    if named or len(options) != 7 or not input.is_floating_point() or input.dim() not in (1, 2):
+        return NotImplemented
+    hop, length, window, normalized, onesided, as_complex, aligned = options
+    length = n_fft if length is None else length
+    if window is None or window.dtype is not input.dtype or window.shape != (length,) or not 0 < length <= n_fft:
+        return NotImplemented
+    if not as_complex or aligned is not None:
+        return NotImplemented
+    margin = n_fft - length
+    frames = input.unfold(-1, n_fft, n_fft // 4 if hop is None else hop)
+    frames = frames * functional.pad(window, (margin // 2, margin - margin // 2))
+    transform = torch.fft.fft if onesided is False else torch.fft.rfft
+    return transform(frames, norm="ortho" if normalized else "backward").transpose(-1, -2)
+
+
 def _pool(kind: str, rank: int, input: Tensor, kernel_size: Any, stride: Any = None, *rest: Any, **more: Any) -> Any:
     """A window as large as the input along some axes, and of one element along the others, is an adaptive one."""
     window, steps = (
@@ -135,6 +188,10 @@ _UPSAMPLES = (
 STAND_INS: dict[str, Callable[..., Any]] = {
     "take_along_dim": _take_along_dim,
     "kron": _kron,
+    "cov": _cov,
+    "corrcoef": _corrcoef,
+    "gradient": _gradient,
+    "stft": _stft,
     "pad_sequence": _pad_sequence,
     "one_hot": _one_hot,
     **{f"{kind}_pool{n}d": functools.partial(_pool, kind, n) for kind in ("avg", "max") for n in (1, 2, 3)},

@@ -283,6 +283,14 @@ def _with_length(values: list[Value], symbol: sizes.Sym, size: Size) -> list[Val
     return [narrow(x, x.shape.index(symbol), 0, size) if symbol in x.shape else x for x in values]
 
 
+def _other_sizes(call: OperatorCall) -> Callable[[Size], int]:
+    """Larger values of the symbols. If they can, they change every size that varies, a quotient too."""
+    varying = [size for seen in call.views for size in seen.shape if not isinstance(size, int)]
+    choices = [_sizer(call, lambda number, n, step=step: n + (2 * number + 3) * step) for step in (1, 8, 64, 512)]  # type: ignore[misc]
+    now = call.tracer.symbols.value
+    return next((other for other in choices if all(other(size) != now(size) for size in varying)), choices[0])
+
+
 def _guess_shapes(call: OperatorCall, found: Probe, length: Any) -> list[Shape]:
     """A guess is enough for an operator that is left to torch: each run compares its results with it."""
     symbols, seen = call.tracer.symbols, [*found.written, *found.fresh]
@@ -290,7 +298,7 @@ def _guess_shapes(call: OperatorCall, found: Probe, length: Any) -> list[Shape]:
         return [view.shape for view in seen]
     actual = found if found.size == symbols.value else call.tracer.probe_again(call, on_blanks)
     try:
-        other = on_blanks(call, _sizer(call, lambda number, n: n + 2 * number + 3), 0)
+        other = on_blanks(call, _other_sizes(call), 0)
     except Exception:
         symbols.fix_all(tuple(call.symbols))
         other = actual
