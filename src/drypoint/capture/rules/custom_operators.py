@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from drypoint.capture.autograd.rules import apply_function
+from drypoint.capture.autograd.functions import apply_function
 from drypoint.capture.custom.python_kernels import KernelCall, stopped_at_kernel
 from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tensors.memory import TracedTensor
