@@ -25,7 +25,8 @@ def read_pt2(path: str) -> SavedProgram:
         program = torch.export.load(file)
     if program.example_inputs is None:
         raise CommandError(f"{path} has no example inputs; save it again with them")
-    module, structure = program.module(), program.call_spec.in_spec
+    module: Any = program.module()
+    structure = program.call_spec.in_spec
     module.validate_inputs = False  # or it would insist on the example's choice between position and keyword
 
     def by_name(leaves: list[Any]) -> dict[str, Any]:

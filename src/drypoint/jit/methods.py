@@ -47,7 +47,7 @@ class Methods:
         if issubclass(kind, nn.Module) and is_entered(kind.__call__.__module__):
             own = callee is self.module
             return self._through(self.call if own else self.call.family.child(callee, None, kind.__qualname__), callee)
-        function = callee.__func__ if kind is MethodType else callee
+        function: Any = callee.__func__ if kind is MethodType else callee
         if type(function) is not FunctionType:
             function = getattr(kind, "__call__", None)  # noqa: B004
         if type(function) is not FunctionType or not is_entered(function.__globals__.get("__name__") or ""):
