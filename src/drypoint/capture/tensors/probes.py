@@ -31,7 +31,7 @@ class Probe(NamedTuple):
     size: Callable[[Size], int]
 
 
-class Slot(int):
+class TensorNumber(int):
     """The place of a tensor in a `Probe.form`."""
 
 
@@ -66,7 +66,7 @@ def probe(
 
 
 def formed(result: Any, written: Sequence[Any]) -> tuple[Any, list[Any]]:
-    """`result` with a `Slot` for each tensor, and the tensors: `written`, then the others."""
+    """`result` with a `TensorNumber` for each tensor, and the tensors: `written`, then the others."""
     tensors = list(written)
 
     def form(part: Any) -> Any:
@@ -74,15 +74,15 @@ def formed(result: Any, written: Sequence[Any]) -> tuple[Any, list[Any]]:
             return part
         for number in range(len(written)):
             if part is tensors[number]:
-                return Slot(number)
+                return TensorNumber(number)
         tensors.append(part)
-        return Slot(len(tensors) - 1)
+        return TensorNumber(len(tensors) - 1)
 
     return mapped(form, result), tensors
 
 
 def filled(form: Any, tensors: Sequence[Any]) -> Any:
-    return mapped(lambda part: tensors[part] if type(part) is Slot else part, form)
+    return mapped(lambda part: tensors[part] if type(part) is TensorNumber else part, form)
 
 
 def like(seen: View, shape: Shape) -> View:

@@ -14,7 +14,7 @@ from drypoint.capture.tracer import TorchTracer
 from drypoint.exporting.tracing.explorer import error_at
 from drypoint.exporting.tracing.run_time import Forgotten
 from drypoint.exporting.tracing.shared import Export
-from drypoint.exporting.tracing.snapshots import NUMBERS, Kind, Slot, Snapshot
+from drypoint.exporting.tracing.snapshots import NUMBERS, Held, Slot, Snapshot
 from drypoint.host import internals
 from drypoint.host.interpreter import run_graph
 from drypoint.host.tensors import apart, extent_of
@@ -129,7 +129,7 @@ class Buffers:
         self, t: TorchTracer, phases: list[Snapshot], stored: dict[Any, Value], results: dict[Hashable, Value]
     ) -> None:
         """A new tensor that starts as a constant is in its buffer already, so the first call may be like the others."""
-        first, *later = [{x.identity for x in phase.values() if x.kind is Kind.TENSOR} for phase in phases]
+        first, *later = [{x.identity for x in phase.values() if x.kind is Held.TENSOR} for phase in phases]
         new, starts = set[Any]().union(*later) - first, {}
         for buffer, value in stored.items():
             if id(buffer) in new and not buffer.is_meta and (origin := t.really(_constant_origin, value)):

@@ -30,7 +30,7 @@ from drypoint.exporting.tracing.snapshots import (
     UNCARRIED,
     Content,
     Describer,
-    Kind,
+    Held,
     Slot,
     Snapshot,
     restore,
@@ -249,16 +249,16 @@ class Memory:
             history = [each for each in self._history(slot) if each.cls is content.cls]
             if slot in self.exact or len(history) < 2:
                 continue
-            stand_ins = any(each.kind in (Kind.NUMBER, Kind.UNKNOWN) for each in history)
+            stand_ins = any(each.kind in (Held.NUMBER, Held.UNKNOWN) for each in history)
             if (content.cls in NUMBERS or content.cls in UNCARRIED) and (stand_ins or len(history) >= _CHANGES):
                 values = tuple(each.get(slot) for each in self.phases)
                 self.carried.setdefault((slot, content.cls), leaders.setdefault(values, slot))
-            elif content.kind is Kind.TENSOR:
-                counts = [each.value.numel() for each in history if each.kind is Kind.TENSOR]
+            elif content.kind is Held.TENSOR:
+                counts = [each.value.numel() for each in history if each.kind is Held.TENSOR]
                 if len(counts) >= _CHANGES and counts == sorted(set(counts)):
                     self.forgotten[slot] = None
-            elif content.kind is Kind.MADE and content.cls in SEQUENCES:
-                made = [each.value for each in history if each.kind is Kind.MADE]
+            elif content.kind is Held.MADE and content.cls in SEQUENCES:
+                made = [each.value for each in history if each.kind is Held.MADE]
                 lengths = [len(each.steps) for each in made]
                 if len(lengths) >= _CHANGES and lengths == sorted(set(lengths)):
                     classes = {cls for each in made for cls in each.classes}

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from drypoint._errors import CaptureError, Category
+from drypoint._errors import CaptureError
 from drypoint.capture.recording import Refused, attempt
 from drypoint.capture.tracer import TorchTracer
 from drypoint.exporting.origins import Traces, origin_of
@@ -122,9 +122,7 @@ class Session(Export):
             for entry in entries:
                 self.catalogue.port(entry)
         except Unsupported as error:
-            raise CaptureError(
-                Category.UNSUPPORTED, f"{error} among the state", hint="make it a dense tensor."
-            ) from None
+            raise CaptureError(error.category, f"{error} among the state", hint="make it a dense tensor.") from None
         written: dict[Any, Value] = {k: v for k, v in recording.results.items() if type(k) is Value and k is not v}
         while True:
             graph.mutations = {port: value for port, value in written.items() if port not in optional}

@@ -36,7 +36,9 @@ class Slot(NamedTuple):
         return self.place.label + "".join(f"[{show(key)}]" if how == "item" else f".{key}" for how, key in self.steps)
 
 
-class Kind(enum.Enum):
+class Held(enum.Enum):
+    """The kinds of thing that a slot can hold."""
+
     CONSTANT = enum.auto()
     OUTSIDE = enum.auto()  # an object that existed before the first call
     TENSOR = enum.auto()  # one whose contents are a buffer of the program
@@ -51,7 +53,7 @@ class Kind(enum.Enum):
 class Content:
     """What one slot holds. `identity` tells it from others of its kind, and `value` serves to build it again."""
 
-    kind: Kind
+    kind: Held
     cls: type
     identity: Hashable = None
     value: Any = field(default=None, compare=False)
@@ -101,7 +103,7 @@ class Describer:
         for place in self.memory.kept:
             slot = Slot(place)
             if isinstance(place, Items) and slot in self.memory.forgotten:
-                self.snapshot[slot] = Content(Kind.FORGOTTEN, type(place.owner), slot)
+                self.snapshot[slot] = Content(Held.FORGOTTEN, type(place.owner), slot)
             else:
                 self._check_key(place.key, slot)
                 self._visit(place.original() if first else place.current(self.t), slot, outside=first)
@@ -120,26 +122,26 @@ class Describer:
             self._refuse(slot, f"has a key that the call has made, a {t.class_of(key).__name__}")
 
     def _visit(self, value: Any, slot: Slot, outside: bool, hashed: bool = False) -> None:
-        self.snapshot[slot] = Content(Kind.CONSTANT, object)  # a slot comes before its parts
+        self.snapshot[slot] = Content(Held.CONSTANT, object)  # a slot comes before its parts
         self.snapshot[slot] = self._content(value, slot, outside, hashed)
 
     def _content(self, value: Any, slot: Slot, outside: bool, hashed: bool) -> Content:
         t, cls = self.t, self.t.class_of(value)
         if type(value) is Forgotten:
-            return Content(Kind.FORGOTTEN, value.cls, value.slot)
+            return Content(Held.FORGOTTEN, value.cls, value.slot)
         if type(value) is Deferred or (cls in UNCARRIED and (slot, cls) in self.memory.carried and not hashed):
-            return Content(Kind.UNKNOWN, cls)
+            return Content(Held.UNKNOWN, cls)
         if node_of(value) or ((slot, cls) in self.memory.carried and not hashed and _fits(value)):
             buffer = self.memory.buffers.for_number(t, self.memory.carried.get((slot, cls), slot), cls)
             self.stores.append((buffer, slot, value))
-            return Content(Kind.NUMBER, cls, id(buffer), buffer)
+            return Content(Held.NUMBER, cls, id(buffer), buffer)
         if cls in kinds.SCALARS or value is MISSING:
             self._check_key(value if cls is int else None, slot)
-            return Content(Kind.CONSTANT, cls, value if cls in (str, bytes) else repr(value), value, show(value))
+            return Content(Held.CONSTANT, cls, value if cls in (str, bytes) else repr(value), value, show(value))
         if id(value) in self._met:
             if id(value) in self._unfinished:
                 self._refuse(slot, f"is a {cls.__name__} that refers to itself")
-            return Content(Kind.AGAIN, cls, self._met[id(value)][0], text=f"the same as {self._met[id(value)][0]}")
+            return Content(Held.AGAIN, cls, self._met[id(value)][0], text=f"the same as {self._met[id(value)][0]}")
         if not issubclass(cls, tuple):
             self._met[id(value)] = slot, value
         if issubclass(cls, torch.Tensor) and (content := self._tensor(value, slot)):
@@ -148,18 +150,18 @@ class Describer:
         if not (is_copy or issubclass(cls, tuple)) and (outside or id(value) in t.known or kinds.is_pinned(value)):
             source = t.known.get(id(value)) or Source("{0!s}", str(slot))
             if not (cls is np.ndarray and id(value) in self.path.rebuilt_arrays):
-                return Content(Kind.OUTSIDE, cls, id(value), (value, source), f"{source}")
+                return Content(Held.OUTSIDE, cls, id(value), (value, source), f"{source}")
         if cls is np.ndarray and value.dtype.kind in "biufc":
-            return Content(Kind.CONSTANT, cls, (value.dtype, value.shape, value.tobytes()), value, show(value))
+            return Content(Held.CONSTANT, cls, (value.dtype, value.shape, value.tobytes()), value, show(value))
         return self._made(t.now(value), slot, outside, hashed)
 
     def _tensor(self, value: Any, slot: Slot) -> Content | None:
         """None for one that stays what it is, and is only referred to."""
         t, buffers = self.t, self.memory.buffers
         if id(value) in self.path.unknown_tensors or (type(value) is TracedTensor and is_wrapper(value)):
-            return Content(Kind.UNKNOWN, torch.Tensor)
+            return Content(Held.UNKNOWN, torch.Tensor)
         if t.is_transformed(value):
-            return Content(Kind.UNKNOWN, torch.Tensor)
+            return Content(Held.UNKNOWN, torch.Tensor)
         if self.first:
             if not buffers.take_over(t, slot, value):
                 return None
@@ -167,15 +169,15 @@ class Describer:
             return None
         seen = view_of(value) if self.first or buffers.is_buffer(value) else t.lifted(value).state.view
         if any(sizes.symbols(seen.shape)) or (slot in self.memory.forgotten and not self.first):
-            return Content(Kind.UNKNOWN, torch.Tensor, text=repr(seen.type))
+            return Content(Held.UNKNOWN, torch.Tensor, text=repr(seen.type))
         buffer = buffers.for_tensor(t, slot, value, seen)
         self.stores.append((buffer, slot, value))
-        return Content(Kind.TENSOR, torch.Tensor, id(buffer), buffer, repr(seen.type))
+        return Content(Held.TENSOR, torch.Tensor, id(buffer), buffer, repr(seen.type))
 
     def _made(self, value: Any, slot: Slot, outside: bool, hashed: bool) -> Content:
         cls = type(value)
         if cls in SEQUENCES and slot in self.memory.forgotten:
-            return Content(Kind.FORGOTTEN, cls, slot)
+            return Content(Held.FORGOTTEN, cls, slot)
         if (parts := _parts(value)) is None:
             self._refuse(slot, f"keeps a {cls.__name__} for the next call, and a program cannot hold one")
         if cls is types.FunctionType:
@@ -189,7 +191,7 @@ class Describer:
         classes = frozenset(map(self.t.class_of, parts.values()))
         made = Made(tuple(parts), value.maxlen if isinstance(value, collections.deque) else None, classes)
         size = f" of {len(parts)} item{'s' * (len(parts) != 1)}" if kinds.container_base(value) else ""
-        return Content(Kind.MADE, cls, (made.steps, made.limit), made, f"a {cls.__name__}{size}")
+        return Content(Held.MADE, cls, (made.steps, made.limit), made, f"a {cls.__name__}{size}")
 
 
 def _fits(number: Any) -> bool:
@@ -203,25 +205,25 @@ def restore(path: PathState, snapshot: Snapshot) -> None:
     def build(slot: Slot) -> Any:
         content = snapshot[slot]
         match content.kind:
-            case Kind.CONSTANT if content.cls is np.ndarray:
+            case Held.CONSTANT if content.cls is np.ndarray:
                 path.rebuilt_arrays.add(id(content.value))
                 built[slot] = t.learn(content.value, Source("{0!s}", str(slot)))
-            case Kind.CONSTANT:
+            case Held.CONSTANT:
                 return content.value
-            case Kind.AGAIN:
+            case Held.AGAIN:
                 return built[content.identity]  # type: ignore[index]
-            case Kind.OUTSIDE:
+            case Held.OUTSIDE:
                 built[slot] = t.learn(*content.value)
-            case Kind.TENSOR:
+            case Held.TENSOR:
                 t.register(content.value, Source("{0!s}", str(slot)))
                 built[slot] = content.value
-            case Kind.NUMBER:
+            case Held.NUMBER:
                 return path.numbers.carried(slot, content.value)
-            case Kind.UNKNOWN:
+            case Held.UNKNOWN:
                 built[slot] = path.unknown(slot, content.cls)
-            case Kind.FORGOTTEN:
+            case Held.FORGOTTEN:
                 built[slot] = Forgotten(path, content.identity, content.cls)  # type: ignore[arg-type]
-            case Kind.MADE:
+            case Held.MADE:
                 make(slot, content.cls, content.value)
         return built[slot]
 
