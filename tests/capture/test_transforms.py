@@ -183,3 +183,14 @@ def test_a_branch_on_a_batched_tensor_raises_as_in_eager():
     for _ in range(2):
         with pytest.raises(RuntimeError, match="data-dependent control flow"):
             fast(torch.randn(1, 3))
+
+
+@pytest.mark.parametrize("transform", [grad, vmap, hessian])
+def test_a_transform_around_a_compiled_function(transform):
+    def energy(x):
+        return x.sin().square().sum()
+
+    x = torch.randn(3)
+    around = transform(assert_compiles(energy, x))
+    assert_same(around(x), transform(energy)(x))
+    assert_compiles(around, x)
