@@ -46,7 +46,7 @@ def test_a_loaded_module_compiles_and_keeps_its_assertions(saved):
 @torch.no_grad()
 def test_the_command_converts_a_file_with_its_ranges(saved, tmp_path, capsys):
     net, path = saved
-    assert main(["export", str(path), "-o", str(tmp_path / "net.dry")]) == 0
+    assert main(["export", str(path), "-o", str(tmp_path / "net.dry"), "--target", "portable"]) == 0
     assert "at 3 size(s)" in (printed := capsys.readouterr()).out and "unpickle" in printed.err
     model = runtime.load(tmp_path / "net.dry")
     for rows in (3, 40):

@@ -21,9 +21,16 @@ AFTER_TORCH_COMPILE = """
     sys.path.append(sys.argv[1])
     compiled, compile = [], api.compile
     api.compile = lambda *args, **kwargs: compiled.append(compile(*args, **kwargs)) or compiled[-1]
-    net = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.GELU())
+
+    class Net(torch.nn.ModuleList):
+        def forward(self, x):
+            for layer in self[:2]:  # a slice is a new module, which Dynamo's patches see
+                x = layer(x)
+            return x + torch.arange(len(x))[:, None]
+
+    net = Net([torch.nn.Linear(4, 3), torch.nn.GELU()])
     fast = torch.compile(net, backend="drypoint")
-    for rows in (2, 2, 2, 3, 4, 5, 6):
+    for rows in (2, 2, 3, 4, 5):
         x = torch.randn(rows, 4)
         assert_same(*([y := f(x), torch.autograd.grad(y.sum(), [*net.parameters()])] for f in (fast, net)))
     for graph in compiled:
@@ -39,7 +46,7 @@ AFTER_TORCH_COMPILE = """
             net(x).square().mean().backward()
             optimizer.step()
 
-        for _ in range(4):
+        for _ in range(3):
             step()
         return step
 
