@@ -1,6 +1,7 @@
 """Pointwise arithmetic, with torch's promotion of operands."""
 
 import math
+import sys
 from typing import Any
 
 import torch
@@ -212,7 +213,10 @@ def split_exponent(x: Value) -> list[Value]:
     guess = pw.floor(pw.log(size) / math.log(2))  # it may be one off
     exponent = guess + to(size >= pw.power(2, guess), size.dtype) + to(size >= pw.power(2, guess + 1), size.dtype)
     exponent = to(where((size > 0) & (size < math.inf), exponent, 0), DType.i32)
-    return [_ldexp(x, -exponent), exponent]
+    mantissa = _ldexp(x, -exponent)
+    if sys.platform == "win32":  # C leaves the exponent of an infinity or a NaN open, and eager gives its library's
+        exponent = where(size < math.inf, exponent, -1)
+    return [mantissa, exponent]
 
 
 @lowers("heaviside")
