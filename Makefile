@@ -16,7 +16,8 @@ pytest: bytecode
 WINE_TESTS := tests/system/test_native_code.py tests/system/test_other_systems.py tests/backend/test_cache.py \
 	tests/runtime/test_model.py tests/runtime/test_frozen.py tests/runtime/native/test_threads.py \
 	tests/cli/test_commands.py tests/codegen/kernels/test_kernels.py tests/jit/guards \
-	tests/lowering/test_random.py tests/capture/autograd/test_steps.py
+	tests/jit/test_processes.py tests/jit/test_breaks.py tests/capture/autograd/test_steps.py \
+	tests/lowering/test_arithmetic.py tests/lowering/test_data.py tests/lowering/test_random.py
 
 test-wine:
 	tools/wine.sh -m pytest -q -m "not linux" $(WINE_TESTS) $(ARGS)
