@@ -50,9 +50,10 @@ profiler_enabled = _C._autograd._profiler_enabled
 _ATTENTIONS = ("cudnn", "flash", "mem_efficient", "math", "overrideable")
 _CUDNN_FLAGS = ("enabled", "benchmark", "deterministic", "allow_tf32", "depthwise_kernel")
 
+HAS_OVERRIDE = (_C._has_torch_function, _C._has_torch_function_unary, _C._has_torch_function_variadic)
 # C callables whose answer follows from their arguments and from `modes()`, or that change nothing lasting.
 HARMLESS = (
-    *(_C._has_torch_function, _C._has_torch_function_unary, _C._has_torch_function_variadic, _C._log_api_usage_once),
+    *(*HAS_OVERRIDE, _C._log_api_usage_once),
     *(_C._is_torch_function_mode_enabled, _C._get_tracing_state, _C._is_tracing, _C._len_torch_dispatch_stack),
     *(_C._functorch.is_batchedtensor, _C._is_any_autocast_enabled),
 )
@@ -203,8 +204,7 @@ def plainly(function: Callable[..., Any], *args: Any) -> Any:
 
 def make_wrapper(cls: type, shape: Any, strides: Any, offset: Any, dtype: torch.dtype, device: torch.device) -> Any:
     """A tensor with no memory."""
-    make: Any = torch.Tensor._make_wrapper_subclass
-    tensor = make(cls, shape, strides, offset, dtype=dtype, device=device, storage_size=0)
+    tensor = make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device, storage_size=0)
     _C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
 
@@ -339,12 +339,6 @@ def composite_kernel(op: Any) -> Callable[..., Any] | None:
     return None
 
 
-def decomposition(op: Any) -> Callable[..., Any] | None:
-    from torch._decomp import decomposition_table
-
-    return decomposition_table.get(op)
-
-
 OWN_HOOKS = ("_backward_hooks", "_backward_pre_hooks", "_forward_hooks", "_forward_pre_hooks")
 GLOBAL_HOOKS = tuple(f"_global{name}" for name in OWN_HOOKS)
 MODULE_GLOBALS = vars(torch.nn.modules.module)
@@ -367,7 +361,7 @@ def overload_of(definition: Any) -> Any:
 
 def has_shape_rule(op: Any) -> bool:
     """Whether an operator can run on the meta device."""
-    if definition := torch._library.custom_ops.OPDEFS.get(op._name):
+    if definition := _library.custom_ops.OPDEFS.get(op._name):
         return definition._abstract_fn is not None or not op._schema.returns
     return _C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "Meta")
 
@@ -685,7 +679,6 @@ make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
 return_and_correct_aliasing = _python_dispatch.return_and_correct_aliasing
 without_function_overrides = _C.DisableTorchFunctionSubclass
 OVERRIDES_OFF = (_C.DisableTorchFunctionSubclass, _C.DisableTorchFunction)
-HAS_OVERRIDE = (_C._has_torch_function, _C._has_torch_function_unary, _C._has_torch_function_variadic)
 
 
 def returns_alias(op: Any) -> bool:
