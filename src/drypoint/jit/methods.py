@@ -47,18 +47,18 @@ class Methods:
         if issubclass(kind, nn.Module) and is_entered(kind.__call__.__module__):
             own = callee is self.module
             return self._through(self.call if own else self.call.family.child(callee, None, kind.__qualname__), callee)
-        function: Any = callee.__func__ if kind is MethodType else callee
+        function = callee.__func__ if kind is MethodType else callee
         if type(function) is not FunctionType:
             function = getattr(kind, "__call__", None)  # noqa: B004
         if type(function) is not FunctionType or not is_entered(function.__globals__.get("__name__") or ""):
             return callee
-        owner = callee.__self__ if kind is MethodType else None
+        owner: Any = callee.__self__ if kind is MethodType else None
         if not issubclass(type(owner), nn.Module):
             entered[place := _place(function.__code__)] += 1
             return lightly(callee) if entered[place] <= _PATIENCE or place in self._leading else callee
         if function is type(owner).__call__:
             return self._callee(entered, owner)
-        if function is not getattr(type(owner), "forward", None):
+        if function is not type(owner).forward:
             return lightly(callee)
         own, name = owner is self.module, f"{type(owner).__qualname__}.forward"
         return self._through(self.forward if own else self.call.family.child(owner, function.__code__, name), callee)
