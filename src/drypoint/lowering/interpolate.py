@@ -15,8 +15,8 @@ from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import FLOATS, DType
 from drypoint.ir.graph import Value
 from drypoint.ir.pointwise import where
-from drypoint.ir.sizes import EXACT_DENOMINATOR, Size, ceil_div, divide, maximum
-from drypoint.lowering.assumptions import fixed, is_equal
+from drypoint.ir.sizes import EXACT_DENOMINATOR, Size, ceil_div, divide, hint, maximum
+from drypoint.lowering.assumptions import assume_at_most, fixed, is_equal
 from drypoint.lowering.helpers import Sizes, along, assume_filled, conform, count, expand, known, reshape, to
 from drypoint.lowering.indexing import take, untake
 from drypoint.lowering.reductions import reduced
@@ -46,7 +46,10 @@ def _centres(target: Size, ratio: Value, corners: bool) -> Value:
 def _nearest(shift: float, source: Size, target: Size, scale: Any, corners: bool, dtype: DType) -> list[Tap]:
     # Eager has several kernels, which round apart in float64 and differ over a scale that the sizes do not bear out.
     only_if(dtype is not DType.f64)
-    only_if(not scale or not any(scale != k and is_equal(target, k * source) for k in (1, 2)))
+    for k in (1, 2) if scale else ():
+        if scale < k and hint(target) < k * hint(source):  # as it is for any size that was worked out from the scale
+            assume_at_most(target + 1, k * source)
+        only_if(scale == k or not is_equal(target, k * source))
     ratio = _ratio(source, target, scale, False, DType.f32)
     return [(to((to(ops.iota(size=target), DType.f32) + shift) * ratio, DType.i64), None)]
 

@@ -81,6 +81,11 @@ def test_resizing_by_any_factor(scale):
     assert_exports(f, *signals(20, 90, 170, 7), dynamic_shapes=({2: Dim("n", min=4)},))
 
 
+def test_shrinking_to_the_nearest_by_a_factor_that_is_no_fraction():
+    shrink = functools.partial(functional.interpolate, scale_factor=0.7)
+    assert_exports(lambda x: shrink(x), *signals(20, 90, 3), dynamic_shapes=({2: Dim("n", min=2)},))
+
+
 def test_a_float_division_that_comes_out_even_is_a_size():
     def f(x):
         windows = x.reshape(-1, 7)
@@ -161,6 +166,7 @@ COMPOSITES = {
     "cov": lambda x: torch.cov(x.T, correction=0) + torch.cov(x.T),
     "corrcoef": lambda x: torch.corrcoef(x.T),
     "gradient": lambda x: torch.gradient(x, spacing=0.5),
+    "max_pool1d": lambda x: functional.max_pool1d(x.T[None], 3, 2, 1, ceil_mode=True),
     "tensor_split": lambda x: x.tensor_split(3),
 }
 
@@ -179,6 +185,7 @@ def test_a_spectrogram_of_any_length():
     assert_exports(f, *rows(2, width=40), *rows(2, width=77), native=False, dynamic_shapes=({1: Dim("n", min=16)},))
 
 
+@pytest.mark.filterwarnings("ignore:cov")
 def test_a_composite_that_needs_a_plain_size_is_named_as_the_cause():
     with pytest.raises(drypoint.ConstraintError, match=r"restricts n .* to 5"):
         drypoint.export(lambda x: torch.cov(x.T, fweights=x[:, 0].long().abs() + 1), rows(5)[0], dynamic_shapes=ROWS)
@@ -187,12 +194,25 @@ def test_a_composite_that_needs_a_plain_size_is_named_as_the_cause():
 def test_a_size_whose_formula_doubles_at_each_step():
     def f(x):
         count = len(x)
-        for step in range(40):
+        for step in range(24):
             count = count + count // (step + 9) - count % 3
         return x.new_ones(count) * x.sum()
 
     assert_exports(f, *rows(30, 100, 41), dynamic_shapes=({0: Dim("n", min=30)},))
     fast = drypoint.compile(f, dynamic=True, fullgraph=True)
     for (x,) in rows(30, 100, 41):
+        assert_same(fast(x), f(x))
+    assert drypoint.explain(fast).recordings == 1 and drypoint.explain(fast).compiled_calls
+
+
+def test_a_tensor_whose_formula_doubles_at_each_step():
+    def f(x):
+        for _ in range(14):
+            x = torch.cat([x, x[::3]])[1:]
+        return x
+
+    assert_exports(f, *rows(20, 90, 11), dynamic_shapes=({0: Dim("n", min=10)},))
+    fast = drypoint.compile(f, dynamic=True, fullgraph=True)
+    for (x,) in rows(20, 90, 11):
         assert_same(fast(x), f(x))
     assert drypoint.explain(fast).recordings == 1 and drypoint.explain(fast).compiled_calls

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from drypoint.host.nested import flatten
 from drypoint.lowering.composites import require
 from drypoint.lowering.interpolate import as_fraction
 
@@ -70,9 +71,9 @@ def _one_hot(input: Tensor, num_classes: int = -1) -> Any:
     return (input.unsqueeze(-1) == torch.arange(num_classes, device=input.device)).long().contiguous()
 
 
-def _upsample(name: str, x: Tensor, shape: Any = None, *options: Any) -> Any:
+def _upsample(name: str, x: Tensor, shape: Any = None, *options: Any, **named: Any) -> Any:
     """The form that `interpolate` calls, which ends with a list of scales or None."""
-    if len(options) != 2 - ("nearest" in name) or not isinstance(scales := options[-1], list | tuple | None):
+    if named or len(options) != 2 - ("nearest" in name) or not isinstance(scales := options[-1], list | tuple | None):
         return NotImplemented
     if (shape is None) == (scales is None) or len(shape or scales or ()) != x.dim() - 2:
         return NotImplemented
@@ -176,6 +177,20 @@ def _pool(kind: str, rank: int, input: Tensor, kernel_size: Any, stride: Any = N
     return getattr(functional, f"adaptive_{kind}_pool{rank}d")(input, shape)
 
 
+def _max_pool1d(input: Tensor, kernel_size: Any, stride: Any = None, *rest: Any, **more: Any) -> Any:
+    """Any other window is that of a two-dimensional pool over one row."""
+    if (result := _pool("max", 1, input, kernel_size, stride, *rest, **more)) is not NotImplemented:
+        return result
+    options: dict[str, Any] = {"padding": 0, "dilation": 1} | dict(zip(_POOL_OPTIONS["max"], rest)) | more
+    numbers = [*flatten([kernel_size, stride or kernel_size, options.pop("padding"), options.pop("dilation")])]
+    if len(numbers) != 4 or input.dim() not in (2, 3) or not input.is_floating_point():
+        return NotImplemented
+    size, step, padding, dilation = numbers
+    pooled = torch.max_pool2d(input.unsqueeze(-2), (1, size), (1, step), (0, padding), (1, dilation), **options)
+    tracked = input.requires_grad and torch.is_grad_enabled()  # else torch has a kernel that gives dense rows
+    return pooled.squeeze(-2) if tracked else pooled.squeeze(-2).contiguous()
+
+
 def _all_are(numbers: Any, wanted: int) -> bool:
     return all(number == wanted for number in (numbers if isinstance(numbers, list | tuple) else [numbers]))
 
@@ -195,6 +210,7 @@ STAND_INS: dict[str, Callable[..., Any]] = {
     "pad_sequence": _pad_sequence,
     "one_hot": _one_hot,
     **{f"{kind}_pool{n}d": functools.partial(_pool, kind, n) for kind in ("avg", "max") for n in (1, 2, 3)},
+    "max_pool1d": _max_pool1d,
     **{name: functools.partial(_upsample, name) for name in _UPSAMPLES},
     "lstm_cell": _lstm_cell,
     "gru_cell": _gru_cell,

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from drypoint.capture.symbolic.symbols import LIMIT, Symbols
+from drypoint.capture.symbolic.symbols import LIMIT, Symbols, is_intricate
 from drypoint.capture.symbolic.symnodes import COMPARISONS, NumberNode
 from drypoint.ir import control, ops, sizes
 from drypoint.ir import pointwise as pw
@@ -70,7 +70,6 @@ _TESTS: dict[Any, Callable[..., Value]] = {
 }
 _WIDEST = 2**62  # on an integer of the graph, with room for the rounding of a test in floats
 _ELEMENTS = 2**40  # in one tensor
-_LONGEST_TEXT = 500  # of a size; in a loop, each step could double it
 kinds.UNKNOWNS.update((torch.SymInt, torch.SymFloat, Deferred))
 
 
@@ -86,10 +85,6 @@ def _has_huge_divisor(size: Size) -> bool:
     """Whether divisions in a row have been merged into one by more than 64 bits can hold."""
     atoms = [atom for term, _ in size.terms for atom in term] if isinstance(size, Sym) else []
     return any(isinstance(x, sizes.Function) and isinstance(x.right, int) and x.right >= _WIDEST for x in atoms)
-
-
-def _is_intricate(size: Size) -> bool:
-    return not isinstance(size, int) and len(repr(size)) > _LONGEST_TEXT
 
 
 def node_of(value: Any) -> NumberNode | None:
@@ -246,7 +241,7 @@ class Numbers:
         if function in (operator.floordiv, operator.mod) and not self.symbols.decide(Condition(">=", operands[1] - 1)):
             return None
         result = _ON_SIZES[function](*[x if isinstance(x, Sym) else int(x) for x in operands])
-        if _is_intricate(result):  # it is worked out as a number, which gets a symbol of its own
+        if is_intricate(result):  # it is worked out as a number, which gets a symbol of its own
             return None
         if function in (operator.add, operator.sub, operator.mul):
             return self._without_wrapping(result, function, args)

@@ -14,12 +14,19 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 
 from drypoint.ir import control, sizes
 from drypoint.ir.conditions import Condition
-from drypoint.ir.graph import Graph, building
+from drypoint.ir.dtypes import DType
+from drypoint.ir.graph import Graph, building, scalar
 from drypoint.ir.sizes import Function, Size, Sym, Symbol
 from drypoint.pytrace.refusals import Unsupported
 from drypoint.pytrace.sources import Source, items
 
 LIMIT = 2**31  # on the size of a Python integer that becomes a symbol, so that a product of two cannot overflow
+_LONGEST_TEXT = 500  # of a size
+
+
+def is_intricate(size: Size) -> bool:
+    """Whether it should have a symbol of its own. In a loop, each step could double its formula."""
+    return not isinstance(size, int) and len(repr(size)) > _LONGEST_TEXT
 
 
 @dataclass
@@ -71,6 +78,7 @@ class Symbols:
         self._narrowed: dict[str, sizes.Range] = {}
         self._expressions: dict[Size, Source] = {}
         self._made: dict[str, Size] = {}
+        self._abbreviations: dict[Size, Size] = {}
 
     def name(self, key: Hashable, stem: str = "s") -> str:
         return self.knowledge.names.setdefault(key, f"{stem}{len(self.knowledge.names)}")
@@ -91,6 +99,15 @@ class Symbols:
         low, high = self.knowledge.ranges.get(name, (low, high))
         self._made[name] = self._new(name, value, low, high)
         return Late(sizes.symbol(name, low, high, value), self._made[name])
+
+    def abbreviated(self, size: Size) -> Size:
+        """A tensor's size, or a late symbol for it if it is intricate. Equal sizes get one symbol."""
+        if is_intricate(size) and size not in self._abbreviations:
+            symbol, found = self.bound_later(self.value(size), int(max(sizes.bounds(size)[0], 0)))
+            if found == symbol:  # else an earlier attempt has needed the formula
+                control.bind(scalar(size, DType.i64), size=symbol)
+            self._abbreviations[size] = symbol if found == symbol else size
+        return self._abbreviations.get(size, size)
 
     def _new(self, name: str, value: int, low: int, high: int | None) -> Size:
         self.values[name] = value

@@ -14,6 +14,7 @@ import torch
 
 from drypoint._errors import Category
 from drypoint.capture.symbolic.numbers import node_of
+from drypoint.capture.symbolic.symbols import is_intricate
 from drypoint.capture.tensors import number_limits, operator_warnings, probes, size_one_views, switches, tangents
 from drypoint.capture.tensors.call import OperatorCall
 from drypoint.capture.tensors.memory import Storage, TensorState, TracedTensor, View, view_of
@@ -26,6 +27,7 @@ from drypoint.ir import strides as layout
 from drypoint.ir.calls import Call
 from drypoint.ir.dtypes import COMPUTED
 from drypoint.ir.graph import Graph, Output, Value, add_node, cursor
+from drypoint.ir.rewrite import retyped
 from drypoint.lowering.assumptions import assume_at_most, fixed, is_at_most, is_equal
 from drypoint.lowering.registry import declare, support
 from drypoint.pytrace.refusals import Unsupported
@@ -221,12 +223,21 @@ class Recorder(internals.DispatchMode):
             tensors.append(tensor)
         for tensor in state:
             self.write(tensor, values[-1])
-        tensors += [self.tensor(value, seen) for value, seen in [*zip(values, recipe.views)][len(tensors) :]]
+        tensors += [self._result(call, value, seen) for value, seen in [*zip(values, recipe.views)][len(tensors) :]]
         if call.study.is_view and not internals.composite_kernel(call.op):  # else it has made a copy
             _share(call.operands[0].state.storage, tensors, f"changing a tensor that shares memory through {call.op}")
         elif call.op is aten.clone.default and type(call.operands[0]) is TracedTensor:
             size_one_views.note_copy(call.operands[0].state, tensors[0].state)
         return probes.filled(recipe.form, tensors)
+
+    def _result(self, call: OperatorCall, value: Value, seen: View) -> TracedTensor:
+        """A new tensor. A size that the operator has made intricate gets a symbol, unless a backward may need it."""
+        if any(map(is_intricate, seen.shape)) and cursor.graph is self.tracer.graph and seen.dense:
+            if not any(getattr(x, "requires_grad", False) for x in call.operands):
+                given = {size for operand in call.views for size in operand.shape}
+                shape = tuple(size if size in given else self.tracer.symbols.abbreviated(size) for size in seen.shape)
+                value, seen = retyped(value, shape), probes.like(seen, shape)
+        return self.tensor(value, seen)
 
     def _views(self, call: OperatorCall, recipe: Recipe, values: Any) -> Any:
         base = call.operands[0]
