@@ -216,3 +216,12 @@ def test_a_tensor_whose_formula_doubles_at_each_step():
     for (x,) in rows(20, 90, 11):
         assert_same(fast(x), f(x))
     assert drypoint.explain(fast).recordings == 1 and drypoint.explain(fast).compiled_calls
+
+
+def test_a_float_from_a_size_that_one_side_of_a_branch_writes_otherwise():
+    def f(x, y):
+        count = min(len(x), len(y))
+        return (x + y.new_ones(count)) / math.sqrt(len(y))
+
+    auto = {0: Dim.AUTO}
+    assert_exports(f, *[(torch.randn(a), torch.randn(b)) for a, b in ((3, 5), (4, 9))], dynamic_shapes=(auto, auto))

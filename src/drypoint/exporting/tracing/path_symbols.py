@@ -98,6 +98,7 @@ class PathSymbols(Symbols):
         for symbol, formula in case.formulas.items():
             self.values[symbol.name], self._made[symbol.name] = self.value(formula), sizes.of(symbol)
             self.shaping.add(symbol.name)
+            self.sources[symbol.name] = _NOWHERE
             self.facts.append(Condition("==", formula - sizes.of(symbol)))
             control.bind(ops.full(value=formula, shape=(), dtype=DType.i64), size=sizes.of(symbol))
         self._special |= case.definitions
