@@ -34,8 +34,11 @@ from torch.utils import _pytree as pytree
 
 import drypoint
 
-# This import replaces the call of TorchScript functions, for which the recorder may have a rule already. Put it back.
-with mock.patch.object(torch.jit.ScriptFunction, "__call__", torch.jit.ScriptFunction.__call__):
+# This import replaces the calls of TorchScript's callables, for which the recorder has rules. Put them back.
+with (
+    mock.patch.object(torch.jit.ScriptFunction, "__call__", torch.jit.ScriptFunction.__call__),
+    mock.patch.object(torch.ScriptMethod, "__call__", torch.ScriptMethod.__call__),
+):
     from torch.testing._internal import common_methods_invocations as samples_module
 
 FAULTS = ("wrong", "failed", "crashed")

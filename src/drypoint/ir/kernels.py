@@ -264,9 +264,9 @@ class Sort(NamedTuple):
 
 
 class Places(NamedTuple):
-    """The first `size` positions at which a contiguous load of `length` bools holds, and then -1."""
+    """The first `size` positions in `shape`, in row-major order, at which the store's value holds, and then -1."""
 
-    length: Size
+    shape: Shape
     size: Size
     stores: tuple[Store]
 

@@ -69,8 +69,8 @@ def summarise(kernel: Kernel) -> tuple[str, Size, Size]:
             return f"pack {_sizes(sizes)}", 0, 2 * product(sizes) * kernel.stores[0].target.dtype.itemsize
         case Scan(shape=shape):
             return f"scan {_sizes(shape)}{_formula(kernel.stores)}", product(shape), _bytes(shape, kernel.stores)
-        case Places(length=length, size=size):
-            return f"places {_sizes((length,))}", 0, length + size * kernel.stores[0].target.dtype.itemsize
+        case Places(shape=shape, size=size):
+            return f"places [{product(shape)}]", 0, _bytes(shape, kernel.stores) + 8 * size
         case Sort(shape=shape):
             return f"sort {_sizes(shape)}", 0, _bytes(shape, kernel.stores)
 

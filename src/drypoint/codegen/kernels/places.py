@@ -1,20 +1,24 @@
 """The positions at which a mask holds. It is read as words of bits, so the time goes mostly with the hits."""
 
-from drypoint.codegen.kernels.function import KernelFunction
+from drypoint.codegen.kernels.function import KernelFunction, Point
+from drypoint.codegen.kernels.loops import collapsed
 from drypoint.codegen.llvm.builder import Index, Reg
 from drypoint.codegen.llvm.pointwise import emit_cast
 from drypoint.ir.dtypes import DType
 from drypoint.ir.kernels import Places
 from drypoint.ir.plan import Launch
 from drypoint.ir.pointwise import eq
-from drypoint.ir.sizes import hint
+from drypoint.ir.sizes import hint, product
+from drypoint.ir.strides import dense
 
 _WORD = 64  # bits
 
 
 def emit_places(k: KernelFunction, places: Places) -> Launch:
-    (store,), length, size = places.stores, k.size(places.length), k.size(places.size)
-    mask, result = k.address(store.value, []), k.address(store.target, [])
+    (store,), (shape,) = collapsed(places.stores, places.shape)
+    if not shape:
+        store, shape = places.stores[0], (1,)
+    length, size, result = k.size(shape[-1]), k.size(places.size), k.address(store.target, [])
     found = [k.scalar(0)]
 
     def note_hits(first: Index, word: Reg) -> None:
@@ -29,11 +33,13 @@ def emit_places(k: KernelFunction, places: Places) -> Launch:
         found[0] = carried[0]
 
     whole = length // _WORD * _WORD
-    for first in k.loop(0, whole, _WORD, found):
-        bits = (mask + first).load(_WORD)
-        note_hits(first, bits.derive(f"bitcast {bits} to i64", DType.i64, 1))
-    for position in k.loop(whole, length, 1, found):
-        note_hits(position, emit_cast((mask + position).load(), DType.i64))
+    for row in k.nest(shape[:-1], found):
+        start = k.offset(row, dense(shape))
+        for first in k.loop(0, whole, _WORD, found):
+            bits = Point(k, [*row, first], None, len(row), _WORD).value(store.value).widen(_WORD)
+            note_hits(start + first, bits.derive(f"bitcast {bits} to i64", DType.i64, 1))
+        for position in k.loop(whole, length, 1, found):
+            note_hits(start + position, emit_cast(Point(k, [*row, position]).value(store.value), DType.i64))
     for slot in k.loop(found[0].index, size):
         (result + slot).store(k.scalar(-1))
-    return k.finish(1, hint(places.length))
+    return k.finish(1, hint(product(shape)))

@@ -391,9 +391,10 @@ def _argsort(s: _Scheduler, x: Lazy, *, descending: bool) -> Lazy:
 @_rule(ops.places)
 def _places(s: _Scheduler, x: Lazy, *, size: Size) -> Lazy:
     hits = x.expr if x.expr.dtype is DType.bool else _apply("ne", DType.bool, x.expr, literal(0, x.expr.dtype))
-    mask = s.place(Lazy(x.shape, hits, x.terms + 1), layout.dense(x.shape))
+    mask = Lazy((1,), literal(False, DType.bool)) if 0 in x.shape else Lazy(x.shape, hits).expand((1, *x.shape))
     result = s.allocate(DType.i64, (size,), (1,), [mask])
-    s.emit(Places(sizes.product(x.shape), size, (Store(result.expr, mask.expr._replace(strides=(1,))),)))
+    start = result.expr._replace(strides=(0,) * len(mask.shape))
+    s.emit(Places(mask.shape, size, (Store(start, mask.expr),)))
     return result
 
 
