@@ -30,7 +30,8 @@ FAMILIES = {
 
 
 def native_names():
-    return {name for name, known in lowering.OPERATORS.items() if known.lowering or known.composite or known.random}
+    aten = {name: known for name, known in lowering.OPERATORS.items() if "::" not in name}
+    return {name for name, known in aten.items() if known.lowering or known.composite or known.random}
 
 
 def core_overloads():

@@ -18,6 +18,7 @@ from drypoint.capture.rules import (  # noqa: F401
     changing_numbers,
     collectives,
     control_flow,
+    detection,
     generators,
     legacy,
     numpy,

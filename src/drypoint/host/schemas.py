@@ -24,7 +24,7 @@ class OperatorFacts(NamedTuple):
 @functools.cache
 def study(op: Any) -> OperatorFacts:
     schema = internals.schema(op)
-    name = own_name = schema.name.partition("::")[2]
+    name = own_name = schema.name.removeprefix("aten::")
     places = {arg.name if arg.kwarg_only else at: arg for at, arg in enumerate(schema.arguments)}
     written = tuple(at for at, arg in places.items() if arg.alias_info and arg.alias_info.is_write)
     if 0 in written:

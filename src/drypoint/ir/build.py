@@ -44,12 +44,19 @@ def _subgraph(name: str, function: Step, operands: Sequence[Value]) -> Graph:
     return graph
 
 
+def repeat_while(
+    holds: Callable[..., Value], step: Step, carried: Sequence[Value], given: Sequence[Value] = ()
+) -> list[Value]:
+    """`carried = step(*carried, *given)` while `holds` of the same. The caller sees to it that this ends."""
+    operands = [*carried, *given]
+    test = _subgraph("test", lambda *values: [holds(*values)], operands)
+    return list(add_loop(operands, test, _subgraph("body", step, operands), counted=True))
+
+
 def repeat(times: Size | Value, step: Step, carried: Sequence[Value], given: Sequence[Value] = ()) -> list[Value]:
     """`carried = step(i, *carried, *given)` for each `i` below `times`."""
     if times == 0:
         return list(carried)
-    operands = [scalar(0, DType.i64), *carried, *given]
-    operands.append(scalar(RuntimeNumber(times) if isinstance(times, Value) else times, DType.i64))
-    test = _subgraph("test", lambda i, *rest: [i < rest[-1]], operands)
-    body = _subgraph("body", lambda i, *rest: [i + 1, *step(i, *rest[:-1])], operands)
-    return list(add_loop(operands, test, body, counted=True)[1:])
+    start = [scalar(0, DType.i64), *carried]
+    given = [*given, scalar(RuntimeNumber(times) if isinstance(times, Value) else times, DType.i64)]
+    return repeat_while(lambda i, *rest: i < rest[-1], lambda i, *rest: [i + 1, *step(i, *rest[:-1])], start, given)[1:]

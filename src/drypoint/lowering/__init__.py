@@ -5,6 +5,7 @@ from drypoint.lowering import (  # noqa: F401
     composites,
     creation,
     ctc,
+    detection,
     elementwise,
     embedding_bag,
     foreach,

@@ -4,6 +4,7 @@ Along an axis, each element of the result is a weighted sum of a few *taps*: ele
 """
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -21,10 +22,11 @@ from drypoint.lowering.helpers import Sizes, along, assume_filled, conform, coun
 from drypoint.lowering.indexing import take, untake
 from drypoint.lowering.reductions import reduced
 from drypoint.lowering.registry import lowers, only_if
-from drypoint.lowering.views import unsqueeze
+from drypoint.lowering.views import stack, unsqueeze
 
 Tap = tuple[Value, Any]  # positions in the source, which `gather` clamps, and their weights (None: 1)
 SHARPNESS, _SMOOTHING_SHARPNESS = -0.75, -0.5  # of the cubic kernel
+_MOST_PLACES = 22  # binary ones, in the weights for bytes
 
 
 def total(terms: Any) -> Value:
@@ -94,6 +96,33 @@ def _smoothed(radius: int, source: Size, target: Size, scale: Any, corners: bool
     return [(where(pw.eq(weights, 0), to(centre, DType.i64), index), weights)]
 
 
+def _folded(taps: list[Tap], source: Size) -> tuple[Value, Value, Value]:
+    """Taps as two tables with a row for each result, and the largest weight met on the way.
+
+    Those that reach past an edge all read the edge, and the last of them gets the sum of their weights.
+    """
+    if taps[0][0].rank == 2:
+        return *taps[0], reduced(taps[0][1], "maximum")
+    indices = [pw.minimum(pw.relu(index), source - 1) for index, _ in taps]
+    sums = [taps[0][1]]
+    for (previous, index), (_, weight) in zip(itertools.pairwise(indices), taps[1:]):
+        sums.append(where(pw.eq(previous, index), sums[-1], 0) + weight)
+    kept = [where(pw.eq(*pair), 0, weight) for pair, weight in zip(itertools.pairwise(indices), sums)]
+    return stack(indices, 1), stack([*kept, sums[-1]], 1), reduced(stack(sums, 1), "maximum")
+
+
+def _resized_bytes(x: Value, axis: int, taps: list[Tap]) -> Value:
+    """Eager sums bytes in fixed point, with as many binary places as let the largest weight fit in 16 bits."""
+    index, weights, largest = _folded(taps, x.shape[axis])
+    doubled = largest * to(pw.shift_left(2, ops.iota(size=_MOST_PLACES)), DType.f64)
+    places = reduced(to(doubled + 0.5 < 1 << 15, DType.i32), "add")
+    one = pw.shift_left(1, places)
+    weights = weights * to(one, DType.f64)
+    whole = along(to(weights + pw.copysign(0.5, weights), DType.i32), axis, x.rank)
+    sums = reduced(to(take(x, axis, index), DType.i32) * whole, "add", axis + 1)
+    return to(pw.minimum(pw.relu((sums + (one >> 1)) >> places), 255), DType.u8)
+
+
 def as_fraction(scale: float) -> Fraction | None:
     """A small fraction by which every size is scaled to the same integer as by `scale`, if there is one.
 
@@ -131,6 +160,11 @@ def _resizing(names: str, taps: Callable[..., list[Tap]], nearest: bool = False)
         corners, scales = options_of(x.rank - 2, options)
         sizes = sizes or [_scaled_size(size, scale) for size, scale in zip(x.shape[2:], scales)]
         assume_filled([*x.shape[1:], *sizes])
+        if x.dtype is DType.u8 and not nearest:
+            for axis, size, scale in reversed([*zip(range(2, x.rank), sizes, scales)]):
+                if not (size == x.shape[axis] or (scale and is_equal(size, x.shape[axis]))):
+                    x = _resized_bytes(x, axis, taps(x.shape[axis], size, scale, corners, DType.f64))
+            return conform(x, (*x.shape[:2], *sizes))
         only_if(nearest or x.dtype in FLOATS)
         if nearest and (factors := _repeats(x.shape[2:], sizes, scales)):
             spaced = reshape(x, (*x.shape[:2], *(n for size in x.shape[2:] for n in (size, 1))))

@@ -38,7 +38,7 @@ from drypoint.lowering.helpers import (
 )
 from drypoint.lowering.indexing import at_least_vector, checked, take, take_along, untake
 from drypoint.lowering.reductions import reduced
-from drypoint.lowering.registry import lowers, only_if
+from drypoint.lowering.registry import declare, lowers, only_if
 from drypoint.lowering.views import pad, select, stack, unsqueeze
 
 _LENGTH = (0, 0)  # the first axis of the first result
@@ -90,7 +90,6 @@ def _contenders(keys: Value, number: Size) -> Value:
 @lowers("topk")
 def _topk(x: Value, k: Size, dim: int = -1, largest: bool = True, in_order: bool = True) -> list[Value]:
     rows = _rows(x, dim)
-    only_if(in_order or k == 1)
     assume_at_most(0, k)
     assume_at_most(k, rows.shape[-1])
     keys, axis, length = widened(rows), rows.rank - 1, rows.shape[-1]
@@ -101,6 +100,10 @@ def _topk(x: Value, k: Size, dim: int = -1, largest: bool = True, in_order: bool
     expect(_differs_from_previous(keys, 0, maximum(minimum(k, length - 1), 0)), TIES)
     places = pw.minimum(take_along(places, axis, narrow(order, axis, 0, k)), length - 1)
     return [_restored(part, x, dim) for part in (take_along(rows, axis, places), places)]
+
+
+# Unsorted, all but the last come in the order in which the C++ library's selection happens to leave them.
+declare("topk", order_is_open=lambda x, k, dim=-1, largest=True, in_order=True: not in_order and k not in (1, 2))
 
 
 def _one_of(rows: Value, x: Value, dim: int, keepdim: bool) -> Value:
@@ -189,7 +192,7 @@ def _running_count(mask: Value) -> Value:
     return ops.scan(to(mask, DType.i64), combine="add", axis=0)
 
 
-def _places(x: Value, found: Sym) -> Value:
+def places_of(x: Value, found: Sym) -> Value:
     """The row-major positions of the elements that are not zero. `found` is bound to their number."""
     control.bind(reduced(to(to(x, DType.bool), DType.i64), "add"), size=found)
     return ops.places(widened(x), size=found)
@@ -203,7 +206,7 @@ def _coordinates(places: Value, shape: Sizes) -> Value:
 
 @lowers("nonzero", sized_by_data=_LENGTH)
 def _nonzero(x: Value, *, found: Sym) -> Value:
-    return _coordinates(_places(x, found), x.shape)
+    return _coordinates(places_of(x, found), x.shape)
 
 
 @lowers("nonzero_static")
@@ -264,7 +267,7 @@ def _runs(x: Value, found: Sym) -> list[Value]:
     only_if(is_at_most(1, x.shape[0]))
     rest = x.shape[0] - 1
     begins = ops.concat(full((1,), True, DType.bool), pw.ne(narrow(x, 0, 1, rest), narrow(x, 0, 0, rest)), axis=0)
-    starts = _places(begins, found)
+    starts = places_of(begins, found)
     bounds = ops.concat(starts, full((1,), x.shape[0], DType.i64), axis=0)
     return [take(x, 0, starts), _running_count(begins) - 1, narrow(bounds, 0, 1, found) - starts]
 

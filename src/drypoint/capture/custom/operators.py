@@ -188,6 +188,8 @@ class Operators:
             self.floats = {}
         if kernel := internals.composite_kernel(op):
             return t.recorder.listen(kernel, args, kwargs)
+        if not self.autocast and (result := t.recorder.lowered(op, args, kwargs)) is not NotImplemented:
+            return result
         call = OperatorCall(t, op, args, kwargs)
         if call.study.is_view or call.study.reshapes or call.generator:
             raise Unsupported(f"the custom operator {shown_name(str(op))}, which gives a view or takes a generator,")

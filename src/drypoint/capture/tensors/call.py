@@ -20,6 +20,7 @@ from drypoint.host.schemas import study
 from drypoint.ir import sizes
 from drypoint.ir.arguments import Arguments
 from drypoint.ir.graph import Value
+from drypoint.lowering.registry import support
 from drypoint.pytrace.refusals import Unsupported
 
 # Operators that write to these arguments in training (their sixth argument), though their schemas do not say so.
@@ -74,6 +75,8 @@ class OperatorCall:
 
     def __init__(self, tracer: CallTracer, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self.tracer, self.op, self.study, self.args, self.kwargs = tracer, op, study(op), args, kwargs
+        if op.namespace != "aten" and support(self.study.name).sized_by_data:  # only torch's own are tagged as such
+            self.study = self.study._replace(reads_data=True)
         self.operands: list[Any] = []
         self.values: list[Value] = []
         self.views: list[View] = []

@@ -156,6 +156,17 @@ class Recorder(internals.DispatchMode):
             self.dispatch(aten.fill_.Scalar, (result, number), {})
         return result
 
+    def lowered(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Record an operator that is not torch's own by its lowering. It is `NotImplemented` if none takes the call."""
+        if support(study(op).name).lowering is None:
+            return NotImplemented
+        call = OperatorCall(self.tracer, op, mapped(self._known_number, args), kwargs)
+        key = (op, repr(call.arguments), *call.views, self.tracer.hides_gradients())
+        if (recipe := self._new_recipe(call, key, host=False)) is None:
+            return NotImplemented
+        self.tracer.tape.note(call.operands)
+        return self.emit(call, recipe)
+
     def _new_recipe(self, call: OperatorCall, key: Any, host: bool) -> Recipe | None:
         """What its probe warns of becomes an effect, unless the operator is left to torch and so warns at each run."""
         recipe, heard = operator_warnings.listen(self.tracer, self.tracer.policy.recipe, call, key, host)

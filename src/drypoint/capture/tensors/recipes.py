@@ -81,7 +81,7 @@ def recipe_for(call: OperatorCall, host: bool = True) -> Recipe | None:
     seeded = support(call.study.own_name).random is not None and random_is_native()
     if body := _body(call, found, seeded, length):
         shapes = [port.value.shape for port in body.outputs]
-        if host and _is_faster_on_torch(call):
+        if _has_open_order(call) or (host and _is_faster_on_torch(call)):
             body = None
     elif not host:
         return None
@@ -89,6 +89,12 @@ def recipe_for(call: OperatorCall, host: bool = True) -> Recipe | None:
         seeded, shapes = call.study.is_random, _guess_shapes(call, found, length)
     views = [kept.get(number) or _result(call, *pair) for number, pair in enumerate(zip(seen, shapes))]
     return Recipe(attributes(call, views, body, found.scalars, seeded), found.form, views)
+
+
+def _has_open_order(call: OperatorCall) -> bool:
+    """Whether to drop a call's lowering, so that compiled code gives the very order that eager does."""
+    test = support(call.study.name).order_is_open
+    return bool(test and not call.tracer.exports and test(*revive(call.arguments, call.values, lambda size: size)[0]))
 
 
 def _is_faster_on_torch(call: OperatorCall) -> bool:
@@ -171,7 +177,7 @@ def _view(call: OperatorCall, found: Probe) -> Recipe:
 def _body(call: OperatorCall, found: Probe, seeded: bool, length: Any) -> Graph | None:
     """Half floats that a lowering cannot take are widened for it, and its results rounded."""
     lowering = support(call.study.own_name).random if seeded else support(call.study.name).lowering
-    if lowering is None or call.op.namespace != "aten" or not found.plain or found.scalars:
+    if lowering is None or not found.plain or found.scalars:
         return None
     halves = any(seen.type.dtype in HALVES for seen in (*call.views, *found.fresh))
     for widen in (False, True)[: 1 + (halves and not seeded)]:
