@@ -12,7 +12,7 @@ from importlib import metadata
 from pathlib import Path
 
 from benchmarks import suite
-from benchmarks.suite import GENERATION, HUB, INFERENCE, TOKENS, TRAINING
+from benchmarks.suite import ARCHITECTURES, GENERATION, HUB, INFERENCE, TOKENS, TRAINING
 
 PEERS = ("onnxruntime", "openvino")
 TRAINERS = ("eager", "eager-fused", "torch.compile")
@@ -21,6 +21,7 @@ MAIN = (*TRAINERS, *PEERS, "drypoint", "drypoint-frozen")
 RATIOS = [
     ("Frozen, against the faster of ONNX Runtime and OpenVINO", "call", INFERENCE, "drypoint-frozen", PEERS),
     ("The same, hub models only", "call", HUB, "drypoint-frozen", PEERS),
+    ("The same, six other architectures", "call", ARCHITECTURES, "drypoint-frozen", PEERS),
     ("Live weights, against the faster of those two", "call", INFERENCE, "drypoint", PEERS),
     ("Live weights, against frozen", "call", INFERENCE, "drypoint", ["drypoint-frozen"]),
     ("Live weights, against eager", "call", INFERENCE, "drypoint", ["eager"]),
@@ -150,7 +151,7 @@ def _precision(workloads):
 def markdown(results):
     workloads = results["workloads"]
     others = [engine for engine in suite.FLOAT_RUN["engines"] if engine not in MAIN]
-    calls = {name: row for name, row in workloads.items() if name in INFERENCE + TRAINING}
+    calls = {name: row for name, row in workloads.items() if name in INFERENCE + ARCHITECTURES + TRAINING}
     generation = {name: row for name, row in workloads.items() if name in GENERATION}
     exports = [
         [name, *map(_number, (row["torch.export"], row["drypoint"], row["torch.export"] / row["drypoint"]))]

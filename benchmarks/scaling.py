@@ -28,7 +28,7 @@ def sizes():
 
 def schedules():
     """Recordings of each training step under OneCycleLR, and then its growth in memory."""
-    for name in suite.TRAINING:
+    for name in suite.SMALL_TRAINING:
         step, inputs = workloads.load(name, torch.get_num_threads())
         fast = drypoint.compile(step, fullgraph=True)
         schedule = torch.optim.lr_scheduler.OneCycleLR(step.optimizer, step.optimizer.defaults["lr"], total_steps=200)

@@ -5,10 +5,13 @@ import math
 HUB = ["minilm_1x32", "minilm_8x128", "bert_1x128", "distilgpt2_1x128", "resnet50", "vit"]
 TRANSFORMERS = [name for name in HUB if name != "resnet50"]
 INFERENCE = ["policy_mlp", "lstm_loop", *HUB]
-TRAINING = ["train_mlp", "train_gpt", "train_cnn"]
+ARCHITECTURES = ["mobilenet_v2", "bilstm_300", "convnext_tiny", "swin_tiny", "wav2vec2_3s", "unet_256"]
+SMALL_TRAINING = ["train_mlp", "train_gpt", "train_cnn"]
+TRAINING = [*SMALL_TRAINING, "train_mobilenet"]
+RANDOM_WEIGHTS = [*ARCHITECTURES, "train_mobilenet"]  # those of `benchmarks.architectures`
 GENERATION = ["smollm2", "smollm2_bf16"]
 DECODING, PROMPT = LANGUAGE = ["smollm2_360m_decode", "smollm2_360m_prompt"]  # against llama.cpp
-WORKLOADS = [*INFERENCE, *TRAINING, *GENERATION, *LANGUAGE]
+WORKLOADS = [*INFERENCE, *ARCHITECTURES, *TRAINING, *GENERATION, *LANGUAGE]
 JUDGED_BY_KL = ["distilgpt2_1x128", *LANGUAGE]
 
 TOKENS = 64  # generated in one call
@@ -27,13 +30,13 @@ INTEGER_ENGINES = {
     "drypoint-int4": LANGUAGE,
 }
 ENGINES = {
-    "eager": INFERENCE + TRAINING + GENERATION,
+    "eager": INFERENCE + ARCHITECTURES + TRAINING + GENERATION,
     "eager-fused": TRAINING,
-    "torch.compile": INFERENCE + TRAINING,
-    "onnxruntime": INFERENCE,
-    "openvino": INFERENCE,
-    "drypoint": INFERENCE + TRAINING + GENERATION,
-    "drypoint-frozen": INFERENCE + GENERATION + LANGUAGE,
+    "torch.compile": INFERENCE + ARCHITECTURES + TRAINING,
+    "onnxruntime": INFERENCE + ARCHITECTURES,
+    "openvino": INFERENCE + ARCHITECTURES,
+    "drypoint": INFERENCE + ARCHITECTURES + TRAINING + GENERATION,
+    "drypoint-frozen": INFERENCE + ARCHITECTURES + GENERATION + LANGUAGE,
     "drypoint-bf16": ["bert_1x128"],
     "openvino-avx2": INFERENCE,
     "drypoint-avx2": INFERENCE,
@@ -45,7 +48,7 @@ ENGINES = {
 }
 # What a run takes where the command line names nothing, without `--precision` and with it.
 FLOAT_RUN = {
-    "workloads": INFERENCE + TRAINING + GENERATION,
+    "workloads": INFERENCE + ARCHITECTURES + TRAINING + GENERATION,
     "engines": [engine for engine in ENGINES if engine not in INTEGER_ENGINES],
     "rounds": 15,
 }
@@ -77,4 +80,6 @@ def tolerance(workload, engine):
         return math.inf  # the error is a figure to report, and only NaN fails
     if workload.endswith("bf16") or engine.endswith("bf16"):
         return 5e-2
+    if workload == "train_mobilenet":
+        return 5e-2  # eager's own gradient is about 1% from that in float64, so the losses drift apart
     return 1e-3 if workload in TRAINING else 1e-4

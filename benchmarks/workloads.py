@@ -1,6 +1,7 @@
 """Workloads for side-by-side timing. Each builder returns (callable, inputs), in float32 unless its name says not."""
 
 from functools import partial
+from importlib import import_module
 from itertools import islice
 
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks import samples
-from benchmarks.suite import PROMPT_TOKENS, TOKENS, TRAINING
+from benchmarks.suite import PROMPT_TOKENS, RANDOM_WEIGHTS, TOKENS, TRAINING
 
 
 class First(nn.Module):
@@ -117,7 +118,7 @@ class Block(nn.Module):
         return x + self.mlp(self.before_mlp(x))
 
 
-def _step(model, optimizer):
+def training_step(model, optimizer):
     def step(x, y):
         optimizer.zero_grad()
         loss = F.cross_entropy(model(x).flatten(0, -2), y.flatten())
@@ -131,7 +132,7 @@ def _step(model, optimizer):
 
 def train_mlp():
     net = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10))
-    return _step(net, torch.optim.Adam(net.parameters(), 1e-3)), (torch.randn(64, 64), torch.randint(10, (64,)))
+    return training_step(net, torch.optim.Adam(net.parameters(), 1e-3)), (torch.randn(64, 64), torch.randint(10, (64,)))
 
 
 def train_gpt():
@@ -139,7 +140,7 @@ def train_gpt():
         nn.Embedding(256, 128), *[Block(128, 4) for _ in range(4)], nn.LayerNorm(128), nn.Linear(128, 256)
     )
     ids = torch.randint(256, (12, 65))
-    return _step(net, torch.optim.AdamW(net.parameters(), 1e-3)), (ids[:, :-1].clone(), ids[:, 1:].clone())
+    return training_step(net, torch.optim.AdamW(net.parameters(), 1e-3)), (ids[:, :-1].clone(), ids[:, 1:].clone())
 
 
 def train_cnn():
@@ -148,7 +149,7 @@ def train_cnn():
 
     net = nn.Sequential(*stage(3, 32), *stage(32, 64), *stage(64, 128), nn.Flatten(), nn.Linear(2048, 10))
     optimizer = torch.optim.SGD(net.parameters(), 0.01, momentum=0.9)
-    return _step(net, optimizer), (torch.randn(32, 3, 32, 32), torch.randint(10, (32,)))
+    return training_step(net, optimizer), (torch.randn(32, 3, 32, 32), torch.randint(10, (32,)))
 
 
 def _generation(dtype):
@@ -222,4 +223,4 @@ def load(name, threads):
     torch.set_num_threads(threads)
     torch.set_grad_enabled(name in TRAINING)
     torch.manual_seed(0)
-    return globals()[name]()
+    return getattr(import_module("benchmarks.architectures" if name in RANDOM_WEIGHTS else __name__), name)()

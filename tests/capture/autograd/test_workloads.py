@@ -5,12 +5,12 @@ import torch
 import transformers
 
 import drypoint
-from benchmarks import workloads
+from benchmarks import suite, workloads
 from examples import finetune_minilm, gradient_penalty
 from tests.helpers import assert_native
 
 
-@pytest.mark.parametrize("name", workloads.TRAINING)
+@pytest.mark.parametrize("name", suite.SMALL_TRAINING)
 def test_a_workload_is_one_graph_under_a_schedule(name):
     def losses(compile, count):
         torch.manual_seed(0)
