@@ -74,9 +74,9 @@ def save(
             entry points. Tensors that came from one tensor of a model are stored once, and state is shared.
         file: A path, or a file open for writing bytes.
         targets: The CPUs to carry code for: any of "avx512", "avx2", "x86_64" and "aarch64". "default" is the first
-            two on x86-64 and the last on Arm. The code is for this system, and from macOS for Linux. Name another
-            alone, as in "windows", or with a CPU, as in "linux-avx2". With none, the code is built when the file is
-            loaded.
+            two on x86-64 and the last on Arm. A program that gains by a CPU's integer or bfloat16 dot products gets
+            code for those too. The code is for this system, and from macOS for Linux. Name another alone, as in
+            "windows", or with a CPU, as in "linux-avx2". With none, the code is built when the file is loaded.
         extra_files: Contents to carry along, such as a tokenizer, by file name. Text is stored as UTF-8.
     """
     write(program, file, targets, lambda stage: None, extra_files)

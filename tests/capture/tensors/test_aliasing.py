@@ -169,3 +169,23 @@ def test_unusual_changes_to_an_input(wrap, function):
         pool = torch.randn(4, 2)
         x = pool[1:]
         yield outcome(fast, x), x, x.stride(), x.requires_grad, vars(x), pool
+
+
+@like_eager(whole=False)
+def test_the_strides_of_a_gradient_that_torch_computes_otherwise_for_stand_ins(wrap):
+    def gradient(reflectors, scales, x):
+        return torch.autograd.grad(torch.ormqr(reflectors, scales, x).sum(), reflectors)[0]
+
+    fast = wrap(gradient)
+    for _ in range(3):
+        reflectors, scales = torch.geqrf(torch.randn(4, 4))
+        found = fast(reflectors.requires_grad_(), scales, torch.randn(4, 3))
+        yield found, found.stride()
+
+
+@like_eager(whole=False)
+def test_a_reshape_is_a_view_where_two_products_of_sizes_happen_to_be_equal(wrap):
+    fast = wrap(lambda x, z: x.flatten(1)[:, : z.numel()].reshape(-1).add_(1))
+    for sizes in [(5, 3, 2, 2), (6, 4, 3, 3), (7, 5, 4, 5), (7, 6, 3, 5), (4, 6, 3, 8), (4, 9, 6, 6), (7, 7, 2, 3)]:
+        x = torch.zeros(3, *sizes[:2])
+        yield shares(fast(x, torch.zeros(sizes[2:])), x), x

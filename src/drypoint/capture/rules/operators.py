@@ -64,9 +64,12 @@ def _named_operator(t: TorchTracer, name: str, function: Any, args: tuple[Any, .
     return t.operate(function, *args, **kwargs)
 
 
+def _is_tracked(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in([*args, *kwargs.values()]))
+
+
 def _whole(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in([*args, *kwargs.values()]))
-    if tracked or torch.is_autocast_enabled("cpu") or internals.are_transforms_active():
+    if _is_tracked(args, kwargs) or torch.is_autocast_enabled("cpu") or internals.are_transforms_active():
         return function(*args, **kwargs)
     with internals.below_autograd():
         return function(*args, **kwargs)
@@ -76,6 +79,13 @@ def _with_levels_checked(t: TorchTracer, name: str, function: Any, /, *args: Any
     """A quantile does not check its levels while a dispatch mode is on."""
     if isinstance(q := args[1] if args[1:] else kwargs.get("q"), torch.Tensor):
         require(((q >= 0) & (q <= 1)).all(), "a quantile is not between 0 and 1")
+    return function(*args, **kwargs)
+
+
+def _without_gradients(t: TorchTracer, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For stand-ins, torch differentiates this operator by another formula, whose result has other strides."""
+    if not t.exports and _is_tracked(args, kwargs):
+        t.refuse(f"the gradient of {name}")
     return function(*args, **kwargs)
 
 
@@ -159,6 +169,7 @@ declare(" ".join(STAND_INS), above_autograd=_for_any_sizes)
 declare(" ".join([*_PACKING, *CELLS]), above_autograd=_on_sequences)
 declare("tensor_split", above_autograd=_with_integers)
 declare("quantile nanquantile", above_autograd=_with_levels_checked)
+declare("ormqr", above_autograd=_without_gradients)
 declare("storage_offset as_strided as_strided_ as_strided_copy as_strided_scatter", above_autograd=_from_the_start)
 declare("tensor as_tensor asarray new new_tensor __new__", reads_lists=True)
 declare("numpy from_numpy", refused=Category.NUMPY)
