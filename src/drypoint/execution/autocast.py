@@ -8,7 +8,7 @@ import torch
 from drypoint.host import internals
 from drypoint.host.calls import is_operator, operator, revive
 from drypoint.host.dtypes import TO_TORCH
-from drypoint.host.interpreter import run_graph, run_node
+from drypoint.host.interpreter import run_cond, run_node
 from drypoint.host.nested import tensors_in
 from drypoint.ir import control, sizes
 from drypoint.ir.calls import Call
@@ -37,7 +37,7 @@ def _may_be_cast(node: Node, dtype: torch.dtype) -> bool:
 def run_autocasting(node: Node, operands: list[Any], symbols: dict[str, int]) -> Sequence[Any]:
     """As `run_node`, under the thread's autocast. Results get their own dtypes back, as autograd's gradients do."""
     if node.op is control.cond:
-        return run_graph(node.attrs["then" if operands[0] else "otherwise"], operands[1:], symbols, run_autocasting)
+        return run_cond(node, operands, symbols, run_autocasting)
     call, dtype = Call.of(node), torch.get_autocast_dtype("cpu")
     if not (call and call.is_aten and torch.is_autocast_enabled("cpu") and _may_be_cast(node, dtype)):
         return run_node(node, operands, symbols)

@@ -12,6 +12,7 @@ from drypoint.host.calls import Diverged, is_operator
 from drypoint.host.equivalents import EQUIVALENTS
 from drypoint.host.prepared import PreparedCall
 from drypoint.ir import control, sizes
+from drypoint.ir.edit import bound_symbols
 from drypoint.ir.graph import Graph, Node, Value
 
 
@@ -62,7 +63,7 @@ def run_node(node: Node, operands: list[Any], symbols: dict[str, int]) -> Sequen
         symbols[symbol.name] = number
         return ()
     if op is control.cond:
-        return run_graph(attrs["then" if operands[0] else "otherwise"], operands[1:], symbols)
+        return run_cond(node, operands, symbols)
     if op is control.while_loop:
         while run_graph(attrs["test"], operands, dict(symbols))[0]:
             operands[: len(node.outputs)] = run_graph(attrs["body"], operands, dict(symbols))
@@ -77,6 +78,14 @@ def run_node(node: Node, operands: list[Any], symbols: dict[str, int]) -> Sequen
 
     results = EQUIVALENTS[op](*operands, **{name: plain(attr) for name, attr in attrs.items()})
     return [results] if isinstance(results, torch.Tensor) else results
+
+
+def run_cond(node: Node, operands: list[Any], symbols: dict[str, int], run: Any = None) -> list[Any]:
+    arms, side = (node.attrs["then"], node.attrs["otherwise"]), 0 if operands[0] else 1
+    results = run_graph(arms[side], operands[1:], symbols, run)
+    for symbol, pair in zip(bound_symbols([node]), control.unequal_sizes(*arms)):
+        symbols[symbol.name] = sizes.value_at(pair[side], symbols)
+    return results
 
 
 def with_backward(backward: Any, count: int, operands: Sequence[Any], symbols: Sequence[int] = ()) -> Any:

@@ -10,7 +10,7 @@ from drypoint.ir.arguments import Arguments
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, op, ordered_op, require
 from drypoint.ir.graph import TensorType as Type
-from drypoint.ir.sizes import Shape, Sym, Symbol, linear
+from drypoint.ir.sizes import Shape, Size, Sym, Symbol, linear
 
 _PREDICATE = Type(DType.bool, ())
 # Archives store these messages, and they tell the kinds of check apart. They cannot be reworded.
@@ -31,6 +31,11 @@ def _results(graph: Graph, operands: Sequence[Type]) -> list[Type]:
     return [port.value.type for port in graph.outputs]
 
 
+def _is_symbol(size: Size) -> bool:
+    atom, *line = linear(size) or (None,)
+    return isinstance(atom, Symbol) and line == [1, 0]
+
+
 def _has_ordered_node(attrs: dict[str, Any]) -> bool:
     return any(node.ordered for graph in attrs.values() if isinstance(graph, Graph) for node in graph.nodes)
 
@@ -45,8 +50,7 @@ def check(condition: Type, *, error: bool, message: str) -> list[Type]:
 @ordered_op(lambda attrs: True)
 def bind(value: Type, *, size: Sym) -> list[Type]:
     """From here on, the symbol `size` stands for `value`."""
-    atom, *line = linear(size) or (None,)
-    require(value == Type(DType.i64, ()) and isinstance(atom, Symbol) and line == [1, 0], "binds one i64 to a symbol")
+    require(value == Type(DType.i64, ()) and _is_symbol(size), "binds one i64 to a symbol")
     return []
 
 
@@ -77,11 +81,23 @@ def call(
     return list(results)
 
 
-@ordered_op(_has_ordered_node)
-def cond(predicate: Type, *operands: Type, then: Graph, otherwise: Graph) -> list[Type]:
+@ordered_op(lambda attrs: "binds" in attrs or _has_ordered_node(attrs))
+def cond(predicate: Type, *operands: Type, then: Graph, otherwise: Graph, binds: tuple[Sym, ...] = ()) -> list[Type]:
+    """The results of one subgraph. Each pair of sizes in which the two differ has a symbol in `binds`, in order."""
     require(predicate == _PREDICATE, "the predicate must be one bool")
-    require(_results(then, operands) == _results(otherwise, operands), "the branches give different types")
-    return _results(then, operands)
+    yes, no = _results(then, operands), _results(otherwise, operands)
+    kinds = [[(x.dtype, len(x.shape)) for x in side] for side in (yes, no)]
+    pairs = unequal_sizes(then, otherwise)
+    require(kinds[0] == kinds[1] and len(pairs) == len(binds), "the branches give different types")
+    require(all(map(_is_symbol, binds)) and len({*binds}) == len(binds), "binds only symbols, each once")
+    chosen = dict(zip(pairs, binds))
+    return [Type(a.dtype, tuple(chosen.get(pair, pair[0]) for pair in zip(a.shape, b.shape))) for a, b in zip(yes, no)]
+
+
+def unequal_sizes(then: Graph, otherwise: Graph) -> list[tuple[Size, Size]]:
+    """The distinct pairs of sizes in which the results of two branches differ."""
+    pairs = (pair for a, b in zip(then.outputs, otherwise.outputs) for pair in zip(a.value.shape, b.value.shape))
+    return [pair for pair in dict.fromkeys(pairs) if pair[0] != pair[1]]
 
 
 @ordered_op(_has_ordered_node)

@@ -184,6 +184,8 @@ def bound_symbols(nodes: Iterable[Node]) -> list[sizes.Symbol]:
     for node in nodes:
         if node.op is control.bind:
             found += sizes.symbols(node.attrs["size"])
+        elif node.op is control.cond:
+            found += sizes.symbols(node.attrs.get("binds", ()))
         elif node.op is control.call and node.ordered:
             before = {
                 *sizes.symbols(tuple(value.shape for value in node.inputs)),

@@ -59,8 +59,8 @@ class _Printer:
 
     def graph(self, graph: Graph, given: Iterable[sizes.Symbol] = ()) -> None:
         for node in graph.nodes:
-            if node.op is control.bind or node.op is control.call:
-                self.symbols.update(sizes.symbols((node.attrs.get("size"), node.attrs.get("results"))))
+            if node.op in (control.bind, control.call, control.cond):
+                self.symbols.update(sizes.symbols(tuple(map(node.attrs.get, ("size", "results", "binds")))))
             for inner in () if self.brief and node.op is control.call else subgraphs(node):
                 if inner not in self.graphs:
                     self.graph(inner)

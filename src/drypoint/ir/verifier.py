@@ -1,7 +1,7 @@
 """Check that a graph keeps the rules of the IR."""
 
 from drypoint.ir import control, sizes
-from drypoint.ir.edit import given_symbols, subgraphs
+from drypoint.ir.edit import bound_symbols, given_symbols, subgraphs
 from drypoint.ir.graph import Graph, IRError, Value, require
 
 
@@ -36,9 +36,10 @@ def _verify(graph: Graph, bound: set[sizes.Symbol], verified: set[Graph]) -> Non
             if inner not in verified:
                 verified.add(inner)
                 _verify(inner, bound if node.op is control.call else set(bound), verified)
-        if node.op is control.bind:
-            require(bound.isdisjoint(sizes.symbols(node.attrs["size"])), f"{node.attrs['size']} is bound twice")
-            bound.update(sizes.symbols(node.attrs["size"]))
+        if node.op is control.bind or node.op is control.cond:
+            for symbol in bound_symbols([node]):
+                require(symbol not in bound, f"{symbol} is bound twice")
+                bound.add(symbol)
         elif node.op is control.call and "body" not in node.attrs:
             bound.update(s for value in node.outputs for n in value.shape for s in sizes.symbols(n) if sizes.of(s) == n)
         free = set(sizes.symbols(tuple(node.attrs.values()))) - bound

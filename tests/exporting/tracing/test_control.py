@@ -110,6 +110,34 @@ def test_sizes_that_depend_on_data_beside_a_branch(function):
     assert_exports(function, *SIGNS)
 
 
+def detect(x):
+    found = x[x[:, 0] > 0]
+    if not len(found):
+        return x.new_zeros(0, 2), x[:0, 0]
+    best = found[found[:, 1] > 0.3]
+    return best[:, 2:] * 2, torch.cat([best[:, 0], found[:, 0]])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        detect,
+        lambda x: x[:0, 0] if x.sum() > 0 else x[x < -0.5],
+        lambda x: (x[x > 0.5] if x.sum() > 0 else x.flatten()[1:]).cumsum(0),
+        lambda x: x[x > 0.5] if x.sum() > 0 else x[x < -2] if x.min() < -2 else x[0],
+    ],
+)
+def test_a_size_that_only_one_side_can_work_out(function, tmp_path):
+    program = assert_exports(function, *SIGNS, *rows(1, 9), dynamic_shapes=ROWS)
+    drypoint.save(program, tmp_path / "model.dry")
+    model, as_fx = drypoint.runtime.load(tmp_path / "model.dry"), program.to_fx()
+    assert_agrees(drypoint.load(tmp_path / "model.dry"), function, *SIGNS, native=False)
+    for (x,) in SIGNS:
+        assert_same(as_fx(x), function(x))
+        found = model(x.numpy())
+        assert_same(tuple(map(torch.tensor, found)) if function is detect else torch.tensor(found), function(x))
+
+
 def test_a_side_that_raises_becomes_an_assertion():
     def function(x):
         if x.min() < 0:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from drypoint.exporting.transform.boundaries import edge
 from drypoint.ir import control, sizes
-from drypoint.ir.build import add_cond, give_alike
+from drypoint.ir.build import give_alike
 from drypoint.ir.dtypes import DType
-from drypoint.ir.edit import bound_symbols, every_node, needed_for, rename_symbols, used_symbols
-from drypoint.ir.graph import Graph, Node, Value, building, cursor, scalar
+from drypoint.ir.edit import bound_symbols, close_over, every_node, needed_for, rename_symbols, used_symbols
+from drypoint.ir.graph import Graph, Node, Value, add_node, building, cursor, scalar
 from drypoint.ir.numbering import Meanings
 from drypoint.ir.pointwise import maximum, where
 
@@ -162,46 +162,34 @@ def _branch(
     names: Iterator[str],
     zero: sizes.Size,
 ) -> Sequence[Value]:
-    """Add the `cond`. A size on which its arms differ gets a symbol, bound before it."""
+    """Add the `cond`. A size on which its arms differ gets a symbol, bound before it if it is known by then."""
     arms = [Graph(name, nodes=nodes) for name, nodes in zip(("then", "otherwise"), sides)]
     first, second = ([s for s in dict.fromkeys(bound_symbols(every_node(arm))) if s not in known] for arm in arms)
     twice = [symbol for symbol in second if any(symbol.name == other.name for other in first)]
     if fresh := {s: sizes.symbol(next(names), s.low, s.high, s.hint) for s in twice}:
         rename_symbols(arms[1], fresh)
+    for a, b in pairs:
+        if a.dtype is not b.dtype or a.rank != b.rank:
+            problem = f"one side of a branch gives {a.type}, and the other {b.type}"
+            raise Irreconcilable(problem + ": the rank depends on it" * (a.rank != b.rank))
     local = {*first, *second, *sizes.symbols((*fresh.values(),))}
     chosen: dict[tuple[sizes.Size, sizes.Size], sizes.Size] = {}
+    for pair in dict.fromkeys(pair for a, b in pairs for pair in zip(a.shape, b.shape)):
+        if not local.isdisjoint(sizes.symbols(pair)):
+            continue
+        if pair[0] == pair[1] or sizes.divide(pair[0] - pair[1], zero) is not None:
+            chosen[pair] = pair[1]
+        else:
+            chosen[pair] = size = _either(pair, next(names))
+            control.bind(maximum(where(predicate, *(scalar(n, DType.i64) for n in pair)), 0), size=size)
     for a, b in pairs:
-        problem = f"one side of a branch gives {a.type}, and the other {b.type}"
-        if a.dtype is not b.dtype or a.rank != b.rank:
-            raise Irreconcilable(problem + ": the rank depends on it" * (a.rank != b.rank))
-        for pair in zip(a.shape, b.shape):
-            if pair not in chosen:
-                alike = pair[0] == pair[1] or sizes.divide(pair[0] - pair[1], zero) is not None
-                for arm, size in zip(arms, pair):
-                    if needed := local.intersection(sizes.symbols(size)):
-                        _bind_early(arm, needed, problem)
-                chosen[pair] = pair[1] if alike else _either(predicate, pair, next(names))
-        give_alike(arms, (a, b), tuple(chosen[pair] for pair in zip(a.shape, b.shape)))
-    return add_cond(predicate, *arms)
+        for side, (arm, value) in enumerate(zip(arms, (a, b))):
+            give_alike([arm], [value], tuple(chosen.get(pair, pair[side]) for pair in zip(a.shape, b.shape)))
+    binds = tuple(_either(pair, next(names)) for pair in control.unequal_sizes(*arms))
+    attrs = {"then": arms[0], "otherwise": arms[1], **({"binds": binds} if binds else {})}
+    return add_node(control.cond, [predicate, *close_over(arms)], attrs).outputs
 
 
-def _either(predicate: Value, pair: tuple[sizes.Size, sizes.Size], name: str) -> sizes.Sym:
+def _either(pair: tuple[sizes.Size, sizes.Size], name: str) -> sizes.Sym:
     high = max(sizes.bounds(size)[1] for size in pair)
-    size = sizes.symbol(name, 0, None if high == float("inf") else int(high), max(map(sizes.hint, pair)))
-    control.bind(maximum(where(predicate, *(scalar(n, DType.i64) for n in pair)), 0), size=size)
-    return size
-
-
-def _bind_early(arm: Graph, symbols: set[sizes.Symbol], problem: str) -> None:
-    """Move the binding of `symbols` out of the arm, if running it on the other side as well does no harm."""
-    binding = {node for node in arm.nodes if not symbols.isdisjoint(bound_symbols([node]))}
-    moved = needed_for(arm.nodes, (), binding.__contains__)
-    gone = set(moved)
-    stay = [node for node in arm.nodes if node not in gone]
-    used = set(sizes.symbols(tuple(tuple(node.attrs.values()) for node in moved)))
-    if any(node.ordered and node.op is not control.bind for node in moved):
-        raise Irreconcilable(f"{problem}, with a size that only that side can work out")
-    arm.nodes = stay
-    if inner := used.intersection(bound_symbols(stay)):
-        _bind_early(arm, inner, problem)
-    cursor.graph.nodes += moved
+    return sizes.symbol(name, 0, None if high == float("inf") else int(high), max(map(sizes.hint, pair)))

@@ -186,7 +186,9 @@ def _forward_only(node: Node) -> list[Value]:
 @_rule(control.cond)
 def _known_branch(node: Node) -> list[Value] | None:
     taken = _uniform(node.inputs[0])
-    return None if taken is None else inline(node.attrs["then" if taken else "otherwise"], node.inputs[1:])
+    if taken is None or "binds" in node.attrs:
+        return None
+    return inline(node.attrs["then" if taken else "otherwise"], node.inputs[1:])
 
 
 @_rule(ops.cast)

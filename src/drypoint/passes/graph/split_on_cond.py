@@ -32,7 +32,9 @@ def split_on_cond(graph: Graph, passes: Sequence[Callable[[Graph], Graph]], dept
     """A fork between two graphs, or `graph` if that would not pay. Both go through `passes`, and may be split again."""
     large = (new for new in graph.mutations.values() if hint(product(new.shape)) >= _LARGE)
     branch = next(filter(None, (source(new, control.cond) for new in large)), None)
-    if branch is None or depth == _MAX_DEPTH or any(n.op in (control.bind, control.call) for n in every_node(graph)):
+    if branch is None or depth == _MAX_DEPTH:
+        return graph
+    if any(node.op in (control.bind, control.call) or "binds" in node.attrs for node in every_node(graph)):
         return graph
     predicate = branch.inputs[0]
     nodes = needed_for(graph.nodes, [predicate], lambda node: False)

@@ -447,10 +447,35 @@ def _bind(s: _Scheduler, value: Lazy, *, size: sizes.Sym) -> list[Lazy]:
 
 
 @_rule(control.cond)
-def _cond(s: _Scheduler, predicate: Lazy, *operands: Lazy, then: Graph, otherwise: Graph) -> list[Lazy]:
+def _cond(
+    s: _Scheduler, predicate: Lazy, *operands: Lazy, then: Graph, otherwise: Graph, binds: tuple[sizes.Sym, ...] = ()
+) -> list[Lazy]:
+    """A result whose size the branch decides has no memory until that is bound, and is copied there afterwards."""
     results = [s.variable(*value.type) for value in s.node.outputs]
     condition, *given = map(s.pinned, (predicate, *operands))
-    s.emit(Branch(condition.expr, s.block(then, given, results), s.block(otherwise, given, results)))
+    lengths, pairs = [s.variable(DType.i64, ()) for _ in binds], control.unequal_sizes(then, otherwise)
+
+    def run(side: int, arm: Graph, targets: list[Lazy]) -> None:
+        s.steps += s.block(arm, given, targets)
+        for length, pair in zip(lengths, pairs):
+            s.assign(length, Lazy((), size_of((), pair[side])))
+
+    def hand_over(targets: list[Lazy]) -> None:
+        for result, x in zip(results, targets):
+            if x is not result and 0 not in x.shape:
+                s.assign(result, in_memory(x.expr.buffer, result.shape, layout.dense(result.shape)))
+
+    runs, copies = [], []
+    for side, arm in enumerate((then, otherwise)):
+        made = [port.value for port in arm.outputs]
+        targets = [x if x.shape == value.shape else s.variable(*value.type) for x, value in zip(results, made)]
+        runs.append(s.apart(partial(run, side, arm, targets)))
+        copies.append(s.apart(partial(hand_over, targets)))
+    s.emit(Branch(condition.expr, *runs))
+    for symbol, length in zip(sizes.symbols(binds), lengths):
+        s.emit(Bind(symbol, length.expr))
+    if any(copies):
+        s.emit(Branch(condition.expr, *copies))
     return results
 
 
