@@ -9,10 +9,12 @@ import re
 import sys
 import tempfile
 import types
+from unittest import mock
 
 import torch
 
 import drypoint
+from drypoint.jit import api
 from tests.helpers import ROOT, assert_native, assert_same, snapshot
 
 SMALL = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -41,6 +43,10 @@ def for_trainer():
         "arguments": transformers.TrainingArguments(tempfile.gettempdir(), save_strategy="no", use_cpu=True),
         "dataset": [{"input_ids": torch.randint(50, (6,)), "labels": row % 2, "unused": 0} for row in range(16)],
     }
+
+
+def for_trainers_switch():
+    return for_trainer() | {"folder": tempfile.mkdtemp()}
 
 
 def for_lightning():
@@ -79,6 +85,7 @@ GIVEN = {
     "sentence-transformers": for_sentence_transformers,
     "generate()": for_generate,
     "Trainer": for_trainer,
+    "Trainer's own switch": for_trainers_switch,
     "Lightning": for_lightning,
     "timm": for_timm,
     "diffusers": for_diffusers,
@@ -91,6 +98,8 @@ def run(heading, compiler):
     compiling, _, rest = re.search(rf"## {re.escape(heading)}\s+```python\n(.*?)```", page, re.S)[1].partition("\n")
     torch.manual_seed(0)
     names = {"torch": torch, "drypoint": compiler, **GIVEN[heading]()}
+    if compiler is not drypoint:
+        compiling = compiling.replace(', torch_compile_backend="drypoint"', "")
     exec(compiling + "\n" + rest * names.get("calls", 1), names)
     return names
 
@@ -98,10 +107,18 @@ def run(heading, compiler):
 def main():
     for heading in sys.argv[1:] or GIVEN:
         eager = run(heading, types.SimpleNamespace(compile=lambda model, **options: model))
-        ours = run(heading, drypoint)
+        compiled, compile = [], drypoint.compile
+
+        def keep(*args, compiled=compiled, compile=compile, **kwargs):
+            compiled.append(compile(*args, **kwargs))
+            return compiled[-1]
+
+        with mock.patch.object(api, "compile", keep):  # which is what Dynamo calls for each of its graphs
+            ours = run(heading, drypoint)
+        fast = ours["fast"] if "fast" in ours else compiled[-1]
         assert_same(snapshot(ours["result"]), snapshot(eager["result"]))
-        assert_native(ours["fast"])
-        print(f"{heading}: agrees with eager, in {drypoint.explain(ours['fast']).compiled_calls} native calls")
+        assert_native(fast)
+        print(f"{heading}: agrees with eager, in {drypoint.explain(fast).compiled_calls} native calls")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import importlib as _importlib
 import sys as _sys
 import typing as _t
 
+from drypoint import _accelerate
 from drypoint._errors import ArchiveError, CaptureError, ConstraintError, InputError, VerificationError
 from drypoint.system import forks as _forks
 
@@ -81,6 +82,8 @@ __all__ = [
     "unflatten",
     "while_loop",
 ]
+
+_accelerate.register()
 
 
 def _publish() -> None:

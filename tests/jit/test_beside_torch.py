@@ -99,3 +99,21 @@ def test_a_break_names_the_users_line(function):
         drypoint.compile(function, fullgraph=True)(torch.ones(2))
     assert f"{__file__}:{function.__code__.co_firstlineno} " in str(caught.value)
     assert "pybind11" not in str(caught.value) and "PyCapsule" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "order", [("drypoint", "accelerate.utils.dataclasses"), ("accelerate.utils.dataclasses", "drypoint")]
+)
+def test_the_backend_is_on_accelerates_list(order, tmp_path):
+    (folder := tmp_path / "accelerate" / "utils").mkdir(parents=True)
+    for package in (folder, folder.parent):
+        (package / "__init__.py").touch()
+    (folder / "dataclasses.py").write_text("import enum\nclass DynamoBackend(str, enum.Enum):\n    NO = 'NO'\n")
+    script = f"""
+        import pickle, sys
+        sys.path.insert(0, sys.argv[1])
+        import {", ".join(order)}
+        backend = accelerate.utils.dataclasses.DynamoBackend("DRYPOINT")
+        print(backend.value.lower(), pickle.loads(pickle.dumps(backend)) is backend, "torch" in sys.modules)
+    """
+    assert run_python(script, str(tmp_path)).split() == ["drypoint", "True", "False"]
