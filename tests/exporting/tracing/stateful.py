@@ -675,6 +675,24 @@ def a_context_variable(self, x):
     return x * VARIABLE.get()
 
 
+@unused(rng=np.random.default_rng(0))
+def draws_that_matter_only_in_training(self, x):
+    chance, noise, pick = np.random.uniform(0, 1), self.rng.normal(size=4), random.randint(0, 3)
+    self.last = 1 - random.uniform(0, 0.5)
+    return x * chance + torch.from_numpy(noise)[pick] if not self.training else x * 2
+
+
+@refused("NumPy's random")
+def a_branch_on_a_draw(self, x):
+    return x if np.random.uniform(0, 1) < 0.5 else -x
+
+
+@refused("last", last=0.0)
+def a_draw_that_the_next_call_uses(self, x):
+    y, self.last = x * self.last, random.random()
+    return y
+
+
 @refused("NumPy's random")
 def noise_from_numpy(self, x):
     return x + torch.from_numpy(np.random.randn(4))

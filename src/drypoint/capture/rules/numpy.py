@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from drypoint._errors import Category
-from drypoint.capture.rules.operators import ARRAY_MAKERS
+from drypoint.capture.rules.operators import ARRAY_MAKERS, operator_rule
 from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tensors.memory import Storage, is_generator_state
 from drypoint.capture.tensors.tensor_reach import byte_range
@@ -333,17 +333,30 @@ def _draw(t: TorchTracer, function: Any, generator: Any, /, *args: Any, **kwargs
     found, source = drawn(t, functools.partial(function, **kwargs), ahead, args)
     if type(found) not in (int, float, np.ndarray):
         t.refuse(f"drawing a {type(found).__name__} from NumPy", Category.NUMPY)
-    return t.learn(found, source) if type(found) is np.ndarray else t.variable(found, source)
+    return t.policy.drawn_by_numpy(found, source)
+
+
+@rule(torch.from_numpy)
+def _from_numpy(t: TorchTracer, function: Any, array: Any) -> Any:
+    """An export has only a stand-in for a random array."""
+    return operator_rule(t, function, t.fixed(array) if type(array) in kinds.UNKNOWNS else array)
+
+
+def _is_of_generator(function: Any) -> bool:
+    name = getattr(function, "__qualname__", "")
+    return name.startswith(("RandomState.", "Generator.")) and "numpy.random" in sys.modules
+
+
+def is_numpy_draw(function: Any) -> bool:
+    if not _is_of_generator(function) or (name := function.__name__) in _NOT_DRAWS or name[0] == "_":
+        return False
+    return any(vars(cls).get(name) is function for cls in (np.random.RandomState, np.random.Generator))
 
 
 def _numpy_callable(function: Any) -> Rule | None:
     name, owner = getattr(function, "__name__", ""), getattr(function, "__objclass__", None)
-    if (
-        getattr(function, "__qualname__", "").startswith(("RandomState.", "Generator."))
-        and "numpy.random" in sys.modules
-    ):
-        method = any(vars(cls).get(name) is function for cls in (np.random.RandomState, np.random.Generator))
-        return _draw if method and name not in _NOT_DRAWS and name[0] != "_" else None
+    if _is_of_generator(function):
+        return _draw if is_numpy_draw(function) else None
     module = getattr(owner or function, "__module__", None) or ""
     theirs = type(function) is np.ufunc or (module.partition(".")[0] == "numpy" and "random" not in module)
     settings = name.startswith(("set_", "seterr", "get_", "geterr", "_set", "_get", "_make_extobj"))

@@ -211,6 +211,10 @@ class Policy:
         self.tracer.speculated = True
         return self.tracer.unwatched(self.numbers.of_source, number, source)
 
+    def drawn_by_numpy(self, found: Any, source: Source) -> Any:
+        """What the program gets for a random number or array."""
+        return self.variable(found, source) if type(found) in (int, float) else self.tracer.learn(found, source)
+
     def as_one_node(self, name: str, run: Callable[..., Any]) -> Callable[..., Any]:
         """What to call for a function that is allowed in the graph. Only a graph that users see needs the node."""
         return run

@@ -73,6 +73,8 @@ class LateNumbers(Numbers):
 
         A fraction of a size that is rounded, as in `math.ceil(length / 4)`, is a size again.
         """
+        if function in (operator.eq, operator.ne) and any(x is None for x in args):
+            return function is operator.ne
         if function in COMPARISONS and all(self.tracer.class_of(x) is int for x in args):
             if cursor.graph is self.tracer.graph and all(node_of(x) or abs(x) < LIMIT for x in args):
                 args = tuple([self.of_size(self.as_size(x)) for x in args])

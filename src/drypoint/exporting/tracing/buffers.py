@@ -41,6 +41,7 @@ class Buffers:
     def __init__(self, export: Export) -> None:
         self.export, self.catalogue = export, export.catalogue
         self.routes: dict[int, list[Source]] = {}  # the ways in which the code has reached each tensor
+        self.table_sources: dict[int, Slot] = {}  # the ids of tensors from which a kept table is worked out again
         self._buffers: dict[Hashable, torch.Tensor] = {}
         self._originals: dict[Hashable, torch.Tensor] = {}  # the model's tensors that serve as the buffers of slots
         self._buffer_ids: set[int] = set()
@@ -152,6 +153,10 @@ class Buffers:
         for changed in self._changed_in_place & self._sharing.keys():
             slot = self._sharing[changed]
             raise error_at(Category.CHANGING_STATE, f"{slot} {problem}", slot.place.line, hint)
+        for changed in self._changed_in_place & self.table_sources.keys():
+            slot = self.table_sources[changed]
+            stale = f"{slot} has a size that varies, and is computed from a tensor that is changed in place"
+            raise error_at(Category.CHANGING_STATE, stale, slot.place.line, "compute it anew in each call.")
         entries = [
             entry
             for entry in self.catalogue.entries.values()

@@ -10,6 +10,7 @@ import torch
 
 from drypoint._errors import Category
 from drypoint.capture.rules.control_flow import taken_apart
+from drypoint.capture.rules.numpy import is_numpy_draw
 from drypoint.capture.symbolic.numbers import Deferred, node_of
 from drypoint.capture.symbolic.symbols import LIMIT
 from drypoint.capture.tensors.call import OperatorCall
@@ -145,6 +146,18 @@ class PathPolicy(DatalessPolicy):
 
     def is_visible(self, effect: Callable[..., Any]) -> bool:
         return effect is not print and super().is_visible(effect)
+
+    # A program has no random generator but torch's. Code may draw from another, as long as nothing needs the result.
+
+    def check_native(self, function: Any) -> None:
+        if not is_numpy_draw(function):
+            super().check_native(function)
+
+    def variable(self, number: int | float, source: Any) -> Any:
+        return Deferred(type(number), functools.partial(self._refuse_noise, "Python's"), ())
+
+    def drawn_by_numpy(self, found: Any, source: Source) -> Any:
+        return Deferred(type(found), functools.partial(self._refuse_noise, "NumPy's"), ())
 
     # Autograd watches only if the code turns out to ask it something. Without it, more operators stay whole.
 

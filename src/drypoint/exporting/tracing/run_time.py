@@ -17,13 +17,14 @@ from drypoint.exporting.sizes.ratios import LateNumbers
 from drypoint.exporting.tracing.path_symbols import PathSymbols
 from drypoint.exporting.tracing.places import PathWrites
 from drypoint.exporting.tracing.shared import Export
+from drypoint.exporting.tracing.tables import Tables
 from drypoint.host.internals import TensorBase
 from drypoint.host.interpreter import ancestors
 from drypoint.ir import ops
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Value
-from drypoint.ir.sizes import Size
+from drypoint.ir.sizes import Size, Sym
 from drypoint.pytrace import kinds
 from drypoint.pytrace.sources import Source
 from drypoint.pytrace.tracer import rule
@@ -46,7 +47,7 @@ class PathState:
         self.export, self.memory, self.symbols = export, memory, symbols
         self.tracer, self.policy, self.forks = symbols.tracer, symbols.policy, symbols.forks
         self.numbers = StateNumbers(self)
-        self.writes = PathWrites()
+        self.writes, self.tables = PathWrites(), Tables(self)
         self.restored = False  # whether the objects have been made to look as a phase has them
         self.replaced: dict[int, Forgotten] = {}
         self.unknown_tensors: dict[int, Slot] = {}
@@ -156,7 +157,12 @@ class StateNumbers(LateNumbers):
             if function in (operator.add, operator.sub) and len(values) == 1:
                 if all(node_of(x) or abs(x) < LIMIT for x in args):
                     return self.of_value(function(*[self.value(x, DType.i64) for x in args]))
-        return super().compute(function, *args)
+        result = super().compute(function, *args)
+        if function in (operator.eq, operator.ne) and result is (function is operator.eq):
+            pair = [node.size if (node := node_of(x)) else x for x in args]
+            if all(isinstance(size, int | Sym) for size in pair):
+                self.path.tables.note_equal(*pair)
+        return result
 
 
 class Forgotten:

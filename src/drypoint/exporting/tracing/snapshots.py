@@ -17,7 +17,9 @@ from drypoint.capture.symbolic.numbers import Deferred, node_of
 from drypoint.capture.tensors.memory import TracedTensor, is_wrapper, view_of
 from drypoint.exporting.tracing.places import Items, Order, Place
 from drypoint.exporting.tracing.run_time import Forgotten, PathState
+from drypoint.exporting.tracing.tables import KeptSize, Table
 from drypoint.ir import sizes
+from drypoint.ir.sizes import Size, Symbol
 from drypoint.pytrace import kinds
 from drypoint.pytrace.contents import FIELDS, attributes_of
 from drypoint.pytrace.sources import MISSING, Source, show
@@ -43,6 +45,8 @@ class Held(enum.Enum):
     OUTSIDE = enum.auto()  # an object that existed before the first call
     TENSOR = enum.auto()  # one whose contents are a buffer of the program
     NUMBER = enum.auto()  # likewise
+    TABLE = enum.auto()  # a tensor that sizes alone decide. Those sizes are in buffers.
+    SIZE = enum.auto()  # an integer that the sizes of a table decide
     MADE = enum.auto()  # a tuple, or an object that a call has made. Its parts have slots of their own.
     AGAIN = enum.auto()  # the object of an earlier slot
     UNKNOWN = enum.auto()  # a text, say, or a tensor of a size that varies: no result may depend on it
@@ -100,6 +104,8 @@ class Describer:
         self.stores: list[tuple[torch.Tensor, Slot, Any]] = []
         self._met: dict[int, tuple[Slot, Any]] = {}
         self._unfinished: set[int] = set()  # objects that cannot be made before their parts are
+        # Tables of equal sizes share buffers. For those sizes: the first such table, and the buffer of each symbol.
+        self._groups: dict[tuple[Size, ...], tuple[Slot, dict[Symbol, KeptSize]]] = {}
         for place in self.memory.kept:
             slot = Slot(place)
             if isinstance(place, Items) and slot in self.memory.forgotten:
@@ -107,6 +113,10 @@ class Describer:
             else:
                 self._check_key(place.key, slot)
                 self._visit(place.original() if first else place.current(self.t), slot, outside=first)
+        if self._groups:
+            self.stores = [store for store in self.stores if not self._follows_table(*store[1:])]
+            for slot, kept in self._groups.values():
+                self.stores += [(each.buffer, slot, self.t.numbers.of_size(sizes.of(s))) for s, each in kept.items()]
 
     def _refuse(self, slot: Slot, problem: str) -> NoReturn:
         self.memory.refuse(self.path, slot, f"{slot} {problem}")
@@ -162,6 +172,8 @@ class Describer:
             return Content(Held.UNKNOWN, torch.Tensor)
         if t.is_transformed(value):
             return Content(Held.UNKNOWN, torch.Tensor)
+        if type(value) is TracedTensor and (table := self.path.tables.describe(value)):
+            return self._table(table, slot)
         if self.first:
             if not buffers.take_over(t, slot, value):
                 return None
@@ -173,6 +185,31 @@ class Describer:
         buffer = buffers.for_tensor(t, slot, value, seen)
         self.stores.append((buffer, slot, value))
         return Content(Held.TENSOR, torch.Tensor, id(buffer), buffer, repr(seen.type))
+
+    def _table(self, table: Table, slot: Slot) -> Content:
+        leader, kept = self._groups.setdefault(table.varying_sizes, (slot, {}))
+        for symbol in table.symbols:
+            if symbol not in kept:
+                (name,) = sizes.symbols(sizes.symbol(f"size{len(kept)}", symbol.low, symbol.high))
+                buffer = self.memory.buffers.for_number(self.t, leader.child(("attribute", name.name)), int)
+                kept[symbol] = KeptSize(buffer, name, symbol.hint)
+        self.memory.buffers.table_sources |= dict.fromkeys(map(id, table.sources), slot)
+        table, buffers = table.renamed({s: sizes.of(each.name) for s, each in kept.items()}), (*kept.values(),)
+        identity = str(table.graph), *map(id, table.sources), *(id(each.buffer) for each in buffers)
+        return Content(Held.TABLE, torch.Tensor, identity, (table, buffers))
+
+    def _follows_table(self, slot: Slot, number: Any) -> bool:
+        """Describe a number by the sizes of a table, if they decide it, so that the next call knows how they relate."""
+        if not (node := node_of(number)) or node.size is None or (slot, int) in self.memory.carried:
+            return False
+        size = node.size
+        for _, (_, kept) in sorted(self._groups.items(), key=lambda group: size not in group[0]):
+            if kept.keys() >= {*sizes.symbols(size)}:
+                formula = sizes.substitute(size, lambda symbol, kept=kept: sizes.of(kept[symbol].name))  # type: ignore[misc]
+                identity = formula, *(id(each.buffer) for each in kept.values())
+                self.snapshot[slot] = Content(Held.SIZE, int, identity, (formula, (*kept.values(),)))
+                return True
+        return False
 
     def _made(self, value: Any, slot: Slot, outside: bool, hashed: bool) -> Content:
         cls = type(value)
@@ -219,6 +256,11 @@ def restore(path: PathState, snapshot: Snapshot) -> None:
                 built[slot] = content.value
             case Held.NUMBER:
                 return path.numbers.carried(slot, content.value)
+            case Held.TABLE:
+                built[slot] = path.tables.restore(slot, *content.value)
+            case Held.SIZE:
+                earlier = path.tables.earlier_sizes(slot, content.value[1])
+                return path.numbers.of_size(sizes.substitute(content.value[0], earlier.__getitem__))
             case Held.UNKNOWN:
                 built[slot] = path.unknown(slot, content.cls)
             case Held.FORGOTTEN:
