@@ -7,6 +7,8 @@ from typing import Any
 from llvmlite import binding
 
 from drypoint.codegen.driver import emit_driver
+from drypoint.codegen.fourier.tables import emit_fourier_tables
+from drypoint.codegen.fourier.transform import emit_fourier
 from drypoint.codegen.kernels.describe import summarise
 from drypoint.codegen.kernels.function import KernelFunction
 from drypoint.codegen.kernels.loops import emit_loop, emit_rows, emit_scan
@@ -25,6 +27,8 @@ from drypoint.ir.kernels import (
     Attention,
     AttentionBackward,
     Contraction,
+    Fourier,
+    FourierTables,
     Kernel,
     Loop,
     Pack,
@@ -52,6 +56,8 @@ _EMITTERS: dict[type, Callable[[KernelFunction, Any], Launch]] = {
     Scan: emit_scan,
     Sort: emit_sort,
     Places: emit_places,
+    Fourier: emit_fourier,
+    FourierTables: emit_fourier_tables,
 }
 
 

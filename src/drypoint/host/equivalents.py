@@ -167,6 +167,13 @@ def _attention_backward(
     return [of_scores @ k, of_scores.mT @ q, weights.mT @ gradient]
 
 
+@_equivalent
+def _fft(x: Tensor, *, size: int, kind: str) -> Tensor:
+    if kind in ("forward", "from_real"):
+        return (torch.fft.fft if kind == "forward" else torch.fft.rfft)(x, size)
+    return (torch.fft.ifft if kind == "inverse" else torch.fft.irfft)(x, size, norm="forward")
+
+
 def _dividing(divide: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
     """In the IR an integer divisor of zero gives some number, and a `check` beside it reports it."""
     return lambda a, b: divide(a, b if b.is_floating_point() else b.masked_fill(b == 0, 1))
@@ -181,6 +188,9 @@ EQUIVALENTS |= {
     ops.argsort: lambda x, *, descending: x.argsort(dim=-1, descending=descending, stable=True),
     ops.places: lambda x, *, size: torch.nonzero_static(x.reshape(-1), size=size)[:, 0],
     ops.matmul: torch.matmul,
+    ops.complex_: torch.complex,
+    ops.parts: lambda z: [*torch.view_as_real(z.resolve_conj()).unbind(-1)],
+    ops.pairs: lambda z: torch.view_as_real(z.resolve_conj()),
 }
 _POINTWISE: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in ("add", "sub", "div", "where", "pow")},

@@ -47,5 +47,5 @@ def _tagged(arguments: Sequence[Any], tag: str) -> Iterator[Any]:
         match argument:
             case ("list" | "dict", *parts):
                 yield from _tagged(parts, tag)
-            case (found, content) if found == tag:
+            case (found, content, *_) if found == tag:
                 yield content

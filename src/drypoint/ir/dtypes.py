@@ -12,7 +12,8 @@ Number = bool | int | float
 class DType(Enum):
     """`kind` is b(ool), i(nt), u(nsigned) or f(loat) for a type that is computed with.
 
-    A h(alf) float is moved, and cast to and from f32. An x is only moved. `obj` is a Python object, for the host's use.
+    A h(alf) float is moved, and cast to and from f32. An x is only moved, or, if it is complex, taken apart.
+    `obj` is a Python object, for the host's use.
     """
 
     bool = ("b", 1, "bool")
@@ -43,6 +44,11 @@ class DType(Enum):
     __str__ = __repr__
 
     @property
+    def real(self) -> DType:
+        """The type of each part of a complex type. Any other type is its own."""
+        return {DType.c64: DType.f32, DType.c128: DType.f64}.get(self, self)
+
+    @property
     def limits(self) -> tuple[Number, Number]:
         if self.kind == "f":
             return -math.inf, math.inf
@@ -69,6 +75,8 @@ class DType(Enum):
 BOOLS = frozenset({DType.bool})
 FLOATS = frozenset({DType.f32, DType.f64})
 HALVES = frozenset({DType.f16, DType.bf16})
+COMPLEX_OF = {DType.f32: DType.c64, DType.f64: DType.c128}
+COMPLEXES = frozenset(COMPLEX_OF.values())
 INTEGERS = frozenset(dtype for dtype in DType if dtype.kind in "iu")
 NUMBERS = FLOATS | INTEGERS
 BITS = BOOLS | INTEGERS

@@ -10,7 +10,7 @@ from drypoint.ir import strides as layout
 from drypoint.ir.dtypes import HALVES, DType, Number
 from drypoint.ir.graph import Location
 from drypoint.ir.integers import PANEL
-from drypoint.ir.sizes import Shape, Size, Symbol
+from drypoint.ir.sizes import Shape, Size, Symbol, hint, round_up
 
 
 class Target(NamedTuple):
@@ -48,6 +48,10 @@ PAIR = DType.u32  # as an operand of a contraction: two bfloat16 that are neighb
 FEW_ROWS = 3  # so many rows of a matmul, or queries, go by dot products on operands that are read in place
 
 
+_LARGEST_RADIX = 31  # of a pass of a Fourier transform whose size is fixed
+FOURIER_SLACK = 96  # elements beside an array of such a transform, which its vectors may run into
+
+
 NARROW = HALVES | {DType.i8}  # what a contraction widens to float32 as it reads
 
 
@@ -78,16 +82,22 @@ class Buffer:
     fences: int = 0  # how many of the graph's fences come before the step that fills it
     locations: tuple[Location, ...] = ()  # of the nodes whose arithmetic fills it
 
+    @property
+    def nbytes(self) -> Size:
+        return self.size * self.dtype.itemsize
+
 
 class Expr(NamedTuple):
     """A scalar at each point of a loop nest. `op` names a pointwise op, or is one of:
 
     - `index`: `offset + dot(strides, point)`.
     - `load`: the element of `buffer` at that index. With `args = (shift, guard)`, `shift` is added to the index,
-      and where `guard` is false nothing is read and the result is zero.
+      and where `guard` is false nothing is read and the result is zero. The index counts elements of the load's own
+      `dtype`, which for the parts of complex numbers is not the buffer's.
     - `literal`: the number written in `text`. Text keeps 0.0 and -0.0 apart, and NaN equal to itself.
     - `number`: the 64 bits of `offset`, a symbol that each step gives a value.
     - `pair`: its two arguments, as a `PAIR`.
+    - `complex`: its two arguments, as the parts of a complex number.
     - `cast`, and `result`, which stands for what the enclosing kernel computes.
     """
 
@@ -271,6 +281,62 @@ class Places(NamedTuple):
     stores: tuple[Store]
 
 
+class FourierTransform(NamedTuple):
+    """The attributes of an `fft` op, and the lengths that follow from them.
+
+    A real transform of even size is a complex one of half as many points. If those have a large prime factor, they are
+    padded to a length that has none, for a convolution with a chirp.
+    """
+
+    kind: str
+    size: Size
+
+    @property
+    def is_real(self) -> bool:
+        return self.kind in ("from_real", "to_real")
+
+    @property
+    def points(self) -> Size:
+        """Of the complex transform. For a symbolic size it is an upper bound, as are the lengths below."""
+        return self.size // 2 if self.is_real and isinstance(self.size, int) and self.size % 2 == 0 else self.size
+
+    @property
+    def padded(self) -> Size:
+        """The points, or else the least number with three binary digits that leaves room for the convolution."""
+        if not isinstance(rest := self.points, int):
+            return 5 * rest // 2
+        for factor in range(2, _LARGEST_RADIX + 1):
+            while rest % factor == 0:
+                rest //= factor
+        needed = 2 * hint(self.points) - 1
+        return self.points if rest == 1 else round_up(needed, 1 << needed.bit_length() - 3)
+
+    @property
+    def table_size(self) -> Size:
+        """In floats: five tables of complex numbers."""
+        return 10 * (self.padded + FOURIER_SLACK)
+
+
+class FourierTables(NamedTuple):
+    """Fill the store's target with the roots of unity, and what else a `Fourier` kernel looks up."""
+
+    transform: FourierTransform
+    stores: tuple[Store]
+
+
+class Fourier(NamedTuple):
+    """Transform each of `rows` of the store's value. The strides of the store cover `rows`, and then the points.
+
+    Vectors run along the points, or `across` the last axis of `rows`.
+    """
+
+    transform: FourierTransform
+    rows: Shape
+    across: bool
+    tables: Expr
+    stores: tuple[Store]
+
+
 class HostCall(NamedTuple):
     """A `call` node, run by the host between two native stretches."""
 
@@ -305,7 +371,20 @@ class While(NamedTuple):
     counted: bool = False
 
 
-Kernel = Loop | Rows | Contraction | Pack | Recode | Attention | AttentionBackward | Scan | Sort | Places
+Kernel = (
+    Loop
+    | Rows
+    | Contraction
+    | Pack
+    | Recode
+    | Attention
+    | AttentionBackward
+    | Scan
+    | Sort
+    | Places
+    | Fourier
+    | FourierTables
+)
 Task = Kernel | HostCall | Bind | Branch | While
 
 _LEAVES = frozenset({"load", "index"})

@@ -1,6 +1,6 @@
 """The tensor ops that are not pointwise, each declared by its type rule."""
 
-from drypoint.ir.dtypes import COMPUTED, FLOATS, HALVES, NUMBERS, DType, Number
+from drypoint.ir.dtypes import COMPLEX_OF, COMPLEXES, COMPUTED, FLOATS, HALVES, NUMBERS, DType, Number
 from drypoint.ir.graph import TensorType as Type
 from drypoint.ir.graph import broadcast, op, require, require_equal
 from drypoint.ir.sizes import Shape, Size, Sym, at_most, product
@@ -137,6 +137,47 @@ def scatter(x: Type, values: Type, *indices: Type, combine: str | None) -> Type:
     require_equal(gather.rule(x, *indices).shape, values.shape)
     require(combine is None or (combine in REDUCTIONS and x.dtype in COMPUTED), f"cannot combine by {combine}")
     return x
+
+
+# Complex numbers. Arithmetic on them is that on their parts.
+
+
+@op
+def complex_(real: Type, imaginary: Type) -> Type:
+    require(real == imaginary and real.dtype in FLOATS, "bad parts")
+    return Type(COMPLEX_OF[real.dtype], real.shape)
+
+
+@op
+def parts(z: Type) -> list[Type]:
+    """The real parts, and the imaginary ones."""
+    require(z.dtype in COMPLEXES, "is not complex")
+    return [Type(z.dtype.real, z.shape)] * 2
+
+
+@op
+def pairs(z: Type) -> Type:
+    """The two parts of each element, along a new last axis."""
+    return Type(parts.rule(z)[0].dtype, (*z.shape, 2))
+
+
+@op
+def fft(x: Type, *, size: Size, kind: str) -> Type:
+    """The discrete Fourier transform of `size` points along the last axis, with no scaling.
+
+    It is `forward` or `inverse` on complex numbers. `from_real` gives the first `size // 2 + 1` terms of the forward
+    one. `to_real` is the inverse one, from those terms; it ignores the imaginary parts that would have to be zero.
+    """
+    half = size // 2 + 1
+    given, made = {
+        "forward": (size, size),
+        "inverse": (size, size),
+        "from_real": (size, half),
+        "to_real": (half, size),
+    }[kind]
+    require(x.dtype in (FLOATS if kind == "from_real" else COMPLEXES) and not at_most(size, 0), "bad operand")
+    require_equal(x.shape[-1:], (given,))
+    return _made(x.dtype.real if kind == "to_real" else COMPLEX_OF[x.dtype.real], (*x.shape[:-1], made))
 
 
 # Arithmetic

@@ -9,6 +9,8 @@ from drypoint.ir.kernels import (
     AttentionBackward,
     Contraction,
     Expr,
+    Fourier,
+    FourierTables,
     Kernel,
     Loop,
     Pack,
@@ -21,7 +23,7 @@ from drypoint.ir.kernels import (
     Tiling,
     leaves,
 )
-from drypoint.ir.sizes import Shape, Size, product
+from drypoint.ir.sizes import Shape, Size, hint, product
 
 _SILENT = ("load", "literal", "number", "index", "result")
 _NAMED_OPS = 8
@@ -71,6 +73,12 @@ def summarise(kernel: Kernel) -> tuple[str, Size, Size]:
             return f"scan {_sizes(shape)}{_formula(kernel.stores)}", product(shape), _bytes(shape, kernel.stores)
         case Places(shape=shape, size=size):
             return f"places [{product(shape)}]", 0, _bytes(shape, kernel.stores) + 8 * size
+        case Fourier(transform=transform, rows=rows):
+            shape, name = (*rows, transform.size), transform.kind.replace("_", " ")
+            flops = 5 * product(shape) * hint(transform.size).bit_length() // (2 if transform.is_real else 1)
+            return f"fft {_sizes(shape)} ({name})", flops, _bytes(shape, kernel.stores)
+        case FourierTables(transform=transform, stores=(store,)):
+            return f"fft tables [{transform.size}]", 0, transform.table_size * store.target.dtype.itemsize
         case Sort(shape=shape):
             return f"sort {_sizes(shape)}", 0, _bytes(shape, kernel.stores)
 

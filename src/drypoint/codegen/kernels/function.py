@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from drypoint.codegen.llvm.builder import Function, Index, Int, Module, Pointer, Reg, from_lanes
 from drypoint.codegen.llvm.halves import pair
 from drypoint.codegen.llvm.pointwise import emit_cast
+from drypoint.codegen.llvm.shuffles import join_parts
 from drypoint.ir import sizes
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import OPS
@@ -99,6 +100,8 @@ class Point:
         operands = [self.value(arg) for arg in expr.args]
         if expr.op == "pair":
             return pair(*operands)
+        if expr.op == "complex":
+            return join_parts(*operands)
         return emit_cast(operands[0], expr.dtype) if expr.op == "cast" else OPS[expr.op](*operands)
 
     def locate(self, leaf: Expr) -> tuple[Pointer, Reg | None]:

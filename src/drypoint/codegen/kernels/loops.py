@@ -26,7 +26,7 @@ _SQUARE = 64  # whole panels on every target
 _UNROLLED_COST = 200  # of all the copies of an expression, for a last axis that is unrolled
 _ACCUMULATORS = 4  # independent ones hide the latency of a reduction
 _CHEAP = frozenset(
-    "load literal number index cast add sub mul fma neg where maximum minimum relu eq ne lt le gt ge".split()
+    "load literal number index cast complex add sub mul fma neg where maximum minimum relu eq ne lt le gt ge".split()
 )
 
 # Of the outermost reduced axis: the part to do, or None for all of it.
@@ -46,7 +46,7 @@ def _width(k: KernelFunction, stores: Sequence[Store]) -> int:
     """The lanes in a vector. A sum in float64 of narrower floats reads whole vectors of those."""
     sums = _sums_and_rest(stores)[0]
     read = [leaf for store in sums for leaf in leaves(store.value) if leaf.dtype.kind in "fh"]
-    return max(k.target.lanes(x.dtype) for x in (*read, *(store.target for store in sums or stores)))
+    return max(k.target.lanes(x.dtype.real) for x in (*read, *(store.target for store in sums or stores)))
 
 
 def collapsed(stores: tuple[Store, ...], shape: Shape, *cuts: int) -> tuple[tuple[Store, ...], list[Shape]]:

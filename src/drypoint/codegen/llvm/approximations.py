@@ -49,6 +49,8 @@ _SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 7)]  # (sin(r) 
 _ARCTANGENT = [(-1) ** k / (2 * k + 1) for k in range(1, 9)]  # (atan(t) - t) / t**3 for |t| <= tan(pi / 8)
 _AREA_TANGENT = [2 / (2 * k + 1) for k in range(1, 11)]  # 2 * (atanh(s) - s) / s**3 for |s| <= 0.18
 _PI_HIGH, _PI_LOW = 3.1415926534682512, 1.2154201013012384e-10  # the first times an integer under 2**20 is exact
+_PI_IN_THREE = (_PI_HIGH, 1.2154201012607932e-10, 4.044532497591901e-21)  # and so is the second of these
+_SINE_OF_DOUBLE = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 11)]
 
 
 class _Format(NamedTuple):
@@ -245,6 +247,16 @@ def _sine(x: Reg, shift: float) -> Partial:
     return Partial(value if shift else where(pw.eq(x, 0), x, value), pw.absolute(x) < 2.0**18)
 
 
+def _sine_of_double(x: Reg, shift: float) -> Partial:
+    """As `_sine`, with the multiple of pi taken off in three parts."""
+    turns, rest = pw.round_even(fma(x, 1 / math.pi, shift)), x
+    for part in _PI_IN_THREE:
+        rest = fma(turns - shift, -part, rest)
+    rest = where(_is_whole(turns * 0.5), rest, -rest)
+    value = _clamp(fma(rest * rest * rest, _polynomial(rest * rest, _SINE_OF_DOUBLE), rest), -1, 1)
+    return Partial(where(pw.eq(x, 0), 1 if shift else x, value), pw.absolute(x) < 2.0**18)
+
+
 def _tangent(x: Reg) -> Partial:
     sine = _sine(x, 0)
     return Partial(sine.value / _sine(x, 0.5).value, sine.valid)
@@ -298,7 +310,12 @@ _BOTH: dict[Op, Callable[..., Reg | Partial]] = {
     OPS["atanh"]: _atanh,
 }
 FUNCTIONS = {
-    DType.f64: _BOTH | {pw.tanh: _tanh_of_double},
+    DType.f64: {
+        **_BOTH,
+        pw.tanh: _tanh_of_double,
+        pw.sin: lambda x: _sine_of_double(x, 0),
+        pw.cos: lambda x: _sine_of_double(x, 0.5),
+    },
     DType.f32: {
         **_BOTH,
         pw.tanh: _sigmoidal(*_TANH),

@@ -179,7 +179,7 @@ class Pointer:
 
     def _lanes(self, width: int, offsets: Reg | None) -> tuple[str, str]:
         """The typed address of an access, and its part of an intrinsic's name."""
-        align = f"align {self.stored.itemsize}"
+        align = f"align {self.stored.real.itemsize}"
         if offsets is None:
             return f"ptr {align} {self.text}", f"{suffix_of(self.stored, width)}.p0"
         each = self.k.emit(f"getelementptr {type_of(self.stored)}, {self}, {offsets}")
@@ -189,7 +189,7 @@ class Pointer:
         """Consecutive elements, or those at `offsets`. Lanes that are off in `mask` read nothing and give zero."""
         type = type_of(self.stored, width)
         if mask is None and offsets is None:
-            text = self.k.emit(f"load {type}, {self}, align {self.stored.itemsize}")
+            text = self.k.emit(f"load {type}, {self}, align {self.stored.real.itemsize}")
         else:
             address, suffix = self._lanes(width, offsets)
             name = f"llvm.masked.{'load' if offsets is None else 'gather'}.{suffix}"
@@ -229,7 +229,7 @@ class Pointer:
         if isinstance(mask, _FirstLanes) and offsets is None and (self.k.target.vector_bytes < 64 or mask.count == 1):
             value, mask = value.shuffle(value, range(mask.count)), None
         if mask is None and offsets is None:
-            self.k.do(f"store {value}, {self}, align {self.stored.itemsize}")
+            self.k.do(f"store {value}, {self}, align {self.stored.real.itemsize}")
         else:
             address, suffix = self._lanes(value.width, offsets)
             on = mask or self.k.literal(True, DType.bool).widen(value.width)

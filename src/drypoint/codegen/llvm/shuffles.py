@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from drypoint.codegen.llvm.builder import Function, Index, Int, Module, Pointer, Reg
-from drypoint.ir.dtypes import DType
+from drypoint.codegen.llvm.builder import Function, Index, Int, Module, Pointer, Reg, from_lanes
+from drypoint.ir.dtypes import COMPLEX_OF, DType
 
 
 def _exchange(a: Reg, b: Reg, block: int) -> tuple[Reg, Reg]:
@@ -37,6 +37,15 @@ def transpose(rows: Sequence[Reg]) -> list[Reg]:
         )
         rows[i : i + 4] = *_exchange(p, r, 2), *_exchange(q, s, 2)
     return _stages(rows, 4)
+
+
+def join_parts(real: Reg, imaginary: Reg) -> Reg:
+    """The complex numbers that have these parts."""
+    width, dtype = max(real.width, imaginary.width), COMPLEX_OF[real.dtype]
+    if width == 1:
+        return from_lanes([real, imaginary]).reinterpret(dtype)
+    lanes = [part * width + lane for lane in range(width) for part in range(2)]
+    return real.widen(width).shuffle(imaginary.widen(width), lanes).reinterpret(dtype)
 
 
 def sum_each(vectors: Sequence[Reg]) -> Reg:

@@ -198,6 +198,26 @@ def _there_and_back(node: Node) -> Value | None:
     return inner.inputs[0] if inner and inner.inputs[0].dtype is node.attrs["dtype"] in HALVES else None
 
 
+@_rule(ops.parts)
+def _parts_as_given(node: Node) -> list[Value] | None:
+    inner = source(node.inputs[0], ops.complex_)
+    return list(inner.inputs) if inner else None
+
+
+@_rule(ops.complex_)
+def _rejoined(node: Node) -> Value | None:
+    inner = source(node.inputs[0], ops.parts)
+    return inner.inputs[0] if inner and inner.outputs == node.inputs else None
+
+
+@_rule(ops.slice_)
+def _one_of_each_pair(node: Node) -> Value | None:
+    inner, (result,), start = source(node.inputs[0], ops.pairs), node.outputs, node.attrs["start"]
+    if inner and result.shape == (*inner.inputs[0].shape, 1) and start in (0, 1):
+        return ops.reshape(ops.parts(inner.inputs[0])[start], shape=result.shape)
+    return None
+
+
 def _before_merging(value: Value) -> Value | None:
     """The expanded tensor of which `value` merges two axes of the batch, in the dtype of `value`."""
     widening = source(value, ops.cast)

@@ -37,7 +37,7 @@ def _whole_copy(step: Task) -> tuple[Buffer, Buffer] | None:
     target, value, _ = step.stores[0]
     if not value.plain or value.strides != target.strides or value.offset != 0 or target.offset != 0:
         return None
-    whole = product(step.shape) == value.buffer.size == target.buffer.size
+    whole = product(step.shape) * value.dtype.itemsize == value.buffer.nbytes == target.buffer.nbytes
     return (value.buffer, target.buffer) if whole and layout.is_dense(step.shape, value.strides) else None
 
 
@@ -78,7 +78,7 @@ def _finish_in_outputs(steps: Sequence[Task]) -> list[Task]:
         if target.buffer.role != "output" or uses[target.buffer][0] != position:
             continue
         for source in touched(value):
-            lasts = len(uses[source]) > 2 and uses[source][-1] == position and source.size == target.buffer.size
+            lasts = len(uses[source]) > 2 and uses[source][-1] == position and source.nbytes == target.buffer.nbytes
             twin = target._replace(buffer=source)
             if lasts and _is_private(source) and all(x == twin for x in leaves(value) if x.buffer is source):
                 new[source] = target.buffer

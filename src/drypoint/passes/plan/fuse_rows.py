@@ -91,6 +91,8 @@ def _stays_in_row(leaf: Expr, stage: Loop | Recode, outer: int, length: Size) ->
     flat = layout.reshape(stage.shape[:outer], leaf.strides[:outer], (length,))
     if part is None or flat is None or leaf.args or not layout.same((length,), flat, (part,)):
         return False
+    if leaf.dtype is not leaf.buffer.dtype:
+        return False
     forward = all(sizes.at_most(0, step) for step in (leaf.offset, *leaf.strides))
     return forward and sizes.at_most(leaf.offset + layout.span(stage.shape[outer:], leaf.strides[outer:]), part)
 

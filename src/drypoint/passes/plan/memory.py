@@ -44,10 +44,6 @@ from drypoint.passes.schedule.lazy import Program
 _GAPS = (0, 1, -1, 2, -2, 3, 4, -3, -4, 5, 6, -5, -6)
 
 
-def _bytes(buffer: Buffer) -> Size:
-    return buffer.size * buffer.dtype.itemsize
-
-
 def _size_class(size: Size) -> int:
     """Two to each doubling."""
     return (max(hint(size), 256) ** 2 - 1).bit_length()
@@ -75,11 +71,11 @@ class _Frame:
         for position, buffers in enumerate(uses):
             for buffer in buffers:
                 if buffer.role == "temp" and buffer not in self.words:
-                    stage, need = stage_of(buffer.size, late), _size_class(_bytes(buffer))
+                    stage, need = stage_of(buffer.size, late), _size_class(buffer.nbytes)
                     found = next((shelf for gap in _GAPS if (shelf := free.get((stage, need + gap)))), None)
                     word = self.words[buffer] = found.pop() if found else next(self.next_word)
                     shelves[word] = max((stage, need), shelves.get(word, (stage, need)))
-                    contents.setdefault(word, {})[_bytes(buffer)] = None
+                    contents.setdefault(word, {})[buffer.nbytes] = None
             for buffer in buffers:
                 if last[buffer] == position and (word := self.words.get(buffer, 0)) in contents:
                     free[shelves[word]].append(word)
@@ -189,7 +185,7 @@ def plan_memory(program: Program, given: Iterable[Symbol]) -> Plan:
     setup_uses, uses = ([touched(step) for step in steps] for steps in (program.setup, flat))
     kept = {buffer: None for buffers in uses for buffer in buffers if buffer.constant and buffer.role != "input"}
     kept |= {buffer: None for buffers in setup_uses for buffer in buffers if buffer.role == "data"}
-    constants = {frame.reserve(buffer): Region((_bytes(buffer),), buffer.data) for buffer in kept}
+    constants = {frame.reserve(buffer): Region((buffer.nbytes,), buffer.data) for buffer in kept}
     setup_arena, arena = frame.share(setup_uses, {}), frame.share(uses, late)
     setup, steps = [frame.step(step) for step in program.setup], [frame.any_step(step) for step in flat]
     outputs = [(TensorType(buffer.dtype, shape), strides) for buffer, shape, strides in program.outputs]

@@ -16,6 +16,7 @@ from drypoint.ir.kernels import (
     Branch,
     Buffer,
     Expr,
+    FourierTransform,
     HostCall,
     Loop,
     Pack,
@@ -36,7 +37,7 @@ from drypoint.ir.plan import Check
 from drypoint.ir.pointwise import Pointwise
 from drypoint.ir.sizes import Shape, Size, hint
 from drypoint.passes.graph.split_on_cond import Fork
-from drypoint.passes.schedule import attention, contractions, quantised
+from drypoint.passes.schedule import attention, complex_numbers, contractions, quantised
 from drypoint.passes.schedule.lazy import Lazy, Program, in_memory, index, size_of
 
 _MAX_TERMS = 48  # bounds the depth of expressions, and the size of one kernel
@@ -202,6 +203,14 @@ def _pointwise(s: _Scheduler, *operands: Lazy, **attrs: Any) -> Lazy:
 
 
 _rule(ops.cast)(_pointwise)
+_rule(ops.complex_)(lambda s, *parts: complex_numbers.joined(_pointwise(s, *parts)))
+_rule(ops.parts)(lambda s, z: complex_numbers.parts(z))
+_rule(ops.pairs)(complex_numbers.pairs)
+
+
+@_rule(ops.fft)
+def _fft(s: _Scheduler, x: Lazy, *, size: Size, kind: str) -> Lazy:
+    return complex_numbers.fft(s, x, FourierTransform(kind, size), s.node.outputs[0].type)
 
 
 @_rule(ops.full)

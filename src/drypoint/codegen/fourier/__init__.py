@@ -1,0 +1,1 @@
+"""Fourier transforms of any length, in n log n steps."""
