@@ -169,3 +169,12 @@ def test_bytes_are_resized_exactly(mode, antialias):
         x = torch.randint(256, (2, 3, *size), dtype=torch.uint8)
         assert_same(fast(x), resize(x))
     assert_native(fast)
+
+
+def test_no_box_is_left_to_index():
+    def best(scores):
+        kept = scores[:0]
+        chosen = torch.where(kept > 0)[0]
+        return kept.index_put((chosen,), kept[chosen] * 2), kept.index_select(0, chosen)
+
+    assert_exports(best, (torch.randn(5),))

@@ -102,7 +102,7 @@ class _Regions(NamedTuple):
     across: _Side
 
     @staticmethod
-    def of(rows: Value, images: Size, scale: float, bins: Sizes, samples: int, aligned: bool) -> "_Regions":
+    def of(rows: Value, images: Size, scale: Scalar, bins: Sizes, samples: int, aligned: bool) -> "_Regions":
         rows = conform(rows, (rows.shape[0], 5))
         image, *corners = (select(rows, 1, column) for column in range(5))
         expect((image > -1) & (image < images), "a region is in none of the images")
@@ -161,7 +161,7 @@ def _roi_align(x: Value, rows: Value, scale: Scalar, height: Size, width: Size, 
     only_if(x.dtype is rows.dtype and x.dtype in FLOATS)
     assume_filled(x.shape)
     bins, samples = (fixed(height), fixed(width)), fixed(samples)
-    regions = _Regions.of(rows, x.shape[0], known(scale), bins, samples, aligned)
+    regions = _Regions.of(rows, x.shape[0], scale, bins, samples, aligned)
     pixels = reshape(_row_major(permute(x, (0, 2, 3, 1))), (product(x.shape) // x.shape[1], x.shape[1]))
 
     def sums(pixels: Value, regions: _Regions, row: Value, column: Value) -> Value:
@@ -184,7 +184,7 @@ def _roi_align_backward(grad: Value, rows: Value, scale: Scalar, height: Size, w
     shape, bins = (images, channels, *plane), (fixed(height), fixed(width))
     only_if(grad.dtype is rows.dtype and grad.dtype in FLOATS)
     assume_filled(shape)
-    regions = _Regions.of(rows, images, known(scale), bins, fixed(samples), bool(aligned))
+    regions = _Regions.of(rows, images, scale, bins, fixed(samples), bool(aligned))
     shares = _row_major(permute(conform(grad, (rows.shape[0], channels, *bins)), (0, 2, 3, 1)) / regions.divisor)
 
     def spread(total: Value, shares: Value, number: Value, region: _Regions, row: Value, column: Value) -> Value:

@@ -48,10 +48,17 @@ def checked(index: Value, size: Size, wrap: bool = False) -> Value:
     return index
 
 
+def _gathered(x: Value, *indices: Value) -> Value:
+    """`x[indices]`. Where an indexed axis is empty, the checks let only empty indices pass."""
+    if 0 in x.shape[: len(indices)]:
+        return full(broadcast(*(index.shape for index in indices)) + x.shape[len(indices) :], 0, x.dtype)
+    return ops.gather(x, *indices)
+
+
 def take(x: Value, axis: int, index: Value) -> Value:
     """`x` indexed along one axis by indices known to be in range."""
     lead = (*x.shape[:axis], *index.shape)
-    return ops.gather(x, *(positions(lead, other) for other in range(axis)), index)
+    return _gathered(x, *(positions(lead, other) for other in range(axis)), index)
 
 
 def untake(values: Value, axis: int, index: Value, size: Size) -> Value:
@@ -167,7 +174,7 @@ def _subscripts(x: Value, indices: Sequence[Value | None]) -> tuple[list[int], l
 @lowers("index _unsafe_index")
 def _index(x: Value, indices: Sequence[Value | None]) -> Value:
     order, subscripts = _subscripts(x, indices)
-    return ops.gather(permute(x, order), *subscripts)
+    return _gathered(permute(x, order), *subscripts)
 
 
 @lowers("index_put _unsafe_index_put _index_put_impl")
@@ -180,6 +187,8 @@ def _index_put(
         mask = along(conform(last, x.shape[first : first + last.rank]), first + last.rank - 1, x.rank)
         return to(pw.where(mask, old + value if accumulate else value, old), x.dtype)
     order, subscripts = _subscripts(x, indices)
+    if 0 in x.shape:
+        return x
     x = permute(x, order)
     values = broadcast_into(values, broadcast(*(index.shape for index in subscripts)) + x.shape[len(subscripts) :])
     return permute(ops.scatter(x, values, *subscripts, combine="add" if accumulate else None), inverse(order))

@@ -16,6 +16,8 @@ from drypoint.capture.tensors.memory import TracedTensor
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
 from drypoint.host.nested import flatten, shaped, tensors_in
+from drypoint.host.schemas import study
+from drypoint.lowering.registry import support
 from drypoint.pytrace import kinds
 from drypoint.pytrace.rules.builtins import asks
 from drypoint.pytrace.tracer import PURE_CODE, rule
@@ -38,10 +40,19 @@ def _open_to_kernels(op: Any) -> list[str]:
     return [x.name() for x in overloads if x.namespace != "aten" and internals.definition_of(x) is None]
 
 
+def _goes_to_lowering(t: TorchTracer, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the operator has a lowering, and its kernels for autograd and autocast have nothing to do first."""
+    if t.unwatched(lambda: support(study(op).name).lowering) is None or torch.is_autocast_enabled("cpu"):
+        return False
+    return not (torch.is_grad_enabled() and t.operate(_any_tracked, args, kwargs))
+
+
 def call_operator(t: TorchTracer, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     for name in t.unwatched(_open_to_kernels, op):
         asks(t, internals.recorded_kernels, name)
     overload = t.unwatched(internals.only_overload, op)
+    if overload is not None and _goes_to_lowering(t, overload, args, kwargs):
+        return _through_dispatcher(t, overload, args, kwargs, True)
     if entry := t.unwatched(internals.python_entry, op):
         return _through_python_kernel(t, entry, overload, args, kwargs)
     if overload is None:
