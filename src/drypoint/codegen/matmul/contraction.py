@@ -63,7 +63,9 @@ def emit_contraction(k: KernelFunction, kernel: Contraction) -> Launch:
     blocks = [ceil_div(product(shape[rows]), tiling.rows), ceil_div(shape[-1], tiling.columns)]
     small = hint(shape[-1] * product(kernel.depth)) * kernel.b.dtype.itemsize <= _RESIDENT
     flip = 1 if (small and tiling.packing != "inside") or hint(product(shape[rows])) > 8 * hint(shape[-1]) else -1
-    items = (*shape[: kernel.batch], *blocks[::flip])
+    # The groups of a convolution share cache lines, so all of them are done for some rows before the next rows.
+    late = kernel.batch == 1 and rank > 2 and 0 < hint(kernel.a.strides[0]) < hint(kernel.a.strides[rank - 2]) and small
+    items = (blocks[0], shape[0], blocks[1]) if late else (*shape[: kernel.batch], *blocks[::flip])
     stores, (batch_shape, row_shape, _) = collapsed(kernel.stores, shape, kernel.batch, rank - 1)
     stores = stores if shape[-1] != 1 else restride(stores, lambda strides: (*strides, 0))
     # What the stores read and write comes in pieces too short for the CPU's own prefetcher.
@@ -72,6 +74,8 @@ def emit_contraction(k: KernelFunction, kernel: Contraction) -> Launch:
     distant = [x for x in distant if x.strides[-1] == 1 and x.strides[-2] != 0]
     for *batch, outer, inner in k.items(items):
         row_block, column_block = (outer, inner)[::flip]
+        if late:
+            row_block, batch, column_block = batch[0], [outer], inner
         a, b = side(kernel.a, rows, row_block, tiling.rows), side(kernel.b, columns, column_block, tiling.columns)
         result, step = block = _block(k, a, b)
         if kernel.in_place:

@@ -14,6 +14,7 @@ from drypoint.ir.plan import ALIGNMENT
 from drypoint.ir.sizes import Size, round_up
 
 _LINE = 16  # steps of depth in a cache line of a row
+_SHORT_RUN = 48  # steps of depth, beside which working out what to prefetch takes noticeable time
 _UNROLLED = 48  # multiplications in a turn of the innermost loop
 
 
@@ -70,10 +71,13 @@ _PREFETCH = ("near", "far", "coming_panel_step", "pieces", "share", "quota", "fe
 _SETTINGS = (*_POINTERS, *_NUMBERS, *_PREFETCH, "zero")
 
 
-def _tile(module: Module, name: str, a_type: DType, b_type: DType, height: int, vectors: int, steps: _Steps) -> None:
+def _tile(
+    module: Module, name: str, a_type: DType, b_type: DType, height: int, vectors: int, steps: _Steps, length: int
+) -> None:
     """`c (+)= a @ b` for the strips of `height` rows and the panels in the given ranges, `vectors` vectors of each.
 
-    If the `steps` of `a` and `b` along the depth are given, one turn of the innermost loop takes several.
+    If the `steps` of `a` and `b` along the depth are given, one turn of the innermost loop takes several. Unless
+    `length` is 0, it is the depth of every run, and nothing is prefetched.
     """
     bounds = ("first_row", "last_row", "first_panel", "last_panel")
     k = Function(module, name, ", ".join(["ptr %settings", *(f"i64 %{n}" for n in bounds)]), "internal void")
@@ -127,8 +131,12 @@ def _tile(module: Module, name: str, a_type: DType, b_type: DType, height: int, 
             state = [k.scalar(first_piece), k.scalar(panel * number("panel_step"))]  # and then the sums
             state += [k.literal(0, dtype).widen(lanes)] * (height * vectors)
             for run in k.loop(0, number("run_count"), 1, state):
+                first = (pointer("runs", DType.i64) + run).load_index()
+                if length:
+                    state[1:] = multiply(first, state[1].index, length, state[2:])
+                    continue
                 for start in k.loop(0, number("depth"), number("group"), state, entered=True):
-                    along = (pointer("runs", DType.i64) + run).load_index() + start * number("a_step")
+                    along = first + start * number("a_step")
                     prefetch_next_strip(along)
                     piece = k.scalar(prefetch_coming(state[0].index))
                     count = k.min(number("depth") - start, number("group"))
@@ -200,11 +208,13 @@ def multiply_block(
     widths = [*range(1, vectors)] if spare is None else [spare % vectors]
     panels = _cut(needed, -(-b.total // lanes) if isinstance(b.total, int) else b.total, vectors, widths, vectors)
     steps = (a.step, b.step) if isinstance(a.step, int) and isinstance(b.step, int) else None
+    length = depth if isinstance(depth, int) and depth <= _SHORT_RUN and not (a.streamed or coming) else 0
 
     def tile(*shape: int) -> str:
         # Unknown totals call for many small tiles, which are seldom used and not worth unrolling.
         unrolled = shape == (height, vectors) or (isinstance(a.total, int) and isinstance(b.total, int))
-        return f"@{k.module.helper(_tile, a.base.dtype, b.base.dtype, *shape, steps if unrolled else None)}"
+        known = (steps, length) if unrolled and steps else (None, 0)
+        return f"@{k.module.helper(_tile, a.base.dtype, b.base.dtype, *shape, *known)}"
 
     for first_row, last_row, tall, rest_of_rows in rows:
         for first_panel, last_panel, wide, rest_of_vectors in panels:

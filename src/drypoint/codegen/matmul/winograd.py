@@ -6,6 +6,7 @@ planes pairwise, and transforms the 16 results back. All of that stays in its ca
 The transforms subtract, which turns an infinity into NaN. So a result that is not finite is summed again, directly.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 from drypoint.codegen.kernels.function import KernelFunction
@@ -55,6 +56,17 @@ def _transform(module: Module, name: str, rule: Callable[[Sequence[Reg]], list[R
     k.do("ret void")
 
 
+def _is_spoilt(rows: Sequence[Pointer], count: Index) -> Reg:
+    """Whether any of the first `count` elements of these rows may be infinite or NaN."""
+    k = rows[0].k
+    lanes = k.target.lanes(DType.f32)
+    zero = k.literal(0, DType.f32).widen(lanes)
+    total = [zero]
+    for lane in k.loop(0, count, lanes, total, entered=True):
+        total[0] = fma(functools.reduce(Reg.__add__, [(row + lane).load(lanes) for row in rows]), zero, total[0])
+    return isnan(total[0]).any()
+
+
 def _redo_unless_finite(module: Module, name: str, channels: int) -> None:
     """Sum one pixel's `count` results directly, from its window and the packed weights, if any is not finite."""
     parameters = "ptr %results, ptr %window, ptr %packed, i64 %down, i64 %across, i64 %count"
@@ -63,10 +75,7 @@ def _redo_unless_finite(module: Module, name: str, channels: int) -> None:
     down, across, count = (Int(k, f"%{n}") for n in ("down", "across", "count"))
     lanes, width = k.target.lanes(DType.f32), k.target.panel(DType.f32)
     zero = k.literal(0, DType.f32).widen(lanes)
-    spoilt = [k.literal(False, DType.bool).widen(lanes)]
-    for lane in k.loop(0, count, lanes, spoilt, entered=True):
-        spoilt[0] = spoilt[0] | isnan((results + lane).load(lanes) * zero)
-    with k.when(spoilt[0].any()):
+    with k.when(_is_spoilt([results], count)):
         for lane in k.loop(0, count, lanes, entered=True):
             total, weights = [zero], packed + (lane // width * (9 * channels * width) + lane % width)
             for row, column, channel in k.nest((3, 3, channels), total):
@@ -127,13 +136,13 @@ def emit_winograd(k: KernelFunction, kernel: Contraction) -> Launch:
         for square in k.loop(0, count):
             spacing = (4 * sum_plane, sum_plane, 12 * sum_plane, 3 * sum_plane)
             transform(_results, 4, sums + square * step, results, *spacing, step, extent)
-            image, y, x = corner(square)
+            (image, y, x), spoilt = corner(square), _is_spoilt([results + i * step for i in range(4)], extent)
             for i in k.loop(0, k.min(k.size(height) - y, 2), entered=True):
                 for j in k.loop(0, k.min(k.size(breadth) - x, 2), entered=True):
                     values, pixel = results + (i * 2 + j) * step, [image, y + i, x + j]
-                    direct = (k.address(kernel.a, pixel), k.base(kernel.b) + first_column * (9 * channels))
-                    k.call(
-                        "void", k.module.helper(_redo_unless_finite, channels), values, *direct, down, across, extent
-                    )
+                    with k.when(spoilt):
+                        direct = (k.address(kernel.a, pixel), k.base(kernel.b) + first_column * (9 * channels))
+                        redo = k.module.helper(_redo_unless_finite, channels)
+                        k.call("void", redo, values, *direct, down, across, extent)
                     map_results(k, kernel.stores, pixel, values, first_column, extent, filters)
     return k.finish(product(blocks), block * columns * channels / 2)

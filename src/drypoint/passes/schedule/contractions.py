@@ -24,6 +24,8 @@ from drypoint.passes.schedule.tiling import Problem, choose_tiling, winograd_til
 _SHORT_ROW = 8  # a reduction over fewer contiguous elements is vectorised across its results instead
 # A long sum with few results is done in parts, to use every thread. The parts never depend on the number of threads.
 _PARTS, _PART_TERMS, _PART_DEPTH, _FEW_RESULTS = 16, 1 << 14, 1024, 1 << 15
+# A sum across rows passes over them once for every few results, so its parts are many, and small enough to stay in cache.
+_PARTS_ACROSS, _PART_PIXELS = 128, 256
 
 
 def reduce(program: Program, x: Lazy, combine: str, axes: Sequence[int]) -> Lazy:
@@ -42,7 +44,7 @@ def reduce(program: Program, x: Lazy, combine: str, axes: Sequence[int]) -> Lazy
         x = program.lengthen_rows(x, reduced + kept) if len(kept) > 1 else x
     across = bool(kept) and (order[-1] in kept or hint(x.shape[order[-1]]) < min(_SHORT_ROW, hint(shape[kept[-1]])))
     results, work = hint(product(shape)), hint(product(x.shape))
-    parts = min(_PARTS, work // _PART_TERMS, work // max(results, 1) // 32)
+    parts = min(_PARTS_ACROSS if across else _PARTS, work // _PART_TERMS, work // max(results, 1) // 32)
     split = parts >= 4 and results < _PARTS * (64 if across else 1)
     if split:
         x, shape = x.expand((parts, *x.shape)), (parts, *shape)
@@ -162,11 +164,22 @@ def conv_weight(
     a = x.view(space, lambda old: (old[1] * channels, *old[2 + rank :], old[1], 0, old[0], *old[2 : 2 + rank]))
     b = gradient.view(space, lambda old: (old[1] * each, *[0] * rank, 0, old[1], old[0], *old[2:]))
     if channels == each == 1:
-        result = program.reshape(_sum_of_products(program, a, b, rank + 1), space[: rank + 3])
+        result = program.reshape(_sum_by_patches(program, a, b, rank + 3), space[: rank + 3])
     else:
         result = _contract(program, a, b, rank + 3, 1)
     result = result.permute((0, rank + 2, rank + 1, *range(1, rank + 1)))
     return program.reshape(program.place(result, layout.dense(result.shape)), (filters, channels, *window))
+
+
+def _sum_by_patches(program: Program, a: Lazy, b: Lazy, kept: int) -> Lazy:
+    """The sum of `a * b` over all but the first `kept` axes: over patches that stay in cache, and then over those."""
+    axis = len(a.shape) - 1
+    while axis > kept and (axis == len(a.shape) - 1 or hint(product(a.shape[axis:])) <= _PART_PIXELS):
+        axis -= 1
+    size, most = a.shape[axis], max(1, _PART_PIXELS // max(1, hint(product(a.shape[axis + 1 :]))))
+    part = max(n for n in range(1, most + 1) if size % n == 0)
+    a, b = (program.reshape(x, layout.replaced(x.shape, axis, size // part, part)) for x in (a, b))
+    return reduce(program, _sum_of_products(program, a, b, len(a.shape) - axis - 1), "add", range(kept, axis + 1))
 
 
 def _sum_of_products(program: Program, a: Lazy, b: Lazy, depth: int) -> Lazy:

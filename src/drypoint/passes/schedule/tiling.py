@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from drypoint.ir import strides as layout
+from drypoint.ir.dtypes import DType
 from drypoint.ir.kernels import FEW_ROWS, NARROW, PAIR, Form, Packing, Target, Tiling, summed_in
 from drypoint.ir.sizes import Size, hint, product
 from drypoint.passes.schedule.lazy import Lazy
@@ -185,15 +186,12 @@ def choose_tiling(target: Target, p: Problem) -> Tiling:
 
 def winograd_tiling(target: Target, squares: Size, filters: Size, channels: Size) -> Tiling | None:
     """None where the transforms would cost more than they save."""
-    if (
-        not isinstance(filters, int)
-        or not isinstance(channels, int)
-        or min(filters, channels) < 32
-        or hint(squares) < 9
-    ):
+    panel = target.panel(DType.f32)
+    if not isinstance(filters, int) or not isinstance(channels, int):
+        return None
+    if min(filters, channels) < min(32, panel) or hint(squares) < 9:
         return None
     chunk = next((size for size in _CHANNELS if channels % size == 0), None)
-    panel = target.vector_bytes // 4 * target.vectors
     rows = _even(squares, _SQUARES * 9 // 8, target.rows) if isinstance(squares, int) else _SQUARES
     columns = _even(filters, _FILTERS, panel)
     if isinstance(squares, int) and -(-squares // rows) * -(-filters // columns) < target.cores:
