@@ -12,7 +12,7 @@ from drypoint.ir.build import repeat
 from drypoint.ir.dtypes import FLOATS, DType
 from drypoint.ir.graph import Value, broadcast
 from drypoint.ir.pointwise import where
-from drypoint.lowering.assumptions import is_at_most, is_equal
+from drypoint.lowering.assumptions import is_at_most, is_equal, is_surely_at_most
 from drypoint.lowering.helpers import conform, expand, expect, full, insist, positions, to
 from drypoint.lowering.indexing import checked, take, take_along
 from drypoint.lowering.reductions import extreme, reduced
@@ -112,6 +112,8 @@ def _factored(a: Value) -> tuple[Value, Value]:
     def step(i: Value, a: Value, pivots: Value) -> list[Value]:
         places, (rows, columns) = ops.iota(size=a.shape[-1]), _rows_and_columns(a)
         sizes = where(places >= i, pw.absolute(take(a, a.rank - 1, i)), -1)
+        if not is_surely_at_most(1, a.shape[-1]):  # there is no turn then, but nor may the choice be empty
+            sizes = ops.pad(sizes, low=(0,) * sizes.rank, high=(*[0] * (sizes.rank - 1), 1), value=-1)
         _, other = extreme(sizes, "maximum", -1, keepdim=True)
         a = _in_order(a, _swapped(places, i, other))
         pivot = _row(_column(a, i), i)

@@ -225,3 +225,9 @@ def test_a_float_from_a_size_that_one_side_of_a_branch_writes_otherwise():
 
     auto = {0: Dim.AUTO}
     assert_exports(f, *[(torch.randn(a), torch.randn(b)) for a, b in ((3, 5), (4, 9))], dynamic_shapes=(auto, auto))
+
+
+@pytest.mark.parametrize("function", [torch.linalg.inv, torch.linalg.det, torch.logdet])
+def test_matrices_that_may_be_empty(function):
+    cases = [(torch.eye(n) * 2 + 0.1,) for n in (0, 3, 1)]
+    assert_exports(function, *cases, dynamic_shapes=([Dim("n", min=0, max=8)] * 2,))

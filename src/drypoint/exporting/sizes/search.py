@@ -1,5 +1,6 @@
 """Conditions on sizes: find values that meet them, and the range of a symbol that makes one hold."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -7,6 +8,7 @@ from drypoint.ir import control, ops, sizes
 from drypoint.ir import pointwise as pw
 from drypoint.ir.conditions import Condition
 from drypoint.ir.graph import Graph, Value
+from drypoint.ir.input_checks import RELATIONS
 from drypoint.ir.sizes import Size, Symbol
 
 _FAR = 1 << 40  # beyond any size
@@ -59,8 +61,25 @@ def satisfying(conditions: Sequence[Condition], values: Mapping[str, int]) -> di
                 for numbers in itertools.product(*options):
                     yield {**values, **{symbol.name: number for symbol, number in zip(chosen, numbers)}}
 
-    ordered = [*failing, *conditions]
-    return next((t for t in itertools.islice(trials(), _TRIES) if all(each.holds(t) for each in ordered)), None)
+    if not all(each.symbols for each in failing):
+        return None
+    affected = [each for each in conditions if not choices.keys().isdisjoint(each.symbols)]
+    tests = [*map(_test, dict.fromkeys([*failing, *affected]))]
+    return next((t for t in itertools.islice(trials(), _TRIES) if all(test(t) for test in tests)), None)
+
+
+@functools.lru_cache(1024)
+def _test(condition: Condition) -> Callable[[Mapping[str, int]], bool]:
+    """A faster `condition.holds`."""
+    gap, relation = sizes.evaluator((condition.gap,)), RELATIONS[condition.relation]
+
+    def holds(values: Mapping[str, int]) -> bool:
+        try:
+            return relation(gap(values)[0], 0)
+        except (ZeroDivisionError, KeyError):
+            return False
+
+    return holds
 
 
 def range_for(condition: Condition, values: Mapping[str, int]) -> tuple[Symbol, int, int | None] | None:
