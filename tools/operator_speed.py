@@ -34,6 +34,7 @@ INPUTS = {
     "i": lambda n: torch.randint(1, 1000, (256 * n, 512)),
     "j": lambda n: torch.randint(1, 30, (256 * n, 512)),
     "mask": lambda n: torch.rand(256 * n, 512) < 0.3,
+    "c": lambda n: torch.randn(256 * n, 512, dtype=torch.complex64),
     "row": lambda n: torch.rand(512) + 0.5,
     "square": lambda n: torch.randn(512, 512),
     "rows": lambda n: torch.randperm(256 * n),
@@ -106,6 +107,9 @@ torch.logspace(0, 1, x.numel()); torch.eye(len(x), 512); torch.tril_indices(len(
 torch.triu_indices(512, len(x)); torch.hann_window(len(ids)); torch.hamming_window(len(ids))
 torch.bartlett_window(len(ids)); torch.blackman_window(len(ids)); torch.kaiser_window(len(ids))
 torch.fft.fftfreq(len(ids)); torch.fft.rfftfreq(len(ids)); torch.block_diag(x, y); torch.cat([x, y], 1)
+torch.fft.fft(c); torch.fft.ifft2(c); torch.fft.rfft(z); torch.fft.irfft(c[:, :257]); torch.fft.fft(c[:, :499])
+torch.fft.fft(c.view(-1, 16)); torch.fft.rfft(vector); torch.stft(vector, 512, window=row, return_complex=True)
+torch.istft(c[:, :257].T, 512, window=row); c * c[0]; c / c[0]; c.abs(); c.angle(); c.exp(); c.sqrt(); c @ c[:256].mH
 torch.stack([x, y]); torch.stack([x, y], -1); z.flip(0); z.flip(1); z.roll(3, 1); z.repeat(2, 2); z.T.contiguous()
 image.permute(0, 2, 3, 1).contiguous(); photo.permute(0, 2, 3, 1).contiguous(); torch.diag_embed(z[:, :16])
 z.diagonal_scatter(row[:len(z)]); z.slice_scatter(x[:, ::2], 1, step=2); z.select_scatter(row, 0, 3)

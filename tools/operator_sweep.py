@@ -141,14 +141,18 @@ def _compare_outcomes(found, expected, values):
 
 def _is_ill_conditioned(function, inputs, found, expected):
     def widened(x):
-        return x.detach().double().requires_grad_(x.requires_grad) if x.dtype is torch.float32 else x
+        wide = {torch.float32: torch.float64, torch.complex64: torch.complex128}.get(x.dtype)
+        return x.detach().to(wide).requires_grad_(x.requires_grad) if wide else x
 
     exact = _outcome(function, pytree.tree_map_only(torch.Tensor, widened, inputs))
     for ours, eager, wide in zip(*map(pytree.tree_leaves, (found, expected, exact))):
         try:
             _compare(ours, eager, True)
         except AssertionError:
-            if not all(_is_plain(x) and x.is_floating_point() and x.shape == eager.shape for x in (eager, ours, wide)):
+            if not all(
+                _is_plain(x) and x.dtype.to_real().is_floating_point and x.shape == eager.shape
+                for x in (eager, ours, wide)
+            ):
                 return False
             own_error, allowed = (eager - wide).abs().max(), TOLERANCES[torch.float32] / 10 * eager.abs().max()
             if ours.stride() != eager.stride() or not (allowed < own_error > (ours - eager).abs().max() / 10):
@@ -194,7 +198,7 @@ def _differentiated(function, order):
         results = function(*args, **kwargs)
         for level in range(order):
             results = results if isinstance(results, list | tuple) else [results]
-            results = [y for y in results if isinstance(y, torch.Tensor) and y.requires_grad and y.is_floating_point()]
+            results = [y for y in results if isinstance(y, torch.Tensor) and y.requires_grad]
             weights = [(torch.arange(y.numel()) % 3 + 1).to(y.dtype).view(y.shape) for y in results]
             results = torch.autograd.grad(results, leaves, weights, create_graph=level + 1 < order, allow_unused=True)
         return results
@@ -305,7 +309,7 @@ def _judge_sample(info, inputs, mode, rng):
 def judge(info, dtype, mode="samples", limit=None, seed=0):
     """The worst verdict on `limit` of an operator's samples, and what lies behind it. None if none of them runs."""
     mode, rng = MODES[mode], random.Random(f"{name_of(info)} {seed}")
-    differentiable = info.supports_autograd and dtype.is_floating_point
+    differentiable = info.supports_autograd and (dtype.is_floating_point or dtype.is_complex)
     if not info.supports_dtype(dtype, "cpu") or not mode.operator(info) or (mode.order and not differentiable):
         return None
     # Random operators come wrapped in a function that seeds the generator. That is done around the whole call here.

@@ -20,6 +20,7 @@ FAMILIES = {
     "Matrix products, convolution, attention": (
         r".*(mm|mm_for_cpu|mv|dot|addr|cross|conv.*|attention.*|trilinear|layer_fwd)$"
     ),
+    "Fourier transforms": r"_?fft_",
     "Recurrent layers": r"lstm|gru|rnn_|.*_sequence",
     "Linear algebra": r".*(cholesky|solve|det$|inv_ex|check_errors)",
     "Normalisation and softmax": r".*(batch|layer|group|weight)_norm|.*softmax",
@@ -31,7 +32,7 @@ FAMILIES = {
 
 def native_names():
     aten = {name: known for name, known in lowering.OPERATORS.items() if "::" not in name}
-    return {name for name, known in aten.items() if known.lowering or known.composite or known.random}
+    return {name for name, known in aten.items() if known.lowering or known.complex or known.composite or known.random}
 
 
 def core_overloads():
@@ -64,12 +65,15 @@ def page():
         if not (name.endswith("_") and name[:-1] in names):
             families[_family(name)].append(name)
     titles = [*sorted(families.keys() - {"Others"}), "Others"]
+    left, on_complex = core_left_to_torch(), [name for name, known in lowering.OPERATORS.items() if known.complex]
     lines = [
-        f"Of Core ATen, only these are left to torch: {_listed(core_left_to_torch())}.",
+        f"Of Core ATen, these are left to torch: {_listed(left)}." if left else "All of Core ATen is native.",
         "",
         "| Family | ATen operators |",
         "|---|---|",
         *(f"| {title} | {_listed(families[title])} |" for title in titles),
+        "",
+        f"These are native on complex numbers: {_listed(on_complex)}.",
     ]
     return PAGE.read_text().partition(START)[0] + START + "\n" + "\n".join(lines) + "\n"
 

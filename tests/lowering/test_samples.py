@@ -35,8 +35,8 @@ def test_the_sweep_notices_a_wrong_lowering(monkeypatch):
     assert sweep.judge(info, torch.float32)[0] == "wrong"
 
 
-def test_core_aten_is_native_but_for_complex_numbers():
-    assert operator_table.core_left_to_torch() == ["_fft_c2r", "_fft_r2c"]
+def test_core_aten_is_native():
+    assert operator_table.core_left_to_torch() == []
 
 
 def test_the_table_in_the_docs_is_current():

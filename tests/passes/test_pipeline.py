@@ -77,7 +77,7 @@ def test_an_exception_names_the_pass_that_raised_it(monkeypatch):
 
 def test_a_host_call_is_printed_by_its_operator(monkeypatch, capsys):
     monkeypatch.setenv("DRYPOINT_PRINT_PASSES", "1")
-    passes.make_plan(drypoint.export(lambda x: torch.fft.rfft(x + 1), (torch.ones(8),)).graph, TARGETS["avx2"])
+    passes.make_plan(drypoint.export(lambda x: torch.special.airy_ai(x + 1), (torch.ones(8),)).graph, TARGETS["avx2"])
     text = capsys.readouterr().err
-    assert "(host[i0]) = aten._fft_r2c.default(temp[i0])" in text
-    assert re.search(r"1: \(@\d+\) = aten._fft_r2c.default\(\(f32\[8\], @\d+\)\)", text)
+    assert "(host[i0]) = aten.special_airy_ai.default(temp[i0])" in text
+    assert re.search(r"1: \(@\d+\) = aten.special_airy_ai.default\(\(f32\[8\], @\d+\)\)", text)

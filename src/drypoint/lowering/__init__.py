@@ -2,6 +2,8 @@
 
 from drypoint.lowering import (  # noqa: F401
     activations,
+    complex_functions,
+    complex_numbers,
     composites,
     creation,
     ctc,
@@ -9,6 +11,7 @@ from drypoint.lowering import (  # noqa: F401
     elementwise,
     embedding_bag,
     foreach,
+    fourier,
     grid_sample,
     grouped_mm,
     indexing,

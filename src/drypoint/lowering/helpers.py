@@ -10,12 +10,12 @@ import torch
 from drypoint.host.dtypes import FROM_TORCH, TO_TORCH
 from drypoint.ir import control, ops
 from drypoint.ir import pointwise as pw
-from drypoint.ir.dtypes import HALVES, DType, Number
+from drypoint.ir.dtypes import COMPLEX_OF, COMPLEXES, HALVES, DType, Number
 from drypoint.ir.graph import RuntimeNumber, Value, scalar
 from drypoint.ir.sizes import Size, Sym, product
 from drypoint.ir.strides import replaced
 from drypoint.lowering.assumptions import assume_at_most, assume_equal, fixed
-from drypoint.lowering.registry import only_if
+from drypoint.lowering.registry import NotNative, only_if
 
 Scalar = Number | Sym | RuntimeNumber
 Operand = Value | Scalar
@@ -30,20 +30,31 @@ def _category(dtype: DType) -> int:
     return {"b": 0, "u": 1, "i": 1}.get(dtype.kind, 2)
 
 
-def dtype_of(x: Operand) -> DType:
+def _complex(dtype: DType) -> DType:
+    only_if(dtype in COMPLEX_OF)
+    return COMPLEX_OF[dtype]
+
+
+def dtype_of(x: Operand | complex) -> DType:
     if isinstance(x, Value):
         return x.dtype
     if isinstance(x, RuntimeNumber):
         return default_float() if x.value.dtype.kind == "f" else x.value.dtype
+    if isinstance(x, complex):
+        return _complex(default_float())
     return DType.bool if isinstance(x, bool) else default_float() if isinstance(x, float) else DType.i64
 
 
-def result_type(*operands: Operand) -> DType:
-    """Tensors with axes decide; tensors without, and then Python's numbers, count only if of a higher category."""
+def result_type(*operands: Operand | complex) -> DType:
+    """Tensors with axes decide; tensors without, and then Python's numbers, count only if of a higher category.
+
+    Any complex operand makes the result complex, and counts as a float for its precision.
+    """
     tiers: list[list[DType]] = [[], [], []]
     for x in operands:
         tiers[(0 if x.rank else 1) if isinstance(x, Value) else 2].append(dtype_of(x))
-    return max((common_type(tier) for tier in tiers if tier), key=_category)
+    dtype = max((common_type(tier) for tier in tiers if tier), key=_category)
+    return _complex(dtype.real) if any(dtype_of(x) in COMPLEXES for x in operands) else dtype
 
 
 def common_type(dtypes: Sequence[DType]) -> DType:
@@ -56,11 +67,18 @@ def floating(dtype: DType) -> DType:
     return dtype if _category(dtype) == 2 else default_float()
 
 
-def to(x: Operand, dtype: DType) -> Value:
+def to(x: Operand | complex, dtype: DType) -> Value:
     if not isinstance(x, Value):
         return full((), x, dtype)
     if x.dtype is dtype:
         return x
+    if x.dtype in COMPLEXES:
+        real, imaginary = (to(part, dtype.real) for part in ops.parts(x))
+        return (
+            ops.complex_(real, imaginary) if dtype in COMPLEXES else real | imaginary if dtype is DType.bool else real
+        )
+    if dtype in COMPLEXES:
+        return ops.complex_(to(x, dtype.real), full(x.shape, 0, dtype.real))
     if HALVES & {x.dtype, dtype} and DType.f32 not in (x.dtype, dtype):
         x = ops.cast(x, dtype=DType.f32)
     return ops.cast(x, dtype=dtype)
@@ -86,7 +104,7 @@ def is_number(x: object, number: Number) -> bool:
     return isinstance(x, int | float) and x == number
 
 
-def known(x: Scalar) -> Any:
+def known(x: Scalar | complex) -> Any:
     """The value of a number that decides the shape of the graph. The recording then holds for that value alone."""
     if isinstance(x, RuntimeNumber):
         raise TypeError("the number is known only at run time")  # the recorder fixes it, and tries again
@@ -104,9 +122,14 @@ def scaled(x: Value, factor: Scalar) -> Value:
     return x if is_number(factor, 1) else x * factor
 
 
-def full(shape: Sizes, number: Scalar, dtype: DType) -> Value:
+def full(shape: Sizes, number: Scalar | complex, dtype: DType) -> Value:
     for size in shape:
         assume_at_most(0, size)
+    if dtype in COMPLEXES:
+        parts = (number.real, number.imag) if isinstance(number, complex) else (number, 0)
+        return ops.complex_(*(full(shape, part, dtype.real) for part in parts))
+    if isinstance(number, complex):
+        raise NotNative
     if dtype in HALVES:
         return expand(ops.cast(scalar(number, DType.f32), dtype=dtype), shape)
     if dtype.kind == "x":
@@ -159,6 +182,11 @@ def narrow(x: Value, axis: int, start: Size, size: Size, step: int = 1) -> Value
     if (start, size, step) == (0, x.shape[axis], 1):
         return x
     return ops.slice_(x, axis=axis, start=start, size=size, step=step)
+
+
+def from_pairs(x: Value) -> Value:
+    """The complex numbers whose parts lie along the last axis of `x`."""
+    return ops.complex_(*(reshape(narrow(x, x.rank - 1, part, 1), x.shape[:-1]) for part in range(2)))
 
 
 def conform(x: Value, shape: Sizes) -> Value:

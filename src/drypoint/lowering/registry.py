@@ -22,13 +22,15 @@ Lowering = Callable[..., Any]
 class Support:
     """How one operator is recorded. With no field set, it runs on torch's kernel.
 
-    `lowering`, `whole`, `sized_by_data`, `rounds`, `torch_is_faster` and `order_is_open` are found by the functional
-    form's name. The rest go by the operator's own name, so an in-place one has its underscore. The name of an operator
-    that is not torch's own has its namespace, as in `torchvision::nms`.
+    `lowering`, `complex`, `whole`, `sized_by_data`, `rounds`, `torch_is_faster` and `order_is_open` are found by the
+    functional form's name. The rest go by the operator's own name, so an in-place one has its underscore. The name of
+    an operator that is not torch's own has its namespace, as in `torchvision::nms`.
     """
 
     # States the operator in the IR's ops.
     lowering: Lowering | None = None
+    # Takes the place of `lowering` in a call that has a complex argument or result.
+    complex: Lowering | None = None
     # A lowering that also takes the generator's state first and the `strides` of its result, and gives the new state.
     random: Lowering | None = None
     # The lowering takes a new symbol, `found`, and binds it to the size of this result along this axis.
@@ -97,6 +99,14 @@ def declining(function: Lowering) -> Lowering:
 def lowers(names: str, sized_by_data: tuple[int, int] | None = None) -> Callable[[Lowering], Lowering]:
     def register(function: Lowering) -> Lowering:
         declare(names, lowering=declining(function), sized_by_data=sized_by_data)
+        return function
+
+    return register
+
+
+def lowers_complex(names: str) -> Callable[[Lowering], Lowering]:
+    def register(function: Lowering) -> Lowering:
+        declare(names, complex=declining(function))
         return function
 
     return register

@@ -5,11 +5,11 @@ from itertools import accumulate
 from typing import Any
 
 from drypoint.ir import ops
-from drypoint.ir.dtypes import DType
+from drypoint.ir.dtypes import COMPLEXES, DType
 from drypoint.ir.graph import Value
 from drypoint.ir.pointwise import where
 from drypoint.ir.sizes import Shape, Size, ceil_div, hint, maximum, minimum, product
-from drypoint.ir.strides import dense, pick, replaced
+from drypoint.ir.strides import dense, dot, pick, replaced
 from drypoint.lowering.assumptions import assume_at_most, assume_equal, fixed, is_at_most, is_equal, is_surely_at_most
 from drypoint.lowering.helpers import (
     Scalar,
@@ -295,7 +295,10 @@ def pad(x: Value, low: Sizes, high: Sizes, value: Scalar = 0) -> Value:
     lead = (0,) * (x.rank - len(low))
     grown = [lead + tuple(maximum(amount, 0) for amount in side) for side in (low, high)]
     result = x
-    if any(grown[0] + grown[1]):
+    if any(grown[0] + grown[1]) and x.dtype in COMPLEXES:
+        shape = tuple(before + size + after for before, size, after in zip(grown[0], x.shape, grown[1]))
+        result = ops.update(full(shape, value, x.dtype), x, strides=dense(shape), offset=dot(grown[0], dense(shape)))
+    elif any(grown[0] + grown[1]):
         result = to(ops.pad(widened(x), low=grown[0], high=grown[1], value=known(value)), x.dtype)
     for axis, (before, after) in enumerate(zip(low, high), len(lead)):
         result = narrow(result, axis, maximum(-before, 0), x.shape[axis] + before + after)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from drypoint.lowering import OPERATORS
 from tests.helpers import run_python
 from tests.jit.scenarios import like_eager, outcome, revisiting
 
@@ -88,7 +89,11 @@ def test_an_operator_that_is_not_deterministic(wrap):
 
 @like_eager
 def test_deterministic_algorithms_fill_new_memory(wrap):
-    fast = wrap(lambda x: [torch.empty(3), x.new_empty(2, dtype=torch.int16), torch.empty_like(x, dtype=torch.bool)])
+    def blanks(x):
+        pairs = torch.view_as_real(torch.empty(2, dtype=torch.complex64))
+        return [torch.empty(3), x.new_empty(2, dtype=torch.int16), torch.empty_like(x, dtype=torch.bool), pairs]
+
+    fast = wrap(blanks)
     for fill in revisiting(False, True):
         with deterministic("error", fill):
             results = fast(torch.ones(2))
@@ -123,7 +128,8 @@ def test_a_warning_for_some_sizes_only(wrap):
 
 
 @like_eager
-def test_an_operator_that_is_left_to_torch_warns_in_python(wrap):
+def test_an_operator_that_is_left_to_torch_warns_in_python(wrap, monkeypatch):
+    monkeypatch.delitem(OPERATORS, "var", raising=False)
     fast = wrap(torch.var)
     for _ in range(3):
         yield [text for text, *_ in warnings_of(fast, torch.ones(1, dtype=torch.complex64))]

@@ -4,6 +4,7 @@ Each takes the arguments of torch's function of that name, and may give `NotImpl
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -139,21 +140,88 @@ def _gradient(input: Tensor, *, spacing: Any = 1, dim: Any = None, edge_order: i
     return tuple(map(along, axes))
 
 
+def _frequencies(negative: bool, n: int, d: float = 1.0, *, dtype: Any = None, **options: Any) -> Any:
+    dtype = dtype or torch.get_default_dtype()
+    if options.keys() - {"device"} or not dtype.is_floating_point or n < 1:
+        return NotImplemented
+    cycles = torch.arange(n if negative else n // 2 + 1, **options)
+    cycles = torch.where(cycles < (n + 1) // 2, cycles, cycles - n) if negative else cycles
+    return (cycles.double() / n / d).to(dtype)
+
+
+def _cosine_window(
+    weights: Sequence[float], window_length: int, periodic: bool = True, *rest: Any, **options: Any
+) -> Any:
+    """`weights` are those of the cosines with 0, 1, 2... periods in the window."""
+    size, dtype = window_length, options.pop("dtype", None) or torch.get_default_dtype()
+    if rest or options.keys() - {"device"} or not dtype.is_floating_point:
+        return NotImplemented
+    angles = torch.arange(size, **options).double() * (2 * math.pi) / (size if periodic else size - 1)
+    window = functools.reduce(torch.add, (weight * (angles * turns).cos() for turns, weight in enumerate(weights)))
+    return window.masked_fill(torch.full((), size, **options) == 1, 1).to(dtype)
+
+
+def _whole_window(like: Tensor, window: Tensor | None, length: int | None, n_fft: int) -> Tensor | None:
+    """The window in the middle of `n_fft` points, or None if it does not fit them."""
+    length = n_fft if length is None else length
+    if not 0 < length <= n_fft or (window is not None and window.shape != (length,)):
+        return None
+    window = like.new_ones(length, dtype=like.dtype.to_real()) if window is None else window
+    margin = n_fft - length
+    return functional.pad(window, (margin // 2, margin - margin // 2))
+
+
 def _stft(input: Tensor, n_fft: int, *options: Any, **named: Any) -> Any:
     """The form that `torch.stft` calls once it has padded the signal."""
-    if named or len(options) != 7 or not input.is_floating_point() or input.dim() not in (1, 2):
+    if named or len(options) != 7 or not (input.is_floating_point() or input.is_complex()) or input.dim() not in (1, 2):
         return NotImplemented
     hop, length, window, normalized, onesided, as_complex, aligned = options
-    length = n_fft if length is None else length
-    if window is None or window.dtype is not input.dtype or window.shape != (length,) or not 0 < length <= n_fft:
+    if aligned is not None or (window := _whole_window(input, window, length, n_fft)) is None:
         return NotImplemented
-    if not as_complex or aligned is not None:
+    is_complex = input.is_complex() or window.is_complex()
+    if (onesided and is_complex) or (as_complex is None and not is_complex):
         return NotImplemented
-    margin = n_fft - length
-    frames = input.unfold(-1, n_fft, n_fft // 4 if hop is None else hop)
-    frames = frames * functional.pad(window, (margin // 2, margin - margin // 2))
-    transform = torch.fft.fft if onesided is False else torch.fft.rfft
-    return transform(frames, norm="ortho" if normalized else "backward").transpose(-1, -2)
+    frames = input.unfold(-1, n_fft, n_fft // 4 if hop is None else hop) * window
+    transform = torch.fft.fft if is_complex or onesided is False else torch.fft.rfft
+    result = transform(frames, norm="ortho" if normalized else "backward").transpose(-1, -2)
+    return torch.view_as_real(result) if as_complex is False else result
+
+
+def _istft(
+    input: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: int | None = None,
+    return_complex: bool = False,
+) -> Any:
+    hop, whole = n_fft // 4 if hop_length is None else hop_length, _whole_window(input, window, win_length, n_fft)
+    if whole is None or not input.is_complex() or input.dim() not in (2, 3) or not 0 < hop <= (win_length or n_fft):
+        return NotImplemented
+    onesided = input.shape[-2] != n_fft if onesided is None else onesided
+    if input.shape[-2] != (n_fft // 2 + 1 if onesided else n_fft) or input.numel() == 0:
+        return NotImplemented
+    if onesided if return_complex else whole.is_complex():
+        return NotImplemented
+    input = torch.view_as_complex(torch.view_as_real(input.resolve_conj()))  # which lays out its gradient as eager does
+    transform = torch.fft.ifft if return_complex else torch.fft.irfft
+    frames = transform(input.transpose(-1, -2), n_fft, norm="ortho" if normalized else "backward") * whole
+    count, start = input.shape[-1], n_fft // 2 if center else 0
+    total = n_fft + hop * (count - 1)
+    kept = total - 2 * start if length is None else torch.sym_min(length, total - start)
+
+    def overlapped(x: Tensor) -> Tensor:
+        axis = x.dim() - 2
+        return torch.ops.aten.unfold_backward(x, [*x.shape[:axis], total], axis, n_fft, hop).narrow(axis, start, kept)
+
+    envelope = overlapped(whole.pow(2).expand(count, n_fft))
+    require(~(envelope.abs().min() < 1e-11), "the windows of istft add up to zero somewhere")
+    signal = overlapped(frames) / envelope
+    return signal if length is None else functional.pad(signal, (0, length - kept))
 
 
 def _pool(kind: str, rank: int, input: Tensor, kernel_size: Any, stride: Any = None, *rest: Any, **more: Any) -> Any:
@@ -206,7 +274,13 @@ STAND_INS: dict[str, Callable[..., Any]] = {
     "cov": _cov,
     "corrcoef": _corrcoef,
     "gradient": _gradient,
+    "fft_fftfreq": functools.partial(_frequencies, True),
+    "fft_rfftfreq": functools.partial(_frequencies, False),
+    "hann_window": functools.partial(_cosine_window, (0.5, -0.5)),
+    "hamming_window": functools.partial(_cosine_window, (0.54, -0.46)),
+    "blackman_window": functools.partial(_cosine_window, (0.42, -0.5, 0.08)),
     "stft": _stft,
+    "istft": _istft,
     "pad_sequence": _pad_sequence,
     "one_hot": _one_hot,
     **{f"{kind}_pool{n}d": functools.partial(_pool, kind, n) for kind in ("avg", "max") for n in (1, 2, 3)},

@@ -136,6 +136,8 @@ class OperatorCall:
             for other in self.operands:
                 if other is not target and type(other) is TracedTensor and other.state.storage is target.state.storage:
                     one, two = target.state.view, other.state.view
+                    if one.dtype.is_complex and not two.dtype.is_complex and self.study.name != "copy":
+                        continue  # eager first makes a complex copy of it
                     if (one != two or any(other is x for x in self.written)) and _intersect(one, two, size):
                         raise Unsupported(f"{self.op} on tensors that partly overlap", Category.ALIASING)
 
@@ -149,10 +151,10 @@ class _Elements:
 
     def __init__(self, seen: View, size: Callable[[sizes.Size], int]) -> None:
         self.__array_interface__ = {
-            "data": (1 + size(seen.offset), True),
+            "data": (1 + size(seen.offset) * seen.dtype.itemsize, True),
             "shape": tuple(map(size, seen.shape)),
-            "strides": tuple(map(size, seen.strides)),
-            "typestr": "|u1",
+            "strides": tuple(size(step) * seen.dtype.itemsize for step in seen.strides),
+            "typestr": f"|V{seen.dtype.itemsize}",
             "version": 3,
         }
 

@@ -27,6 +27,7 @@ from drypoint.ir.sizes import Shape, Size
 from drypoint.lowering import NotNative, Updates, random_is_native, support
 from drypoint.lowering.assumptions import assume_at_most
 from drypoint.lowering.helpers import expand, narrow, result_type, to
+from drypoint.lowering.registry import Lowering
 from drypoint.pytrace.refusals import Unsupported
 
 
@@ -66,6 +67,8 @@ def recipe_for(call: OperatorCall, host: bool = True) -> Recipe | None:
     seen = [*found.written, *found.fresh]
     for view in found.fresh:
         call.tracer.require_device(view.device)
+    if call.study.name == "_conj" and not call.views[0].overlaps_itself:  # a copy, with the view's strides
+        return Recipe(attributes(call, call.views, _body(call, found, False, None), "", False), found.form, call.views)
     if call.study.is_view and found.plain and all(x.dtype is call.views[0].dtype for x in found.fresh):
         return _view(call, found)
     before = [call.views[number] for number in call.arguments.written]
@@ -174,10 +177,16 @@ def _view(call: OperatorCall, found: Probe) -> Recipe:
     return Recipe(attributes(call, views, body, "", False) if body else None, found.form, views, True)
 
 
+def _lowering(call: OperatorCall, found: Probe, seeded: bool) -> Lowering | None:
+    if any(seen.dtype.is_complex for seen in (*call.views, *found.fresh)) or call.arguments.tagged("complex"):
+        return None if seeded else support(call.study.name).complex
+    return support(call.study.own_name).random if seeded else support(call.study.name).lowering
+
+
 def _body(call: OperatorCall, found: Probe, seeded: bool, length: Any) -> Graph | None:
     """Half floats that a lowering cannot take are widened for it, and its results rounded."""
-    lowering = support(call.study.own_name).random if seeded else support(call.study.name).lowering
-    if lowering is None or not found.plain or found.scalars:
+    lowering = _lowering(call, found, seeded)
+    if lowering is None or not (found.plain or call.study.name == "_conj") or found.scalars:
         return None
     halves = any(seen.type.dtype in HALVES for seen in (*call.views, *found.fresh))
     for widen in (False, True)[: 1 + (halves and not seeded)]:
@@ -207,7 +216,7 @@ def _lower(
     call: OperatorCall, found: Probe, lowering: Any, seeded: bool, length: Any, widen: bool, body: Graph
 ) -> list[Value]:
     def convert(item: Any) -> Any:
-        if isinstance(item, complex) or (isinstance(item, torch.dtype) and item not in FROM_TORCH):
+        if isinstance(item, torch.dtype) and item not in FROM_TORCH:
             raise NotNative
         if isinstance(item, torch.dtype):
             return DType.f32 if widen and FROM_TORCH[item] in HALVES else FROM_TORCH[item]

@@ -45,8 +45,6 @@ def filler(name: str, result: Any) -> float | None:
     """The number that deterministic algorithms fill the result of the operator `name` with, if there is one."""
     if name not in _UNFILLED or not (internals.is_deterministic() and internals.fills_new_memory()):
         return None
-    if result.is_complex():  # torch's own kernel makes it
-        return None
-    if result.is_floating_point():
+    if result.is_floating_point() or result.is_complex():
         return math.nan
     return True if result.dtype is torch.bool else torch.iinfo(result.dtype).max

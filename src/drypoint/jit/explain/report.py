@@ -93,7 +93,7 @@ class Report:
     graph_breaks: list[str]
     """What kept calls in Python, each with its place."""
     torch_ops: list[str]
-    """Operators that run on torch's kernels, such as `aten._fft_r2c.default`."""
+    """Operators that run on torch's kernels, such as `aten.linalg_qr.default`."""
     precisions: dict[str, str]
     """With a `precision`: by the name of each weight that multiplies or is looked up, what it has, or "float"."""
     _sections: dict[str, list[Line]]
