@@ -107,6 +107,32 @@ def test_quantising_joins_the_norm_before_it_and_scales_join_the_matmul():
     assert len(drypoint.explain(fast).variants[0].profile.steps) == 2
 
 
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_huge_activations_that_meet_tiny_weights_add_little_error(precision):
+    layer, x = nn.Linear(256, 256, bias=False), torch.randn(9, 256)
+    layer.weight.data[:, [3, 200]] /= 40
+    x[:, [3, 200]] *= 40
+    assert_quantised(quantised_call(layer, x, precision=precision)[1], layer(x), precision)
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_weights_that_are_zero_or_nan_spoil_no_other_column(precision):
+    layer, x = nn.Linear(256, 256), torch.randn(9, 256)
+    layer.weight.data[:, 7], layer.weight.data[1] = 0, 0
+    assert_quantised(quantised_call(layer, x, precision=precision)[1], layer(x), precision)
+    layer.weight.data[0, 5] = math.nan
+    found = drypoint.compile(copy.deepcopy(layer), precision=precision)(x)
+    assert found[:, 0].isnan().all()
+    assert_quantised(found[:, 1:], layer(x)[:, 1:], precision)
+
+
+def test_matmuls_of_one_tensor_share_its_quantised_rows():
+    first, second, x = nn.Linear(256, 256), nn.Linear(256, 256), torch.randn(2, 9, 256)
+    fast, found = quantised_call(lambda x: first(x) + second(x), x)
+    assert_quantised(found, first(x) + second(x), "int8")
+    assert sum("quantise" in step.summary for step in drypoint.explain(fast).variants[0].profile.steps) == 1
+
+
 def test_weights_inside_a_loop_are_quantised():
     layer = nn.GRU(256, 256)
     fast, found = quantised_call(lambda x: layer(x)[0], x := torch.randn(5, 2, 256))
@@ -151,7 +177,7 @@ def test_variants_share_their_weights_until_those_change():
     x = torch.randn(9, 256)
     assert torch.equal(fast(x)[:1], fast(x[:1])) and torch.equal(fast(x)[0], fast(x[0]))
     (dispatcher, _) = drypoint.jit.wrappers.dispatchers(fast)
-    assert len(dispatcher.variants) == 3 and len(dispatcher.quantiser._made) == 2
+    assert len(dispatcher.variants) == 3 and len(dispatcher.quantiser._made) == 3  # words, scales and spread
     with torch.no_grad():
         layer.weight.neg_()
     assert_quantised(fast(x), layer(x), "int8")

@@ -4,7 +4,8 @@ The quantised weights become new inputs. A second graph computes them, once, fro
 """
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 from drypoint.ir import control, integers, ops
@@ -30,6 +31,7 @@ _SMALL, _SMALL_TABLE = 1 << 15, 100_000  # elements; a convolution uses each of 
 _FEW_CHANNELS = 48  # with fewer, a convolution's whole window is one row
 _WIDE = 8  # a matmul with so many times more columns than depth scores a vocabulary
 _RUN_COST = 24  # what scaling a run's sums costs, in elements of depth
+_LEAST_SPREAD = 0.02
 _TRIVIAL = 64  # elements of a weight, below which no call needs looking into
 
 
@@ -66,14 +68,14 @@ class Quantised(NamedTuple):
 
 
 class _Packed(NamedTuple):
-    """A weight's quantised parts. With a `centre`, it was `(weight - centre) / spread` that was quantised."""
+    """A weight's quantised parts. It was `(weight - centre) / spread` that was quantised, of those that there are."""
 
     bits: int
     run: int
     words: Value
     scales: Value
-    centre: Value | None = None
     spread: Value | None = None
+    centre: Value | None = None
 
 
 def quantise(graph: Graph, weights: Mapping[int, Weight], switched: bool = False) -> Quantised:
@@ -119,6 +121,13 @@ def _transposed(x: Value) -> Value:
     return ops.permute(x, axes=(*range(x.rank - 2), x.rank - 1, x.rank - 2))
 
 
+def _source(x: Value) -> Value:
+    """What `x` was made from by views, casts and other steps that have one operand."""
+    while x.node and len(x.node.inputs) == 1:
+        x = x.node.inputs[0]
+    return x
+
+
 def _is_table(node: Node) -> bool:
     return node.op is ops.gather and len(node.inputs) == 2 and node.inputs[0].rank == 2
 
@@ -146,6 +155,7 @@ class _Rewriter:
         factors = (
             x for node in every_node(graph) if node.op is ops.matmul for x in node.inputs if constants.origins(x)
         )
+        self._matmuls_of = Counter(_source(node.inputs[0]) for node in every_node(graph) if node.op is ops.matmul)
         self._factors = {constants.key(constants.matrix(x, False).source) for x in factors}
 
     def rewrite(self) -> None:
@@ -226,7 +236,7 @@ class _Rewriter:
         reason = _why_float(x.dtype, columns, depth, _SMALL)
         if not (bits := self._choose(matrix.source, reason, least)):
             return None
-        packed = self._pack_matrix(matrix, bits, PANEL)
+        packed = self._pack_matrix(matrix, bits, PANEL, self._matmuls_of[_source(x)] > 1)
         if math.prod(batch) > 1:
             packed = packed if matrix.picked is None else _picked(packed, matrix.picked, x.shape[:-2])
             return _multiply(x, packed, columns) * ops.reshape(packed.scales, shape=(*x.shape[:-2], 1, columns))
@@ -243,7 +253,7 @@ class _Rewriter:
         words = ops.gather(_transposed(packed.words), pw.quotient(index, panel), pw.fmod(index, panel))
         scales = ops.reshape(ops.gather(packed.scales, index), shape=(*index.shape, 1))
         result = integers.dequantise_weights(words, bits=bits, run=packed.run, depth=depth) * scales
-        return result * packed.spread + packed.centre if packed.spread else result
+        return result * packed.spread + packed.centre if packed.centre else result
 
     def _conv(self, x: Value, weight: Value, stride: ops.Ints, dilation: ops.Ints, groups: int) -> Value | None:
         """Each pixel's channels are a row of their own, or with few channels, each window is."""
@@ -277,15 +287,18 @@ class _Rewriter:
         result = ops.permute(result, axes=(1, 0, rank + 2, *range(2, rank + 2)))
         return ops.reshape(result, shape=(count, filters, *result.shape[3:]))
 
-    def _pack_matrix(self, matrix: Matrix, bits: int, panel: int) -> _Packed:
+    def _pack_matrix(self, matrix: Matrix, bits: int, panel: int, shares_rows: bool = True) -> _Packed:
+        """If it `shares_rows` with other matmuls, those are quantised once for all, which levelling would prevent."""
         *batch, columns, depth = matrix.shape
         batch = batch if math.prod(batch) > 1 else []
 
         def arranged(weight: Value) -> Value:
             return ops.reshape(_transposed(weight) if matrix.transposed else weight, shape=(*batch, columns, 1, depth))
 
-        balanced = panel == PANEL and not batch and columns >= _WIDE * depth
-        return self._pack(matrix.source, matrix.transposed, arranged, bits, panel, balanced)
+        is_levelled = bits == 4 or (bits == 8 and not shares_rows and columns not in self._table_rows)
+        balance = _centred if columns >= _WIDE * depth else _levelled if is_levelled else None
+        balance = balance if panel == PANEL and not batch else None
+        return self._pack(matrix.source, matrix.transposed, arranged, bits, panel, balance)
 
     def _pack(
         self,
@@ -294,21 +307,21 @@ class _Rewriter:
         arranged: Callable[[Value], Value],
         bits: int,
         panel: int,
-        balanced: bool = False,
+        balance: Callable[[Value], dict[str, Value]] | None = None,
     ) -> _Packed:
         """Quantise `arranged(source)`, which is `[..., columns, taps, depth]`, unless that has been done."""
-        if (key := (self.constants.key(source), arrangement, bits, panel)) in self._packed:
+        if (key := (self.constants.key(source), arrangement, bits, panel, balance)) in self._packed:
             return self._packed[key]
         copy, location = self.constants.copy(source), cursor.location
         with building(self.constants.graph):
-            cursor.location, weight, balance = None, arranged(_float(copy)), {}
-            if balanced:
-                centre, spread = _balance(weight)
-                weight, balance = (weight - centre) / spread, {"centre": centre, "spread": spread}
+            cursor.location, weight = None, arranged(_float(copy))
+            taken_out = balance(weight) if balance else {}
+            weight = weight - taken_out["centre"] if "centre" in taken_out else weight
+            weight = weight / taken_out["spread"] if taken_out else weight
             run = _run_length(hint(weight.shape[-1]), bits)
             words, scales = integers.quantise_weights(weight, bits=bits, run=run, panel=panel)
         name, cursor.location = min(origin.table.name for origin in self.constants.origins(source)), location
-        parts = {"words": words, "scales": scales, **balance}
+        parts = {"words": words, "scales": scales, **taken_out}
         inputs = [self._prepare(value, (key, part), f"{name}_int{bits}_{part}") for part, value in parts.items()]
         self._packed[key] = _Packed(bits, run, *inputs)
         return self._packed[key]
@@ -318,22 +331,37 @@ class _Rewriter:
         return self.prepared[-1].input
 
 
-def _balance(weight: Value) -> Sequence[Value]:
+def _mean(x: Value, axis: int) -> Value:
+    return ops.reduce(x, combine="add", axes=(axis,)) / hint(x.shape[axis])
+
+
+def _centred(weight: Value) -> dict[str, Value]:
     """The mean of a vocabulary's columns, and the root of their relative spread, at each depth.
 
     A language model's largest activations meet weights that are nearly the same for every word. Their product is then
     summed in float, and little of them is left to set the scale of the rest.
     """
-    depth = weight.shape[-1]
-
-    def mean(x: Value, axis: int) -> Value:
-        return ops.reduce(x, combine="add", axes=(axis,)) / hint(x.shape[axis])
-
-    centre = mean(weight, 0)
+    centre = _mean(weight, 0)
     deviation = centre - weight  # spelled unlike its other use, so that it is not kept in memory
-    spread = pw.sqrt(mean(deviation * deviation, 0)) + integers.LEAST_STEP
-    relative = pw.sqrt(pw.maximum(spread / mean(spread, 2), 0.01))
-    return [ops.reshape(x, shape=(depth,)) for x in (centre, relative)]
+    spread = pw.sqrt(_mean(deviation * deviation, 0)) + integers.LEAST_STEP
+    relative = pw.sqrt(pw.maximum(spread / _mean(spread, 2), 0.01))
+    return {
+        "spread": ops.reshape(relative, shape=weight.shape[-1:]),
+        "centre": ops.reshape(centre, shape=weight.shape[-1:]),
+    }
+
+
+def _levelled(weight: Value) -> dict[str, Value]:
+    """The size of a typical weight at each depth, relative to the others, and at most 1.
+
+    Training makes the weights small where the activations are huge, and there the rounding of a weight counts most. So
+    those weights are enlarged, and their activations shrunk. Means are of roots, so that a few outliers do not decide.
+    """
+    roots = pw.sqrt(pw.absolute(weight) / (_mean(pw.absolute(-weight), 2) + integers.LEAST_STEP))
+    typical = _mean(roots, 0)
+    relative = typical / _mean(typical, 2)
+    spread = pw.where(relative < 1, pw.maximum(relative * relative, _LEAST_SPREAD), 1)
+    return {"spread": ops.reshape(spread, shape=weight.shape[-1:])}
 
 
 def _picked(stack: _Packed, index: Value | Size, batch: Shape) -> _Packed:
