@@ -62,8 +62,22 @@ def test_a_convolution_and_the_gradient_of_its_weight(target, seed):
     rng, groups = case.rng, case.rng.choice([1, 1, 1, 2, 24])
     inputs, outputs = rng.choices([1, 3] if groups > 2 else [3, 32, 48, 64, 70], k=2)
     window, stride = rng.choice([(3, 3), (3, 3), (1, 1), (2, 5)]), rng.choice([(1, 1), (1, 1), (2, 1)])
-    options = {"stride": stride, "dilation": (1, 1), "groups": groups}
     shape = case.size([1, 2, 16]), inputs * groups, case.size([3, 8, 17]), case.size([5, 9, 22])
+    check_convolution(case, shape, groups, inputs, outputs, window, stride)
+
+
+@pytest.mark.parametrize(
+    ("groups", "inputs", "outputs", "window"),
+    [(40, 1, 1, (3, 3)), (19, 1, 1, (5, 5)), (16, 1, 1, (1, 13)), (5, 8, 8, (3, 3)), (1, 16, 16, (3, 3))],
+)
+def test_a_convolution_of_narrow_groups_or_few_channels(target, groups, inputs, outputs, window):
+    case = Case(f"{target.name} {groups}")
+    shape = case.size([1, 6]), inputs * groups, case.size([8, 26]), case.size([15, 30])
+    check_convolution(case, shape, groups, inputs, outputs, window, case.rng.choice([(1, 1), (1, 1), (2, 2)]))
+
+
+def check_convolution(case, shape, groups, inputs, outputs, window, stride):
+    options = {"stride": stride, "dilation": (1, 1), "groups": groups}
     with building(case.graph):
         x = case.operand(*shape)
         y = ops.conv(x, case.operand(outputs * groups, inputs, *window), **options)

@@ -28,6 +28,8 @@ _ACCUMULATORS = 4  # independent ones hide the latency of a reduction
 _CHEAP = frozenset(
     "load literal number index cast complex add sub mul fma neg where maximum minimum relu eq ne lt le gt ge".split()
 )
+_CHAINED = frozenset("exp log tanh sigmoid silu mish gelu gelu_tanh erf".split())
+_PATCH_SUMS = 9  # of windows side by side, in registers
 
 # Of the outermost reduced axis: the part to do, or None for all of it.
 _Part = tuple[Index, Index] | None
@@ -47,6 +49,17 @@ def _width(k: KernelFunction, stores: Sequence[Store]) -> int:
     sums = _sums_and_rest(stores)[0]
     read = [leaf for store in sums for leaf in leaves(store.value) if leaf.dtype.kind in "fh"]
     return max(k.target.lanes(x.dtype.real) for x in (*read, *(store.target for store in sums or stores)))
+
+
+def _overlapped(stores: Sequence[Store], width: int, *lengths: Size) -> int:
+    """Twice `width`, where that divides the `lengths` and the CPU would wait on one vector's long chain of steps."""
+
+    def is_chained(expr: Expr) -> bool:
+        return expr.op in _CHAINED or any(map(is_chained, expr.args))
+
+    values = [store.value for store in stores]
+    is_worthwhile = any(map(is_chained, values)) and sum(map(_cost, values)) < _UNROLLED_COST // 4
+    return 2 * width if is_worthwhile and all(length % (2 * width) == 0 for length in lengths) else width
 
 
 def collapsed(stores: tuple[Store, ...], shape: Shape, *cuts: int) -> tuple[tuple[Store, ...], list[Shape]]:
@@ -85,8 +98,8 @@ def emit_loop(k: KernelFunction, loop: Loop) -> Launch:
         return _emit_interleaved(k, Loop(kept, stores))
     if not loop.reduced and (turned := _turned(k, stores, kept)):
         return _emit_turned(k, Loop(kept, stores), turned)
-    if not parts and (ways := _window_ways(stores, kept, reduced)):
-        return _emit_windows(k, loop._replace(shape=kept + reduced, stores=stores, reduced=len(reduced)), ways)
+    if not parts and (patch := _window_patch(stores, kept, reduced)):
+        return _emit_windows(k, loop._replace(shape=kept + reduced, stores=stores, reduced=len(reduced)), patch)
     if not loop.reduced and (inner := _short_axes(kept)) > 1:
         for point in k.items(kept[:-inner]):
             _map(k, stores, point, kept[-inner:])
@@ -196,53 +209,59 @@ def _emit_turned(k: KernelFunction, loop: Loop, turned: Sequence[Expr]) -> Launc
     )
 
 
-def _window_ways(stores: Sequence[Store], kept: Shape, reduced: Shape) -> int:
-    """How many neighbouring windows to reduce together, if these are short windows over channels; else 0."""
+def _is_short(size: Size) -> bool:
+    return isinstance(size, int) and size <= _SHORT_WINDOW
+
+
+def _window_patch(stores: Sequence[Store], kept: Shape, reduced: Shape) -> tuple[int, ...]:
+    """How many neighbouring windows to reduce together, along the one or two axes before the channels.
+
+    That is for a product of two loads over channels, where the windows are short, or few and share a factor.
+    """
     terms = [leaf for store in stores if store.combine for leaf in leaves(store.value)]
-    if (
-        len(kept) < 2
-        or not reduced
-        or not sizes.at_most(reduced[-1], _SHORT_WINDOW)
-        or not isinstance(reduced[-1], int)
-    ):
-        return 0
-    if (
-        len(terms) != 2
-        or len(_sums_and_rest(stores)[0]) > 1
-        or not all(leaf.plain and leaf.strides[len(kept) - 1] == 1 for leaf in terms)
-    ):
-        return 0
-    return next((ways for ways in (7, 8, 6, 5, 4, 3, 2) if kept[-2] % ways == 0), 1)
+    if len(kept) < 2 or not reduced or len(terms) != 2 or len(_sums_and_rest(stores)[0]) > 1:
+        return ()
+    if not all(leaf.plain and leaf.strides[len(kept) - 1] == 1 for leaf in terms):
+        return ()
+    for patch in (kept[-3:-1], kept[-2:-1]):
+        shares = any(set(leaf.strides[len(kept) - 1 - len(patch) : len(kept) - 1]) == {0} for leaf in terms)
+        if shares and all(map(_is_short, patch)) and hint(product(patch)) <= _PATCH_SUMS:
+            return tuple(map(hint, patch))
+    return (next((n for n in (7, 8, 6, 5, 4, 3, 2) if kept[-2] % n == 0), 1),) if _is_short(reduced[-1]) else ()
 
 
-def _emit_windows(k: KernelFunction, loop: Loop, ways: int) -> Launch:
-    """A depthwise convolution. Its shifted copies of a term share their loads, of weights and of inputs alike."""
-    (*outer, breadth, channels), window = loop.shape[: -loop.reduced], loop.shape[-loop.reduced :]
-    (stores, after), width, axis = _sums_and_rest(loop.stores), _width(k, loop.stores), len(outer) + 1
-    identities = [_identity(k, store, product(window), width) for store in stores]
-    (store,) = stores
-    results = k.allocate(identities[0].dtype, ways * width)
+def _emit_windows(k: KernelFunction, loop: Loop, patch: tuple[int, ...]) -> Launch:
+    """A depthwise convolution, or its weights' gradient. Shifted copies of a term share their loads."""
+    (*outer, channels), window = loop.shape[: -loop.reduced], loop.shape[-loop.reduced :]
+    (stores, after), width, axis = _sums_and_rest(loop.stores), _width(k, loop.stores), len(outer)
+    (store,), spans = stores, (*[1] * (axis - len(patch)), *patch)
+    identity, offsets = _identity(k, store, product(window), width), [*itertools.product(*map(range, spans))]
+    looped, taps = (window[:-1], hint(window[-1])) if _is_short(window[-1]) else (window, 1)
+    results = k.allocate(identity.dtype, len(offsets) * width)
 
-    def shifted(way: int, tap: int) -> Sequence[Store]:
+    def shifted(offset: tuple[int, ...], tap: int) -> Sequence[Store]:
         def move(leaf: Expr) -> Expr:
-            return leaf._replace(offset=leaf.offset + way * leaf.strides[axis - 1] + tap * leaf.strides[-1])
+            return leaf._replace(offset=leaf.offset + layout.dot(offset, leaf.strides) + tap * leaf.strides[-1])
 
         return map_leaves(tuple(stores), move)
 
-    for *point, number in k.items((*outer, breadth // ways)):
+    items = tuple(size // span for size, span in zip(outer, spans))
+    for item in k.items(items):
+        corner = [number * span for number, span in zip(item, spans)]
         for index, mask in k.vectors(0, k.size(channels), width, channels):
-            totals = identities * ways
-            for place in k.nest(window[:-1], totals):
-                at = Point(k, [*point, number * ways, index, *place], None, axis, width, mask)
-                for tap, slot in itertools.product(range(hint(window[-1])), range(ways)):
-                    _accumulate(shifted(slot, tap), at, totals, slot)
+            totals = [identity] * len(offsets)
+            for place in k.nest(looped, totals):
+                at = Point(k, [*corner, index, *place], None, axis, width, mask)
+                for tap, (slot, offset) in itertools.product(range(taps), enumerate(offsets)):
+                    _accumulate(shifted(offset, tap), at, totals, slot)
             for slot, total in enumerate(totals):
                 (results + slot * width).store(total)
-            for way in k.loop(0, ways):
-                result = Point(k, [*point, number * ways + way, index], None, axis, width, mask)
+            for way in k.loop(0, len(offsets)):
+                within = [*[0] * (axis - len(patch)), *k.coordinates(way, patch)]
+                result = Point(k, [*(a + b for a, b in zip(corner, within)), index], None, axis, width, mask)
                 result.write(store.target, emit_cast((results + way * width).load(width), store.target.dtype))
                 result.run(after)
-    return k.finish(product((*outer, breadth // ways)), hint(channels * product(window)) * ways / width)
+    return k.finish(product(items), hint(channels * product(window)) * len(offsets) / width)
 
 
 def emit_rows(k: KernelFunction, rows: Rows) -> Launch:
@@ -293,7 +312,7 @@ def _map(k: KernelFunction, stores: Sequence[Store], outer: list[Index], shape: 
 def _map_row(
     k: KernelFunction, stores: Sequence[Store], outer: list[Index], start: Index, stop: Index, total: Size
 ) -> None:
-    width = _width(k, stores)
+    width = _overlapped(stores, _width(k, stores), total)
     known = Point(k, outer).hoist(stores, -1)
     for index, mask in k.vectors(start, stop, width, total):
         Point(k, [*outer, index], known, -1, width, mask).run(stores)
@@ -307,9 +326,13 @@ def map_results(
     first: Index,
     count: Index,
     total: Size,
+    block: int,
 ) -> None:
-    """Run a contraction's stores along one row, on the `count` sums in `results` for the columns from `first`."""
-    width, known = k.target.lanes(results.dtype), Point(k, outer).hoist(stores, -1)
+    """Run a contraction's stores along one row, on the `count` sums in `results` for the columns from `first`.
+
+    The `total` columns go in blocks of `block`.
+    """
+    width, known = _overlapped(stores, k.target.lanes(results.dtype), total, block), Point(k, outer).hoist(stores, -1)
     for column, mask in k.vectors(0, count, width, total):
         known[Expr("result", results.dtype)] = (results + column).load(width)
         Point(k, [*outer, first + column], known, -1, width, mask).run(stores)

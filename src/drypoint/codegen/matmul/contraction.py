@@ -93,7 +93,7 @@ def emit_contraction(k: KernelFunction, kernel: Contraction) -> Launch:
             point = start + k.coordinates(a.first + row, row_shape)
             for leaf in distant:
                 (k.address(leaf, [*point, b.first]) + k.size(leaf.strides[-2]) * _ROWS_AHEAD).prefetch(b.extent, 1)
-            map_results(k, stores, point, result + row * step, b.first, b.extent, shape[-1])
+            map_results(k, stores, point, result + row * step, b.first, b.extent, shape[-1], tiling.columns)
     work = min(tiling.rows, hint(product(shape[rows]))) * min(tiling.columns, hint(shape[-1]))
     cycles = work * (hint(product(kernel.depth)) + 8) / k.target.lanes(kernel.a.dtype)
     if tiling.form == "integer":  # with few rows, the time is that of reading the weights

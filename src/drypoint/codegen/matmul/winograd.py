@@ -144,5 +144,5 @@ def emit_winograd(k: KernelFunction, kernel: Contraction) -> Launch:
                         direct = (k.address(kernel.a, pixel), k.base(kernel.b) + first_column * (9 * channels))
                         redo = k.module.helper(_redo_unless_finite, channels)
                         k.call("void", redo, values, *direct, down, across, extent)
-                    map_results(k, kernel.stores, pixel, values, first_column, extent, filters)
+                    map_results(k, kernel.stores, pixel, values, first_column, extent, filters, columns)
     return k.finish(product(blocks), block * columns * channels / 2)

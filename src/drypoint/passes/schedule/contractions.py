@@ -24,7 +24,7 @@ from drypoint.passes.schedule.tiling import Problem, choose_tiling, winograd_til
 _SHORT_ROW = 8  # a reduction over fewer contiguous elements is vectorised across its results instead
 # A long sum with few results is done in parts, to use every thread. The parts never depend on the number of threads.
 _PARTS, _PART_TERMS, _PART_DEPTH, _FEW_RESULTS = 16, 1 << 14, 1024, 1 << 15
-# A sum across rows passes over them once for every few results, so its parts are many, and small enough to stay in cache.
+# A sum across rows passes over them once for every few results, so its parts are small enough to stay in cache.
 _PARTS_ACROSS, _PART_PIXELS = 128, 256
 
 
