@@ -97,3 +97,82 @@ def run(seed):
 def test_generated_programs(first):
     reports = [run(seed) for seed in range(first, first + 10)]
     assert sum(report.compiled_calls for report in reports) >= 25
+
+
+# Programs around a loop that can be rolled. `n` changes from call to call, and `i` counts the turns.
+LOOPS = [
+    ["for i in range(n):"],
+    ["for i in range(n - 1, 0, -1):"],
+    ["for i, row in enumerate(steps):", " v = v + row"],
+    ["i = 0", "while i < n - 1:", " i += 1"],
+    ["i, left = 0, steps.abs().sum()", "while left > 3:", " i, left = (i + 1) % n, left / 2"],
+]
+TURNS = [
+    "{a} = {b} + steps[i]",
+    "{a} = {b} * (i % 3) - count",
+    "{a} = {b} + table[i - 1]",
+    "{a} = steps[i]",
+    "{a} = {b} + {c}[i % 3]",
+    "{a} = kept[-1] - {b}",
+    "{a}, held['a'] = held['a'], {b}",
+    "table[i] = {a}",
+    "table[i]{part}.add_({number})",
+    "kept.append({a})",
+    "kept.append({a} - {b})",
+    "count += 2",
+    "count = (count * 3 + i) % 5",
+]
+BRANCHES = ["if i % 2:", "if i == 0:", "if {a}.sum() > 0:", "for j in range(i):", "for j in range(n):"]
+EXITS = ["if {a}[0, 0] > 2: break", "if {a}[1, 0] > 0: continue", "if {a}[0, 1] < -2: return {b}, count"]
+ENDS = ["x, y, u, v", "u * 1, v * 1, count", "u, torch.stack(kept), table", "held['a'] + v, sum(kept), kept[-1]"]
+
+
+def loop_program(seed):
+    rng = random.Random(seed)
+    values, changes = ([text for text in table if "state" not in text] for table in (VALUES, CHANGES))
+
+    def lines(count, indent):
+        for _ in range(count):
+            kind = rng.choices([VIEWS, values, changes, TURNS, BRANCHES, EXITS], [1, 4, 2, 7, 1.5 * (indent < 3), 1])[0]
+            text = "{d} = ({text}) % 5" if kind is values else "{d} = {text}" if kind is VIEWS else "{text}"
+            names = {name: rng.choice("xyuuvv") for name in "abcd"}
+            numbers = {"axis": rng.randint(0, 1), "number": rng.randint(-3, 3), "part": rng.choice(PARTS)}
+            yield " " * indent + text.replace("{text}", rng.choice(kind)).format(**names, **numbers)
+            if kind is BRANCHES:
+                yield from lines(1, indent + 1)
+
+    start = "u, v, table, count, kept, held = x * 2, y + 1, steps * 2, 0, [x - 1], {'a': x + y}"
+    loop = [f" {line}" for line in (start, *rng.choice(LOOPS))]
+    after = [" " + rng.choice(["u.add_(1)", "v[0] = 2", "pass", "pass", "pass"]), f" return {rng.choice(ENDS)}"]
+    return "\n".join(["def f(x, y, steps, n):", *loop, *lines(4, 2), *after])
+
+
+def run_loop(seed):
+    """Odd seeds take gradients too."""
+    scope, dtype = {"torch": torch}, torch.float64
+    exec(source := loop_program(seed).replace(".float()", ".double()"), scope)
+    print(source)
+
+    def gradients(results, leaves):
+        total = sum(x.sin().sum() for x in results if torch.is_tensor(x))
+        return torch.autograd.grad(total, leaves, allow_unused=True)
+
+    def scenario(wrap):
+        fast = wrap(scope["f"])
+        for n in (4, 6, 5, 7, 5, 6):
+            shapes = [(3, 3), (3, 3), (n, 3, 3)]
+            leaves = [torch.randint(-2, 4, shape, dtype=dtype, requires_grad=bool(seed % 2)) for shape in shapes]
+            results = outcome(fast, *(given := [leaf * 1 for leaf in leaves]), n)
+            yield results, given, sharing([*given, *filter(torch.is_tensor, results)])
+            if seed % 2:
+                found = outcome(gradients, results, leaves)
+                yield found[0] if type(found[0]) is type else found
+
+    return compare(scenario, whole=False)[0]
+
+
+@pytest.mark.filterwarnings("ignore:drypoint")
+@pytest.mark.parametrize("first", range(0, int(os.environ.get("DRYPOINT_TEST_PROGRAMS", "10")), 10))
+def test_generated_loops(first):
+    reports = [run_loop(seed) for seed in range(first, first + 10)]
+    assert sum(any("while_loop" in variant.graph for variant in report.variants) for report in reports) >= 3

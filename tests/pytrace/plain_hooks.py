@@ -9,7 +9,7 @@ def _same(value):
 
 
 class PlainHooks:
-    callee = iterable = iterator = mapping = manager = inspected = elements = keyed = staticmethod(_same)
+    callee = iterable = looped_over = iterator = mapping = manager = inspected = elements = keyed = staticmethod(_same)
     get_attribute, delete_attribute, truth = map(staticmethod, (getattr, delattr, bool))
     get_item, delete_item, identical = map(staticmethod, (operator.getitem, operator.delitem, operator.is_))
 
@@ -57,6 +57,12 @@ class PlainHooks:
 
     def import_from(self, module, name):
         return getattr(module, name)
+
+    def left(self, loop):
+        pass
+
+    def turning(self, *held):
+        return None
 
     def handling(self):
         pass

@@ -24,7 +24,12 @@ def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried
 
 def map(f: Callable[..., Any], xs: Any, *args: Any) -> Any:
     """`f(x, *args)` for each `x` along the first axis of `xs`, stacked. Both `xs` and the result may be nested."""
-    return mapped(f, xs, args, lambda function, *args: function(*args))
+    leaves, tree = trees.flatten(xs, is_operand)
+    lengths = {len(leaf) for leaf in leaves}
+    if len(lengths) != 1 or 0 in lengths:
+        raise ValueError(f"map needs tensors of one length, which is not zero, and got {sorted(lengths)}")
+    results = [trees.flatten(f(tree.unflatten(row), *args), is_operand) for row in zip(*leaves)]
+    return results[0][1].unflatten([torch.stack(parts) for parts in zip(*[parts for parts, _ in results])])
 
 
 def as_sequence(given: Any, name: str) -> tuple[Any, ...]:
@@ -38,15 +43,4 @@ def as_tuple(result: Any) -> tuple[Any, ...]:
 
 
 def is_operand(part: Any) -> bool:
-    return isinstance(part, torch.Tensor) or type(part) in kinds.UNKNOWNS or callable(part)
-
-
-def mapped(f: Any, xs: Any, args: Sequence[Any], run: Callable[..., Any]) -> Any:
-    """`run` makes each call that is not about structures."""
-    leaves, tree = trees.flatten(xs, is_operand)
-    lengths = {run(int, run(len, leaf)) for leaf in leaves}
-    if len(lengths) != 1 or 0 in lengths:
-        raise ValueError(f"map needs tensors of one length, which is not zero, and got {sorted(lengths)}")
-    rows = zip(*[run(torch.unbind, leaf) for leaf in leaves])
-    results = [trees.flatten(run(f, tree.unflatten(row), *args), is_operand) for row in rows]
-    return results[0][1].unflatten([run(torch.stack, parts) for parts in zip(*[parts for parts, _ in results])])
+    return isinstance(part, torch.Tensor | kinds.Transient) or type(part) in kinds.UNKNOWNS or callable(part)

@@ -21,6 +21,7 @@ from drypoint.capture.rules import (  # noqa: F401
     detection,
     generators,
     legacy,
+    loops,
     numpy,
     operators,
     settings,
@@ -181,6 +182,7 @@ def record(
                 with devices.undoing_draws(always=True):
                     outcome = attempt(tracer, work)
                 learned, speculated = tracer.symbols.learned, tracer.speculated or bool(tracer.symbols.values)
+                learned = learned or (isinstance(outcome, Refused) and tracer.loops.learn_from(outcome.refusal))
             finally:
                 history.is_erratic = _is_erratic(tracer)
                 tracer.close()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,8 @@ import torch
 from drypoint._errors import Category
 from drypoint.capture.custom import marks
 from drypoint.capture.custom.operators import Operators
+from drypoint.capture.loops.rolling import Loops
+from drypoint.capture.loops.sequences import Items, SizeRange, is_worth_rolling, items_of
 from drypoint.capture.symbolic.numbers import Deferred, node_of
 from drypoint.capture.tensors.memory import TracedTensor, is_wrapper
 from drypoint.capture.tensors.policy import Policy
@@ -23,6 +26,7 @@ from drypoint.host import internals
 from drypoint.host.internals import TensorBase
 from drypoint.ir.graph import Graph
 from drypoint.pytrace import kinds
+from drypoint.pytrace.loops import Loop
 from drypoint.pytrace.sources import MISSING, Source
 from drypoint.pytrace.tracer import Tracer
 
@@ -42,6 +46,7 @@ class TorchTracer(TensorTracer):
         super().__init__(graph, policy, history or SeenSizes(), dynamic)
         self.subclasses = Subclasses(self)
         self.operators = Operators(self, self.subclasses)
+        self.loops = Loops(self)
         self._torch_allows = internals.allowed_in_graph()
         self._skipping = False  # whether a module that is running was entered without torch's own frames
 
@@ -63,6 +68,28 @@ class TorchTracer(TensorTracer):
     def require_all_frames(self) -> None:
         if self._skipping:
             self.policy.start_again_knowing(_ALL_FRAMES)
+
+    # Loops
+
+    def may_have_items(self, value: Any) -> bool:
+        """Whether `items_of` is worth asking."""
+        kind = type(value)
+        return kind in (range, SizeRange, Items, TracedTensor, *self.plain_tensors) or id(value) in self.partial
+
+    def looped_over(self, value: Any) -> Any:
+        if self.may_have_items(value) and (items := self.unwatched(items_of, self, value)):
+            if id(value) in self.partial or is_worth_rolling(self, items.length):
+                return items
+        return self.iterable(value)
+
+    def left(self, loop: Loop) -> None:
+        self.loops.visits.pop((loop, sys._getframe(2)), None)
+
+    def turning(self, *held: Any) -> list[Any] | None:
+        loop = held[-1]
+        if loop.iterates and type(held[loop.stacked - 1]) is not Items:
+            return None
+        return self.unwatched(self.loops.turning, loop, sys._getframe(2), held[:-1])
 
     # Python's side
 
@@ -99,6 +126,8 @@ class TorchTracer(TensorTracer):
 
     def change(self, setter: Any, owner: Any, name: str, *value: Any) -> None:
         self.operators.refuse_access(owner, "setting", name)
+        if type(owner) is TracedTensor:
+            self.require_made_in_turn(owner, f"setting {name} of")
         is_ours = type(owner) is TracedTensor and name in TracedTensor.__slots__
         if not is_ours or self._is_data(self.lookup(self.class_of(owner), name)):
             super().change(setter, owner, name, *value)
@@ -141,7 +170,7 @@ class TorchTracer(TensorTracer):
             return type(value.node.number)
         if kind in kinds.UNKNOWNS:
             return value.kind if kind is Deferred else int if kind is torch.SymInt else float
-        return kind
+        return range if kind is SizeRange else kind
 
     def handles(self, owner: Any, name: str) -> bool:
         if issubclass(type(owner), TensorBase):
@@ -186,6 +215,8 @@ class TorchTracer(TensorTracer):
         return Deferred(str, function, self.snapshot(args))
 
     def read_slot(self, instance: Any, descriptor: Any, name: str) -> Any:
+        if type(instance) is SizeRange:
+            instance = self.inspected(instance)
         if name in _AUTOGRAD_SLOTS and issubclass(type(instance), TensorBase):
             if (found := self.policy.read_autograd_slot(instance, descriptor, name)) is not MISSING:
                 return found

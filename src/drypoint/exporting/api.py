@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from drypoint._errors import CaptureError
 from drypoint.capture.inference import for_inference
 from drypoint.execution.precision import parse_precision
 from drypoint.exporting.program import ExportedProgram
@@ -83,6 +84,9 @@ def _finish(session: Session) -> ExportedProgram:
     try:
         with internals.without_default_device():
             return session.program()
+    except CaptureError as error:
+        session.blame_loops(error)
+        raise
     finally:
         for message in session.warnings:
             warnings.warn(f"drypoint: {message}", stacklevel=3)

@@ -92,6 +92,7 @@ HIGHER_ORDER = {  # the Python that calls each operator which takes a subgraph
     "set_grad_enabled": ("torch._higher_order_ops.wrap", "WrapWithSetGradEnabled.__call__"),
     "autocast": ("torch._higher_order_ops.wrap", "WrapWithAutocast.__call__"),
     "cond": ("torch._higher_order_ops.cond", "CondOp.__call__"),
+    "scan": ("torch._higher_order_ops.scan", "scan"),
     "while_loop": ("torch._higher_order_ops.while_loop", "WhileLoopOp.__call__"),
 }
 REGISTRIES = ("_parameters", "_buffers", "_modules")  # where a module looks for an attribute, in order

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from drypoint.ir import control
+from drypoint.ir import control, ops
 from drypoint.ir.dtypes import DType
 from drypoint.ir.edit import close_over
-from drypoint.ir.graph import Graph, Output, RuntimeNumber, Value, add_node, building, scalar
+from drypoint.ir.graph import Graph, Input, Node, Output, RuntimeNumber, Value, add_node, building, scalar
 from drypoint.ir.rewrite import retyped
 from drypoint.ir.sizes import Shape, Size
 
@@ -35,6 +35,20 @@ def add_loop(
     operands = [*start, *close_over([test, body], captured)]
     attrs = {"test": test, "body": body, "counted": True} if counted else {"test": test, "body": body}
     return add_node(control.while_loop, operands, attrs).outputs
+
+
+def add_stack(loop: Node, blank: Value, rows: Sequence[tuple[Value, Value]]) -> Value:
+    """Make a loop carry `blank` too, and in each turn write `rows` into it: each a position and a value of its body."""
+    at, test, body = len(loop.outputs), loop.attrs["test"], loop.attrs["body"]
+    for graph in (test, body):
+        graph.inputs.insert(at, Input(stack := Value(blank.type, None, "stack")))
+    with building(body):
+        for position, row in rows:
+            stack = ops.scatter(stack, row, position, combine=None)
+    body.outputs.append(Output(stack))
+    loop.inputs = (*loop.inputs[:at], blank, *loop.inputs[at:])
+    loop.outputs += (Value(blank.type, loop),)
+    return loop.outputs[-1]
 
 
 def _subgraph(name: str, function: Step, operands: Sequence[Value]) -> Graph:

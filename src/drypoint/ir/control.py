@@ -48,8 +48,8 @@ def check(condition: Type, *, error: bool, message: str) -> list[Type]:
 
 
 @ordered_op(lambda attrs: True)
-def bind(value: Type, *, size: Sym) -> list[Type]:
-    """From here on, the symbol `size` stands for `value`."""
+def bind(value: Type, *, size: Sym, in_range: bool = False) -> list[Type]:
+    """From here on, the symbol `size` stands for `value`. With `in_range`, that is sure to lie in its range."""
     require(value == Type(DType.i64, ()) and _is_symbol(size), "binds one i64 to a symbol")
     return []
 

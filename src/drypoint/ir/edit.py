@@ -54,6 +54,15 @@ def copied(graph: Graph, cls: type[G]) -> G:
     return result
 
 
+def copied_open(graph: Graph) -> Graph:
+    """A copy of a subgraph that is not closed yet. It takes the same values from around it."""
+    new = {port.value: Value(port.value.type, None, port.value.name) for port in graph.inputs}
+    with building(Graph(graph.name, [*map(Input, new.values())])) as result:
+        copy_nodes(graph.nodes, new)
+    result.outputs = [Output(new.get(port.value, port.value)) for port in graph.outputs]
+    return result
+
+
 def copy_nodes(nodes: Iterable[Node], new: dict[Value, Value], relocate: bool = False) -> None:
     """Add copies to the graph being built, and note their results in `new`. `relocate` gives them the cursor's line."""
     for node in nodes:
@@ -214,6 +223,25 @@ def drop_unused_operands(node: Node) -> None:
     for block in inner:
         block.inputs = [block.inputs[at] for at in kept]
     node.inputs = (*node.inputs[: len(node.inputs) - len(operands)], *(operands[at] for at in kept))
+
+
+def keep_carried(loop: Node, wanted: Iterable[int]) -> None:
+    """Make a loop carry only its results at the positions `wanted`, and what those, its test and its checks need."""
+    test, body = loop.attrs["test"], loop.attrs["body"]
+    ends, tested = body.outputs, used_values(test)
+    kept = {*wanted, *(at for at in range(len(ends)) if test.inputs[at].value in tested)}
+    while True:
+        part = prune(Graph("", nodes=body.nodes, outputs=[ends[at] for at in sorted(kept)]))
+        used = used_values(part)
+        if kept >= (needed := {at for at in range(len(ends)) if body.inputs[at].value in used}):
+            break
+        kept |= needed
+    places = [*sorted(kept), *range(len(ends), len(loop.inputs))]
+    body.nodes, body.outputs = part.nodes, part.outputs
+    for graph in (test, body):
+        graph.inputs = [graph.inputs[at] for at in places]
+    loop.inputs, loop.outputs = tuple(loop.inputs[at] for at in places), tuple(loop.outputs[at] for at in sorted(kept))
+    drop_unused_operands(loop)
 
 
 def given_symbols(graph: Graph) -> list[sizes.Symbol]:

@@ -14,6 +14,8 @@ from drypoint.ir.edit import given_symbols, needed_for
 from drypoint.ir.graph import Graph
 from drypoint.ir.kernels import Branch, Target, Task, While
 from drypoint.ir.plan import Plan
+from drypoint.passes.graph.loop_indices import loop_indices
+from drypoint.passes.graph.loop_motion import loop_motion
 from drypoint.passes.graph.scattered_sums import scattered_sums
 from drypoint.passes.graph.simplify import simplify
 from drypoint.passes.graph.split_on_cond import split_on_cond
@@ -37,6 +39,8 @@ def pipeline(graph: Graph, target: Target) -> dict[str, Callable[[Any], Stage]]:
     """The passes for `graph`, by name and in order. Each takes what the one before it gave."""
     on_graphs = {
         "simplify": simplify,
+        "loop_indices": loop_indices,
+        "loop_motion": loop_motion,
         "used_rows": used_rows,
         "scattered_sums": scattered_sums,
         "hoist_checks": hoist_checks,

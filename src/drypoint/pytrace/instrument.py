@@ -6,14 +6,16 @@ CPython still runs the control flow. An instruction that is neither known to be 
 
 import builtins
 import dis
+import inspect
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import CodeType
 from typing import Any
 
-from drypoint.pytrace.bytecode import DIALECTS, Instruction, decode, encode
+from drypoint.pytrace.bytecode import DIALECTS, Handler, Instruction, decode, encode
 from drypoint.pytrace.hooks import ARITHMETIC, COMPARISONS, UNARY, CallSite, Site
+from drypoint.pytrace.loops import Loop, find_loops
 
 MARK = Site("refuse")  # the last constant of every instrumented code object
 
@@ -29,9 +31,8 @@ _HARMLESS = frozenset(
 )
 # Instruction: the hook that prepares an operand, and how deep in the stack that operand is.
 _PREPARED = {
-    **dict.fromkeys(
-        ("GET_ITER", "GET_YIELD_FROM_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND"), ("iterable", 1)
-    ),
+    **dict.fromkeys(("GET_YIELD_FROM_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND"), ("iterable", 1)),
+    "GET_ITER": ("looped_over", 1),
     **dict.fromkeys(("DICT_UPDATE", "DICT_MERGE"), ("mapping", 1)),
     **dict.fromkeys(("BEFORE_WITH", "LOAD_SPECIAL"), ("manager", 1)),
     **dict.fromkeys(("SET_ADD", "GET_LEN"), ("inspected", 1)),
@@ -62,6 +63,14 @@ def instrumented(code: CodeType, light: bool = False) -> CodeType:
     return _instrumented[key][1]
 
 
+def one_turn(loop: Loop) -> CodeType:
+    """Instrumented code that runs one turn of `loop`, and gives what the hook `leaving` does.
+
+    Its argument is a list: for each slot of the frame None, or its contents in a tuple; and then what is on the stack.
+    """
+    return _TurnRewriter(loop).run()
+
+
 class _Rewriter:
     mark: object = MARK
 
@@ -72,17 +81,64 @@ class _Rewriter:
 
     def run(self) -> CodeType:
         instructions, handlers = decode(self.code)
+        return self.encoded(self.rewritten(instructions, handlers), handlers)
+
+    def rewritten(self, instructions: Sequence[Instruction], handlers: Sequence[Handler]) -> list[Instruction]:
         callees = _callee_depths(instructions, self.dialect.null_first)
+        loops = find_loops(self.code, instructions, handlers) if self.mark else {}
+        left: dict[int, list[Loop]] = {}
+        for loop in loops.values():
+            for at in () if loop.iterates else (*loop.exits, *loop.handlers):
+                left.setdefault(at, []).append(loop)
         result = []
-        for old in instructions:
+        for at, old in enumerate(instructions):
             copy = Instruction(old.name, old.arg, old.target)
-            first, *rest = self.prepare("callee", callees[old]) + [copy] if old in callees else self.rewrite(copy)
+            new = self.prepare("callee", callees[old]) + [copy] if old in callees else self.rewrite(copy)
+            new = self.at_head(loops[at], instructions, new) if at in loops else new
+            notices = [self.perform("left", 0, loop) for loop in left.get(at, ()) if old.name != "END_FOR"]
+            first, *rest = [*(instruction for notice in notices for instruction in notice), *new]
             old.name, old.arg, old.target = first.name, first.arg, first.target  # jumps and handlers point at `old`
             for instruction in rest:
                 instruction.line = old.line
             result += [old, *rest]
-        stack = self.code.co_stacksize + _EXTRA_STACK
-        return encode(self.code, result, handlers, co_consts=(*self.constants, self.mark), co_stacksize=stack)
+        return result
+
+    def encoded(self, instructions: Sequence[Instruction], handlers: Sequence[Handler], **changes: Any) -> CodeType:
+        stack = self.code.co_stacksize + _EXTRA_STACK + len(self.code.co_cellvars + self.code.co_freevars)
+        constants = (*self.constants, self.mark)
+        return encode(self.code, instructions, handlers, co_consts=constants, co_stacksize=stack, **changes)
+
+    def at_head(self, loop: Loop, instructions: Sequence[Instruction], head: list[Instruction]) -> list[Instruction]:
+        """The hook may have dealt with all the turns. It then gives the variables, and the exit to go on from."""
+        given = [Instruction("COPY", loop.stacked) for _ in range(loop.stacked)]
+        given += [Instruction("LOAD_FAST", slot) for slot in loop.flow.cells]
+        done = Instruction("POP_TOP")
+        code = [*given, *self.invoke("turning", len(given), loop), Instruction("COPY", 1), _jump_if_none(done)]
+        code += self.stores(loop.assigned)
+        for number, at in enumerate(loop.exits):
+            jump = Instruction("JUMP_FORWARD" if at > loop.head else "JUMP_BACKWARD", 0, instructions[at])
+            other = Instruction("NOP")
+            code += [
+                *self.pick(len(loop.flow.slots) + number),
+                _jump_if_none(other),
+                Instruction("POP_TOP"),
+                jump,
+                other,
+            ]
+        return [*code, done, *head]
+
+    def pick(self, index: int) -> list[Instruction]:
+        """Push an item of the list on top of the stack."""
+        return [Instruction("COPY", 1), self.constant(("index", index), index), Instruction(*self.dialect.subscript)]
+
+    def stores(self, slots: Iterable[int]) -> list[Instruction]:
+        """Fill slots from the list on top of the stack, which has None or a tuple of one for each."""
+        code = []
+        for slot in slots:
+            empty = Instruction("NOP")
+            code += [*self.pick(slot), _jump_if_none(empty), *self.pick(slot), Instruction("UNPACK_SEQUENCE", 1)]
+            code += [Instruction("STORE_FAST", slot), empty]
+        return code
 
     def constant(self, key: tuple[Any, ...], value: object) -> Instruction:
         if key not in self.numbers:
@@ -204,6 +260,46 @@ class _Rewriter:
             case _ if name in _PREPARED:
                 return [*self.prepare(*_PREPARED[name]), old]
         return [old] if name in _HARMLESS else [*self.perform("refuse", 0, f"the instruction {name}"), old]
+
+
+class _TurnRewriter(_Rewriter):
+    """The code has no handlers: an exception ends the turn, and the recording with it."""
+
+    def __init__(self, loop: Loop) -> None:
+        super().__init__(loop.flow.code)
+        self.loop, self.entry = loop, Instruction("NOP")
+
+    def at_head(self, loop: Loop, instructions: Sequence[Instruction], head: list[Instruction]) -> list[Instruction]:
+        if loop.head != self.loop.head:
+            return super().at_head(loop, instructions, head)
+        return [Instruction("NOP"), self.entry, *head[loop.iterates :]]
+
+    def run(self) -> CodeType:
+        loop, (instructions, handlers) = self.loop, decode(self.code)
+        *body, end = self.rewritten(instructions, handlers)
+        for at in (loop.head, *loop.exits):
+            leave = [Instruction("POP_TOP") for _ in range(loop.stacked)] + self.invoke("leaving", 0, at)
+            if loop.depths[at]:
+                leave = self.invoke("refuse", 0, "leaving a loop from inside a `with` block or another loop")
+            start = instructions[at]
+            start.name, start.target = "JUMP_FORWARD", leave[0]
+            for instruction in (leave := [*leave, Instruction("RETURN_VALUE")]):
+                instruction.line = start.line or loop.line
+            body += leave
+        count = len(loop.flow.slots)
+        begin = [Instruction("LOAD_FAST", 0), Instruction("DELETE_FAST", 0), *self.stores(range(count))]
+        for index in range(count, count + loop.stacked + loop.iterates):
+            begin += [*self.pick(index), Instruction("SWAP", 2)]
+        begin += [Instruction("POP_TOP"), Instruction("RESUME", 0), Instruction("JUMP_FORWARD", 0, self.entry)]
+        for instruction in begin:
+            instruction.line = loop.line
+        flags = self.code.co_flags & ~(inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+        signature = {"co_argcount": 1, "co_posonlyargcount": 0, "co_kwonlyargcount": 0, "co_flags": flags}
+        return self.encoded([*begin, *body, end], (), **signature)
+
+
+def _jump_if_none(target: Instruction) -> Instruction:
+    return Instruction("POP_JUMP_IF_NONE" if "POP_JUMP_IF_NONE" in _REAL else "POP_JUMP_FORWARD_IF_NONE", 0, target)
 
 
 class _LightRewriter(_Rewriter):

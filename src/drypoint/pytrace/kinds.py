@@ -60,6 +60,10 @@ class Identity:
     owner: Any
 
 
+class Transient:
+    """An object that the program holds only while it is recorded."""
+
+
 def own_dict(owner: Any) -> Any:
     """Where Python looks for an object's own attributes, whatever its class says of `__dict__`."""
     return _generic_dict(ctypes.py_object(owner), None)

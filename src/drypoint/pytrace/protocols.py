@@ -198,6 +198,9 @@ class Protocols(Attributes):
     def _built_in(self, a: Any, b: Any, op: Operator) -> Any:
         """Sequences are joined and compared without asking for the values of the stand-ins in them."""
         bases = {container_base(a), container_base(b)}
+        for owner, other, name in ((a, b, op.method), (b, a, op.reflected)):
+            if id(owner) in self.partial:
+                return self.partial[id(owner)].call(name, (other,), {})
         if op.method in ("__add__", "__mul__") and bases & {list, tuple}:
             return op.function(*[self.open(x) if container_base(x) else self.inspected(x) for x in (a, b)])
         if op.method in ("__eq__", "__ne__") and bases in ({list}, {tuple}):
@@ -258,7 +261,7 @@ class Protocols(Attributes):
             return self.fixed(value)
         if type(value) in READERS:
             return self.inspected(value)
-        if self.overrides(value, "__iter__"):
+        if self.overrides(value, "__iter__") and not issubclass(type(value), kinds.Transient):
             return self.iterator(self.call(self.special(value, "__iter__")))
         if container_base(value):
             return self.open(value)
@@ -271,7 +274,7 @@ class Protocols(Attributes):
         return value
 
     def iterator(self, iterator: Any) -> Any:
-        if self.overrides(iterator, "__next__"):
+        if self.overrides(iterator, "__next__") and not issubclass(type(iterator), kinds.Transient):
             return self._by_next(iterator)
         if id(iterator) in self.known:
             if self.observer is not None:

@@ -111,6 +111,8 @@ class Replay:
             if kinds.is_constant(value.owner) or type(value.owner) in kinds.UNKNOWNS:
                 raise CannotRebuild("letting out the id of a number, a string or a tuple")
             return Source("id({0})", self.build(value.owner))
+        if issubclass(cls, kinds.Transient):
+            raise CannotRebuild("letting out the list, the range or the iterator of a loop")
         if cls is tuple:
             return self._all(value)
         if issubclass(cls, tuple | frozenset):

@@ -21,7 +21,7 @@ from types import (
     MethodWrapperType,
     UnionType,
 )
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
@@ -101,6 +101,18 @@ class Observer(Protocol):
         """Whether `owner[key] = ...` is to be left out."""
 
 
+class Partial(Protocol):
+    """Answers for a list or a tuple in which one object stands for a run of items, whose number may be unknown."""
+
+    def opened(self) -> NoReturn:
+        """Something needs all of its items."""
+
+    def length(self) -> Any: ...
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call a method of its class on it."""
+
+
 class State:
     library = "\0"  # a guard or a refusal is placed at the innermost line that is not under this folder
     # Whether the graph will stand alone, with none of the program's Python to fall back on. What is read is then only
@@ -118,6 +130,7 @@ class State:
         self.reads: list[Read] | None = None  # while they are wanted: those of objects from outside
         self.dirty: set[int] = set()  # containers whose shadows differ from them
         self.found: dict[tuple[int, Any], Any] = {}  # what each part of an object held when the call first read it
+        self.partial: dict[int, Partial] = {}  # by the id of the container, which is one of the call's own
         self.last_sum: Sum | None = None
         self.sums: dict[int, tuple[Any, Sum]] = {}  # by id: each effect that stores the latest sum, and that sum
         self._objects: dict[int, Any] = {}  # keeps the known objects alive, so that their ids stay theirs
@@ -492,6 +505,8 @@ class State:
     def length(self, container: Any) -> tuple[Any, int]:
         """Two numbers that add up to its length. The first may be a stand-in."""
         base = container_base(container)
+        if id(container) in self.partial:
+            return self.partial[id(container)].length(), 0
         if id(container) in self.known and (id(container), CONTENTS) not in self._seen:
             if (added := self._added(container)) is not None:
                 if self.first(container, LENGTH):
@@ -501,6 +516,8 @@ class State:
         return base.__len__(self.open(container)), 0
 
     def is_empty(self, container: Any) -> bool:
+        if id(container) in self.partial:
+            return self.unwatched(lambda: not self.partial[id(container)].length())
         self._as_found(container)
         empty = not container_base(container).__len__(self.now(container))
         if self.reads is not None and id(container) in self.known:
@@ -535,6 +552,8 @@ class State:
 
     def open(self, container: Any) -> Any:
         """Learn all that a built-in container holds, and in which order. Gives `now(container)`, for good."""
+        if id(container) in self.partial:
+            self.partial[id(container)].opened()
         now = self._open(container)
         if self.reads is not None and id(container) in self.known:
             self.note_read(contents_of(now), contents_of, container)

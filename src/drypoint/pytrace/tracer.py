@@ -23,6 +23,7 @@ from drypoint.pytrace.bytecode import is_in_try
 from drypoint.pytrace.hooks import INERT, Abandoned, active
 from drypoint.pytrace.instrument import instrumented, is_instrumented
 from drypoint.pytrace.kinds import C_CALLABLES
+from drypoint.pytrace.loops import Loop
 from drypoint.pytrace.protocols import Protocols
 from drypoint.pytrace.refusals import Refusal, SourceLine, category_of
 from drypoint.pytrace.sources import MISSING, Source, items, show
@@ -93,6 +94,9 @@ class Tracer(Protocols):
     def make_final_checks(self) -> None:
         for check in self.final_checks.values():
             self.really(check)
+
+    def note_twin(self, twin: CodeType, original: CodeType) -> None:
+        self._originals[id(twin)] = original
 
     def running(self) -> list[CodeType]:
         """The program's code that has a frame open, innermost first."""
@@ -199,6 +203,24 @@ class Tracer(Protocols):
 
     def require_all_frames(self) -> None:
         """The program looks at its callers, so none of them may have been passed over."""
+
+    def require_single_pass(self, what: str) -> None:
+        """Refuse `what` in code that is recorded once but runs many times."""
+
+    def looped_over(self, value: Any) -> Any:
+        """As `iterable`, for a `for` statement or a comprehension."""
+        return self.iterable(value)
+
+    def left(self, loop: Loop) -> None:
+        """The program has come to a place that a `while` loop may end at."""
+
+    def turning(self, *held: Any) -> list[Any] | None:
+        """A loop is about to make a turn. `RunningLoop` takes the arguments, and makes the result if it is not None."""
+        return None
+
+    def leaving(self, position: int) -> tuple[int, dict[str, Any]]:
+        """A turn that runs apart from its loop has come to that instruction."""
+        return position, dict(sys._getframe(2).f_locals)
 
     def spend(self, work: int) -> None:
         self.budget -= work
@@ -357,6 +379,11 @@ class Tracer(Protocols):
         if code.co_filename.startswith(_OWN_FILES) or is_instrumented(code):
             return function
         return self.unwatched(self._new_twin, function, code)
+
+    def as_program(self, function: Any) -> FunctionType:
+        """The twin of a function of ours, which is to be recorded as if it were the program's."""
+        self.pin(function)
+        return self._twins.get(id(function)) or self.unwatched(self._new_twin, function, function.__code__)
 
     def _new_twin(self, function: FunctionType, code: CodeType) -> FunctionType:
         source, defaults, named = self.known.get(id(function)), function.__defaults__, function.__kwdefaults__

@@ -129,6 +129,7 @@ def _backward(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> No
 
     refuse_backward()
     t.require_no_transform("a backward pass")
+    t.require_single_pass("a call of `backward` in each turn")
     t.operate(run, *args, **_with_inputs_listed(t, kwargs))
 
 
@@ -137,6 +138,8 @@ def _grad(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     def run(outputs: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
         if options.get("is_grads_batched") or rest[5:]:
             raise Unsupported("batched gradients", Category.AUTOGRAD)
+        for tensor in _listed(inputs):
+            t.require_made_in_turn(tensor, "taking the gradient of")
         twins = [x for x in _limit(_reached(t, outputs), _listed(inputs)) if id(x.real) not in t.tape.accumulating]
         with _hooked(t, twins), _pass_scope(t, options.get("create_graph") or any(rest[2:3])):
             return function(outputs, inputs, *rest, **options)

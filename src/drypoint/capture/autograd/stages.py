@@ -18,21 +18,17 @@ import torch
 
 from drypoint.capture.autograd.subclasses import Parts, parts_of
 from drypoint.capture.tensors.memory import TracedTensor, View, is_wrapper
-from drypoint.capture.tensors.tape import Callback, Edge, Noted, edge_of, leaves_under, nodes_under
+from drypoint.capture.tensors.tape import Callback, Edge, Noted, edge_of, is_free, leaves_under, nodes_under
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
-from drypoint.host.calls import is_operator, operator
 from drypoint.host.interpreter import ancestors
-from drypoint.host.schemas import study
-from drypoint.ir import edit, ops
+from drypoint.ir import edit
 from drypoint.ir import strides as layout
 from drypoint.ir.calls import Call
 from drypoint.ir.graph import Graph, Input, Node, Output, Value, building
 from drypoint.ir.sizes import Shape
 from drypoint.lowering.helpers import full
 from drypoint.pytrace.refusals import Unsupported
-
-_REARRANGEMENTS = (ops.permute, ops.strided, ops.reshape)
 
 
 class Access(enum.Enum):
@@ -133,7 +129,7 @@ class Backward:
             self._run(tensors)
         if len(t.effects) > effects:
             raise Unsupported("changing Python objects in a backward pass outside the call")
-        self.own_symbols = t.symbols.late - late  # those that it binds
+        self.own_symbols = t.symbols.late - late | t.symbols.local  # those that it binds
         self.stages = [stage for stage in self.stages if stage.seeds]
 
     def _divide(self, roots: list[Any], hooked: list[Any]) -> dict[Any, BackwardStage]:
@@ -273,15 +269,9 @@ class _Saved:
         self.backward, self.results = backward, results
 
     def __contains__(self, value: Any) -> bool:
-        return value.node not in self.backward and (value in self.results or not _is_free(value.node))
+        return value.node not in self.backward and (value in self.results or not is_free(value.node))
 
 
 def _dense(seen: View) -> View:
     strides: Shape = seen.strides if seen.dense else layout.dense(seen.shape)
     return seen._replace(offset=0, strides=strides)
-
-
-def _is_free(node: Node) -> bool:
-    if (call := Call.of(node)) is None:
-        return node.op in _REARRANGEMENTS or (not node.inputs and not node.ordered)
-    return bool(call.body) and is_operator(call.target) and (study(operator(call.target)).is_view or not node.inputs)

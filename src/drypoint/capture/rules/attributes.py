@@ -37,6 +37,8 @@ def _category(attribute: str) -> Category:
 def _read_attribute(t: TorchTracer, x: Any, descriptor: Any, name: str) -> Any:
     if name in ("grad", "grad_dtype") and t.is_transformed(x):
         t.refuse(f"Tensor.{name} inside a torch.func transform")
+    if name not in _METADATA:
+        t.require_made_in_turn(x, f"reading {name} of")
     if name == "grad" and id(x) in t.tape.accumulating:
         x = t.lifted(x)
     if name == "grad" and type(x) is not TracedTensor:
@@ -54,6 +56,7 @@ def _read_attribute(t: TorchTracer, x: Any, descriptor: Any, name: str) -> Any:
 
 def _write_attribute(t: TorchTracer, x: Any, name: str, value: Any = None) -> None:
     t.require_no_transform(f"setting Tensor.{name}")
+    t.require_made_in_turn(x, f"setting {name} of")
     if name == "requires_grad":
         _set_requires_grad(t, TensorBase.requires_grad_, x, value)
     elif name == "grad" and type(x) is not TracedTensor and id(x) not in t.tape.accumulating:

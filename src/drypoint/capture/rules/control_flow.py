@@ -1,4 +1,4 @@
-"""Record `cond`, `while_loop` and `map` as subgraphs."""
+"""Record `cond`, `while_loop`, `map` and torch's `scan` as subgraphs."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ from typing import Any
 
 import torch
 
-from drypoint.capture.control_functions import as_sequence, as_tuple, cond, map, mapped, while_loop
+from drypoint.capture.control_functions import as_sequence, as_tuple, cond, map, while_loop
+from drypoint.capture.loops import explicit
 from drypoint.capture.structures import taken_apart
 from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tensors.memory import GENERATOR_STATE, Storage
 from drypoint.capture.tracer import TorchTracer
+from drypoint.host import internals
 from drypoint.ir import edit, ops, sizes, trees
 from drypoint.ir import pointwise as pw
 from drypoint.ir.build import add_cond, add_loop, give_alike
@@ -25,7 +27,7 @@ from drypoint.ir.trees import Tree
 from drypoint.lowering.helpers import full
 from drypoint.pytrace import kinds
 from drypoint.pytrace.refusals import Unsupported
-from drypoint.pytrace.tracer import rule
+from drypoint.pytrace.tracer import NAMED, rule
 
 _MAX_COMPARISONS = 6
 _NUMBERS = {int: DType.i64, float: DType.f64}
@@ -223,9 +225,7 @@ def _while_loop(t: TorchTracer, cond_fn: Any, body_fn: Any, carried_inputs: Any)
 
     body = region(t, "body", lambda graph: as_tuple(_on_copies(t, body_fn, tree, t.unwatched(given, graph))))
     if torch.is_grad_enabled() and (body.tracked or any(getattr(t.lifted(x), "requires_grad", 0) for x in leaves)):
-        while t.watched(lambda now: t.truth(t.call(cond_fn, *now)), carried):
-            carried = as_tuple(t.watched(t.call, body_fn, *carried))
-        return carried
+        return explicit.repeat(t, cond_fn, body_fn, carried, as_tuple)
     test = region(t, "test", holds)
     if body.tree != tree or test.changed:
         raise Unsupported(f"a loop whose test changes a tensor, or whose body turns {tree} into {body.tree},")
@@ -261,7 +261,7 @@ def _map(t: TorchTracer, f: Any, xs: Any, *args: Any) -> Any:
 
     body = region(t, "body", one_row)
     if torch.is_grad_enabled() and (body.tracked or any(t.lifted(x).requires_grad for x in leaves)):
-        return mapped(f, xs, args, lambda *call: t.watched(t.call, *call))
+        return _scanned(t, lambda given, _, row: (None, t.call(given[0], *row, *given[1:])), (f, *args), None, (xs,))[1]
     if not all(isinstance(leaf, torch.Tensor) for leaf in body.leaves):
         raise TypeError("the function given to map must give only tensors")
     rows: Any = body.values
@@ -277,3 +277,54 @@ def _map(t: TorchTracer, f: Any, xs: Any, *args: Any) -> Any:
         position, *_ = [test.add_input(port.value.name, port.value.type) for port in body.graph.inputs]
         test.outputs.append(Output(position < scalar(length, DType.i64)))
     return body.tree.unflatten([t.proxy(value) for value in _add_loop(t, start, test, body)[1:]])
+
+
+def _scanned(
+    t: TorchTracer,
+    function: Callable[..., Any],
+    given: Any,
+    carry: Any,
+    xs: Any,
+    before: Callable[[Any], Any] = lambda table: table,
+    after: Callable[[Any], Any] = lambda stack: stack,
+) -> tuple[Any, Any]:
+    """`carry, result = function(given, carry, row)` for each row of `xs`. Gives the last carry, and the stacks."""
+    tables, tree = taken_apart(t, xs)
+    forms: list[Tree] = []
+
+    def step(given: Any, carry: Any, row: tuple[Any, ...]) -> Any:
+        carry, result = function(given, carry, t.unwatched(tree.unflatten, row))
+        leaves, form = taken_apart(t, result)
+        forms.append(form)
+        return carry, tuple(leaves)
+
+    carry, stacks = explicit.scan(t, step, given, carry, [t.operate(before, table) for table in tables])
+    if any(form != forms[0] for form in forms):
+        raise Unsupported("a map or a scan whose results change their structure")
+    return carry, forms[0].unflatten([t.operate(after, stack) for stack in stacks])
+
+
+@_unwatched
+def _scan(t: TorchTracer, combine_fn: Any, init: Any, xs: Any, *, dim: int = 0, reverse: bool = False) -> Any:
+    tables, starts = taken_apart(t, xs)[0], taken_apart(t, init)[0]
+    if not tables:
+        return init, []
+    if not (starts and type(dim) is int and all(isinstance(x, torch.Tensor) for x in (*tables, *starts))):
+        raise Unsupported("a scan over something other than tensors")
+    axis = dim + t.lifted(tables[0]).dim() if dim < 0 else dim
+    lengths = [t.value(table).shape[axis] for table in tables]
+    for length in lengths:
+        t.symbols.decide(Condition("==", length - lengths[0]), True)
+    t.symbols.decide(Condition(">=", lengths[0] - 1), True)
+
+    def before(table: torch.Tensor) -> torch.Tensor:
+        return table.movedim(axis, 0).flip(0) if reverse else table.movedim(axis, 0)
+
+    def after(stack: torch.Tensor) -> torch.Tensor:
+        stack = stack.flip(0) if reverse else stack
+        return stack.movedim(0, axis) if axis < stack.dim() else stack
+
+    return _scanned(t, t.call, combine_fn, init, xs, before, after)
+
+
+NAMED[internals.HIGHER_ORDER["scan"]] = _scan

@@ -200,7 +200,7 @@ def _subscript(t: TorchTracer, function: Any, x: Any, index: Any, *value: Any) -
         parts = [one(part) for part in (index if isinstance(index, tuple) else [index])]
         if not any(type(part) is torch.SymInt for part in parts):
             return function(x, tuple(parts) if isinstance(index, tuple) else parts[0], *numbers)
-        x, rest = _selected(x, parts)
+        x, rest = _selected(t, x, parts)
         return function(x, rest, *numbers) if rest or numbers else x
 
     def from_array(part: Any) -> Any:  # so that its contents may change from call to call
@@ -210,7 +210,7 @@ def _subscript(t: TorchTracer, function: Any, x: Any, index: Any, *value: Any) -
     return t.operate(run, x, tuple(map(from_array, index)) if type(index) is tuple else from_array(index), *value)
 
 
-def _selected(x: TracedTensor, parts: list[Any]) -> tuple[Any, tuple[Any, ...]]:
+def _selected(t: TorchTracer, x: TracedTensor, parts: list[Any]) -> tuple[Any, tuple[Any, ...]]:
     """`x` at those indices that are run-time integers, and the other indices."""
 
     def axes(part: Any) -> int:
@@ -223,6 +223,8 @@ def _selected(x: TracedTensor, parts: list[Any]) -> tuple[Any, tuple[Any, ...]]:
     axis, spare, rest = 0, x.dim() - sum(map(axes, parts)), []
     for part in parts:
         if type(part) is torch.SymInt:
+            if t.turn and part.node.size is None and part.node.value and axis < x.dim():
+                part = t.numbers.of_size(t.turn.index(part.node.value, x.state.view.shape[axis]))
             x = x.select(axis, part)  # type: ignore[assignment]
         else:
             axis += spare if part is ... else axes(part)

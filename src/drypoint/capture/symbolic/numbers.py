@@ -122,6 +122,7 @@ class Numbers:
     def __init__(self, tracer: Tracer, symbols: Symbols, inputs: GraphInputs, policy: ValuePolicy) -> None:
         self.tracer, self.symbols, self.inputs, self.policy = tracer, symbols, inputs, policy
         self.supposing: Callable[[Value], bool] | None = None  # answers in the place of the policy, if set
+        self.asked = 0  # how often Python has put a question that only a run can answer
         self.limited: set[tuple[Source, Any]] = set()  # early numbers, with the limits that guards hold them to
         self._results: dict[Any, Any] = {}
         self._wrapped: dict[Sym, torch.SymInt] = {}
@@ -137,12 +138,16 @@ class Numbers:
         """The Python number in a tensor of one element."""
         value = ops.reshape(value, shape=()) if value.shape else value
         if value.dtype is DType.bool:
-            return (self.supposing or self.policy.decide)(value)
+            return self._decide(value)
         if self.policy.is_constant(value):
             return self._item(self.policy.evaluate(value))
         value = ops.cast(value, dtype=DType.f32) if value.dtype.kind == "h" else value
         kind, dtype = (float, DType.f64) if value.dtype.kind == "f" else (int, DType.i64)
         return NumberNode(self, kind, value=value if value.dtype is dtype else ops.cast(value, dtype=dtype)).wrapped()
+
+    def _decide(self, condition: Value) -> bool:
+        self.asked += not self.policy.is_constant(condition)
+        return (self.supposing or self.policy.decide)(condition)
 
     def of_source(self, number: int | float, source: Source) -> Any:
         if isinstance(number, float) or abs(number) >= LIMIT:
@@ -155,6 +160,8 @@ class Numbers:
         """An integer of the graph, or one that may grow large, becomes a symbol only when something needs a size."""
         if node.size is None and node.source is not None and node.number is not None and abs(node.number) < LIMIT:
             node.size = self.as_size(self.of_source(node.number, node.source))
+        if node.size is None and node.value and (turn := self.symbols.tracer.turn):
+            return turn.size_of(node.value)
         if node.size is None:
             node.size = self.policy.size_of(node.value) if node.value else self.fixed(node.wrapped())
         if isinstance(node.size, int) and not -(2**63) <= node.size < 2**63:
@@ -233,6 +240,7 @@ class Numbers:
             return None
         if function in COMPARISONS:
             condition, wanted = COMPARISONS[function](*operands)
+            self.asked += self.symbols.known(condition) is None
             return self.symbols.decide(condition) == wanted
         if function is operator.pow and operands[1] in (2, 3):
             return self._without_wrapping(sizes.product([operands[0]] * operands[1]), function, args)
@@ -316,7 +324,7 @@ class Numbers:
         floats = [self.value(x, DType.f64) for x in args]
         values = [self.value(x, DType.i64) for x in args] if whole else floats
         if function in _TESTS:
-            return (self.supposing or self.policy.decide)(_TESTS[function](*(values if len(args) == 2 else floats)))
+            return self._decide(_TESTS[function](*(values if len(args) == 2 else floats)))
         if function in _ROUNDINGS and len(args) == 1:
             self._insist(pw.absolute(floats[0]) < _WIDEST)
             return self.of_value(ops.cast(_ROUNDINGS[function](floats[0]), dtype=DType.i64))

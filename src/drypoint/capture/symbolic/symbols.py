@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 from drypoint.ir import control, sizes
 from drypoint.ir.conditions import Condition
 from drypoint.ir.dtypes import DType
-from drypoint.ir.graph import Graph, building, scalar
+from drypoint.ir.graph import Graph, Value, building, scalar
 from drypoint.ir.sizes import Function, Size, Sym, Symbol
 from drypoint.pytrace.refusals import Unsupported
 from drypoint.pytrace.sources import Source, items
@@ -43,6 +43,7 @@ class Knowledge:
     notes: set[Hashable] = field(default_factory=set)  # whatever else the next attempt must know from its start
     # The warnings that operators have given, by text and category, with the place of each that has not come again.
     warnings: dict[tuple[str, type[Warning]], tuple[str, int, Any] | None] = field(default_factory=dict)
+    loops: dict[Hashable, Any] = field(default_factory=dict)  # what has been found out about each of Python's loops
     unrolled: bool = False  # whether recurrent layers must be, to be differentiated twice
 
 
@@ -53,11 +54,26 @@ class Late(NamedTuple):
     size: Size
 
 
+class TurnQuestions(Protocol):
+    """The turn of a loop that is being recorded. It has symbols of its own, and answers the questions about them."""
+
+    def size_of(self, number: Value) -> Size: ...
+
+    def involves(self, item: object) -> bool: ...
+
+    def known(self, condition: Condition) -> bool | None: ...
+
+    def decide(self, condition: Condition, expected: bool) -> bool: ...
+
+
 class Assuming(Protocol):
     """A recording, as far as it takes assumptions: guards, and checks in the graph of the current scope."""
 
     scope_graph: Graph
     checked: bool
+
+    @property
+    def turn(self) -> TurnQuestions | None: ...
 
     def guard(self, template: str, *operands: Any, label: str = "") -> None: ...
 
@@ -72,6 +88,7 @@ class Symbols:
         self.values: dict[str, int] = {}  # in this call
         self.sources: dict[str, Source] = {}
         self.late: set[str] = set()
+        self.local: set[str] = set()  # those of the late ones that exist only inside a loop
         self.shaping: set[str] = set()  # those in the sizes of tensors
         self.learned = False
         self._facts: dict[Condition, bool] = {}
@@ -153,6 +170,8 @@ class Symbols:
             return condition.holds_at(gap)
         if condition in self._facts:
             return self._facts[condition]
+        if self.tracer.turn and (answer := self.tracer.turn.known(condition)) is not None:
+            return answer
         low, high = sizes.bounds(gap, self.range)
         if high < 0 or sizes.at_most(gap, -1):
             return False
@@ -162,7 +181,7 @@ class Symbols:
 
     def has_shown(self, condition: Condition) -> bool:
         """A recording can start again with narrower ranges, so it need not draw on what it has assumed."""
-        return False
+        return bool(self.tracer.turn and self.tracer.turn.known(condition))
 
     def usual(self, condition: Condition) -> bool:
         """The answer for most sizes."""
@@ -185,6 +204,8 @@ class Symbols:
         return tuple(sizes.substitute(size, only) for size in shape)
 
     def decide(self, condition: Condition, expected: bool = False) -> bool:
+        if self.tracer.turn:
+            return self.tracer.turn.decide(condition, expected)
         if (answer := self.known(condition)) is None:
             answer = self.choose(condition, expected)
             self._remember(condition, answer)
@@ -236,14 +257,21 @@ class Symbols:
         if low == high and symbol.name in self.shaping:
             self.define(symbol, int(low))
 
+    def require_steady(self, item: object) -> None:
+        """What changes from turn to turn of a loop can be neither fixed nor solved for."""
+        if self.tracer.turn and self.tracer.turn.involves(item):
+            self.tracer.refuse("a use of the counter, or of a number that changes with it, that needs a plain int")
+
     def fix(self, size: Size) -> int:
+        self.require_steady(size)
         if not isinstance(size, int):
             self.decide(Condition("==", size - self.value(size)), expected=False)
         return self.value(size)
 
     def fix_all(self, item: object) -> None:
         """Give up on the symbols in `item`. It returns only if there are none."""
-        if found := set(sizes.symbols(item)):
+        self.require_steady(item)
+        if found := {symbol for symbol in sizes.symbols(item) if symbol.name not in self.local}:
             self.knowledge.definitions.update({symbol.name: self.values[symbol.name] for symbol in found})
             self.restart()
 
@@ -260,6 +288,7 @@ class Symbols:
         """Start again, knowing more about why `gap` is zero, if there is more to know."""
         if isinstance(gap, int):
             return
+        self.require_steady(gap)
         if (last := self._last_symbol(gap)) and (rest := sizes.divide(gap, last[1])) is not None:
             self.define(last[0], sizes.of(last[0]) - rest)
         for atom in (atom for atoms, _ in gap.terms for atom in atoms if isinstance(atom, Function)):

@@ -48,7 +48,7 @@ class Recorder(internals.DispatchMode):
         self.tracer = tracer
         self.dispatched = 0
         self.intercept: Callable[[Any, Any, dict[str, Any]], Any] | None = None  # is asked first about each operator
-        self._recipes: dict[Any, Recipe] = {}
+        self.recipes: dict[Any, Recipe] = {}
         self.zeros = tangents.Zeros(self.dispatch)
         self.storages_made = 0
         self._written: list[Storage] = []
@@ -135,7 +135,7 @@ class Recorder(internals.DispatchMode):
         number_limits.require_in_range(call)
         modes = self.tracer.hides_gradients(), switches.consult(self.tracer, self.tracer.settings, facts.name)
         key = (op, repr(call.arguments), *call.views, modes)
-        if (recipe := self._recipes.get(key)) is None:
+        if (recipe := self.recipes.get(key)) is None:
             late, kernel = len(self.tracer.symbols.late), internals.composite_kernel(op)
             effects = len(self.tracer.effects)
             try:
@@ -150,7 +150,7 @@ class Recorder(internals.DispatchMode):
                 if recipe is None:
                     return result
             if (late, effects) == (len(self.tracer.symbols.late), len(self.tracer.effects)) and not facts.reads_data:
-                self._recipes[key] = recipe
+                self.recipes[key] = recipe
         result = self.emit(call, recipe)
         if (number := switches.filler(facts.name, result)) is not None:
             self.dispatch(aten.fill_.Scalar, (result, number), {})

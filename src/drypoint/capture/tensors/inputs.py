@@ -62,6 +62,12 @@ class _History(torch.autograd.Function):
         return grad, None
 
 
+def give_history(tensor: TracedTensor, leaf: TracedTensor) -> TracedTensor:
+    """`tensor`, whose gradient goes to `leaf`."""
+    with torch.enable_grad():
+        return _History.apply(leaf, [tensor])
+
+
 class Inputs:
     follows_gradients = True
 
@@ -181,8 +187,7 @@ class Inputs:
             if real.is_leaf and real.grad_dtype is not real.dtype:  # a backward pass that gets here guards it
                 leaf.grad_dtype = real.grad_dtype
             if not real.is_leaf:
-                with torch.enable_grad():
-                    tensor = _History.apply(leaf, [tracer.recorder.wrap(TensorState(storage, seen, outside=real))])
+                tensor = give_history(tracer.recorder.wrap(TensorState(storage, seen, outside=real)), leaf)
         twin = InputTensor(
             real, tracer.known[id(real)], tensor, leaf, storage, seen, tensor.grad_fn, internals.version(tensor)
         )

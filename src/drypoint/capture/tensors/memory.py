@@ -6,6 +6,7 @@ of one. A write gives the storage a new value, from which its other views are de
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -50,6 +51,7 @@ class View(NamedTuple):
         return overlaps([*map(typical, self.shape)], [*map(typical, self.strides)])
 
 
+next_serial = itertools.count().__next__
 GENERATOR_STATE = View(torch.int64, (632,), (1,), 0, torch.device("cpu"))
 
 
@@ -80,6 +82,11 @@ class Storage:
     stays_inside: str = ""  # if it must not outlive the call, the cause of the refusal
     epoch: int = 0
     before_write: list[Callable[[], None]] = field(default_factory=list)  # what a write would make a difference to
+
+    @property
+    def origin(self) -> Storage:
+        """The one that all its copies lead back to."""
+        return self if self.copy_of in (None, self) else self.copy_of.origin  # type: ignore[union-attr]
 
 
 class WrapperStorage(Storage):
@@ -115,6 +122,7 @@ class TensorState:
     epoch: int = -1
     outside: torch.Tensor | None = None  # the real tensor that this one is the twin of
     cls: type = torch.Tensor
+    serial: int = field(default_factory=next_serial)  # in the order of their making
 
     def read(self) -> Value:
         storage, seen = self.storage, self.view

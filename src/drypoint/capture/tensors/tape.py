@@ -10,10 +10,15 @@ import torch
 
 from drypoint.capture.tensors.memory import TracedTensor, View, is_wrapper
 from drypoint.host import internals
+from drypoint.host.calls import is_operator, operator
+from drypoint.host.schemas import study
+from drypoint.ir import ops
+from drypoint.ir.calls import Call
 from drypoint.ir.graph import Node, Value
 from drypoint.pytrace.sources import Source
 from drypoint.pytrace.state import Read
 
+_REARRANGEMENTS = (ops.permute, ops.strided, ops.reshape)
 Edge = tuple[Any, int]  # a node of autograd's graph, and which of the outputs of its operator is meant
 
 
@@ -38,6 +43,13 @@ def leaves_under(roots: list[Any]) -> list[TracedTensor]:
     ends = [getattr(node, "variable", None) for node in nodes_under(root.grad_fn for root in roots)]
     leaves = [*(root for root in roots if root.grad_fn is None), *ends]
     return [*{id(leaf): leaf for leaf in leaves if type(leaf) is TracedTensor}.values()]
+
+
+def is_free(node: Node) -> bool:
+    """Whether a backward pass does better to run `node` again than to save its results."""
+    if (call := Call.of(node)) is None:
+        return node.op in _REARRANGEMENTS or (not node.inputs and not node.ordered)
+    return bool(call.body) and is_operator(call.target) and (study(operator(call.target)).is_view or not node.inputs)
 
 
 @dataclass(eq=False)

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from drypoint.capture.symbolic.numbers import node_of
+from drypoint.capture.symbolic.symbols import TurnQuestions
 from drypoint.capture.tensors import operator_warnings
 from drypoint.capture.tensors.call import OperatorCall
 from drypoint.capture.tensors.dispatch import Recorder
@@ -23,6 +24,7 @@ from drypoint.host import internals, opaque
 from drypoint.host.internals import TensorBase
 from drypoint.host.nested import flatten
 from drypoint.ir.graph import Graph, IRError, Location, Value, building, cursor
+from drypoint.ir.sizes import Size
 from drypoint.lowering import assumptions
 from drypoint.pytrace import kinds
 from drypoint.pytrace.refusals import Unsupported, category_of
@@ -57,6 +59,18 @@ class CustomOperators(Protocol):
     def catch_up(self, value: Value) -> None: ...
 
 
+class LoopTurn(TurnQuestions, Protocol):
+    """The turn of a loop that is being recorded. `Turn` has the details."""
+
+    def alias(self, tensor: TracedTensor) -> TracedTensor: ...
+
+    def original(self, tensor: TracedTensor) -> TracedTensor: ...
+
+    def has_made(self, tensor: Any) -> bool: ...
+
+    def index(self, number: Value, size: Size) -> Size: ...
+
+
 class TensorTracer(Tracer):
     """A recording of tensors, sizes and numbers. `TorchTracer` supplies its `subclasses` and `operators`."""
 
@@ -65,6 +79,8 @@ class TensorTracer(Tracer):
     accelerators: frozenset[str] = frozenset()  # the types of device, beside the CPU, that a tensor may be on
     device: torch.device | None = None  # the one accelerator that the call uses
     blank_device: torch.device | None = None  # where probes run, if not on their operands' device
+    plain_tensors = (torch.Tensor, torch.nn.Parameter)
+    turn: LoopTurn | None = None
     subclasses: Wrappers
     operators: CustomOperators
 
@@ -139,6 +155,15 @@ class TensorTracer(Tracer):
         if internals.are_transforms_active():
             self.refuse(f"{what} inside a torch.func transform")
 
+    def require_single_pass(self, what: str) -> None:
+        if self.turn:
+            self.refuse(what)
+
+    def require_made_in_turn(self, tensor: Any, what: str) -> None:
+        """Refuse `what` in a rolled loop, where a tensor from before the turn has another gradient history."""
+        if self.turn and not self.turn.has_made(tensor):
+            self.refuse(f"{what} a tensor from before the turn")
+
     def shown_device(self, device: torch.device) -> torch.device:
         return torch.device("cpu") if device == self.blank_device else device
 
@@ -174,6 +199,8 @@ class TensorTracer(Tracer):
     def lifted(self, value: Any) -> Any:
         """An argument as an operator gets it: with twins for tensors from outside, and nothing that calls Python."""
         kind = type(value)
+        if self.turn and issubclass(kind, TensorBase) and not self.is_transformed(value):
+            return self.unwatched(self.turn.alias, value if kind is TracedTensor else self.inputs.twin(value))
         if kind is TracedTensor or kind in kinds.SCALARS or kind is torch.SymInt or kind is torch.SymFloat:
             return value
         if issubclass(kind, TensorBase):
@@ -197,6 +224,7 @@ class TensorTracer(Tracer):
         """An operator's result as the program gets it: a twin is the real tensor again."""
         kind = type(value)
         if kind is TracedTensor:
+            value = self.turn.original(value) if self.turn else value
             return value if value.state.outside is None else value.state.outside
         if kind is torch.SymBool:
             return bool(value)

@@ -142,6 +142,8 @@ class PathSymbols(Symbols):
 
     def decide(self, condition: Condition, expected: bool = False) -> bool:
         self.asked += 1
+        if self.tracer.turn:
+            return self.tracer.turn.decide(condition, expected)
         if (answer := self.known(condition)) is None:
             if expected or condition in self.findings.assumed:
                 answer = self._require(condition)
@@ -215,6 +217,7 @@ class PathSymbols(Symbols):
         return self.value(size)
 
     def fix_all(self, item: object) -> None:
+        self.require_steady(item)
         if self.is_late(item):
             self.policy.needs_data("a size that depends on data is needed as a fixed number")
         found = list(dict.fromkeys(sizes.symbols(item)))

@@ -67,6 +67,9 @@ class Session(Export):
             outcome = attempt(tracer, policy.record)
             if policy.restarting or (isinstance(outcome, Refused) and self.memory.learns_from_failure(policy.path)):
                 raise Restart
+            if isinstance(outcome, Refused) and self._blames_loop(tracer, policy, outcome):
+                self.findings.lessons += 1
+                raise Restart
             self._sizes = policy.symbols.declared
             if isinstance(outcome, Refused):
                 error = policy.error_for(outcome)
@@ -74,6 +77,23 @@ class Session(Export):
             return policy.forks.taken, outcome
         finally:
             tracer.close()
+
+    @staticmethod
+    def _blames_loop(tracer: TorchTracer, policy: PathPolicy, refused: Refused) -> bool:
+        """Whether to try again with a loop unrolled. On one side of a fork, an error may well be eager's own."""
+        if refused.error and not (tracer.loops.open and policy.symbols.faithful):
+            return False
+        return tracer.loops.learn_from(refused.refusal)
+
+    def blame_loops(self, error: CaptureError) -> None:
+        """Add to an error why loops were unrolled, which may be what has led to it."""
+        category, problem, *rest = error.args
+        lessons = [x for x in self.findings.knowledge.loops.values() if x.is_needed and x.obstacle not in problem]
+        causes = {
+            x.place: f"The loop at {x.place.file}:{x.place.line} cannot stay a loop, because of {x.obstacle}."
+            for x in lessons
+        }
+        error.args = (category, "\n  ".join([problem, *causes.values()]), *rest)
 
     def program(self) -> ExportedProgram:
         recording = Explorer(self.findings, self.record).run()

@@ -56,6 +56,8 @@ _IN_ORDER = frozenset(("append", "extend", "__iadd__"))  # changes that leave th
 def _method(access: str, changes: bool, roles: str) -> Rule:
     def call(t: Tracer, method: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         name, known = method.__name__, id(owner) in t.known
+        if id(owner) in t.partial:
+            return t.partial[id(owner)].call(name, args, kwargs)
         uses = "ri" if name == "__setitem__" and type(args[0]) is slice else roles
         positional, named = prepared(t, uses, args, kwargs)
         if access in ("entry", "overwrite") and positional:

@@ -237,6 +237,7 @@ def _draw(t: Tracer, function: Any, generator: Any, *args: Any) -> Any:
 
 def drawn(t: Tracer, function: Any, generator: Any, args: tuple[Any, ...]) -> tuple[Any, Source]:
     """One draw from a generator's copy, and its source. Its bounds may change, as a replay buffer's length does."""
+    t.require_single_pass("drawing from Python's or NumPy's random generator")
     pairs = [t.early_operand(x) if t.is_early(x) else (t.inspected(x),) * 2 for x in args]
     try:
         found = t.really(function, generator, *[value for value, _ in pairs])

@@ -1,0 +1,1 @@
+"""Private. Record a Python loop as one loop of the graph, whatever the number of its turns."""

@@ -1,0 +1,319 @@
+"""The backward pass of a loop: torch's engine runs on one turn, which becomes the body of a loop that counts down."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from drypoint.capture.loops.body import Body
+from drypoint.capture.loops.joining import choose, rename_bound_symbols
+from drypoint.capture.loops.settling import INDEX, Path, Row
+from drypoint.capture.tensors.memory import TracedTensor, View
+from drypoint.capture.tensors.tape import is_free, leaves_under, nodes_under
+from drypoint.host import internals
+from drypoint.ir import control, edit, ops, sizes
+from drypoint.ir.build import add_loop
+from drypoint.ir.dtypes import DType
+from drypoint.ir.graph import Graph, Input, Node, Output, Value, building, scalar
+from drypoint.ir.sizes import Size
+from drypoint.lowering.assumptions import is_at_most
+from drypoint.lowering.helpers import full, to, widened
+
+_MAX_STAGES = 4
+_AGAIN = "Trying to backward through the graph a second time, without retain_graph"
+
+
+class Step(NamedTuple):
+    """The backward pass of one path, as an open graph. `found` has the gradients that it gives, by their keys."""
+
+    graph: Graph
+    found: dict[Hashable, Value]
+
+
+class Differentiable:
+    """Gives the results of a loop their gradient history.
+
+    A key names what the loop carries, as in a `Path`; a table, by its list and column; or, by `("read", id)`, a
+    tensor from before the loop that the turns read.
+    """
+
+    def __init__(self, body: Body, starts: dict[Hashable, TracedTensor]) -> None:
+        self.t, self.body, self.settler = body.t, body, body.settler
+        self._carried = [*starts]
+        self._inputs = dict(starts)
+        self._leaves = {path: self._find_leaves(path) for path in body.paths}
+        self._versions = {key: internals.version(x) for path in body.paths for key, (x, _) in path.turn.aliases.items()}
+        self._views: dict[Hashable, View] = {}
+        self._outputs: list[Hashable] = []
+        self._has_saved = self._is_freed = False
+
+    def _find_leaves(self, path: Path) -> dict[Hashable, TracedTensor]:
+        leaves = {key: entry.leaf for key, entry in path.entries.items() if entry.leaf is not None}
+        reached = {id(x): x for x in leaves_under([x for x in path.tensors.values() if x.requires_grad])}
+        for key, (original, entry) in path.turn.aliases.items():
+            if entry.leaf is not None and id(entry.leaf) in reached and entry.state.storage not in leaves:
+                leaves["read", key], self._inputs["read", key] = entry.leaf, original
+        known = {*map(id, leaves.values())}
+        if not all(key in known or path.turn.has_made(leaf) for key, leaf in reached.items()):
+            self.t.refuse("a gradient history that leaves the turn unseen")
+        return leaves
+
+    def attach(self, results: dict[Hashable, TracedTensor]) -> dict[Hashable, TracedTensor]:
+        self._outputs = [*results]
+        anchor = self.t.proxy(scalar(0, DType.f32)).requires_grad_()  # for a history that begins inside the loop
+        with torch.enable_grad():
+            tensors = _Loop.apply(self, [*results.values()], anchor, *self._inputs.values())
+            self.t.tape.note(tensors, fresh=True)
+        return dict(zip(results, tensors))
+
+    def _give_up(self, obstacle: str) -> NoReturn:
+        self.settler.lessons.give_up(self.settler.lesson, obstacle)
+
+    def backward(self, grads: Sequence[Any]) -> list[Any]:
+        t, lessons = self.t, self.settler.lessons
+        if self._is_freed:
+            raise RuntimeError(_AGAIN)
+        if torch.is_grad_enabled():
+            self._give_up("a gradient that is to be differentiated again")
+        lessons.open.append(self.settler.lesson)
+        self._note_changes()
+        found = self._all_turns({key: t.value(x) for key, x in zip(self._outputs, grads) if x is not None})
+        lessons.open.pop()
+        self._is_freed = self._has_saved and not internals.keeps_graph()
+        return [t.recorder.tensor(found[key], self._views.get(key)) if key in found else None for key in self._inputs]
+
+    def _note_changes(self) -> None:
+        """Autograd must object if it has saved a tensor that a later turn, or later code, has changed."""
+        for path in self.body.paths:
+            for key, (original, entry) in path.turn.aliases.items():
+                if entry.state.storage in self.settler.carried or internals.version(original) != self._versions[key]:
+                    internals.bump_versions([entry.tensor])
+            for at, entry in path.entries.items():
+                if isinstance(at, int) and entry.state.storage.epoch:
+                    internals.bump_versions([other.tensors[at] for other in self.body.paths])
+
+    def _all_turns(self, given: dict[Hashable, Value]) -> dict[Hashable, Value]:
+        """Eager passes over what gets no gradient, where zeros could make a NaN. So the last turns may differ."""
+        tables: dict[Hashable, Value] = {key: value for key, value in given.items() if key in self.body.tables}
+        state = {key: value for key, value in given.items() if key not in tables}
+        present, turns, done = {*state}, self.body.turns, 0
+        assert turns is not None
+        for _ in range(2 * _MAX_STAGES):
+            seeds = {
+                key: Value(self.settler.carried[key].port.type, None, "gradient")
+                for key in self._carried
+                if key in present
+            }
+            steps = {path: self._record(path, seeds, tables) for path in self.body.paths}
+            keys = [key for key in self._inputs if any(key in step.found for step in steps.values())]
+            if any(len(step.found) != len(keys) for step in steps.values()):
+                self._give_up("a tensor that gets a gradient from some turns but not from others")
+            reached = {*keys} & {*self._carried}
+            if reached > present and all(self._is_covered(x, reached - present, present, tables) for x in steps):
+                present = reached
+                continue
+            left = sizes.maximum(turns - done, 0)
+            count = left if reached == present else sizes.minimum(left, 1)
+            state = self._add_loop(steps, seeds, keys, state, turns - 1 - done, count)
+            if reached == present:
+                return {key: value for key, value in state.items() if key in keys or key not in self._carried}
+            present, done = reached, done + 1
+            if not (self.t.exports or self.t.symbols.is_late(turns) or is_at_most(done + 1, turns)):
+                return {key: value for key, value in state.items() if key in keys or key not in self._carried}
+        self._give_up("gradients that take another way in each turn")
+
+    def _roots(self, path: Path, carried: Any, tables: Any) -> dict[Hashable, TracedTensor]:
+        def is_seeded(key: Hashable) -> bool:
+            return (key.grown, key.column) in tables if isinstance(key, Row) else key in carried
+
+        return {key: x for key, x in path.tensors.items() if is_seeded(key) and x.requires_grad}
+
+    def _is_covered(self, path: Path, absent: set[Hashable], present: set[Hashable], tables: Any) -> bool:
+        """Whether the engine comes to the `absent` results in any case, so that zeros for them change nothing."""
+        nodes = {*nodes_under(x.grad_fn for x in self._roots(path, present, tables).values())}
+        return all(x.grad_fn in nodes for x in self._roots(path, absent, ()).values())
+
+    def _record(self, path: Path, seeds: dict[Hashable, Value], tables: dict[Hashable, Value]) -> Step:
+        t, step, leaves = self.t, Step(Graph("backward"), {}), self._leaves[path]
+        roots, callbacks = self._roots(path, seeds, tables), (t.tape.callbacks, len(t.tape.later or ()))
+        path.turn.plan = None
+        with path.turn.recording(step.graph):
+            values = [
+                ops.gather(tables[key.grown, key.column], self.body.places[key]) if isinstance(key, Row) else seeds[key]
+                for key in roots
+            ]
+            try:
+                wanted = roots and leaves
+                grads = internals.run_backward(roots.values(), map(t.proxy, values), leaves.values()) if wanted else ()
+            except RuntimeError as error:
+                self._give_up(f"a backward pass that raises ({error})")
+            for key, grad in zip(leaves, grads):
+                if grad is not None:
+                    step.found[key] = grad.state.read()
+                    self._views.update({key: grad.state.view._replace(offset=0)} if grad.state.view.dense else {})
+        t.symbols.local.update(path.turn.names)
+        if (t.tape.callbacks, len(t.tape.later or ())) != callbacks:
+            self._give_up("a custom backward or a checkpoint")
+        step.found.update(
+            {key: x for key, x in seeds.items() if key not in path.tensors}
+        )  # memory that it leaves alone
+        return step
+
+    def _add_loop(
+        self,
+        steps: dict[Path, Step],
+        seeds: dict[Hashable, Value],
+        found: list[Hashable],
+        state: dict[Hashable, Value],
+        last: Size,
+        count: Size,
+    ) -> dict[Hashable, Value]:
+        """Go back through `count` turns from the turn `last`. It gives the gradients so far, which `state` has."""
+        keys = [*dict.fromkeys([*state, *seeds, *found])]
+        types = {key: self._inputs[key].state.view.type for key in keys}
+        ports = {key: seeds.get(key) or Value(types[key], None, "gradient") for key in keys}
+        with building(Graph("body")) as graph:
+            done = graph.add_input("turn", INDEX)
+            graph.inputs += map(Input, ports.values())
+            recall = _Recall(self.body, scalar(last, DType.i64) - done, graph)
+            new = dict(zip(found, recall.gradients(steps, found)))
+            self._has_saved |= recall.has_saved
+            ends = [done + 1]
+            for key, port in ports.items():
+                if key in self._carried:
+                    ends.append(new.get(key) or full(port.shape, 0, port.dtype))
+                else:
+                    ends.append(_sum(port, new[key]) if key in new else port)
+            graph.outputs += map(Output, ends)
+        graph = edit.copied_open(edit.prune(graph))
+        rename_bound_symbols(self.t, graph)
+        with building(Graph("test")) as test:
+            done, *_ = [test.add_input(port.value.name, port.value.type) for port in graph.inputs]
+            test.outputs.append(Output(done < scalar(count, DType.i64)))
+        starts = [state.get(key) or full(types[key].shape, 0, types[key].dtype) for key in keys]
+        return state | dict(zip(keys, add_loop([scalar(0, DType.i64), *starts], test, graph)[1:]))
+
+
+def _sum(a: Value, b: Value) -> Value:
+    return to(widened(a) + widened(b), a.dtype)
+
+
+class _Recall:
+    """Gives the values that a turn had going forward, in the body of the backward loop.
+
+    What costs nothing is worked out again, and so is what only a branch has. The forward loop keeps the rest.
+    """
+
+    def __init__(self, body: Body, position: Value, graph: Graph) -> None:
+        self.body, self.graph, self.has_saved = body, graph, False
+        inputs, count = [port.value for port in body.graph.inputs], len(body.node.outputs)
+        self._position, self._nodes = position, {*body.graph.nodes}
+        self._known = {body.position: position, **dict(zip(inputs[count:], body.node.inputs[count:]))}
+        self._carried, self._changing = {*inputs[1:count]}, {*inputs[:count]}
+        self._bindings: dict[sizes.Symbol, Node] = {}
+        for node in body.graph.nodes:
+            own = [x for x in sizes.symbols((*node.attrs.values(),)) if x in self._bindings]
+            used = [*node.inputs, *(self._bindings[symbol].inputs[0] for symbol in own)]
+            for values in (self._carried, self._changing):
+                if not values.isdisjoint(used):
+                    values.update(node.outputs)
+            if node.op is control.bind:
+                self._bindings[edit.bound_symbols([node])[0]] = node
+        self._bound: set[sizes.Symbol] = set()
+
+    def gradients(self, steps: dict[Path, Step], keys: list[Hashable], depth: int = 0) -> list[Value]:
+        first, *others = steps
+        if all(self._computes(path) == self._computes(first) for path in others):
+            step, new = steps[first], dict[Value, Value]()
+            step.graph.outputs = [Output(step.found[key]) for key in keys]
+            self._copy(first, edit.prune(step.graph).nodes, new)
+            return [self._fetch(first, step.found[key], new) for key in keys]
+        sides = [
+            {x: step for x, step in steps.items() if x.turn.forks[depth].answer == answer} for answer in (True, False)
+        ]
+        if not all(sides):
+            return self.gradients(steps, keys, depth + 1)
+        predicate = self._fetch(first, first.turn.forks[depth].marker.inputs[0], {})
+        arms, results = [Graph("then"), Graph("otherwise")], []
+        for arm, side in zip(arms, sides):
+            with building(arm):
+                results.append(self.gradients(side, keys, depth + 1))
+        return choose(self.body.t, predicate, arms, results)
+
+    def _computes(self, path: Path) -> dict[Hashable, Value]:
+        shared = self.body.ways[path].shared
+        return {
+            key: shared.get(path.values[key], path.values[key]) for key, x in path.tensors.items() if x.requires_grad
+        }
+
+    def _copy(self, path: Path, nodes: Sequence[Node], new: dict[Value, Value]) -> None:
+        for node in nodes:
+            for value in node.inputs:
+                new[value] = self._fetch(path, value, new)
+            for symbol in sizes.symbols((*node.attrs.values(),)):
+                self._bind(symbol)
+            edit.copy_nodes([node], new)
+
+    def _bind(self, symbol: sizes.Symbol) -> None:
+        if symbol in self._bindings and symbol not in self._bound:
+            self._bound.add(symbol)
+            node = self._bindings[symbol]
+            with building(self.graph):
+                control.bind(self._shared(node.inputs[0]), **node.attrs)
+
+    def _fetch(self, path: Path, value: Value, new: dict[Value, Value]) -> Value:
+        if value in new:
+            return new[value]
+        way = self.body.ways[path]
+        shared = way.shared.get(value, value)
+        if shared.node in self._nodes or shared in self._changing or shared in self._known:
+            self.has_saved = True
+            with building(self.graph):
+                return self._shared(shared)
+        if value.node is None or (value.node.inputs and value.node not in way.nodes):
+            return value  # from before the loop, or of the backward pass
+        if not all(map(self._is_shared, way.nodes)):
+            self.body.settler.lessons.give_up(
+                self.body.settler.lesson, "indexing by a tensor in a branch, with gradients"
+            )
+        self._copy(path, [value.node], new)
+        return new[value]
+
+    def _is_shared(self, binding: Node) -> bool:
+        """Whether the node binds no symbol that only a branch has."""
+        return binding.op is not control.bind or edit.bound_symbols([binding])[0] in self._bindings
+
+    def _shared(self, value: Value) -> Value:
+        """A value of the forward body itself."""
+        if value not in self._known:
+            if (node := value.node) and self._is_cheap(node):
+                self._known.update({x: self._shared(x) for x in node.inputs})
+                for symbol in sizes.symbols((*node.attrs.values(),)):
+                    self._bind(symbol)
+                edit.copy_nodes([node], self._known)
+            else:
+                self._known[value] = ops.gather(self.body.stacked(value), self._position)
+        return self._known[value]
+
+    def _is_cheap(self, node: Node) -> bool:
+        result = node.outputs[0]
+        if result not in self._changing:
+            return True
+        if result not in self._carried:
+            return is_free(node) or (node.op is not control.call and not result.rank and not edit.subgraphs(node))
+        whole = sizes.product(node.inputs[0].shape) if node.inputs else 0
+        return is_free(node) and sizes.at_most(whole, sum(sizes.product(x.shape) for x in node.outputs))
+
+
+class _Loop(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loop: Differentiable, results: list[TracedTensor], *inputs: torch.Tensor) -> Any:
+        ctx.loop = loop
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return None, None, None, *ctx.loop.backward(grads)

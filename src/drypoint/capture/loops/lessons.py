@@ -1,0 +1,61 @@
+"""What the attempts to record a call have found out about its loops."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NoReturn
+
+from drypoint._errors import Category
+from drypoint.capture.tensors.tracer import TensorTracer
+from drypoint.pytrace.refusals import Refusal, SourceLine
+
+# Refusals that would come just the same if every loop were unrolled.
+_UNRELATED = (Category.NATIVE_CALL, Category.DISABLED, Category.TOO_LONG)
+
+
+@dataclass(eq=False)
+class Lesson:
+    """What is known of one loop, or of one place where a sequence for a loop is made."""
+
+    place: SourceLine
+    wanted: bool = False  # whether it has turned out to be long, or to depend on what is known only at run time
+    is_needed: bool = False  # whether the number of its turns is not fixed
+    is_first_apart: bool = False  # whether its first turn is recorded by itself
+    obstacle: str = ""  # why it is unrolled
+
+
+class Lessons:
+    """Rolling is a guess. Whatever is refused after it is tried again with the loop unrolled."""
+
+    def __init__(self, t: TensorTracer) -> None:
+        self.t, self._known = t, t.policy.knowledge.loops
+        self.open: list[Lesson] = []  # those that are being recorded, or were when the recording was refused
+        self.rolled: list[Lesson] = []
+
+    def of(self, site: Hashable, place: SourceLine) -> Lesson:
+        return self._known.setdefault(site, Lesson(place))
+
+    def here(self) -> Lesson:
+        """Of the line that the program is at."""
+        place = SourceLine(*(self.t.place() or ())[:2])
+        return self.of(place, place)
+
+    def give_up(self, lesson: Lesson, obstacle: str) -> NoReturn:
+        if self.t.refusal is None:
+            self.open.append(lesson)
+        self.t.refuse(obstacle)
+
+    def set_first_apart(self, lesson: Lesson, obstacle: str) -> NoReturn:
+        """Give up, unless it may be only the first turn that has this obstacle, as when it fills a cache."""
+        if not lesson.is_first_apart and self.t.refusal is None:
+            lesson.is_first_apart = True
+            self.t.policy.start_again_knowing((lesson, obstacle))
+        self.give_up(lesson, obstacle)
+
+    def learn_from(self, refusal: Refusal) -> bool:
+        """Whether another attempt will unroll more."""
+        if refusal.category in (_UNRELATED[-1:] if self.open else _UNRELATED):
+            return False
+        blamed = [lesson for lesson in self.open[-1:] or self.rolled if not lesson.obstacle]
+        for lesson in blamed:
+            lesson.obstacle = refusal.cause
+        return bool(blamed)

@@ -1,0 +1,132 @@
+"""Ranges and iterators whose length need not be known, so that a loop over them can be rolled."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+from drypoint.capture.loops.lessons import Lesson, Lessons
+from drypoint.capture.loops.stretches import Stretched
+from drypoint.capture.tensors.tracer import TensorTracer
+from drypoint.ir import sizes
+from drypoint.ir.sizes import Size
+from drypoint.pytrace import kinds, protocols
+from drypoint.pytrace.refusals import Unsupported
+
+LONG = 32  # turns, from which on a loop of fixed length is rolled
+_FEW = 6  # up to so many turns that each branch, an export can follow every path
+
+
+class SizeRange(kinds.Transient):
+    """A `range` with a stand-in for its start or its stop. Any use but a loop gets the range of this call."""
+
+    def __init__(self, start: Any, stop: Any, step: int) -> None:
+        self.bounds = start, stop, step
+
+    def __eq__(self, other: object) -> NoReturn:
+        raise Unsupported("comparing a range of a changing number")
+
+    __hash__ = __repr__ = __eq__  # type: ignore[assignment]
+
+
+protocols.READERS[SizeRange] = lambda t, value: range(*map(t.inspected, value.bounds))
+
+
+class Items(kinds.Transient):
+    """An iterator that can give its item at any position, a symbolic one too.
+
+    Taken one by one, its items come from `plain()`, which may fix the length. It has `taken` so many.
+    """
+
+    def __init__(
+        self, t: TensorTracer, length: Size, item: Callable[[Size], Any], plain: Callable[[], Iterator[Any]]
+    ) -> None:
+        self.t, self.length, self.item, self.plain = t, length, item, plain
+        self.taken = 0
+        self.has_next = False  # whether the next item is known to be there
+        self.rest: Iterator[Any] | None = None
+        self.visit: Any = None  # what the loop over it has noted
+        self.made_in = t.turn
+        self.reverses: Stretched | None = None  # the list that it goes through from the end
+
+    def __iter__(self) -> Items:
+        return self
+
+    def __next__(self) -> Any:
+        if self.made_in is not self.t.turn:
+            self.t.refuse("advancing an iterator from outside the loop")
+        self.taken += 1
+        if self.has_next:
+            self.has_next = False
+            return self.t.unwatched(self.item, self.taken - 1)
+        if self.rest is None:
+            self.rest = itertools.islice(self.plain(), self.taken - 1, None)
+        return next(self.rest)
+
+    def give_away(self, lessons: Lessons, lesson: Lesson, end: bool) -> None:
+        """Something else has taken its items. If `end`, it may yet be asked once, and has no more."""
+
+        def rest() -> Iterator[Any]:
+            if not end:
+                lessons.give_up(lesson, "another use of its iterator")
+            self.give_away(lessons, lesson, False)
+            yield from ()
+
+        self.rest, self.has_next = rest(), False
+
+
+def is_worth_rolling(t: TensorTracer, length: Size) -> bool:
+    return not t.symbols.knowledge.static and (
+        not isinstance(length, int) or length > (_FEW if t.exports else LONG - 1)
+    )
+
+
+def items_of(t: TensorTracer, value: Any) -> Items | None:
+    """An iterator over `value`, if its items can be had by position. Call it unwatched."""
+    kind, of_size = type(value), t.numbers.of_size
+    if kind is Items:
+        return value if value.rest is None and not value.taken and value.made_in is t.turn else None
+    if kind is range or kind is SizeRange:
+        bounds = (value.start, value.stop, value.step) if kind is range else value.bounds
+        if any(type(x) is int and abs(x) > 1 << 30 for x in bounds):
+            return None
+        start, stop, step = map(t.numbers.as_size, bounds)
+        length = sizes.ceil_div((stop - start) * (1 if bounds[2] > 0 else -1), abs(bounds[2]))
+        return Items(t, length, lambda at: of_size(start + at * step), lambda: iter(t.inspected(value)))
+    if type(filled := t.partial.get(id(value))) is Stretched:
+        whole, held = filled.whole(), [*value]
+
+        def item(at: Size) -> Any:
+            if [*map(id, value)] != [*map(id, held)]:
+                filled.opened()
+            return filled.row(whole, at)
+
+        return Items(t, whole.length, item, filled.opened)
+    if t.class_of(value) in t.plain_tensors and not t.subclasses.in_use and (tensor := t.lifted(value)).dim():
+        if t.is_transformed(tensor):
+            return None
+        rows = lambda at: t.operate(lambda x: x.select(0, of_size(at)), value)  # noqa: E731
+        return Items(t, tensor.state.view.shape[0], rows, lambda: iter(t.operate(lambda x: x.unbind(0), value)))
+    return None
+
+
+def backward(items: Items) -> Items:
+    last = items.length - 1
+    return Items(items.t, items.length, lambda at: items.item(last - at), lambda: reversed([*items.plain()]))
+
+
+def counted(items: Items, start: int) -> Items:
+    def item(at: Size) -> Any:
+        return items.t.numbers.of_size(start + at), items.item(at)
+
+    return Items(items.t, items.length, item, lambda: enumerate(items.plain(), start))
+
+
+def zipped(parts: Sequence[Items]) -> Items:
+    length = parts[0].length
+    for part in parts:
+        length = sizes.minimum(length, part.length)
+    return Items(
+        parts[0].t, length, lambda at: tuple([x.item(at) for x in parts]), lambda: zip(*[x.plain() for x in parts])
+    )

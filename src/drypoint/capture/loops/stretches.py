@@ -1,0 +1,276 @@
+"""Lists that a loop has filled. One object in such a list stands for all that the loop appended."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import torch
+
+from drypoint._errors import Category
+from drypoint.capture.loops.lessons import Lesson, Lessons
+from drypoint.capture.symbolic.numbers import node_of
+from drypoint.capture.tensors.memory import Storage, TracedTensor
+from drypoint.ir.sizes import Size
+from drypoint.lowering.assumptions import is_at_most, is_equal
+from drypoint.pytrace import kinds
+from drypoint.pytrace.refusals import Unsupported
+
+Form = Any  # of an item: `torch.Tensor`, `int` or `float`; or a class of tuples, and the forms of its parts
+_DTYPES = {int: torch.int64, float: torch.float64}
+
+
+def columns_of(class_of: Callable[[Any], type], item: Any) -> tuple[Form, list[Any]] | None:
+    """The form of an item, and the tensors and numbers in it. None if it holds anything else."""
+    cls = class_of(item)
+    if issubclass(cls, torch.Tensor) or cls in _DTYPES:
+        return cls if cls in _DTYPES else torch.Tensor, [item]
+    parts = [columns_of(class_of, part) for part in tuple.__iter__(item)] if issubclass(cls, tuple) else [None]
+    found = [part for part in parts if part]
+    if len(found) < len(parts):
+        return None
+    return (cls, *(form for form, _ in found)), [leaf for _, leaves in found for leaf in leaves]
+
+
+def forbid_writes(storage: Storage) -> None:
+    """Eager has one piece of memory where the graph has two, which is all one until either changes."""
+
+    def refuse() -> None:
+        raise Unsupported("changing in place a tensor that shares memory with a result of a loop", Category.ALIASING)
+
+    storage.before_write.append(refuse)
+
+
+def may_share(one: Storage, other: Storage) -> None:
+    """Note that eager may have one piece of memory for both. Neither may change, and not both outlive the call."""
+    if one is not other:
+        forbid_writes(one)
+        forbid_writes(other)
+        first, second = sorted((one.origin, other.origin), key=lambda storage: storage.serial)
+        if first is not second and second.outside is None:
+            second.copy_of = first
+
+
+@dataclass(eq=False)
+class Stretch(kinds.Transient):
+    """`length` items of one `form`. Each of `tables` has one of their parts, along its first axis.
+
+    The rows of tables that are `views` are the items themselves, and else they are copies.
+    """
+
+    length: Size
+    form: Form = None
+    tables: Sequence[TracedTensor] = ()
+    views: bool = False
+
+
+class Stretched:
+    """Answers for a list or a tuple of the call's own that has a `Stretch` among its items."""
+
+    def __init__(self, lessons: Lessons, lesson: Lesson, items: Any) -> None:
+        self.t, self.lessons, self.lesson, self.items = lessons.t, lessons, lesson, items
+        self._whole: tuple[list[Any], Stretch] | None = None
+        self.t.partial[id(items)] = self
+
+    def opened(self) -> NoReturn:
+        self.lessons.give_up(self.lesson, "a use of its list other than to stack, join, sum, index or loop over it")
+
+    def size(self) -> Size:
+        return sum(item.length if type(item) is Stretch else 1 for item in self.items)
+
+    def length(self) -> Any:
+        return self.t.unwatched(lambda: self.t.numbers.of_size(self.size()))
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name in ("extend", "__iadd__", "__add__", "__radd__") and type(args[0]) is type(self.items):
+            args = (args[0] if id(args[0]) in self.t.partial else self.t.open(args[0]),)
+        elif name in ("extend", "__iadd__"):
+            args = ([*self.t.iterable(args[0])],)
+        return self.t.unwatched(self._call, name, *args, **kwargs)
+
+    def _call(self, name: str, *args: Any) -> Any:
+        items = self.items
+        if name in ("append", "extend", "__iadd__") or (name == "insert" and type(args[0]) is int and args[0] == 0):
+            return getattr(items, name)(*args)
+        if name in ("__add__", "__radd__") and type(args[0]) is type(items):
+            return self.like([*items, *args[0]] if name == "__add__" else [*args[0], *items])
+        if name == "copy":
+            return self.like(items)
+        if name == "reverse":
+            return items.__setitem__(slice(None), self.backward())
+        if name == "__getitem__" and type(args[0]) is slice:
+            return self._sliced(args[0])
+        if name == "__getitem__" and self.t.class_of(args[0]) is int:
+            return self.item(self.t.numbers.as_size(args[0]))
+        self.opened()
+
+    def like(self, items: Sequence[Any], cls: type | None = None) -> Any:
+        """A new container of these items."""
+        return Stretched(self.lessons, self.lesson, (cls or type(self.items))([*items])).items
+
+    def backward(self) -> list[Any]:
+        return [self._changed(x, lambda table: table.flip(0)) if type(x) is Stretch else x for x in self.items[::-1]]
+
+    def _changed(self, stretch: Stretch, change: Callable[[Any], Any]) -> Stretch:
+        with torch.enable_grad():
+            tables = [change(self.t.lifted(table)) for table in stretch.tables]
+        for old, new in zip(stretch.tables, tables):
+            if new.state.storage is not old.state.storage:
+                self._share(new, old)
+        views = stretch.views and tables[0].state.storage is stretch.tables[0].state.storage
+        return replace(stretch, length=tables[0].state.view.shape[0], tables=tables, views=views)
+
+    def _sliced(self, key: slice) -> Any:
+        if key.start is key.stop is None and type(key.step) is int and key.step == -1:
+            return self.like(self.backward())
+        if key.step is not None:
+            self.opened()
+        return self.like(
+            self.items if key.start is key.stop is None else [self._changed(self.whole(), lambda x: x[key])]
+        )
+
+    def item(self, index: Size) -> Any:
+        if isinstance(index, int):
+            near = self.items[: index + 1] if index >= 0 else self.items[index:]
+            if not any(type(x) is Stretch for x in near):
+                return self.items[index]
+        last = self.items[-1]
+        if index == -1 and is_at_most(1, last.length):
+            return self.row(last, last.length - 1)
+        whole = self.whole()
+        return self.row(whole, index if is_at_most(0, index) else whole.length + index)
+
+    def row(self, stretch: Stretch, index: Size) -> Any:
+        tables = iter(stretch.tables)
+
+        def build(form: Form) -> Any:
+            if type(form) is tuple:
+                cls, parts = form[0], [*map(build, form[1:])]
+                return tuple.__new__(cls, parts) if kinds.is_mutable_class(cls) else cls(parts)
+            table = self.t.lifted(next(tables))
+            row = table.select(0, self.t.numbers.of_size(index))
+            if form is not torch.Tensor:
+                return self.t.number_in(row)
+            return row if stretch.views else self._share(row.clone(), table)
+
+        with torch.enable_grad():
+            return build(stretch.form)
+
+    @staticmethod
+    def _share(copy: TracedTensor, source: TracedTensor) -> TracedTensor:
+        ours, theirs = copy.state.storage, source.state.storage
+        ours.stays_inside = theirs.stays_inside
+        may_share(ours, theirs)
+        return copy
+
+    def runs(self) -> Iterator[Stretch]:
+        """Its items as stretches."""
+        for is_stretch, group in itertools.groupby(self.items, lambda item: type(item) is Stretch):
+            if is_stretch:
+                yield from group
+                continue
+            rows = [columns_of(self.t.class_of, item) or self.opened() for item in group]
+            if any(form != rows[0][0] for form, _ in rows):
+                self.opened()
+            yield Stretch(len(rows), rows[0][0], [self._table(column) for column in zip(*(row for _, row in rows))])
+
+    def _table(self, column: Sequence[Any]) -> Any:
+        t = self.t
+        parts = [t.proxy(t.numbers.value(x)) if node_of(x) or type(x) in _DTYPES else t.lifted(x) for x in column]
+        with torch.enable_grad():
+            return self._joined(torch.stack, parts, 0)
+
+    def _joined(self, function: Any, parts: Sequence[TracedTensor], first_axis: int) -> Any:
+        types = [(x.dtype, x.dim()) for x in parts]
+        shapes = [x.state.view.shape[first_axis:] for x in parts]
+        if len({*types}) > 1 or not all(all(map(is_equal, shape, shapes[0])) for shape in shapes):
+            self.lessons.give_up(self.lesson, "a list whose items differ in dtype or shape")
+        joined = function(parts)
+        for part in parts:
+            forbid_writes(part.state.storage)
+        joined.state.storage.stays_inside = "letting out an item of a list that a loop has filled"
+        return joined
+
+    def whole(self) -> Stretch:
+        """All its items as one stretch."""
+        if len(self.items) == 1 and type(self.items[0]) is Stretch:
+            return self.items[0]
+        if self._whole and [*map(id, self._whole[0])] == [*map(id, self.items)]:
+            return self._whole[1]
+        runs = [*self.runs()]
+        if any(run.form != runs[0].form for run in runs):
+            self.opened()
+        columns = [[*map(self.t.lifted, column)] for column in zip(*(run.tables for run in runs))]
+        with torch.enable_grad():
+            return Stretch(self.size(), runs[0].form, [self._joined(torch.cat, column, 1) for column in columns])
+
+    def prepare(self) -> None:
+        """A loop is about to be recorded, which should not join the items anew in each turn."""
+        rows = [(x.form, x.tables) if type(x) is Stretch else columns_of(self.t.class_of, x) for x in self.items]
+        if all(row and row[0] is torch.Tensor for row in rows):
+            parts = [self.t.lifted(row[1][0]).state.view for row in rows if row]
+            if len({(seen.dtype, seen.shape[type(x) is Stretch :]) for seen, x in zip(parts, self.items)}) == 1:
+                self._whole = [*self.items], self.whole()
+
+    def forget(self) -> None:
+        self._whole = None
+
+    def tensors(self, as_rows: Callable[[TracedTensor], Any], as_item: Callable[[TracedTensor], Any]) -> list[Any]:
+        """`as_rows` of the table of each stretch, and `as_item` of each other item. All must be tensors."""
+        found = []
+        for item in self.items:
+            if type(item) is Stretch and item.form is torch.Tensor:
+                found.append(as_rows(self.t.lifted(item.tables[0])))
+            else:
+                found.append(as_item(self.t.lifted(item)) if isinstance(item, torch.Tensor) else self.opened())
+        return found
+
+
+class Growing(Stretched):
+    """A list while a turn that appends to it is recorded. It has a stretch without tables, and then its last items.
+
+    `earlier` is what it held before the loop. `looked_back` is how many of the items before the turn were asked for.
+    """
+
+    def __init__(self, lessons: Lessons, lesson: Lesson, items: list[Any], tail: int, length: Size) -> None:
+        super().__init__(lessons, lesson, items)
+        self.earlier, self.tail, self.looked_back = [*items], tail, tail
+        items[: len(items) - tail] = [Stretch(length - tail)]
+
+    @property
+    def appended(self) -> list[Any]:
+        return self.items[1 + self.tail :]
+
+    def opened(self) -> NoReturn:
+        self.lessons.set_first_apart(
+            self.lesson, "a use of a list that grows, other than to append or to read its last items"
+        )
+
+    def _call(self, name: str, *args: Any) -> Any:
+        if name in ("append", "extend", "__iadd__"):
+            return getattr(self.items, name)(*args)
+        if name != "__getitem__" or self.t.class_of(args[0]) is not int:
+            self.opened()
+        index, earlier = self.t.numbers.as_size(args[0]), self.earlier
+        index = index if isinstance(index, int) else index - self.size()
+        if not isinstance(index, int):
+            self.opened()
+        if -len(self.items) < index < 0:
+            return self.items[index]
+        if index < 0:
+            index += len(self.appended)
+            self.looked_back = max(self.looked_back, -index)
+        near = earlier[: index + 1] if index >= 0 else earlier[index:]
+        if not -len(earlier) <= index < len(earlier) or not all(columns_of(self.t.class_of, x) for x in near):
+            self.opened()
+        return earlier[index]
+
+    def runs(self) -> NoReturn:
+        self.opened()
+
+    whole = backward = like = tensors = lambda self, *args: self.opened()  # type: ignore[assignment]
+
+    def prepare(self) -> None:
+        pass

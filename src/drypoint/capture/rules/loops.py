@@ -1,0 +1,161 @@
+"""Rules for what loops run over, and for what is done with the lists that they fill."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from drypoint.capture.loops import sequences
+from drypoint.capture.loops.sequences import Items, SizeRange, is_worth_rolling, items_of
+from drypoint.capture.loops.stretches import Stretch, Stretched
+from drypoint.capture.rules.operators import operator_rule
+from drypoint.capture.symbolic.numbers import node_of
+from drypoint.capture.tracer import TorchTracer
+from drypoint.host import internals
+from drypoint.host.internals import TensorBase
+from drypoint.lowering.assumptions import is_at_most
+from drypoint.pytrace.rules import builtins, containers  # noqa: F401
+from drypoint.pytrace.sources import MISSING
+from drypoint.pytrace.tracer import RULES, Rule, rule
+
+
+def _before_usual(*functions: Any) -> Callable[[Rule], Rule]:
+    """Make a rule that goes first. Where it gives MISSING, the usual one applies."""
+
+    def register(handler: Rule) -> Rule:
+        for function in functions:
+            usual = RULES[id(function)][1] if id(function) in RULES else operator_rule
+            rule(function)(functools.partial(_either, handler, usual))
+        return handler
+
+    return register
+
+
+def _either(handler: Rule, usual: Rule, t: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = handler(t, function, *args, **kwargs) if args and isinstance(t, TorchTracer) else MISSING
+    return usual(t, function, *args, **kwargs) if result is MISSING else result
+
+
+@_before_usual(range)
+def _range(t: TorchTracer, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs or len(args) > 3 or not any(map(node_of, args[:2])) or not all(t.class_of(x) is int for x in args):
+        return MISSING
+    lesson, step = t.unwatched(t.loops.here), t.inspected(args[2]) if args[2:] else 1
+    if lesson.obstacle or not step:
+        return MISSING
+    t.loops.note_rolled(lesson)
+    return SizeRange(args[0], args[1], step) if args[1:] else SizeRange(0, args[0], step)
+
+
+@_before_usual(enumerate, zip, reversed)
+def _combined(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    start = kwargs.get("start", args[1] if args[1:] else 0) if function is enumerate else 0
+    given = args if function is zip else args[:1]
+    if type(start) is not int or not all(map(t.may_have_items, given)) or len({*map(id, given)}) < len(given):
+        return MISSING
+    if function is reversed and (type(args[0]) is Items or isinstance(args[0], torch.Tensor)):
+        return MISSING
+    lesson = t.unwatched(t.loops.here)
+    parts: Any = [None] if lesson.obstacle else t.unwatched(lambda: [items_of(t, x) for x in given])
+    if None in parts or (t.truth(kwargs.get("strict")) and len({part.length for part in parts}) > 1):
+        return MISSING
+    if function is zip:
+        items = t.unwatched(sequences.zipped, parts)
+    else:
+        items = sequences.counted(parts[0], start) if function is enumerate else t.unwatched(sequences.backward, *parts)
+    if not (is_worth_rolling(t, items.length) or any(type(x) is Items or id(x) in t.partial for x in given)):
+        return MISSING
+    items.reverses = _filled(t, args[0]) if function is reversed else None
+    for part in parts:
+        part.give_away(t.loops, lesson, end=False)
+    return items
+
+
+@_before_usual(TensorBase.unbind, torch.unbind)
+def _unbind(t: TorchTracer, _: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    axis = kwargs.get("dim", args[0] if args else 0)
+    if type(axis) is not int or t.class_of(x) not in t.plain_tensors or t.subclasses.in_use:
+        return MISSING
+    if internals.are_transforms_active() or t.running()[0] is torch.Tensor.__iter__.__code__:
+        return MISSING
+    shape, lesson = t.unwatched(lambda: t.lifted(x).state.view.shape), t.unwatched(t.loops.here)
+    if lesson.obstacle or not -len(shape) <= axis < len(shape) or t.symbols.knowledge.static:
+        return MISSING
+    if isinstance(shape[axis], int) and shape[axis] < sequences.LONG:
+        return MISSING
+    t.loops.note_rolled(lesson)
+    rows = t.operate(lambda x: x.movedim(axis, 0), x)
+    return Stretched(t.loops, lesson, (Stretch(shape[axis], torch.Tensor, [rows], views=True),)).items
+
+
+def _filled(t: TorchTracer, value: Any) -> Any:
+    return t.partial.get(id(value))
+
+
+@_before_usual(list, tuple)
+def _copy(t: TorchTracer, cls: type, values: Any, /, *rest: Any) -> Any:
+    if filled := _filled(t, values):
+        return t.unwatched(filled.like, values, cls)
+    if type(values) is Items and values.reverses and items_of(t, values):
+        filled = values.reverses
+        values.give_away(t.loops, filled.lesson, end=False)
+        return t.unwatched(lambda: filled.like(filled.backward(), cls))
+    return MISSING
+
+
+@_before_usual(torch.stack, torch.cat, torch.concat)
+def _join(t: TorchTracer, function: Any, values: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not (filled := _filled(t, values)):
+        return MISSING
+    options = dict(zip(["dim"], args)) | kwargs
+    if (
+        len(options) > 1
+        or args[1:]
+        or options.keys() - {"dim", "axis"}
+        or type(axis := [*options.values(), 0][0]) is not int
+    ):
+        filled.opened()
+    return t.operate(lambda: _joined(filled, axis, function is torch.stack))
+
+
+def _joined(filled: Stretched, axis: int, stacks: bool) -> torch.Tensor:
+    def rows(table: Any) -> Any:
+        rank = table.dim() - (not stacks)
+        if not -rank <= axis < rank or (rank in (4, 5) and not table.is_contiguous()):  # channels last may win
+            filled.opened()
+        moved = table.movedim(0, axis % rank)
+        return (moved if stacks else moved.flatten(axis % rank, axis % rank + 1)).contiguous()
+
+    if not is_at_most(1, filled.size()):
+        raise RuntimeError("stack and cat expect a list of tensors that is not empty")
+    return torch.cat(filled.tensors(rows, lambda item: item.unsqueeze(axis) if stacks else item), axis)
+
+
+@_before_usual(sum)
+def _sum(t: TorchTracer, _: Any, values: Any, /, *first: Any, **named: Any) -> Any:
+    if not (filled := _filled(t, values)) or not t.unwatched(lambda: is_at_most(1, filled.size())):
+        return MISSING
+
+    def total(table: Any) -> Any:
+        is_exact = table.dtype in (torch.float32, torch.float64, torch.int64) and table.is_contiguous()
+        return table.sum(0) if is_exact else filled.opened()
+
+    parts = t.operate(lambda: filled.tensors(total, lambda item: item))
+    return functools.reduce(t.callee(operator.add), parts, (*first, *named.values(), 0)[0])
+
+
+@_before_usual(torch.tensor)
+def _tensor(t: TorchTracer, _: Any, values: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not (filled := _filled(t, values)):
+        return MISSING
+
+    def run() -> Any:
+        whole = filled.whole()
+        if args or kwargs.keys() - {"dtype"} or whole.form not in (int, float) or not is_at_most(1, whole.length):
+            filled.opened()
+        usual = torch.int64 if whole.form is int else torch.get_default_dtype()
+        return t.lifted(whole.tables[0]).to(kwargs.get("dtype") or usual, copy=True)
+
+    return t.operate(run)

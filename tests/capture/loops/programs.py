@@ -1,0 +1,215 @@
+"""Programs with loops, each a function of `x[length, 3, 4]` and `w[4, 4]`."""
+
+import collections
+import types
+
+import torch
+from torch._higher_order_ops.scan import scan
+
+import drypoint
+
+State = collections.namedtuple("State", "hidden memory")
+
+
+def rows(x, w):
+    h, outs = torch.zeros(3, 4), []
+    for row in x:
+        h = (row @ w + h @ w.t()).tanh()
+        outs.append(h)
+    return torch.stack(outs, 1), h
+
+
+def by_counter(x, w):
+    x, total, h = x.transpose(0, 1), 0, None
+    for t in range(x.shape[1]):
+        h = x[:, t] if h is None else (h @ w).sin() + x[:, t] * (0.1 * t) - x[:, t - 1]
+        total = total + h.square().mean()
+    return total
+
+
+def combined(x, w):
+    state, outs = State(x[0], x[-1]), []
+    for number, (a, b) in enumerate(zip(x.unbind(0), reversed(x)), 1):
+        state = State((state.memory @ w + a).tanh(), state.hidden * b.sigmoid() / number)
+        outs.append((state.hidden, state.memory.sum(0)))
+    total = w[0]
+    for hidden, memory in reversed(outs):
+        total = total * 0.5 + hidden[0] * memory
+    return total, state.memory
+
+
+def rows_written(x, w):
+    out, h = x.new_zeros(3, len(x), 4), x[0] * 2
+    for t in reversed(range(len(x))):
+        h = (h @ w).tanh() + x[t]
+        out[:, t] = h
+    return out
+
+
+def own_objects(x, w):
+    layers, held = [x[0] * 1, x[1] * 1], types.SimpleNamespace(count=0, scale=1.0, table={"sum": w[0] * 1})
+    for row in x:
+        for at in range(2):
+            layers[at] = row = (row @ w + layers[at]).tanh()
+        held.count += 2
+        held.scale *= 0.9
+        held.table["sum"] = held.table["sum"] + sum([layer[0] * held.scale for layer in layers])
+    return layers, held.table["sum"] / held.count
+
+
+def windows(x, w):
+    return torch.cat([x[t : t + 2].sum(0) @ w for t in range(len(x) - 1)], 1)
+
+
+def last_items(x, w):
+    path = [x[0], x[1]]
+    for t in range(2, len(x)):
+        path.append((path[-1] @ w).tanh() - 0.5 * path[-2] + x[t])
+    return torch.stack(path[::-1]), sum(path), path[-1] * len(path)
+
+
+def nested(x, w):
+    total = w[0] * 1
+    for a in x:
+        inner = a[0]
+        for t in range(0, len(x), 2):
+            inner = (inner @ w + x[t, 1]).tanh()
+        total = total * 0.5 + inner
+    return total
+
+
+def leapfrog(x, w):
+    now, before, unused = x[0] * 1, x[1] * 1, x[0].abs() + 1
+    for t in range(len(x)):
+        now, before = (now @ w).tanh() - 0.3 * before + unused.log(), now
+        unused = (unused * (len(x) - 1 - t)).sqrt()  # in the last turn its derivative is infinite
+    return now
+
+
+def noisy(x, w):
+    h = x[0] * 1
+    for row in x:
+        h = torch.dropout(h @ w, 0.25, True).tanh() + row * torch.randn(4)
+    return h, torch.rand(2)
+
+
+def looked_up(x, w):
+    at, score = x[0, 0].argmax(), 0
+    for row in x:
+        following = row[0].argmin()
+        score, at = score + w[at, following - 4] * row[1, at], following
+    return score
+
+
+def counting_while(x, w):
+    t, h = 0, x[0] * 1
+    while t < len(x):
+        h = (h @ w + x[t]).tanh()
+        t += 1
+    return h * t
+
+
+def converging(x, w):
+    h, steps = x.sum(0), 0
+    while h.norm() > 0.05:
+        h = 0.5 * (h @ w).tanh()
+        steps += 1
+    return h, steps
+
+
+def branching(x, w):
+    h = x[0] * 1
+    for t, row in enumerate(x):
+        if t % 3 == 0:
+            h = (h @ w + row).tanh()
+        elif row.sum() > 0:
+            h = (h * row) @ w
+        else:
+            h = (h - row).sin() @ w.t()
+    return h
+
+
+def forces(x, w):
+    position = x[0].detach()
+    for row in x:
+        with torch.enable_grad():
+            probe = position.detach().requires_grad_()
+            (force,) = torch.autograd.grad((probe @ w).sin().sum(), probe)
+        position = position - 0.1 * force + 0.1 * row
+    return position
+
+
+def mapped(x, w):
+    return drypoint.map(lambda row, w: {"y": (row @ w).tanh()}, x, w)["y"]
+
+
+def explicit_while(x, w):
+    return drypoint.while_loop(lambda i, h: i < len(x), lambda i, h: (i + 1, (h @ w).tanh()), (0, x[0] * 1))[1]
+
+
+DIFFERENTIABLE = [
+    *(rows, by_counter, combined, rows_written, own_objects, windows, last_items, nested, leapfrog, noisy, looked_up),
+    *(counting_while, converging, branching, forces, mapped, explicit_while),
+]
+
+
+def scanned(x, w):
+    return scan(
+        lambda h, row: ((h @ w + row).tanh(), h * row), torch.ones(3, 4), x.transpose(0, 1), dim=1, reverse=True
+    )
+
+
+def in_place(x, w):
+    grid, speed, table = x[0] * 1, torch.zeros(3, 4), torch.zeros(len(x) + 1, 4)
+    edge = grid[0]
+    for t in range(len(x)):
+        speed += 0.1 * (grid @ w).sin()
+        grid[1:] -= speed[:-1]
+        edge.mul_(0.9)
+        table[t + 1, 1:] = table[t, :3] * 0.5 + x[t, 0, 1:]
+        w[0, 0] *= 0.99
+    return grid, table, w
+
+
+def skipping(x, w):
+    kept, total = [x[0]], x[0] * 1
+    for row in x:
+        if row.sum() < 0:
+            continue
+        total = total + row @ w
+        if total.abs().max() > 4:
+            break
+        kept.append(row * 2)
+    return torch.stack(kept), total
+
+
+def searching(x, w):
+    h = x[0] * 1
+    for t in range(len(x)):
+        h = (h @ w).tanh() + x[t]
+        assert h.isfinite().all()
+        if h[0, 0] > 1.2:
+            return h * t
+    return -h
+
+
+def collecting(x, w):
+    h, done, found = x.sum(0), False, []
+    while not done:
+        h = h * 0.6
+        found.append(h.argmax().item())
+        done = bool(h.abs().max() < 0.1)
+    return torch.tensor(found)
+
+
+def continuing_while(x, w):
+    h, total = x.abs().sum(0), w[0] * 0
+    while h.sum() > 1:
+        h = h * 0.7
+        if (h @ w)[0, 0] > 0.1:
+            continue
+        total = total + h[0]
+    return total
+
+
+OTHERS = [in_place, skipping, searching, collecting, continuing_while]
