@@ -154,8 +154,8 @@ def test_a_long_loop_is_compiled_by_its_body(monkeypatch):
     net, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.randn(4)
 
     def iterate(x):
-        for _ in range(200):
-            x = net(x)
+        for layer in [net] * 200:
+            x = layer(x)
         return x
 
     fast = drypoint.compile(iterate)

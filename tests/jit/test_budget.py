@@ -124,7 +124,7 @@ def test_time_in_python_earns_further_recordings(clock):
 
 def _halve_until_small(x):
     while x.abs().max() > 1:
-        x = x / 2
+        x = torch.cat([x / 2, x[:1] * 0])  # it grows, and so cannot be rolled
     return x
 
 

@@ -8,6 +8,7 @@ import dataclasses
 import difflib
 import dis
 import fractions
+import itertools
 import json
 import sys
 import textwrap
@@ -17,6 +18,7 @@ import typing
 
 from drypoint.pytrace import bytecode, hooks
 from drypoint.pytrace.instrument import instrumented
+from drypoint.pytrace.turns import EXHAUSTED, Ending, RunningLoop
 from tests.pytrace.plain_hooks import PlainHooks
 
 COUNT = 0
@@ -145,6 +147,62 @@ def check_each_kind_of_statement():
     assert list(rewritten(generator)(2, 7)) == list(generator(2, 7))
 
 
+def loops(a, b):
+    log, shared = [], 0
+    for i in range(7):
+        if i == 1:
+            continue
+        for j in range(i):
+            shared += (lambda: shared + j)() % 3  # noqa: B023
+            if j == b:
+                break
+        else:
+            log.append(i)
+        if i > a + 3:
+            last = i
+            break
+    else:
+        last = None
+    while a < 9 or b < 3:
+        a += 1
+        if a % 2:
+            continue
+        with contextlib.nullcontext(b) as old:
+            b = old + 1
+    while True:
+        a -= 2
+        if a < b:
+            return log, shared, last, a, old, [n * b for n in range(5) if n != 2]
+
+
+def check_turns_run_apart_from_their_loops():
+    class Separating(PlainHooks):
+        def turning(self, *held):
+            *held, loop = held
+            if not loop.is_separable:
+                return None
+            running = RunningLoop(loop, sys._getframe(2), held, lambda twin, code, given: twin(given))
+            ending = Ending(None, running.variables())
+            for item in held[loop.stacked - 1] if loop.iterates else itertools.repeat(None):
+                lines.add(loop.line)
+                if (ending := running.turn(ending.variables, item)).exit is not None:
+                    break
+            if ending.exit == EXHAUSTED:
+                collections.deque(held[loop.stacked - 1], 0)
+            return running.skipped(ending)
+
+        def leaving(self, position):
+            return position, dict(sys._getframe(2).f_locals)
+
+    lines, hooks.active.hooks = set(), Separating()
+    try:
+        for arguments in ((3, 4), (0, 2), (1, 0)):
+            assert rewritten(loops)(*arguments) == loops(*arguments)
+    finally:
+        hooks.active.hooks = PLAIN
+    assert len(lines) >= 4, lines
+
+
 def check_tracebacks_and_tracers_see_the_same_lines():
     def observe(function):
         lines = set()
@@ -183,7 +241,7 @@ def check_reads_and_writes_reach_the_hooks():
     finally:
         hooks.active.hooks = PLAIN
     assert table == {"a": 2 + COUNT, "b": "free"}
-    expected = "binary callee get_attribute get_item iterable read_cell read_global set_attribute set_item truth"
+    expected = "binary callee get_attribute get_item looped_over read_cell read_global set_attribute set_item truth"
     assert seen >= set(expected.split()) and "refuse" not in seen, seen
 
 

@@ -95,8 +95,10 @@ class Tracer(Protocols):
         for check in self.final_checks.values():
             self.really(check)
 
-    def note_twin(self, twin: CodeType, original: CodeType) -> None:
-        self._originals[id(twin)] = original
+    def run_part(self, twin: FunctionType, original: CodeType, *args: Any) -> Any:
+        """Record a function that runs a part of the code `original`."""
+        self._originals[id(twin.__code__)] = original
+        return self.watched(twin, *args)
 
     def running(self) -> list[CodeType]:
         """The program's code that has a frame open, innermost first."""

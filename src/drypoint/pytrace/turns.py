@@ -1,14 +1,13 @@
 """Run single turns of a loop that the program is about to run, each on any variables, and then skip the loop."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 from drypoint.pytrace.instrument import one_turn
 from drypoint.pytrace.loops import Loop
 from drypoint.pytrace.sources import MISSING
-from drypoint.pytrace.tracer import Tracer
 
 EXHAUSTED = -1  # the exit of a `break` that leads where the end of the iterator does
 _codes: weakref.WeakKeyDictionary[Loop, CodeType] = weakref.WeakKeyDictionary()
@@ -23,10 +22,13 @@ class Ending(NamedTuple):
 
 
 class RunningLoop:
-    """A loop whose frame is at its head. `held` has what the loop keeps on the stack, and then the frame's cells."""
+    """A loop whose frame is at its head. `held` has what the loop keeps on the stack, and then the frame's cells.
 
-    def __init__(self, tracer: Tracer, loop: Loop, frame: FrameType, held: Sequence[Any]) -> None:
-        self.tracer, self.loop, self._frame = tracer, loop, frame
+    `run` calls an instrumented function, given that, the code that it comes from, and its argument.
+    """
+
+    def __init__(self, loop: Loop, frame: FrameType, held: Sequence[Any], run: Callable[..., Any]) -> None:
+        self.loop, self._frame, self._run = loop, frame, run
         self._stack, self._cells = held[: loop.stacked], dict(zip(loop.flow.cells, held[loop.stacked :]))
 
     def variables(self) -> dict[str, Any]:
@@ -41,16 +43,16 @@ class RunningLoop:
 
     def turn(self, variables: dict[str, Any], item: Any) -> Ending:
         """Record one turn. A `for` loop gets `item` from its iterator."""
-        loop, tracer = self.loop, self.tracer
+        loop = self.loop
         if loop not in _codes:
             _codes[loop] = one_turn(loop)
-        tracer.note_twin(code := _codes[loop], loop.flow.code)
+        code = _codes[loop]
         closure = [*self._cells.values()][len(self._cells) - len(code.co_freevars) :]
         function = FunctionType(code, self._frame.f_globals, None, None, tuple(closure))
         slots = self._slots(variables)
         for slot, cell in self._cells.items():
             slots[slot] = (cell,)
-        position, found = tracer.watched(function, [*slots, *self._stack, item])
+        position, found = self._run(function, loop.flow.code, [*slots, *self._stack, item])
         if position == loop.head:
             return Ending(None, self._picked(found))
         exit = loop.first_like(position)

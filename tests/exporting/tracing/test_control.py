@@ -162,7 +162,7 @@ def test_a_bounded_loop_with_an_early_exit():
 
 def unbounded(x):
     while x.norm() > 1e-3:
-        x = x / 2
+        x = torch.cat([x, x[:1]]) / 2
     return x
 
 
@@ -175,7 +175,7 @@ def many(x):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (unbounded, r"unbounded-loop(.|\n)*while x.norm\(\) > 1e-3:(.|\n)*drypoint.while_loop"),
+        (unbounded, r"unbounded-loop(.|\n)*the variable x, which goes from(.|\n)*while x.norm\(\) > 1e-3:"),
         (many, r"more than \d+ paths(.|\n)*drypoint.cond"),
         (lambda x: x if x.sum() > 0 else (x, x), "different structures"),
         (lambda x: x if x.sum() > 0 else x[0], "rank"),

@@ -63,7 +63,7 @@ class Loops(Lessons):
             if loop.is_separable and items:
                 items.give_away(self, lesson, end=True)
             return None
-        return self._roll(RunningLoop(t, loop, frame, held), items, lesson, visit)
+        return self._roll(RunningLoop(loop, frame, held, t.run_part), items, lesson, visit)
 
     def _roll(self, running: RunningLoop, items: Items | None, lesson: Lesson, visit: _Visit) -> list[Any] | None:
         t, variables = self.t, running.variables()

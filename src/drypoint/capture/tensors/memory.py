@@ -86,7 +86,7 @@ class Storage:
     @property
     def origin(self) -> Storage:
         """The one that all its copies lead back to."""
-        return self if self.copy_of in (None, self) else self.copy_of.origin  # type: ignore[union-attr]
+        return self if self.copy_of in (None, self) else self.copy_of.origin
 
 
 class WrapperStorage(Storage):

@@ -187,12 +187,9 @@ class Explorer:
                 self.findings.note(name, Reason(place, f"it steers more than {MAX_PATHS} paths", True))
             raise Restart
         if looping:
-            problem = (
-                "this loop depends on the value of a tensor, and a program cannot hold a Python loop of unknown length"
-            )
-            raise error_at(
-                Category.UNBOUNDED_LOOP, problem, place, "write it with drypoint.while_loop(cond_fn, body_fn, carried)."
-            )
+            problem = "this loop depends on the value of a tensor, and so cannot be unrolled"
+            hint = "keep the shapes of its variables the same in each turn, and let it change no other object."
+            raise error_at(Category.UNBOUNDED_LOOP, problem, place, hint)
         problem = f"the branches on tensors' values make more than {MAX_PATHS} paths"
         raise error_at(Category.TOO_MANY_PATHS, problem, place, "write some of them with drypoint.cond or torch.where.")
 
