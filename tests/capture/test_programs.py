@@ -112,6 +112,9 @@ TURNS = [
     "{a} = {b} * (i % 3) - count",
     "{a} = {b} + table[i - 1]",
     "{a} = steps[i]",
+    "{a} = {b} + steps[i] @ weight - weight.t() @ steps[n - 1 - i]",
+    "total = total + {a}.t() @ {b} + {c} @ weight",
+    "kept.append({a} @ weight)",
     "{a} = {b} + {c}[i % 3]",
     "{a} = kept[-1] - {b}",
     "{a}, held['a'] = held['a'], {b}",
@@ -124,7 +127,7 @@ TURNS = [
 ]
 BRANCHES = ["if i % 2:", "if i == 0:", "if {a}.sum() > 0:", "for j in range(i):", "for j in range(n):"]
 EXITS = ["if {a}[0, 0] > 2: break", "if {a}[1, 0] > 0: continue", "if {a}[0, 1] < -2: return {b}, count"]
-ENDS = ["x, y, u, v", "u * 1, v * 1, count", "u, torch.stack(kept), table", "held['a'] + v, sum(kept), kept[-1]"]
+ENDS = ["x, y, u, v", "u * 1, v * total, count", "u, torch.stack(kept), table", "held['a'] + v, sum(kept), kept[-1]"]
 
 
 def loop_program(seed):
@@ -142,6 +145,7 @@ def loop_program(seed):
                 yield from lines(1, indent + 1)
 
     start = "u, v, table, count, kept, held = x * 2, y + 1, steps * 2, 0, [x - 1], {'a': x + y}"
+    start += "; weight, total = x - y, y * 0"
     loop = [f" {line}" for line in (start, *rng.choice(LOOPS))]
     after = [" " + rng.choice(["u.add_(1)", "v[0] = 2", "pass", "pass", "pass"]), f" return {rng.choice(ENDS)}"]
     return "\n".join(["def f(x, y, steps, n):", *loop, *lines(4, 2), *after])

@@ -1,9 +1,10 @@
 """Compute at once, along a new first axis, what a value of a loop's body is in each of its turns."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 
 from drypoint.ir import ops, sizes
-from drypoint.ir.graph import Node, Value
+from drypoint.ir import pointwise as pw
+from drypoint.ir.graph import Node, Value, scalar
 from drypoint.ir.pointwise import Pointwise
 from drypoint.ir.sizes import Size
 
@@ -19,10 +20,29 @@ def can_widen(node: Node, changing: Container[Value]) -> bool:
     return isinstance(node.op, Pointwise) or node.op is ops.cast or node.op in _ALONG_AXES
 
 
-class AllTurns:
-    """Adds nodes to the graph around the loop. `given` has the values that are not to be computed, or else None.
+def line_of(value: Value, counter: Value) -> tuple[Size, int] | None:
+    """The start and the step of an integer that is a size plus a multiple of `counter`."""
+    node = value.node
+    if value is counter or node is None or value.rank or value.dtype is not counter.dtype:
+        return (0, 1) if value is counter else None
+    if node.op is ops.full:
+        return node.attrs["value"], 0
+    if node.op not in (pw.add, pw.sub, pw.mul):
+        return None
+    a, b = (line_of(x, counter) for x in node.inputs)
+    if not (a and b):
+        return None
+    if node.op is not pw.mul:
+        sign = 1 if node.op is pw.add else -1
+        return a[0] + sign * b[0], a[1] + sign * b[1]
+    (start, step), (factor, growth) = (a, b) if a[1] else (b, a)
+    return (start * factor, step * factor) if isinstance(factor, int) and not growth else None
 
-    `steady` gives the value in that graph for one that is the same in each turn.
+
+class AllTurns:
+    """Adds nodes to the graph around the loop. The last turn comes first if `backward`.
+
+    `steady` gives the value in that graph for one that is the same in each turn. `given` are not to be computed.
     """
 
     def __init__(
@@ -30,16 +50,20 @@ class AllTurns:
         turns: Size,
         changing: Container[Value],
         steady: Callable[[Value], Value],
-        given: Callable[[Value], Value | None],
+        counter: Value,
+        given: Mapping[Value, Value],
+        backward: bool,
     ) -> None:
-        self.turns, self._changing, self._steady, self._given = turns, changing, steady, given
-        self._made: dict[Value, Value] = {}
+        self.turns, self._changing, self._steady, self._counter = turns, changing, steady, counter
+        self._first, self._step = (turns - 1, -1) if backward else (0, 1)
+        numbers = ops.iota(size=turns)
+        self._made = {counter: scalar(turns - 1, counter.dtype) - numbers if backward else numbers, **given}
 
     def __call__(self, value: Value) -> Value:
         if value not in self._changing:
             return ops.expand(self._steady(value), shape=(self.turns, *value.shape))
         if value not in self._made:
-            self._made[value] = self._given(value) or self._widened(value)
+            self._made[value] = self._widened(value)
         return self._made[value]
 
     def _aligned(self, value: Value, rank: int) -> Value:
@@ -54,6 +78,10 @@ class AllTurns:
         op, attrs, first = node.op, node.attrs, node.inputs[0]
         if op is ops.matmul:
             return self._product(*node.inputs)
+        if op is ops.gather and len(node.inputs) == 2 and (line := line_of(node.inputs[1], self._counter)):
+            start, step = line[0] + line[1] * self._first, line[1] * self._step
+            if step > 0 and sizes.at_most(0, start) and sizes.at_most(start + step * (self.turns - 1) + 1, first.shape[0]):
+                return ops.slice_(self._steady(first), axis=0, start=start, size=self.turns, step=step)
         if op is ops.gather:
             rank = max(index.rank for index in node.inputs[1:])
             return ops.gather(self._steady(first), *(self._aligned(index, rank) for index in node.inputs[1:]))

@@ -12,12 +12,12 @@ from drypoint.ir import control, edit, ops, sizes
 from drypoint.ir import pointwise as pw
 from drypoint.ir import strides as layout
 from drypoint.ir.build import add_loop
-from drypoint.ir.dtypes import COMPUTED, FLOATS, HALVES
-from drypoint.ir.graph import Graph, Input, Node, Output, TensorType, Value, building, cursor
+from drypoint.ir.dtypes import COMPUTED, FLOATS, HALVES, DType
+from drypoint.ir.graph import Graph, Input, Node, Output, TensorType, Value, building, cursor, scalar
 from drypoint.ir.pointwise import Pointwise
 from drypoint.ir.rewrite import source
 from drypoint.ir.sizes import Size
-from drypoint.passes.graph.all_turns import AllTurns, can_widen
+from drypoint.passes.graph.all_turns import AllTurns, can_widen, line_of
 from drypoint.passes.graph.simplify import simplify
 
 _LITERALS = (ops.full, ops.iota, ops.constant)
@@ -161,12 +161,17 @@ class _Loop:
         few = _SMALL // self.turns if isinstance(self.turns, int) else 0
         self._allowed = max(_GROWTH * _bytes(rows), few)  # bytes for each turn, in one value
 
-    def _all_turns(self, stacks: dict[Value, Value]) -> AllTurns:
-        def given(value: Value) -> Value | None:
-            return ops.iota(size=self.turns) if value is self.ports[0] else stacks.get(value)
+        lines = [line_of(node.inputs[1], self.ports[0]) for node in self.body.nodes if node.op is ops.gather]
+        self._backward = sum(line[1] for line in lines if line) < 0  # whether it reads its rows from the last one on
 
+    def _all_turns(self, stacks: dict[Value, Value]) -> AllTurns:
         assert self.turns is not None
-        return AllTurns(self.turns, self.changing, self._steady, given)
+        return AllTurns(self.turns, self.changing, self._steady, self.ports[0], stacks, self._backward)
+
+    def _place(self) -> Value:
+        """Where `_all_turns` has the current turn."""
+        assert self.turns is not None
+        return scalar(self.turns - 1, DType.i64) - self.ports[0] if self._backward else self.ports[0]
 
     def _multiply_before(self) -> None:
         self._find_sliced()
@@ -174,11 +179,8 @@ class _Loop:
         for node in self.body.nodes:
             if node.op is ops.matmul and node.outputs[0] in self.sliced and self._fits(self._behind(node.outputs, ())):
                 tables[node] = all_turns(node.outputs[0])
-        edit.sweep(self.body, lambda node: [ops.gather(tables[node], self.ports[0])] if node in tables else None)
-        self._inner = {*edit.prune(self.body).nodes}
-        self.changing.update(
-            x.outputs[0] for x in self.body.nodes if x.op is ops.gather and x.inputs[1] is self.ports[0]
-        )
+        edit.sweep(self.body, lambda node: [ops.gather(tables[node], self._place())] if node in tables else None)
+        self._hoist()
         self._find_sliced()
 
     def _behind(self, values: Iterable[Value], kept: Iterable[Value]) -> list[Value]:
@@ -260,6 +262,7 @@ class _Loop:
                 accumulators[at].remove(result)
             self.body.outputs[at] = Output(self.ports[at])
         self._add_in_place(accumulators)
+        self._backward &= later.keys().isdisjoint(writes)  # the later of two writes to one place must win
         stacks = {x.inputs[1]: at for at, x in writes.items() if at not in later and self._is_stack(x)}
         stacks |= {value: self._stack(value) for value in stacked if value not in stacks}
         results = [*self._add()]
@@ -278,7 +281,7 @@ class _Loop:
 
     def _is_stack(self, write: Node) -> bool:
         table, _, *places = write.inputs
-        return places == self.ports[:1] and table.shape[0] == self.turns and write.attrs["combine"] is None
+        return not self._backward and places == self.ports[:1] and table.shape[0] == self.turns and write.attrs["combine"] is None
 
     def _stack(self, value: Value) -> int:
         """Have the loop keep `value` from each turn. Gives the position of that result."""
@@ -287,7 +290,7 @@ class _Loop:
         self.starts.append(ops.full(value=value.dtype.convert(0), shape=kind.shape, dtype=kind.dtype))
         with building(self.body):
             table = self.body.add_input("stack", kind)
-            self.body.outputs.append(Output(ops.scatter(table, value, self.ports[0], combine=None)))
+            self.body.outputs.append(Output(ops.scatter(table, value, self._place(), combine=None)))
         return len(self.starts) - 1
 
 
