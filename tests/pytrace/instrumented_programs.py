@@ -153,7 +153,7 @@ def loops(a, b):
         if i == 1:
             continue
         for j in range(i):
-            shared += (lambda: shared + j)() % 3  # noqa: B023
+            shared += (lambda: shared + j)() % 3
             if j == b:
                 break
         else:

@@ -79,10 +79,24 @@ class Differentiable:
             self._give_up("a gradient that is to be differentiated again")
         lessons.open.append(self.settler.lesson)
         self._note_changes()
-        found = self._all_turns({key: t.value(x) for key, x in zip(self._outputs, grads) if x is not None})
+        sums: dict[Hashable, Any] = {}
+        for group in self._groups({key: t.value(x) for key, x in zip(self._outputs, grads) if x is not None}):
+            for key, value in self._all_turns(group).items():
+                grad = t.recorder.tensor(value, self._views.get(key))
+                sums[key] = sums[key] + grad if key in sums else grad
         lessons.open.pop()
         self._is_freed = self._has_saved and not internals.keeps_graph()
-        return [t.recorder.tensor(found[key], self._views.get(key)) if key in found else None for key in self._inputs]
+        return [*map(sums.get, self._inputs)]
+
+    def _groups(self, given: dict[Hashable, Value]) -> list[dict[Hashable, Value]]:
+        """After the call, only some results may get gradients. So each that is another tensor gets its own loop."""
+        if self.t.tape.later is None:
+            return [given]
+        groups: dict[Hashable, dict[Hashable, Value]] = {}
+        for key, value in given.items():
+            roots = [x.grad_fn for path in self.body.paths for x in self._roots(path, [key], [key]).values()]
+            groups.setdefault(frozenset(roots), {})[key] = value
+        return [*groups.values()]
 
     def _note_changes(self) -> None:
         """Autograd must object if it has saved a tensor that a later turn, or later code, has changed."""

@@ -62,11 +62,12 @@ class _Joiner:
         stop = way.nodes.index(end) if end else len(way.nodes)
         for node in way.nodes[way._done : stop]:
             key = self.meaning(node), *(way._new.get(value, value) for value in node.inputs)
-            if way is self.first and cursor.graph is self.graph:
+            if key in known:
+                way._new.update(zip(node.outputs, known[key]))
+            elif way is self.first and cursor.graph is self.graph:
+                node.inputs = key[1:]
                 self.graph.nodes.append(node)
                 way._new.update(zip(node.outputs, node.outputs))
-            elif key in known:
-                way._new.update(zip(node.outputs, known[key]))
             else:
                 edit.copy_nodes([node], way._new)
             known.setdefault(key, [way._new[value] for value in node.outputs])

@@ -10,7 +10,8 @@ import torch
 from drypoint.capture.loops.body import Body
 from drypoint.capture.loops.gradients import Differentiable
 from drypoint.capture.loops.settling import Path, Row, Settler
-from drypoint.capture.loops.stretches import Stretch, Stretched, may_share
+from drypoint.capture.loops.sharing import may_share
+from drypoint.capture.loops.stretches import Stretch, Stretched
 from drypoint.capture.tensors.memory import Storage, TracedTensor, View
 from drypoint.host import internals
 from drypoint.ir import pointwise as pw

@@ -385,7 +385,7 @@ class Settler:
         ends = {key: x.state.storage for key, x in path.tensors.items() if type(key) is not Storage}
         starts = {key: self.state(self.heap.leaves[key]).storage for key in ends if isinstance(key, int)}
         for key, storage in (*ends.items(), *starts.items()):
-            if storage in self.carried:
+            if storage in self.carried or any(other in self.carried for other in storage.sharers):
                 t.refuse(f"{self.name(key)}, which shares memory with a tensor that the loop changes in place")
         held = collections.Counter(x.state.storage for x in self.heap.leaves if type(x) is TracedTensor)
         for key, start in starts.items():
@@ -399,7 +399,7 @@ class Settler:
                         len(sharing) > 1
                         or is_foreign
                         or made.before_write
-                        or own.before_write
+                        or own.sharers
                         or made.graph is not other.turn.graph
                     ):
                         t.refuse(f"{self.name(key)}, which shares its memory and is changed in place")

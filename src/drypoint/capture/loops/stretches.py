@@ -9,14 +9,13 @@ from typing import Any, NoReturn
 
 import torch
 
-from drypoint._errors import Category
 from drypoint.capture.loops.lessons import Lesson, Lessons
+from drypoint.capture.loops.sharing import may_share
 from drypoint.capture.symbolic.numbers import node_of
-from drypoint.capture.tensors.memory import Storage, TracedTensor
+from drypoint.capture.tensors.memory import TracedTensor
 from drypoint.ir.sizes import Size
 from drypoint.lowering.assumptions import is_at_most, is_equal
 from drypoint.pytrace import kinds
-from drypoint.pytrace.refusals import Unsupported
 
 Form = Any  # of an item: `torch.Tensor`, `int` or `float`; or a class of tuples, and the forms of its parts
 _DTYPES = {int: torch.int64, float: torch.float64}
@@ -32,25 +31,6 @@ def columns_of(class_of: Callable[[Any], type], item: Any) -> tuple[Form, list[A
     if len(found) < len(parts):
         return None
     return (cls, *(form for form, _ in found)), [leaf for _, leaves in found for leaf in leaves]
-
-
-def forbid_writes(storage: Storage) -> None:
-    """Eager has one piece of memory where the graph has two, which is all one until either changes."""
-
-    def refuse() -> None:
-        raise Unsupported("changing in place a tensor that shares memory with a result of a loop", Category.ALIASING)
-
-    storage.before_write.append(refuse)
-
-
-def may_share(one: Storage, other: Storage) -> None:
-    """Note that eager may have one piece of memory for both. Neither may change, and not both outlive the call."""
-    if one is not other:
-        forbid_writes(one)
-        forbid_writes(other)
-        first, second = sorted((one.origin, other.origin), key=lambda storage: storage.serial)
-        if first is not second and second.outside is None:
-            second.copy_of = first
 
 
 @dataclass(eq=False)
@@ -189,7 +169,7 @@ class Stretched:
             self.lessons.give_up(self.lesson, "a list whose items differ in dtype or shape")
         joined = function(parts)
         for part in parts:
-            forbid_writes(part.state.storage)
+            may_share(joined.state.storage, part.state.storage)
         joined.state.storage.stays_inside = "letting out an item of a list that a loop has filled"
         return joined
 

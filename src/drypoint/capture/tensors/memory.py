@@ -7,7 +7,7 @@ of one. A write gives the storage a new value, from which its other views are de
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -80,13 +80,15 @@ class Storage:
     cloned_from: tuple[Storage, View] | None = None  # if eager may not have copied, where a size is 1
     copy_of: Storage | None = None  # the one that it shares memory with in eager
     stays_inside: str = ""  # if it must not outlive the call, the cause of the refusal
+    sharers: Sequence[Storage] = ()  # all that a loop may have made one piece of memory with it, the oldest first
+    outdated: str = ""  # if it must not be read any more, the cause of the refusal
     epoch: int = 0
     before_write: list[Callable[[], None]] = field(default_factory=list)  # what a write would make a difference to
 
     @property
     def origin(self) -> Storage:
-        """The one that all its copies lead back to."""
-        return self if self.copy_of in (None, self) else self.copy_of.origin
+        """What is the same for all that may be one piece of memory in eager."""
+        return self.sharers[0] if self.sharers else self.copy_of or self
 
 
 class WrapperStorage(Storage):
@@ -126,6 +128,8 @@ class TensorState:
 
     def read(self) -> Value:
         storage, seen = self.storage, self.view
+        if storage.outdated:
+            raise Unsupported(storage.outdated, Category.ALIASING)
         if self.epoch == storage.epoch and self.value is not None:
             return self.value
         if seen == storage.base:

@@ -80,7 +80,11 @@ class AllTurns:
             return self._product(*node.inputs)
         if op is ops.gather and len(node.inputs) == 2 and (line := line_of(node.inputs[1], self._counter)):
             start, step = line[0] + line[1] * self._first, line[1] * self._step
-            if step > 0 and sizes.at_most(0, start) and sizes.at_most(start + step * (self.turns - 1) + 1, first.shape[0]):
+            if (
+                step > 0
+                and sizes.at_most(0, start)
+                and sizes.at_most(start + step * (self.turns - 1) + 1, first.shape[0])
+            ):
                 return ops.slice_(self._steady(first), axis=0, start=start, size=self.turns, step=step)
         if op is ops.gather:
             rank = max(index.rank for index in node.inputs[1:])

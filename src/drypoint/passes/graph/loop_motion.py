@@ -281,7 +281,12 @@ class _Loop:
 
     def _is_stack(self, write: Node) -> bool:
         table, _, *places = write.inputs
-        return not self._backward and places == self.ports[:1] and table.shape[0] == self.turns and write.attrs["combine"] is None
+        return (
+            not self._backward
+            and places == self.ports[:1]
+            and table.shape[0] == self.turns
+            and write.attrs["combine"] is None
+        )
 
     def _stack(self, value: Value) -> int:
         """Have the loop keep `value` from each turn. Gives the position of that result."""
