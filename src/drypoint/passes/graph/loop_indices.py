@@ -26,7 +26,7 @@ _FUNCTIONS = {"//": pw.floor_divide, "%": pw.remainder, "min": pw.minimum, "max"
 
 
 def loop_indices(graph: Graph) -> Graph:
-    if not any(node.op in CONTROL_FLOW or "in_range" in node.attrs for node in graph.nodes):
+    if not any(node.op in CONTROL_FLOW for node in graph.nodes):
         return graph
     bindings = [node for node in every_node(graph) if node.op is control.bind and node.attrs.get("in_range")]
     if not bindings:
@@ -50,7 +50,6 @@ class _Indices:
             if node.attrs.get("in_range") and symbol not in self._needed:
                 self._values[symbol] = node.inputs[0]
                 return []
-            node.attrs = {"size": place}
             return None
         if place is None or self._values.keys().isdisjoint(sizes.symbols(place)):
             return None

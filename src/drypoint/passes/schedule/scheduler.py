@@ -450,7 +450,7 @@ def _check(s: _Scheduler, condition: Lazy, *, error: bool, message: str) -> list
 
 
 @_rule(control.bind)
-def _bind(s: _Scheduler, value: Lazy, *, size: sizes.Sym) -> list[Lazy]:
+def _bind(s: _Scheduler, value: Lazy, *, size: sizes.Sym, in_range: bool = False) -> list[Lazy]:
     s.emit(Bind(next(sizes.symbols(size)), s.pinned(value).expr))
     return []
 
