@@ -10,7 +10,7 @@ import tokenizers
 import torch
 import transformers
 
-from examples import embeddings_export, embeddings_serve, generate_export, generate_run
+from examples import embeddings_export, embeddings_serve, generate_export, generate_run, recurrent_decoder
 from tests.helpers import assert_same
 
 WORDS = "[PAD] [UNK] an example . another one , which is longer cat sat".split()
@@ -59,3 +59,10 @@ def test_text_is_generated_as_transformers_generates_it(checkpoint, tmp_path):
         assert prompt + list(generate_run.generate(loaded, prompt, 15)) == expected[0].tolist()
     with pytest.raises(IndexError):
         list(generate_run.generate(loaded, [9], 25))
+
+
+def test_a_recurrent_decoder_ships_with_its_loop(tmp_path, monkeypatch):
+    monkeypatch.setattr("drypoint.exporting.saving.platforms", lambda *_: [])
+    model, shipped = recurrent_decoder.main([str(tmp_path / "reverser.dry"), "--steps", "30"])
+    for digits in map(torch.tensor, ([7], [1, 2, 3, 4], [5] * 40)):
+        assert shipped(digits.numpy()).tolist() == model(digits).tolist()

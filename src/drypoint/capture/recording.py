@@ -11,6 +11,7 @@ import torch
 
 from drypoint._errors import Category
 from drypoint.capture.autograd import checkpoints, rules  # noqa: F401
+from drypoint.capture.loops.lessons import obstacles
 from drypoint.capture.outputs import Bound, Finisher, Recording
 from drypoint.capture.rules import (  # noqa: F401
     attributes,
@@ -184,7 +185,7 @@ def record(
                 learned, speculated = tracer.symbols.learned, tracer.speculated or bool(tracer.symbols.values)
                 learned = learned or (isinstance(outcome, Refused) and tracer.loops.learn_from(outcome.refusal))
             finally:
-                history.is_erratic = _is_erratic(tracer)
+                history.is_erratic, history.unrolled = _is_erratic(tracer), obstacles(knowledge)
                 tracer.close()
             if isinstance(outcome, Recording):
                 break

@@ -30,6 +30,8 @@ def taken_apart(t: TorchTracer, value: Any, unwrap: bool = False) -> tuple[list[
     def now(part: Any) -> Any:
         if is_wrapped(part):
             return t.watched(t.subclasses.unwrapped, part)
+        if id(part) in t.partial:
+            t.partial[id(part)].opened()
         if id(part) not in t.known or not kinds.container_base(part):
             return part
         opened = t.open(part)

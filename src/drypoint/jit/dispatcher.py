@@ -255,6 +255,8 @@ class Dispatcher:
     @collector.paused()
     @interrupts.deferred()
     def _keep(self, recording: Recording, modes: Modes) -> None:
+        for place, obstacle in self._history.unrolled.items():
+            self.log.note(f"unrolls the loop at {place}, because of {obstacle}")
         if self._root and not (recording.layers or any(node.op is control.call for node in recording.graph.nodes)):
             self._idle_if_empty()  # plain Python is faster than its guards
         else:

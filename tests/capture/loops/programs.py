@@ -1,6 +1,7 @@
 """Programs with loops, each a function of `x[length, 3, 4]` and `w[4, 4]`."""
 
 import collections
+import random
 import types
 
 import torch
@@ -30,7 +31,7 @@ def by_counter(x, w):
 def combined(x, w):
     state, outs = State(x[0], x[-1]), []
     for number, (a, b) in enumerate(zip(x.unbind(0), reversed(x)), 1):
-        state = State((state.memory @ w + a).tanh(), state.hidden * b.sigmoid() / number)
+        state = State((state.memory @ w + state.hidden + a).tanh(), state.hidden * b.sigmoid() / number)
         outs.append((state.hidden, state.memory.sum(0)))
     total = w[0]
     for hidden, memory in reversed(outs):
@@ -66,6 +67,15 @@ def last_items(x, w):
     for t in range(2, len(x)):
         path.append((path[-1] @ w).tanh() - 0.5 * path[-2] + x[t])
     return torch.stack(path[::-1]), sum(path), path[-1] * len(path)
+
+
+def at_the_front(x, w):
+    states, outs = [x[0] * 1], [x[:1, 0] * 1]
+    for t in range(len(x)):
+        states.append((states[t] @ w).tanh())
+    for row in x.split(1):
+        outs.insert(0, row[:, 0] @ w)
+    return torch.stack(states[1:]), torch.cat(outs)
 
 
 def nested(x, w):
@@ -148,7 +158,20 @@ def explicit_while(x, w):
 
 
 DIFFERENTIABLE = [
-    *(rows, by_counter, combined, rows_written, own_objects, windows, last_items, nested, leapfrog, noisy, looked_up),
+    *(
+        rows,
+        by_counter,
+        combined,
+        rows_written,
+        own_objects,
+        windows,
+        last_items,
+        at_the_front,
+        nested,
+        leapfrog,
+        noisy,
+        looked_up,
+    ),
     *(counting_while, converging, branching, forces, mapped, explicit_while),
 ]
 
@@ -213,3 +236,84 @@ def continuing_while(x, w):
 
 
 OTHERS = [in_place, skipping, searching, collecting, continuing_while]
+HELD = types.SimpleNamespace(count=0)
+
+
+def counts_outside(x, w):
+    for row in x:
+        w, HELD.count = w + row[0], HELD.count + 1
+    return w
+
+
+def grows(x, w):
+    for row in x:
+        w = torch.cat([w, row])
+    return w
+
+
+def picks_by_counter(x, w):
+    functions = [torch.sin, torch.cos] * 4
+    for t in range(len(x)):
+        w = functions[t](w)
+    return w
+
+
+def draws_in_python(x, w):
+    w = w * random.random()
+    for row in x:
+        w = w * random.random() + row[0]
+    return w
+
+
+def returns_its_list(x, w):
+    return [row @ w for row in x]
+
+
+def changes_what_it_has_kept(x, w):
+    kept, h = [], w * 1
+    for row in x:
+        kept.append(h.add_(row[0]))
+    return torch.stack(kept)
+
+
+def advances_an_iterator(x, w):
+    scales = iter([1, 2, 3, 4, 5])
+    for row in x:
+        w = w * next(scales) + row[0]
+    return w
+
+
+def keeps_closures(x, w):
+    later = []
+    for row in x:
+        later.append(lambda row=row: row @ w)
+    return later[0]() + later[-1]()
+
+
+OBSTACLES = {
+    counts_outside: "changing HELD.count",
+    grows: "the variable w, which goes from",
+    picks_by_counter: "indexing by the counter a list",
+    draws_in_python: "drawing from Python's",
+    returns_its_list: "list",
+    changes_what_it_has_kept: "the list kept, which shares memory",
+    advances_an_iterator: "the variable scales",
+    keeps_closures: "the list later",
+}
+
+
+def twice_differentiated(x, w):
+    h = x[0]
+    for row in x:
+        h = (h @ w + row).tanh()
+    return torch.autograd.grad(h.sum(), w, create_graph=True)
+
+
+def seldom_reached(x, w):
+    h = x[0] * 1
+    for row in x:
+        h = h @ w if row.sum() > 100 else h + row
+    return h
+
+
+GRADIENT_OBSTACLES = {twice_differentiated: "differentiated again", seldom_reached: "from some turns but not"}

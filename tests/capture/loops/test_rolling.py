@@ -1,5 +1,7 @@
 """Python's loops stay loops under `compile` and `export`, and give what eager gives."""
 
+import re
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ import drypoint
 from drypoint import Dim
 from tests.capture.loops import programs
 from tests.helpers import assert_native, assert_same
+from tests.jit.scenarios import compare
 
 
 def arguments(length, requires_grad=False):
@@ -48,3 +51,90 @@ def test_a_loop_exports_for_every_length(program):
         exported = drypoint.export(program, tuple(arguments(7)), dynamic_shapes=({0: Dim("n", min=2)}, None))
         for length in (2, 3, 12, 40):
             assert_same(exported.module()(*arguments(length)), program(*arguments(length)))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script")
+def test_scan_and_its_gradient():
+    def plain(x, w):
+        h, outs = torch.ones(3, 4), []
+        for row in x.flip(0):
+            outs.append(h * row)
+            h = (h @ w + row).tanh()
+        return h, torch.stack(outs[::-1], 1)
+
+    fast = drypoint.compile(programs.scanned, fullgraph=True)
+    for length in (4, 9, 6, 12):
+        assert_same(with_gradients(fast, *arguments(length, True)), with_gradients(plain, *arguments(length, True)))
+    assert_native(fast)
+
+
+def test_the_graph_does_not_grow_with_the_turns():
+    def diffuse(turns):
+        def function(u):
+            for _ in range(turns):
+                u = u + 0.1 * (u.roll(1) - u)
+            return u
+
+        return drypoint.export(function, (torch.randn(8),))
+
+    assert len({re.sub(r"\d+", "", str(diffuse(turns).graph)) for turns in (100, 100_000)}) == 1
+
+
+def test_a_result_that_gets_no_gradient_gives_none():
+    def two_results(x, w, other):
+        h, lengths = x[0] * 0, []
+        for row in x:
+            lengths.append((h @ other).square().sum().sqrt())  # its derivative is NaN in the first turn
+            h = (h @ w + row).tanh()
+        return h, torch.stack(lengths)
+
+    fast, other = drypoint.compile(two_results, fullgraph=True), torch.randn(4, 4, requires_grad=True)
+    for length in (40, 9, 12):
+        x, w = arguments(length, True)
+        found = [
+            torch.autograd.grad(f(x, w, other)[0].sum(), (w, other), allow_unused=True) for f in (fast, two_results)
+        ]
+        assert_same(*found)
+    assert_native(fast)
+
+
+def test_an_index_out_of_range_and_a_failed_assertion_raise_as_in_eager():
+    def total(x, n):
+        h = x[0]
+        for t in range(n):
+            h = h + x[t]
+            assert h.sum() < 100
+        return h
+
+    fast = drypoint.compile(total)
+    for n in (3, 4, 5, 0, 6):
+        assert_same(fast(torch.ones(8, 2), n), total(torch.ones(8, 2), n))
+    assert_native(fast)
+    with pytest.raises(IndexError):
+        fast(torch.ones(8, 2), 9)
+    with pytest.raises(AssertionError):
+        fast(torch.full((8, 2), 20.0), 5)
+
+
+@pytest.mark.parametrize("program", programs.OBSTACLES, ids=name)
+def test_a_loop_that_does_not_fit_is_unrolled_and_its_obstacle_named(program):
+    def scenario(wrap):
+        fast, programs.HELD.count = wrap(program), 0
+        for length in (3, 4, 4, 4):
+            yield fast(*arguments(length)), programs.HELD.count
+
+    (report,) = compare(scenario)
+    assert programs.OBSTACLES[program] in str(report)
+    with pytest.raises(drypoint.CaptureError, match=f"{programs.OBSTACLES[program]}|random generator"):
+        drypoint.export(program, tuple(arguments(5)), dynamic_shapes=({0: Dim("n")}, None))
+
+
+@pytest.mark.parametrize("program", programs.GRADIENT_OBSTACLES, ids=name)
+def test_a_gradient_that_does_not_fit_is_unrolled(program):
+    def scenario(wrap):
+        fast = wrap(program)
+        for length in (3, 4, 4, 4):
+            yield with_gradients(fast, *arguments(length, True))
+
+    (report,) = compare(scenario)
+    assert programs.GRADIENT_OBSTACLES[program] in str(report)

@@ -617,7 +617,7 @@ def a_threshold_on_a_log_by_step(self, x):
     return x * 2 if len(self.log) > 100 else x
 
 
-@refused("depth", depth=0)
+@carried(depth=0)
 def a_loop_that_gets_longer(self, x):
     self.depth += 1
     for _ in range(self.depth):

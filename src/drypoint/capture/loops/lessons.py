@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from drypoint._errors import Category
+from drypoint.capture.symbolic.symbols import Knowledge
 from drypoint.capture.tensors.tracer import TensorTracer
 from drypoint.pytrace.refusals import Refusal, SourceLine
 
@@ -21,6 +22,12 @@ class Lesson:
     is_needed: bool = False  # whether the number of its turns is not fixed
     is_first_apart: bool = False  # whether its first turn is recorded by itself
     obstacle: str = ""  # why it is unrolled
+
+
+def obstacles(knowledge: Knowledge) -> dict[str, str]:
+    """By their places, why the loops are unrolled whose numbers of turns are not fixed."""
+    lessons = [lesson for lesson in knowledge.loops.values() if lesson.is_needed and lesson.obstacle]
+    return {f"{lesson.place.file}:{lesson.place.line}": lesson.obstacle for lesson in lessons}
 
 
 class Lessons:

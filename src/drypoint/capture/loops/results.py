@@ -51,10 +51,9 @@ class Results:
         variables = settler.heap.filled(self.leaves)
         for grown, earlier in lists:
             tables = [tensors[key] for key in body.tables if key[0] is grown]
-            grown.items[:] = (
-                [*earlier, Stretch(tables[0].state.view.shape[0], grown.form, tables)] if tables else earlier
-            )
-            Stretched(settler.lessons, settler.lesson, grown.items)
+            grown.items[:] = [Stretch(tables[0].state.view.shape[0], grown.form, tables)] if tables else []
+            filled = Stretched(settler.lessons, settler.lesson, grown.items)
+            grown.items[:] = [*filled.backward(), *earlier] if "insert" in grown.uses else [*earlier, *grown.items]
         return Ending(outcome.exit if outcome else None, variables)
 
     def _outcome(self) -> Path | None:

@@ -9,7 +9,7 @@ from typing import Any
 from drypoint.capture.loops.heap import Heap
 from drypoint.capture.loops.lessons import Lesson, Lessons
 from drypoint.capture.loops.results import Results
-from drypoint.capture.loops.sequences import LONG, Items
+from drypoint.capture.loops.sequences import Items
 from drypoint.capture.loops.settling import Settler, Start, Unsettled
 from drypoint.capture.loops.stretches import Stretched
 from drypoint.capture.tensors.tracer import TensorTracer
@@ -53,8 +53,8 @@ class Loops(Lessons):
         else:
             visit = self.visits.setdefault((loop, frame), _Visit(t.numbers.asked))
         visit.turns += 1
-        if not (lesson.wanted or (items and (not isinstance(items.length, int) or items.length >= LONG))):
-            if loop.is_separable and (visit.turns > LONG or t.numbers.asked > visit.asked):
+        if not (lesson.wanted or (items and (not isinstance(items.length, int) or items.length >= t.long_loop))):
+            if loop.is_separable and (visit.turns > t.long_loop or t.numbers.asked > visit.asked):
                 lesson.wanted = True
                 t.policy.start_again_knowing(lesson)
             return None
@@ -87,6 +87,7 @@ class Loops(Lessons):
             settler.settle()
             if not self._computes(settler) and not (t.exports and items and not isinstance(length, int)):
                 lesson.obstacle = "a body without tensors"
+                lesson.is_needed = t.exports
         except Unsettled as reason:
             visit.start = visit.start or Start([*before.mutable.values()], t.recorder.storages_made)
             if visit.turns > _MAX_PEELED:

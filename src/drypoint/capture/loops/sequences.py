@@ -14,7 +14,6 @@ from drypoint.ir.sizes import Size
 from drypoint.pytrace import kinds, protocols
 from drypoint.pytrace.refusals import Unsupported
 
-LONG = 32  # turns, from which on a loop of fixed length is rolled
 _FEW = 6  # up to so many turns that each branch, an export can follow every path
 
 
@@ -78,7 +77,7 @@ class Items(kinds.Transient):
 
 def is_worth_rolling(t: TensorTracer, length: Size) -> bool:
     return not t.symbols.knowledge.static and (
-        not isinstance(length, int) or length > (_FEW if t.exports else LONG - 1)
+        not isinstance(length, int) or length > (_FEW if t.exports else t.long_loop - 1)
     )
 
 

@@ -67,6 +67,7 @@ class Grown:
     items: list[Any]
     each: int | None
     tail: int = 0
+    uses: set[str] = field(default_factory=set)  # the methods that they call
     form: Form = None
     count: Value = field(default_factory=lambda: Value(INDEX, None, "count"))  # of the items that earlier turns added
 
@@ -139,7 +140,7 @@ class Settler:
                     self._is_revised = True
             tracked = [{key for key, x in path.tensors.items() if x.requires_grad} for path in paths]
             if self._tracked_at_first is None:
-                self._tracked_at_first = set.intersection(*tracked)
+                self._tracked_at_first = set.union(*tracked)
             if not self._is_revised:
                 return self._require_settled(tracked)
         self.t.refuse("variables that keep turning out to change")
@@ -184,6 +185,8 @@ class Settler:
                     t.refuse("leaving a mode of torch's changed, or a hook added, at the end of a turn")
                 path.exit, path.raises = ending.exit, ending.raises and not t.is_in_try()
                 self._find_lists(others, lists)
+                if not all(id(items) in self.grown for items in path.turn.indexed):
+                    t.refuse("indexing by the counter a list that the loop does not fill")
                 if not (path.raises or self._has_new_list):
                     self._compare(path, given, Heap(t, ending.variables, self._tails()))
                     self._note_rows(path, lists)
@@ -250,8 +253,9 @@ class Settler:
     def _find_lists(self, others: dict[str, list[Any]], lists: dict[Grown, Growing]) -> None:
         for name, old in others.items():
             now = self.heap.mutable[name]
-            if id(now) not in self.grown and len(now) > len(old) and all(a is b for a, b in zip(old, now)):
-                if not all(columns_of(self.t.class_of, item) for item in now[len(old) :]):
+            ends = [x for x in (now, now[::-1]) if all(a is b for a, b in zip(old if x is now else old[::-1], x))]
+            if id(now) not in self.grown and len(now) > len(old) and ends:
+                if not all(columns_of(self.t.class_of, item) for item in ends[0][len(old) :]):
                     raise Unsettled(
                         f"the list {name.partition('#')[0]}, which gets items other than tensors and numbers"
                     )
@@ -325,6 +329,9 @@ class Settler:
         t = self.t
         for grown, growing in lists.items():
             path.appended[grown] = len(growing.appended)
+            grown.uses |= growing.uses
+            if "insert" in grown.uses and len(grown.uses) > 1:
+                growing.opened()
             if path.exit is None and grown.each not in (None, len(growing.appended)):
                 grown.each, self._is_revised = None, True
             for number, item in enumerate(growing.appended):

@@ -217,6 +217,7 @@ class Growing(Stretched):
     def __init__(self, lessons: Lessons, lesson: Lesson, items: list[Any], tail: int, length: Size) -> None:
         super().__init__(lessons, lesson, items)
         self.earlier, self.tail, self.looked_back = [*items], tail, tail
+        self.uses: set[str] = set()  # the methods that have been called
         items[: len(items) - tail] = [Stretch(length - tail)]
 
     @property
@@ -229,6 +230,9 @@ class Growing(Stretched):
         )
 
     def _call(self, name: str, *args: Any) -> Any:
+        self.uses.add(name)
+        if name == "insert" and type(args[0]) is int and args[0] == 0:  # the items are put in order afterwards
+            return self.items.append(args[1])
         if name in ("append", "extend", "__iadd__"):
             return getattr(self.items, name)(*args)
         if name != "__getitem__" or self.t.class_of(args[0]) is not int:

@@ -18,6 +18,7 @@ from drypoint.ir.conditions import Condition
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, Node, Value, building, scalar
 from drypoint.ir.sizes import Size, Sym
+from drypoint.pytrace.sources import MISSING
 
 _MAX_FORKS = 8
 _TRIED = 256  # values of the counter, at either end, among which one that fits a path is looked for
@@ -62,6 +63,7 @@ class Turn:
         self.tracked: set[Storage] = set()
         self.differs_at_first = False  # whether it has asked something that only the first turns answer otherwise
         self._sizes: dict[tuple[Graph, Value], Size] = {}
+        self.indexed: list[list[Any]] = []  # lists that it has read as if it were the first turn
         self._originals: dict[int, TracedTensor] = {}
         self._facts: dict[Condition, bool] = {}
         self._first_serial = next_serial()
@@ -182,6 +184,14 @@ class Turn:
             if all(fact.holds(values) == answer for fact, answer in self._facts.items()):
                 return
         values[name] = 0
+
+    def first_item(self, items: list[Any], index: Size) -> Any:
+        """What `items[index]` is in the first turn, or MISSING. That serves only to find out that the list grows."""
+        first = self.at(index, 0)
+        if first == index or not isinstance(first, int) or not -len(items) <= first < len(items):
+            return MISSING
+        self.indexed.append(items)
+        return items[first]
 
     def size_of(self, number: Value) -> Size:
         """An integer of the graph, as a size that is known until the end of the turn."""

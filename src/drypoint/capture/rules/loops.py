@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
 from drypoint.host.internals import TensorBase
+from drypoint.ir.sizes import Size
 from drypoint.lowering.assumptions import is_at_most
 from drypoint.pytrace.rules import builtins, containers  # noqa: F401
 from drypoint.pytrace.sources import MISSING
@@ -26,11 +28,15 @@ def _before_usual(*functions: Any) -> Callable[[Rule], Rule]:
 
     def register(handler: Rule) -> Rule:
         for function in functions:
-            usual = RULES[id(function)][1] if id(function) in RULES else operator_rule
+            usual = _twin if type(function) is FunctionType else RULES.get(id(function), (None, operator_rule))[1]
             rule(function)(functools.partial(_either, handler, usual))
         return handler
 
     return register
+
+
+def _twin(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return t.twin(function)(*args, **kwargs)
 
 
 def _either(handler: Rule, usual: Rule, t: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -75,19 +81,43 @@ def _combined(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> An
 
 @_before_usual(TensorBase.unbind, torch.unbind)
 def _unbind(t: TorchTracer, _: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
-    axis = kwargs.get("dim", args[0] if args else 0)
+    return _rows(t, x, kwargs.get("dim", args[0] if args else 0), lambda length: True, keeps_axis=False)
+
+
+@_before_usual(torch.Tensor.split, TensorBase.chunk, torch.chunk)
+def _split(t: TorchTracer, function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not args or t.class_of(args[0]) is not int:
+        return MISSING
+    amount = node.size if (node := node_of(args[0])) else args[0]
+    is_by_rows = lambda length: amount == (1 if function is torch.Tensor.split else length)  # noqa: E731
+    return _rows(t, x, kwargs.get("dim", args[1] if args[1:] else 0), is_by_rows, keeps_axis=True)
+
+
+def _rows(t: TorchTracer, x: Any, axis: Any, applies: Callable[[Size], bool], keeps_axis: bool) -> Any:
+    """A tuple of the rows along an axis that is long or varies, or MISSING."""
     if type(axis) is not int or t.class_of(x) not in t.plain_tensors or t.subclasses.in_use:
         return MISSING
-    if internals.are_transforms_active() or t.running()[0] is torch.Tensor.__iter__.__code__:
+    if internals.are_transforms_active() or t.symbols.knowledge.static:
         return MISSING
-    shape, lesson = t.unwatched(lambda: t.lifted(x).state.view.shape), t.unwatched(t.loops.here)
-    if lesson.obstacle or not -len(shape) <= axis < len(shape) or t.symbols.knowledge.static:
+    shape = t.unwatched(lambda: t.lifted(x).state.view.shape)
+    if not -len(shape) <= axis < len(shape) or (isinstance(length := shape[axis], int) and length < t.long_loop):
         return MISSING
-    if isinstance(shape[axis], int) and shape[axis] < sequences.LONG:
+    lesson = t.unwatched(t.loops.here)
+    if lesson.obstacle or not applies(length) or not t.unwatched(is_at_most, 1, length):
+        return MISSING
+    if t.running()[0] is torch.Tensor.__iter__.__code__:
         return MISSING
     t.loops.note_rolled(lesson)
-    rows = t.operate(lambda x: x.movedim(axis, 0), x)
-    return Stretched(t.loops, lesson, (Stretch(shape[axis], torch.Tensor, [rows], views=True),)).items
+    axis %= len(shape)
+    rows = t.operate(lambda x: x.movedim(axis, 0).unsqueeze(axis + 1) if keeps_axis else x.movedim(axis, 0), x)
+    return Stretched(t.loops, lesson, (Stretch(length, torch.Tensor, [rows], views=True),)).items
+
+
+@_before_usual(list.__getitem__)
+def _item_by_counter(t: TorchTracer, _: Any, items: Any, index: Any) -> Any:
+    if not (t.turn and (node := node_of(index)) and node.size) or id(items) in t.known or _filled(t, items):
+        return MISSING
+    return t.unwatched(t.turn.first_item, items, node.size)
 
 
 def _filled(t: TorchTracer, value: Any) -> Any:
@@ -105,7 +135,7 @@ def _copy(t: TorchTracer, cls: type, values: Any, /, *rest: Any) -> Any:
     return MISSING
 
 
-@_before_usual(torch.stack, torch.cat, torch.concat)
+@_before_usual(torch.stack, torch.cat, torch.concat, torch.concatenate)
 def _join(t: TorchTracer, function: Any, values: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not (filled := _filled(t, values)):
         return MISSING

@@ -11,6 +11,7 @@ class SeenSizes:
 
     def __init__(self) -> None:
         self.is_erratic = False  # whether tensors' values kept steering the latest of them
+        self.unrolled: dict[str, str] = {}  # why it has unrolled loops whose lengths vary, by their places
         self._first: dict[Hashable, Any] = {}
         self._changed: set[Hashable] = set()
         self._outgrown: set[int | None] = set()  # the first values of sizes that have changed

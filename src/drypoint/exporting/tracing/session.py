@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from drypoint._errors import CaptureError
+from drypoint.capture.loops.lessons import obstacles
 from drypoint.capture.recording import Refused, attempt
 from drypoint.capture.tracer import TorchTracer
 from drypoint.exporting.origins import Traces, origin_of
@@ -88,12 +89,11 @@ class Session(Export):
     def blame_loops(self, error: CaptureError) -> None:
         """Add to an error why loops were unrolled, which may be what has led to it."""
         category, problem, *rest = error.args
-        lessons = [x for x in self.findings.knowledge.loops.values() if x.is_needed and x.obstacle not in problem]
-        causes = {
-            x.place: f"The loop at {x.place.file}:{x.place.line} cannot stay a loop, because of {x.obstacle}."
-            for x in lessons
-        }
-        error.args = (category, "\n  ".join([problem, *causes.values()]), *rest)
+        found = obstacles(self.findings.knowledge).items()
+        causes = [
+            f"The loop at {place} is unrolled because of {cause}." for place, cause in found if cause not in problem
+        ]
+        error.args = (category, "\n  ".join([problem, *causes]), *rest)
 
     def program(self) -> ExportedProgram:
         recording = Explorer(self.findings, self.record).run()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -60,6 +61,7 @@ class _Policy(PathPolicy):
 
     def record(self) -> PathGraph:
         self.tracer.recorder.intercept = self._intercept
+        self.tracer.long_loop = math.inf  # so that a summary counts every turn
         recording = super().record()
         recording.nodes = self._without_spare(recording.nodes, recording.results.values())
         return recording

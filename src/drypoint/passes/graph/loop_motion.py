@@ -105,6 +105,9 @@ class _Loop:
             edit.replace_uses(graph, {port.value: x for port, x in zip(graph.inputs[count:], node.inputs[count:])})
             del graph.inputs[count:]
         self.starts, self.ports = [*node.inputs[:count]], [port.value for port in self.body.inputs]
+        same = {port: x for port, x, end in zip(self.ports, self.starts, self.body.outputs) if end.value is port}
+        for inner in self.body.nodes:  # what is handed on as it is, as the gradient of a running sum is
+            inner.inputs = tuple([same.get(value, value) for value in inner.inputs])
         self._outside: dict[Value, Value] = {}
         self._local = {*edit.bound_symbols(self.body.nodes)}
 
