@@ -30,7 +30,7 @@ def test_only_the_recurrent_matmul_stays_in_each_direction(bodies):
     def step(x):
         h, loss = torch.zeros(2, 8), torch.zeros(())
         for t in range(x.shape[1]):
-            h = (x[:, t] @ weights[0].exp() / 8 + h @ weights[1]).tanh()
+            h = (x[:, t] @ weights[0] + weights[0][0].detach().exp() / 8 + h @ weights[1]).tanh()
             loss = loss + (h @ weights[2]).square().sum()
         return loss.detach(), torch.autograd.grad(loss, [x, *weights])
 

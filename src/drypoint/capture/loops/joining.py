@@ -61,11 +61,12 @@ class _Joiner:
     def _advance(self, way: Way, end: Node | None, known: dict[Hashable, Sequence[Value]]) -> None:
         stop = way.nodes.index(end) if end else len(way.nodes)
         for node in way.nodes[way._done : stop]:
-            key = self.meaning(node), *(way._new.get(value, value) for value in node.inputs)
+            inputs = tuple([way._new.get(value, value) for value in node.inputs])
+            key = self.meaning(node), inputs
             if key in known:
                 way._new.update(zip(node.outputs, known[key]))
             elif way is self.first and cursor.graph is self.graph:
-                node.inputs = key[1:]
+                node.inputs = inputs
                 self.graph.nodes.append(node)
                 way._new.update(zip(node.outputs, node.outputs))
             else:
