@@ -96,6 +96,28 @@ def _archive(path, threads, pack=False):
     return runtime.load(path, threads=threads, pack=pack)
 
 
+def _generating_archive(path, threads):
+    """As `_llama_cpp`, from a file that `drypoint export --task generate` wrote."""
+    model = _archive(path, threads)
+
+    def generate(prompt, continuation):
+        tokens = list(model.generate(prompt[0], max_new_tokens=continuation.shape[1], temperature=0))
+        if len(tokens) < continuation.shape[1]:
+            raise RuntimeError(f"the answer ended after {len(tokens)} tokens, so its time cannot be compared")
+        return tokens
+
+    def scores(prompt, continuation):
+        text = np.concatenate([prompt, continuation[:, :-1]], 1)
+        first = 1 if continuation.shape[1] == 1 else prompt.shape[1]
+        cache = [np.zeros(port.shape, np.float32) for port in model["decode"].inputs if port.name.startswith("cache")]
+        rows = [model["prompt"](text[:, :first], cache)[0]]
+        rows += [model["decode"](text[:, : end + 1], cache, []) for end in range(first, text.shape[1])]
+        return np.stack(rows)[None]
+
+    generate.scores = scores
+    return generate
+
+
 # Each takes the workload's callable and its inputs.
 WITH_TORCH = {
     "eager": lambda subject, inputs: subject,
@@ -120,5 +142,7 @@ FROM_FILE = {
     "llama.cpp-q8_0": _llama_cpp,
     "llama.cpp-q4_0": _llama_cpp,
     "archive": _archive,
+    "archive-int8": _generating_archive,
+    "archive-int4": _generating_archive,
     "archive-packed": partial(_archive, pack=True),
 }

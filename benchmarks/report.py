@@ -47,6 +47,10 @@ PRECISION_RATIOS = [
     ("int8 prompt, against Q8_0", [suite.PROMPT], "drypoint-int8", ["llama.cpp-q8_0"]),
     ("int4 decoding, against Q4_0", [suite.DECODING], "drypoint-int4", ["llama.cpp-q4_0"]),
     ("int4 prompt, against Q4_0", [suite.PROMPT], "drypoint-int4", ["llama.cpp-q4_0"]),
+    ("int8 decoding from a file, against Q8_0", [suite.DECODING], "archive-int8", ["llama.cpp-q8_0"]),
+    ("int8 prompt from a file, against Q8_0", [suite.PROMPT], "archive-int8", ["llama.cpp-q8_0"]),
+    ("int4 decoding from a file, against Q4_0", [suite.DECODING], "archive-int4", ["llama.cpp-q4_0"]),
+    ("int4 prompt from a file, against Q4_0", [suite.PROMPT], "archive-int4", ["llama.cpp-q4_0"]),
 ]
 COLOURS = {
     "torch.compile": "#b9b9b9",
@@ -181,7 +185,7 @@ def markdown(results):
         *_grid("Difference from eager", workloads, [*MAIN[2:], *others], lambda cell: f"{cell['error']:.0e}"),
         *_table("A repeated export, s", ["workload", "torch.export", "drypoint", "ratio"], exports),
         *_table(
-            "From process start to MiniLM's first result",
+            "From process start to the first result or token",
             ["engine", "s", "peak MiB", "MiB beside other processes"],
             starts,
         ),

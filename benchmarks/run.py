@@ -18,7 +18,6 @@ from benchmarks import report, suite
 
 SETTLE_SECONDS = 0.1  # lets the last engine's thread pool stop spinning
 PATIENCE_SECONDS = 300  # for one answer of a worker
-START_UP = "minilm_1x32"
 
 
 class WorkerFailed(Exception):
@@ -101,8 +100,7 @@ class Run:
             if "export-static" in engines:
                 with self.attempt(f"export of {workload}"):
                     self.results["export"][workload] = preparer("time_export")
-            if workload == START_UP and not self.options.precision:
-                self.start_up([engine for engine in ("archive", "onnxruntime") if engine in workers], spawn)
+            self.start_up(workload, [engine for engine in suite.START_UP.get(workload, ()) if engine in workers], spawn)
 
     def compare(self, workload, workers):
         rows, calls = {}, 1 if workload in suite.GENERATION else 3
@@ -127,17 +125,17 @@ class Run:
                     row["recordings"] = workers[engine]("recordings")
         self.results["workloads"][workload] = rows
 
-    def start_up(self, engines, spawn):
+    def start_up(self, workload, engines, spawn):
         """From the start of a process to its first result. Meanwhile other processes have the same file open."""
         trials = {engine: [] for engine in engines}
         for engine in engines * self.options.rounds:
             time.sleep(SETTLE_SECONDS)
             start = time.perf_counter()
             with spawn(engine) as worker:
-                worker("start", 1)
+                worker("first_result")
                 trials[engine].append((time.perf_counter() - start, worker("peak"), worker("proportional_memory")))
         for engine, found in trials.items():
-            self.results["start-up"][engine] = dict(
+            self.results["start-up"][f"{engine} on {workload}"] = dict(
                 zip(("seconds", "peak", "share"), map(statistics.median, zip(*found)))
             )
 

@@ -14,6 +14,7 @@ DECODING, PROMPT = LANGUAGE = ["smollm2_360m_decode", "smollm2_360m_prompt"]  # 
 WORKLOADS = [*INFERENCE, *ARCHITECTURES, *TRAINING, *GENERATION, *LANGUAGE]
 JUDGED_BY_KL = ["distilgpt2_1x128", *LANGUAGE]
 
+LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TOKENS = 64  # generated in one call
 PROMPT_TOKENS = 512
 STEPS = 20  # whose losses are compared with eager's
@@ -28,6 +29,8 @@ INTEGER_ENGINES = {
     "drypoint-int16": HUB,
     "drypoint-int8": HUB + LANGUAGE,
     "drypoint-int4": LANGUAGE,
+    "archive-int8": LANGUAGE,
+    "archive-int4": LANGUAGE,
 }
 ENGINES = {
     "eager": INFERENCE + ARCHITECTURES + TRAINING + GENERATION,
@@ -68,6 +71,13 @@ FILES = {
     "openvino-int8": "int8.xml",
     "llama.cpp-q8_0": "q8_0.gguf",
     "llama.cpp-q4_0": "q4_0.gguf",
+    "archive-int8": "int8.dry",
+    "archive-int4": "int4.dry",
+}
+# Engines that are also timed from the start of a process, to the first result or the first token.
+START_UP = {
+    "minilm_1x32": ["archive", "onnxruntime"],
+    DECODING: ["archive-int8", "archive-int4", "llama.cpp-q8_0", "llama.cpp-q4_0"],
 }
 
 

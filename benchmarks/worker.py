@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 import time
 from collections import deque
@@ -87,6 +88,9 @@ class Session:
 
         if name in convert.WRITERS:
             convert.make(self.workload, name, self.subject, self.inputs)
+        elif self.workload in suite.LANGUAGE:
+            command = [sys.executable, "-m", "drypoint", "export", f"hf:{suite.LANGUAGE_MODEL}", "--task", "generate"]
+            subprocess.run([*command, "--precision", name.removesuffix(".dry"), "-o", self.path(name)], check=True)
         else:
             drypoint.save(engines.export(self.subject, self.inputs, symbolic=True), self.path(name))
 
@@ -110,6 +114,11 @@ class Session:
             self.call = engines.WITH_TORCH[self.engine](self.subject, self.inputs)
         self.results = deque((self.call(*self.inputs) for _ in range(calls)), None if self.training else 1)
         return time.perf_counter() - start
+
+    def first_result(self):
+        if self.workload in suite.LANGUAGE:
+            self.inputs[1] = self.inputs[1][:, :1]
+        return self.start(1)
 
     def error(self):
         """The largest difference in a loss; the share of tokens that differ; else relative to the largest value."""

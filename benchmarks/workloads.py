@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks import samples
-from benchmarks.suite import PROMPT_TOKENS, RANDOM_WEIGHTS, TOKENS, TRAINING
+from benchmarks.suite import LANGUAGE_MODEL, PROMPT_TOKENS, RANDOM_WEIGHTS, TOKENS, TRAINING
 
 
 class First(nn.Module):
@@ -186,8 +186,7 @@ def smollm2_bf16():
 
 
 def _language(prompt_tokens, new_tokens):
-    name = "HuggingFaceTB/SmolLM2-360M-Instruct"
-    model = _hub("AutoModelForCausalLM", name)
+    model = _hub("AutoModelForCausalLM", LANGUAGE_MODEL)
 
     def generate(prompt, continuation, **options):
         """As many tokens as `continuation` has, chosen greedily."""
@@ -208,7 +207,7 @@ def _language(prompt_tokens, new_tokens):
         return logits if new_tokens == 1 else logits[:, -new_tokens:]
 
     generate.model, generate.scores, generate.reference = model, scores, reference
-    return _with_samples(generate, partial(samples.prompts, name, prompt_tokens, new_tokens))
+    return _with_samples(generate, partial(samples.prompts, LANGUAGE_MODEL, prompt_tokens, new_tokens))
 
 
 def smollm2_360m_decode():
