@@ -145,6 +145,58 @@ def test_state_that_would_not_reach_another_entry_point_is_refused(name):
         saved(programs, targets=[])
 
 
+class Switch(nn.Module):
+    """It has no tensor, and keeps one Python value."""
+
+    def __init__(self, start):
+        super().__init__()
+        self.kept = start
+
+
+def _set(value):
+    return lambda model: setattr(model, "kept", value)
+
+
+def _count(model):
+    found, model.kept = model.kept, True
+    return found
+
+
+@pytest.mark.parametrize(
+    ("start", "write", "read"),
+    [
+        (False, _set(True), lambda model: model.kept),
+        ("a", _set("bc"), lambda model: len(model.kept)),
+        ((), _set((1, 2)), lambda model: len(model.kept)),
+        ([], lambda model: model.kept.append(1), lambda model: len(model.kept)),
+        (set(), lambda model: model.kept.add(1), lambda model: 1 in model.kept),
+        ({}, lambda model: model.kept.update(on=True), lambda model: "on" in model.kept),
+        (False, _set(False), _count),  # it puts back what the reader has changed
+        ({}, lambda model: model.kept.clear(), lambda model: len(model.kept) + model.kept.setdefault("on", 1)),
+    ],
+)
+def test_python_state_that_would_not_reach_another_entry_point_is_refused(start, write, read):
+    model = Switch(start)
+    programs = {
+        "write": drypoint.export(lambda x: (write(model), x + 1)[1], (X,)),
+        "read": drypoint.export(lambda x: x + read(model), (X,)),
+    }
+    with pytest.raises(ArchiveError, match=r"write sets \S*kept\S* and read reads it"):
+        saved(programs, targets=[])
+
+
+def test_entry_points_may_each_set_a_flag_that_changes_no_result():
+    model = Switch(False)
+
+    def scaled(x, by):
+        if not model.kept:
+            model.kept = True
+        return x * by
+
+    loaded = runtime.load(io.BytesIO(saved({f"by{n}": drypoint.export(scaled, (X, n)) for n in (2, 3)})))
+    np.testing.assert_array_equal(loaded["by3"](X.numpy(), 3), X * 3)
+
+
 def test_a_buffer_that_one_entry_point_assigns_to_is_shared():
     model = Forgetful()
 

@@ -1,7 +1,7 @@
 """Which tensor of a model each tensor of a program came from, so that programs that are saved together can share it."""
 
 import weakref
-from collections.abc import Hashable, Mapping, Set
+from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -29,23 +29,54 @@ class Derived(NamedTuple):
     sources: frozenset[StorageToken]
 
 
+class Part(NamedTuple):
+    """An entry or a slot of one of Python's objects, which goes by its id. A `key` of `...` stands for all of them."""
+
+    owner: int
+    key: Hashable
+
+
 class Assignment(NamedTuple):
-    """An attribute that a call assigns to, as the user would call it, and the origin of the tensor that it had."""
+    """A part that a call sets: what the user would call it, and the origin of the tensor that it had.
+
+    `values` describes what the call may leave there, other than what was there before the first call.
+    """
 
     label: str
     replaced: Origin | Derived | None
+    values: frozenset[Hashable]
 
 
 class Traces(NamedTuple):
     """What an exported call does to the model that its program's state does not show.
 
-    An attribute goes by the id of its dict and its name. `left_out` names the tensors that the call overwrites, but
-    that the program lacks since it never reads them.
+    `left_out` names the tensors that the call overwrites, but that the program lacks since it never reads them.
+    A program `has_phases` if what it computes depends on what its own earlier calls have left in Python.
     """
 
-    assigned: Mapping[tuple[int, str], Assignment] = {}
-    read: Set[tuple[int, str]] = frozenset()
+    assigned: Mapping[Part, Assignment] = {}
+    read: Set[Part] = frozenset()
     left_out: Mapping[Origin | Derived, str] = {}
+    has_phases: bool = False
+    modules: Sequence[weakref.ref[torch.nn.Module]] = ()
+
+    def among_read(self, assigned: Mapping[Part, Assignment]) -> dict[Part, Assignment]:
+        owners = {part.owner for part in self.read}
+        return {
+            part: assignment
+            for part, assignment in assigned.items()
+            if part in self.read or part._replace(key=...) in self.read or (part.key is ... and part.owner in owners)
+        }
+
+    def changes(self, part: Part) -> bool:
+        """Whether the call may leave something new there."""
+        changed = (other for other, assignment in self.assigned.items() if assignment.values)
+        return any(other.owner == part.owner and (other == part or ... in (other.key, part.key)) for other in changed)
+
+    def may_share_objects_with(self, other: "Traces") -> bool:
+        """Not if the model of one has been freed, since that of the other may have taken its addresses."""
+        is_freed = any(x.modules and all(reference() is None for reference in x.modules) for x in (self, other))
+        return not (is_freed and {*map(id, self.modules)}.isdisjoint(map(id, other.modules)))
 
 
 _memories: weakref.WeakKeyDictionary[torch.UntypedStorage, StorageToken] = weakref.WeakKeyDictionary()

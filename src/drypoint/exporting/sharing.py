@@ -97,20 +97,29 @@ def _require_state_in_tensors(
 ) -> None:
     """What `writer` leaves in the model for `reader` must be in a tensor that its program overwrites."""
 
+    def is_written(origin: Origin | Derived | None) -> bool:
+        return origin is not None and any(use.entry == writer and use.changed for use in uses.get(origin, []))
+
     def is_lost(origin: Origin | Derived) -> bool:
-        group = uses.get(origin, [])
-        is_written = any(use.entry == writer and use.changed for use in group)
-        return not is_written and any(use.entry == reader and use.read for use in group)
+        return not is_written(origin) and any(use.entry == reader and use.read for use in uses.get(origin, []))
 
     lost = [name for origin, name in written.left_out.items() if is_lost(origin)]
-    for attribute, (label, replaced) in written.assigned.items():
-        if is_lost(replaced) if replaced else attribute in read.read and _have_tensors_in_common(uses, writer, reader):
-            lost.append(label)
+    lost += [
+        label for label, replaced, values in written.assigned.values() if values and replaced and is_lost(replaced)
+    ]
+    if written.may_share_objects_with(read) and not _only_sets_up(written, read):
+        for part, (label, replaced, values) in read.among_read(written.assigned).items():
+            if (values or read.changes(part)) and not is_written(replaced):
+                lost.append(label)
     if lost:
         problem = f"{writer} sets {lost[0]} and {reader} reads it, but their programs do not share it"
         raise ArchiveError(f"{problem}. Keep it in a registered buffer of a fixed shape.")
 
 
-def _have_tensors_in_common(uses: Mapping[Origin | Derived, list[Use]], *entries: str) -> bool:
-    """If they have none, they may be of two models, of which the second took the addresses that the first had freed."""
-    return any({use.entry for use in group}.issuperset(entries) for group in uses.values())
+def _only_sets_up(written: Traces, read: Traces) -> bool:
+    """Whether the writer leaves just what the reader itself does, which makes no difference to the reader's program."""
+    theirs, own = (
+        {part: each.values for part, each in read.among_read(traces.assigned).items() if each.values}
+        for traces in (written, read)
+    )
+    return not read.has_phases and theirs == own

@@ -283,11 +283,6 @@ class State:
         if self.first(owner, key):
             self._unread.add((id(owner), key))
 
-    def attributes_read(self) -> set[tuple[int, str]]:
-        """The id of each dict, and each string key of it, whose value from before the call has been read."""
-        seen = self._seen - self._unread
-        return {(owner, part[0]) for owner, part in seen if type(part) is tuple and part and type(part[0]) is str}
-
     def parts_read(self, owners: set[int]) -> dict[int, set[Any]]:
         """For the objects with these ids, the parts whose contents from before the call have been read."""
         read = defaultdict(set)

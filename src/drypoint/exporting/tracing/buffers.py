@@ -141,6 +141,11 @@ class Buffers:
         edit.replace_uses(t.graph, starts)
         results.update({key: starts.get(value, value) for key, value in results.items()})
 
+    def has_phase_among(self, needed: Collection[Value]) -> bool:
+        buffer = self._buffers.get((None, BufferType(int, torch.int64)))
+        port = buffer is not None and self.catalogue.entries[id(buffer)].port
+        return bool(port and port.value in needed)
+
     def forgotten_among(self, needed: Collection[Value]) -> list[Slot]:
         """The forgotten sequences that a result depends on, if it needs those inputs."""
         ports = {slot: self.catalogue.entries[id(buffer)].port for slot, buffer in self._arbitrary.items()}

@@ -17,11 +17,10 @@ import torch
 
 from drypoint._errors import Category
 from drypoint.capture.symbolic.numbers import node_of
-from drypoint.exporting.origins import Assignment, origin_of
 from drypoint.exporting.tracing import places
 from drypoint.exporting.tracing.buffers import Buffers
 from drypoint.exporting.tracing.explorer import Branching, error_at
-from drypoint.exporting.tracing.places import DictEntry, Items, Order, Place, SkippedEntries
+from drypoint.exporting.tracing.places import Items, Order, Place, SkippedEntries
 from drypoint.exporting.tracing.run_time import PathState
 from drypoint.exporting.tracing.shared import Export
 from drypoint.exporting.tracing.snapshots import (
@@ -35,6 +34,7 @@ from drypoint.exporting.tracing.snapshots import (
     Snapshot,
     restore,
 )
+from drypoint.exporting.tracing.traces import Accesses
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Value, scalar
@@ -57,8 +57,7 @@ class Memory:
         self.sized: set[Slot] = set()  # carried integers that are recorded as sizes, whose relations can be followed
         self.exact: set[Slot] = set()
         self._written: dict[Hashable, Place] = {}
-        self.assigned: dict[tuple[int, str], Assignment] = {}  # attributes that hold a number, a tensor or None
-        self.attributes_read: set[tuple[int, str]] = set()
+        self.accesses = Accesses()
         self._comes_round = False  # whether a later call can find what the first one does
         self._recorded = False  # whether a path has been recorded since the last start
         self._lessons = 0
@@ -140,18 +139,6 @@ class Memory:
             self.forget_phases()
         return read
 
-    def _note_attributes(self, path: PathState, written: Iterable[Place]) -> None:
-        """Keep what `save` needs to tell whether this call leaves something in Python for another program."""
-        self.attributes_read |= path.tracer.attributes_read()
-        for place in written:
-            if isinstance(place, DictEntry) and type(place.key) is str and not place.is_of_torch:
-                held = place.original()
-                is_tensor = type(held) in (torch.Tensor, torch.nn.Parameter)
-                if is_tensor or type(held) in (int, float, type(None)):
-                    label = places.label(path.tracer, path.export.catalogue, place).removeprefix("self.")
-                    replaced = path.tracer.really(origin_of, held) if is_tensor else None
-                    self.assigned[id(place.owner), place.key] = Assignment(label, replaced)
-
     def learns_from_failure(self, path: PathState) -> bool:
         """Whether a path that has ended in an error may have done so for want of what an earlier call leaves."""
         if path.policy.problem and path.policy.problem.args[0] == "changing-state":
@@ -166,13 +153,10 @@ class Memory:
 
     def end(self, path: PathState, phase: int, results: dict[Hashable, Value]) -> None:
         """Add to `results` what the path leaves in the program's buffers."""
-        new = {
-            place.where: place
-            for place in places.written(path.tracer, path.export, path.writes)
-            if place.where not in self._written
-        }
+        changed = [*places.written(path.tracer, path.export, path.writes)]
+        new = {place.where: place for place in changed if place.where not in self._written}
         self._written |= new
-        self._note_attributes(path, new.values())
+        self.accesses.note(path, changed)
         earlier, found = self._recorded, self._find_places(path)
         if new and earlier and not found:  # an earlier path may read them
             self._start_again(path, Slot(next(iter(new.values()))))

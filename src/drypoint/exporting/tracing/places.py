@@ -157,6 +157,7 @@ class PathWrites:
 
     def __init__(self) -> None:
         self.parts_set: dict[Hashable, tuple[Any, Any]] = {}  # the owner and the key of each field that was written
+        self.entries_set: dict[Hashable, tuple[Any, Any]] = {}  # likewise for the entries of dicts
         self.logs: dict[int, tuple[Any, tuple[Hashable, ...]]] = {}  # dicts that got a key computed from those slots
         self.lines: dict[Hashable, Location | None] = {}  # where each place, and each container, was last written
 
@@ -187,6 +188,19 @@ def written(t: TorchTracer, export: Export, writes: PathWrites) -> Iterator[Plac
                     yield place(DictEntry, owner, key)
         if len(old) != len(now) or any(map(_differs, old, now)):
             yield place(Order if isinstance(owner, dict) else Items, owner)
+
+
+def overwritten(t: TorchTracer, writes: PathWrites) -> Iterator[Place]:
+    """The places that the path has set, though it may be to what they held. A dict that it has emptied is `Items`."""
+    for kind, found in ((DictEntry, writes.entries_set), (Field, writes.parts_set)):
+        for owner, key in found.values():
+            place = kind(owner, key, t.known[id(owner)], None)
+            if not isinstance(place, Field) or type(owner) is CellType or place.descriptor:
+                yield place
+    with_entries = {id(owner) for owner, _ in writes.entries_set.values()}
+    for owner in t.changed_containers():
+        if id(owner) not in with_entries and any(effect.owner is owner for effect in t.effects):
+            yield Items(owner, None, t.known[id(owner)], None)
 
 
 def read_among(t: TorchTracer, places: Collection[Place]) -> list[Place]:

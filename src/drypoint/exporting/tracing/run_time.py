@@ -68,6 +68,7 @@ class PathState:
 
     def note_entry(self, mapping: dict[Any, Any], key: Any) -> None:
         if id(mapping) in self.tracer.known and kinds.is_constant(key):
+            self.writes.entries_set[id(mapping), key] = mapping, key
             self.writes.lines[id(mapping), (key,)] = self.tracer.place()
 
     def note_change(self, container: Any) -> None:

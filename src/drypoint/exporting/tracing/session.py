@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -127,7 +128,9 @@ class Session(Export):
             if spec not in kept and entry.port and isinstance(entry.real, torch.Tensor)
             if recording.results.get(entry.port.value, entry.port.value) is not entry.port.value
         }
-        program.traces = Traces(self.memory.assigned, self.memory.attributes_read, left_out)
+        accesses, modules = self.memory.accesses, [*map(weakref.ref, self.catalogue.modules.values())]
+        has_phases = self.memory.buffers.has_phase_among(needed)
+        program.traces = Traces(accesses.assigned, accesses.read, left_out, has_phases, modules)
         program.copy_changing_state()
         return program
 
