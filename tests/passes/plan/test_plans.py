@@ -100,6 +100,23 @@ def test_a_convolution_writes_into_the_padding_of_the_next():
     assert arena_bytes(found) == 4 * 8 * 9 * 9
 
 
+def test_tensors_are_joined_straight_into_the_padding_of_a_convolution():
+    found = plan(
+        "a: f32[1, 3, 7, 7], b: f32[1, 5, 7, 7], w: frozen(f32[8, 8, 3, 3])",
+        "joined = concat a, b, axis=1",
+        "framed = pad joined, low=(0, 0, 1, 1), high=(0, 0, 1, 1), value=0.0",
+        "y = conv framed, w, stride=(1, 1), dilation=(1, 1), groups=1",
+        "return y @ (392, 1, 56, 8)",
+    )
+    assert arena_bytes(found) == 4 * 8 * 9 * 9
+
+
+def test_deviations_from_a_mean_are_computed_again_rather_than_stored():
+    lines = "h = matmul x, w", "m = reduce h, combine='add', axes=(0,)", "d = sub h, m", "s = mul d, d"
+    lines += "v = reduce s, combine='add', axes=(0,)", "y = div d, v"
+    assert arena_bytes(plan("x: f32[1024, 8], w: frozen(f32[8, 64])", *lines, "return y")) < 1.5 * 4 * 1024 * 64
+
+
 def test_a_chain_far_longer_than_the_recursion_limit():
     count = 3 * sys.getrecursionlimit()
     text = ["graph g(h0: f32[3]):", *(f"h{i + 1} = neg h{i}" for i in range(count)), f"return h{count}"]

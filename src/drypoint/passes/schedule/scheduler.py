@@ -44,6 +44,10 @@ _MAX_TERMS = 48  # bounds the depth of expressions, and the size of one kernel
 _MAX_LOCATIONS = 8
 # A constant output of more terms, and of at most so many elements, is computed once and copied at each call.
 _FEW_TERMS, _FOLDED_OUTPUT = 3, 1 << 21
+_RECOMPUTED = frozenset(
+    "load literal cast add sub mul".split()
+)  # with `_FEW_TERMS` at most, these are cheaper than memory
+_LARGE = 1 << 14  # elements
 _TURNS = 16  # that a loop is taken to make
 
 
@@ -68,6 +72,8 @@ class _Scheduler(Program):
         self.uses: Counter[Value] = Counter()
         self.users: dict[Value, list[Node]] = defaultdict(list)
         self.steady: set[Buffer] = set()  # what stays the same in every turn of the loop that is being scheduled
+        self.lasting: set[Buffer] = set()  # temporaries that several nodes read, so that they are in memory anyway
+        self.frames: dict[Value, Lazy] = {}  # the results of `pad` nodes that were filled as their operands were made
         self.pending: dict[Value, tuple[Location, ...]] = {}  # where the arithmetic that is still lazy came from
 
     @property
@@ -122,10 +128,24 @@ class _Scheduler(Program):
             rule = _pointwise if isinstance(node.op, Pointwise) else _RULES[node.op]
             results = rule(self, *[values[value] for value in node.inputs], **node.attrs)
             for value, x in zip(node.outputs, results if isinstance(results, list) else [results]):
-                shared = self.uses[value] > 1 and not x.free
+                shared = self.uses[value] > 1 and not x.free and not self.is_cheap_again(x)
                 values[value] = self.keep(x) if shared or x.terms > _MAX_TERMS else x
+                if self.uses[value] > 1 and values[value].free:
+                    self.lasting.update(buffer for buffer in touched(values[value].expr) if buffer.role == "temp")
                 self.pending[value] = () if values[value].free else self.locations
         return values
+
+    def is_cheap_again(self, x: Lazy) -> bool:
+        """Whether `x` only shifts and scales a large tensor that is in memory anyway, as a norm's deviations do."""
+
+        def is_cheap(expr: Expr) -> bool:
+            return expr.op in _RECOMPUTED and all(map(is_cheap, expr.args))
+
+        size = hint(sizes.product(x.shape))
+        if x.terms > _FEW_TERMS or size < _LARGE or not is_cheap(x.expr):
+            return False
+        large = [buffer for buffer in touched(x.expr) if 4 * hint(buffer.size) > size]
+        return len(large) == 1 and large[0] in self.lasting and large[0].dtype.itemsize <= x.expr.dtype.itemsize
 
     def fence(self, values: dict[Value, Lazy], needed: Sequence[Value]) -> None:
         """Finish what is still lazy and `needed`, so that its operands can go. Later steps share no earlier copy."""
@@ -281,11 +301,10 @@ def _pad(s: _Scheduler, x: Lazy, *, low: Shape, high: Shape, value: Number) -> L
     fill = literal(x.expr.dtype.convert(value), x.expr.dtype)
     if 0 in x.shape:
         return Lazy(s.shape, fill)
-    users = s.users[s.node.outputs[0]]
-    if any(user.op in (ops.conv, ops.conv_weight) for user in users):
-        return _framed(s, x, low, high, fill, (0, *range(2, len(s.shape)), 1))
-    if all(user.op is control.call for user in users):  # it is needed in memory
-        return _framed(s, x, low, high, fill, x.order())
+    if s.node.outputs[0] in s.frames:
+        return s.frames.pop(s.node.outputs[0])
+    if _pads_for_convolution(s, s.node) or all(user.op is control.call for user in s.users[s.node.outputs[0]]):
+        return _framed(s, s.node, [x])
     tests = []
     for axis, size in enumerate(x.shape):
         if low[axis] != 0:
@@ -301,14 +320,21 @@ def _pad(s: _Scheduler, x: Lazy, *, low: Shape, high: Shape, value: Number) -> L
     return Lazy(s.shape, guarded if zero else _apply("where", fill.dtype, inside, guarded, fill), 1)
 
 
-def _framed(s: _Scheduler, x: Lazy, low: Shape, high: Shape, fill: Expr, order: Sequence[int]) -> Lazy:
-    """Padding in memory, with its axes in `order`. The kernel that computes `x` can write straight into the frame."""
-    result = s.allocate(fill.dtype, s.shape, layout.dense(s.shape, order), [x, Lazy(low, fill)])
-    s.assign(result.view(x.shape, lambda old: old, low), x)
-    for axis, (size, before, after) in enumerate(zip(x.shape, low, high)):
+def _pads_for_convolution(s: _Scheduler, node: Node) -> bool:
+    return node.op is ops.pad and any(user.op in (ops.conv, ops.conv_weight) for user in s.users[node.outputs[0]])
+
+
+def _framed(s: _Scheduler, pad: Node, parts: Sequence[Lazy], joined: int = 0) -> Lazy:
+    """What `pad` makes of `parts`, side by side along `joined`. Their kernels can write straight into the frame."""
+    (dtype, whole), inside, low, high = pad.outputs[0].type, pad.inputs[0].shape, pad.attrs["low"], pad.attrs["high"]
+    order = (0, *range(2, len(whole)), 1) if _pads_for_convolution(s, pad) else parts[0].order()
+    fill = literal(dtype.convert(pad.attrs["value"]), dtype)
+    result = s.allocate(dtype, whole, layout.dense(whole, order), [*parts, Lazy((*low, *high), fill)])
+    _assign_parts(s, result.view(inside, lambda old: old, low), parts, joined)
+    for axis, (size, before, after) in enumerate(zip(inside, low, high)):
         sides = [(2, 0, before)] if before == after else [(1, 0, before), (1, before + size, after)]
         for number, start, width in sides:
-            shape, strides = (number, *layout.replaced(s.shape, axis, width)), result.expr.strides
+            shape, strides = (number, *layout.replaced(whole, axis, width)), result.expr.strides
             edges = in_memory(result.expr.buffer, shape, (strides[axis] * (before + size), *strides))
             s.assign(Lazy(shape, edges.expr._replace(offset=start * strides[axis])), Lazy(shape, fill))
     return result
@@ -318,14 +344,21 @@ def _framed(s: _Scheduler, x: Lazy, low: Shape, high: Shape, fill: Expr, order: 
 def _concat(s: _Scheduler, *parts: Lazy, axis: int) -> Lazy:
     order = max(parts, key=lambda part: hint(part.shape[axis])).order()
     users = s.users[s.node.outputs[0]]
+    if s.uses[s.node.outputs[0]] == len(users) == 1 and 0 not in s.shape and _pads_for_convolution(s, users[0]):
+        frame = s.frames[users[0].outputs[0]] = _framed(s, users[0], parts, axis)
+        return frame.view(s.shape, lambda old: old, users[0].attrs["low"])
     if len(users) == 1 and users[0].op is ops.permute and users[0].attrs["axes"][-1] == order[-1]:
         order = users[0].attrs["axes"]  # a reshape is likely to follow
     result = s.allocate(parts[0].expr.dtype, s.shape, layout.dense(s.shape, order), parts)
+    _assign_parts(s, result, parts, axis)
+    return result
+
+
+def _assign_parts(s: _Scheduler, target: Lazy, parts: Sequence[Lazy], axis: int) -> None:
     start: Size = 0
     for part in parts:
-        s.assign(result.view(part.shape, lambda old: old, (*[0] * axis, start)), part)
+        s.assign(target.view(part.shape, lambda old: old, (*[0] * axis, start)), part)
         start = start + part.shape[axis]
-    return result
 
 
 def _indexed(s: _Scheduler, x: Lazy, indices: Sequence[Lazy], shape: Shape) -> Lazy:
