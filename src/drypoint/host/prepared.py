@@ -55,14 +55,16 @@ class PreparedCall:
         self._template = None
         if len(self._gaps) == sum(len(arguments.tagged(tag)) for tag in ("tensor", "number", "object", "value")):
             self._template = calls.revive(arguments, [None] * count, self._size)
-        self._only_result = None  # the dtype and shape, if the operator gives one tensor of known sizes and no more
-        if len(call.results) == 1 and not (arguments.written or arguments.seeded or arguments.scalars):
-            dtype, shape = call.results[0]
-            if dtype is not DType.obj and all(symbol.name in values for symbol in sizes.symbols(shape)):
-                self._only_result = TO_TORCH[dtype], tuple(map(self._size, shape))
+        self._plain_results = None  # their dtypes and shapes, if the operator gives tensors of known sizes and no more
+        is_known = all(symbol.name in values for symbol in sizes.symbols(tuple(shape for _, shape in call.results)))
+        if is_known and not (arguments.written or arguments.seeded or arguments.scalars):
+            if all(dtype is not DType.obj for dtype, _ in call.results):
+                self._plain_results = [
+                    (TO_TORCH[dtype], tuple(map(self._size, shape))) for dtype, shape in call.results
+                ]
         # One of torch's own operators that needs no more than its operands, in their order, and then constants.
         self._kernel, self._constants = None, list[Any]()
-        if call.is_aten and self._only_result and self._template and not (self._conversions or call.no_grad):
+        if call.is_aten and self._plain_results and self._template and not self._conversions:
             if self._gaps == [(number, number) for number in range(count)]:
                 args, kwargs = self._template
                 kernel = internals.bound_in_cpp(self._find(torch.ops))
@@ -84,14 +86,14 @@ class PreparedCall:
         if self.call.target == calls.FLUSH:
             opaque.content(operands[0])(list(operands[1:]))
             return []
-        if self._kernel and not internals.is_any_autocast_on():
+        if self._kernel and not (internals.is_any_autocast_on() or (self.call.no_grad and torch.is_grad_enabled())):
             outcome, result = None, calls.warning_in_python(self._kernel, *operands, *self._constants)
         else:
             outcome = self.perform(operands)
             result = outcome.result
-        if type(result) is torch.Tensor and result.is_cpu and result.layout is torch.strided:
-            if (result.dtype, result.shape) == self._only_result and not result.requires_grad:
-                return [result]
+        results = [*result] if type(result) is tuple else [result]
+        if [*map(_plain_type, results)] == self._plain_results:
+            return results
         return self._checked(outcome or Outcome(self.call.target, result), operands, values)
 
     def perform(self, operands: Sequence[Any]) -> Outcome:
@@ -188,6 +190,11 @@ class PreparedCall:
         if result.dtype is dtype and tuple(result.shape) == shape:
             return ""
         return f"gave {result.dtype} of shape {list(result.shape)}, but declares {dtype} of shape {list(shape)}"
+
+
+def _plain_type(x: Any) -> tuple[torch.dtype, torch.Size] | None:
+    is_plain = type(x) is torch.Tensor and x.is_cpu and x.layout is torch.strided and not x.requires_grad
+    return (x.dtype, x.shape) if is_plain else None
 
 
 def _as_tensor(part: Any, declared: TensorType) -> Any:
