@@ -59,6 +59,9 @@ def test_sizes_keep_their_values_and_their_bounds(seed):
         (A + (7 - A % 7) % 7, sizes.round_up(A, 7)),
         (sizes.round_up(A, 7) - A, -A % 7),
         (sizes.round_up(A, 7) - -A % 7, A),
+        (A + A % 2, sizes.round_up(A, 2)),
+        ((B + 63) // 64, 1),
+        (B % 41, B),
         (A * B // B, A),
         (sizes.minimum(B, 40), B),
         (sizes.maximum(A, C), sizes.maximum(C, A)),
@@ -99,3 +102,13 @@ def test_a_size_survives_pickling():
 def test_a_name_never_becomes_code():
     name = "'] + 1 / 0 + ['"
     assert sizes.evaluator((sizes.symbol(name) + 1,))({name: 4}) == (5,)
+
+
+@pytest.mark.parametrize(
+    "size", [A // 3 - 2, 4 - (A + 1) // 5, 3 * (A // 4) - 7, 5 - 2 * ((A // 2 + 1) // 3), A % 4 - 2]
+)
+def test_a_size_without_quotients_has_the_same_sign(size):
+    plain = sizes.without_quotients(size)
+    assert "//" not in repr(plain)
+    for a in range(60):
+        assert (sizes.value_at(plain, {"a": a}) >= 0) == (sizes.value_at(size, {"a": a}) >= 0)

@@ -21,6 +21,7 @@ from drypoint.capture.rules import (  # noqa: F401
     control_flow,
     detection,
     generators,
+    layouts,
     legacy,
     loops,
     numpy,

@@ -101,6 +101,8 @@ class Sym:
             rest = _split(_congruent(self, other), other)[1]
             if isinstance(rest, Sym) and rest.terms[0][1] < 0:  # so that `-x % m` goes with `(x + m - 1) // m`
                 return other - 1 - (other - 1 - rest) % other
+            if isinstance(rest, Sym) and (quotient := _only_quotient(rest, other)) is not None:
+                return rest - quotient * other
             return rest if isinstance(rest, int) else _function("%", rest, other)
         return _function("%", self, other) if divide(self, other) is None else 0
 
@@ -158,17 +160,23 @@ def _add(a: Sym, b: Size) -> Size:
     """
     total = _polynomial(a.terms + _terms(b))
     for atom, scale in (*_functions(total, "%"), *_functions(total, "//")):
-        x, m = atom.left, atom.right
-        if atom.name == "%":
-            changes = [scale * x, -scale * m * (x // m)]
-        elif scale % m == 0:
-            changes = [scale // m * x, -(scale // m) * (x % m)]
-        else:
-            continue
-        other = _plain_sum(total, -scale * of(atom), *changes)
-        if sum(bool(atoms) for atoms, _ in _terms(other)) < sum(bool(atoms) for atoms, _ in _terms(total)):
-            return other + 0  # which may be shorter still
+        for spelling in _spellings(atom, scale):
+            other = _plain_sum(total, -scale * of(atom), *spelling)
+            if sum(bool(atoms) for atoms, _ in _terms(other)) < sum(bool(atoms) for atoms, _ in _terms(total)):
+                return other + 0  # which may be shorter still
     return total
+
+
+def _spellings(atom: Function, scale: int) -> Iterator[tuple[Size, Size]]:
+    """Pairs whose sum is `scale * atom`, which is a quotient or a remainder."""
+    x, m = atom.left, atom.right
+    assert isinstance(m, int)
+    if atom.name == "%":
+        yield scale * x, -scale * m * (x // m)
+        if m == 2:  # `x % 2` is also what pads `x` to an even size
+            yield -scale * x, scale * 2 * ((x + 1) // 2)
+    elif scale % m == 0:
+        yield scale // m * x, -(scale // m) * (x % m)
 
 
 def _plain_sum(*parts: Size) -> Size:
@@ -217,12 +225,31 @@ def _floor_divide(a: Sym, b: Size) -> Size:
     whole, rest = _split(a, b)
     if isinstance(rest, int):
         return whole
+    if (quotient := _only_quotient(rest, b)) is not None:
+        return whole + quotient
     atom, scale, shift = linear(rest) or (None, 0, 0)
     if isinstance(atom, Function) and atom.name == "//" and scale == 1 and isinstance(atom.right, int):
         if atom.right > 0:
             return whole + (atom.left + shift * atom.right) // (atom.right * b)
     common = math.gcd(b, *(c for atoms, c in rest.terms if atoms))
     return whole + _function("//", rest if common == 1 else _split(rest, common)[0], b // common)
+
+
+@_remembered
+def _only_quotient(a: Sym, b: int) -> int | None:
+    """`a // b`, if the symbols' ranges leave it one value."""
+    low, high = bounds(a)
+    return int(low // b) if high - low < b and low // b == high // b else None
+
+
+def without_quotients(size: Size) -> Size:
+    """A size that is at least 0 just where `size` is: `x - 6` for `x // 3 - 2`."""
+    atom, scale, shift = linear(size) or (None, 0, 0)
+    if not (isinstance(atom, Function) and atom.name == "//" and isinstance(atom.right, int) and atom.right > 0):
+        return size
+    if scale < 0:
+        return -without_quotients(-size - 1) - 1
+    return without_quotients(atom.left + shift // scale * atom.right)
 
 
 def divide(a: Size, b: Size) -> Size | None:

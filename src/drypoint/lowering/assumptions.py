@@ -17,6 +17,9 @@ class Oracle(Protocol):
     def fix(self, size: Size) -> int:
         """The value of `size`, for which alone the recording holds from here on."""
 
+    def solve_narrowly(self, item: object) -> None:
+        """Start again if the sizes in `item` are known to be equal to others, but are not written like them."""
+
 
 class _Current(threading.local):
     oracle: Oracle

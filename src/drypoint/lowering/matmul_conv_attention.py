@@ -191,10 +191,12 @@ def _convolution_backward(gradient: Value, x: Value, weight: Value, bias_shape: 
 
 def _attention_operands(q: Value, k: Value, v: Value, mask: Value | None) -> list[Value]:
     """In float32 or wider. Where several heads of queries share one of keys and values, that is an axis of its own."""
-    (batch, heads, queries, head), shared, keys = q.shape, fixed(k.shape[1]), k.shape[2]
+    (batch, heads, queries, head), shared, keys = q.shape, k.shape[1], k.shape[2]
+    if heads != shared:
+        heads, shared = fixed(heads), fixed(shared)
     only_if(shared and is_at_most(1, keys))
     assume_equal(head, v.shape[3])
-    q = conform(widened(q), (batch, fixed(heads), queries, fixed(head)))
+    q = conform(widened(q), (batch, heads, queries, fixed(head)))
     k, v = (conform(widened(x), (batch, shared, keys, q.shape[3])) for x in (k, v))
     bias = [] if mask is None else [expand(to(mask, q.dtype), (*q.shape[:3], keys))]
     if shared == q.shape[1]:

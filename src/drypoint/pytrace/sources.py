@@ -15,6 +15,9 @@ class _Missing:
 MISSING: Any = _Missing()
 
 
+_BY_VALUE = (str, int, float)  # equal ones that another recording makes are other objects
+
+
 class Source:
     """The expression `template`, in which `{0}`, `{1}`, ... are `operands`: other sources, or objects as they are.
 
@@ -31,7 +34,7 @@ class Source:
     def key(self) -> int:
         """The same for the same path in another recording. Two paths may share one, so it only steers guesses."""
         if not self._key:
-            parts = [x.key if type(x) is Source else x if type(x) in (str, int) else id(x) for x in self.operands]
+            parts = [x.key if type(x) is Source else x if type(x) in _BY_VALUE else id(x) for x in self.operands]
             self._key = hash((self.template, *parts))
         return self._key
 

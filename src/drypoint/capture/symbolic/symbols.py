@@ -8,7 +8,7 @@ knowing that, so that sizes which are equal are always written alike.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, Protocol
 
@@ -22,11 +22,23 @@ from drypoint.pytrace.sources import Source, items
 
 LIMIT = 2**31  # on the size of a Python integer that becomes a symbol, so that a product of two cannot overflow
 _LONGEST_TEXT = 500  # of a size
+_REMAINDERS_TRIED = 64
 
 
 def is_intricate(size: Size) -> bool:
     """Whether it should have a symbol of its own. In a loop, each step could double its formula."""
     return not isinstance(size, int) and len(repr(size)) > _LONGEST_TEXT
+
+
+def _functions_in(size: Sym) -> list[Function]:
+    return [atom for atoms, _ in size.terms for atom in atoms if isinstance(atom, Function)]
+
+
+def _divided(size: Sym) -> Iterator[tuple[Symbol, int]]:
+    """Each symbol under a quotient or a remainder, with the divisor."""
+    for atom in _functions_in(size):
+        if atom.name in ("//", "%") and isinstance(atom.right, int) and atom.right > 1:
+            yield from ((symbol, atom.right) for symbol in sizes.symbols(atom.left))
 
 
 @dataclass
@@ -71,6 +83,7 @@ class Assuming(Protocol):
 
     scope_graph: Graph
     checked: bool
+    exports: bool
 
     @property
     def turn(self) -> TurnQuestions | None: ...
@@ -95,6 +108,7 @@ class Symbols:
         self._narrowed: dict[str, sizes.Range] = {}
         self._expressions: dict[Size, Source] = {}
         self._made: dict[str, Size] = {}
+        self._unsolved: dict[Sym, None] = {}  # these are zero, though the sizes are not written so that it shows
         self._abbreviations: dict[Size, Size] = {}
 
     def name(self, key: Hashable, stem: str = "s") -> str:
@@ -195,13 +209,14 @@ class Symbols:
         return self._narrowed.get(symbol.name) or (symbol.low, math.inf if symbol.high is None else symbol.high)
 
     def settled(self, shape: sizes.Shape) -> sizes.Shape:
-        """`shape` without the symbols that have only one value left."""
+        """`shape` without the symbols, and the quotients, that have only one value left."""
 
-        def only(symbol: Symbol) -> Size:
-            low, high = self.range(symbol)
-            return int(low) if low == high else sizes.of(symbol)
+        def only(size: Size) -> Size:
+            low, high = sizes.bounds(size, self.range)
+            return int(low) if low == high else size
 
-        return tuple(sizes.substitute(size, only) for size in shape)
+        functions = {**sizes.FUNCTIONS, "min": sizes.minimum, "max": sizes.maximum, "//": lambda a, b: only(a // b)}
+        return tuple(sizes.evaluate(size, lambda symbol: only(sizes.of(symbol)), functions) for size in shape)
 
     def decide(self, condition: Condition, expected: bool = False) -> bool:
         if self.tracer.turn:
@@ -243,7 +258,8 @@ class Symbols:
 
     def _narrow(self, condition: Condition, answer: bool) -> None:
         relation, gap = condition
-        symbol, scale, shift = sizes.linear(gap if answer or relation == "==" else -gap - 1) or (None, 0, 0)
+        gap = gap if relation == "==" else sizes.without_quotients(gap if answer else -gap - 1)
+        symbol, scale, shift = sizes.linear(gap) or (None, 0, 0)
         if not isinstance(symbol, Symbol):
             return
         low, high = self.range(symbol)
@@ -271,6 +287,7 @@ class Symbols:
     def fix_all(self, item: object) -> None:
         """Give up on the symbols in `item`. It returns only if there are none."""
         self.require_steady(item)
+        self.solve_narrowly(item)
         if found := {symbol for symbol in sizes.symbols(item) if symbol.name not in self.local}:
             self.knowledge.definitions.update({symbol.name: self.values[symbol.name] for symbol in found})
             self.restart()
@@ -291,14 +308,34 @@ class Symbols:
         self.require_steady(gap)
         if (last := self._last_symbol(gap)) and (rest := sizes.divide(gap, last[1])) is not None:
             self.define(last[0], sizes.of(last[0]) - rest)
-        for atom in (atom for atoms, _ in gap.terms for atom in atoms if isinstance(atom, Function)):
+        for atom in _functions_in(gap):
             if atom.name in ("min", "max"):
                 step = atom.right - atom.left
                 tie = (self._replaced(gap, atom, atom.left) == 0) == (atom.name == "min")
                 self._bound(step if self.value(step) > 0 or (self.value(step) == 0 and tie) else -step)
-            elif isinstance(atom.right, int) and atom.right > 1:
-                for symbol in sizes.symbols(atom.left):
-                    self._split(symbol, atom.right)
+        if (line := sizes.linear(sizes.without_quotients(gap))) and isinstance(line[0], Symbol):
+            self._narrow(Condition(">=", -gap), True)
+            self._bound(gap)
+        for symbol, divisor in _divided(gap):
+            if self._holds_at_one_remainder(gap, symbol, divisor):
+                self._split(symbol, divisor)
+        self._unsolved[gap] = None
+        if self.tracer.exports:  # what one path needs must not restrict the others, and so becomes a case of its own
+            self.solve_narrowly(gap)
+
+    def _holds_at_one_remainder(self, gap: Sym, symbol: Symbol, divisor: int) -> bool:
+        """Whether `gap` seems to be zero only where `symbol` has the remainder that it has now."""
+        steps = (step for size in range(1, min(divisor, _REMAINDERS_TRIED)) for step in (size, -size))
+        others = ({**self.values, symbol.name: self.values[symbol.name] + step} for step in steps)
+        return not any(map(Condition("==", gap).holds, others))
+
+    def solve_narrowly(self, item: object) -> None:
+        """Start again such that what is known of the symbols in `item` shows, even if fewer sizes are served then."""
+        wanted = set(sizes.symbols(item))
+        for gap in reversed(self._unsolved):
+            for symbol, divisor in _divided(gap):
+                if symbol in wanted:
+                    self._split(symbol, divisor)
 
     @staticmethod
     def _replaced(size: Sym, atom: Function, new: Size) -> Size:
@@ -313,6 +350,7 @@ class Symbols:
 
     def _bound(self, gap: Size) -> None:
         """Start again such that `gap >= 0` follows from the symbols' ranges, if that can be arranged."""
+        gap = sizes.without_quotients(gap)
         if isinstance(gap, int) or not (last := self._last_symbol(gap)):
             return
         symbol, scale = last

@@ -25,8 +25,8 @@ from drypoint.ir.edit import prune
 from drypoint.ir.graph import Graph, IRError, Output, RuntimeNumber, SizeMismatch, Value, building
 from drypoint.ir.sizes import Shape, Size
 from drypoint.lowering import NotNative, Updates, random_is_native, support
-from drypoint.lowering.assumptions import assume_at_most
-from drypoint.lowering.helpers import expand, narrow, result_type, to
+from drypoint.lowering.assumptions import assume_at_most, assume_equal
+from drypoint.lowering.helpers import conform, expand, narrow, result_type, to
 from drypoint.lowering.registry import Lowering
 from drypoint.pytrace.refusals import Unsupported
 
@@ -189,13 +189,18 @@ def _body(call: OperatorCall, found: Probe, seeded: bool, length: Any) -> Graph 
     if lowering is None or not (found.plain or call.study.name == "_conj") or found.scalars:
         return None
     halves = any(seen.type.dtype in HALVES for seen in (*call.views, *found.fresh))
-    for widen in (False, True)[: 1 + (halves and not seeded)]:
+    attempts = [False, True][: 1 + (halves and not seeded)]
+    respelled: dict[Size, Size] = {}
+    while attempts:
+        widen = attempts.pop(0)
         try:
             with building(Graph(call.study.name.strip("_"))) as body:
-                body.outputs += map(Output, _lower(call, found, lowering, seeded, length, widen, body))
+                body.outputs += map(Output, _lower(call, found, lowering, seeded, length, widen, respelled, body))
             return None if _has_met_quirk(call, body) else prune(body)
         except SizeMismatch as mismatch:
-            if not all(isinstance(size, int) for size in mismatch.args):
+            if _respell(call, respelled, *mismatch.args):
+                attempts.insert(0, widen)
+            elif not all(isinstance(size, int) for size in mismatch.args):
                 call.tracer.symbols.unify(*mismatch.args)
         except (NotNative, IRError):
             pass
@@ -206,6 +211,30 @@ def _body(call: OperatorCall, found: Probe, seeded: bool, length: Any) -> Graph 
     return None
 
 
+def _respell(call: OperatorCall, respelled: dict[Size, Size], a: Size, b: Size) -> bool:
+    """Have the operands' axes of one size read as the other, or as 1, and hold the recording to that, if it can be.
+
+    That asks only what the operator does. Solving for a symbol, as `unify` does, may fix its remainder or its value.
+    """
+    symbols = call.tracer.symbols
+    if isinstance(a - b, int) or symbols.is_late((a, b)) or call.tracer.exports:
+        return False
+    if any(getattr(x, "requires_grad", False) for x in call.operands):
+        return False
+    kept = {size for number in call.arguments.written for size in call.views[number].shape}
+    free = [size for seen in call.views for size in seen.shape if size not in {*kept, *respelled, *respelled.values()}]
+    for old in reversed(dict.fromkeys(size for size in free if size in (a, b) and not isinstance(size, int))):
+        if symbols.value(a) == symbols.value(b):
+            respelled[old] = b if old == a else a
+        elif symbols.value(old) == 1:
+            respelled[old] = 1
+        else:
+            continue
+        assume_equal(old, respelled[old])
+        return True
+    return False
+
+
 def _has_met_quirk(call: OperatorCall, body: Graph) -> bool:
     """Whether an earlier run met data here on which the lowering may not give eager's result."""
     quirks = call.tracer.history.quirks
@@ -213,7 +242,14 @@ def _has_met_quirk(call: OperatorCall, body: Graph) -> bool:
 
 
 def _lower(
-    call: OperatorCall, found: Probe, lowering: Any, seeded: bool, length: Any, widen: bool, body: Graph
+    call: OperatorCall,
+    found: Probe,
+    lowering: Any,
+    seeded: bool,
+    length: Any,
+    widen: bool,
+    respelled: dict[Size, Size],
+    body: Graph,
 ) -> list[Value]:
     def convert(item: Any) -> Any:
         if isinstance(item, torch.dtype) and item not in FROM_TORCH:
@@ -223,6 +259,8 @@ def _lower(
         return to(item, DType.f32) if widen and isinstance(item, Value) and item.dtype in HALVES else item
 
     operands: list[Any] = [body.add_input(f"x{number}", seen.type) for number, seen in enumerate(call.views)]
+    if respelled:
+        operands = [conform(x, [respelled.get(size, size) for size in x.shape]) for x in operands]
     for number in set(call.arguments.tagged("number")):
         operands[number] = RuntimeNumber(operands[number])
     args, named = revive(call.arguments, operands, lambda size: size)

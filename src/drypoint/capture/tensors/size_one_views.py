@@ -1,21 +1,74 @@
 """Where a size is 1, `reshape` and `contiguous` may give a view in eager, though for other sizes they copy.
 
 A recording at symbolic sizes takes the copy. It asks whether a size is 1 only once that would show: in what a write
-reaches, in the strides of a reshaped result, or in what a result shares memory with.
+reaches, in the strides of a reshaped result, or in what a result shares memory with. The same goes for a copy that is
+in doubt for other reasons, such as that of a crop which may cut off nothing.
 """
 
+import contextlib
 import functools
 import itertools
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from drypoint.capture.tensors.memory import Storage, TensorState
 from drypoint.ir import sizes
 from drypoint.ir import strides as layout
 from drypoint.ir.sizes import Shape, Size
-from drypoint.lowering.assumptions import is_at_most, is_equal
+from drypoint.lowering.assumptions import current, is_at_most, is_equal
+
+
+class _Copies(threading.local):
+    are_unseen = False
+
+
+_copies = _Copies()
+
+
+@dataclass(eq=False)
+class _Doubt:
+    """In eager, `copy` may be `source` itself. Calling this settles the question."""
+
+    source: Storage
+    copy: Storage
+    settle: Callable[[], None]
+
+    def __call__(self) -> None:
+        self.settle()
+
+
+@contextlib.contextmanager
+def unseen_copies() -> Iterator[None]:
+    """Around an operator whose copies do not reach the program."""
+    before, _copies.are_unseen = _copies.are_unseen, True
+    try:
+        yield
+    finally:
+        _copies.are_unseen = before
+
+
+def note_doubt(source: TensorState, copy: TensorState, settle: Callable[[], None]) -> None:
+    """Have `settle` called before it could show whether `copy` is one."""
+    for storage in (source.storage, copy.storage):
+        storage.before_write.append(_Doubt(source.storage, copy.storage, settle))
+
+
+def _doubts_of(storage: Storage) -> Iterator[_Doubt]:
+    """Those that `storage` is a copy, that its source is one, and so on."""
+    for doubt in storage.before_write:
+        if isinstance(doubt, _Doubt) and doubt.copy is storage:
+            yield doubt
+            yield from _doubts_of(doubt.source)
+
+
+def note_identity_asked(storage: Storage) -> None:
+    for doubt in _doubts_of(storage):
+        doubt.settle()
 
 
 def note_copy(source: TensorState, copy: TensorState) -> None:
-    if not layout.same(source.view.shape, source.view.strides, copy.view.strides):
+    if not _copies.are_unseen and not layout.same(source.view.shape, source.view.strides, copy.view.strides):
         if doubtful := [size for size in copy.view.shape if type(size) is sizes.Sym]:
             copy.storage.cloned_from = source.storage, source.view
             for storage in (source.storage, copy.storage):
@@ -37,15 +90,21 @@ def note_reshape(copy: Storage, shape: Shape) -> None:
 
 
 def note_let_out(storages: list[Storage]) -> None:
+    reached = set(storages)
     for storage in storages:
+        for doubt in _doubts_of(storage):
+            source = doubt.source
+            if source.outside is not None or source.cloned_from or source.copy_of or source in reached:
+                doubt.settle()
+            reached.add(source)
         if storage.cloned_from and (storage.cloned_from[0].outside is not None or storage.cloned_from[0] in storages):
             for size in storage.cloned_from[1].shape:
                 _settle(size)
 
 
 def _settle(size: Size) -> None:
-    if is_at_most(size, 1):
-        is_equal(size, 1)
+    if is_at_most(size, 1) and is_equal(size, 1):
+        current.oracle.solve_narrowly(size)
 
 
 def _with_ones(shape: Shape, ones: tuple[Size, ...]) -> tuple[int, ...]:
