@@ -1,5 +1,6 @@
 """Complex arithmetic, views between complex numbers and floats, and training with complex parameters."""
 
+import copy
 import itertools
 import math
 
@@ -79,6 +80,34 @@ def test_products():
     assert_exports(products, *cases, dynamic_shapes=({1: Dim("m", min=2), 2: (k := Dim("k"))}, {1: k}, {0: k}))
 
 
+def test_parts_are_views():
+    def change(z, x):
+        z.real.mul_(2)
+        z.imag[1:] += z.real[:-1]
+        pairs = torch.view_as_complex(x[:, 2:].unflatten(1, (-1, 2)))
+        pairs *= 1j
+        made = z * z
+        made.imag = x[:, :5]
+        torch.view_as_real(made)[0] = 0
+        return made, made.real, made.imag, z.imag, pairs
+
+    fast = drypoint.compile(change, fullgraph=True)
+    for rows in (3, 3, 4, 9, 9):
+        ours = numbers(rows, 5), torch.randn(rows, 8)
+        theirs = copy.deepcopy(ours)
+        found, expected = fast(*ours), change(*theirs)
+        assert_same((found, ours), (expected, theirs))
+        assert [x.stride() for x in found] == [x.stride() for x in expected]
+        assert [x.data_ptr() for x in found[1:]] == [
+            found[0].data_ptr(),
+            found[0].data_ptr() + 4,
+            ours[0].data_ptr() + 4,
+            ours[1].data_ptr() + 8,
+        ]
+    assert_native(fast)
+    assert drypoint.explain(fast).recordings == 2
+
+
 def test_a_conjugate_that_outlives_a_change_is_not_compiled():
     def stale(z):
         mirrored = z.conj()
@@ -89,6 +118,85 @@ def test_a_conjugate_that_outlives_a_change_is_not_compiled():
     for _ in range(3):
         assert_same(fast(z.clone()), stale(z.clone()))
     assert "shares memory" in str(drypoint.explain(fast).graph_breaks[0])
+
+
+def test_a_conjugate_follows_its_source_from_turn_to_turn():
+    def accumulate(z, steps):
+        mirrored, total = z.conj(), torch.zeros_like(z)
+        for step in steps:
+            total = total + mirrored * step
+            z.mul_(1j)
+        return total
+
+    fast = drypoint.compile(accumulate, dynamic=True)
+    for turns in (40, 41, 42, 43):
+        z, steps = numbers(4), torch.randn(turns)
+        assert_same(fast(z.clone(), steps), accumulate(z.clone(), steps))
+    assert "shares memory" in str(drypoint.explain(fast).graph_breaks[0])
+
+
+def test_random_numbers_are_eagers():
+    def draw(z):
+        return torch.randn(40, dtype=z.dtype), torch.rand_like(z), z.clone().normal_(1, 2), torch.randn_like(z.T)
+
+    fast, z = drypoint.compile(draw, fullgraph=True), numbers(3, 5)
+    for seed in range(3):
+        found, expected = ((torch.manual_seed(seed) and f(z), torch.rand(1)) for f in (fast, draw))
+        assert_same(found, expected)
+    assert_native(fast)
+
+
+class Spectral(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.mix = nn.Parameter(numbers(3, 3, 4)), nn.Linear(3, 3, dtype=torch.complex64)
+
+    def forward(self, x):
+        spectrum = torch.fft.rfft(x)
+        kept = torch.zeros_like(spectrum)
+        kept[..., :4] = torch.einsum("bix,iox->box", spectrum[..., :4], self.weight)
+        return torch.fft.irfft(self.mix(kept.mT).mT.tanh(), x.shape[-1])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda weights: torch.optim.AdamW(weights, 0.01, amsgrad=True),
+        lambda weights: torch.optim.Adam(weights, 0.01, foreach=True),
+        lambda weights: torch.optim.SGD(weights, 0.1, momentum=0.9),
+    ],
+    ids=["adamw", "foreach", "sgd"],
+)
+def test_a_whole_training_step(make):
+    def stepper(model):
+        optimizer = make(model.parameters())
+
+        def step(x):
+            optimizer.zero_grad()
+            (model(x / 8) - x).square().mean().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+
+        return step
+
+    ours = copy.deepcopy(theirs := Spectral())
+    fast, plain = drypoint.compile(stepper(ours), fullgraph=True), stepper(theirs)
+    for x in torch.randn(5, 2, 3, 14):
+        fast(x), plain(x)
+    assert_same(ours.state_dict(), theirs.state_dict())
+    assert_native(fast)
+
+
+def test_gradients_taken_after_the_call():
+    def parts(z, w):
+        return (y := (z * w.conj()).exp()).real, y.imag, (z / w).abs()
+
+    fast = drypoint.compile(parts, fullgraph=True)
+    for rows in (3, 3, 5, 6):
+        leaves = numbers(rows, 4).requires_grad_(), numbers(4).requires_grad_()
+        found, expected = (torch.autograd.grad(math.prod(f(*leaves)).sum(), leaves) for f in (fast, parts))
+        assert_same(found, expected)
+    assert_native(fast)
 
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])

@@ -178,3 +178,12 @@ def test_no_box_is_left_to_index():
         return kept.index_put((chosen,), kept[chosen] * 2), kept.index_select(0, chosen)
 
     assert_exports(best, (torch.randn(5),))
+
+
+@torch.no_grad()
+def test_roi_align_at_a_scale_that_the_sizes_decide(vision):
+    def pool(x, rows):
+        return vision.roi_align(x, rows, x.shape[3] / 40, 2, 2, 2, False)
+
+    cases = [(torch.randn(2, 3, 9, width), regions(4)) for width in (10, 17)]
+    assert_exports(pool, *cases, dynamic_shapes=({3: Dim("w")}, None))

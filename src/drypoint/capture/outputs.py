@@ -71,10 +71,13 @@ class Recording:
         return items([*map(items, self.bound), *self.for_finish])
 
 
-def _view(base: torch.Tensor, shape: Any, strides: Any, shift: int, history: str) -> torch.Tensor:
+def _view(base: torch.Tensor, shape: Any, strides: Any, shift: int, history: str, dtype: torch.dtype) -> torch.Tensor:
+    """If just one of `base` and `dtype` is complex, the view is given in floats, with an axis for the pairs."""
     with torch.set_grad_enabled(history == "tracked"):
         base = base.detach() if history == "detached" else base
-        return base.as_strided(shape, strides, base.storage_offset() + shift)
+        base = base if dtype.is_complex or not base.is_complex() else torch.view_as_real(base)
+        view = base.as_strided(shape, strides, base.storage_offset() + shift)
+        return view if view.is_complex() or not dtype.is_complex else torch.view_as_complex(view)
 
 
 def _overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
@@ -300,13 +303,14 @@ class Finisher:
 
     def _view(self, tensor: TracedTensor, base: Source, of: View) -> Source:
         seen = tensor.state.view
+        if seen.dtype is not of.dtype:
+            seen, of = (x.as_pairs() if x.dtype.is_complex else x for x in (seen, of))
         shape, strides = (items([*map(self.size, part)]) for part in (seen.shape, seen.strides))
         history = "tracked" if tensor.grad_fn else "untracked" if internals.is_view(tensor) else "detached"
         if history == "untracked" and not internals.base_of(tensor).requires_grad:
             history = "untracked" if internals.base_of(tensor).state.outside is not None else "detached"
-        return Source(
-            "{0}({1}, {2}, {3}, {4}, {5})", _view, base, shape, strides, self.size(seen.offset - of.offset), history
-        )
+        shift = self.size(seen.offset - of.offset)
+        return Source("{0}({1}, {2}, {3}, {4}, {5}, {6})", _view, base, shape, strides, shift, history, tensor.dtype)
 
     @staticmethod
     def _dressed(tensor: TracedTensor, source: Source) -> Source:
@@ -337,9 +341,8 @@ class Finisher:
 
 
 def _covers(seen: View, base: View) -> bool:
-    return seen == base or (
-        seen.dense and base.dense and seen.offset == 0 and product(seen.shape) == product(base.shape)
-    )
+    filled = product(seen.shape) * seen.dtype.itemsize == product(base.shape) * base.dtype.itemsize
+    return seen == base or (seen.dense and base.dense and seen.offset == 0 and filled)
 
 
 def _by_storage(tensors: Sequence[TracedTensor]) -> dict[Storage, list[TracedTensor]]:
@@ -347,6 +350,8 @@ def _by_storage(tensors: Sequence[TracedTensor]) -> dict[Storage, list[TracedTen
     for tensor in tensors:
         groups.setdefault(tensor.state.storage, []).append(tensor)
     size_one_views.note_let_out(list(groups))
+    for storage in groups:
+        storage.require_current()
     if causes := [storage.stays_inside for storage in groups if storage.stays_inside]:
         raise Unsupported(causes[0], Category.SHARED_STATE)
     origins = [storage.copy_of for storage in groups if storage.copy_of]

@@ -168,6 +168,38 @@ def _all_close(a: Tensor, b: Tensor, *tolerances: Any) -> bool:
     return bool(torch.isclose(a, b, *tolerances).all())
 
 
+# Random complex numbers, whose parts are drawn as floats
+
+
+@composes("uniform_")
+def _uniform_parts(x: Tensor, *bounds: Any, **options: Any) -> Tensor:
+    if not x.is_complex():
+        return NotImplemented
+    torch.view_as_real(x).uniform_(*bounds, **options)
+    return x
+
+
+@composes("normal_")
+def _normal_parts(x: Tensor, mean: Any = 0, std: Any = 1, **options: Any) -> Tensor:
+    if not x.is_complex():
+        return NotImplemented
+    torch.view_as_real(x).normal_(mean, std / math.sqrt(2), **options)
+    return x
+
+
+def _drawn(fill: Callable[..., Tensor], like: Any, *, generator: Any = None, **options: Any) -> Tensor:
+    """`like` is a tensor or a shape."""
+    is_tensor = isinstance(like, Tensor)
+    dtype = options.get("dtype") or (like.dtype if is_tensor else torch.get_default_dtype())
+    if not dtype.is_complex or {"out", "names"} & options.keys():
+        return NotImplemented
+    return fill((torch.empty_like if is_tensor else torch.empty)(like, **options), generator=generator)
+
+
+declare("rand rand_like", composite=functools.partial(_drawn, _uniform_parts))
+declare("randn randn_like", composite=functools.partial(_drawn, _normal_parts))
+
+
 # Operators with a plainer spelling
 
 

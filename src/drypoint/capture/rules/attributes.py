@@ -66,7 +66,7 @@ def _write_attribute(t: TorchTracer, x: Any, name: str, value: Any = None) -> No
                 t.ask(x, "grad_dtype")
         t.set_part(x, "grad", value)
         t.gradients[id(x)] = x
-    elif name == "grad":
+    elif name in ("grad", "real", "imag"):
         t.operate(setattr, x, name, value)
     elif name == "data":
         t.operate(t.recorder.become, x, value)

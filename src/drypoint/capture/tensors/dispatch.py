@@ -6,6 +6,7 @@ Calls of one operator with the same layouts and arguments share a recipe, so eac
 from __future__ import annotations
 
 import ctypes
+import functools
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -28,6 +29,7 @@ from drypoint.ir.calls import Call
 from drypoint.ir.dtypes import COMPUTED
 from drypoint.ir.graph import Graph, Output, Value, add_node, cursor
 from drypoint.ir.rewrite import retyped
+from drypoint.ir.sizes import Size
 from drypoint.lowering.assumptions import assume_at_most, fixed, is_at_most, is_equal
 from drypoint.lowering.registry import declare, support
 from drypoint.pytrace.refusals import Unsupported
@@ -142,8 +144,7 @@ class Recorder(internals.DispatchMode):
                 if not kernel or (support(facts.name).whole and support(facts.name).lowering):
                     recipe = self._new_recipe(call, key, host=not kernel)
             except NumberNeeded:
-                args, named = mapped(self._known_number, (args, [*kwargs.values()]))
-                return self.dispatch(op, args, dict(zip(kwargs, named)))
+                return self.dispatch(op, *self._with_known_numbers(args, kwargs))
             if recipe is None:
                 assert kernel
                 recipe, result = self._compose(call, kernel)
@@ -160,9 +161,13 @@ class Recorder(internals.DispatchMode):
         """Record an operator that is not torch's own by its lowering. It is `NotImplemented` if none takes the call."""
         if support(study(op).name).lowering is None:
             return NotImplemented
-        call = OperatorCall(self.tracer, op, mapped(self._known_number, args), kwargs)
+        call = OperatorCall(self.tracer, op, args, kwargs)
         key = (op, repr(call.arguments), *call.views, self.tracer.hides_gradients())
-        if (recipe := self._new_recipe(call, key, host=False)) is None:
+        try:
+            recipe = self._new_recipe(call, key, host=False)
+        except NumberNeeded:
+            return self.lowered(op, *self._with_known_numbers(args, kwargs))
+        if recipe is None:
             return NotImplemented
         self.tracer.tape.note(call.operands)
         return self.emit(call, recipe)
@@ -174,6 +179,10 @@ class Recorder(internals.DispatchMode):
             operator_warnings.separate_sizes_that_warn(call)
             operator_warnings.repeat(self.tracer, heard)
         return recipe
+
+    def _with_known_numbers(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        args, named = mapped(self._known_number, (args, [*kwargs.values()]))
+        return args, dict(zip(kwargs, named))
 
     def _known_number(self, item: Any) -> Any:
         if (node := node_of(item)) is None:
@@ -255,12 +264,9 @@ class Recorder(internals.DispatchMode):
         base = (base if type(base) is TracedTensor else self.tracer.stray(base)).state
         if call.op is aten._unsafe_view.default and not self.tracer.exports:  # an exported program holds for size 1
             size_one_views.note_reshape(base.storage, recipe.views[0].shape)
+        start = _start_in(base.view, recipe.views[0].dtype) if recipe.views else 0
         views = [
-            self.wrap(
-                TensorState(
-                    base.storage, seen._replace(offset=base.view.offset + seen.offset), value, base.storage.epoch
-                )
-            )
+            self.wrap(TensorState(base.storage, seen._replace(offset=start + seen.offset), value, base.storage.epoch))
             for seen, value in zip(recipe.views, values)
         ]
         return probes.filled(recipe.form, views)
@@ -286,16 +292,32 @@ class Recorder(internals.DispatchMode):
         raise Unsupported(str(op), Category.RAW_MEMORY if name == "set" else Category.RESIZE)
 
 
+def _start_in(seen: View, dtype: torch.dtype) -> Size:
+    """The offset of `seen` in elements of `dtype`, which may be complex where it is real, or the reverse."""
+    if dtype is seen.dtype:
+        return seen.offset
+    if seen.dtype.is_complex:
+        return seen.as_pairs().offset
+    if not is_equal(seen.offset % 2, 0):
+        raise Unsupported("viewing floats as complex numbers from an odd position", Category.ALIASING)
+    return seen.as_complex().offset
+
+
 def _share(storage: Storage, copies: list[TracedTensor], cause: str) -> None:
-    """`copies` are views in eager, with another dtype or a lazy sign. That is all one until either side changes."""
+    """`copies` are views in eager, with another dtype or a lazy sign. That is all one until either side changes.
+
+    They may not be written to, nor read once the memory that they share has changed.
+    """
 
     def refuse() -> None:
         raise Unsupported(cause, Category.ALIASING)
 
-    storage.before_write.append(refuse)
-    for copy in copies:
-        copy.state.storage.before_write.append(refuse)
-        copy.state.storage.copy_of = storage.copy_of or storage
+    origin = storage.copy_of or storage
+    for copy in (tensor.state.storage for tensor in copies):
+        for source in {storage, origin}:
+            source.before_write.append(functools.partial(setattr, copy, "outdated", cause))
+        copy.before_write.append(refuse)
+        copy.copy_of = origin
 
 
 def literal(real: torch.Tensor) -> Value:
@@ -315,7 +337,9 @@ def _as_strided(
     for amount in (*seen.shape, *seen.strides, offset):
         assume_at_most(0, amount)
     if 0 not in seen.shape:
-        reach, room = offset + layout.span(seen.shape, seen.strides), layout.span(*state.storage.base[1:3])
+        base = state.storage.base
+        reach = (offset + layout.span(seen.shape, seen.strides)) * seen.dtype.itemsize
+        room = layout.span(base.shape, base.strides) * base.dtype.itemsize
         if not is_at_most(reach, room):
             raise Unsupported("a view that reaches outside its tensor", Category.ALIASING)
     return recorder.wrap(TensorState(state.storage, seen))

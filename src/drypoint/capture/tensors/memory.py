@@ -22,6 +22,7 @@ from drypoint.ir import strides as layout
 from drypoint.ir.graph import Graph, TensorType, Value, cursor
 from drypoint.ir.sizes import Shape, Size, hint, product, typical
 from drypoint.lowering.assumptions import fixed
+from drypoint.lowering.helpers import from_pairs
 from drypoint.pytrace.refusals import Unsupported
 
 
@@ -49,6 +50,16 @@ class View(NamedTuple):
     @property
     def overlaps_itself(self) -> bool:
         return overlaps([*map(typical, self.shape)], [*map(typical, self.strides)])
+
+    def as_pairs(self) -> View:
+        """The same complex numbers, as floats with a last axis for their two parts."""
+        strides = (*(2 * step for step in self.strides), 1)
+        return View(self.dtype.to_real(), (*self.shape, 2), strides, 2 * self.offset, self.device)
+
+    def as_complex(self) -> View:
+        """The reverse of `as_pairs`."""
+        strides = tuple([step // 2 for step in self.strides[:-1]])
+        return View(self.dtype.to_complex(), self.shape[:-1], strides, self.offset // 2, self.device)
 
 
 next_serial = itertools.count().__next__
@@ -90,6 +101,10 @@ class Storage:
         """What is the same for all that may be one piece of memory in eager."""
         return self.sharers[0] if self.sharers else self.copy_of or self
 
+    def require_current(self) -> None:
+        if self.outdated:
+            raise Unsupported(self.outdated, Category.ALIASING)
+
 
 class WrapperStorage(Storage):
     """Stands for the memory of a wrapper subclass `cls`, which has none: its contents are in its inner tensors."""
@@ -128,16 +143,14 @@ class TensorState:
 
     def read(self) -> Value:
         storage, seen = self.storage, self.view
-        if storage.outdated:
-            raise Unsupported(storage.outdated, Category.ALIASING)
+        storage.require_current()
         if self.epoch == storage.epoch and self.value is not None:
             return self.value
         if seen == storage.base:
             return storage.value
         if 0 in seen.shape:
             return ops.constant(data=b"", shape=tuple(map(fixed, seen.shape)), dtype=seen.type.dtype)
-        order, strides, offset = _locate(storage, seen)
-        value = ops.strided(ops.permute(storage.value, axes=order), shape=seen.shape, strides=strides, offset=offset)
+        value = _viewed(storage.value, storage.base, seen)
         if cursor.graph is storage.graph:
             self.value, self.epoch = value, storage.epoch
         return value
@@ -152,12 +165,7 @@ class TensorState:
             raise Unsupported("writing to a tensor whose elements overlap", Category.ALIASING)
         while storage.before_write:
             storage.before_write.pop()()
-        if seen == storage.base:
-            storage.value = value
-        else:
-            order, strides, offset = _locate(storage, seen)
-            updated = ops.update(ops.permute(storage.value, axes=order), value, strides=strides, offset=offset)
-            storage.value = ops.permute(updated, axes=layout.inverse(order))
+        storage.value = _updated(storage.value, storage.base, seen, value)
         storage.epoch += 1
         self.value, self.epoch = value, storage.epoch
 
@@ -180,9 +188,34 @@ class TracedTensor(torch.Tensor):
         return f"<recorded {self.state.view.type}>"
 
 
-def _locate(storage: Storage, seen: View) -> tuple[tuple[int, ...], Shape, Size]:
-    """The storage's axes in memory order, and `seen` as strides and an offset in that row-major order."""
-    base, order = storage.base, layout.memory_order(storage.base.strides)
+def _viewed(whole: Value, base: View, seen: View) -> Value:
+    """What `seen` holds, in memory that holds `whole` as `base`. One of the two may be complex, and the other real."""
+    if seen == base:
+        return whole
+    if seen.dtype is not base.dtype:
+        if base.dtype.is_complex:
+            return _viewed(ops.pairs(whole), base.as_pairs(), seen)
+        return from_pairs(_viewed(whole, base, seen.as_pairs()))
+    order, strides, offset = _locate(base, seen)
+    return ops.strided(ops.permute(whole, axes=order), shape=seen.shape, strides=strides, offset=offset)
+
+
+def _updated(whole: Value, base: View, seen: View, part: Value) -> Value:
+    """`whole`, once `part` is written to `seen`."""
+    if seen == base:
+        return part
+    if seen.dtype is not base.dtype:
+        if base.dtype.is_complex:
+            return from_pairs(_updated(ops.pairs(whole), base.as_pairs(), seen, part))
+        return _updated(whole, base, seen.as_pairs(), ops.pairs(part))
+    order, strides, offset = _locate(base, seen)
+    updated = ops.update(ops.permute(whole, axes=order), part, strides=strides, offset=offset)
+    return ops.permute(updated, axes=layout.inverse(order))
+
+
+def _locate(base: View, seen: View) -> tuple[tuple[int, ...], Shape, Size]:
+    """The axes of `base` in memory order, and `seen` as strides and an offset in that row-major order."""
+    order = layout.memory_order(base.strides)
     if base.dense:
         return order, tuple([0 if n == 1 else step for n, step in zip(seen.shape, seen.strides)]), seen.offset
     shape, strides = ([*map(fixed, layout.pick(sizes, order))] for sizes in (base.shape, base.strides))

@@ -30,6 +30,8 @@ from drypoint.lowering.helpers import conform, expand, narrow, result_type, to
 from drypoint.lowering.registry import Lowering
 from drypoint.pytrace.refusals import Unsupported
 
+_BETWEEN_PAIRS = ("view_as_real", "view_as_complex")
+
 
 class Recipe(NamedTuple):
     """The attributes of a `call` node, and the `views` of its written operands and then of its new tensors.
@@ -67,6 +69,8 @@ def recipe_for(call: OperatorCall, host: bool = True) -> Recipe | None:
     seen = [*found.written, *found.fresh]
     for view in found.fresh:
         call.tracer.require_device(view.device)
+    if call.study.name in _BETWEEN_PAIRS:
+        return _paired_view(call, found)
     if call.study.name == "_conj" and not call.views[0].overlaps_itself:  # a copy, with the view's strides
         return Recipe(attributes(call, call.views, _body(call, found, False, None), "", False), found.form, call.views)
     if call.study.is_view and found.plain and all(x.dtype is call.views[0].dtype for x in found.fresh):
@@ -175,6 +179,18 @@ def _view(call: OperatorCall, found: Probe) -> Recipe:
         ]
     views = [seen._replace(device=operand.device) for seen in views]
     return Recipe(attributes(call, views, body, "", False) if body else None, found.form, views, True)
+
+
+def _paired_view(call: OperatorCall, found: Probe) -> Recipe:
+    """A view of complex numbers as pairs of floats, or the reverse."""
+    (operand,) = call.views
+    if not operand.dtype.is_complex:
+        assume_equal(operand.shape[-1], 2)
+        assume_equal(operand.strides[-1], 1)
+        for size, step in zip(operand.shape[:-1], operand.strides):
+            assume_equal(0 if size == 1 else step % 2, 0)
+    views = [operand.as_pairs() if operand.dtype.is_complex else operand.as_complex()]
+    return Recipe(attributes(call, views, _body(call, found, False, None), "", False), found.form, views, True)
 
 
 def _lowering(call: OperatorCall, found: Probe, seeded: bool) -> Lowering | None:
