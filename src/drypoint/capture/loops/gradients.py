@@ -100,9 +100,11 @@ class Differentiable:
 
     def _note_changes(self) -> None:
         """Autograd must object if it has saved a tensor that a later turn, or later code, has changed."""
+        aliases = [entry for path in self.body.paths for _, entry in path.turn.aliases.values()]
+        written = {entry.state.storage for entry in aliases if internals.version(entry.tensor)}
         for path in self.body.paths:
             for key, (original, entry) in path.turn.aliases.items():
-                if entry.state.storage in self.settler.carried or internals.version(original) != self._versions[key]:
+                if entry.state.storage in written or internals.version(original) != self._versions[key]:
                     internals.bump_versions([entry.tensor])
             for at, entry in path.entries.items():
                 if isinstance(at, int) and entry.state.storage.epoch:

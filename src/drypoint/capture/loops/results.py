@@ -28,13 +28,7 @@ class Results:
         self.t, self.settler, self.paths = settler.t, settler, settler.ending_paths
         self.leaves = [*settler.heap.leaves]
         self._tracked = {_key_of(key) for path in self.paths for key, x in path.tensors.items() if x.requires_grad}
-        self.body = Body(settler, {key: self._start(key) for key in settler.carried}, bool(self._tracked))
-
-    def _start(self, key: Any) -> Value:
-        if isinstance(key, Storage):
-            return key.value
-        leaf = self.leaves[key]
-        return self.t.value(leaf) if isinstance(leaf, torch.Tensor) else self.t.numbers.value(leaf)
+        self.body = Body(settler, {key: settler.start_of(key) for key in settler.carried}, bool(self._tracked))
 
     def ending(self) -> Ending:
         settler, body = self.settler, self.body

@@ -23,6 +23,7 @@ from drypoint.pytrace.refusals import SourceLine
 from drypoint.pytrace.turns import RunningLoop
 
 _MAX_PEELED = 3
+_FOLDED = 512  # up to so many turns that depend on no input are unrolled, so that they run only once, at load
 
 
 @dataclass
@@ -43,7 +44,7 @@ class Loops(Lessons):
 
     def turning(self, loop: Loop, frame: FrameType, held: tuple[Any, ...]) -> list[Any] | None:
         t, items = self.t, held[loop.stacked - 1] if loop.iterates else None
-        if t.symbols.knowledge.static or t.device or internals.are_transforms_active():
+        if t.symbols.knowledge.static or t.device or internals.are_transforms_active() or internals.saving_hooks():
             return None
         lesson = self.of(loop.site, SourceLine(loop.flow.code.co_filename, loop.line))
         if lesson.obstacle or (items and (items.rest is not None or items.made_in is not t.turn)):
@@ -88,6 +89,8 @@ class Loops(Lessons):
             if not self._computes(settler) and not (t.exports and items and not isinstance(length, int)):
                 lesson.obstacle = "a body without tensors"
                 lesson.is_needed = t.exports
+            elif isinstance(length, int) and length <= _FOLDED and self._is_constant(settler):
+                lesson.obstacle = "a result that is the same in every call"
         except Unsettled as reason:
             visit.start = visit.start or Start([*before.mutable.values()], t.recorder.storages_made)
             if visit.turns > _MAX_PEELED:
@@ -111,6 +114,12 @@ class Loops(Lessons):
     @staticmethod
     def _computes(settler: Settler) -> bool:
         return any(node.op is control.call for path in settler.paths for node in edit.every_node(path.turn.graph))
+
+    def _is_constant(self, settler: Settler) -> bool:
+        ports = {settler.position, *(carried.port for carried in settler.carried.values())}
+        read = [value for path in settler.paths for value in edit.captured(path.turn.graph) if value not in ports]
+        starts = map(settler.start_of, settler.carried)
+        return all(map(self.t.policy.is_fixed_at_load, (*read, *starts)))
 
     def note_rolled(self, lesson: Lesson) -> None:
         self.rolled.append(lesson)

@@ -235,6 +235,13 @@ class Settler:
                 given[key] = t.numbers.of_value(carried.port)
         return given
 
+    def start_of(self, key: Any) -> Value:
+        """What is carried into the first turn."""
+        if isinstance(key, Storage):
+            return key.value
+        leaf = self.heap.leaves[key]
+        return self.t.value(leaf) if isinstance(leaf, torch.Tensor) else self.t.numbers.value(leaf)
+
     def state(self, tensor: Any) -> TensorState:
         return (tensor if type(tensor) is TracedTensor else self.t.inputs.twin(tensor)).state
 
