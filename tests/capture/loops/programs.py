@@ -139,6 +139,14 @@ def branching(x, w):
     return h
 
 
+def burning_in(x, w):
+    h, loss = x[0] * 1, w.sum() * 0
+    for t in range(len(x)):
+        h = (h + x[t]).tanh()
+        loss = loss + ((h @ w).square().mean() if t >= 3 else h.mean())
+    return loss
+
+
 def forces(x, w):
     position = x[0].detach()
     for row in x:
@@ -172,7 +180,7 @@ DIFFERENTIABLE = [
         noisy,
         looked_up,
     ),
-    *(counting_while, converging, branching, forces, mapped, explicit_while),
+    *(counting_while, converging, branching, burning_in, forces, mapped, explicit_while),
 ]
 
 
@@ -312,7 +320,7 @@ def twice_differentiated(x, w):
 def seldom_reached(x, w):
     h = x[0] * 1
     for row in x:
-        h = h @ w if row.sum() > 100 else h + row
+        h = h @ w if row.sum() > 0 else row @ w
     return h
 
 

@@ -4,10 +4,12 @@ import re
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import drypoint
 from drypoint import Dim
 from tests.capture.loops import programs
+from tests.exporting.support import assert_exports, count
 from tests.helpers import assert_native, assert_same
 from tests.jit.scenarios import compare
 
@@ -30,7 +32,7 @@ def name(function):
 @pytest.mark.parametrize("program", programs.DIFFERENTIABLE, ids=name)
 def test_a_loop_and_its_gradient_serve_every_length(program):
     fast = drypoint.compile(program, fullgraph=True)
-    for length in (40, 9, 12, 35, 5):
+    for length in (64, 9, 12, 5):
         assert_same(with_gradients(fast, *arguments(length, True)), with_gradients(program, *arguments(length, True)))
     assert_native(fast)
     assert drypoint.explain(fast).recordings <= 2
@@ -39,7 +41,7 @@ def test_a_loop_and_its_gradient_serve_every_length(program):
 @pytest.mark.parametrize("program", programs.OTHERS, ids=name)
 def test_a_loop_without_gradients_serves_every_length(program):
     fast = drypoint.compile(program, fullgraph=True)
-    for length in (40, 9, 12, 35, 5, 21, 33):
+    for length in (64, 9, 12, 35, 5, 21, 33):
         assert_same(fast(*arguments(length)), program(*arguments(length)))
     assert_native(fast)
     assert drypoint.explain(fast).recordings <= 3
@@ -89,7 +91,7 @@ def test_a_result_that_gets_no_gradient_gives_none():
         return h, torch.stack(lengths)
 
     fast, other = drypoint.compile(two_results, fullgraph=True), torch.randn(4, 4, requires_grad=True)
-    for length in (40, 9, 12):
+    for length in (64, 9, 12):
         x, w = arguments(length, True)
         found = [
             torch.autograd.grad(f(x, w, other)[0].sum(), (w, other), allow_unused=True) for f in (fast, two_results)
@@ -138,3 +140,56 @@ def test_a_gradient_that_does_not_fit_is_unrolled(program):
 
     (report,) = compare(scenario)
     assert programs.GRADIENT_OBSTACLES[program] in str(report)
+
+
+def test_a_weight_that_no_turn_uses_gets_no_gradient():
+    def seldom(x, w):
+        h = x[0] * 1
+        for row in x:
+            h = h @ w if row.max() > 100 else h + row
+        return h
+
+    def scenario(wrap):
+        fast = wrap(seldom)
+        for length, peak in [(3, 200), (4, 200), (5, 200), (5, 0), (6, 200)]:
+            x, w = arguments(length, True)
+            x.data[1, 0, 0] = peak
+            yield torch.autograd.grad(fast(x, w).sum(), (x, w), allow_unused=True)
+
+    compare(scenario, recordings=2)
+
+
+def test_a_loop_that_depends_on_no_input_is_left_to_be_folded():
+    def with_positions(x):
+        table = torch.zeros(64, 4)
+        for position in range(64):
+            table[position] = position
+        return x + table
+
+    assert count(assert_exports(with_positions, (torch.randn(64, 4),)), "while_loop") == 0
+
+
+def test_batch_norm_keeps_its_statistics_in_a_loop():
+    def scenario(wrap):
+        norm = torch.nn.BatchNorm1d(4, dtype=torch.float64)
+
+        def run(x):
+            h = x[0]
+            for row in x:
+                h = norm(h + row).tanh()
+            return torch.autograd.grad(h.square().sum(), norm.weight)
+
+        fast = wrap(run)
+        for length in (3, 4, 5, 6):
+            yield fast(torch.randn(length, 8, 4, dtype=torch.float64)), norm.state_dict()
+
+    compare(scenario, recordings=2)
+
+
+def test_a_loop_inside_a_checkpoint_is_unrolled():
+    def scenario(wrap):
+        fast = wrap(lambda x, w: checkpoint(programs.rows, x, w, use_reentrant=False))
+        for length in (3, 4, 4):
+            yield with_gradients(fast, *arguments(length, True))
+
+    compare(scenario)

@@ -34,7 +34,7 @@ def test_only_the_recurrent_matmul_stays_in_each_direction(bodies):
             loss = loss + (h @ weights[2]).square().sum()
         return loss.detach(), torch.autograd.grad(loss, [x, *weights])
 
-    fast, x = drypoint.compile(step, fullgraph=True), torch.randn(2, 41, 8, requires_grad=True)
+    fast, x = drypoint.compile(step, fullgraph=True), torch.randn(2, 65, 8, requires_grad=True)
     for _ in range(2):
         assert_same(fast(x), step(x))
     assert_native(fast)
@@ -49,8 +49,8 @@ def test_the_gradient_of_rows_is_added_in_place(bodies):
             h = (h + x[t, 1] * x[t : t + 2].sum((0, 1))).sin()
         return torch.autograd.grad(h.sum(), x)
 
-    fast, x = drypoint.compile(step, fullgraph=True), torch.randn(43, 2, 5, dtype=torch.float64, requires_grad=True)
+    fast, x = drypoint.compile(step, fullgraph=True), torch.randn(67, 2, 5, dtype=torch.float64, requires_grad=True)
     for _ in range(2):
         assert_same(fast(x), step(x))
     assert_native(fast)
-    assert len(bodies) == 2 and all(x.op is not ops.full or x.outputs[0].shape != (43, 2, 5) for x in bodies[1])
+    assert len(bodies) == 2 and all(x.op is not ops.full or x.outputs[0].shape != (67, 2, 5) for x in bodies[1])

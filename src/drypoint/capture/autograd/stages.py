@@ -124,6 +124,7 @@ class Backward:
         self._noted_seen, t.tape.later = 0, self.noted
         # Each of these values takes the place of a value of the forward graph, for one way of getting at it.
         self.stand_ins: dict[tuple[Value, Access], Value] = {}
+        t.tape.may_be_partial = len(tensors) > 1
         _leave_autocast(t)
         with t.inside(self._graph):
             self._run(tensors)

@@ -47,7 +47,7 @@ class Body:
             *(x.port for x in settler.carried.values()),
             *(x.count for x in self.uneven),
         ]
-        ways = {path: self._way(path, number) for path, number in zip(self.paths, numbers)}
+        ways = {path: self._way(path, number, tracked) for path, number in zip(self.paths, numbers)}
         self.ways = ways | {x: Way(x.turn.graph.nodes, x.turn.forks, None) for x in settler.paths if x.raises}
         self.graph.nodes, self.graph.inputs = [], [*map(Input, ports)]
         with building(self.graph):
@@ -87,7 +87,7 @@ class Body:
                     self.t.refuse(f"{self.settler.name(key)}, whose items differ in dtype or shape")
         return rows
 
-    def _way(self, path: Path, ending: int) -> Way:
+    def _way(self, path: Path, ending: int, tracked: bool) -> Way:
         with building(path.turn.graph):
             results = [
                 scalar(ending, DType.i64),
@@ -95,6 +95,7 @@ class Body:
             ]
             results += [grown.count + path.appended[grown] for grown in self.uneven]
             results += [path.values.get(row) or full(kind.shape, 0, kind.dtype) for row, kind in self.rows.items()]
+            results.append(scalar(self.paths.index(path) * tracked, DType.i64))
         return Way(path.turn.graph.nodes, path.turn.forks, results)
 
     def _solved_turns(self) -> Size | None:
@@ -120,7 +121,7 @@ class Body:
             room = self.turns = self._size(counting.outputs[0] - 1) + 1
         self.owner = cursor.graph
         self.node = self._add(self.graph, self.turns, length)
-        values = dict(zip(self.rows, self._spare))
+        values, self.path_number = dict(zip(self.rows, self._spare)), self._spare[-1]  # of the path that a turn takes
         done, self.ending, *ends = self.node.outputs[:count]
         self.results = dict(zip(self.settler.carried, ends))
         self.tables: dict[tuple[Grown, int], Value] = {}
@@ -138,9 +139,8 @@ class Body:
             edit.prune(self.graph)
 
     def _has_room(self) -> bool:
-        if not isinstance(length := self.settler.length, int):
-            return length is not None
-        return length * sum(sizes.hint(sizes.product(x.shape)) * x.dtype.itemsize for x in self.rows.values()) <= _ROOMY
+        length, row = self.settler.length, sum(sizes.product(x.shape) * x.dtype.itemsize for x in self.rows.values())
+        return length is not None and sizes.hint(length * row) <= _ROOMY
 
     def _add(self, body: Graph, turns: Size | None, length: Size | None) -> Node:
         """The outputs of `body` beyond what it carries are left in `_spare`."""

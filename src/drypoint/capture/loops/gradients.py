@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,14 +16,17 @@ from drypoint.capture.tensors.memory import TracedTensor, View
 from drypoint.capture.tensors.tape import is_free, leaves_under, nodes_under
 from drypoint.host import internals
 from drypoint.ir import control, edit, ops, sizes
+from drypoint.ir import pointwise as pw
 from drypoint.ir.build import add_loop
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, Input, Node, Output, Value, building, scalar
+from drypoint.ir.rewrite import retyped
 from drypoint.ir.sizes import Size
 from drypoint.lowering.assumptions import is_at_most
-from drypoint.lowering.helpers import full, to, widened
+from drypoint.lowering.helpers import everywhere, full, to, widened
 
 _MAX_STAGES = 4
+_SELDOM = "a tensor that gets a gradient from some turns but not from others"
 _AGAIN = "Trying to backward through the graph a second time, without retain_graph"
 
 
@@ -90,7 +95,7 @@ class Differentiable:
 
     def _groups(self, given: dict[Hashable, Value]) -> list[dict[Hashable, Value]]:
         """After the call, only some results may get gradients. So each that is another tensor gets its own loop."""
-        if self.t.tape.later is None:
+        if not self.t.tape.may_be_partial:
             return [given]
         groups: dict[Hashable, dict[Hashable, Value]] = {}
         for key, value in given.items():
@@ -115,6 +120,7 @@ class Differentiable:
         tables: dict[Hashable, Value] = {key: value for key, value in given.items() if key in self.body.tables}
         state = {key: value for key, value in given.items() if key not in tables}
         present, turns, done = {*state}, self.body.turns, 0
+        sure: set[Hashable] = set()  # the keys that are known to get a gradient
         assert turns is not None
         for _ in range(2 * _MAX_STAGES):
             seeds = {
@@ -124,14 +130,22 @@ class Differentiable:
             }
             steps = {path: self._record(path, seeds, tables) for path in self.body.paths}
             keys = [key for key in self._inputs if any(key in step.found for step in steps.values())]
-            if any(len(step.found) != len(keys) for step in steps.values()):
-                self._give_up("a tensor that gets a gradient from some turns but not from others")
             reached = {*keys} & {*self._carried}
+            if any(not reached <= step.found.keys() for step in steps.values()):
+                self._give_up(_SELDOM)
             if reached > present and all(self._is_covered(x, reached - present, present, tables) for x in steps):
                 present = reached
                 continue
             left = sizes.maximum(turns - done, 0)
             count = left if reached == present else sizes.minimum(left, 1)
+            for key in [key for key in keys if not all(key in step.found for step in steps.values())]:
+                if key not in sure:
+                    self._require_reached([path for path, step in steps.items() if key in step.found], left)
+                for step in steps.values():
+                    with building(step.graph):
+                        dtype, shape = self._inputs[key].state.view.type
+                        step.found.setdefault(key, full(shape, 0, dtype))
+            sure.update(keys)
             state = self._add_loop(steps, seeds, keys, state, turns - 1 - done, count)
             if reached == present:
                 return {key: value for key, value in state.items() if key in keys or key not in self._carried}
@@ -139,6 +153,16 @@ class Differentiable:
             if not (self.t.exports or self.t.symbols.is_late(turns) or is_at_most(done + 1, turns)):
                 return {key: value for key, value in state.items() if key in keys or key not in self._carried}
         self._give_up("gradients that take another way in each turn")
+
+    def _require_reached(self, paths: list[Path], turns: Size) -> None:
+        """A weight that only `paths` use has no gradient, and not zeros, unless one of the first `turns` takes one."""
+        body = self.body
+        if body.owner is not self.t.graph:
+            self._give_up(_SELDOM)
+        with building(body.owner):
+            taken = retyped(body.stacked(body.path_number), (turns,))
+            others = functools.reduce(operator.and_, [pw.ne(taken, body.paths.index(path)) for path in paths])
+            control.check(~everywhere(others), error=True, message="no turn of a loop has used one of its weights")
 
     def _roots(self, path: Path, carried: Any, tables: Any) -> dict[Hashable, TracedTensor]:
         def is_seeded(key: Hashable) -> bool:

@@ -115,6 +115,7 @@ class Tape:
         self.callbacks = 0  # how often a backward pass has run code of the program's
         self.attaching = False  # whether a custom backward is being recorded for the graph to carry
         self.later: list[Noted] | None = None  # while a backward pass for after the call is recorded: its callbacks
+        self.may_be_partial = False  # whether only some of the results that that pass starts from may get gradients
         self.private: list[Any] = []  # objects of the call's own whose contents those take as fixed
         self.regions = [False]  # for the call and each open `with` block of a grad mode, whether it has turned it off
         self.switches: dict[Any, list[bool]] = {}  # each bare `set_grad_enabled`, with the `regions` before it
