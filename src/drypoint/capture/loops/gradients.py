@@ -229,11 +229,17 @@ class Differentiable:
             graph.outputs += map(Output, ends)
         graph = edit.copied_open(edit.prune(graph))
         rename_bound_symbols(self.t, graph)
+        if any(symbol.name in path.turn.names for symbol in edit.used_symbols(graph) for path in steps):
+            self._give_up("indexing by a tensor in a branch, with gradients")
         with building(Graph("test")) as test:
             done, *_ = [test.add_input(port.value.name, port.value.type) for port in graph.inputs]
             test.outputs.append(Output(done < scalar(count, DType.i64)))
         starts = [state.get(key) or full(types[key].shape, 0, types[key].dtype) for key in keys]
         return state | dict(zip(keys, add_loop([scalar(0, DType.i64), *starts], test, graph)[1:]))
+
+
+def _symbols_in(node: Node) -> list[sizes.Symbol]:
+    return sorted(edit.used_symbols(Graph("", nodes=[node])), key=repr)
 
 
 def _sum(a: Value, b: Value) -> Value:
@@ -254,7 +260,7 @@ class _Recall:
         self._carried, self._changing = {*inputs[1:count]}, {*inputs[:count]}
         self._bindings: dict[sizes.Symbol, Node] = {}
         for node in body.graph.nodes:
-            own = [x for x in sizes.symbols((*node.attrs.values(),)) if x in self._bindings]
+            own = [x for x in _symbols_in(node) if x in self._bindings]
             used = [*node.inputs, *(self._bindings[symbol].inputs[0] for symbol in own)]
             for values in (self._carried, self._changing):
                 if not values.isdisjoint(used):
@@ -292,7 +298,7 @@ class _Recall:
         for node in nodes:
             for value in node.inputs:
                 new[value] = self._fetch(path, value, new)
-            for symbol in sizes.symbols((*node.attrs.values(),)):
+            for symbol in _symbols_in(node):
                 self._bind(symbol)
             edit.copy_nodes([node], new)
 
@@ -330,7 +336,7 @@ class _Recall:
         if value not in self._known:
             if (node := value.node) and self._is_cheap(node):
                 self._known.update({x: self._shared(x) for x in node.inputs})
-                for symbol in sizes.symbols((*node.attrs.values(),)):
+                for symbol in _symbols_in(node):
                     self._bind(symbol)
                 edit.copy_nodes([node], self._known)
             else:
