@@ -221,6 +221,7 @@ class Turn:
             leaf = self.t.recorder.wrap(TensorState(state.storage, state.view))
             leaf.requires_grad_()
             tensor = give_history(tensor, leaf)
+            tensor.grad_fn.set_materialize_grads(False)  # type: ignore[union-attr]
         self.entries.append(Entry(tensor, leaf, tensor.grad_fn, tensor.state))
         return self.entries[-1]
 
