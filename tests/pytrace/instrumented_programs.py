@@ -18,6 +18,7 @@ import typing
 
 from drypoint.pytrace import bytecode, hooks
 from drypoint.pytrace.instrument import instrumented
+from drypoint.pytrace.sides import RunningBranch
 from drypoint.pytrace.turns import EXHAUSTED, Ending, RunningLoop
 from tests.pytrace.plain_hooks import PlainHooks
 
@@ -201,6 +202,65 @@ def check_turns_run_apart_from_their_loops():
     finally:
         hooks.active.hooks = PLAIN
     assert len(lines) >= 4, lines
+
+
+def branches(a, b):
+    log, shared = [], 0
+    for i in range(4):
+        if i == a:
+            continue
+        if i < b and a:
+            with contextlib.nullcontext(i) as kept:
+                shared += (lambda: shared + kept)()
+            last = i
+        elif not b:
+            last = [n + shared for n in range(3) if n != i]
+        else:
+            last = None
+        is_odd = bool(i % 2)
+        log.append(divmod(7, b + 1 if is_odd else 2 if a < b < 3 else 3))
+    assert log
+    try:
+        if a > b:
+            a, b = b, a
+    finally:
+        log.append(a or b)
+    if a == b:
+        return log
+    return log, shared, last if a else b
+
+
+def check_sides_run_apart_from_their_frames():
+    class Joiner:
+        tested_callee = listed_callee = staticmethod(PLAIN.callee)
+        compared = staticmethod(PLAIN.binary)
+
+        def candidates(self, value, region):
+            return value
+
+        def asserted(self, value, passing):
+            assert passing
+            return bool(value)
+
+        def branching(self, value, *held):
+            *cells, region = held
+            lines.add(region.line)
+            running = RunningBranch(region, sys._getframe(2), cells, lambda twin, code, given: twin(given))
+            left = running.side(region.is_loop or bool(value), running.variables(), *[value] * region.is_loop)
+            return running.skipped(left), None
+
+        def leaving_side(self, *stacked):
+            return stacked, dict(sys._getframe(2).f_locals)
+
+    lines, hooks.active.hooks = set(), PlainHooks()
+    hooks.active.hooks.joiner = Joiner()
+    try:
+        twin = types.FunctionType(instrumented(branches.__code__, joining=True), globals())
+        for arguments in itertools.product(range(3), repeat=2):
+            assert twin(*arguments) == branches(*arguments)
+    finally:
+        hooks.active.hooks = PLAIN
+    assert len(lines) >= 7, lines
 
 
 def check_tracebacks_and_tracers_see_the_same_lines():

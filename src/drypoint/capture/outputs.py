@@ -116,6 +116,8 @@ class Finisher:
         self._declare_mutations(written - {twin.storage for twin in copies}, twins)
         differentiator = Differentiator(self)
         tensors = self._let_out([result, *copies.values(), differentiator.outliving()])
+        if t.joiner:
+            t.joiner.aliases.note_leaving({tensor.state.storage for tensor in tensors})
         for storage, group in _by_storage(tensors).items():
             self._place(storage, group)
         if self._own_leaves and self.tracked:

@@ -11,6 +11,7 @@ import torch
 
 from drypoint._errors import Category
 from drypoint.capture.autograd import checkpoints, rules  # noqa: F401
+from drypoint.capture.branches.joiner import Joiner
 from drypoint.capture.loops.lessons import obstacles
 from drypoint.capture.outputs import Bound, Finisher, Recording
 from drypoint.capture.rules import (  # noqa: F401
@@ -179,12 +180,15 @@ def record(
             tracer.is_hopeless = lambda tracer: is_late() and _is_erratic(tracer)
             tracer.policy.keeps_lowerings = bool(options.precision)  # only a lowering can read quantised weights
             tracer.policy.freezes = options.freeze
+            tracer.joiner = Joiner(tracer) if history.joins_branches and not knowledge.static else None
             tracer.accelerators = devices.ACCELERATORS
             try:
                 with devices.undoing_draws(always=True):
                     outcome = attempt(tracer, work)
                 learned, speculated = tracer.symbols.learned, tracer.speculated or bool(tracer.symbols.values)
                 learned = learned or (isinstance(outcome, Refused) and tracer.loops.learn_from(outcome.refusal))
+                if not learned and tracer.joiner and isinstance(outcome, Refused) and not outcome.costly:
+                    learned = tracer.joiner.learn_from(outcome.refusal.cause)
             finally:
                 history.is_erratic, history.unrolled = _is_erratic(tracer), obstacles(knowledge)
                 tracer.close()

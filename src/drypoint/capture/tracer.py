@@ -93,6 +93,14 @@ class TorchTracer(TensorTracer):
 
     # Python's side
 
+    def identical(self, a: Any, b: Any) -> bool:
+        return a is b if self.joiner and self.joiner.aliases.tells_apart(a, b) else super().identical(a, b)
+
+    def compare(self, value: Any) -> None:
+        if self.joiner:
+            self.joiner.aliases.note_identity(value)
+        super().compare(value)
+
     def meet(self, value: Any, source: Source) -> None:
         self.policy.meet(value, source)
         if issubclass(type(value), torch.nn.Module):

@@ -16,9 +16,8 @@ from drypoint._errors import CaptureError, Category
 from drypoint.capture.recording import Refused
 from drypoint.capture.symbolic.numbers import Deferred, node_of
 from drypoint.capture.symbolic.symbols import LIMIT, Knowledge
-from drypoint.capture.tensors import probes
 from drypoint.capture.tensors.call import OperatorCall
-from drypoint.capture.tensors.memory import TracedTensor, View
+from drypoint.capture.tensors.memory import TracedTensor
 from drypoint.capture.tensors.policy import Policy
 from drypoint.capture.tensors.probes import Probe
 from drypoint.capture.tensors.texts import Frozen
@@ -48,14 +47,6 @@ def _signature(t: TorchTracer, function: Any, **options: Any) -> inspect.Signatu
         t.pin(inspect.signature)
         return t.twin(cast(FunctionType, inspect.signature))(function, **options)
     return t.learn(t.really(inspect.signature, function), Source("signature"))
-
-
-def _harmless(seen: View, size: Callable[[sizes.Size], int]) -> torch.Tensor:
-    """Contents that operators accept: ones, with more on the diagonal of a matrix, which is then positive definite."""
-    tensor = probes.blank(seen, size, 1, seen.device)
-    if tensor.is_floating_point() and tensor.dim() > 1:
-        tensor.diagonal(0, -2, -1).fill_(2)
-    return tensor
 
 
 class DatalessPolicy(Policy):
@@ -183,7 +174,7 @@ class DatalessPolicy(Policy):
             with contextlib.suppress(Exception):
                 if (found := super().evaluate(value)).shape == tuple(map(self.symbols.value, value.shape)):
                     return found
-        return self.tracer.really(_harmless, View.of(value.type), self.symbols.value)
+        return self.guess(value)
 
     def probe_on_data(self, call: OperatorCall) -> Probe:
         """Sizes that depend on data are guessed without it if they can be, so that every path guesses alike."""
@@ -214,5 +205,8 @@ class DatalessPolicy(Policy):
         if size == symbol:
             control.bind(value, size=symbol)
         else:
-            control.check(pw.eq(value, scalar(size, value.dtype)), error=True, message=f"an integer must be {size}")
+            self.require_size(value, size)
         return size
+
+    def require_size(self, value: Value, size: sizes.Size) -> None:
+        control.check(pw.eq(value, scalar(size, value.dtype)), error=True, message=f"an integer must be {size}")

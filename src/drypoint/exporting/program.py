@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 
 from drypoint._errors import VerificationError
+from drypoint.capture.symbolic.search import asserted_ranges
 from drypoint.execution.runner import Runner
 from drypoint.exporting.module import AsText, GraphModule, ProgramModule, check_state
 from drypoint.exporting.origins import Traces, copy_of
-from drypoint.exporting.sizes.search import asserted_ranges
 from drypoint.exporting.summary import Summary, summarise
 from drypoint.exporting.transform.decompositions import decompose
 from drypoint.exporting.transform.editing import EditableGraph

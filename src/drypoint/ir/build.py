@@ -7,7 +7,7 @@ from drypoint.ir.dtypes import DType
 from drypoint.ir.edit import close_over
 from drypoint.ir.graph import Graph, Input, Node, Output, RuntimeNumber, Value, add_node, building, scalar
 from drypoint.ir.rewrite import retyped
-from drypoint.ir.sizes import Shape, Size
+from drypoint.ir.sizes import Shape, Size, Sym
 
 Step = Callable[..., Sequence[Value]]
 
@@ -19,10 +19,10 @@ def give_alike(arms: Sequence[Graph], values: Sequence[Value], shape: Shape) -> 
             arm.outputs.append(Output(retyped(value, shape)))
 
 
-def add_cond(predicate: Value, then: Graph, otherwise: Graph) -> Sequence[Value]:
+def add_cond(predicate: Value, then: Graph, otherwise: Graph, *, binds: tuple[Sym, ...] = ()) -> Sequence[Value]:
     """Add a `cond`. The values that its arms take from around them become its operands."""
-    operands = close_over([then, otherwise])
-    return add_node(control.cond, [predicate, *operands], {"then": then, "otherwise": otherwise}).outputs
+    attrs = {"then": then, "otherwise": otherwise, **({"binds": binds} if binds else {})}
+    return add_node(control.cond, [predicate, *close_over([then, otherwise])], attrs).outputs
 
 
 def add_loop(

@@ -79,6 +79,11 @@ class Miss(NamedTuple):
         check = self.failure.check if self.failure else None
         return check if check and check.kind is CheckKind.QUIRK else None
 
+    @property
+    def took_another_way(self) -> bool:
+        """Whether tensors' values have steered the call off the variant's path."""
+        return bool(self.failure and self.failure.check and self.failure.check.kind is CheckKind.STEERED)
+
     def describe(self, call: Invocation) -> str:
         if self.failure is None:
             return f"this no longer holds: {self.variant.guards[self.guard].failure(*call)}"

@@ -112,6 +112,10 @@ class Dispatcher:
     def is_idle(self) -> bool:
         return self.state is _IDLE
 
+    def expect_tokens(self) -> None:
+        """Its calls come from a method, such as `generate`, whose sequences will have many lengths."""
+        self._history.expects_tokens = True
+
     def __call__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         variants, tried = self._cache.variants, None
         if variants and (shortcut := (latest := variants[0]).shortcut):
@@ -186,6 +190,8 @@ class Dispatcher:
         if miss and miss.quirk:
             self._history.quirks.add(miss.quirk.message)  # the next recording leaves that operator to torch
             self._cache.drop(miss.variant)
+        if miss and miss.took_another_way:
+            self._history.note_other_way(miss.variant.decisions)
         if self.state is State.BROKEN:
             return self._in_parts(call, self.log.refusals[-1].stack)
         if broken := self._cache.find_broken(call, modes):

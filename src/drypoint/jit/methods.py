@@ -71,6 +71,7 @@ class Methods:
             self._leading.add(_place(frame.f_code))
         if dispatcher is None:
             return lightly(callee)
+        dispatcher.expect_tokens()
         return lambda *args, **kwargs: dispatcher(callee, args, kwargs)
 
 

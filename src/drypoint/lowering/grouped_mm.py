@@ -73,3 +73,10 @@ def _grouped(a: Value, b: Value, offsets: Any = None, bias: Value | None = None,
     for chosen, size in ((lengths > _FEW_ROWS, tile), (lengths <= _FEW_ROWS, 1)):
         rows = _by_tiles(_rows, rows, a, b, [starts, pw.where(chosen, lengths, 0)], size)
     return to(narrow(rows, 0, 0, a.shape[0]), a.dtype)
+
+
+@lowers("transformers::grouped_mm_fallback")
+def _grouped_rows(a: Value, b: Value, offsets: Value) -> Value:
+    """What mixtures of experts call in an export, in the belief that `_grouped_mm` needs bfloat16 there."""
+    only_if((a.rank, b.rank) == (2, 3) and a.dtype is b.dtype and a.dtype.kind in "fh")
+    return _grouped(a, b, offsets)

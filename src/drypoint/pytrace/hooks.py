@@ -65,6 +65,15 @@ class Site:
         return getattr(active.hooks, self.hook)(*operands, *self.details)
 
 
+class JoinerSite(Site):
+    """A hook of the object that records both sides of branches."""
+
+    __slots__ = ()
+
+    def __getitem__(self, operands: tuple[Any, ...]) -> Any:
+        return getattr(active.hooks.joiner, self.hook)(*operands, *self.details)
+
+
 class CallSite:
     """The only hook in lightly instrumented code, which runs for real."""
 

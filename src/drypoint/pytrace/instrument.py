@@ -14,8 +14,9 @@ from types import CodeType
 from typing import Any
 
 from drypoint.pytrace.bytecode import DIALECTS, Handler, Instruction, decode, encode
-from drypoint.pytrace.hooks import ARITHMETIC, COMPARISONS, UNARY, CallSite, Site
+from drypoint.pytrace.hooks import ARITHMETIC, COMPARISONS, UNARY, CallSite, JoinerSite, Site
 from drypoint.pytrace.loops import Loop, find_loops
+from drypoint.pytrace.regions import BranchFlow, Region
 
 MARK = Site("refuse")  # the last constant of every instrumented code object
 
@@ -41,24 +42,26 @@ _PREPARED = {
 }
 _INTRINSIC_POSITIVE, _HARMLESS_INTRINSICS = 5, (3, 6)  # those two: StopIteration in a generator, list to tuple
 _CONVERSIONS = (None, str, repr, ascii)
+_JOINER_HOOKS = frozenset("asserted branching candidates compared leaving_side listed_callee tested_callee".split())
 _EXTRA_STACK = 5
 
 # By identity: code objects from different files can be equal.
-_instrumented: dict[tuple[int, bool], tuple[weakref.ref[CodeType], CodeType]] = {}
+_instrumented: dict[tuple[int, type], tuple[weakref.ref[CodeType], CodeType]] = {}
 
 
 def is_instrumented(code: CodeType) -> bool:
     return bool(code.co_consts) and code.co_consts[-1] is MARK
 
 
-def instrumented(code: CodeType, light: bool = False) -> CodeType:
+def instrumented(code: CodeType, light: bool = False, joining: bool = False) -> CodeType:
     """Functions defined inside it keep their own code, so one that outlives the call is an ordinary function.
 
-    `light` code runs as it always did, except that `active.descend` may replace what it calls.
+    `light` code runs as it always did, except that `active.descend` may replace what it calls. In `joining`
+    code, the recording can take both sides of a branch.
     """
-    key, forget = (id(code), light), _instrumented.pop
+    rewriter = _LightRewriter if light else _JoiningRewriter if joining else _Rewriter
+    key, forget = (id(code), rewriter), _instrumented.pop
     if key not in _instrumented:
-        rewriter = _LightRewriter if light else _Rewriter
         _instrumented[key] = (weakref.ref(code, lambda _: forget(key, None)), rewriter(code).run())
     return _instrumented[key][1]
 
@@ -69,6 +72,14 @@ def one_turn(loop: Loop) -> CodeType:
     Its argument is a list: for each slot of the frame None, or its contents in a tuple; and then what is on the stack.
     """
     return _TurnRewriter(loop).run()
+
+
+def one_side(region: Region, answer: bool) -> CodeType:
+    """Instrumented code that runs one side of `region`, and gives what that returns or the hook `leaving_side` does.
+
+    Its argument is as for `one_turn`.
+    """
+    return _SideRewriter(region, answer).run()
 
 
 class _Rewriter:
@@ -93,7 +104,7 @@ class _Rewriter:
         result = []
         for at, old in enumerate(instructions):
             copy = Instruction(old.name, old.arg, old.target)
-            new = self.prepare("callee", callees[old]) + [copy] if old in callees else self.rewrite(copy)
+            new = self.prepare(self.callee_hook(at), callees[old]) + [copy] if old in callees else self.expand(at, copy)
             new = self.at_head(loops[at], instructions, new) if at in loops else new
             notices = [self.perform("left", 0, loop) for loop in left.get(at, ()) if old.name != "END_FOR"]
             first, *rest = [*(instruction for notice in notices for instruction in notice), *new]
@@ -102,6 +113,25 @@ class _Rewriter:
                 instruction.line = old.line
             result += [old, *rest]
         return result
+
+    def callee_hook(self, at: int) -> str:
+        """For the call that starts at that position."""
+        return "callee"
+
+    def expand(self, at: int, old: Instruction) -> list[Instruction]:
+        return self.rewrite(old)
+
+    def as_part(self, body: Sequence[Instruction], entry: Instruction, stacked: int, line: int | None) -> CodeType:
+        """Code without handlers that fills its slots and its stack from a list, and goes on from `entry`."""
+        count = self.first_free + len(self.code.co_freevars)
+        begin = [Instruction("LOAD_FAST", 0), Instruction("DELETE_FAST", 0), *self.stores(range(count))]
+        begin += [*self.unpack(range(count, count + stacked)), Instruction("RESUME", 0)]
+        begin.append(Instruction("JUMP_FORWARD", 0, entry))
+        for instruction in begin:
+            instruction.line = line
+        flags = self.code.co_flags & ~(inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+        signature = {"co_argcount": 1, "co_posonlyargcount": 0, "co_kwonlyargcount": 0, "co_flags": flags}
+        return self.encoded([*begin, *body], (), **signature)
 
     def encoded(self, instructions: Sequence[Instruction], handlers: Sequence[Handler], **changes: Any) -> CodeType:
         stack = self.code.co_stacksize + _EXTRA_STACK + len(self.code.co_cellvars + self.code.co_freevars)
@@ -131,6 +161,11 @@ class _Rewriter:
         """Push an item of the list on top of the stack."""
         return [Instruction("COPY", 1), self.constant(("index", index), index), Instruction(*self.dialect.subscript)]
 
+    def unpack(self, indices: Iterable[int]) -> list[Instruction]:
+        """Replace the list on top of the stack by some of its items."""
+        code = [each for index in indices for each in (*self.pick(index), Instruction("SWAP", 2))]
+        return [*code, Instruction("POP_TOP")]
+
     def stores(self, slots: Iterable[int]) -> list[Instruction]:
         """Fill slots from the list on top of the stack, which has None or a tuple of one for each."""
         code = []
@@ -148,7 +183,8 @@ class _Rewriter:
 
     def invoke(self, hook: str, operands: int, *details: Any) -> list[Instruction]:
         """Replace the top `operands` of the stack by the hook's result."""
-        site = self.constant((hook, *details), Site(hook, *details) if self.mark else CallSite())
+        kind = JoinerSite if hook in _JOINER_HOOKS else Site
+        site = self.constant((hook, *details), kind(hook, *details) if self.mark else CallSite())
         return [
             Instruction("BUILD_TUPLE", operands),
             site,
@@ -286,16 +322,79 @@ class _TurnRewriter(_Rewriter):
             for instruction in (leave := [*leave, Instruction("RETURN_VALUE")]):
                 instruction.line = start.line or loop.line
             body += leave
-        count = len(loop.flow.slots)
-        begin = [Instruction("LOAD_FAST", 0), Instruction("DELETE_FAST", 0), *self.stores(range(count))]
-        for index in range(count, count + loop.stacked + loop.iterates):
-            begin += [*self.pick(index), Instruction("SWAP", 2)]
-        begin += [Instruction("POP_TOP"), Instruction("RESUME", 0), Instruction("JUMP_FORWARD", 0, self.entry)]
-        for instruction in begin:
-            instruction.line = loop.line
-        flags = self.code.co_flags & ~(inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
-        signature = {"co_argcount": 1, "co_posonlyargcount": 0, "co_kwonlyargcount": 0, "co_flags": flags}
-        return self.encoded([*begin, *body, end], (), **signature)
+        return self.as_part([*body, end], self.entry, loop.stacked + loop.iterates, loop.line)
+
+
+class _JoiningRewriter(_Rewriter):
+    """A test may give a stand-in for its answer, and the hook `branching` may have dealt with a whole region."""
+
+    def rewritten(self, instructions: Sequence[Instruction], handlers: Sequence[Handler]) -> list[Instruction]:
+        self.flow, self.instructions = self.analysed(instructions, handlers), instructions
+        return super().rewritten(instructions, handlers)
+
+    def analysed(self, instructions: Sequence[Instruction], handlers: Sequence[Handler]) -> BranchFlow:
+        return BranchFlow(self.code, instructions, handlers)
+
+    def callee_hook(self, at: int) -> str:
+        call = next(later for later in range(at, at + 3) if self.flow.names[later] in ("CALL", "CALL_KW"))
+        if self.flow.is_only_tested(call):
+            return "tested_callee"
+        return "listed_callee" if self.flow.is_only_looped_over(call) else "callee"
+
+    def expand(self, at: int, old: Instruction) -> list[Instruction]:
+        flow = self.flow
+        is_asked_next = old.name != "GET_ITER" and (at + 1 in flow.regions or at + 1 in flow.assertions)
+        if region := flow.regions.get(at):
+            return [old, *self.at_test(region)] if region.is_loop else [*self.at_test(region), old]
+        if at in flow.assertions:
+            return [*self.invoke("asserted", 1, flow.assertions[at]), old]
+        if old.name == "TO_BOOL" and is_asked_next:
+            return [Instruction("NOP")]
+        if old.name == "COMPARE_OP" and flow.is_only_tested(at):
+            compare = self.invoke("compared", 2, COMPARISONS[old.arg >> self.dialect.compare_shift])
+            converts = "TO_BOOL" in _REAL and old.arg & 16 and not is_asked_next
+            return compare + self.invoke("truth", 1) if converts else compare
+        if old.name == "GET_ITER" and flow.feeds_loop(at - 1):
+            return [*self.invoke("candidates", 1, flow.regions[at + 1]), old]
+        return self.rewrite(old)
+
+    def at_test(self, region: Region) -> list[Instruction]:
+        """The hook gives a list of the slots and the results at the end, or None and the value to go on with."""
+        flow, usual = self.flow, Instruction("POP_TOP")
+        code = [Instruction("LOAD_FAST", slot) for slot in flow.cells]
+        code += [*self.invoke("branching", 1 + len(flow.cells), region), Instruction("UNPACK_SEQUENCE", 2)]
+        code += [Instruction("COPY", 1), _jump_if_none(usual), Instruction("SWAP", 2), Instruction("POP_TOP")]
+        code += [*self.stores(region.assigned), *self.unpack(range(len(flow.slots), len(flow.slots) + region.left))]
+        if region.end is None:
+            return [*code, Instruction("RETURN_VALUE"), usual]
+        name = "JUMP_FORWARD" if region.end > region.test else "JUMP_BACKWARD"
+        return [*code, Instruction(name, 0, self.instructions[region.end]), usual]
+
+
+class _SideRewriter(_JoiningRewriter):
+    """The code has no handlers: an exception ends the side, and the attempt to join it."""
+
+    def __init__(self, region: Region, answer: bool) -> None:
+        super().__init__(region.flow.code)
+        self.region, self.answer = region, answer
+
+    def analysed(self, instructions: Sequence[Instruction], handlers: Sequence[Handler]) -> BranchFlow:
+        return self.region.flow
+
+    def run(self) -> CodeType:
+        region, (instructions, handlers) = self.region, decode(self.code)
+        *body, last = self.rewritten(instructions, handlers)
+        if region.end is not None:
+            leave, end = (
+                [*self.invoke("leaving_side", region.left), Instruction("RETURN_VALUE")],
+                instructions[region.end],
+            )
+            end.name, end.target = "JUMP_FORWARD", leave[0]
+            for instruction in leave:
+                instruction.line = end.line
+            body += leave
+        entry = instructions[region.starts[self.answer]]
+        return self.as_part([*body, last], entry, region.is_loop, region.line)
 
 
 def _jump_if_none(target: Instruction) -> Instruction:

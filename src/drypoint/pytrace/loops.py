@@ -2,16 +2,16 @@
 
 import dis
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import cached_property
 from types import CodeType
 
 from drypoint.pytrace.bytecode import Handler, Instruction
 
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _JUMPS = frozenset(("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"))
-_RETURNS = frozenset(("RETURN_VALUE", "RETURN_CONST"))
-_ENDS = _RETURNS | {"RAISE_VARARGS", "RERAISE"}
+RETURNS = frozenset(("RETURN_VALUE", "RETURN_CONST"))
+_ENDS = RETURNS | {"RAISE_VARARGS", "RERAISE"}
 _POPS = frozenset(("POP_TOP", "POP_ITER", "END_FOR"))
 _COLLECTS = frozenset(("LIST_APPEND", "SET_ADD", "MAP_ADD"))
 _COPIED = 8  # instructions at the end of a function, which the compiler may repeat where it would jump to them
@@ -36,7 +36,7 @@ class Flow:
         found = [] if stops else [at + 1]
         return [*found, self.targets[at]] if at in self.targets else found
 
-    def reached(self, starts: Iterable[int], within: range) -> set[int]:
+    def reached(self, starts: Iterable[int], within: Container[int]) -> set[int]:
         found, pending = set[int](), [*starts]
         while pending:
             if (at := pending.pop()) in within and at not in found:
@@ -56,6 +56,16 @@ class Flow:
         if name.startswith("STORE"):
             return set(), slots
         return slots, slots if name == "DELETE_FAST" else set()
+
+    def slots_used(self, positions: Iterable[int]) -> set[int]:
+        used = {slot for at in positions for slots in self.accesses(at) for slot in slots}
+        return used | ({0} if "super" in self.code.co_names else set())
+
+    def cells_used(self, positions: set[int]) -> list[int]:
+        """The slots of the cells that those instructions can reach."""
+        used = {self.args[at] for at in positions if self.names[at].endswith(("_DEREF", "_CLOSURE"))}
+        used |= self.slots_used(positions)
+        return [slot for slot in self.cells if slot in used or "super" in self.code.co_names]
 
     @cached_property
     def live(self) -> list[set[int]]:
@@ -82,7 +92,7 @@ class Flow:
         for end in range(at, min(at + _COPIED, len(self.names))):
             if end in self.targets:
                 break
-            if self.names[end] in _RETURNS and not self.handlers:
+            if self.names[end] in RETURNS and not self.handlers:
                 return (*zip(self.names[at : end + 1], self.args[at : end + 1]),)
         return at
 
@@ -121,18 +131,14 @@ class Loop:
     def variables(self) -> list[int]:
         """The slots, other than cells, that matter to a turn or to what comes after one."""
         live = self.flow.live
-        used = {slot for at in self.body for slots in self.flow.accesses(at) for slot in slots}
-        used |= {0} if "super" in self.flow.code.co_names else set()
+        used = self.flow.slots_used(self.body)
         wanted = {slot for at in (self.head, *self.exits) for slot in live[at]}
         return sorted(used & wanted - {*self.flow.cells})
 
     @cached_property
     def cells(self) -> list[int]:
         """The slots of the cells that a turn can reach."""
-        flow = self.flow
-        used = {flow.args[at] for at in self.body if flow.names[at].endswith(("_DEREF", "_CLOSURE"))}
-        used |= {slot for at in self.body for slot in flow.accesses(at)[0]}
-        return [slot for slot in flow.cells if slot in used or "super" in flow.code.co_names]
+        return self.flow.cells_used(self.body)
 
     @cached_property
     def depths(self) -> dict[int, int]:
@@ -171,12 +177,12 @@ class Loop:
     def raises_at(self, position: int) -> bool:
         """Whether every way on from an exit ends in a `raise`."""
         names = {self.flow.names[at] for at in self.flow.reached([position], range(len(self.flow.names)))}
-        return "RAISE_VARARGS" in names and names.isdisjoint(_RETURNS)
+        return "RAISE_VARARGS" in names and names.isdisjoint(RETURNS)
 
 
 def find_loops(code: CodeType, instructions: Sequence[Instruction], handlers: Sequence[Handler]) -> dict[int, Loop]:
     """By the positions of their heads. A generator has none, since its turns cannot run apart from its consumer."""
-    if code.co_flags & _SUSPENDS or not code.co_nlocals or not any("BACKWARD" in x.name for x in instructions):
+    if code.co_flags & SUSPENDS or not code.co_nlocals or not any("BACKWARD" in x.name for x in instructions):
         return {}
     flow = Flow(code, instructions, handlers)
     if "MAKE_CELL" in flow.names[flow.names.index("RESUME") :]:  # the slot of such a cell is empty elsewhere

@@ -61,6 +61,8 @@ class Tracer(Protocols):
     trusted: tuple[str, ...] = _OWN_FILES  # files whose code is part of the recording machinery
     faults: tuple[type[Exception], ...] = ()  # raised by the machinery, and not for the program to catch
 
+    joiner: Any = None  # if both sides of branches are to be recorded, the object with the hooks for that
+
     def __init__(self, exports: bool = False) -> None:
         super().__init__()
         self.exports = exports
@@ -400,7 +402,7 @@ class Tracer(Protocols):
                 if id(cell) in self.known:
                     self.guard("{0} is {1}", path, self.known[id(cell)])
                 self.register(cell, path)
-        new = instrumented(code)
+        new = instrumented(code, joining=self.joiner is not None)
         twin = FunctionType(new, function.__globals__, function.__name__, defaults, function.__closure__)
         twin.__kwdefaults__, twin.__qualname__, self._originals[id(new)] = named, function.__qualname__, code
         if source is not None:

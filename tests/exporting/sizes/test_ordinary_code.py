@@ -227,6 +227,10 @@ def test_a_float_from_a_size_that_one_side_of_a_branch_writes_otherwise():
     assert_exports(f, *[(torch.randn(a), torch.randn(b)) for a, b in ((3, 5), (4, 9))], dynamic_shapes=(auto, auto))
 
 
+def test_the_item_of_a_tensor_whose_size_is_left_open():
+    assert_exports(lambda x: x * x.item(), (torch.randn(1),), (torch.randn(1),), dynamic_shapes=([Dim.AUTO],))
+
+
 @pytest.mark.parametrize("function", [torch.linalg.inv, torch.linalg.det, torch.logdet])
 def test_matrices_that_may_be_empty(function):
     cases = [(torch.eye(n) * 2 + 0.1,) for n in (0, 3, 1)]

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import drypoint
+from drypoint.exporting.tracing import explorer
 from tests.exporting.support import assert_agrees, assert_exports, count, rows
 from tests.helpers import assert_compiles, assert_same
 
@@ -167,20 +168,24 @@ def unbounded(x):
 
 
 def many(x):
-    for column in range(12):
-        x = x + 1 if x[0, column % 4] > 0 else x * 2
-    return x
+    names = ""
+    for name, flag in zip("abcdef", x.flatten()[:6].unbind()):
+        if flag > 0:
+            names += name
+    return x * len({*names})
 
 
 @pytest.mark.parametrize(
     ("function", "message"),
     [
         (unbounded, r"unbounded-loop(.|\n)*the variable x, which goes from(.|\n)*while x.norm\(\) > 1e-3:"),
-        (many, r"more than \d+ paths(.|\n)*drypoint.cond"),
+        (many, r"more than 20 paths(.|\n)*test_control.py:\d+ has names"),
         (lambda x: x if x.sum() > 0 else (x, x), "different structures"),
         (lambda x: x if x.sum() > 0 else x[0], "rank"),
     ],
 )
-def test_python_control_flow_that_does_not_export(function, message):
+def test_python_control_flow_that_does_not_export(function, message, monkeypatch):
+    monkeypatch.setattr(explorer, "MAX_PATHS", 20)
+    monkeypatch.setattr(explorer, "_MAX_STEERED", 20)
     with pytest.raises(drypoint.CaptureError, match=message):
         drypoint.export(function, SIGNS[0])

@@ -31,9 +31,13 @@ class Grids(nn.Module):
         return results
 
 
-def test_grids_that_are_made_anew_for_other_sizes():
+@pytest.mark.parametrize("used", [False, True])
+def test_grids_that_are_made_anew_for_other_sizes(used):
     cases = [(torch.randn(shape),) for shape in ((4, 6), (4, 6), (3, 5), (3, 8), (7, 8), (4, 6))]
-    assert_exports(Grids(), *cases, dynamic_shapes=({0: Dim("h"), 1: Dim("w")},))
+    model = Grids()
+    for _ in range(used):
+        model(*cases[0])
+    assert_exports(model, *cases, dynamic_shapes=({0: Dim("h"), 1: Dim("w")},))
 
 
 class Angles(nn.Module):

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,13 +11,13 @@ import torch
 from drypoint.capture.control_functions import as_sequence, as_tuple, cond, map, while_loop
 from drypoint.capture.loops import explicit
 from drypoint.capture.structures import taken_apart
-from drypoint.capture.symbolic.numbers import node_of
-from drypoint.capture.tensors.memory import GENERATOR_STATE, Storage
+from drypoint.capture.subgraphs import Subgraph, add_choice, region, value_of
+from drypoint.capture.tensors.memory import GENERATOR_STATE
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
-from drypoint.ir import edit, ops, sizes, trees
+from drypoint.ir import edit, ops, sizes
 from drypoint.ir import pointwise as pw
-from drypoint.ir.build import add_cond, add_loop, give_alike
+from drypoint.ir.build import add_loop
 from drypoint.ir.conditions import Condition
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, Output, TensorType, Value, building, scalar
@@ -31,59 +29,6 @@ from drypoint.pytrace.tracer import NAMED, rule
 
 _MAX_COMPARISONS = 6
 _NUMBERS = {int: DType.i64, float: DType.f64}
-
-
-@dataclass
-class Subgraph:
-    """A function of the program's, recorded as a subgraph that is not closed yet.
-
-    `changed` has, for each piece of memory from around it that it writes to, the contents before and after.
-    """
-
-    graph: Graph
-    tree: Tree = trees.LEAF
-    leaves: list[Any] = field(default_factory=list)
-    values: list[Value | None] = field(default_factory=list)  # None for a constant
-    changed: dict[Storage, tuple[Value, Value]] = field(default_factory=dict)
-
-    @property
-    def tracked(self) -> bool:
-        """Whether autograd would have to follow it."""
-        tensors = [x for x in self.leaves if isinstance(x, torch.Tensor)]
-        return any(storage.tracked for storage in self.changed) or any(x.requires_grad for x in tensors)
-
-    def end(self, t: TorchTracer, result: Any) -> None:
-        self.leaves, self.tree = taken_apart(t, result)
-        self.values = t.unwatched(lambda: [_value_of(t, leaf) for leaf in self.leaves])
-
-
-@contextlib.contextmanager
-def _borrowing(t: TorchTracer, found: Subgraph) -> Iterator[None]:
-    outer, t.recorder.borrowed = t.recorder.borrowed, {}
-    try:
-        yield
-    finally:
-        for storage, (graph, old) in t.recorder.borrowed.items():
-            found.changed[storage] = old, storage.value
-            storage.graph, storage.value, storage.epoch = graph, old, storage.epoch + 1
-        t.recorder.borrowed = outer
-        torch.clear_autocast_cache()  # what it holds exists only in the subgraph
-
-
-def region(t: TorchTracer, name: str, work: Callable[[Graph], Any], effects: bool = False) -> Subgraph:
-    """Call it unwatched. `work` runs watched. Unless `effects`, it may not change Python's objects."""
-    found, count = Subgraph(Graph(name)), len(t.effects)
-    with t.inside(found.graph), _borrowing(t, found):
-        found.end(t, t.watched(work, found.graph))
-    if not effects and any(t.policy.is_visible(function) for function, *_ in t.effects[count:]):
-        raise Unsupported("changing Python's objects, or printing, in a branch or a loop")
-    return found
-
-
-def _value_of(t: TorchTracer, leaf: Any) -> Value | None:
-    if isinstance(leaf, torch.Tensor):
-        return t.value(leaf)
-    return t.numbers.value(leaf) if node_of(leaf) else None
 
 
 def _leaf_of(t: TorchTracer, value: Value, like: Any) -> Any:
@@ -106,10 +51,10 @@ def _cond(t: TorchTracer, pred: Any, true_fn: Any, false_fn: Any, operands: Any 
     given = as_sequence(t.open(operands) if kinds.container_base(operands) else operands, "operands")
     if isinstance(pred, torch.Tensor):
         predicate = _truth(t, pred)
-        arms = [
-            region(t, name, lambda _, function=function: t.call(function, *given))  # type: ignore[misc]
-            for name, function in (("then", true_fn), ("otherwise", false_fn))
-        ]
+        arms = []
+        for name, function in (("then", true_fn), ("otherwise", false_fn)):
+            with t.knowing_apart():
+                arms.append(region(t, name, lambda _, function=function: t.call(function, *given)))  # type: ignore[misc]
         if not (torch.is_grad_enabled() and any(arm.tracked for arm in arms)):
             t.locate()
             return _join(t, predicate, *arms)
@@ -119,7 +64,7 @@ def _cond(t: TorchTracer, pred: Any, true_fn: Any, false_fn: Any, operands: Any 
 def _join(t: TorchTracer, predicate: Value, yes: Subgraph, no: Subgraph) -> Any:
     if yes.tree != no.tree:
         raise Unsupported(f"a cond whose branches give different structures, {yes.tree} and {no.tree},")
-    arms, varying, chosen = (yes, no), [], {}
+    arms, varying, pairs = (yes, no), [], []
     for at, pair in enumerate(zip(yes.leaves, no.leaves)):
         if yes.values[at] is None and no.values[at] is None and (pair[0] is pair[1] or kinds.same(*pair)):
             continue
@@ -135,31 +80,16 @@ def _join(t: TorchTracer, predicate: Value, yes: Subgraph, no: Subgraph) -> Any:
         one, two = values
         if (one.dtype, one.rank) != (two.dtype, two.rank):
             raise Unsupported(f"a cond whose branches give {one.type} and {two.type}")
-        for both in zip(one.shape, two.shape):
-            if both not in chosen:
-                chosen[both] = _either(t, predicate, both, arms)
-        give_alike((yes.graph, no.graph), values, tuple(chosen[both] for both in zip(one.shape, two.shape)))
-    storages = list(yes.changed | no.changed)
-    for arm in arms:
-        arm.graph.outputs += [
-            Output(arm.changed[storage][1] if storage in arm.changed else storage.value) for storage in storages
-        ]
-    results = add_cond(predicate, edit.prune(yes.graph), edit.prune(no.graph))
-    for storage, value in zip(storages, results[len(varying) :]):
-        t.recorder.overwrite(storage, value)
+        pairs.append(values)
+
+    def taken() -> bool | None:
+        return None if t.exports or t.turn else t.really(bool, t.policy.evaluate(predicate))
+
+    results = add_choice(t, predicate, arms, pairs, taken)
     leaves = list(yes.leaves)
     for at, value in zip(varying, results):
         leaves[at] = _leaf_of(t, value, leaves[at])
     return yes.tree.unflatten(leaves)
-
-
-def _either(t: TorchTracer, predicate: Value, pair: sizes.Shape, arms: Sequence[Subgraph]) -> sizes.Size:
-    inner = {symbol for arm in arms for symbol in edit.bound_symbols(arm.graph.nodes)}
-    if not inner.isdisjoint(sizes.symbols(pair)):
-        raise Unsupported("a branch that gives a tensor whose size depends on data")
-    if pair[0] == pair[1]:
-        return pair[0]
-    return t.policy.size_of(pw.where(predicate, *(scalar(size, DType.i64) for size in pair)), low=0)
 
 
 def _add_loop(t: TorchTracer, start: Sequence[Value], test: Graph, body: Subgraph) -> Sequence[Value]:
@@ -213,7 +143,7 @@ def _while_loop(t: TorchTracer, cond_fn: Any, body_fn: Any, carried_inputs: Any)
     leaves, tree = taken_apart(t, carried)
     if not all(isinstance(x, torch.Tensor) or t.class_of(x) in _NUMBERS for x in leaves):
         raise Unsupported("a loop that carries something other than tensors, ints and floats")
-    start = [_value_of(t, leaf) or scalar(leaf, _NUMBERS[type(leaf)]) for leaf in leaves]
+    start = [value_of(t, leaf) or scalar(leaf, _NUMBERS[type(leaf)]) for leaf in leaves]
 
     def given(graph: Graph) -> list[Any]:
         return [_leaf_of(t, graph.add_input(f"carried{at}", start[at].type), x) for at, x in enumerate(leaves)]

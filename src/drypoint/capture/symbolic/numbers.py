@@ -23,6 +23,7 @@ from drypoint.ir import pointwise as pw
 from drypoint.ir.conditions import Condition
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import OPS, Value, scalar
+from drypoint.ir.rewrite import retyped
 from drypoint.ir.sizes import Size, Sym
 from drypoint.pytrace import kinds
 from drypoint.pytrace.refusals import Unsupported
@@ -124,6 +125,7 @@ class Numbers:
         self.supposing: Callable[[Value], bool] | None = None  # answers in the place of the policy, if set
         self.asked = 0  # how often Python has put a question that only a run can answer
         self.limited: set[tuple[Source, Any]] = set()  # early numbers, with the limits that guards hold them to
+        self.sized: list[NumberNode] = []  # the integers of the graph that have been given a symbol
         self._results: dict[Any, Any] = {}
         self._wrapped: dict[Sym, torch.SymInt] = {}
 
@@ -136,7 +138,7 @@ class Numbers:
 
     def of_value(self, value: Value) -> Any:
         """The Python number in a tensor of one element."""
-        value = ops.reshape(value, shape=()) if value.shape else value
+        value = ops.reshape(retyped(value, (1,) * value.rank), shape=()) if value.shape else value
         if value.dtype is DType.bool:
             return self._decide(value)
         if self.policy.is_constant(value):
@@ -163,6 +165,7 @@ class Numbers:
         if node.size is None and node.value and (turn := self.symbols.tracer.turn):
             return turn.size_of(node.value)
         if node.size is None:
+            self.sized += [node] * bool(node.value)
             node.size = self.policy.size_of(node.value) if node.value else self.fixed(node.wrapped())
         if isinstance(node.size, int) and not -(2**63) <= node.size < 2**63:
             raise Unsupported("giving an operator a changing integer of more than 64 bits")

@@ -7,11 +7,13 @@ knowing that, so that sizes which are equal are always written alike.
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, Protocol
 
+from drypoint.capture.symbolic.search import satisfying
 from drypoint.ir import control, sizes
 from drypoint.ir.conditions import Condition
 from drypoint.ir.dtypes import DType
@@ -59,6 +61,10 @@ class Knowledge:
     unrolled: bool = False  # whether recurrent layers must be, to be differentiated twice
 
 
+class EqualHere(Exception):
+    """An operator needs two sizes to be one, and on this path they are. Its operands get the second for the first."""
+
+
 class Late(NamedTuple):
     """An integer of the graph, and the `size` to use for it. If that is not its symbol, a check compares them."""
 
@@ -104,6 +110,7 @@ class Symbols:
         self.local: set[str] = set()  # those of the late ones that exist only inside a loop
         self.shaping: set[str] = set()  # those in the sizes of tensors
         self.learned = False
+        self.supposes_early = False  # whether this is a side of a branch on the inputs' sizes
         self._facts: dict[Condition, bool] = {}
         self._narrowed: dict[str, sizes.Range] = {}
         self._expressions: dict[Size, Source] = {}
@@ -247,6 +254,44 @@ class Symbols:
                 gap, constant, test = -gap, -constant, {">=": "<=", "<": ">"}.get(test, test)
             self.tracer.guard(f"{{0}} {test} {{1}}", self.expression(gap - constant), -constant)
         return answer
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[None]:
+        """Around one side of a branch. Of what it assumes, only what guards see to is known afterwards."""
+        facts, narrowed, values = dict(self._facts), dict(self._narrowed), dict(self.values)
+        outer, self._abbreviations = (self._abbreviations, self.supposes_early), dict(self._abbreviations)
+        try:
+            yield
+        finally:
+            if not self.supposes_early:
+                facts |= {fact: answer for fact, answer in self._facts.items() if not self.is_late(fact.gap)}
+                narrowed |= {name: limits for name, limits in self._narrowed.items() if name not in self.late}
+            self._facts, self._narrowed, (self._abbreviations, self.supposes_early) = facts, narrowed, outer
+            self.values.update(values)
+
+    def suppose(self, condition: Condition, answer: bool) -> None:
+        """Take an answer for granted in the side that is being recorded, and give the symbols values that fit it."""
+        if (values := self._values_with(condition.taken(answer))) is None:
+            raise Unsupported(f"sizes with {condition.taken(answer)}")
+        self.values.update(values)
+        self.supposes_early |= not self.is_late(condition.gap)
+        shaping, self.shaping = self.shaping, set()  # so that a symbol with one value left stays a symbol
+        self._remember(condition, answer)
+        self.shaping = shaping
+
+    def _values_with(self, wanted: Condition) -> dict[str, int] | None:
+        """The early symbols keep theirs, since guards are made from those."""
+
+        def with_early_values(condition: Condition) -> Condition:
+            gap = sizes.substitute(condition.gap, lambda s: sizes.of(s) if s.name in self.late else self.values[s.name])
+            return condition._replace(gap=gap)
+
+        known = [fact.taken(answer) for fact, answer in self._facts.items() if self.is_late(fact.gap)]
+        return (
+            dict(self.values)
+            if self.holds(wanted)
+            else satisfying([*map(with_early_values, [*known, wanted])], self.values)
+        )
 
     def _remember(self, condition: Condition, answer: bool) -> None:
         self._facts[condition] = answer

@@ -15,7 +15,7 @@ import torch
 
 from drypoint._errors import Category
 from drypoint.capture.symbolic.numbers import node_of
-from drypoint.capture.symbolic.symbols import is_intricate
+from drypoint.capture.symbolic.symbols import EqualHere, is_intricate
 from drypoint.capture.tensors import number_limits, operator_warnings, probes, size_one_views, switches, tangents
 from drypoint.capture.tensors.call import OperatorCall
 from drypoint.capture.tensors.memory import Storage, TensorState, TracedTensor, View, view_of
@@ -144,7 +144,10 @@ class Recorder(internals.DispatchMode):
                 if not kernel or (support(facts.name).whole and support(facts.name).lowering):
                     recipe = self._new_recipe(call, key, host=not kernel)
             except NumberNeeded:
-                return self.dispatch(op, *self._with_known_numbers(args, kwargs))
+                return self.dispatch(op, *_changed(self._known_number, args, kwargs))
+            except EqualHere as found:
+                rewritten = functools.partial(self._rewritten, call, *found.args)
+                return self.dispatch(op, *_changed(rewritten, args, kwargs))
             if recipe is None:
                 assert kernel
                 recipe, result = self._compose(call, kernel)
@@ -166,7 +169,9 @@ class Recorder(internals.DispatchMode):
         try:
             recipe = self._new_recipe(call, key, host=False)
         except NumberNeeded:
-            return self.lowered(op, *self._with_known_numbers(args, kwargs))
+            return self.lowered(op, *_changed(self._known_number, args, kwargs))
+        except EqualHere as found:
+            return self.lowered(op, *_changed(functools.partial(self._rewritten, call, *found.args), args, kwargs))
         if recipe is None:
             return NotImplemented
         self.tracer.tape.note(call.operands)
@@ -180,9 +185,13 @@ class Recorder(internals.DispatchMode):
             operator_warnings.repeat(self.tracer, heard)
         return recipe
 
-    def _with_known_numbers(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        args, named = mapped(self._known_number, (args, [*kwargs.values()]))
-        return args, dict(zip(kwargs, named))
+    def _rewritten(self, call: OperatorCall, old: sizes.Size, new: sizes.Size, item: Any) -> Any:
+        """An operand that is only read, with a size written in another way."""
+        if not isinstance(item, torch.Tensor) or any(item is tensor for tensor in call.written):
+            return item
+        state = (item if type(item) is TracedTensor else self.tracer.stray(item)).state
+        seen = state.view._replace(shape=tuple(new if size == old else size for size in state.view.shape))
+        return self.wrap(TensorState(state.storage, seen, retyped(state.read(), seen.shape), state.storage.epoch))
 
     def _known_number(self, item: Any) -> Any:
         if (node := node_of(item)) is None:
@@ -301,6 +310,11 @@ def _start_in(seen: View, dtype: torch.dtype) -> Size:
     if not is_equal(seen.offset % 2, 0):
         raise Unsupported("viewing floats as complex numbers from an odd position", Category.ALIASING)
     return seen.as_complex().offset
+
+
+def _changed(change: Callable[[Any], Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    args, named = mapped(change, (args, [*kwargs.values()]))
+    return args, dict(zip(kwargs, named))
 
 
 def _share(storage: Storage, copies: list[TracedTensor], cause: str) -> None:

@@ -52,6 +52,9 @@ class InputTensor:
     version: int
 
 
+_INDICES = (torch.int64, torch.int32, torch.bool)
+
+
 class _History(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, leaf: TracedTensor, made: list[TracedTensor]) -> TracedTensor:
@@ -217,6 +220,8 @@ class Inputs:
         changed = tracer.history.changed(key, value) or tracer.history.inherits(key, value)
         if changed:
             tracer.history.outgrow(key)
+        elif real.dtype in _INDICES and id(real) not in self.buffers:
+            changed = tracer.history.presumes(value)
         marked = internals.marked_dynamic(real, axis)
         at_once = tracer.dynamic and id(real) not in self.buffers
         if marked is False or not (marked or (tracer.dynamic is not False and (changed or at_once))):
@@ -229,7 +234,12 @@ class Inputs:
     def layout(self, real: torch.Tensor, source: Source) -> View:
         """The view that the recording is to hold for, guarded."""
         tracer, seen = self.tracer, view_of(real)
-        if tracer.dynamic or tracer.history.first((source.key, "rank")) or internals.has_marks(real):
+        if (
+            tracer.dynamic
+            or tracer.history.expects_tokens
+            or tracer.history.first((source.key, "rank"))
+            or internals.has_marks(real)
+        ):
             tracer.guard("{0}.dim() == {1}", source, real.dim())
         tracer.history.changed((source.key, "rank"), True)
         shape = tuple([self.size(real, source, axis) for axis in range(real.dim())])

@@ -14,7 +14,7 @@ from drypoint.capture.tensors import operator_warnings, probes
 from drypoint.capture.tensors.call import OperatorCall
 from drypoint.capture.tensors.dispatch import literal
 from drypoint.capture.tensors.inputs import Inputs
-from drypoint.capture.tensors.memory import TracedTensor
+from drypoint.capture.tensors.memory import TracedTensor, View
 from drypoint.capture.tensors.probes import Probe
 from drypoint.capture.tensors.recipes import Recipe, recipe_for
 from drypoint.capture.tensors.texts import Frozen
@@ -47,6 +47,7 @@ class Policy:
     keeps_lowerings = True  # even where torch's kernel is faster
     freezes = False  # whether weights will be taken as constants
     files: tuple[str, ...] = ()  # folders, beside the recorder's own, whose code may run unseen
+    is_blind = False  # whether this is a side of a branch that the call does not take, so that no data gets here
     tracer: TensorTracer
     symbols: Symbols
     inputs: Inputs
@@ -70,6 +71,17 @@ class Policy:
         self.tracer.notes.add(note)
         self.symbols.restart()
 
+    def start_again_despite_refusal(self) -> NoReturn:
+        """End this attempt, for the next one will not meet what may have ended it already."""
+        self.tracer.refusal = self.tracer.error = None
+        self.symbols.restart()
+
+    def forget_late_symbols(self) -> None:
+        """The next attempt will meet others, under the same names."""
+        for name in (name for key, name in self.knowledge.names.items() if type(key) is tuple and key[0] == "late"):
+            self.knowledge.definitions.pop(name, None)
+            self.knowledge.ranges.pop(name, None)
+
     def has_learned(self) -> bool:
         """Whether the refusal only asks for another attempt."""
         return self.symbols.learned
@@ -89,12 +101,18 @@ class Policy:
 
     def evaluate(self, value: Value) -> torch.Tensor:
         """What `value` is in this call."""
+        if self.is_blind and not self.is_constant(value):
+            return self.guess(value)
         self.tracer.operators.catch_up(value)
         # The operators' warnings were noted when they were recorded.
         values, _ = self.tracer.really(
             operator_warnings.listen, self.tracer, internals.plainly, self.tracer.evaluator.evaluate, [value]
         )
         return values[0]
+
+    def guess(self, value: Value) -> torch.Tensor:
+        """Contents for a value of which nothing is known."""
+        return self.tracer.really(probes.harmless, View.of(value.type), self.symbols.value)
 
     def decide(self, condition: Value) -> bool:
         """Whether `condition` holds. The recording then applies only where it comes out alike."""
@@ -104,6 +122,8 @@ class Policy:
         return answer
 
     def _check(self, condition: Value) -> None:
+        if self.is_blind:
+            raise Unsupported("Python's use of a tensor's value on a side that the call does not take")
         control.check(condition, error=False, message=control.STEERED)
         self.tracer.checked = True
 
@@ -135,8 +155,13 @@ class Policy:
         if size == symbol:
             control.bind(value, size=symbol)
         else:
-            self._check(pw.eq(value, scalar(size, value.dtype)))
+            self.require_size(value, size)
         return size
+
+    def require_size(self, value: Value, size: Size) -> None:
+        """An earlier attempt has found an integer of the graph to be `size`."""
+        control.check(pw.eq(value, scalar(size, value.dtype)), error=False, message=control.STEERED)
+        self.tracer.checked = True
 
     def note_number_read(self, tensor: torch.Tensor) -> None:
         """Python is about to take the number in `tensor`."""
@@ -190,6 +215,10 @@ class Policy:
 
     def meet(self, value: Any, source: Source) -> None:
         """The call has got hold of an object from outside."""
+
+    def restored_objects(self) -> list[Any]:
+        """What the objects from outside hold for this recording alone, without its having stored it there."""
+        return []
 
     def resolve(self, function: Any, usual: Callable[[Any], Any]) -> Any:
         """What to call in the place of `function`. `usual` gives the tracer's own answer."""

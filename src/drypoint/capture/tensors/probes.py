@@ -85,6 +85,14 @@ def filled(form: Any, tensors: Sequence[Any]) -> Any:
     return mapped(lambda part: tensors[part] if type(part) is TensorNumber else part, form)
 
 
+def harmless(seen: View, size: Callable[[Size], int]) -> torch.Tensor:
+    """Contents that operators accept: ones, with more on the diagonal of a matrix, which is then positive definite."""
+    tensor = blank(seen, size, 1, seen.device)
+    if tensor.is_floating_point() and tensor.dim() > 1:
+        tensor.diagonal(0, -2, -1).fill_(2)
+    return tensor
+
+
 def like(seen: View, shape: Shape) -> View:
     """New memory of `shape`, laid out as a probe's result was."""
     if shape == seen.shape and not seen.overlaps_itself:

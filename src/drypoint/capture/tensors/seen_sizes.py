@@ -12,6 +12,9 @@ class SeenSizes:
     def __init__(self) -> None:
         self.is_erratic = False  # whether tensors' values kept steering the latest of them
         self.unrolled: dict[str, str] = {}  # why it has unrolled loops whose lengths vary, by their places
+        self.joins_branches = False  # whether the next ones take both sides of the branches on tensors' values
+        self.expects_tokens = False  # whether its calls are steps of a loop, in which sequences of indices vary
+        self._other_ways = 0
         self._first: dict[Hashable, Any] = {}
         self._changed: set[Hashable] = set()
         self._outgrown: set[int | None] = set()  # the first values of sizes that have changed
@@ -24,6 +27,15 @@ class SeenSizes:
         if key in self._first and alike and first != value and (first == first or value == value):
             self._changed.add(key)
         return key in self._changed
+
+    def note_other_way(self, decisions: int) -> None:
+        """A call has left the path of a recording with so many `decisions`. Two paths are best two variants."""
+        self._other_ways += 1
+        self.joins_branches |= decisions > 1 or self._other_ways > 1
+
+    def presumes(self, size: int) -> bool:
+        """Whether to take a size of a tensor of indices to vary, before it has. After the first call, a 1 may stay."""
+        return self.expects_tokens and (size > 1 or not self._first)
 
     def outgrow(self, key: Hashable) -> None:
         self._outgrown.add(self._first.get(key))

@@ -144,6 +144,17 @@ class TensorTracer(Tracer):
         finally:
             self.scope_graph = outer
 
+    @contextlib.contextmanager
+    def knowing_apart(self) -> Iterator[None]:
+        """Around one side of a branch: what it finds out about sizes that depend on data holds only there."""
+        recipes, sized = dict(self.recorder.recipes), len(self.numbers.sized)
+        with self.symbols.apart():
+            yield
+        for node in self.numbers.sized[sized:]:
+            node.size = None
+        del self.numbers.sized[sized:]
+        self.recorder.recipes = recipes
+
     def close(self) -> None:
         self.policy.close()
         self.inputs.release()
@@ -159,8 +170,13 @@ class TensorTracer(Tracer):
             self.refuse(f"{what} inside a torch.func transform")
 
     def require_single_pass(self, what: str) -> None:
-        if self.turn:
+        if self.turn or self.is_in_side:
             self.refuse(what)
+
+    @property
+    def is_in_side(self) -> bool:
+        """Whether one of the sides of a Python `if` is being recorded, of which only one will run."""
+        return bool(self.joiner and self.joiner.depth)
 
     def require_made_in_turn(self, tensor: Any, what: str) -> None:
         """Refuse `what` in a rolled loop, where a tensor from before the turn has another gradient history."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import enum
 import itertools
 import linecache
 from collections.abc import Callable, Hashable
@@ -10,8 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 from drypoint._errors import CaptureError, Category
+from drypoint.capture.branches.joiner import Obstacle
+from drypoint.capture.symbolic.search import satisfying
 from drypoint.exporting.sizes.findings import Findings, Reason
-from drypoint.exporting.sizes.search import satisfying
 from drypoint.exporting.tracing.assertions import Assertion
 from drypoint.exporting.tracing.merging import Irreconcilable, Path, merge
 from drypoint.ir import control
@@ -21,7 +23,9 @@ from drypoint.ir.graph import Graph, Location, Node, Value, building, cursor, sc
 from drypoint.ir.signature import Argument, ConstantArgument, ScalarArgument
 from drypoint.ir.trees import Tree
 
-MAX_PATHS = 64
+MAX_PATHS = 512
+_MAX_STEERED = 64  # paths, beyond which a size that steers them is fixed, and a `while` is taken to have no end
+_MANY_FORKS, _MANY_PATHS = 4, 24  # from which on branches are joined as they are recorded
 MAX_FORKS = 200  # on one path, those of assertions included
 _MAX_RESTARTS = 200
 _NUMBERS = {bool: DType.bool, int: DType.i64, float: DType.f64}
@@ -29,6 +33,18 @@ _NUMBERS = {bool: DType.bool, int: DType.i64, float: DType.f64}
 
 class Restart(Exception):
     """The findings have grown, and what was recorded without them is void."""
+
+
+class Joins(enum.IntEnum):
+    """The branches of which one recording takes both sides, where it can. All others are forks."""
+
+    NONE = 0
+    ON_VALUES = 1
+    ON_SIZES = 2  # as well
+
+
+class Crowded(Exception):
+    """There are many paths, and the `Joins` in its argument may leave fewer."""
 
 
 class Answers(NamedTuple):
@@ -81,8 +97,12 @@ PathEnd = PathGraph | DeadEnd
 
 
 class Explorer:
-    def __init__(self, findings: Findings, record: Callable[[Answers], tuple[list[Branching], PathEnd]]) -> None:
-        self.findings, self.record = findings, record
+    """`untried` are the ways of joining that it may ask for."""
+
+    def __init__(
+        self, findings: Findings, record: Callable[[Answers], tuple[list[Branching], PathEnd]], untried: list[Joins]
+    ) -> None:
+        self.findings, self.record, self.untried = findings, record, untried
         self.count = 0
         self._failures: dict[Assertion | None, DeadEnd] = {}  # the end of each assertion's failing side
         self.names = (f"either{number}" for number in itertools.count())
@@ -105,8 +125,9 @@ class Explorer:
     def _explore(self, plan: Answers) -> PathEnd:
         forks, outcome = self.record(plan)
         self.count += isinstance(outcome, PathGraph)
-        if len(forks) > MAX_FORKS or self.count > MAX_PATHS:
-            self._give_up(forks)
+        self._look_for_crowding(forks)
+        if len(forks) > MAX_FORKS or self.count > _MAX_STEERED:
+            self._limit(forks)
         if isinstance(outcome, DeadEnd) and not outcome.eager:
             return outcome
         others: dict[int, PathEnd | None] = {}
@@ -176,22 +197,41 @@ class Explorer:
         modules = no.modules | yes.modules
         return PathGraph(nodes, yes.markers[:number], yes.structure, leaves, dict(zip(keys, results)), modules)
 
-    def _give_up(self, forks: list[Branching]) -> NoReturn:
+    def _look_for_crowding(self, forks: list[Branching]) -> None:
+        plain = [fork for fork in forks if not (fork.assertion or fork.on_phase)]
+        on_sizes = sum(bool(f.condition) and self.findings.example.keys() >= _names(f) for f in plain)
+        on_values, is_many = len(plain) - on_sizes, self.count > _MANY_PATHS
+        if Joins.ON_VALUES in self.untried and (on_values >= _MANY_FORKS or (on_values and is_many)):
+            raise Crowded(Joins.ON_VALUES)
+        if Joins.ON_SIZES in self.untried and on_sizes and is_many:
+            raise Crowded(Joins.ON_SIZES)
+
+    def _limit(self, forks: list[Branching]) -> None:
+        """Start again with the sizes fixed that steer the paths, or raise if these seem to have no end."""
         place, repeats = collections.Counter(fork.place for fork in forks).most_common(1)[0]
         line = linecache.getline(place.file, place.line).split() if place else []
-        looping = repeats > MAX_PATHS // 2 or line[:1] == ["while"]
-        symbols = {s.name for f in forks if f.condition and f.place == place for s in f.condition.symbols}
+        is_over = len(forks) > MAX_FORKS or self.count > MAX_PATHS
+        looping = (is_over and repeats > 32) or line[:1] == ["while"]
+        symbols = {name for fork in forks if fork.place == place for name in _names(fork)}
         if symbols and symbols <= self.findings.example.keys():
             for name in symbols:
                 self.findings.knowledge.definitions[name] = self.findings.example[name]
-                self.findings.note(name, Reason(place, f"it steers more than {MAX_PATHS} paths", True))
+                self.findings.note(name, Reason(place, f"it steers more than {_MAX_STEERED} paths", True))
             raise Restart
         if looping:
             problem = "this loop depends on the value of a tensor, and so cannot be unrolled"
             hint = "keep the shapes of its variables the same in each turn, and let it change no other object."
             raise error_at(Category.UNBOUNDED_LOOP, problem, place, hint)
-        problem = f"the branches on tensors' values make more than {MAX_PATHS} paths"
-        raise error_at(Category.TOO_MANY_PATHS, problem, place, "write some of them with drypoint.cond or torch.where.")
+        if is_over:
+            problem = f"the branches that cannot be joined where their sides meet make more than {MAX_PATHS} paths"
+            obstacles = sorted(note for note in self.findings.knowledge.notes if isinstance(note, Obstacle))
+            problem += "".join(f"\n  The one at {at.file}:{at.line} has {cause}." for at, cause in obstacles[:3])
+            hint = "let both sides set the same variables to like tensors, or write them with torch.where."
+            raise error_at(Category.TOO_MANY_PATHS, problem, place, hint)
+
+
+def _names(fork: Branching) -> set[str]:
+    return {symbol.name for symbol in fork.condition.symbols} if fork.condition else set()
 
 
 def error_at(category: Category, problem: str, place: Location | None, hint: str) -> CaptureError:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from drypoint.exporting.transform.boundaries import edge
 from drypoint.ir import control, sizes
-from drypoint.ir.build import give_alike
+from drypoint.ir.build import add_cond, give_alike
 from drypoint.ir.dtypes import DType
-from drypoint.ir.edit import bound_symbols, close_over, every_node, needed_for, rename_symbols, used_symbols
-from drypoint.ir.graph import Graph, Node, Value, add_node, building, cursor, scalar
+from drypoint.ir.edit import bound_symbols, every_node, needed_for, rename_symbols, used_symbols
+from drypoint.ir.graph import Graph, Node, Value, building, cursor, scalar
 from drypoint.ir.numbering import Meanings
 from drypoint.ir.pointwise import maximum, where
 
@@ -186,8 +186,7 @@ def _branch(
         for side, (arm, value) in enumerate(zip(arms, (a, b))):
             give_alike([arm], [value], tuple(chosen.get(pair, pair[side]) for pair in zip(a.shape, b.shape)))
     binds = tuple(_either(pair, next(names)) for pair in control.unequal_sizes(*arms))
-    attrs = {"then": arms[0], "otherwise": arms[1], **({"binds": binds} if binds else {})}
-    return add_node(control.cond, [predicate, *close_over(arms)], attrs).outputs
+    return add_cond(predicate, *arms, binds=binds)
 
 
 def _either(pair: tuple[sizes.Size, sizes.Size], name: str) -> sizes.Sym:

@@ -5,15 +5,16 @@ No data depends on the symbols' values, so a path that the example does not take
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, NoReturn
 
-from drypoint.capture.symbolic.symbols import Late, Symbols
+from drypoint.capture.symbolic.search import range_for, satisfying
+from drypoint.capture.symbolic.symbols import EqualHere, Late, Symbols
 from drypoint.capture.tracer import TorchTracer
 from drypoint.exporting.sizes.findings import Case, Findings, Reason
-from drypoint.exporting.sizes.search import range_for, satisfying
 from drypoint.exporting.tracing.explorer import Branching
 from drypoint.exporting.tracing.forks import Forks
 from drypoint.ir import control, ops, sizes
@@ -49,6 +50,9 @@ class PathSymbols(Symbols):
         self._origins: dict[str, Hashable] = {}
         self.asked = 0  # how often something has depended on the facts of this path
         self._identity = False
+        self._outer_facts: int | None = None  # inside a side of a joined branch, how many are from before it
+        self._rewritable: set[Size] = set()
+        self._rewritten: set[frozenset[Size]] = set()  # the pairs of sizes that the latest operator has stumbled on
         self._reason: Reason | None = None
 
     # The sizes of the inputs
@@ -125,9 +129,29 @@ class PathSymbols(Symbols):
     def _is_global(self, condition: Condition) -> bool:
         """Whether it is about the inputs' sizes, and the example meets it."""
         local = self.is_late(condition.gap) or any(symbol in self._formulas for symbol in condition.symbols)
-        return not local and condition.holds(self.findings.example)
+        return not (local or self.supposes_early) and condition.holds(self.findings.example)
 
     # Questions
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[None]:
+        count, outer = len(self.facts), self._outer_facts
+        self._outer_facts = count if outer is None else outer
+        with super().apart():
+            try:
+                yield
+            finally:
+                self.facts[count:], self._outer_facts = [] if self.supposes_early else self._early_facts(count), outer
+
+    def _early_facts(self, start: int) -> list[Condition]:
+        return [fact for fact in self.facts[start:] if not self.is_late(fact.gap)]
+
+    def suppose(self, condition: Condition, answer: bool) -> None:
+        super().suppose(condition, answer)
+        self.facts.append(condition.taken(answer))
+
+    def _values_with(self, wanted: Condition) -> dict[str, int] | None:
+        return satisfying([*self.facts, wanted], self.values)
 
     def range(self, symbol: Symbol) -> sizes.Range:
         self.asked += 1
@@ -152,7 +176,7 @@ class PathSymbols(Symbols):
             elif (
                 self.is_late(condition.gap)
                 and self.tracer.scope_graph is not self.tracer.graph
-                and not self.policy.computing
+                and not (self.policy.computing or self.tracer.is_in_side)
             ):
                 answer = condition.holds(self.values)  # an operator asks, where nothing can fork
                 self._require(condition.taken(answer))
@@ -172,7 +196,11 @@ class PathSymbols(Symbols):
 
     def _fork(self, condition: Condition) -> bool:
         late = self.is_late(condition.gap) or any(symbol in self._formulas for symbol in condition.symbols)
-        details = (condition, self.faithful and not late, tuple(self.facts), dict(self.values))
+        if self.supposes_early:
+            raise Unsupported("another question about sizes")
+        count = len(self.facts) if self._outer_facts is None else self._outer_facts
+        facts = (*self.facts[:count], *self._early_facts(count))
+        details = (condition, self.faithful and not late, facts, dict(self.values))
         with building(self.tracer.scope_graph if self.is_late(condition.gap) else self.tracer.graph):
             fork = Branching(condition.holds(self.values), self.tracer.place(), *details)
             answer = self.forks.add(condition.predicate(), fork)
@@ -236,7 +264,25 @@ class PathSymbols(Symbols):
         for first, second in sorted(pairs, key=lambda pair: len({variables[s.name].path[-3:] for s in pair})):
             self.define(second, sizes.of(first))
 
+    @contextlib.contextmanager
+    def rewriting(self, given: set[Size]) -> Iterator[None]:
+        """Around the lowering of an operator, whose operands can be given other sizes for those."""
+        outer, self._rewritable = self._rewritable, given
+        try:
+            yield
+            self._rewritten.clear()
+        finally:
+            self._rewritable = outer
+
     def unify(self, a: Size, b: Size) -> NoReturn:
+        """A branch may have found a size equal to a late one, or to a number. Rewriting operands then spares a case."""
+        old, new = sorted((a, b), key=lambda size: (not self.is_late(size), isinstance(size, int)))
+        atom = (sizes.linear(old) or (None,))[0]
+        if self.is_late(old) or (isinstance(new, int) and (new > 1 or not isinstance(atom, Symbol))):
+            pair = frozenset((a, b))
+            if self.known(Condition("==", a - b)) and pair & self._rewritable and pair not in self._rewritten:
+                self._rewritten.add(pair)
+                raise EqualHere(*((old, new) if old in self._rewritable else (new, old)))
         if self.is_late((a, b)) and not self.known(Condition("==", a - b)):
             self.decide(Condition("==", a - b), True)
         if self.value(a) != self.value(b) and 1 not in (self.value(a), self.value(b)):
@@ -256,6 +302,8 @@ class PathSymbols(Symbols):
 
     def _learn(self, reason: Reason) -> NoReturn:
         """The recorder has added to this path's knowledge. That holds for all paths, or is a case, or is too much."""
+        if self.supposes_early:
+            raise Unsupported("sizes that must be written otherwise on one side")
         findings, own = self.findings, self.knowledge
         learned = {
             (name, table): found

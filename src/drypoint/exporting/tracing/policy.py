@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 import torch
 
 from drypoint._errors import Category
-from drypoint.capture.rules.control_flow import taken_apart
 from drypoint.capture.rules.numpy import is_numpy_draw
+from drypoint.capture.structures import taken_apart
 from drypoint.capture.symbolic.numbers import Deferred, node_of
 from drypoint.capture.symbolic.symbols import LIMIT
 from drypoint.capture.tensors.call import OperatorCall
@@ -117,6 +117,16 @@ class PathPolicy(DatalessPolicy):
         self.tracer.notes.add(note)
         self.start_again()
 
+    def start_again_despite_refusal(self) -> NoReturn:
+        self.tracer.refusal = self.tracer.error = self.problem = None
+        self.start_again()
+
+    def forget_late_symbols(self) -> None:
+        self.export.findings.late.clear()
+
+    def restored_objects(self) -> list[Any]:
+        return self.path.objects
+
     def has_learned(self) -> bool:
         return self.restarting
 
@@ -130,14 +140,16 @@ class PathPolicy(DatalessPolicy):
         super().require_device(device)
 
     def has_data(self) -> bool:
-        return self.tracer.blank_device is None and self.symbols.faithful
+        return self.tracer.blank_device is None and self.symbols.faithful and not self.is_blind
 
     def recipe(self, call: OperatorCall, key: Hashable, host: bool) -> Recipe | None:
         """One that was made without a question about sizes serves other paths and other exports as well."""
         key = key, self.tracer.blank_device, torch.get_default_dtype(), *call.symbols
         if (recipe := _recipes.get(key)) is None:
             asked = self.symbols.asked
-            recipe = super().recipe(call, key, host)
+            read = (seen for at, seen in enumerate(call.views) if at not in call.arguments.written)
+            with self.symbols.rewriting({size for seen in read for size in seen.shape}):
+                recipe = super().recipe(call, key, host)
             if recipe and "body" in (recipe.attrs or ()) and asked == self.symbols.asked and not call.study.reads_data:
                 if len(_recipes) >= _REMEMBERED:
                     _recipes.clear()

@@ -49,6 +49,7 @@ class PathState:
         self.numbers = StateNumbers(self)
         self.writes, self.tables = PathWrites(), Tables(self)
         self.restored = False  # whether the objects have been made to look as a phase has them
+        self.objects: list[Any] = []  # what has been put in their places for that
         self.replaced: dict[int, Forgotten] = {}
         self.unknown_tensors: dict[int, Slot] = {}
         self.rebuilt_arrays: set[int] = set()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,13 +10,24 @@ from typing import Any
 
 import torch
 
-from drypoint._errors import CaptureError
+from drypoint._errors import CaptureError, Category
+from drypoint.capture.branches.joiner import Joiner
 from drypoint.capture.loops.lessons import obstacles
 from drypoint.capture.recording import Refused, attempt
 from drypoint.capture.tracer import TorchTracer
 from drypoint.exporting.origins import Traces, origin_of
 from drypoint.exporting.program import ExportedProgram
-from drypoint.exporting.tracing.explorer import Answers, Branching, DeadEnd, Explorer, PathEnd, PathGraph, Restart
+from drypoint.exporting.tracing.explorer import (
+    Answers,
+    Branching,
+    Crowded,
+    DeadEnd,
+    Explorer,
+    Joins,
+    PathEnd,
+    PathGraph,
+    Restart,
+)
 from drypoint.exporting.tracing.memory import Memory
 from drypoint.exporting.tracing.policy import PathPolicy
 from drypoint.exporting.tracing.shared import Export
@@ -56,6 +68,8 @@ class Session(Export):
         super().__init__(function, args, kwargs, dynamic_shapes, kept)
         self.memory = Memory(self)
         self._sizes: dict[str, sizes.Size] = {}  # what each declared symbol has become
+        self._joins = Joins.NONE
+        self._untried = [] if self.preserved else [Joins.ON_VALUES, Joins.ON_SIZES]  # a `cond` would hide their calls
         self._restrictions: Any = None  # of the sizes, as they were when the memory found its phases
 
     def record(self, plan: Answers) -> tuple[list[Branching], PathEnd]:
@@ -65,6 +79,7 @@ class Session(Export):
             self.memory.forget_phases()
         policy = self.policy_class(self, self.memory, plan)
         tracer = TorchTracer(Graph(self.name), policy)
+        tracer.joiner = Joiner(tracer, self._joins is Joins.ON_SIZES) if self._joins else None
         try:
             outcome = attempt(tracer, policy.record)
             if policy.restarting or (isinstance(outcome, Refused) and self.memory.learns_from_failure(policy.path)):
@@ -72,6 +87,9 @@ class Session(Export):
             if isinstance(outcome, Refused) and self._blames_loop(tracer, policy, outcome):
                 self.findings.lessons += 1
                 raise Restart
+            if isinstance(outcome, Refused) and tracer.joiner and not outcome.error:
+                if tracer.joiner.learn_from(outcome.refusal.cause):
+                    raise Restart
             self._sizes = policy.symbols.declared
             if isinstance(outcome, Refused):
                 error = policy.error_for(outcome)
@@ -97,17 +115,37 @@ class Session(Export):
         error.args = (category, "\n  ".join([problem, *causes]), *rest)
 
     def program(self) -> ExportedProgram:
-        recording = Explorer(self.findings, self.record).run()
+        """Branches are joined as they are recorded once their paths turn out many, or a loop seems to need that."""
+        declared, fallbacks = copy.deepcopy(self.findings), list[Joins]()
+        while True:
+            try:
+                return self._program()
+            except Crowded as crowded:
+                fallbacks.append(self._joins)
+                (self._joins,) = crowded.args
+            except Exception as error:
+                category = error.args[0] if isinstance(error, CaptureError) else None
+                if category == Category.DATA_DEPENDENT and Joins.ON_VALUES in self._untried:
+                    self._joins = Joins.ON_VALUES
+                elif fallbacks and category in (None, Category.RESTRICTED_DIM):  # a joined size is less well known
+                    self._joins, self._untried = fallbacks.pop(), []
+                else:
+                    raise
+            self._untried = [joins for joins in self._untried if joins > self._joins]
+            self.findings, self._restrictions = copy.deepcopy(declared), None
+
+    def _program(self) -> ExportedProgram:
+        recording = Explorer(self.findings, self.record, self._untried).run()
         if tied := self.findings.tied(self._sizes):
             self.findings = tied
-            recording = Explorer(tied, self.record).run()
+            recording = Explorer(tied, self.record, self._untried).run()
         self.findings.verify(self._sizes)
         graph = Graph(self.name, nodes=recording.nodes)
         graph.outputs = [Output(recording.results[at]) for at, arg in enumerate(recording.leaves) if arg.in_graph]
         entries, needed = self._state(graph, recording)
         if slots := self.memory.buffers.forgotten_among(needed):
             self.memory.make_exact(slots)
-            return self.program()
+            return self._program()
         self.memory.buffers.require_apart(needed)
         specs = {entry: entry.spec(entry.port.value in graph.mutations) for entry in entries if entry.port}
         if self.trains:  # the program takes their gradients itself

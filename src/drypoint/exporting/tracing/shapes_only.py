@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import torch
 
 from drypoint._errors import Category
-from drypoint.capture.rules.control_flow import Subgraph, region
 from drypoint.capture.structures import taken_apart
+from drypoint.capture.subgraphs import Subgraph, region
 from drypoint.capture.tensors.call import OperatorCall
 from drypoint.capture.tensors.memory import TracedTensor, View
 from drypoint.capture.tensors.policy import ModuleCall

@@ -300,6 +300,7 @@ def restore(path: PathState, snapshot: Snapshot) -> None:
         t.learn(place.owner, place.source)
         learned(place.key if isinstance(place.owner, dict) else None, Slot(place))
     values = {place: build(Slot(place)) for place in places}
+    path.objects = [*values.values()]
     for place, value in values.items():
         if isinstance(place, Items) and type(value) is Forgotten:
             path.replaced[id(place.owner)] = value

@@ -1,0 +1,280 @@
+"""The hooks with which a recording takes both sides of a branch, one after the other, and goes on only once.
+
+Joining is a guess. Whatever stands in its way starts the recording again, with that branch decided as any other is.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import itertools
+import sys
+from collections.abc import Iterable, Iterator
+from types import MethodType
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from drypoint.capture.branches import candidates, questions
+from drypoint.capture.branches.aliases import Aliases
+from drypoint.capture.branches.candidates import Candidate, PickedList
+from drypoint.capture.branches.meeting import Meeting, Side
+from drypoint.capture.branches.questions import Question
+from drypoint.capture.loops.heap import Heap
+from drypoint.capture.subgraphs import region as subgraph
+from drypoint.capture.symbolic.numbers import node_of
+from drypoint.capture.tensors.memory import TracedTensor
+from drypoint.capture.tracer import TorchTracer
+from drypoint.host import internals
+from drypoint.host.calls import has_custom_calls
+from drypoint.host.internals import TensorBase
+from drypoint.ir import control
+from drypoint.ir.conditions import Condition
+from drypoint.pytrace import kinds
+from drypoint.pytrace.hooks import Abandoned, Operator
+from drypoint.pytrace.refusals import SourceLine, Unsupported
+from drypoint.pytrace.regions import Region
+from drypoint.pytrace.sides import RunningBranch
+from drypoint.pytrace.sources import MISSING
+
+
+class Obstacle(NamedTuple):
+    """A note of why the branch at `place` is not joined."""
+
+    place: SourceLine
+    cause: str
+
+
+class Joiner:
+    """Branches on tensors' values are joined, and with `on_sizes` those on the sizes of the inputs too."""
+
+    def __init__(self, t: TorchTracer, on_sizes: bool = False) -> None:
+        self.t, self.on_sizes = t, on_sizes
+        self.depth = 0  # how many sides are being recorded
+        self.aliases = Aliases(t, self._give_up)
+        self._joined: set[Region] = set()
+        self._guessing: set[Region] = set()  # those after which the program knows less of a number or a size
+
+    def _may_join(self, region: Region | None = None) -> bool:
+        """Autograd cannot follow a `cond`, and a rolled loop or a `while_loop`'s test has its own way with branches."""
+        t = self.t
+        is_busy = t.tape.values or t.numbers.supposing or t.turn or t.device or internals.are_transforms_active()
+        return not (is_busy or region in t.notes)
+
+    # Hooks that leave a question open
+
+    def compared(self, a: Any, b: Any, op: Operator) -> Any:
+        numbers = [node_of(x) or type(x) in (int, float) for x in (a, b)]
+        if all(numbers) and (node_of(a) or node_of(b)) and self._may_join():
+            return questions.compared(self.t, a, b, op, self.on_sizes)
+        return self.t.binary(a, b, op)
+
+    def tested_callee(self, function: Any) -> Any:
+        t, (plain, owner) = self.t, _taken_apart(function)
+        callee = t.callee(function)
+        if not (questions.is_asking(plain) and self._may_join()):
+            return callee
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not all(questions.is_plain_operand(t, x) for x in (*owner, *args, *kwargs.values())):
+                return callee(*args, **kwargs)
+            if plain is bool and len(args) == 1:
+                return questions.truth_of(t, args[0], self.on_sizes)
+            return questions.left_open(t, lambda: callee(*args, **kwargs))
+
+        return call
+
+    def listed_callee(self, function: Any) -> Any:
+        t, (plain, owner) = self.t, _taken_apart(function)
+        if plain is TensorBase.tolist and owner and self._may_join():
+            if t.unwatched(candidates.count_candidates, t, *owner) is not None and len(owner[0].state.view.shape) == 1:
+                return lambda: PickedList(t, t.operate(torch.clone, *owner))
+        return t.callee(function)
+
+    def candidates(self, value: Any, region: Region) -> Any:
+        """What a `for` loop runs over."""
+        t, is_list = self.t, type(value) is PickedList
+        indices = value.indices if is_list else value
+        count = t.unwatched(candidates.count_candidates, t, indices) if self._may_join(region) else None
+        if count is None:
+            return t.looped_over(value)
+        on_write = None if is_list else functools.partial(self._give_up, [region], "changing the indices in place")
+        return t.unwatched(candidates.candidates, t, indices, count, on_write)
+
+    def asserted(self, value: Any, passing: bool) -> bool:
+        """The test of a branch that raises unless it is `passing`. Inside a side, that is a check of that side."""
+        t = self.t
+        if not (self.depth and self._may_join()) or t.unwatched(t.is_in_try):
+            return t.truth(value)
+        if type(question := questions.truth_of(t, value, self.on_sizes)) is bool:
+            return question
+        t.unwatched(self._assert, question, passing)
+        return passing
+
+    def _assert(self, question: Question, passing: bool) -> None:
+        self.t.locate()
+        holds = question.predicate() if passing else ~question.predicate()
+        control.check(holds, error=True, message="the code raises an exception")
+        if isinstance(question.subject, Condition):
+            self.t.symbols.suppose(question.subject, question.wanted == passing)
+
+    # The hooks of a region
+
+    def branching(self, value: Any, *held: Any) -> tuple[list[Any] | None, Any]:
+        """What the frame goes on with where the sides meet, or None and what it takes one of them with."""
+        t, (*cells, region), item = self.t, held, []
+        if region.is_loop:
+            if type(value) is not Candidate:
+                return None, value
+            predicate, *item = t.unwatched(value.make)
+            question: Any = Question.of(t, predicate)
+        elif not self._may_join(region) or type(question := questions.truth_of(t, value, self.on_sizes)) is bool:
+            return None, question if self._may_join(region) else t.truth(value)
+        running = t.unwatched(RunningBranch, region, sys._getframe(2), cells, t.run_part)
+        return t.unwatched(self._join, running, question, item), None
+
+    def leaving_side(self, *stacked: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return stacked, dict(sys._getframe(2).f_locals)
+
+    def _join(self, running: RunningBranch, question: Question, item: list[Any]) -> list[Any]:
+        t, region, variables = self.t, running.region, running.variables()
+        with self._blaming(region):
+            t.locate()
+            before = Heap(t, variables | self._other_objects(), {})
+            hidden = [name for name, leaf in zip(before.names, before.leaves) if _has_hidden_state(leaf)]
+            if not self._may_join() or (hidden := [*before.hidden, *hidden]):
+                raise Unsupported(hidden[0] if hidden else "gradients")
+            taken = self._taken(question)
+            yes, no = (
+                self._side(running, question, answer, taken, before, variables, item) for answer in (True, False)
+            )
+            young = {*map(id, yes.heap.mutable.values())} - {*map(id, before.mutable.values())}
+            if name := yes.heap.difference(no.heap, young):
+                raise Unsupported(f"{name}, which its sides leave in different forms")
+            t.locate()
+            meeting = Meeting(t, region, (yes, no), self.aliases)
+            left = no.heap.filled(meeting.leaves(question, taken))
+            if any(value is MISSING and variables.get(name, value) is not value for name, value in left.items()):
+                raise Unsupported("deleting a variable")
+        self.aliases.forget(made := [*yes.made, *no.made])
+        for storage in made:
+            self.aliases.outdate(storage, [region], "keeping a tensor of one side of a branch for later")
+        self._joined.add(region)
+        self._guessing.update([region] * meeting.guesses)
+        return running.skipped(left)
+
+    def _other_objects(self) -> dict[str, Any]:
+        """Those of the call's own that a side can reach through objects from outside."""
+        t = self.t
+        kept = [x.get() for x, tokens in t.pending.items() if tokens and type(x) is contextvars.ContextVar]
+        return {"what the call has stored": (*kept, *t.policy.restored_objects())}
+
+    def _taken(self, question: Question) -> bool | None:
+        """The answer in this call, if there is data to tell."""
+        t = self.t
+        if t.exports or t.policy.is_blind:
+            return None
+        if isinstance(question.subject, Condition):
+            return t.symbols.holds(question.subject) == question.wanted
+        return t.really(bool, t.policy.evaluate(question.subject))
+
+    def _side(
+        self,
+        running: RunningBranch,
+        question: Question,
+        answer: bool,
+        taken: bool | None,
+        before: Heap,
+        variables: dict[str, Any],
+        item: list[Any],
+    ) -> Side:
+        t, heaps, first, state = self.t, [], self.t.recorder.storages_made, self._unjoinable_state(before)
+
+        def work(_: Any) -> None:
+            heaps.append(t.unwatched(lambda: Heap(t, before.mutable | running.side(answer, variables, *item), {})))
+
+        blind, t.policy.is_blind = t.policy.is_blind, taken is not answer
+        self.depth += 1
+        try:
+            with t.knowing_apart():
+                if isinstance(question.subject, Condition):
+                    t.symbols.suppose(question.subject, question.wanted == answer)
+                arm = subgraph(t, "then" if answer else "otherwise", work)
+        finally:
+            t.policy.is_blind = blind
+            self.depth -= 1
+        if t.tape.values or state != self._unjoinable_state(before, state[0]) or heaps[0].hidden:
+            raise Unsupported("gradients, or a change to a mode or to a tensor's attributes")
+        if has_custom_calls(arm.graph.nodes) and not t.exports:
+            raise Unsupported("a custom operator")
+        before.filled(before.leaves)
+        alive = filter(None, (reference() for reference in reversed(t.evaluator.storages)))
+        newest = itertools.takewhile(lambda storage: storage.serial > first or not storage.serial, alive)
+        return Side(arm, heaps[0], [storage for storage in newest if storage.graph is arm.graph])
+
+    def _unjoinable_state(self, heap: Heap, keys: Any = None) -> tuple[Any, ...]:
+        """What a side must leave as it was. It starts with the settings that are not as the call found them."""
+        t, tensors = self.t, [leaf for leaf in heap.leaves if type(leaf) is TracedTensor]
+        now = {(getter, *key): (getter(*key), old) for (getter, *key), (_, old) in t.settings.items()}
+        return (
+            {key: value for key, (value, old) in now.items() if value != old},
+            (torch.is_grad_enabled(), t.inference, {id(x): len(tokens) for x, tokens in t.pending.items() if tokens}),
+            [id(t.part(real, "grad")) for real in t.gradients.values()],
+            [(x.state.serial, x.requires_grad, [*map(id, vars(x).values())]) for x in tensors],
+        )
+
+    # Giving up
+
+    @contextlib.contextmanager
+    def _blaming(self, region: Region) -> Iterator[None]:
+        t, knowledge, loops = self.t, self.t.symbols.knowledge, len(self.t.loops.open)
+        late = {name: (knowledge.definitions.get(name), knowledge.ranges.get(name)) for name in t.symbols.late}
+        try:
+            yield
+        except (Exception, Abandoned) as error:
+            if t.interruption or t.budget < 0 or (len(t.loops.open) > loops and not t.policy.has_learned()):
+                raise
+            if t.policy.has_learned() and all(self._holds_outside(name, *old) for name, old in late.items()):
+                raise
+            cause = t.refusal.cause if t.refusal else str(error)
+            self._give_up(self.aliases.blamed.get(cause, [region]), cause)
+
+    def _holds_outside(self, name: str, definition: Any, limits: Any) -> bool:
+        """Whether what a side has found out about an earlier symbol seems to hold on the other side too."""
+        symbols = self.t.symbols
+        if symbols.knowledge.ranges.get(name) != limits:
+            return False
+        if (new := symbols.knowledge.definitions.get(name)) is None or new == definition:
+            return True
+        is_so_now = Condition("==", new - symbols.values[name]).holds(symbols.values)
+        return not isinstance(new, int) and (self.t.exports or is_so_now)
+
+    def _give_up(self, regions: Iterable[Region], cause: str) -> NoReturn:
+        self._note(regions, cause)
+        self.t.policy.start_again_despite_refusal()
+
+    def _note(self, regions: Iterable[Region], cause: str) -> None:
+        for region in regions:
+            place = SourceLine(region.flow.code.co_filename, region.line)
+            self.t.notes.update((region, Obstacle(place, cause)))
+        self.t.policy.forget_late_symbols()
+
+    def learn_from(self, cause: str) -> bool:
+        """Whether another attempt, after a refusal, will join less."""
+        if blamed := self.aliases.blamed.get(cause) or self._guessing or self._joined:
+            self._note(blamed, cause)
+        return bool(blamed)
+
+
+def _taken_apart(function: Any) -> tuple[Any, tuple[Any, ...]]:
+    """A method's function and its instance."""
+    if type(function) is MethodType:
+        return function.__func__, (function.__self__,)
+    if type(function) in kinds.C_CALLABLES and issubclass(type(getattr(function, "__self__", None)), TensorBase):
+        return kinds.unbound(function), (function.__self__,)
+    return function, ()
+
+
+def _has_hidden_state(leaf: Any) -> bool:
+    return isinstance(leaf, kinds.Transient) and type(leaf) not in (Question, PickedList)

@@ -1,0 +1,126 @@
+"""Where the sides of a branch meet, make one variable of what each of them has left."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from drypoint.capture.branches.aliases import Aliases
+from drypoint.capture.branches.questions import Question
+from drypoint.capture.loops.heap import Heap
+from drypoint.capture.subgraphs import Subgraph, add_choice
+from drypoint.capture.symbolic.numbers import node_of
+from drypoint.capture.tensors.memory import Storage, TensorState, TracedTensor, View
+from drypoint.capture.tracer import TorchTracer
+from drypoint.ir import strides as layout
+from drypoint.ir.conditions import Condition
+from drypoint.ir.dtypes import DType
+from drypoint.ir.graph import Value, building, scalar
+from drypoint.pytrace import kinds
+from drypoint.pytrace.refusals import Unsupported
+from drypoint.pytrace.regions import Region
+
+
+class Side(NamedTuple):
+    """One that has been recorded: its nodes, what it has left in Python, and the storages that it has `made`."""
+
+    arm: Subgraph
+    heap: Heap
+    made: list[Storage]
+
+
+class Meeting:
+    """The results of two `sides` of one form. `guesses` is whether a number or a size has become one of the graph."""
+
+    def __init__(self, t: TorchTracer, region: Region, sides: Sequence[Side], aliases: Aliases) -> None:
+        self.t, self.region, self.sides, self.aliases = t, region, sides, aliases
+        self.guesses = False
+        self._pairs: list[list[Value]] = []
+        self._results: Sequence[Value] = ()
+
+    def leaves(self, question: Question, taken: bool | None) -> list[Any]:
+        """Add the `cond`, and give the leaves that stand for those of both heaps."""
+        heaps, makers = [side.heap for side in self.sides], {}
+        for name, a, b in zip(heaps[0].names, heaps[0].leaves, heaps[1].leaves):
+            if not (a is b or (kinds.is_constant(a) and kinds.same(b, a)) or (id(a), id(b)) in makers):
+                makers[id(a), id(b)] = self._maker(name, (a, b))
+        equal = question.subject if isinstance(question.subject, Condition) and question.subject[0] == "==" else None
+        arms = [side.arm for side in self.sides]
+        zero = (equal.gap, question.wanted) if equal else None
+        self._results = add_choice(self.t, question.predicate(), arms, self._pairs, lambda: taken, zero)
+        self.guesses |= any(a.shape != b.shape for a, b in self._pairs)
+        made = {key: make() for key, make in makers.items()}
+        return [made.get((id(a), id(b)), a) for a, b in zip(heaps[0].leaves, heaps[1].leaves)]
+
+    def _output(self, read: Any, pair: Sequence[Any]) -> int:
+        """The number of the `cond`'s result for what `read` makes of each side's part of `pair`."""
+        values = []
+        for side, part in zip(self.sides, pair):
+            with building(side.arm.graph):
+                values.append(read(side.arm, part))
+        self._pairs.append(values)
+        return len(self._pairs) - 1
+
+    def _maker(self, name: str, pair: tuple[Any, Any]) -> Any:
+        """A function that gives the joined leaf, once the `cond` is there."""
+        t, classes, flow = self.t, {*map(self.t.class_of, pair)}, self.region.flow
+        if classes == {torch.Tensor}:
+            return self._tensor_maker(name, [t.lifted(x) for x in pair])
+        if classes <= {bool, Question} and name in [flow.slots[slot] for slot in flow.only_tested]:
+            at = self._output(lambda _, x: scalar(x, DType.bool) if type(x) is bool else x.predicate(), pair)
+            return lambda: Question.of(t, self._results[at])
+        if classes in ({int}, {float}) and all(node_of(x) or type(x) is float or _fits(x) for x in pair):
+            at, self.guesses = self._output(lambda _, x: t.numbers.value(x), pair), True
+            return lambda: t.numbers.of_value(self._results[at])
+        raise Unsupported(f"{name}, which its sides set to different things")
+
+    def _tensor_maker(self, name: str, tensors: list[TracedTensor]) -> Any:
+        t, aliases = self.t, self.aliases
+        views, storages = [x.state.view for x in tensors], [x.state.storage for x in tensors]
+        is_special = any(x.requires_grad or vars(x) for x in tensors) or any(
+            s.copy_of or s.stays_inside for s in storages
+        )
+        if is_special or len({(seen.dtype, len(seen.shape), seen.device) for seen in views}) > 1:
+            raise Unsupported(f"{name}, which its sides set to tensors of different kinds")
+        orders = [layout.memory_order(seen.strides) for seen in views]
+        order = next((each for each in orders if all(_lies_in(seen, each) for seen in views)), None)
+        if order is None and not (t.exports and orders[0] == orders[1]):
+            raise Unsupported(f"{name}, which its sides set to tensors with different strides")
+        at, flag = self._output(_read, [x.state for x in tensors]), None
+        may_be_outside = any(map(aliases.may_be_outside, storages))
+        if may_be_outside and not t.exports:
+            flag = self._output(
+                lambda _, s: aliases.is_outside.get(s) or scalar(s.outside is not None, DType.bool), storages
+            )
+
+        def make() -> TracedTensor:
+            value = self._results[at]
+            seen = views[0]._replace(shape=value.shape, strides=layout.dense(value.shape, order or orders[0]), offset=0)
+            tensor = t.recorder.tensor(value, seen)
+            aliases.add(self.region, storage := tensor.state.storage, storages)
+            if may_be_outside:
+                aliases.is_outside[storage] = None if flag is None else self._results[flag]
+            if order is None:  # eager would copy it where this one is only viewed
+                storage.before_write.append(functools.partial(t.refuse, f"changing {name} in place after a branch"))
+            return tensor
+
+        return make
+
+
+def _fits(number: Any) -> bool:
+    return type(number) is int and abs(number) < 2**62
+
+
+def _lies_in(seen: View, order: Sequence[int]) -> bool:
+    return 0 in seen.shape or layout.same(seen.shape, seen.strides, layout.dense(seen.shape, order))
+
+
+def _read(arm: Subgraph, state: TensorState) -> Value:
+    """What a tensor holds at the end of `arm`."""
+    if state.storage not in arm.changed:
+        return state.read()
+    return TensorState(dataclasses.replace(state.storage, value=arm.changed[state.storage][1]), state.view).read()
