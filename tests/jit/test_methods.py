@@ -136,3 +136,20 @@ def test_a_compiled_step_takes_a_scheduler(scheduler_first):
         weight, step = train(drypoint.compile)
     assert_same(weight, train(lambda step: step)[0])
     assert_native(step)
+
+
+def test_a_stream_of_mixed_generation_takes_five_recordings():
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=30, eos_token_id=None, **sizes)).eval()
+    fast = drypoint.compile(model)
+    greedy, sampled, beams = {}, {"do_sample": True}, {"num_beams": 3}
+    requests = [(1, 5, greedy), (1, 8, sampled), (3, 7, greedy), (1, 6, beams), (2, 9, sampled), (2, 4, beams)]
+    for rows, length, options in requests:
+        ids = torch.randint(3, 30, (rows, length))
+        ids[1:, :2] = 0
+        given = {"attention_mask": (ids > 0).long(), "max_new_tokens": 4, "pad_token_id": 0, **options}
+        assert_same(*((torch.manual_seed(1), each.generate(ids, **given))[1] for each in (fast, model)))
+    report = drypoint.explain(fast)
+    assert report.recordings <= 5 and report.compiled_calls >= 4 * len(requests) - 5, str(report)

@@ -302,3 +302,14 @@ def test_a_side_of_a_cond_may_have_a_size_that_depends_on_data():
 
     assert_settles(function, draws(6, 3, 4), recordings=1)
     assert_exports(function, *draws(6, 3, 4))
+
+
+@pytest.mark.parametrize("experts", ["eager", "grouped_mm"])
+def test_mixtral_exports_with_nothing_left_to_torch(experts):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.MixtralConfig(vocab_size=30, num_hidden_layers=1, num_local_experts=4, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=experts).eval()
+    cases = [(torch.randint(30, (1, length)),) for length in (5, 1, 9)]
+    assert_exports(lambda ids: model(ids, use_cache=False).logits, *cases, dynamic_shapes=({1: Dim("n", max=32)},))

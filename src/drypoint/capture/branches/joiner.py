@@ -129,8 +129,10 @@ class Joiner:
                 return None, value
             predicate, *item = t.unwatched(value.make)
             question: Any = Question.of(t, predicate)
-        elif not self._may_join(region) or type(question := questions.truth_of(t, value, self.on_sizes)) is bool:
-            return None, question if self._may_join(region) else t.truth(value)
+        elif not self._may_join(region):
+            return None, t.truth(value)
+        elif type(question := questions.truth_of(t, value, self.on_sizes)) is bool:
+            return None, question
         running = t.unwatched(RunningBranch, region, sys._getframe(2), cells, t.run_part)
         return t.unwatched(self._join, running, question, item), None
 
@@ -204,7 +206,7 @@ class Joiner:
         finally:
             t.policy.is_blind = blind
             self.depth -= 1
-        if t.tape.values or state != self._unjoinable_state(before, state[0]) or heaps[0].hidden:
+        if t.tape.values or state != self._unjoinable_state(before) or heaps[0].hidden:
             raise Unsupported("gradients, or a change to a mode or to a tensor's attributes")
         if has_custom_calls(arm.graph.nodes) and not t.exports:
             raise Unsupported("a custom operator")
@@ -213,8 +215,8 @@ class Joiner:
         newest = itertools.takewhile(lambda storage: storage.serial > first or not storage.serial, alive)
         return Side(arm, heaps[0], [storage for storage in newest if storage.graph is arm.graph])
 
-    def _unjoinable_state(self, heap: Heap, keys: Any = None) -> tuple[Any, ...]:
-        """What a side must leave as it was. It starts with the settings that are not as the call found them."""
+    def _unjoinable_state(self, heap: Heap) -> tuple[Any, ...]:
+        """What a side must leave as it was."""
         t, tensors = self.t, [leaf for leaf in heap.leaves if type(leaf) is TracedTensor]
         now = {(getter, *key): (getter(*key), old) for (getter, *key), (_, old) in t.settings.items()}
         return (
