@@ -519,7 +519,9 @@ def only_overload(op: Any) -> Any:
 
 def with_defaults(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """All the positional arguments, and all that can only be named."""
-    return _library.utils.fill_defaults(op._schema, args, kwargs)
+    rest = [each for each in op._schema.arguments[len(args) :] if not each.kwarg_only]
+    given = (*args, *(kwargs.get(each.name, each.default_value) for each in rest))
+    return _library.utils.fill_defaults(op._schema, given, kwargs)
 
 
 def fake_kernel(op: Any) -> Callable[..., Any] | None:
