@@ -307,7 +307,7 @@ class _Rewriter:
         arranged: Callable[[Value], Value],
         bits: int,
         panel: int,
-        balance: Callable[[Value], dict[str, Value]] | None = None,
+        balance: Callable[[Value, int], dict[str, Value]] | None = None,
     ) -> _Packed:
         """Quantise `arranged(source)`, which is `[..., columns, taps, depth]`, unless that has been done."""
         if (key := (self.constants.key(source), arrangement, bits, panel, balance)) in self._packed:
@@ -315,7 +315,7 @@ class _Rewriter:
         copy, location = self.constants.copy(source), cursor.location
         with building(self.constants.graph):
             cursor.location, weight = None, arranged(_float(copy))
-            taken_out = balance(weight) if balance else {}
+            taken_out = balance(weight, bits) if balance else {}
             weight = weight - taken_out["centre"] if "centre" in taken_out else weight
             weight = weight / taken_out["spread"] if taken_out else weight
             run = _run_length(hint(weight.shape[-1]), bits)
@@ -335,7 +335,7 @@ def _mean(x: Value, axis: int) -> Value:
     return ops.reduce(x, combine="add", axes=(axis,)) / hint(x.shape[axis])
 
 
-def _centred(weight: Value) -> dict[str, Value]:
+def _centred(weight: Value, bits: int) -> dict[str, Value]:
     """The mean of a vocabulary's columns, and the root of their relative spread, at each depth.
 
     A language model's largest activations meet weights that are nearly the same for every word. Their product is then
@@ -351,16 +351,17 @@ def _centred(weight: Value) -> dict[str, Value]:
     }
 
 
-def _levelled(weight: Value) -> dict[str, Value]:
+def _levelled(weight: Value, bits: int) -> dict[str, Value]:
     """The size of a typical weight at each depth, relative to the others, and at most 1.
 
     Training makes the weights small where the activations are huge, and there the rounding of a weight counts most. So
     those weights are enlarged, and their activations shrunk. Means are of roots, so that a few outliers do not decide.
+    In 8 bits the activations are rounded as coarsely as the weights, so it is the root of that size.
     """
     roots = pw.sqrt(pw.absolute(weight) / (_mean(pw.absolute(-weight), 2) + integers.LEAST_STEP))
     typical = _mean(roots, 0)
     relative = typical / _mean(typical, 2)
-    spread = pw.where(relative < 1, pw.maximum(relative * relative, _LEAST_SPREAD), 1)
+    spread = pw.where(relative < 1, pw.maximum(relative * relative if bits == 4 else relative, _LEAST_SPREAD), 1)
     return {"spread": ops.reshape(spread, shape=weight.shape[-1:])}
 
 
