@@ -100,7 +100,9 @@ class Run:
             if "export-static" in engines:
                 with self.attempt(f"export of {workload}"):
                     self.results["export"][workload] = preparer("time_export")
-            self.start_up(workload, [engine for engine in suite.START_UP.get(workload, ()) if engine in workers], spawn)
+            starting = [engine for engine in suite.START_UP.get(workload, ()) if engine in workers]
+            if len(starting) > 1:
+                self.start_up(workload, starting, spawn)
 
     def compare(self, workload, workers):
         rows, calls = {}, 1 if workload in suite.GENERATION else 3
