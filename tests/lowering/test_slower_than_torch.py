@@ -26,7 +26,7 @@ CALLS = {
     "aten._embedding_bag": bags,
     "aten._linalg_solve_ex": solved,
     "aten.digamma": lambda x: x.clone().digamma_(),
-    "aten.sin": lambda x: x.double().sin(),
+    "aten.tan": lambda x: x.double().tan(),
     "aten._pdist_forward": functional.pdist,
     "aten.logcumsumexp": lambda x: x.flatten().logcumsumexp(0),
 }
@@ -68,7 +68,7 @@ def test_a_long_shuffle_leaves_the_generator_as_eager_does():
 
 
 def test_a_call_on_constants_stays_native():
-    assert_native(assert_compiles(lambda x: x + torch.arange(8192.0).double().sin(), torch.rand(8192)))
+    assert_native(assert_compiles(lambda x: x + torch.arange(8192.0).double().tan(), torch.rand(8192)))
 
 
 def test_a_call_on_frozen_weights_stays_native():

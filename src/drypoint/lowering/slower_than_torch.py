@@ -59,7 +59,7 @@ def _has_long_rows(x: TensorType, dim: int | None = None, *_: Any) -> bool:
 
 declare("digamma polygamma special_zeta special_ndtri special_i1e frexp gcd lcm", torch_is_faster=_is_large)
 declare("lgamma special_log_ndtr", torch_is_faster=_has_many)
-declare("sin cos tan asin acos atan atan2 erf erfc log10 hypot", torch_is_faster=_is_large_float64)
+declare("tan asin acos atan atan2 erf erfc log10 hypot", torch_is_faster=_is_large_float64)
 declare(
     "_linalg_solve_ex linalg_lu_solve linalg_solve_triangular triangular_solve _linalg_slogdet cholesky"
     " linalg_cholesky_ex cholesky_solve cholesky_inverse linalg_inv_ex _linalg_det",
