@@ -117,7 +117,7 @@ class Loop:
         """What is the same each time that its code is analysed."""
         return self.flow.code, self.head
 
-    @property
+    @cached_property
     def line(self) -> int:
         """Of its `for` or `while`."""
         return min(line for at in self.body if (line := self.flow.lines[at]))
