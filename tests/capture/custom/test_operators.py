@@ -319,3 +319,13 @@ def test_a_float_is_never_cut_to_the_int_that_a_fake_kernel_gives():
     half.register_fake(lambda x: 0)
     with pytest.raises(RuntimeError, match=r"testing::half gave torch\.float64"):
         drypoint.compile(lambda x: x * half(x), fullgraph=True)(torch.ones(1))
+
+
+def test_an_operator_with_a_backward_gets_the_arguments_that_are_given_by_name():
+    def function(x):
+        return torch.ops.testing.cube(x, times=2.0)
+
+    fast, x = drypoint.compile(function, fullgraph=True), torch.arange(3.0, requires_grad=True)
+    for _ in range(2):
+        torch.testing.assert_close(*((y := f(x), torch.autograd.grad(y.sum(), x)) for f in (fast, function)))
+    assert drypoint.explain(fast).compiled_calls

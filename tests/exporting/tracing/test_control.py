@@ -139,6 +139,16 @@ def test_a_size_that_only_one_side_can_work_out(function, tmp_path):
         assert_same(tuple(map(torch.tensor, found)) if function is detect else torch.tensor(found), function(x))
 
 
+def test_only_one_side_needs_a_value_that_a_test_computes_again():
+    def function(x):
+        total = x.sum()
+        if x.sum() > 0:
+            return x * total if x.max() > 1 else x
+        return -x
+
+    assert_exports(function, *SIGNS)
+
+
 def test_a_side_that_raises_becomes_an_assertion():
     def function(x):
         if x.min() < 0:

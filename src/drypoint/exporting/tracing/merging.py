@@ -37,10 +37,7 @@ def merge(yes: Path, no: Path, forks: tuple[Node, Node], names: Iterator[str], z
     `names` gives unused names for symbols. `zero` is a size that is 0 on the side `yes`.
     """
     given = set(sizes.symbols(tuple(x.shape for node in yes.nodes for x in node.inputs if x.node is None)))
-    yes, no = (
-        path._replace(nodes=needed_for(path.nodes, path.results, lambda node: node.ordered or bool(edge(node))))
-        for path in (yes, no)
-    )
+    yes, no = _pruned(yes, forks[0]), _pruned(no, forks[1])
     meaning = Meanings()
     same = _shared(yes.nodes, no.nodes, forks, given, meaning)
     shared = {twin for twin in same.values() if isinstance(twin, Node)}
@@ -65,6 +62,13 @@ def merge(yes: Path, no: Path, forks: tuple[Node, Node], names: Iterator[str], z
     for a, b in after:
         a.inputs = tuple([new.get(pair, pair[0]) for pair in zip(a.inputs, b.inputs)])
     return Path(graph.nodes + [a for a, _ in after], [new.get(pair, pair[0]) for pair in results])
+
+
+def _pruned(path: Path, fork: Node) -> Path:
+    """All that comes before the fork stays, so that equal nodes there pair off in their order."""
+    before = {*path.nodes[: path.nodes.index(fork)]}
+    nodes = needed_for(path.nodes, path.results, lambda node: node in before or node.ordered or bool(edge(node)))
+    return path._replace(nodes=nodes)
 
 
 def _shared(
