@@ -52,13 +52,19 @@ def heads_in_the_batch(x):
     return F.scaled_dot_product_attention(rows, rows, rows)
 
 
+def chunks_counted_in_a_tensor(x):
+    x = F.pad(x, (0, -x.shape[3] % 4))
+    count = torch.div(x.shape[3], 4, rounding_mode="trunc") - 1
+    return x.view(*x.shape[:3], count + 1, 4).sum(3)
+
+
 def pooled_with_channels_last(x):
     return F.adaptive_avg_pool2d(F.avg_pool2d(x.contiguous(memory_format=torch.channels_last), 8), 1)
 
 
 IDIOMS = [
     *(even_kernel, share_of_the_last_row, merged_patches, cropped_windows, products_of_heads, heads_in_the_batch),
-    pooled_with_channels_last,
+    *(chunks_counted_in_a_tensor, pooled_with_channels_last),
 ]
 
 
@@ -101,7 +107,7 @@ def halves_by_parity(x):
     return x[..., ::2] + x[..., 1::2]
 
 
-@pytest.mark.parametrize("idiom", [merged_patches, heads_in_the_batch, halves_by_parity])
+@pytest.mark.parametrize("idiom", [merged_patches, heads_in_the_batch, chunks_counted_in_a_tensor, halves_by_parity])
 def test_one_export_serves_all_sizes(idiom):
     module = exported(idiom)
     for shape in SHAPES:

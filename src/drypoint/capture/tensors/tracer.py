@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from drypoint.capture.symbolic.numbers import node_of
+from drypoint.capture.symbolic.sizes_in_tensors import size_in
 from drypoint.capture.symbolic.symbols import TurnQuestions
 from drypoint.capture.tensors import operator_warnings
 from drypoint.capture.tensors.call import OperatorCall
@@ -24,7 +25,7 @@ from drypoint.host import internals, opaque
 from drypoint.host.internals import TensorBase
 from drypoint.host.nested import flatten
 from drypoint.ir.graph import Graph, IRError, Location, Value, building, cursor
-from drypoint.ir.sizes import Size
+from drypoint.ir.sizes import Size, Sym
 from drypoint.lowering import assumptions
 from drypoint.pytrace import kinds
 from drypoint.pytrace.refusals import Unsupported, category_of
@@ -206,6 +207,8 @@ class TensorTracer(Tracer):
         self.speculated = True
         if self.symbols.knowledge.static:
             return self.really(TensorBase.item, self.policy.fix_value(state.read()))
+        if isinstance(size := size_in(state.read()), Sym):
+            return self.numbers.of_size(size)
         return self.numbers.of_value(state.read())
 
     def probe_again(self, call: OperatorCall, on_blanks: Callable[..., Probe]) -> Probe:
