@@ -83,7 +83,7 @@ class TensorTracer(Tracer):
     device: torch.device | None = None  # the one accelerator that the call uses
     blank_device: torch.device | None = None  # where probes run, if not on their operands' device
     plain_tensors = (torch.Tensor, torch.nn.Parameter)
-    long_loop: float = 32  # turns, from which on a loop of fixed length is rolled
+    long_loop: float = 64  # turns, from which on a loop of fixed length is rolled
     turn: LoopTurn | None = None
     subclasses: Wrappers
     operators: CustomOperators
