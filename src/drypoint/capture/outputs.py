@@ -358,5 +358,8 @@ def _by_storage(tensors: Sequence[TracedTensor]) -> dict[Storage, list[TracedTen
         raise Unsupported(causes[0], Category.SHARED_STATE)
     origins = [storage.copy_of for storage in groups if storage.copy_of]
     if len(set(origins)) < len(origins) or any(storage in groups or storage.outside is not None for storage in origins):
-        raise Unsupported("letting out a view that has another dtype or a lazy sign, or a loop's result that shares memory,", Category.ALIASING)
+        raise Unsupported(
+            "letting out a view that has another dtype or a lazy sign, or a loop's result that shares memory,",
+            Category.ALIASING,
+        )
     return groups
