@@ -175,6 +175,7 @@ class Attributes(State):
 
     def change(self, setter: Any, owner: Any, name: str, *value: Any) -> None:
         """What the C function `setter`, some class's `__setattr__` or (with no `value`) `__delattr__`, does."""
+        self.note_identity(owner)
         base, found = setter.__objclass__, self.lookup(self.class_of(owner), name)
         method = (
             MISSING if found is MISSING else self.lookup(self.class_of(found), "__set__" if value else "__delete__")

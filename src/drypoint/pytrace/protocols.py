@@ -22,8 +22,6 @@ from drypoint.pytrace.state import Sum
 # C classes whose instances show nothing to operators and formatting that could change from call to call.
 TRANSPARENT: set[type] = {object, types.FunctionType, types.MethodType, functools.partial, re.Match, property}
 TRANSPARENT |= {operator.attrgetter, operator.itemgetter}
-# By the class of a stand-in, what to call with it and another object before `is` compares them.
-BEFORE_IDENTITY: dict[type, Callable[[Any, Any], None]] = {}
 # Classes whose instances C code may read through what the function gives for them. Their special methods have rules.
 READERS: dict[type, Callable[[Any, Any], Any]] = {}
 _SIGNS = {"__add__": "+", "__sub__": "-"}
@@ -129,9 +127,6 @@ class Protocols(Attributes):
         return self.text("".join, parts)
 
     def identical(self, a: Any, b: Any) -> bool:
-        for one, other in ((a, b), (b, a)):
-            if type(one) in BEFORE_IDENTITY:
-                self.unwatched(BEFORE_IDENTITY[type(one)], one, other)
         if type(a) is type(b):
             self.compare(a)
             self.compare(b)

@@ -39,6 +39,8 @@ _TAIL = object()  # one more: the items that the call has appended to a sequence
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(functools.__file__), "")
 _NUMPY = os.path.join(os.path.dirname(np.__file__), "")
 _DRYPOINT = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+# By the class of a stand-in, what to call with it before it matters which object it is.
+BEFORE_IDENTITY: dict[type, Callable[[Any], None]] = {}
 
 
 class Sum(NamedTuple):
@@ -599,7 +601,13 @@ class State:
 
     def compare(self, value: Any) -> None:
         """The call depends on which object `value` is."""
+        self.note_identity(value)
         self._compared.add(id(value))
+
+    def note_identity(self, value: Any) -> None:
+        """`value` is about to be told from its equals, or changed in a way that they are not."""
+        if type(value) in BEFORE_IDENTITY:
+            self.unwatched(BEFORE_IDENTITY[type(value)], value)
 
     def effect(self, function: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> None:
         """In eager, `function(owner, *args, **kwargs)` would now change the known object `owner`."""

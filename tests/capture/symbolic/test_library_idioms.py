@@ -139,8 +139,44 @@ def compared_copy(x, part):
     return x + (part.contiguous() is part)
 
 
+def identified_copy(x, part):
+    return x + (id(part.contiguous()) == id(part))
+
+
+def hashed_copy(x, part):
+    return x + len({part, part.contiguous()})
+
+
+def looked_up_copy(x, part):
+    return x + {(part, 0): 1}.get((part.contiguous(), 0), 0)
+
+
+def labelled_copy(x, part):
+    part.contiguous().label = 1
+    return x + hasattr(part, "label")
+
+
+def labelled_source(x, part):
+    part.label = 1
+    return x + hasattr(part.contiguous(), "label")
+
+
+def turned_copy(x, part):
+    part.contiguous().unsqueeze_(0)
+    return x + part.dim()
+
+
+def tracked_source(x, part):
+    copy = (part := (x * 2)[:, : part.shape[1]]).contiguous()
+    part.requires_grad_()
+    return x + copy.requires_grad
+
+
+USES = [written_copy, written_source, returned_copy, returned_copies, compared_copy, identified_copy, hashed_copy]
+
+
 @like_eager
-@pytest.mark.parametrize("use", [written_copy, written_source, returned_copy, returned_copies, compared_copy])
+@pytest.mark.parametrize("use", [*USES, looked_up_copy, labelled_copy, labelled_source, turned_copy, tracked_source])
 def test_a_crop_of_nothing_is_not_copied(wrap, use):
     fast = wrap(lambda x: use(x, x[:, : x.shape[1] // 2 * 2]))
     for width in (5, 7, 9, 8, 8, 11, 12):

@@ -18,6 +18,7 @@ _METADATA = frozenset(
 
 @rule(TensorBase.requires_grad_)
 def _set_requires_grad(t: TorchTracer, function: Any, x: Any, requires_grad: bool = True) -> Any:
+    t.note_identity(x)
     if type(x) is not TracedTensor:
         t.ask(x, "is_leaf")
     return t.operate(function, x, requires_grad)

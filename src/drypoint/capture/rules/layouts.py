@@ -22,7 +22,7 @@ from drypoint.ir import sizes
 from drypoint.ir import strides as layout
 from drypoint.ir.graph import cursor
 from drypoint.lowering.registry import declare
-from drypoint.pytrace import protocols
+from drypoint.pytrace.state import BEFORE_IDENTITY
 
 
 def _may_generalise(t: TorchTracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -92,7 +92,7 @@ def _reshape(t: TorchTracer, name: str, function: Any, /, *args: Any, **kwargs: 
 def _contiguous(t: TorchTracer, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Take a copy. If it could ever show that eager has made none, start again, and let torch ask at this line."""
     note = "asks whether a tensor is contiguous", cursor.location and cursor.location[:2]
-    if len(args) != 1 or kwargs or note in t.notes or not _may_generalise(t, args, kwargs):
+    if len(args) != 1 or kwargs or note in t.notes or not _may_generalise(t, args, kwargs) or vars(args[0]):
         return function(*args, **kwargs)
     source = args[0].state
     if _lies_in(source.view, None):
@@ -103,12 +103,7 @@ def _contiguous(t: TorchTracer, name: str, function: Any, /, *args: Any, **kwarg
     return copy
 
 
-def _before_identity(x: TracedTensor, other: Any) -> None:
-    if issubclass(type(other), torch.Tensor):
-        size_one_views.note_identity_asked(x.state.storage)
-
-
-protocols.BEFORE_IDENTITY[TracedTensor] = _before_identity
+BEFORE_IDENTITY[TracedTensor] = lambda x: size_one_views.note_identity_asked(x.state.storage)
 declare("matmul __matmul__ linear einsum scaled_dot_product_attention", above_autograd=_product)
 declare("adaptive_avg_pool2d", above_autograd=_pool)
 declare("reshape flatten", above_autograd=_reshape)

@@ -41,6 +41,8 @@ def operator_rule(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -
 
 
 def _named_operator(t: TorchTracer, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if args and name.endswith("_") and not name.endswith("__"):  # it may change only the shape, and write nothing
+        t.note_identity(args[0])
     known = support(name)
     reads_lists = known.reads_lists or isinstance(function, type)
     if reads_lists or name == "from_numpy":

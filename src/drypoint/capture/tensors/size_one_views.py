@@ -63,8 +63,9 @@ def _doubts_of(storage: Storage) -> Iterator[_Doubt]:
 
 
 def note_identity_asked(storage: Storage) -> None:
-    for doubt in _doubts_of(storage):
-        doubt.settle()
+    for doubt in storage.before_write:
+        if isinstance(doubt, _Doubt):
+            doubt.settle()
 
 
 def note_copy(source: TensorState, copy: TensorState) -> None:
