@@ -91,6 +91,30 @@ def test_retain_graph():
     follows_eager(rounds_of(use), 1, 2)
 
 
+@pytest.mark.parametrize("cause", ["a second time", "modified by an inplace operation"])
+def test_a_history_that_cannot_be_followed_raises_for_chosen_inputs_too(cause):
+    def f(x, w):
+        inner = x * 2
+        spent = (inner * w).exp()
+        if cause == "a second time":
+            spent.sum().backward(inputs=[w])
+        else:
+            spent.add_(1)
+        return inner, spent, spent.sum()
+
+    def program(compile):
+        fast, x, w = compile(f), *(torch.randn(3, requires_grad=True) for _ in range(2))
+        for _ in range(4):
+            w.grad = None
+            inner, spent, total = fast(x, w)
+            for wanted in (x, w, inner):
+                with pytest.raises(RuntimeError, match=cause):
+                    torch.autograd.grad(total + wanted.sum(), wanted, retain_graph=True)
+            yield spent, torch.autograd.grad(inner.sum(), x)
+
+    follows_eager(program, 1, 3)
+
+
 def test_several_forwards_before_one_backward():
     def use(fast, x):
         (fast(x) * fast(x * 2) + fast(x.flip(0)).exp()).sum().backward()

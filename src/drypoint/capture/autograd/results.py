@@ -10,12 +10,12 @@ import torch
 
 from drypoint._errors import Category
 from drypoint.capture.autograd import accumulators, subclasses
+from drypoint.capture.autograd.spent import give_failing_history
 from drypoint.capture.autograd.stages import Access, Backward, BackwardStage
 from drypoint.capture.tensors.inputs import InputTensor
 from drypoint.capture.tensors.memory import Storage, TracedTensor, is_wrapper
-from drypoint.capture.tensors.tape import Callback, leaves_under
+from drypoint.capture.tensors.tape import Callback, leaves_under, nodes_under
 from drypoint.capture.tracer import TorchTracer
-from drypoint.host import internals
 from drypoint.ir import edit, sizes
 from drypoint.ir.graph import Graph, Value
 from drypoint.ir.sizes import Shape, Size
@@ -74,6 +74,7 @@ class Differentiator:
     def __init__(self, finisher: Outputs) -> None:
         self.finisher, self.t = finisher, finisher.t
         self._error = ""  # of the latest backward pass to fail
+        self._spent: list[tuple[TracedTensor, Source, str]] = []  # results whose history raises, with its message
         for hook in self.t.tape.hooks:
             hook.handle.remove()
         self._hooks = [hook for hook in self.t.tape.hooks if not hook.spent]
@@ -88,15 +89,27 @@ class Differentiator:
             if hook.edge[0] is None:
                 self._register(finisher.sources[id(hook.tensor)], hook.function)
         reals = {id(twin.leaf): twin.real for twin in twins}
+        plan = self._plan(twins, reals, written)
+        self._link_spent(reals)
+        return plan
+
+    def _leaves(self, results: list[TracedTensor], reals: dict[int, Any]) -> list[TracedTensor]:
+        """Those under `results` that the caller has. `reals` has the ones from outside, by the ids of their twins."""
+        let_out = self.finisher.sources
+        return [x for x in leaves_under(results) if x.requires_grad and (id(x) in reals or id(x) in let_out)]
+
+    def _source_of(self, leaf: TracedTensor, reals: dict[int, Any]) -> Any:
+        return self.finisher.sources.get(id(leaf)) or self.finisher.replay.build(reals[id(leaf)])
+
+    def _plan(self, twins: list[InputTensor], reals: dict[int, Any], written: set[Storage]) -> BackwardPlan | None:
+        finisher = self.finisher
         while finisher.tracked:
             results = [x for x, _ in finisher.tracked]
-            leaves = [
-                x for x in leaves_under(results) if x.requires_grad and (id(x) in reals or id(x) in finisher.sources)
-            ]
+            leaves = self._leaves(results, reals)
             if backward := self._try_backward(results, leaves):
                 for leaf in (x for x in leaves if id(x) in reals):
                     accumulators.guard_gradient_dtype(self.t, reals[id(leaf)])
-                starts = [finisher.sources.get(id(x)) or finisher.replay.build(reals[id(x)]) for x in leaves]
+                starts = [self._source_of(x, reals) for x in leaves]
                 for number, parts in backward.wrapped:
                     starts += subclasses.carriers(finisher.replay, finisher.size, starts[number], parts)
                     leaves += parts.tensors
@@ -195,15 +208,24 @@ class Differentiator:
             return None
 
     def _drop_spent(self) -> None:
-        """Results whose history cannot be followed get one that raises as eager's would."""
+        """Set aside the results whose history cannot be followed."""
         finisher, count = self.finisher, len(self.finisher.tracked)
         for x, source in list(finisher.tracked):
             if count == 1 or self._try_backward([x], []) is None:
                 finisher.tracked = [pair for pair in finisher.tracked if pair[0] is not x]
-                operands = (internals.failing_backward, self._error, *source.operands)
-                finisher.first.append(Source("outputs.__setitem__({2}, {0}(outputs[{2}], {1}))", *operands))
+                self._spent.append((x, source, self._error))
         if len(finisher.tracked) == count:
             raise Unsupported(f"a backward pass that raises ({self._error})", Category.RAISES)
+
+    def _link_spent(self, reals: dict[int, Any]) -> None:
+        """Each gets a history that raises as eager's would, and that leads to the same leaves and other results."""
+        finisher, earlier = self.finisher, list(self.finisher.tracked)
+        histories = {id(x): {*nodes_under([x.grad_fn])} for x, _, _ in self._spent}
+        for x, source, message in sorted(self._spent, key=lambda spent: len(histories[id(spent[0])])):
+            ends = [self._source_of(leaf, reals) for leaf in self._leaves([x], reals)]
+            ends += [found for other, found in earlier if other.grad_fn in histories[id(x)]]
+            finisher.first.append(Source("{0}({1}, {2}, {3})", give_failing_history, source, message, items(ends)))
+            earlier.append((x, source))
 
 
 def _start_of(leaf: TracedTensor) -> Value:
