@@ -108,3 +108,11 @@ def test_reductions_of_no_elements_fill_their_whole_result(dynamic):
         return x.sum(0), x.prod(0), x.all(0), x.logsumexp(0), x.mean(0)
 
     assert_compiles(reductions, torch.randn(0, 3, 8), options={"dynamic": dynamic})
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("factors", [{}, {"alpha": 0.01, "beta": 300}, {"alpha": 700, "beta": 0}])
+def test_addr_rounds_half_floats_after_each_step(dtype, factors):
+    torch.manual_seed(0)
+    bias, a, b = ((torch.randn(shape) * scale).to(dtype) for shape, scale in (((9, 37), 2e4), (9, 300), (37, 200)))
+    assert_each_close(lambda *given: torch.addr(*given, **factors), bias, a, b)

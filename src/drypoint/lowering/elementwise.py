@@ -61,7 +61,6 @@ declare("remainder fmod pow xlogy special_xlog1py atan2 hypot logaddexp", rounds
 declare("bucketize mul div floor_divide", rounds=(0,))
 declare("searchsorted isin hardshrink logit", rounds=(1,))
 declare("hardshrink_backward", rounds=(2,))
-declare("addr", rounds=("alpha", "beta"))
 
 
 @lowers("add")

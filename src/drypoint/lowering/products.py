@@ -12,10 +12,12 @@ from drypoint.ir.strides import replaced
 from drypoint.lowering.assumptions import is_at_most
 from drypoint.lowering.elementwise import power
 from drypoint.lowering.helpers import (
+    Operand,
     Scalar,
     axis_of,
     conform,
     expand,
+    is_number,
     known,
     merge_axes,
     promote,
@@ -23,6 +25,7 @@ from drypoint.lowering.helpers import (
     reshape,
     scaled,
     to,
+    widened,
 )
 from drypoint.lowering.indexing import take, untake
 from drypoint.lowering.reductions import norm, reduced
@@ -54,7 +57,14 @@ def _addbmm(bias: Value, a: Value, b: Value, beta: Scalar = 1, alpha: Scalar = 1
 @lowers("addr")
 def _addr(bias: Value, a: Value, b: Value, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
     bias, a, b = promote(reshape(bias, bias.shape or (1,)), a, b)
-    return _added_to(bias, unsqueeze(a, 1) * b, beta, alpha)
+
+    def times(x: Value, y: Operand) -> Value:
+        """Eager rounds half floats after each step, so a product may overflow where the sum would not."""
+        return x if is_number(y, 1) else to(widened(x) * widened(to(y, x.dtype)), x.dtype)
+
+    outer = times(times(unsqueeze(a, 1), alpha), b)
+    bias = expand(bias, outer.shape)
+    return outer if known(beta) == 0 else to(widened(times(bias, beta)) + widened(outer), outer.dtype)
 
 
 @lowers("_addmm_activation")
