@@ -15,11 +15,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import drypoint
 from drypoint.capture.tensors.dispatch import Recorder
 from drypoint.execution.native import Native
-from drypoint.host.calls import drawing_from
+from drypoint.host.draws import drawing_from
+from drypoint.host.prepared import PreparedCall
 from drypoint.jit.variant import Variant
 from drypoint.jit.wrappers import dispatchers
 from tests.helpers import assert_native, assert_same
@@ -283,6 +285,41 @@ def test_no_thread_repeats_the_numbers_of_a_graph(generator, meanwhile):
     assert torch.cat(drawn).unique().numel() == 300
     assert (generator or torch.default_generator).initial_seed() == seed
     assert_native(fast)
+
+
+class DrawsMeanwhile(TorchDispatchMode):
+    """Just before each operator, it draws from torch's generator as another thread might."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        torch.rand(3)
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x: torch.randperm(300),
+        lambda x: torch.randint_like(x.long(), -(2**62), 2**62),
+        lambda x: torch.randint(-(2**62), 2**62, (5,)),
+        lambda x: torch.poisson(x * 9),
+        lambda x: torch.native_dropout(x.to(torch.complex64).expand(5, 4).t(), 0.5, True),
+    ],
+)
+def test_an_operator_that_is_left_to_torch_draws_from_the_calls_own_stream(draw, monkeypatch):
+    fast, run = drypoint.compile(draw, fullgraph=True), PreparedCall.run
+
+    def disturbed(*args):
+        with DrawsMeanwhile():
+            return run(*args)
+
+    fast(X)
+    torch.manual_seed(0)
+    expected = draw(X), torch.rand(3)
+    monkeypatch.setattr(PreparedCall, "run", disturbed)
+    torch.manual_seed(0)
+    assert_same((fast(X), torch.rand(3)), expected)
+    report = drypoint.explain(fast)
+    assert report.compiled_calls and report.torch_ops
 
 
 def test_a_seed_from_another_thread_stays(meanwhile):

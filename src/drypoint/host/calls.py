@@ -1,15 +1,13 @@
 """Describe a call of one of torch's operators as plain data, for a `call` node, and what making it again needs."""
 
-import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from drypoint.host import internals, opaque
-from drypoint.host.generators import swap_state, unrelated_state
 from drypoint.host.journal import Outcome
 from drypoint.host.nested import flatten
 from drypoint.host.tensors import overlaps
@@ -83,17 +81,6 @@ def laid_out(tensor: torch.Tensor, strides: Sequence[int], copy: bool = False) -
     if overlaps(tensor.shape, strides):
         return tensor.clone(memory_format=torch.contiguous_format)
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
-
-
-@contextlib.contextmanager
-def drawing_from(state: torch.Tensor | None) -> Iterator[list[torch.Tensor]]:
-    """Random operators draw from `state`, and leave torch's own stream as it was. The list gets the new state."""
-    generator, after = torch.default_generator, list[torch.Tensor]()
-    before = swap_state(generator, unrelated_state(generator) if state is None else state.view(torch.uint8))
-    try:
-        yield after
-    finally:
-        after.append(swap_state(generator, before).view(torch.int64))
 
 
 def warning_in_python(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from drypoint.host import calls, internals, journal, opaque
-from drypoint.host.calls import BELOW_AUTOGRAD, GRAD, INFERENCE, NUMBERS, Diverged, drawing_from, laid_out, shown_name
+from drypoint.host.calls import BELOW_AUTOGRAD, GRAD, INFERENCE, NUMBERS, Diverged, laid_out, shown_name
+from drypoint.host.draws import drawing_apart, drawing_from
 from drypoint.host.dtypes import TO_TORCH
 from drypoint.host.journal import Outcome
 from drypoint.host.nested import tensors_in
@@ -121,7 +122,7 @@ class PreparedCall:
         else:
             args, kwargs = calls.revive(call.arguments, given, self._size)
         if self._has_modes or internals.is_any_autocast_on() or (call.no_grad and torch.is_grad_enabled()):
-            result, state = self._under_modes(op, args, dict(kwargs), operands)
+            result, state = self._under_modes(op, args, kwargs, operands)
         elif not self.is_custom:
             result = calls.warning_in_python(op, *args, **kwargs)
         elif self._has_definition and not any(map(_REQUIRES_GRAD, operands)):
@@ -138,10 +139,10 @@ class PreparedCall:
         """What `op` gives in the modes that it was recorded in, and its generator's new state if it has one."""
         states: list[torch.Tensor] = []
         with contextlib.ExitStack() as stack:
-            if self.call.arguments.seeded:
-                state = operands[-1]
-                drawing = drawing_from(state) if self.is_custom else _drawing_in_call(op, args, kwargs, state)
-                states = stack.enter_context(drawing)
+            if self.call.arguments.seeded and self.is_custom:
+                states = stack.enter_context(drawing_from(operands[-1]))
+            elif self.call.arguments.seeded:
+                op, states = stack.enter_context(drawing_apart(op, operands[-1]))
             dtype = next((calls.AUTOCASTS[word] for word in self._words if word in calls.AUTOCASTS), None)
             if not self.is_custom:
                 stack.enter_context(internals.without_autocast())
@@ -206,20 +207,3 @@ def _as_tensor(part: Any, declared: TensorType) -> Any:
     if type(part) in NUMBERS:
         return torch.scalar_tensor(part, dtype=NUMBERS[type(part)], device="cpu")
     return part
-
-
-@contextlib.contextmanager
-def _drawing_in_call(op: Any, args: list[Any], kwargs: dict[str, Any], state: Any) -> Iterator[list[torch.Tensor]]:
-    """As `drawing_from`. If `op` takes a generator, its arguments get one that no other thread can draw from."""
-    names = [argument.name for argument in internals.schema(op).arguments]
-    if "generator" not in names:
-        with drawing_from(state) as after:
-            yield after
-        return
-    generator, after = torch.Generator().set_state(state.view(torch.uint8)), []
-    if (place := names.index("generator")) < len(args):
-        args[place] = generator
-    else:
-        kwargs["generator"] = generator
-    yield after
-    after.append(generator.get_state().view(torch.int64))

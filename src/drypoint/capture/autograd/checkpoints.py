@@ -14,7 +14,7 @@ from drypoint._errors import Category
 from drypoint.capture.autograd import callbacks
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
-from drypoint.host.calls import drawing_from
+from drypoint.host.draws import drawing_from
 from drypoint.host.internals import TensorBase
 from drypoint.ir import control
 from drypoint.ir.graph import Value

@@ -8,7 +8,8 @@ import torch
 
 from drypoint.capture.tensors.memory import View, view_of
 from drypoint.host import internals
-from drypoint.host.calls import drawing_from, revive, scalars
+from drypoint.host.calls import revive, scalars
+from drypoint.host.draws import drawing_apart, drawing_from
 from drypoint.host.nested import mapped, tensors_in
 from drypoint.ir import control, ops
 from drypoint.ir import strides as layout
@@ -17,6 +18,7 @@ from drypoint.ir.graph import Graph, Value
 from drypoint.ir.sizes import Shape, Size, at_most, hint
 from drypoint.system.memory import zeros
 
+_CPU = torch.device("cpu")
 _MAPPED = 1 << 16  # bytes from which a blank tensor is mapped, so that it takes no memory while it is only read
 
 
@@ -53,11 +55,14 @@ def probe(
     args, kwargs = revive(arguments, operands, size)
     if device and any(arg.name == "device" and arg.kwarg_only for arg in internals.schema(op).arguments):
         kwargs["device"] = device
-    if torch.Tag.nondeterministic_seeded in op.tags:
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        result = op(*args, **kwargs)
+    elif device is None and kwargs.get("device", _CPU) == _CPU and all(x.is_cpu for x in tensors_in(operands)):
+        with drawing_apart(op, None) as (draw, _):
+            result = draw(*args, **kwargs)
+    else:
         with drawing_from(None):
             result = op(*args, **kwargs)
-    else:
-        result = op(*args, **kwargs)
     count = len(arguments.written)
     shown, tensors = formed(result, [operands[number] for number in arguments.written])
     views = [view_of(x)._replace(offset=x.storage_offset()) for x in tensors]
