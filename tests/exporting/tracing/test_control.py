@@ -8,6 +8,7 @@ import drypoint
 from drypoint.exporting.tracing import explorer
 from tests.exporting.support import assert_agrees, assert_exports, count, rows
 from tests.helpers import assert_compiles, assert_same
+from tests.jit.scenarios import compare, like_eager
 
 ROWS = ({0: drypoint.Dim("rows")},)
 SIGNS = [(sign * torch.rand(3, 4),) for sign in (1, -1, 5, -5)]
@@ -199,3 +200,44 @@ def test_python_control_flow_that_does_not_export(function, message, monkeypatch
     monkeypatch.setattr(explorer, "_MAX_STEERED", 20)
     with pytest.raises(drypoint.CaptureError, match=message):
         drypoint.export(function, SIGNS[0])
+
+
+def _halved(y):
+    return drypoint.while_loop(lambda y: y.sum() > 1, lambda y: (y / 2,), (y,))[0]
+
+
+SHARING = {
+    "an operand": lambda y: drypoint.cond(y.sum() > 0, lambda y: y, torch.sin, (y,)),
+    "a view of one": lambda y: drypoint.cond(y.sum() > 0, lambda: y[1], lambda: y[0] * 2),
+    "a loop of no turns": _halved,
+    "a loop that swaps": lambda y: drypoint.while_loop(
+        lambda n, a, b: n < 1, lambda n, a, b: (n + 1, b, a), (0, -y, y)
+    )[1],
+}
+
+
+@pytest.mark.parametrize("name", SHARING)
+def test_a_result_shares_memory_as_in_eager(name):
+    def f(x):
+        y = x * 1
+        return SHARING[name](y).add_(1) + y
+
+    def scenario(wrap):
+        fast = wrap(f)
+        for (x,) in SIGNS * 2:
+            yield fast(x)
+
+    compare(scenario)
+    with pytest.raises(drypoint.CaptureError, match="may share its memory"):
+        drypoint.export(f, SIGNS[0])
+
+
+@like_eager
+def test_a_result_has_eagers_strides_and_kind(wrap):
+    @wrap
+    def f(x):
+        total, _ = drypoint.while_loop(lambda _, n: n < 2, lambda total, n: (total + x.argmax(), n + 1), (0, 0))
+        return drypoint.cond(x.sum() > 0, torch.sin, torch.cos, (x.t(),)).stride(), _halved(x.t()).stride(), total
+
+    for (x,) in SIGNS * 2:
+        yield f(x)

@@ -1,4 +1,4 @@
-"""Results of a loop that may be, in eager, the very memory of other tensors.
+"""Results of a loop or a `cond` that may be, in eager, the very memory of other tensors.
 
 The graph has copies. That is all one unless a copy is changed and another is then read, or two outlive the call.
 """
@@ -10,7 +10,7 @@ from drypoint.capture.tensors.memory import Storage
 from drypoint.ir.graph import cursor
 from drypoint.pytrace.refusals import Unsupported
 
-_CAUSE = "changing in place a tensor that may share its memory with a result of a loop"
+_CAUSE = "changing in place a tensor that may share its memory with a result of a loop or a cond"
 
 
 def may_share(one: Storage, other: Storage) -> None:

@@ -10,13 +10,16 @@ import torch
 
 from drypoint.capture.control_functions import as_sequence, as_tuple, cond, map, while_loop
 from drypoint.capture.loops import explicit
+from drypoint.capture.loops.sharing import may_share
 from drypoint.capture.structures import taken_apart
 from drypoint.capture.subgraphs import Subgraph, add_choice, region, value_of
-from drypoint.capture.tensors.memory import GENERATOR_STATE
+from drypoint.capture.tensors.memory import GENERATOR_STATE, Storage, TensorState
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
+from drypoint.host.calls import has_custom_calls
 from drypoint.ir import edit, ops, sizes
 from drypoint.ir import pointwise as pw
+from drypoint.ir import strides as layout
 from drypoint.ir.build import add_loop
 from drypoint.ir.conditions import Condition
 from drypoint.ir.dtypes import DType
@@ -45,6 +48,36 @@ def _unwatched(handler: Callable[..., Any]) -> Callable[..., Any]:
     return lambda t, _, /, *args, **kwargs: t.unwatched(handler, t, *args, **kwargs)
 
 
+def _can_check(t: TorchTracer) -> bool:
+    """Whether the program's Python can branch here, at the cost of a check."""
+    return not t.exports and t.scope_graph is t.graph
+
+
+def _states(t: TorchTracer, leaves: Sequence[Any]) -> list[TensorState]:
+    return [t.lifted(x).state for x in leaves if isinstance(x, torch.Tensor)]
+
+
+def _is_row_major(state: TensorState) -> bool:
+    return layout.same(state.view.shape, state.view.strides, layout.dense(state.view.shape))
+
+
+def _are_fresh(t: TorchTracer, graph: Graph, leaves: Sequence[Any]) -> bool:
+    """Whether the tensors among `leaves` are as a node gives its results: row-major, and each in new memory."""
+    states, given = _states(t, leaves), {port.value for port in graph.inputs}
+    return len({x.storage.origin for x in states}) == len(states) and all(
+        x.storage.origin.graph is graph and x.storage.value not in given and _is_row_major(x) for x in states
+    )
+
+
+def _note_sharing(t: TorchTracer, results: Sequence[Any], graph: Graph, leaves: Sequence[Any]) -> None:
+    """In eager, `results` may be the `leaves` that `graph` gives, and share memory as those do."""
+    holders: dict[Storage, Storage] = {}
+    for pair in zip(results, leaves):
+        if len(states := _states(t, pair)) == 2:
+            result, origin = states[0].storage, states[1].storage.origin
+            may_share(result, holders.setdefault(origin, result) if origin.graph is graph else origin)
+
+
 @rule(cond, torch.cond)
 @_unwatched
 def _cond(t: TorchTracer, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
@@ -55,7 +88,8 @@ def _cond(t: TorchTracer, pred: Any, true_fn: Any, false_fn: Any, operands: Any 
         for name, function in (("then", true_fn), ("otherwise", false_fn)):
             with t.knowing_apart():
                 arms.append(region(t, name, lambda _, function=function: t.call(function, *given)))  # type: ignore[misc]
-        if not (torch.is_grad_enabled() and any(arm.tracked for arm in arms)):
+        is_tracked = torch.is_grad_enabled() and any(arm.tracked for arm in arms)
+        if not is_tracked and (all(_are_fresh(t, arm.graph, arm.leaves) for arm in arms) or not _can_check(t)):
             t.locate()
             return _join(t, predicate, *arms)
     return t.watched(lambda: t.call(true_fn if t.truth(pred) else false_fn, *given))
@@ -89,6 +123,8 @@ def _join(t: TorchTracer, predicate: Value, yes: Subgraph, no: Subgraph) -> Any:
     leaves = list(yes.leaves)
     for at, value in zip(varying, results):
         leaves[at] = _leaf_of(t, value, leaves[at])
+    for arm in arms:
+        _note_sharing(t, leaves, arm.graph, arm.leaves)
     return yes.tree.unflatten(leaves)
 
 
@@ -145,8 +181,12 @@ def _while_loop(t: TorchTracer, cond_fn: Any, body_fn: Any, carried_inputs: Any)
         raise Unsupported("a loop that carries something other than tensors, ints and floats")
     start = [value_of(t, leaf) or scalar(leaf, _NUMBERS[type(leaf)]) for leaf in leaves]
 
+    entries: dict[Graph, list[Any]] = {}
+
     def given(graph: Graph) -> list[Any]:
-        return [_leaf_of(t, graph.add_input(f"carried{at}", start[at].type), x) for at, x in enumerate(leaves)]
+        ports = [graph.add_input(f"carried{at}", value.type) for at, value in enumerate(start)]
+        entries[graph] = [_leaf_of(t, port, leaf) for port, leaf in zip(ports, leaves)]
+        return entries[graph]
 
     def holds(graph: Graph) -> None:
         inputs = t.unwatched(given, graph)
@@ -159,6 +199,15 @@ def _while_loop(t: TorchTracer, cond_fn: Any, body_fn: Any, carried_inputs: Any)
     test = region(t, "test", holds)
     if body.tree != tree or test.changed:
         raise Unsupported(f"a loop whose test changes a tensor, or whose body turns {tree} into {body.tree},")
+    changing = [at for at, leaf in enumerate(body.leaves) if leaf is not entries[body.graph][at]]
+    made = [body.leaves[at] for at in changing]
+    if _can_check(t):
+        keeps_kinds = all(t.class_of(new) is t.class_of(old) for new, old in zip(body.leaves, entries[body.graph]))
+        is_plain = all(_is_row_major(x) for x in _states(t, leaves)) and _are_fresh(t, body.graph, made)
+        if not (keeps_kinds and is_plain) or has_custom_calls(test.graph.nodes):
+            return explicit.repeat(t, cond_fn, body_fn, carried, as_tuple)
+        if not t.watched(lambda: t.truth(t.call(cond_fn, *carried))):  # with no turn, eager gives the very tensors
+            return carried
     for old, new, leaf in zip(start, body.values, body.leaves):
         with building(body.graph):
             new = new or scalar(leaf, _NUMBERS.get(type(leaf), DType.bool))
@@ -169,7 +218,13 @@ def _while_loop(t: TorchTracer, cond_fn: Any, body_fn: Any, carried_inputs: Any)
             raise Unsupported(f"a loop whose body turns {old.type} into {new.type}")
         body.graph.outputs.append(Output(new))
     results = _add_loop(t, start, test.graph, body)
-    return tree.unflatten([_leaf_of(t, value, leaf) for value, leaf in zip(results, leaves)])
+    ends = {at: _leaf_of(t, results[at], leaves[at]) for at in changing}
+    if not _can_check(t):
+        _note_sharing(t, [*ends.values()], body.graph, made)
+        swaps = any(x.storage.value in {port.value for port in body.graph.inputs} for x in _states(t, made))
+        for at, end in ends.items():  # it is what it started as after no turn, or any of those if turns swap them
+            _note_sharing(t, [end] * len(leaves), body.graph, leaves if swaps else [leaves[at]])
+    return tree.unflatten([ends.get(at, leaf) for at, leaf in enumerate(leaves)])
 
 
 @rule(map)
