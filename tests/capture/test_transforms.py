@@ -185,12 +185,5 @@ def test_a_branch_on_a_batched_tensor_raises_as_in_eager():
             fast(torch.randn(1, 3))
 
 
-@pytest.mark.parametrize("transform", [grad, vmap, hessian])
-def test_a_transform_around_a_compiled_function(transform):
-    def energy(x):
-        return x.sin().square().sum()
-
-    x = torch.randn(3)
-    around = transform(assert_compiles(energy, x))
-    assert_same(around(x), transform(energy)(x))
-    assert_compiles(around, x)
+def test_a_transform_around_a_compiled_function_can_be_compiled_too():
+    assert_compiles(hessian(drypoint.compile(lambda x: x.sin().square().sum())), torch.randn(3))

@@ -55,7 +55,7 @@ from drypoint.system import collector, interrupts
 __all__ = ["Bound", "Options", "Recording", "Refusal", "Refused", "SeenSizes", "attempt", "record"]
 
 T = TypeVar("T")
-_RESTARTS = 64
+RESTARTS = 64
 _FEW_DECISIONS = 8
 BUDGET = 5_000_000  # some 20,000 operators with their Python. A longer call is a loop, better compiled in parts.
 
@@ -138,6 +138,20 @@ def parameter_names(function: Any) -> list[str]:
     return ["self" if is_module else getattr(function, "__name__", "function"), *names]
 
 
+def run_program(
+    tracer: TorchTracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], names: list[str]
+) -> Any:
+    """Record the call itself, which must leave torch's modes as it found them, but for the grad mode."""
+    grad, inference = torch.is_grad_enabled(), tracer.inference
+    result = tracer.run(function, args, kwargs, names)
+    if torch.is_grad_enabled() != grad:
+        tracer.effects.append(Effect(internals.set_grad_enabled, (not grad,), {}))
+    left = any(getter(*key) != old for (getter, *key), (_, old) in tracer.settings.items())
+    if left or tracer.inference != inference or any(tracer.pending.values()):
+        tracer.refuse("leaving a mode of torch's, or a context variable, changed", Category.MODE)
+    return result
+
+
 @collector.paused()
 def record(
     function: Any,
@@ -156,13 +170,7 @@ def record(
     general: Refused | None = None
 
     def work() -> Recording:
-        grad = torch.is_grad_enabled()
-        result = tracer.run(function, args, kwargs, names)
-        if torch.is_grad_enabled() != grad:
-            tracer.effects.append(Effect(internals.set_grad_enabled, (not grad,), {}))
-        left = any(getter(*key) != old for (getter, *key), (_, old) in tracer.settings.items())
-        if left or tracer.inference != inference or any(tracer.pending.values()):
-            tracer.refuse("leaving a mode of torch's, or a context variable, changed", Category.MODE)
+        result = run_program(tracer, function, args, kwargs, names)
         recording = Finisher(tracer, inference).finish(result, options.freeze)
         if options.precision:
             ports = enumerate(recording.graph.inputs)
@@ -174,7 +182,7 @@ def record(
         return recording
 
     try:
-        for count in range(_RESTARTS + 2):
+        for count in range(RESTARTS + 2):
             tracer = TorchTracer(Graph(name), Policy(knowledge), history, options.dynamic)
             tracer.budget = math.inf if options.fullgraph else BUDGET
             tracer.is_hopeless = lambda tracer: is_late() and _is_erratic(tracer)
@@ -194,7 +202,7 @@ def record(
                 tracer.close()
             if isinstance(outcome, Recording):
                 break
-            if learned and count < _RESTARTS:
+            if learned and count < RESTARTS:
                 continue
             if knowledge.static or not speculated or outcome.costly:
                 break

@@ -9,7 +9,7 @@ import itertools
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -131,14 +131,21 @@ def modes() -> Modes:
 
 def is_intercepted() -> bool:
     """Whether a mode, a tracer or a transform must see each op of this thread."""
+    return _is_watched() or _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def only_transforms_intercept() -> bool:
+    """Whether nothing must see each op of this thread but, perhaps, the transforms of `torch.func`."""
+    return not _is_watched() and (forward_ad._current_level < 0 or _transforms.JVP_NESTING > 0)
+
+
+def _is_watched() -> bool:
     return bool(
         _C._len_torch_function_stack()
         or _C._len_torch_dispatch_stack()
         or _C._is_tracing()
         or torch.is_anomaly_enabled()
-        or _C._are_functorch_transforms_active()
         or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())  # the user's own CUDA graph
-        or forward_ad._current_level >= 0
     )
 
 
@@ -673,6 +680,62 @@ def without_transforms(function: Callable[..., Any], /, *args: Any, **kwargs: An
         return without_transforms(function, *args, **kwargs)
     finally:
         _C._functorch.push_dynamic_layer_stack(layer)
+
+
+# One transform at a time. Its wrappers have its level, which entering it gives. None stands for an absent tensor.
+
+entering_vmap, entering_grad = _vmap.vmap_increment_nesting, _transforms.grad_increment_nesting
+level_of = _C._functorch.maybe_get_level
+SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction  # it belongs to the innermost transform alone
+single_level_functions = importlib.import_module("torch._functorch.utils").enable_single_level_autograd_function
+_layers: Any = importlib.import_module("torch._functorch.pyfunctorch")
+
+
+def innermost_transform() -> Any:
+    """An object with its `key()` and `level()`, and a context `lower()` that sets it aside. None if there is none."""
+    layer = _C._functorch.peek_interpreter_stack()
+    return layer and _layers.coerce_cinterpreter(layer)
+
+
+@contextlib.contextmanager
+def entering_jvp() -> Iterator[int]:
+    duals = forward_ad.dual_level() if forward_ad._current_level < 0 else contextlib.nullcontext()
+    with _transforms.jvp_increment_nesting() as level, forward_ad._set_fwd_grad_enabled(True), duals:
+        yield level
+
+
+def alive(tensor: torch.Tensor) -> torch.Tensor:
+    """Without the outer wrappers whose transforms have ended."""
+    while (inner := _C._functorch.unwrap_if_dead(tensor)) is not tensor:
+        tensor = inner
+    return tensor
+
+
+def with_batch(tensor: Any, axis: int | None, level: int) -> Any:
+    return tensor if axis is None else _C._functorch._add_batch_dim(tensor, axis, level)
+
+
+def without_batches(tensors: Sequence[Any], level: int) -> tuple[tuple[Any, ...], tuple[int | None, ...]]:
+    """The tensors inside those of a `vmap`, and the axis of its batch in each, or None."""
+    pairs = [(None, None) if x is None else _C._functorch._unwrap_batched(x, level) for x in tensors]
+    return tuple([x for x, _ in pairs]), tuple([axis for _, axis in pairs])
+
+
+def with_gradient(tensor: Any, level: int, needs_gradient: bool) -> Any:
+    """In a wrapper of a `grad` transform."""
+    wrapper = None if tensor is None else _C._functorch._wrap_for_grad(tensor, level)
+    return _transforms._create_differentiable(wrapper) if needs_gradient else wrapper
+
+
+def with_tangent(tensor: Any, tangent: Any, level: int) -> Any:
+    """In a wrapper of a `jvp` transform."""
+    wrapper = with_gradient(tensor, level, False)
+    return wrapper if tangent is None else forward_ad.make_dual(wrapper, with_gradient(tangent, level, False))
+
+
+def unwrapped_at(tensors: Sequence[Any], level: int) -> tuple[Any, ...]:
+    """The tensors inside those of a `grad` or a `jvp` transform."""
+    return tuple([None if x is None else _C._functorch._unwrap_for_grad(x, level) for x in tensors])
 
 
 # Tensor subclasses

@@ -6,6 +6,7 @@ if eager accepts the call, and a state that never comes back, such as an optimiz
 
 import contextlib
 import enum
+import functools
 import sys
 import weakref
 from collections.abc import Callable
@@ -29,6 +30,7 @@ from drypoint.jit.cache import Cache, Invocation, Lacking, Miss, thread
 from drypoint.jit.graph_breaks import Family
 from drypoint.jit.log import Log
 from drypoint.jit.resume import in_python
+from drypoint.jit.transformed import Transformed
 from drypoint.jit.variant import Variant
 from drypoint.pytrace import bytecode
 from drypoint.pytrace.refusals import SourceLine
@@ -86,6 +88,9 @@ class Dispatcher:
         self._history = SeenSizes()
         self.log, self.budget = Log(self.name), Budget(self._history, self.family.account, is_root=self._root is None)
         self._cache = Cache(self.log, self.budget)
+        self._derived: list[Dispatcher] = []  # of the functions that transforms of `torch.func` have made of it
+        new_derived = functools.partial(_add_derived, self._derived, self.name, self.options)
+        self._transformed = Transformed(self.log, new_derived)
         self._excused: set[tuple[str, SourceLine]] = set()  # the sites of refusals that were taken for setting up
         try:
             if not bytecode.SUPPORTED:
@@ -101,8 +106,8 @@ class Dispatcher:
 
     @property
     def children(self) -> list["Dispatcher"]:
-        """The dispatchers of what its broken calls have called."""
-        return [] if self._root else self.family.children
+        """The dispatchers of what its broken calls have called, and of its calls under transforms."""
+        return [] if self._root else [*self.family.children, *self._derived]
 
     @property
     def variants(self) -> tuple[Variant, ...]:
@@ -142,17 +147,27 @@ class Dispatcher:
 
     def _call(self, call: Invocation, tried: Miss | None) -> Any:
         try:
-            modes = internals.modes()
+            modes = self._modes()
         except Exception as error:
             self._give_up(error)
             return in_python(*call)
         if modes.hooked:
             return self._under_saving_hooks(call, modes)
+        if modes.intercepted and self._serves_transforms(modes):
+            return self._transformed.run(call, modes)
         done, outcome = self._try_variants(call, modes, tried)
         if done:
             return outcome
         with contextlib.nullcontext() if self._root else self.budget.account.earning():
             return self._missed(call, modes, outcome)
+
+    def _modes(self) -> Modes:
+        return internals.modes()
+
+    def _serves_transforms(self, modes: Modes) -> bool:
+        """Whether the call is under transforms of `torch.func`, and under nothing else that keeps it in eager."""
+        is_plain = not (modes.autocast or self._root or self.options.precision)
+        return is_plain and internals.are_transforms_active() and internals.only_transforms_intercept()
 
     def _try_variants(self, call: Invocation, modes: Modes, tried: Miss | None = None) -> tuple[bool, Any]:
         try:
@@ -353,3 +368,20 @@ class Dispatcher:
         self._cache.clear()
         self.state = State.IDLE
         warn_once(error)
+
+
+class _Derived(Dispatcher):
+    """The dispatcher of a function that transforms have made of a recording. Eager has accepted that one already."""
+
+    runs_at_once = True
+
+    def _modes(self) -> Modes:
+        """A `jvp` that has been set aside still has its level of dual tensors open, but none of those gets here."""
+        return internals.modes()._replace(intercepted=False)
+
+
+def _add_derived(known: list[Dispatcher], name: str, options: Options) -> Dispatcher:
+    known.append(
+        new := _Derived(f"{name} under torch.func", Options(dynamic=False if options.dynamic is False else None))
+    )
+    return new

@@ -60,10 +60,12 @@ def _transform(t: TorchTracer, transform: Any, function: Any, args: Any, kwargs:
         return _for_torch(t, t.watched(lambda: t.callee(function)(*args, **kwargs)))
 
     t.final_checks[_transform] = functools.partial(_skip_passing_wrappers, t)
-    return _in_torch(t, functools.partial(transform, recorded), args, kwargs)
+    return record_in_torch(t, functools.partial(transform, recorded), args, kwargs)
 
 
-def _in_torch(t: TorchTracer, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def record_in_torch(t: TorchTracer, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Record the operators of `function`, whose own Python is not watched."""
+
     def run() -> Any:
         given, named = _for_torch(t, (args, kwargs))
         return _for_program(t, function(*given, **named))
@@ -132,9 +134,9 @@ def _recorded_pull_back(tracer: Callable[[], Any], pull_back: Callable[..., Any]
 
     def vjp_function(*args: Any, **kwargs: Any) -> Any:
         _before_derivative(tracer())
-        return _in_torch(tracer(), pull_back, args, kwargs)
+        return record_in_torch(tracer(), pull_back, args, kwargs)
 
     return vjp_function
 
 
-rule(internals.are_transforms_active)(lambda t, query: query())
+rule(internals.are_transforms_active)(lambda t, query: query() or t.policy.is_under_transforms)

@@ -48,6 +48,7 @@ class Policy:
     freezes = False  # whether weights will be taken as constants
     files: tuple[str, ...] = ()  # folders, beside the recorder's own, whose code may run unseen
     is_blind = False  # whether this is a side of a branch that the call does not take, so that no data gets here
+    is_under_transforms = False  # whether transforms of `torch.func` are around the call, and have been set aside
     tracer: TensorTracer
     symbols: Symbols
     inputs: Inputs

@@ -167,7 +167,7 @@ class TensorTracer(Tracer):
 
     def require_no_transform(self, what: str) -> None:
         """Refuse `what`, whose rule works only on plain traced tensors, inside a transform of `torch.func`."""
-        if internals.are_transforms_active():
+        if internals.are_transforms_active() or self.policy.is_under_transforms:
             self.refuse(f"{what} inside a torch.func transform")
 
     def require_single_pass(self, what: str) -> None:

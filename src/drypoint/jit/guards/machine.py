@@ -147,7 +147,8 @@ def machine() -> Machine | None:
     try:
         with internals.undisturbed():
             loaded = Machine()
-            return loaded if _reads_as_python_does(loaded) and _allocates(loaded) else None
+            tests = (_reads_as_python_does, _allocates)
+            return loaded if all(internals.without_transforms(test, loaded) for test in tests) else None
     except (LoadError, LookupError, AttributeError, OSError, RuntimeError, TypeError):
         return None
 
