@@ -7,7 +7,8 @@ import textwrap
 
 import torch
 
-from drypoint.codegen import build_image, host_target
+from drypoint.backend.images import build_image
+from drypoint.codegen import host_target
 from drypoint.execution.native import _openmp
 from drypoint.ir import sizes
 from drypoint.ir.parser import parse_graph

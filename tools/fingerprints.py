@@ -71,7 +71,7 @@ def texts(name: str) -> Iterator[tuple[str, str]]:
         stages = {
             "graph": [print_graph(graph) for graph in graphs],
             "guards": guards,
-            "llvm": [write_module(make_plan(graph, target).kernels, target)[0] for graph in graphs],
+            "llvm": [write_module(make_plan(graph, target).kernels, target)[0].text() for graph in graphs],
         }
         for stage, parts in stages.items():
             yield f"{name}.{how}.{stage}", _INCIDENTAL.sub("", "\n".join(parts))

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import drypoint
-from drypoint.codegen import build_image
+from drypoint.backend.images import build_image
 from drypoint.runtime.native.elf import Library
 from tests.helpers import assert_compiles, assert_native, assert_same, run_python
 
@@ -267,7 +267,7 @@ def test_ctrl_c_stops_a_loop_that_would_write_afterwards():
     "name",
     [
         "llvmlite.binding.create_context",
-        "llvmlite.binding.TargetMachine.emit_object",
+        "llvmlite.binding.ffi.OutputString",
         "torch.autograd.forward_ad._current_level",
         "torch._C._set_throw_on_mutable_data_ptr",
     ],

@@ -9,7 +9,8 @@ from collections.abc import Callable
 import llvmlite
 
 from drypoint.backend import cache
-from drypoint.codegen import build_image, build_object
+from drypoint.backend.images import build_image
+from drypoint.codegen import build_object
 from drypoint.ir import graph as graphs
 from drypoint.ir import kernels, plan, sizes
 from drypoint.ir.graph import Graph

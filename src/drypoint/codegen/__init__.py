@@ -1,10 +1,7 @@
 """Private. From a plan's kernels to object code, by way of LLVM text."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
-
-from llvmlite import binding
 
 from drypoint.codegen.driver import emit_driver
 from drypoint.codegen.fourier.tables import emit_fourier_tables
@@ -18,11 +15,12 @@ from drypoint.codegen.kernels.quantisers import emit_recode
 from drypoint.codegen.kernels.roofline import emit_limits
 from drypoint.codegen.kernels.sort import emit_sort
 from drypoint.codegen.llvm.builder import Module
+from drypoint.codegen.llvm.objects import build_object, build_objects
 from drypoint.codegen.llvm.pointwise import emit_pointwise
 from drypoint.codegen.matmul.attention import emit_attention
 from drypoint.codegen.matmul.attention_backward import emit_attention_backward
 from drypoint.codegen.matmul.contraction import emit_contraction
-from drypoint.codegen.targets import host_target, triple_of
+from drypoint.codegen.targets import host_target
 from drypoint.ir.kernels import (
     Attention,
     AttentionBackward,
@@ -39,10 +37,10 @@ from drypoint.ir.kernels import (
     Sort,
     Target,
 )
-from drypoint.ir.plan import Image, Launch, kernel_name
+from drypoint.ir.plan import Launch, kernel_name
 from drypoint.system import cpus
 
-__all__ = ["build_image", "build_object", "host_target", "write_module"]
+__all__ = ["build_object", "build_objects", "host_target", "write_module"]
 
 
 _EMITTERS: dict[type, Callable[[KernelFunction, Any], Launch]] = {
@@ -61,7 +59,7 @@ _EMITTERS: dict[type, Callable[[KernelFunction, Any], Launch]] = {
 }
 
 
-def write_module(kernels: Sequence[Kernel], target: Target, triple: str = "") -> tuple[str, list[Launch]]:
+def write_module(kernels: Sequence[Kernel], target: Target, triple: str = "") -> tuple[Module, list[Launch]]:
     """`triple` is LLVM's name for a platform other than this one."""
     module = Module(target, emit_pointwise)
     launches = []
@@ -71,27 +69,4 @@ def write_module(kernels: Sequence[Kernel], target: Target, triple: str = "") ->
         launches.append(launch._replace(summary=summary, flops=flops, traffic=traffic))
     emit_driver(module, triple.partition("-")[0] or cpus.machine())
     emit_limits(module)
-    return module.text(), launches
-
-
-@functools.cache
-def _machine(features: tuple[str, ...], triple: str) -> Any:
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-    tuning = ["fast-dpwssd"] if any("vnni" in feature for feature in features) else []  # or LLVM splits that in two
-    enabled = ",".join(f"+{feature}" for feature in (*features, *tuning))
-    return binding.Target.from_triple(triple).create_target_machine(
-        features=enabled, opt=2, reloc="pic", codemodel="small"
-    )
-
-
-def build_object(text: str, features: tuple[str, ...] = (), triple: str = "") -> bytes:
-    """`triple` is LLVM's name for a platform other than this one."""
-    with binding.create_context() as context, binding.parse_assembly(text, context) as module:
-        module.verify()  # LLVM would abort the process on a malformed module
-        return _machine(features, triple or triple_of(cpus.machine(), cpus.default_system())).emit_object(module)
-
-
-def build_image(kernels: Sequence[Kernel], target: Target, triple: str = "") -> Image:
-    text, launches = write_module(kernels, target, triple)
-    return Image(build_object(text, target.features, triple), launches)
+    return module, launches

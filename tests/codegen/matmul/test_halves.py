@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from drypoint.codegen import build_image
+from drypoint.backend.images import build_image
 from drypoint.codegen.targets import TARGETS
 from drypoint.ir.kernels import PAIR, Contraction
 from drypoint.passes import make_plan

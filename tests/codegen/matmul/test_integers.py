@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 
-from drypoint.codegen import build_image, host_target
+from drypoint.backend.images import build_image
+from drypoint.codegen import host_target
 from drypoint.codegen.targets import TARGETS, runs_here
 from drypoint.host.equivalents import EQUIVALENTS
 from drypoint.ir import integers

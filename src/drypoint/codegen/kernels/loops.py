@@ -192,7 +192,7 @@ def _emit_turned(k: KernelFunction, loop: Loop, turned: Sequence[Expr]) -> Launc
                 k.target.panel(leaf.dtype),
             )
             pack_block(
-                k.address(leaf, point), lanes, left, count, depth, top, bottom, block + top * -panel, _SQUARE * panel
+                k, k.address(leaf, point), lanes, left, count, depth, top, bottom, block + top * -panel, _SQUARE * panel
             )
         for row in k.loop(top, bottom):
             point[axis] = row

@@ -1,15 +1,14 @@
 """Copy the operand that supplies a tile's vectors into panels: `[depth][lane]`, contiguous."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from drypoint.codegen.kernels.function import KernelFunction
-from drypoint.codegen.llvm.builder import Function, Index, Pointer, Reg
+from drypoint.codegen.llvm.builder import Function, Index, Int, Module, Pointer
 from drypoint.codegen.llvm.halves import load_wide
 from drypoint.codegen.llvm.shuffles import transpose
 from drypoint.ir import strides as layout
 from drypoint.ir.dtypes import DType
-from drypoint.ir.kernels import Pack
+from drypoint.ir.kernels import Pack, widened
 from drypoint.ir.plan import Launch
 from drypoint.ir.sizes import Shape, Size, at_most, ceil_div, hint, product
 
@@ -37,6 +36,7 @@ class Axes(NamedTuple):
 
 
 def pack_block(
+    k: KernelFunction,
     source: Pointer,
     lanes: Axes,
     first: Index,
@@ -51,15 +51,11 @@ def pack_block(
 
     Unless the range is the whole depth, the depth is one axis. Lanes past the end get some finite copy, or zero.
     """
-    k, dtype = source.k, source.dtype
+    dtype = source.dtype
     vector, width = k.target.lanes(dtype), k.target.panel(dtype)
 
     def place(lane: Index) -> Pointer:
         return target + (lane // width * panel_step + lane % width)
-
-    def lane_offsets(lane: Index) -> list[Index]:
-        last, ragged = k.size(lanes.size) - 1, lanes.size % vector != 0
-        return [lanes.offset(k, k.min(first + lane + i, last) if ragged else first + lane + i) for i in range(vector)]
 
     if lanes.collapsed().strides == (1,):
         for d in k.loop(start, stop):
@@ -73,24 +69,54 @@ def pack_block(
     walk = Axes(layout.pick(depth.shape, order), layout.pick(depth.strides, order))
     destination = Axes(walk.shape, layout.pick(layout.dense(depth.shape), order))
     (*outer, run), steps = walk.collapsed()
+    first_of_run = next(axis for axis in range(len(order) + 1) if product(walk.shape[axis:]) == run)
+    (_, *inner), places = Axes(destination.shape[first_of_run:], destination.strides[first_of_run:]).collapsed()
+    known = tuple(size if isinstance(size, int) else None for size in inner)
+    by_vectors = steps[-1] == 1 and not at_most(run, vector - 1)
+    pack_run = k.module.helper(_pack_run, dtype, known, by_vectors, not by_vectors or run % vector != 0)
+    offsets = k.allocate(DType.i64, vector)
     for lane in k.loop(0, count, vector):
-        offsets, panel = lane_offsets(lane), place(lane)
+        for i in k.loop(0, vector):
+            number = first + lane + i if lanes.size % vector == 0 else k.min(first + lane + i, k.size(lanes.size) - 1)
+            (offsets + i).store(k.scalar(lanes.offset(k, number)))
         for point in k.nest(outer):
-            base = source + k.offset(point, steps)
-            done = k.offset(point, layout.dense((*outer, run)))
-            begin, end = (0, k.size(run)) if outer else (start, stop)
-            whole = begin
-            if steps[-1] == 1 and not at_most(run, vector - 1):
-                whole, rows = end // vector * vector, [base + offset for offset in offsets]
-                for d in k.loop(begin, whole, vector):
-                    for i, column in enumerate(transpose([load_wide(row + d, vector) for row in rows])):
-                        (panel + destination.offset(k, done + d + i) * width).store(column)
-                if run % vector == 0:
-                    continue
-            spread = _vector_of(k, offsets)
-            for d in k.loop(whole, end):
-                column = load_wide(base + d * k.size(steps[-1]), vector, offsets=spread)
-                (panel + destination.offset(k, done + d) * width).store(column)
+            target_of_run = place(lane) + destination.offset(k, k.offset(point, layout.dense((*outer, run)))) * width
+            bounds = (0, k.size(run)) if outer else (start, stop)
+            sizes = map(k.size, (steps[-1], *inner, *(width * step for step in places)))
+            k.call("void", pack_run, source + k.offset(point, steps), offsets, target_of_run, *bounds, *sizes)
+
+
+def _pack_run(
+    module: Module, name: str, dtype: DType, inner: tuple[int | None, ...], by_vectors: bool, singly: bool
+) -> None:
+    """Transpose one vector's rows, which begin at `offsets`, from `begin` to `end` along them.
+
+    A row's elements are `step` apart. They make up some axes, each with a stride in the target. `inner` has the size of
+    each axis but the first, where that is known. They go `by_vectors`, and what is left `singly`.
+    """
+    sizes, strides = [f"size{i}" for i in range(len(inner))], [f"stride{i}" for i in range(1 + len(inner))]
+    numbers = (f"i64 %{n}" for n in ("begin", "end", "step", *sizes, *strides))
+    k = Function(module, name, ", ".join(["ptr %source, ptr %offsets, ptr %target", *numbers]), "internal void")
+    source, offsets = Pointer(k, "%source", dtype), Pointer(k, "%offsets", DType.i64)
+    begin, end, vector = Int(k, "%begin"), Int(k, "%end"), k.target.lanes(dtype)
+
+    def place(d: Index) -> Pointer:
+        target = Pointer(k, "%target", widened(dtype))
+        for size, unknown, stride in reversed([*zip(inner, sizes, strides[1:])]):
+            target += d % (size or Int(k, f"%{unknown}")) * Int(k, f"%{stride}")
+            d //= size or Int(k, f"%{unknown}")
+        return target + d * Int(k, f"%{strides[0]}")
+
+    if by_vectors:
+        whole, rows = end // vector * vector, [source + (offsets + i).load_index() for i in range(vector)]
+        for d in k.loop(begin, whole, vector):
+            for i, column in enumerate(transpose([load_wide(row + d, vector) for row in rows])):
+                place(d + i).store(column)
+    if singly:
+        spread = offsets.load(vector)
+        for d in k.loop(whole if by_vectors else begin, end):
+            place(d).store(load_wide(source + d * Int(k, "%step"), vector, offsets=spread))
+    k.do("ret void")
 
 
 def pack_strips(
@@ -110,13 +136,6 @@ def pack_strips(
             (place + (count // height * step + row % height)).store((line + (rows + row).load_index()).load())
 
 
-def _vector_of(k: Function, items: Sequence[Index]) -> Reg:
-    result = Reg(k, "poison", DType.i64, len(items))
-    for lane, item in enumerate(items):
-        result = result.derive(f"insertelement {result}, i64 {item}, i32 {lane}")
-    return result
-
-
 def emit_pack(k: KernelFunction, pack: Pack) -> Launch:
     ((target, source, _),) = pack.stores
     split = len(pack.batch) + len(pack.lanes)
@@ -129,5 +148,5 @@ def emit_pack(k: KernelFunction, pack: Pack) -> Launch:
         count = width if lanes.size % width == 0 else k.min(k.size(lanes.size) - first, width)
         bounds = (chunk * _CHUNK, k.min(chunk * _CHUNK + _CHUNK, total)) if cut else (0, total)
         place = k.address(target, batch) + first * total
-        pack_block(k.address(source, batch), lanes, first, count, depth, *bounds, place, 0)
+        pack_block(k, k.address(source, batch), lanes, first, count, depth, *bounds, place, 0)
     return k.finish(product(items), width * (_CHUNK if cut else hint(depth.size)) / 4)

@@ -18,6 +18,7 @@ from drypoint.ir.pointwise import floor_divide, remainder
 from drypoint.ir.sizes import Size, Symbol
 
 _LINE = 64  # bytes
+_PART_LINES, _MOST_PARTS = 2000, 16
 CLOSE_STEP = 4  # elements at most so far apart are moved as whole vectors, and shuffled
 _ELEMENTS = {DType.bool: "i1", DType.f32: "float", DType.f64: "double"}
 
@@ -463,7 +464,33 @@ class Module:
         return self._helpers[write, settings]
 
     def text(self) -> str:
+        return self._text(["\n".join([*k.lines, "}"]) for k in self.functions])
+
+    def parts(self) -> list[str]:
+        """The functions in several texts, to be compiled apart and linked. The cuts depend on nothing but the code."""
+        lines = sum(len(k.lines) for k in self.functions)
+        groups: list[list[Function]] = [[] for _ in range(min(lines // _PART_LINES, _MOST_PARTS, len(self.functions)))]
+        if len(groups) < 2:
+            return [self.text()]
+        for k in sorted(self.functions, key=lambda k: -len(k.lines)):
+            min(groups, key=lambda group: sum(len(member.lines) for member in group)).append(k)
+        heads = {k: k.lines[0].replace("define internal", "define hidden") for k in self.functions}
+        # Only helpers are called, so only they are declared in the other parts.
+        declared = {
+            k: head.replace("define", "declare", 1).removesuffix(" {")
+            for k, head in heads.items()
+            if head != k.lines[0]
+        }
+        return [
+            self._text(
+                [line for k, line in declared.items() if k not in group]
+                + ["\n".join([heads[k], *k.lines[1:], "}"]) for k in group]
+            )
+            for group in groups
+        ]
+
+    def _text(self, functions: list[str]) -> str:
         # The widths stop LLVM from splitting 512-bit vectors.
         bits = 8 * self.target.vector_bytes
         attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}" }}'
-        return "\n".join([*self.declarations, *("\n".join([*k.lines, "}"]) for k in self.functions), attributes])
+        return "\n".join([*self.declarations, *functions, attributes])

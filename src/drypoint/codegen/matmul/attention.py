@@ -49,6 +49,7 @@ class Panel:
         """The transpose of these queries' rows of `operand`."""
         rows, depth = Axes((self.kernel.queries,), operand.strides[-2:-1]), Axes((columns,), operand.strides[-1:])
         pack_block(
+            self.k,
             self.k.address(operand, self.batch),
             rows,
             self.first,

@@ -25,6 +25,7 @@ def emit_attention_backward(k: KernelFunction, backward: AttentionBackward) -> L
             return Vectors(source, head, head, k.size(down), width)
         space = k.allocate(dtype, round_up(head, width) * width)
         pack_block(
+            k,
             source,
             Axes((head,), (across,)),
             0,

@@ -191,7 +191,7 @@ def _vectors(
         return Vectors(base, side.extent, side.free.size, down, width), None if side.resident else coming
     space = k.allocate(widened(dtype), round_up(side.block, width) * capacity)
     lanes = (side.free, side.first, side.extent)
-    pack_block(side.base, *lanes, side.depth, start, start + count, space + start * -width, capacity * width)
+    pack_block(k, side.base, *lanes, side.depth, start, start + count, space + start * -width, capacity * width)
     return Vectors(space, side.extent, side.free.size, width, capacity * width), None if side.small else coming
 
 

@@ -12,8 +12,8 @@ from drypoint.system import cpus
 from drypoint.system.libraries import LoadError, function_address, require_support
 from drypoint.system.memory import MappedCode
 
-_HEADER, _SECTION, SYMBOL, _RELOCATION = map(struct.Struct, ("<18xH20xQ12xH", "<IIQQQQIIQQ", "<IBBHQQ", "<QIIq"))
-SYMBOL_TABLE, _RELOCATIONS, _NO_BITS = 2, 4, 8
+_HEADER, SECTION, SYMBOL, RELOCATION = map(struct.Struct, ("<18xH20xQ12xH", "<IIQQQQIIQQ", "<IBBHQQ", "<QIIq"))
+SYMBOL_TABLE, RELOCATIONS, _NO_BITS = 2, 4, 8
 _WRITABLE, _ALLOCATED = 1, 2
 
 
@@ -32,13 +32,13 @@ class Section(NamedTuple):
 
 def sections_of(code: bytes) -> list[Section]:
     _, table, count = _HEADER.unpack_from(code)
-    return [Section(*_SECTION.unpack_from(code, table + i * _SECTION.size)) for i in range(count)]
+    return [Section(*SECTION.unpack_from(code, table + i * SECTION.size)) for i in range(count)]
 
 
 def write_section(code: bytearray, number: int, section: Section) -> None:
     """Replace an entry of an object's table of sections."""
     _, table, _ = _HEADER.unpack_from(code)
-    _SECTION.pack_into(code, table + number * _SECTION.size, *section)
+    SECTION.pack_into(code, table + number * SECTION.size, *section)
 
 
 def _field(word: int, value: int, shift: int, bits: int) -> int:
@@ -122,8 +122,8 @@ class Library:
         defined = {name: place for (name, home, _), place in zip(symbols, places) if home}
         # Every patch is relative, or within a page, so the image does not depend on where it is mapped.
         for section in sections:
-            if section.type == _RELOCATIONS and section.info in starts:
-                for offset, type, symbol, addend in _RELOCATION.iter_unpack(contents(section)):
+            if section.type == RELOCATIONS and section.info in starts:
+                for offset, type, symbol, addend in RELOCATION.iter_unpack(contents(section)):
                     if type not in machine.patches:
                         raise LoadError(f"the code has a relocation of type {type}, which is not supported")
                     place = starts[section.info] + offset
