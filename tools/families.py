@@ -11,7 +11,7 @@ import torchvision
 import transformers
 from torch import nn
 
-VOCABULARY = 64
+VOCABULARY, IMAGE_TOKEN = 64, 3
 
 
 class Axis(NamedTuple):
@@ -49,6 +49,15 @@ def _padding_mask(shape):
     return (torch.arange(shape[1]) < lengths).long()
 
 
+def _prompts(shape):
+    """Each has a place for every patch of its image."""
+    return _ids(shape).index_fill(1, torch.arange(1, 17), IMAGE_TOKEN)
+
+
+def _boxes(shape):
+    return torch.randint(1000, shape).sort().values
+
+
 def images(low=48, high=112, step=1, name="x"):
     height, width = (Axis(side, low // step, high // step, step) for side in ("height", "width"))
     return {name: Operand((BATCH, 3, height, width))}
@@ -72,6 +81,9 @@ TARGETS = {"decoder_input_ids": Operand((BATCH, Axis("targets", 1, 12)), _ids)}
 PAIRS = text() | TARGETS
 PADDED_SOUND = sound() | {"attention_mask": sound()["input_values"]._replace(make=_padding_mask)}
 PICTURE = {"image": Operand((3, Axis("height", 48, 112), Axis("width", 48, 112)), torch.rand)}
+PROMPTS = {"input_ids": Operand((BATCH, Axis("length", 18, 40)), _prompts)}
+WORD_BOXES = {"bbox": Operand((*text()["input_ids"].shape, 4), _boxes)}
+POINTS = {"input_points": Operand((BATCH, Axis("masks", 1, 3), Axis("points", 1, 4), 2), torch.rand)}
 pixels = functools.partial(images, name="pixel_values")
 
 
@@ -111,6 +123,15 @@ class _OfOneImage(nn.Module):
 
     def forward(self, image):
         return self.detector([image])[0]
+
+
+class _Flow(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.raft = torchvision.models.optical_flow.raft_small()
+
+    def forward(self, image1, image2):
+        return self.raft(image1, image2, num_flow_updates=2)
 
 
 def detector(name, **options):
@@ -224,6 +245,15 @@ VISION = {
         "sam2_hiera_tiny", images(64, 192, 32), embed_dim=16, stages=(1, 1, 2, 1), global_att_blocks=(3,)
     ),
     "sequencer": from_timm("sequencer2d_s", layers=_ONES, embed_dims=(16, 32, 32, 32), hidden_sizes=(8, 8, 8, 8)),
+    "hrnet": Family(lambda: timm.create_model("hrnet_w18_small", num_classes=10), images(64, 128, 32)),
+    "dla": from_timm("dla46_c", images(64, 128, 32)),
+    "fastvit": from_timm("fastvit_sa12", layers=_ONES),
+    "repvit": from_timm("repvit_m0_9"),
+    "efficientformer": from_timm("efficientformerv2_s0", squares(64), img_size=64),
+    "gcvit": from_timm("gcvit_xxtiny", squares(128), img_size=128),
+    "pit": from_timm("pit_ti_distilled_224", squares(64), img_size=64),
+    "inception": from_torchvision("inception_v3", images(80, 128), aux_logits=False, init_weights=False),
+    "raft": Family(_Flow, images(128, 160, 8, "image1") | images(128, 160, 8, "image2")),
     "squeezenet": from_torchvision("squeezenet1_1"),
     "shufflenet": from_torchvision("shufflenet_v2_x0_5"),
     "googlenet": from_torchvision("googlenet", aux_logits=False, init_weights=False, transform_input=True),
@@ -240,6 +270,7 @@ VISION = {
     "fcos": detector("fcos_resnet50_fpn", score_thresh=0.05, **_FEW_BOXES, **_RESIZED),
     "faster_rcnn": detector("fasterrcnn_mobilenet_v3_large_fpn", **_FEW_REGIONS),
     "mask_rcnn": detector("maskrcnn_resnet50_fpn", **_FEW_REGIONS),
+    "keypoint_rcnn": detector("keypointrcnn_resnet50_fpn", num_keypoints=3, **_FEW_REGIONS),
 }
 
 _T = from_transformers
@@ -257,7 +288,18 @@ TRANSFORMERS = {
     "canine": _T("CanineModel", text(8), num_hidden_layers=1, num_hash_buckets=64, max_position_embeddings=64),
     "roformer": _T("RoFormerModel"),
     "xlm": _T("XLMModel", emb_dim=32),
+    "albert": _T("AlbertForQuestionAnswering"),
+    "big_bird": _T(
+        "BigBirdModel", text(16, 48), sep_token_id=2, block_size=2, num_random_blocks=1, num_hidden_layers=1
+    ),
     # Decoders
+    "opt": _T("OPTForCausalLM"),
+    "phi3": _T("Phi3ForCausalLM"),
+    "qwen3_next": _T(
+        "Qwen3NextForCausalLM", text(3, 100), layer_types=["linear_attention", "full_attention"],
+        shared_expert_intermediate_size=16, linear_key_head_dim=8, linear_value_head_dim=8, linear_num_key_heads=1,
+        linear_num_value_heads=2,
+    ),
     "gpt2": _T("GPT2LMHeadModel"),
     "llama": _T("LlamaForCausalLM"),
     "gemma3": _T("Gemma3ForCausalLM", layer_types=["sliding_attention", "full_attention"]),
@@ -282,6 +324,10 @@ TRANSFORMERS = {
     "prophetnet": _T(
         "ProphetNetModel", PAIRS, num_encoder_layers=1, num_encoder_attention_heads=2, num_decoder_attention_heads=2
     ),
+    "switch": _T(
+        "SwitchTransformersModel", PAIRS, num_layers=2, num_sparse_encoder_layers=1, num_sparse_decoder_layers=0,
+        expert_capacity=8,
+    ),
     # Vision
     "dinov2": _T("Dinov2Model", pixels(), **_PATCHES),
     "beit": _T("BeitModel", pixels(step=8), use_relative_position_bias=True, **_PATCHES),
@@ -304,6 +350,37 @@ TRANSFORMERS = {
     "swin2sr": _T(
         "Swin2SRForImageSuperResolution", pixels(8, 24, 4), embed_dim=8, depths=[2], num_heads=[2], window_size=4
     ),
+    "rt_detr": _T(
+        "RTDetrForObjectDetection", pixels(64, 128, 32), num_queries=4, encoder_hidden_dim=32,
+        encoder_in_channels=[16, 24, 32], decoder_in_channels=[32] * 3,
+        backbone_config=_RESNET | {"model_type": "rt_detr_resnet", "embedding_size": 8, "out_indices": [2, 3, 4]},
+    ),
+    "mask2former": _T(
+        "Mask2FormerModel", pixels(), num_queries=4, feature_size=32, mask_feature_size=32,
+        hidden_dim=32, encoder_feedforward_dim=48, dim_feedforward=48, decoder_layers=2,
+        backbone_config=_RESNET | {"out_indices": [1, 2, 3, 4]},
+    ),
+    "segment_anything": _T(
+        "SamModel", squares(32, "pixel_values") | POINTS, prompt_encoder_config=_PATCHES,
+        mask_decoder_config={"mlp_dim": 48, "iou_head_hidden_dim": 16},
+        vision_config={
+            "output_channels": 32, "num_pos_feats": 16, "window_size": 3, "global_attn_indexes": [1], **_PATCHES
+        },
+    ),
+    # Text with images
+    "siglip": _T("SiglipModel", text() | squares(32, "pixel_values"), text_config={}, vision_config=_PATCHES),
+    "blip": _T(
+        "BlipForConditionalGeneration", text() | squares(32, "pixel_values"), vision_config=_PATCHES,
+        text_config={"encoder_hidden_size": 32, "sep_token_id": 2},
+    ),
+    "llava": _T(
+        "LlavaForConditionalGeneration", PROMPTS | squares(32, "pixel_values"), image_token_index=IMAGE_TOKEN,
+        text_config={"model_type": "llama"}, vision_config={"model_type": "clip_vision_model", **_PATCHES},
+    ),
+    "layoutlmv3": _T(
+        "LayoutLMv3Model", text() | WORD_BOXES | squares(32, "pixel_values"), input_size=32, coordinate_size=4,
+        shape_size=8,
+    ),
     # Audio
     "wav2vec2": _T("Wav2Vec2ForCTC", PADDED_SOUND, **_WAVES),
     "wavlm": _T("WavLMModel", sound(), **_WAVES),
@@ -323,6 +400,21 @@ TRANSFORMERS = {
         vector_quantization_hidden_dimension=32, **_CODEC,
     ),
     "speecht5": _T("SpeechT5ForSpeechToText", sound() | TARGETS, **{k: v for k, v in _WAVES.items() if "conv" in k}),
+    "moonshine": _T(
+        "MoonshineForConditionalGeneration", {"input_values": Operand((BATCH, Axis("samples", 2000, 6000)))} | TARGETS,
+        encoder_num_hidden_layers=1, decoder_num_hidden_layers=1, encoder_num_attention_heads=2,
+        decoder_num_attention_heads=2,
+    ),
+    "dac": _T(
+        "DacModel", sound(1), encoder_hidden_size=4, decoder_hidden_size=16, downsampling_ratios=[2, 4], n_codebooks=2,
+        codebook_size=16,
+    ),
+    "vits": _T(
+        "VitsModel", text(), num_hidden_layers=1, flow_size=8, spectrogram_bins=9, upsample_initial_channel=16,
+        upsample_rates=[2], upsample_kernel_sizes=[4], resblock_kernel_sizes=[3], resblock_dilation_sizes=[[1, 3]],
+        duration_predictor_num_flows=2, prior_encoder_num_flows=1, prior_encoder_num_wavenet_layers=1,
+        depth_separable_num_layers=1, noise_scale=0.0, noise_scale_duration=0.0,
+    ),
 }  # fmt: skip
 
 GROUPS = {"timm and torchvision": VISION, "transformers": TRANSFORMERS}
