@@ -462,3 +462,22 @@ def test_what_a_call_has_used_it_may_then_replace(wrap):
     fast = wrap(function)
     for _ in range(3):
         yield fast(torch.randn(2))
+
+
+@like_eager
+def test_deep_copies_of_sets_and_other_containers(wrap):
+    held = [{1, 2}, frozenset([3]), collections.deque([[4]], 2), collections.OrderedDict(a=[5])]
+    held.append(collections.defaultdict(list, b=[6]))
+
+    def run(x):
+        numbers, frozen, recent, ordered, lists = copies = copy.deepcopy(held)
+        numbers.add(7)
+        recent.extend([[8], [9]])
+        ordered["a"].append(len(lists["c"]))
+        return x * (sum(numbers) + sum(frozen) + len(lists)), copies
+
+    fast = wrap(run)
+    for step in range(6):
+        held[0].add(10 + step // 3)
+        y, copies = fast(torch.ones(2))
+        yield y, repr(copies), repr(held)

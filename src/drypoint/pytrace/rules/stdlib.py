@@ -5,7 +5,7 @@ import copyreg
 import heapq
 import operator
 import warnings
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict, deque
 from typing import Any
 
 from drypoint.pytrace import kinds
@@ -74,6 +74,19 @@ def _reduce(t: Tracer, _: Any, value: Any, protocol: Any) -> Any:
     items = t.call(iter, value) if issubclass(cls, list) else None
     entries = t.call(iter, t.call(t.get_attribute(value, "items"))) if issubclass(cls, dict) else None
     return vars(copyreg)["__newobj__"], (cls, *t.iterable(arguments)), state, items, entries
+
+
+@rule(set.__reduce__, frozenset.__reduce__, deque.__reduce__, OrderedDict.__reduce__, defaultdict.__reduce__)
+def _reduce_container(t: Tracer, method: Any, value: Any) -> Any:
+    if type(value) is not method.__objclass__:
+        t.refuse(f"copying a {type(value).__name__}", category_of(type(value)))
+    if type(value) is deque:
+        return deque, ((), t.get_attribute(value, "maxlen")), None, iter(t.open(value))
+    if not isinstance(value, dict):
+        return type(value), ([*t.open(value)],), None
+    if type(value) is defaultdict:
+        return defaultdict, (t.field(value, "default_factory"),), None, None, iter(t.open(value).items())
+    return OrderedDict, (), _state(t, None, value), None, iter(t.open(value).items())
 
 
 @rule(object.__getstate__)
