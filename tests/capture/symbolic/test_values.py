@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import drypoint
+from tests.exporting.support import assert_exports
 from tests.helpers import assert_compiles, assert_native, assert_same
 from tests.jit.scenarios import compare, like_eager, outcome, revisiting
 
@@ -303,3 +304,10 @@ def test_a_quantile_out_of_range_raises_as_in_eager(quantile):
     for level in (-0.01, 1.01, math.nan):
         with pytest.raises(RuntimeError, match="q values must be in the range"):
             fast(x, torch.tensor([0.5, level]))
+
+
+def test_a_slice_exports_for_any_end_that_a_tensor_holds():
+    def cut(x, end):
+        return x[..., : int(end)] * 2
+
+    assert_exports(cut, *[(torch.randn(2, 6), torch.tensor(end)) for end in (3, 0, 6, 9, -2, -6, -9)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -49,6 +50,10 @@ class NumberNeeded(Exception):
     """A lowering needs the value of a number that is known only at run time."""
 
 
+class _StaleProbe(Exception):
+    """A lowering has asked about a size that depends on data, and the answer has given that size another value."""
+
+
 def attributes(
     call: OperatorCall, results: Sequence[View], body: Graph | None, scalars: str, seeded: bool
 ) -> dict[str, Any]:
@@ -65,7 +70,13 @@ def attributes(
 
 def recipe_for(call: OperatorCall, host: bool = True) -> Recipe | None:
     """Without `host`, None unless the call can be lowered."""
-    found, symbols = _probe(call), call.tracer.symbols
+    while True:
+        with contextlib.suppress(_StaleProbe):
+            return _recipe(call, _probe(call), host)
+
+
+def _recipe(call: OperatorCall, found: Probe, host: bool) -> Recipe | None:
+    symbols = call.tracer.symbols
     seen = [*found.written, *found.fresh]
     for view in found.fresh:
         call.tracer.require_device(view.device)
@@ -207,6 +218,8 @@ def _body(call: OperatorCall, found: Probe, seeded: bool, length: Any) -> Graph 
     halves = any(seen.type.dtype in HALVES for seen in (*call.views, *found.fresh))
     attempts = [False, True][: 1 + (halves and not seeded)]
     respelled: dict[Size, Size] = {}
+    values = call.tracer.symbols.values
+    probed_at = {symbol.name: values[symbol.name] for symbol in call.symbols}
     while attempts:
         widen = attempts.pop(0)
         try:
@@ -219,7 +232,8 @@ def _body(call: OperatorCall, found: Probe, seeded: bool, length: Any) -> Graph 
             elif not all(isinstance(size, int) for size in mismatch.args):
                 call.tracer.symbols.unify(*mismatch.args)
         except (NotNative, IRError):
-            pass
+            if any(values[name] != value for name, value in probed_at.items()):
+                raise _StaleProbe from None
         except TypeError:
             if not call.arguments.tagged("number"):
                 raise
