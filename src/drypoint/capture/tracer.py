@@ -16,6 +16,7 @@ from drypoint.capture.custom.operators import Operators
 from drypoint.capture.loops.rolling import Loops
 from drypoint.capture.loops.sequences import Items, SizeRange, is_worth_rolling, items_of
 from drypoint.capture.symbolic.numbers import Deferred, node_of
+from drypoint.capture.tensors.integer_buffers import IntegerBuffers
 from drypoint.capture.tensors.memory import TracedTensor, is_wrapper
 from drypoint.capture.tensors.policy import Policy
 from drypoint.capture.tensors.seen_sizes import SeenSizes
@@ -47,6 +48,8 @@ class TorchTracer(TensorTracer):
         self.subclasses = Subclasses(self)
         self.operators = Operators(self, self.subclasses)
         self.loops = Loops(self)
+        self.integer_buffers = IntegerBuffers(self)
+        self.numbers.guessing = self.integer_buffers.number_in
         self._torch_allows = internals.allowed_in_graph()
         self._skipping = False  # whether a module that is running was entered without torch's own frames
 
@@ -80,6 +83,8 @@ class TorchTracer(TensorTracer):
         if self.may_have_items(value) and (items := self.unwatched(items_of, self, value)):
             if id(value) in self.partial or is_worth_rolling(self, items.length):
                 return items
+            if type(value) is SizeRange:
+                return items.plain()
         return self.iterable(value)
 
     def left(self, loop: Loop) -> None:
@@ -105,6 +110,7 @@ class TorchTracer(TensorTracer):
         self.policy.meet(value, source)
         if issubclass(type(value), torch.nn.Module):
             self.inputs.buffers.update(map(id, self.unwatched(internals.module_buffers(value).values)))
+            self.unwatched(self.integer_buffers.meet, value)
         elif issubclass(type(value), TensorBase) and type(value) not in (torch.Tensor, torch.nn.Parameter):
             self.subclasses.meet(type(value))
         self.operators.meet(value, source)

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from drypoint.capture.loops.lessons import Lesson, Lessons
-from drypoint.capture.loops.stretches import Stretched
+from drypoint.capture.loops.stretches import Growing, Stretched
 from drypoint.capture.tensors.tracer import TensorTracer
 from drypoint.ir import sizes
 from drypoint.ir.sizes import Size
+from drypoint.lowering.assumptions import is_at_most
 from drypoint.pytrace import kinds, protocols
 from drypoint.pytrace.refusals import Unsupported
 
@@ -18,9 +19,12 @@ _FEW = 6  # up to so many turns that each branch, an export can follow every pat
 
 
 class SizeRange(kinds.Transient):
-    """A `range` with a stand-in for its start or its stop. Any use but a loop gets the range of this call."""
+    """A `range` with a stand-in among its bounds. A step that is one is positive.
 
-    def __init__(self, start: Any, stop: Any, step: int) -> None:
+    Any use but a loop or a list gets the range of this call.
+    """
+
+    def __init__(self, start: Any, stop: Any, step: Any) -> None:
         self.bounds = start, stop, step
 
     def __eq__(self, other: object) -> NoReturn:
@@ -75,6 +79,14 @@ class Items(kinds.Transient):
         self.rest, self.has_next = rest(), False
 
 
+def steps_between(start: Size, stop: Size, step: Size) -> Size:
+    """The length of a range, or less than 0 if it is empty."""
+    if isinstance(step, int) and step < 0:
+        return steps_between(stop, start, -step)
+    exact = sizes.divide(stop - start, step)
+    return sizes.ceil_div(stop - start, step) if exact is None else exact
+
+
 def is_worth_rolling(t: TensorTracer, length: Size) -> bool:
     return not t.symbols.knowledge.static and (
         not isinstance(length, int) or length > (_FEW if t.exports else t.long_loop - 1)
@@ -91,9 +103,12 @@ def items_of(t: TensorTracer, value: Any) -> Items | None:
         if any(type(x) is int and abs(x) > 1 << 30 for x in bounds):
             return None
         start, stop, step = map(t.numbers.as_size, bounds)
-        length = sizes.ceil_div((stop - start) * (1 if bounds[2] > 0 else -1), abs(bounds[2]))
-        return Items(t, length, lambda at: of_size(start + at * step), lambda: iter(t.inspected(value)))
-    if type(filled := t.partial.get(id(value))) is Stretched:
+        length = steps_between(start, stop, step)
+        item_at = lambda at: of_size(start + at * step)  # noqa: E731
+        if kind is SizeRange and (isinstance(length, int) or step not in (1, -1)):
+            return Items(t, length, item_at, lambda: t.unwatched(lambda: iter([*map(item_at, _turns(t, length))])))
+        return Items(t, length, item_at, lambda: iter(t.inspected(value)))
+    if isinstance(filled := t.partial.get(id(value)), Stretched) and not isinstance(filled, Growing):
         whole, held = filled.whole(), [*value]
 
         def item(at: Size) -> Any:
@@ -108,6 +123,15 @@ def items_of(t: TensorTracer, value: Any) -> Items | None:
         rows = lambda at: t.operate(lambda x: x.select(0, of_size(at)), value)  # noqa: E731
         return Items(t, tensor.state.view.shape[0], rows, lambda: iter(t.operate(lambda x: x.unbind(0), value)))
     return None
+
+
+def _turns(t: TensorTracer, length: Size) -> range:
+    """Those of an unrolled loop. Only their number is fixed, and an export follows each of a few."""
+    t.locate()
+    t.symbols.require_steady(length)
+    if t.exports and (most := sizes.bounds(length, t.symbols.range)[1]) <= _FEW:
+        return range(next((count for count in range(int(most)) if is_at_most(length, count)), int(most)))
+    return range(t.symbols.fix(length))
 
 
 def backward(items: Items) -> Items:

@@ -37,13 +37,15 @@ def columns_of(class_of: Callable[[Any], type], item: Any) -> tuple[Form, list[A
 class Stretch(kinds.Transient):
     """`length` items of one `form`. Each of `tables` has one of their parts, along its first axis.
 
-    The rows of tables that are `views` are the items themselves, and else they are copies.
+    The rows of tables that are `views` are the items themselves, and else they are copies. Integers that grow by
+    equal steps have a `formula`: the first, and the step.
     """
 
     length: Size
     form: Form = None
     tables: Sequence[TracedTensor] = ()
     views: bool = False
+    formula: tuple[Size, Size] | None = None
 
 
 class Stretched:
@@ -88,7 +90,7 @@ class Stretched:
 
     def like(self, items: Sequence[Any], cls: type | None = None) -> Any:
         """A new container of these items."""
-        return Stretched(self.lessons, self.lesson, (cls or type(self.items))([*items])).items
+        return type(self)(self.lessons, self.lesson, (cls or type(self.items))([*items])).items
 
     def backward(self) -> list[Any]:
         return [self._changed(x, lambda table: table.flip(0)) if type(x) is Stretch else x for x in self.items[::-1]]
@@ -100,7 +102,7 @@ class Stretched:
             if new.state.storage is not old.state.storage:
                 self._share(new, old)
         views = stretch.views and tables[0].state.storage is stretch.tables[0].state.storage
-        return replace(stretch, length=tables[0].state.view.shape[0], tables=tables, views=views)
+        return replace(stretch, length=tables[0].state.view.shape[0], tables=tables, views=views, formula=None)
 
     def _sliced(self, key: slice) -> Any:
         if key.start is key.stop is None and type(key.step) is int and key.step == -1:
@@ -123,6 +125,8 @@ class Stretched:
         return self.row(whole, index if is_at_most(0, index) else whole.length + index)
 
     def row(self, stretch: Stretch, index: Size) -> Any:
+        if stretch.formula:
+            return self.t.numbers.of_size(stretch.formula[0] + stretch.formula[1] * index)
         tables = iter(stretch.tables)
 
         def build(form: Form) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from drypoint.capture.loops import sequences
+from drypoint.capture.loops.progressions import Progressions, progression
 from drypoint.capture.loops.sequences import Items, SizeRange, is_worth_rolling, items_of
 from drypoint.capture.loops.stretches import Stretch, Stretched
 from drypoint.capture.rules.operators import operator_rule
@@ -46,10 +47,13 @@ def _either(handler: Rule, usual: Rule, t: Any, function: Any, /, *args: Any, **
 
 @_before_usual(range)
 def _range(t: TorchTracer, _: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if kwargs or len(args) > 3 or not any(map(node_of, args[:2])) or not all(t.class_of(x) is int for x in args):
+    if kwargs or len(args) > 3 or not any(map(node_of, args)) or not all(t.class_of(x) is int for x in args):
         return MISSING
-    lesson, step = t.unwatched(t.loops.here), t.inspected(args[2]) if args[2:] else 1
-    if lesson.obstacle or not step:
+    if (lesson := t.unwatched(t.loops.here)).obstacle:
+        return MISSING
+    step = args[2] if args[2:] else 1
+    is_size = (node := node_of(step)) and node.size is not None
+    if not (is_size and t.compute(operator.gt, step, 0)) and not (step := t.inspected(step)):
         return MISSING
     t.loops.note_rolled(lesson)
     return SizeRange(args[0], args[1], step) if args[1:] else SizeRange(0, args[0], step)
@@ -132,7 +136,21 @@ def _copy(t: TorchTracer, cls: type, values: Any, /, *rest: Any) -> Any:
         filled = values.reverses
         values.give_away(t.loops, filled.lesson, end=False)
         return t.unwatched(lambda: filled.like(filled.backward(), cls))
-    return MISSING
+    if rest:
+        return MISSING
+    if type(values) is SizeRange:
+        return t.unwatched(_listed, t, cls, values)
+    rows = _rows(t, values, 0, lambda length: True, keeps_axis=False)
+    return MISSING if rows is MISSING else t.unwatched(_filled(t, rows).like, rows, cls)
+
+
+def _listed(t: TorchTracer, cls: type, numbers: SizeRange) -> Any:
+    if (lesson := t.loops.here()).obstacle or t.turn or not (items := items_of(t, numbers)):
+        return MISSING
+    t.loops.note_rolled(lesson)
+    start, _, step = map(t.numbers.as_size, numbers.bounds)
+    found = progression(t, start, step, items.length if is_at_most(0, items.length) else 0)
+    return Progressions(t.loops, lesson, cls(found)).items if Stretch in map(type, found) else cls(found)
 
 
 @_before_usual(torch.stack, torch.cat, torch.concat, torch.concatenate)

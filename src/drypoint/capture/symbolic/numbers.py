@@ -123,6 +123,7 @@ class Numbers:
     def __init__(self, tracer: Tracer, symbols: Symbols, inputs: GraphInputs, policy: ValuePolicy) -> None:
         self.tracer, self.symbols, self.inputs, self.policy = tracer, symbols, inputs, policy
         self.supposing: Callable[[Value], bool] | None = None  # answers in the place of the policy, if set
+        self.guessing: Callable[[Value], Any] = lambda value: None  # gives what a value is checked to be, if it can
         self.asked = 0  # how often Python has put a question that only a run can answer
         self.limited: set[tuple[Source, Any]] = set()  # early numbers, with the limits that guards hold them to
         self.sized: list[NumberNode] = []  # the integers of the graph that have been given a symbol
@@ -141,6 +142,8 @@ class Numbers:
         value = ops.reshape(retyped(value, (1,) * value.rank), shape=()) if value.shape else value
         if value.dtype is DType.bool:
             return self._decide(value)
+        if (guess := self.guessing(value)) is not None:
+            return guess
         if self.policy.is_constant(value):
             return self._item(self.policy.evaluate(value))
         value = ops.cast(value, dtype=DType.f32) if value.dtype.kind == "h" else value
@@ -148,6 +151,8 @@ class Numbers:
         return NumberNode(self, kind, value=value if value.dtype is dtype else ops.cast(value, dtype=dtype)).wrapped()
 
     def _decide(self, condition: Value) -> bool:
+        if (guess := self.guessing(condition)) is not None:
+            return guess
         self.asked += not self.policy.is_constant(condition)
         return (self.supposing or self.policy.decide)(condition)
 

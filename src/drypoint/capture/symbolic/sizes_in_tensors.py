@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from drypoint.capture.symbolic.symbols import LIMIT, is_intricate
 from drypoint.ir import control, ops, sizes
@@ -11,6 +11,7 @@ from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Value
 from drypoint.ir.sizes import Size
 
+T = TypeVar("T")
 _DEPTH = 24  # of the nodes that are followed
 
 
@@ -18,7 +19,7 @@ def _by_positive_int(function: Callable[[Size, int], Size]) -> Callable[[Size, S
     return lambda a, b: function(a, b) if isinstance(b, int) and b > 0 else None
 
 
-_ARITHMETIC: dict[Any, Callable[..., Size | None]] = {
+ARITHMETIC: dict[Any, Callable[..., Size | None]] = {
     **dict.fromkeys((ops.reshape, ops.expand, ops.cast), lambda a: a),
     pw.add: operator.add,
     pw.sub: operator.sub,
@@ -32,35 +33,44 @@ _ARITHMETIC: dict[Any, Callable[..., Size | None]] = {
 }
 
 
+def follow_scalar(value: Value, compute: Callable[[Value, list[Any]], T | None]) -> T | None:
+    """Work out a value of one element in another arithmetic, through the bodies of calls.
+
+    `compute` gets each value with what it has made of the operands, and gives None where it cannot go on.
+    """
+
+    def follow(value: Value, known: dict[Value, T | None], depth: int) -> T | None:
+        if value not in known:
+            known[value] = step(value, known, depth - 1) if depth and all(size == 1 for size in value.shape) else None
+        return known[value]
+
+    def step(value: Value, known: dict[Value, T | None], depth: int) -> T | None:
+        node = value.node
+        operands = [follow(x, known, depth) for x in node.inputs] if node else []
+        if node and node.op is control.call and (body := node.attrs.get("body")):
+            given = {port.value: found for port, found in zip(body.inputs, operands)}
+            return follow(body.outputs[node.outputs.index(value)].value, given, _DEPTH)
+        return None if None in operands else compute(value, operands)
+
+    return follow(value, {}, _DEPTH)
+
+
 def size_in(value: Value) -> Size | None:
     """What `value` holds, if it is one integer that follows from sizes alone."""
-    return _size_in(value, {}, _DEPTH)
+    return follow_scalar(value, _exactly) if value.dtype is DType.i64 else None
 
 
-def _size_in(value: Value, known: dict[Value, Size | None], depth: int) -> Size | None:
-    if value not in known:
-        plain = depth and value.dtype is DType.i64 and all(size == 1 for size in value.shape)
-        size = _computed(value, known, depth - 1) if plain else None
-        known[value] = size if size is not None and _cannot_wrap(size) else None
-    return known[value]
+def _exactly(value: Value, operands: list[Size]) -> Size | None:
+    if (node := value.node) is None or value.dtype is not DType.i64:
+        return None
+    if node.op is ops.full:
+        size = node.attrs["value"]
+    else:
+        size = ARITHMETIC[node.op](*operands) if node.op in ARITHMETIC else None
+    return size if size is not None and cannot_wrap(size) else None
 
 
-def _cannot_wrap(size: Size) -> bool:
+def cannot_wrap(size: Size) -> bool:
     if isinstance(size, int):
         return abs(size) < LIMIT
     return not is_intricate(size) and all(abs(coefficient) < LIMIT for _, coefficient in size.terms)
-
-
-def _computed(value: Value, known: dict[Value, Size | None], depth: int) -> Size | None:
-    if (node := value.node) is None:
-        return None
-    if node.op is ops.full:
-        return node.attrs["value"]
-    body = node.attrs.get("body") if node.op is control.call else None
-    if body is None and node.op not in _ARITHMETIC:
-        return None
-    operands = [_size_in(x, known, depth) for x in node.inputs]
-    if body is None:
-        return None if None in operands else _ARITHMETIC[node.op](*operands)
-    given = {port.value: size for port, size in zip(body.inputs, operands)}
-    return _size_in(body.outputs[node.outputs.index(value)].value, given, _DEPTH)

@@ -1,0 +1,90 @@
+"""Ranges and lists whose lengths follow a size leave that size free."""
+
+import pytest
+import torch
+
+import drypoint
+from drypoint import Dim
+from tests.exporting.support import assert_exports, rows
+from tests.helpers import assert_native, assert_same
+
+
+def one_chunk(x):
+    return torch.stack([x[at : at + len(x)] * 2 for at in range(0, len(x), len(x))])
+
+
+def last_rows(x):
+    return sum(x[at] for at in range(len(x) - 3, len(x)))
+
+
+def pooled_positions(x):
+    positions, found = list(range(len(x))), []
+    for level in (1, 2):
+        positions = [1 - 2**level] + positions[1:-1][::2]
+        found += [torch.arange(positions[0], positions[-1] + 1), x[: len(positions)] + 1]
+    return found
+
+
+def listed_positions(x):
+    positions = tuple(range(len(x) - 1, 0, -2))
+    return x[torch.tensor(positions)], sum([x[at] for at in positions[1:]])
+
+
+def listed_rows(x):
+    parts = list(x.sin())
+    return torch.cat(parts), parts[-1] + len(parts)
+
+
+@pytest.mark.parametrize("program", [one_chunk, last_rows, pooled_positions, listed_positions, listed_rows])
+def test_one_recording_and_one_export_serve_all_lengths(program):
+    fast, cases = drypoint.compile(program, fullgraph=True), rows(12, 17, 20, 31, 9, 14)
+    for (x,) in cases:
+        assert_same(fast(x), program(x))
+    assert_native(fast)
+    assert drypoint.explain(fast).recordings == 2, str(drypoint.explain(fast))
+    assert_exports(program, *cases, dynamic_shapes=({0: Dim("n", min=8)},))
+
+
+@pytest.mark.parametrize("key", [slice(2, None), slice(-3, None), slice(None, -4, 3), slice(5, 2), slice(1, 7, 2)])
+def test_slices_of_a_listed_range_at_short_lengths(key):
+    def program(x):
+        part = [-5, -6] + list(range(3, 2 * len(x), 2)) + [len(x)]
+        part = part[key]
+        try:
+            return x * len(part) + part[1] * 100 + part[-1] * 1000
+        except IndexError:
+            return x - len(part)
+
+    fast = drypoint.compile(program, dynamic=True)
+    for (x,) in rows(9, 9, 10, 1, 1, 2, 2, 4, 4):
+        assert_same(fast(x), program(x))
+    assert_native(fast)
+
+
+def shuffled(x):
+    order = list(range(len(x)))
+    order[0], order[-1] = order[-1], order[0]
+    return x[order], order
+
+
+def test_another_use_of_the_list_fixes_the_length():
+    fast = drypoint.compile(shuffled, fullgraph=True)
+    for (x,) in rows(4, 5, 5, 6, 6):
+        assert_same(fast(x), shuffled(x))
+    assert_native(fast)
+    with pytest.raises(drypoint.ConstraintError, match="restricts n"):
+        drypoint.export(shuffled, rows(4)[0], dynamic_shapes=({0: Dim("n")},))
+
+
+def uneven_chunks(x):
+    spans = [(start, min(len(x), start + 8)) for start in range(0, len(x), 8)]
+    return torch.cat([x[start:end].softmax(0) for start, end in spans])
+
+
+def test_an_unrolled_loop_fixes_only_the_number_of_its_turns():
+    fast = drypoint.compile(uneven_chunks, fullgraph=True, dynamic=True)
+    for (x,) in rows(10, 11, 16, 9, 20, 17, 24):
+        assert_same(fast(x), uneven_chunks(x))
+    assert_native(fast)
+    assert drypoint.explain(fast).recordings == 2
+    assert_exports(uneven_chunks, *rows(10, 1, 8, 9, 16, 17, 24), dynamic_shapes=({0: Dim("n", max=24)},))
