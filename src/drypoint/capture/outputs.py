@@ -98,6 +98,7 @@ class Finisher:
         self._own_leaves: list[TracedTensor] = []
         self._numbers: dict[Any, Source] = {}
         self.output_numbers: dict[Value, int] = {}
+        self.views: dict[Value, Value] = {}  # outputs that are views, by the contents of their memory
         self._other_mode: set[int] = set()
         self.tracked: list[tuple[TracedTensor, Source]] = []  # outputs with a gradient history
         self.lets_out: Callable[[Any], bool]  # whether an object that the call has made outlives it
@@ -167,8 +168,10 @@ class Finisher:
                 self.graph.mutations[port.value] = port.storage.value
         changed = []
         for twin in twins:
-            if twin.storage in storages and not t.query(TensorBase.is_inference, twin.real):
-                changed += [twin.real] * (internals.version(twin.tensor) != twin.version)
+            is_bumped = internals.version(twin.tensor) != twin.version
+            is_written = twin.storage in storages or (is_bumped and not twin.storage.epoch)  # perhaps in no element
+            if is_written and not t.query(TensorBase.is_inference, twin.real):
+                changed += [twin.real] * is_bumped
             if twin.tensor.is_leaf and twin.tensor.requires_grad != twin.real.requires_grad:
                 real = self.replay.build(twin.real)
                 self.first.append(Source("{0}.requires_grad_({1})", real, twin.tensor.requires_grad))
@@ -299,6 +302,8 @@ class Finisher:
 
     def _base(self, storage: Storage, tensor: TracedTensor) -> Source:
         source = self.output(tensor.state.read(), tensor.state.view.strides, storage.inference)
+        if (value := self.graph.outputs[-1].value) is not storage.value:
+            self.views[storage.value] = value
         if tensor.grad_fn is not None:
             self.tracked.append((tensor, source))
         return source

@@ -115,6 +115,39 @@ def test_a_history_that_cannot_be_followed_raises_for_chosen_inputs_too(cause):
     follows_eager(program, 1, 3)
 
 
+SAVED_AND_SHARED = {
+    "an input that was written": lambda x, kept: ((kept.add_(1) * x).sum(), kept),
+    "a written part of one": lambda x, kept: ((kept[:1].add_(1) * x).sum(), kept),
+    "the base of a result": lambda x, kept: ((y := x.exp()).sum(), y.view(-1, 1)),
+}
+
+
+@pytest.mark.parametrize("name", SAVED_AND_SHARED)
+def test_a_later_change_to_what_is_saved_is_noticed(name):
+    def program(compile):
+        fast, x = compile(SAVED_AND_SHARED[name]), torch.randn(3, requires_grad=True)
+        for _ in range(3):
+            total, shared = fast(x, torch.randn(3))
+            yield torch.autograd.grad(total, x, retain_graph=True)
+            shared.data.mul_(2)
+            yield torch.autograd.grad(total, x, retain_graph=True) if name != "the base of a result" else None
+            shared.detach().add_(1)
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                torch.autograd.grad(total, x)
+
+    follows_eager(program, 1, 2)
+
+
+def test_a_write_to_no_element_is_a_change_too():
+    fast, x = drypoint.compile(lambda kept: kept[:0].zero_().sum()), torch.randn(3, requires_grad=True)
+    for kept in (torch.randn(3) for _ in range(3)):
+        total = (x * kept).sum()
+        fast(kept)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            total.backward()
+    assert drypoint.explain(fast).compiled_calls
+
+
 def test_several_forwards_before_one_backward():
     def use(fast, x):
         (fast(x) * fast(x * 2) + fast(x.flip(0)).exp()).sum().backward()

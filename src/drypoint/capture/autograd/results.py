@@ -12,7 +12,7 @@ from drypoint._errors import Category
 from drypoint.capture.autograd import accumulators, subclasses
 from drypoint.capture.autograd.spent import give_failing_history
 from drypoint.capture.autograd.stages import Access, Backward, BackwardStage
-from drypoint.capture.tensors.inputs import InputTensor
+from drypoint.capture.tensors.inputs import Input, InputTensor
 from drypoint.capture.tensors.memory import Storage, TracedTensor, is_wrapper
 from drypoint.capture.tensors.tape import Callback, leaves_under, nodes_under
 from drypoint.capture.tracer import TorchTracer
@@ -61,6 +61,7 @@ class Outputs(Protocol):
     first: list[Source]
     tracked: list[tuple[TracedTensor, Source]]
     output_numbers: dict[Value, int]
+    views: dict[Value, Value]
     lets_out: Callable[[Any], bool]
 
     def output(self, value: Value, strides: Shape | None) -> Source: ...
@@ -75,6 +76,7 @@ class Differentiator:
         self.finisher, self.t = finisher, finisher.t
         self._error = ""  # of the latest backward pass to fail
         self._spent: list[tuple[TracedTensor, Source, str]] = []  # results whose history raises, with its message
+        self._written: dict[Value, Input] = {}  # the inputs that the graph changes, by their final contents
         for hook in self.t.tape.hooks:
             hook.handle.remove()
         self._hooks = [hook for hook in self.t.tape.hooks if not hook.spent]
@@ -103,6 +105,8 @@ class Differentiator:
 
     def _plan(self, twins: list[InputTensor], reals: dict[int, Any], written: set[Storage]) -> BackwardPlan | None:
         finisher = self.finisher
+        for storage in written:  # what is saved of one is then a view of its final contents
+            storage.epoch += 1
         while finisher.tracked:
             results = [x for x, _ in finisher.tracked]
             leaves = self._leaves(results, reals)
@@ -135,7 +139,11 @@ class Differentiator:
         ports = [port for port in t.inputs.ports.values() if port.storage]
         shared = {port.value for port in ports if port.storage not in moved} | {*finisher.output_numbers}
         outside = {port.storage.value: port for port in ports if port.storage}
+        self._written = {new: t.inputs.ports[old] for old, new in t.graph.mutations.items() if new.node}
+        shared.update(self._written)
         backward.complete(shared, outside)
+        for stage in backward.stages:  # so that autograd notices a change to a result that is a view of what it saves
+            stage.saved = [*dict.fromkeys([*stage.saved, *filter(None, map(finisher.views.get, stage.saved))])]
         if any(hook.spent and hook.edge in backward.results for hook in t.tape.hooks):
             raise Unsupported("a hook that runs in backward passes both inside and outside the call", Category.HOOK)
         if any(map(is_wrapper, leaves)):
@@ -193,6 +201,8 @@ class Differentiator:
         finisher, port = self.finisher, self.t.inputs.ports.get(value)
         if port and port.storage and port.storage not in moved:
             return finisher.replay.build(port.real), port.storage.base.strides
+        if (written := self._written.get(value)) and written.storage:
+            return finisher.replay.build(written.real), written.storage.base.strides
         if value not in finisher.output_numbers:
             finisher.output(value, None)
         return Source("outputs[{0}]", finisher.output_numbers[value]), finisher.output_numbers[value]
