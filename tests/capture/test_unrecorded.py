@@ -291,6 +291,16 @@ def test_the_python_kernel_of_a_composite_operator_is_guarded(wrap, bound):
             yield fast(torch.ones(2)), calls
 
 
+@pytest.mark.parametrize("room", [None, 8])
+@like_eager
+def test_a_cached_result_is_changed_after_its_size_has_come_to_vary(wrap, room):
+    table = functools.lru_cache(room)(lambda size: torch.arange(size))
+    fast = wrap(lambda x: x + table(len(x)))
+    yield [fast(torch.ones(size)) for size in (2, 3, 4, 5)]
+    table(4).zero_()
+    yield [fast(torch.ones(size)) for size in (4, 4, 5)]
+
+
 # Output
 
 

@@ -18,6 +18,7 @@ from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tensors.memory import TracedTensor
 from drypoint.capture.tensors.tensor_reach import TensorReach
 from drypoint.capture.tracer import TorchTracer
+from drypoint.host import internals
 from drypoint.host.nested import flatten
 from drypoint.host.tensors import set_generator_state
 from drypoint.ir import edit
@@ -129,7 +130,12 @@ def _recorded(t: TorchTracer, wrapper: Any, parts: list[Any], args: Any, kwargs:
             return False
         if effects != (len(t.effects), len(t.operators.effects.flushed)):
             return False
-        return bool(given) or not t.first(wrapper, _is_current) or _is_current(wrapper)
+        if given or not t.first(wrapper, _is_current):
+            return True
+        t.guard(
+            "{1}({0}, {2})", t.known[id(wrapper)], _stays_current, [], label="no result in the cache of {0} is changed"
+        )
+        return _is_current(wrapper)
 
     def check_unchanged() -> None:
         if any(storage.value is not value for storage, value in held.items()):
@@ -141,6 +147,16 @@ def _recorded(t: TorchTracer, wrapper: Any, parts: list[Any], args: Any, kwargs:
     held |= {x.state.storage: x.state.storage.value for x in tensors}
     t.final_checks[check_unchanged] = check_unchanged
     return result
+
+
+def _stays_current(wrapper: Any, verified: list[Any]) -> bool:
+    """As `_is_current`, which it asks only if the versions of the cached tensors are not those last `verified`."""
+    held = flatten([*_table_and_mark(wrapper)[0].values(), *gc.get_referents(wrapper)])
+    versions = internals.versions([x for x in held if isinstance(x, torch.Tensor)])
+    if versions != verified and not _is_current(wrapper):
+        return False
+    verified[:] = versions
+    return True
 
 
 def _is_current(wrapper: Any) -> bool:
