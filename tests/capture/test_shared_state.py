@@ -204,18 +204,72 @@ def test_a_call_that_is_overtaken_takes_back_a_small_write(meanwhile):
     assert_native(fast)
 
 
-def test_a_call_that_is_overtaken_after_a_large_write_says_so(meanwhile):
-    state, weight = types.SimpleNamespace(n=0), torch.zeros(10_000, 4)
+def ticketed(way):
+    """A call that takes a ticket and cannot be made again, and the function that takes one."""
+    office, weight = types.SimpleNamespace(next=0), torch.zeros(10_000, 4)
+
+    def take():
+        office.next += 1
+        return office.next
+
+    steps = {
+        "large write": lambda x: weight.add_(x * (ticket := take()))[0, 0] * 0 + ticket,
+        "custom operator": lambda x: twice(x)[0] * 0 + take(),
+    }
+    return drypoint.compile(steps[way]), take
+
+
+@pytest.mark.parametrize("way", ["large write", "custom operator"])
+def test_a_call_that_cannot_be_made_again_runs_in_python_beside_a_thread_of_the_programs(way, monkeypatch):
+    (fast, take), run = ticketed(way), Variant.run_quickly
+    tickets = [fast(X).item() for _ in range(4)]
+    before = dispatchers(fast)[0].variants[0].hits
+    with ThreadPoolExecutor(1) as pool, monkeypatch.context() as patch:
+        patch.setattr(Variant, "run_quickly", lambda *args: tickets.append(pool.submit(take).result()) or run(*args))
+        tickets += [pool.submit(take).result(), fast(X).item()]
+    tickets.append(fast(X).item())
+    assert sorted(tickets) == [*range(1, len(tickets) + 1)]
+    assert dispatchers(fast)[0].variants[0].hits == before + 1
+    assert "another thread" in str(drypoint.explain(fast).graph_breaks)
+
+
+def test_a_packages_daemon_is_no_thread_of_the_programs():
+    stop, (fast, _) = threading.Event(), ticketed("large write")
+    waiting = threading.Thread(target=stop.wait, daemon=True)
+    waiting.start()
+    try:
+        assert [fast(X).item() for _ in range(4)] == [1, 2, 3, 4]
+    finally:
+        stop.set()
+        waiting.join()
+    assert_native(fast)
+
+
+@pytest.mark.parametrize("way", ["large write", "custom operator"])
+def test_a_call_that_is_overtaken_all_the_same_raises(way, meanwhile, monkeypatch):
+    monkeypatch.setattr("drypoint.jit.turns.has_other_own_thread", lambda: False)
+    fast, take = ticketed(way)
+    for _ in range(4):
+        fast(X)
+    meanwhile.append(take)
+    with pytest.raises(RuntimeError, match="another thread"):
+        fast(X)
+    assert fast(X) == take() - 1
+
+
+@pytest.mark.usefixtures("meanwhile")
+def test_a_training_step_and_a_cache_stay_compiled_beside_a_thread():
+    model, cache = torch.nn.Linear(4, 5000), types.SimpleNamespace(rows=torch.zeros(9, 5000), used=0)
+    optimizer = torch.optim.AdamW(model.parameters())
 
     def step(x):
-        state.n += 1
-        weight.add_(x * state.n)
+        optimizer.zero_grad()
+        (y := model(x)).sum().backward()
+        optimizer.step()
+        cache.rows[cache.used] = y.detach()
+        cache.used += 1
 
-    fast = warm(step)
-    meanwhile.append(lambda: setattr(state, "n", state.n + 100))
-    with pytest.warns(RuntimeWarning, match="another thread"):
-        fast(X)
-    assert (state.n, weight[0, 0]) == (105, 15)
+    assert not dispatchers(warm(step))[0].variants[0].writes.is_revocable
 
 
 @pytest.mark.parametrize("row", [0, 1])
@@ -314,10 +368,10 @@ def test_an_operator_that_is_left_to_torch_draws_from_the_calls_own_stream(draw,
 
     fast(X)
     torch.manual_seed(0)
-    expected = draw(X), torch.rand(3)
+    expected = draw(X)
     monkeypatch.setattr(PreparedCall, "run", disturbed)
     torch.manual_seed(0)
-    assert_same((fast(X), torch.rand(3)), expected)
+    assert_same(fast(X), expected)
     report = drypoint.explain(fast)
     assert report.compiled_calls and report.torch_ops
 

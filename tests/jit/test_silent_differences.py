@@ -1,6 +1,8 @@
 """Changes and settings that a recording could miss give eager's result, a graph break or an error."""
 
 import contextlib
+import io
+import logging
 import math
 import threading
 
@@ -13,6 +15,7 @@ import drypoint
 from drypoint.host import calls
 from tests.capture.autograd.programs import follows_eager
 from tests.helpers import assert_same
+from tests.jit.scenarios import compare, like_eager, outcome
 
 
 def test_a_backward_pass_under_autocast_in_the_call():
@@ -157,6 +160,37 @@ def test_a_try_catches_what_a_writer_raises():
     follows_eager(program, None, 0, breaks=["inside a `try`"])
 
 
+@contextlib.contextmanager
+def marked(marks):
+    marks.append("open")
+    try:
+        yield
+    finally:
+        marks.append("closed")
+
+
+@pytest.mark.parametrize("way", ["print", "log", "closed file"])
+@pytest.mark.parametrize("around", ["suppress", "clean-up", "nothing"])
+@like_eager(whole=False)
+def test_output_that_raises_leaves_what_it_does_in_eager(wrap, way, around):
+    writer, logger, marks, total = Writer(), logging.Logger("raising"), [], torch.zeros(2)
+    logger.addFilter(lambda record: writer.write(""))
+    file = io.StringIO() if way == "closed file" else writer
+    block = {"suppress": lambda: contextlib.suppress(OSError, ValueError), "clean-up": lambda: marked(marks)}
+
+    @wrap
+    def function(x):
+        with block.get(around, contextlib.nullcontext)():
+            logger.error("step") if way == "log" else print("step", file=file)
+            x = x * 2
+        return total.add_(x) + 1 if around == "nothing" else x + 1
+
+    for writer.closed in (False, False, False, True):
+        if writer.closed and file is not writer:
+            file.close()
+        yield outcome(function, torch.ones(2)), marks, total
+
+
 def test_printing_in_a_with_block_is_no_break():
     def program(compile):
         @torch.no_grad()
@@ -213,3 +247,41 @@ def test_a_python_kernel_is_replaced(overrides):
             library._destroy()
 
     follows_eager(program, 2, 2)
+
+
+@contextlib.contextmanager
+def overriding(name, key, kernel):
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        library.impl(name, kernel, key)
+        yield
+    finally:
+        library._destroy()
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding")
+@pytest.mark.parametrize("key", ["CPU", "AutogradCPU"])
+@pytest.mark.parametrize("first", [0, 3])
+def test_an_overridden_operator_of_torchs_is_followed(key, first):
+    def scenario(wrap):
+        fast, calls = wrap(lambda x: x.erfinv() + 1), []
+        with overriding("erfc", "CUDA", torch.neg):  # as this goes the other comes, so their number stays the same
+            yield [fast(torch.rand(2)) for _ in range(first)]
+        with overriding("erfinv", key, lambda x: calls.append(1) or x * 2):
+            yield [fast(torch.rand(2)) for _ in range(3)], calls
+        yield [fast(torch.rand(2)) for _ in range(3)]
+
+    (report,) = compare(scenario, whole=False)
+    assert report.compiled_calls >= 2 and "aten::erfinv" in str(report.graph_breaks)
+    with overriding("erfinv", key, torch.neg), pytest.raises(drypoint.CaptureError, match="aten::erfinv"):
+        drypoint.export(torch.erfinv, (torch.rand(2),))
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding")
+@like_eager
+def test_an_operator_is_overridden_between_the_passes(wrap):
+    fast, x = wrap(torch.sin), torch.randn(3, requires_grad=True)
+    results = [fast(x).sum() for _ in range(3)]
+    yield torch.autograd.grad(results[1], x)
+    with overriding("cos", "CPU", torch.neg):
+        yield torch.autograd.grad(results[2], x)

@@ -3,6 +3,9 @@
 Effects are replayed after the graph has run, from what the guards read before it. A thread that changes such a place in
 between would lose its change. An increment is safe, since it is replayed on the number that is there by then. Every
 other place that the call reads and then changes is *watched*.
+
+If an operator lies between the read and the change, eager can lose that thread's change too. A watched place where it
+cannot, such as a counter or a queue, is *exposed*: only the compiled call would lose it.
 """
 
 from __future__ import annotations
@@ -50,8 +53,9 @@ class Sharing:
     A call that `goes_stale` depends on something that it changes, so its guards are asked again once it has its turn.
     """
 
-    def __init__(self, shared: Source, watched: Source, goes_stale: bool) -> None:
+    def __init__(self, shared: Source, watched: Source, exposed: list[int], goes_stale: bool) -> None:
         self._shared, self._watched = shared, watched
+        self.exposed = exposed  # positions in what `watched` gives
         self.goes_stale = goes_stale
 
     @functools.cached_property
@@ -121,7 +125,10 @@ class Changed:
         self.t, self.replay = tracer, replay
         self._places: list[_ChangedPart] = []
         self._counters: dict[tuple[int, Any], Any] = {}  # places that are only incremented, with what each held first
+        self._exposed: set[tuple[int, Any]] = set()  # if they are watched; a part of None stands for all
         held, assigned = dict(tracer.found), set[Any]()
+        self._order = {key: number for number, key in enumerate(tracer.found)}
+        leading = {*map(id, tracer.operators.effects.leading)}  # a run can still be dropped just before those
         early = {id(effect): effect for effect in tracer.operators.effects.flushed}  # made before a custom operator
         for effect in (*early.values(), *tracer.effects):
             if (place := _place_of(effect)) is None or id(place.owner) not in tracer.known:
@@ -130,6 +137,9 @@ class Changed:
             _, added = (None, None) if id(effect) in early else tracer.sums.get(id(effect), (None, None))
             before = MISSING if id(place.owner) in assigned else held.get(place.key, MISSING)
             adds = added and effect.function.__name__ in _STORES and self._is_increment(added, before)
+            if id(effect) not in leading and not self._races_in_eager(effect, place, bool(adds)):
+                part = None if type(place.part) is int else place.part
+                self._exposed |= {(id(place.owner), part), (id(place.owner), CONTENTS)}
             if added and adds and (increment := self._increment(place, added, isinstance(effect.owner, type))):
                 replay.increments[id(effect)] = increment
                 self._counters.setdefault(place.key, added.left)
@@ -140,6 +150,15 @@ class Changed:
                 assigned.add(place.key)
                 held.pop(place.key, None)
         self._counters = {key: first for key, first in self._counters.items() if assigned.isdisjoint((key, key[0]))}
+
+    def _races_in_eager(self, effect: Effect, place: _ChangedPart, adds: bool) -> bool:
+        """Whether it stores to a place that the call read before some operator. A number may come from a later read."""
+        if place.slot is _GRAD:
+            return True
+        is_parted = self._order.get(place.key, len(self._order)) < self.t.older_reads.get(id(effect), 0)
+        if not is_parted or effect.function.__name__ not in _STORES:
+            return False
+        return adds or self.t.class_of(effect.args[-1]) not in (int, float)
 
     def _is_increment(self, added: Sum, held: Any) -> bool:
         numbers = (added.left, added.right)
@@ -180,7 +199,8 @@ class Changed:
         owners |= {id(generator): generator for _, generator, _ in drawn}
         keys = [*addresses, *(Source("id({0})", build(owner)) for owner in owners.values())]
         shared = Source("{0}({1}, {2})", Shared, items(keys), items(streams))
-        return Sharing(shared, items([*map(self._reading, watched)]), goes_stale)
+        exposed = [at for at, place in enumerate(watched) if {place.key, (id(place.owner), None)} & self._exposed]
+        return Sharing(shared, items([*map(self._reading, watched)]), exposed, goes_stale)
 
     def _watched(self, inputs: Sequence[Source]) -> list[_ChangedPart]:
         t, found = self.t, dict[tuple[int, Any], _ChangedPart]()

@@ -15,7 +15,7 @@ from drypoint.execution.autocast import is_changed_by, run_autocasting
 from drypoint.execution.callbacks import EXCLUDE, Rerun, has_changed
 from drypoint.execution.lacks import is_lack, warn_once
 from drypoint.execution.native import Native, RunFailed
-from drypoint.host import internals
+from drypoint.host import internals, overrides
 from drypoint.host.calls import Diverged
 from drypoint.host.dtypes import IN_MEMORY
 from drypoint.host.interpreter import ancestors, gradients, run_graph, run_node, run_nodes
@@ -113,6 +113,8 @@ class _Part:
 
     def run(self, tangents: _Tensors, saved: _Tensors, symbols: dict[str, int], autocasts: bool) -> list[Any]:
         inputs = (*[self._spread(x) if x.is_sparse or 0 in x.stride() else x for x in tangents], *self._pick(saved))
+        if overrides.overridden_operator() and not autocasts:
+            return run_graph(self.native.graph, inputs, dict(symbols))
         if self._shortcut and not autocasts and type(outcome := self._shortcut(None, inputs, symbols)) is tuple:
             return outcome[0]
         shapes, dtypes = tuple([size for x in inputs for size in x.shape]), [x.dtype for x in inputs]

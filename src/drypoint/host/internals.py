@@ -5,10 +5,8 @@ import ctypes
 import functools
 import importlib
 import inspect
-import itertools
 import operator
 import sys
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -246,12 +244,6 @@ def run_backward(outputs: Any, tangents: Any, inputs: Any) -> tuple[Any, ...]:
     return engine.run_backward(tuple(outputs), tuple(tangents), True, False, tuple(inputs), True, False)
 
 
-def failing_backward(tensor: torch.Tensor, message: str) -> torch.Tensor:
-    """`tensor`, with a gradient history that raises if it is followed."""
-    with torch.enable_grad():
-        return _C._functions.DelayedError(message, 1)(tensor.requires_grad_())
-
-
 def with_history(tensor: torch.Tensor, name: str) -> torch.Tensor:
     """A copy that prints with `name` as its `grad_fn`."""
     function: Any = type(name, (torch.autograd.Function,), {"forward": staticmethod(lambda ctx, x: x.clone())})
@@ -439,6 +431,8 @@ def undisturbed() -> Iterator[None]:
 
 CustomOpDef = _library.custom_ops.CustomOpDef
 OVERLOAD, FAKE, FORMULA = "_opoverload", "_abstract_fn", ("_backward_fn", "_setup_context_fn")  # its attributes
+PYTHON_KERNELS: set[str] = torch.library._impls  # those registered from Python, each as "aten/add.Tensor/CPU"
+dispatch_table = _C._dispatch_dump  # a text that lists the kernels of the operator with this name
 
 
 def definition_of(op: Any) -> Any:
@@ -453,31 +447,7 @@ def bodies_of(definition: Any) -> list[Any]:
 
 def _registered_from_python(op: Any, key: str) -> bool:
     keys = (key, "") if key == "CompositeImplicitAutograd" else (key,)
-    return any(f"{op.name().replace('::', '/')}/{each}" in torch.library._impls for each in keys)
-
-
-class _Registration(str):
-    """An entry in torch's set of Python kernels. It dies when its kernel is taken out, even if another follows."""
-
-    number: int
-
-
-_registrations: weakref.WeakValueDictionary[str, _Registration] = weakref.WeakValueDictionary()
-_registration_numbers = itertools.count()
-
-
-def recorded_kernels(name: str) -> str:
-    """A text that changes when the operator `name` gains, loses or changes a composite or autograd kernel in Python."""
-    prefix, entries, numbers = name.replace("::", "/"), torch.library._impls, []
-    for key in ("", "CompositeImplicitAutograd", "Autograd", "AutogradCPU"):
-        if (entry := f"{prefix}/{key}") in entries:
-            if (registration := _registrations.get(entry)) is None:
-                registration = _registrations[entry] = _Registration(entry)
-                registration.number = next(_registration_numbers)
-                entries.discard(entry)
-                entries.add(registration)
-            numbers.append(registration.number)
-    return f"{numbers} {_C._dispatch_dump(name)}" if numbers else ""
+    return any(f"{op.name().replace('::', '/')}/{each}" in PYTHON_KERNELS for each in keys)
 
 
 def overloads_of(op: Any) -> list[Any]:

@@ -20,7 +20,7 @@ from drypoint.ir.plan import Check, CheckKind
 from drypoint.jit.budget import Budget
 from drypoint.jit.guards.machine import matcher
 from drypoint.jit.log import Log
-from drypoint.jit.turns import Contended, Outdated
+from drypoint.jit.turns import Contended, Exposed, Outdated
 from drypoint.jit.variant import Variant
 from drypoint.pytrace.refusals import Refusal
 from drypoint.pytrace.sources import Guard, items
@@ -28,6 +28,11 @@ from drypoint.pytrace.sources import Guard, items
 _CAPACITY = 32
 _CONTENDED = Refusal(
     "reading and changing state that another thread changes during the call", category=Category.THREADS
+)
+_EXPOSED = Refusal(
+    "updating a number or a container that another thread may use, beside large writes or a custom operator,",
+    category=Category.THREADS,
+    special_fix="update it outside the compiled call, or keep it in a tensor.",
 )
 
 
@@ -58,11 +63,15 @@ class Invocation(NamedTuple):
 
 
 class Miss(NamedTuple):
-    """The variant that came nearest to a call: the number of its `guard` that failed, or the `failure` of its run."""
+    """The variant that came nearest to a call: the number of its `guard` that failed, or the `failure` of its run.
+
+    It `is_exposed` if it matched, but cannot be run beside the threads that there are now.
+    """
 
     variant: Variant
     guard: int = -1
     failure: RunFailed | None = None
+    is_exposed: bool = False
 
     @property
     def is_for_eager(self) -> bool:
@@ -155,15 +164,18 @@ class Cache:
                 if not self._build(variant, values, fullgraph):
                     break
             variant.add_shortcut(_UNHOOKED if modes.grad or modes.hooked else _USUAL)
-            overtaken = functools.partial(self._leave_to_python, variant, fullgraph, True)
+            overtaken = functools.partial(self._leave_to_python, variant, fullgraph)
             try:
                 result = variant.complete(values, functools.partial(variant.match, *call), overtaken)
             except Outdated:
                 waiting = [*reversed(self.variants)]
                 continue
             except Contended:
-                self._leave_to_python(variant, fullgraph, warns=fullgraph)
+                self._leave_to_python(variant, fullgraph)
                 break
+            except Exposed:
+                self._note_threads(_EXPOSED, fullgraph)
+                return False, Miss(variant, is_exposed=True)
             except RunFailed as failure:
                 miss = Miss(variant, failure=failure)
                 journal.restart()
@@ -199,9 +211,12 @@ class Cache:
             warn(f"running {self._log.name} eagerly, because of a fault in the compiler: {error!r}")
         return variant.native.is_built
 
-    def _leave_to_python(self, variant: Variant, fullgraph: bool, warns: bool) -> None:
+    def _leave_to_python(self, variant: Variant, fullgraph: bool) -> None:
         """Another thread changes what the variant's calls read and change. Only Python sees that as eager does."""
         self.drop(variant)
         self.add_broken(variant.modes, variant.guards, None if fullgraph else _CONTENDED)
-        if self._log.add_refusal(_CONTENDED) and warns:
-            warn(f"{self._log.name} runs in Python from here on: it is {_CONTENDED.cause}. Fix: {_CONTENDED.fix}")
+        self._note_threads(_CONTENDED, fullgraph)
+
+    def _note_threads(self, refusal: Refusal, fullgraph: bool) -> None:
+        if self._log.add_refusal(refusal) and fullgraph:
+            warn(f"{self._log.name} runs in Python: {refusal.cause} cannot be recorded. Fix: {refusal.fix}")

@@ -200,6 +200,8 @@ class Dispatcher:
 
     def _missed(self, call: Invocation, modes: Modes, miss: Miss | None) -> Any:
         """Run a call that no variant has completed, as the state says."""
+        if miss and miss.is_exposed:
+            return in_python(*call) if self.options.fullgraph else self._in_parts(call)
         if self._needs_eager(modes, miss) or self.is_idle:
             return in_python(*call)
         if miss and miss.quirk:

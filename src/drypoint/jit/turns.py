@@ -2,6 +2,7 @@
 
 Compiled calls that change the same object or tensor take turns. Other code cannot be made to wait. So the call takes
 its random numbers before the graph runs, and afterwards looks whether the places that it watches are as it read them.
+If they are not, it is made again. A call that cannot be is not begun while a thread of the program's could overtake it.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from drypoint.execution.drafts import Draft
 from drypoint.execution.native import RunFailed
 from drypoint.host import internals, journal
 from drypoint.pytrace import kinds
+from drypoint.pytrace.origins import has_other_own_thread
 from drypoint.pytrace.streams import Stream
 from drypoint.system import forks, interrupts
 
@@ -27,6 +29,10 @@ _Values = tuple[Any, ...]  # what the guards give
 _ATTEMPTS = 4
 _GLANCE = 0.05  # seconds between two looks for a Ctrl-C
 _PATIENCE = 2.0  # seconds of waiting for a call with custom operators, which may itself be waiting for this thread
+_OVERTAKEN = (
+    "another thread changed an object that this compiled call reads and changes, after the call had begun to write. "
+    "The call has ended with what it read at its start, and later ones run in Python. Hold a lock around the call."
+)
 
 
 class Outdated(Exception):
@@ -35,6 +41,10 @@ class Outdated(Exception):
 
 class Contended(Exception):
     """Other threads keep changing what the call depends on. It has changed nothing."""
+
+
+class Exposed(Exception):
+    """Another thread might change what the call depends on, too late for it to be made again. It has not begun."""
 
 
 class _Turn:
@@ -84,17 +94,26 @@ class _Watch:
 
     def __init__(self, sharing: Sharing, values: _Values) -> None:
         self._read, self.values = sharing.watched, values
-        self._before, self._was_overtaken = self._read(values), False
+        self._before, self._exposed = self._read(values), sharing.exposed
+        self._changed: set[int] = set()  # the positions of those that were found changed before some early effects
         self._has_begun = False  # whether any effect has been made
 
     def is_current(self) -> bool:
-        return not self._was_overtaken and kinds.is_unchanged(self._read(self.values), self._before)
+        return not self._changed and kinds.is_unchanged(self._read(self.values), self._before)
+
+    def _changes(self) -> set[int]:
+        pairs = enumerate(zip(self._read(self.values), self._before))
+        return self._changed | {at for at, pair in pairs if not kinds.is_unchanged(*pair)}
+
+    def has_lost_a_change(self) -> bool:
+        """Whether the call has missed one that it would have seen in eager."""
+        return not self._changes().isdisjoint(self._exposed)
 
     @contextlib.contextmanager
     def early_effects(self) -> Iterator[None]:
         """Those that come before a custom operator. Until the first of either, the run can be dropped."""
-        self._was_overtaken = not self.is_current()
-        if self._was_overtaken and not (self._has_begun or journal.is_in_use()):
+        self._changed = set() if self.is_current() else self._changes()
+        if self._changed and not (self._has_begun or journal.is_in_use()):
             raise Outdated
         self._has_begun = True
         yield
@@ -104,10 +123,14 @@ class _Watch:
 def run_in_turn(variant: Variant, values: _Values, match: Callable[[], Any], overtaken: Callable[[], None]) -> Any:
     """The result of a call whose guards gave `values`. `match` asks them again.
 
-    `overtaken` is called if a watched place has changed when it is too late to drop the run.
+    `overtaken` is called if a watched place has changed when it is too late to drop the run. If that place
+    is exposed, the call raises as it ends.
     """
     sharing = variant.sharing
     assert sharing
+    is_revocable = variant.writes.is_revocable and not variant.has_custom_calls
+    if sharing.exposed and not is_revocable and has_other_own_thread():
+        raise Exposed
     shared = sharing.find(values)
     turn, is_resumed = _Turn(shared.keys, variant.has_custom_calls), journal.is_in_use()
     try:
@@ -125,8 +148,9 @@ def run_in_turn(variant: Variant, values: _Values, match: Callable[[], Any], ove
                     continue
                 # A resumed call makes again the changes of its earlier attempts, which the watch knows nothing of.
                 is_current = not run.clashes and (is_resumed or watch.is_current())
-                if not is_current and variant.writes.is_revocable and not variant.has_custom_calls:
+                if not is_current and is_revocable:
                     continue
+                is_wrong = not (is_current or is_resumed) and watch.has_lost_a_change()
                 for draft in run.drafts:
                     draft.merge()
                 while taken:
@@ -137,6 +161,8 @@ def run_in_turn(variant: Variant, values: _Values, match: Callable[[], Any], ove
             result = variant.finish(values, run.outputs, streams_taken=True)
             if not is_current:
                 overtaken()
+            if is_wrong:
+                raise RuntimeError(_OVERTAKEN)
             return result
     finally:
         turn.leave()

@@ -1,5 +1,6 @@
 """Python's rules for operators, truth, items, iteration and `with`, followed so that special methods are seen."""
 
+import contextlib
 import functools
 import itertools
 import operator
@@ -32,17 +33,24 @@ _EQUALS = COMPARISONS[2]
 
 
 class _Manager:
-    def __init__(self, enter: Any, leave: Any) -> None:
-        self.enter, self.leave = enter, leave
+    """Stands for a context manager. It calls `count` with 1 as its block opens, and with -1 as that closes."""
+
+    def __init__(self, enter: Any, leave: Any, count: Callable[[int], None]) -> None:
+        self.enter, self.leave, self.count = enter, leave, count
 
     def __enter__(self) -> Any:
-        return self.enter()
+        entered = self.enter()
+        self.count(1)
+        return entered
 
     def __exit__(self, *exception: Any) -> Any:
+        self.count(-1)
         return self.leave(*exception)
 
 
 class Protocols(Attributes):
+    open_managers = 0  # how many `with` blocks the program is inside, of those that may act on an exception
+
     def compute(self, function: Any, *args: Any) -> Any:
         """A pure function of plain values, some of which are stand-ins."""
         return function(*self.inspected(args))
@@ -326,7 +334,23 @@ class Protocols(Attributes):
 
     def manager(self, value: Any) -> Any:
         enter, leave = self.special(value, "__enter__"), self.special(value, "__exit__")
-        return value if enter is MISSING or leave is MISSING else _Manager(self.callee(enter), self.callee(leave))
+        if enter is MISSING or leave is MISSING:
+            return value
+        weight = int(self.unwatched(self._may_act_on_errors, value, leave))
+
+        def count(step: int) -> None:
+            self.open_managers += step * weight
+
+        return _Manager(self.callee(enter), self.callee(leave), count)
+
+    def _may_act_on_errors(self, manager: Any, leave: Any) -> bool:
+        """Whether it may swallow an exception, or clean up after one. The library's managers only switch modes."""
+        if type(manager) is contextlib._GeneratorContextManager:
+            code = getattr(manager.gen, "gi_code", None)
+        else:
+            code = getattr(leave, "__code__", None) if type(leave) is types.MethodType else None
+        is_inert = type(manager) is contextlib.nullcontext or code is None
+        return not (is_inert or code.co_filename.startswith(self.library))  # type: ignore[union-attr]
 
     def query(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError

@@ -113,6 +113,10 @@ class Tracer(Protocols):
             code and not code.co_filename.startswith(self.library) and is_in_try(code, line) for code, line in places
         )
 
+    def writes_outside(self) -> int:
+        """A count that grows with each write to a tensor from outside. A replay makes those before its effects."""
+        return 0
+
     def parts_met(self) -> dict[int, set[Any]]:
         """By the id of each object from outside, the parts that the call has read or overwritten."""
         met = collections.defaultdict(set)

@@ -114,6 +114,8 @@ class Effects:
     def __init__(self, tracer: TensorTracer, subclasses: Subclasses, results: Objects, has_journal: bool) -> None:
         self.tracer, self._subclasses, self._results, self._has_journal = tracer, subclasses, results, has_journal
         self.flushed: list[Effect] = []
+        self.leading: list[Effect] = []  # those among them that come before the first operator
+        self._is_first = True
         self._changes: list[tuple[Any, ...]] = []  # the arguments of those that are made early
         self._drafted: dict[int, tuple[Any, list[Any]]] = {}  # by id: objects of the call's own, and what a draft holds
         self._kept_inputs: list[tuple[Storage, int, str]] = []  # each with its epoch then, and how to describe it
@@ -137,6 +139,8 @@ class Effects:
             irreversible or seen or any(io_and_random.is_output(effect.function) for effect in t.effects)
         ):
             self.flush()
+        if self._is_first:
+            self.leading, self._is_first = list(self.flushed), False
         t.really(self._require_apart, reach, name)
         t.final_checks[name] = functools.partial(_require_unread, reach, name)
         return reach

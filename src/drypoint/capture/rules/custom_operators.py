@@ -14,7 +14,7 @@ from drypoint.capture.custom.python_kernels import KernelCall, stopped_at_kernel
 from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tensors.memory import TracedTensor
 from drypoint.capture.tracer import TorchTracer
-from drypoint.host import internals
+from drypoint.host import internals, overrides
 from drypoint.host.nested import flatten, shaped, tensors_in
 from drypoint.host.schemas import study
 from drypoint.lowering.registry import support
@@ -49,7 +49,7 @@ def _goes_to_lowering(t: TorchTracer, op: Any, args: tuple[Any, ...], kwargs: di
 
 def call_operator(t: TorchTracer, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     for name in t.unwatched(_open_to_kernels, op):
-        asks(t, internals.recorded_kernels, name)
+        asks(t, overrides.recorded_kernels, name)
     overload = t.unwatched(internals.only_overload, op)
     if overload is not None and _goes_to_lowering(t, overload, args, kwargs):
         return _through_dispatcher(t, overload, args, kwargs, True)

@@ -49,6 +49,7 @@ class Recorder(internals.DispatchMode):
         super().__init__()
         self.tracer = tracer
         self.dispatched = 0
+        self.reads_before = 0  # how many parts of objects from outside the call had read by its latest operator
         self.intercept: Callable[[Any, Any, dict[str, Any]], Any] | None = None  # is asked first about each operator
         self.recipes: dict[Any, Recipe] = {}
         self.zeros = tangents.Zeros(self.dispatch)
@@ -58,7 +59,7 @@ class Recorder(internals.DispatchMode):
         self.borrowed: dict[Storage, tuple[Graph, Value]] | None = None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.dispatched += 1
+        self.dispatched, self.reads_before = self.dispatched + 1, len(self.tracer.found)
         self.tracer.spend(_OPERATOR_COST)
         return self.tracer.unwatched(self.dispatch, op, args, kwargs or {})
 

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from drypoint.host import internals
+from drypoint._errors import Category
+from drypoint.host import internals, overrides
 from drypoint.pytrace.rules.builtins import asks
 from drypoint.pytrace.tracer import Tracer
 
@@ -39,6 +40,15 @@ def consult(t: Tracer, settings: Container[tuple[Any, ...]], name: str) -> tuple
         if (getter,) not in settings and t.first(getter, consult):  # else the call has set it, or it has its guard
             asks(t, getter)
     return tuple([getter() for getter in getters])
+
+
+def require_torchs_kernels(t: Tracer) -> None:
+    """Refuse a call while an operator of torch's is overridden. Any other may call that one, out of our sight."""
+    name = t.really(overrides.overridden_operator)
+    t.guard("{0}() == {1}", overrides.overridden_operator, name, label="torch's operators have the same kernels")
+    if name:
+        fix = "define your kernel as a custom operator, and call that in its place."
+        t.refuse(f"running operators while torch.library overrides {name},", Category.MODE, fix)
 
 
 def filler(name: str, result: Any) -> float | None:

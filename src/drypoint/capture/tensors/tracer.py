@@ -12,7 +12,7 @@ import torch
 from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.symbolic.sizes_in_tensors import size_in
 from drypoint.capture.symbolic.symbols import TurnQuestions
-from drypoint.capture.tensors import operator_warnings
+from drypoint.capture.tensors import operator_warnings, switches
 from drypoint.capture.tensors.call import OperatorCall
 from drypoint.capture.tensors.dispatch import Recorder
 from drypoint.capture.tensors.evaluator import Evaluator
@@ -111,6 +111,8 @@ class TensorTracer(Tracer):
         self.settings: dict[tuple[Any, ...], tuple[Any, Any]] = {}  # by getter and key: the setter, the old value
         self.gradients: dict[int, torch.Tensor] = {}  # tensors from outside whose `.grad` has been set
         self.module_path = ""
+        self.older_reads: dict[int, int] = {}  # by the id of an effect: how many of `found` an operator parts from it
+        self._has_operated = False
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -164,6 +166,13 @@ class TensorTracer(Tracer):
 
     def really(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return self.unwatched(internals.without_transforms, internals.without_mode, function, *args, **kwargs)
+
+    def effect(self, function: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> None:
+        super().effect(function, owner, *args, **kwargs)
+        self.older_reads[id(self.effects[-1])] = self.recorder.reads_before
+
+    def writes_outside(self) -> int:
+        return sum(port.storage.epoch for port in self.inputs.ports.values() if port.storage)
 
     def require_no_transform(self, what: str) -> None:
         """Refuse `what`, whose rule works only on plain traced tensors, inside a transform of `torch.func`."""
@@ -284,6 +293,9 @@ class TensorTracer(Tracer):
 
     def record_operators(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         dispatched = self.recorder.dispatched
+        if not self._has_operated:
+            self._has_operated = True
+            switches.require_torchs_kernels(self)
         try:
             self.locate()
             args, kwargs = tuple(map(self.lifted, args)), {name: self.lifted(x) for name, x in kwargs.items()}

@@ -18,6 +18,7 @@ from typing import Any
 from drypoint._errors import Category
 from drypoint.pytrace import kinds
 from drypoint.pytrace.instrument import is_instrumented
+from drypoint.pytrace.origins import is_own_file
 from drypoint.pytrace.reach import Reach
 from drypoint.pytrace.rules.builtins import asks
 from drypoint.pytrace.sources import MISSING, Source, items
@@ -27,7 +28,8 @@ from drypoint.pytrace.tracer import NAMED, RULES, Tracer, callers, rule
 from drypoint.pytrace.undo import Effect
 
 _READ_LATER = "read what was printed or logged after the compiled call."
-_PRINT_OUTSIDE = "print outside the `try` block, or call the writer's `write` yourself."
+_PRINT_OUTSIDE = "print or log outside that block, or call the writer's `write` yourself."
+_PRINT_LAST = "print or log after the last change in place, or outside the compiled call."
 _LEVELS = ("debug", "info", "warning", "error", "critical", "log")
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
@@ -65,6 +67,38 @@ def _require_unread(t: Tracer, receiver: Any, callbacks: Callable[[], list[Any]]
     t.final_checks[id(receiver)] = check
 
 
+def _allow_for_errors(t: Tracer, receiver: Any, is_python: bool, is_own: bool) -> None:
+    """What `receiver` raises comes after the graph, where no handler of the call's is left, and tensors are written.
+
+    `is_own` is whether it runs the program's own code. A package's writer, as in a notebook, may precede a write.
+    """
+    if t.exports:
+        return
+    if is_python and (t.open_managers or t.really(t.is_in_try)):
+        cause = "output to a Python object inside a `try` or a `with`, which could not handle what that raises,"
+        t.refuse(cause, Category.SHARED_STATE, _PRINT_OUTSIDE)
+    writes = t.really(t.writes_outside) if is_own else 0
+
+    def check() -> None:
+        if t.writes_outside() != writes:
+            t.refuse("changing a tensor after output to Python that may raise", Category.SHARED_STATE, _PRINT_LAST)
+
+    if is_own:
+        t.final_checks.setdefault((_allow_for_errors, id(receiver)), check)
+
+
+def _runs_own_code(callbacks: Iterable[Any]) -> bool:
+    codes = [x.__code__ for x in callbacks if type(x) in (FunctionType, MethodType) and hasattr(x, "__code__")]
+    return any(is_own_file(code.co_filename) for code in codes)
+
+
+def _require_open(t: Tracer, stream: Any) -> None:
+    """One that is written in C raises once it is closed."""
+    if not t.exports and issubclass(type(stream), io.TextIOWrapper | io.StringIO) and id(stream) in t.known:
+        if t.really(t.field, stream, "closed"):
+            t.refuse("writing to a closed file", Category.RAISES)
+
+
 def _methods(owners: Iterable[Any], *names: str) -> list[Any]:
     return [getattr(owner, name, None) for owner in owners for name in names]
 
@@ -89,12 +123,9 @@ def _print(t: Tracer, _: Any, /, *args: Any, **kwargs: Any) -> None:
         stream = t.get_attribute(sys, "stdout")
     if stream is None or id(stream) in t.known:
         _require_unread(t, stream, lambda: _methods([stream], "write", "flush"))
-        if not t.exports and t.really(_writes_in_python, stream) and t.really(t.is_in_try):
-            t.refuse(
-                "printing to a Python object inside a `try`, which could not catch what that raises,",
-                Category.SHARED_STATE,
-                _PRINT_OUTSIDE,
-            )
+        is_own = t.really(lambda: _runs_own_code(_methods([stream], "write", "flush")))
+        _allow_for_errors(t, stream, t.really(_writes_in_python, stream), is_own)
+        _require_open(t, stream)
         t.effects.append(Effect(print, texts, kwargs))
     else:
         _print_now(t, texts, **kwargs | {"file": stream})
@@ -134,12 +165,15 @@ def _log(t: Tracer, function: Any, logger: Any, /, *args: Any, stacklevel: int =
     if kwargs.get("exc_info") or kwargs.get("stack_info") or id(logger) not in t.known:
         t.refuse("logging an exception or a stack, or to a new logger,")
     _require_unread(t, logger, lambda: _handling(logger))
+    is_own = t.really(lambda: _runs_own_code(_handling(logger)))  # Python's own handlers raise nothing
+    _allow_for_errors(t, logger, is_own, is_own)
     call = functools.partial(_from(_caller(t, stacklevel)), function)
     t.effects.append(Effect(call, (logger, *t.snapshot(args)), t.snapshot(kwargs)))
 
 
 @rule(io.TextIOWrapper.write, io.TextIOWrapper.flush, io.StringIO.write, vars(io.IOBase.__base__)["flush"])
 def _write(t: Tracer, function: Any, stream: Any, *text: Any) -> Any:
+    _require_open(t, stream)
     t.effect(function, stream, *text)
     return t.compute(len, *text) if text else None
 
@@ -155,6 +189,8 @@ def _warn(t: Tracer, _: Any, message: Any, category: Any = None, stacklevel: int
             raise category(text)
         t.refuse("a warning that may be an error")
     _require_unread(t, warnings, lambda: _methods([warnings], "showwarning", "_showwarnmsg_impl"))
+    is_own = t.really(_runs_own_code, [warnings.showwarning])
+    _allow_for_errors(t, warnings, is_own, is_own)
     t.effects.append(Effect(functools.partial(_from(frame), warnings.warn), (text, category), {}))
 
 
