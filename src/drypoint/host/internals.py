@@ -282,9 +282,7 @@ def bare_apply(function: Any) -> Any:
     return super(torch.autograd.Function, function).apply
 
 
-def identity(owner: Any) -> int:
-    """The address of the C++ object behind a generator or a tensor."""
-    return owner._cdata
+identity = operator.attrgetter("_cdata")  # the address of the C++ object behind a generator or a tensor
 
 
 def set_version(tensor: torch.Tensor, number: int) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -48,6 +50,8 @@ def _any_hooked(leaves: Sequence[torch.Tensor]) -> bool:
     """An accumulator lives only while something holds it, and it holds its leaf. So most leaves need no close look."""
     if sum(map(internals.holders, leaves)) == len(leaves):
         return False
+    if None not in (known := [*map(_tables.get, map(internals.identity, leaves))]):  # as when the last loss is kept
+        return any(map(operator.call, itertools.chain.from_iterable(known)))  # type: ignore[arg-type]
     return any(_is_hooked(leaf) for leaf in leaves if internals.holders(leaf) > 1 and leaf.requires_grad)
 
 
