@@ -159,7 +159,7 @@ def mode_queries() -> list[tuple[Any, ...]]:
     """
     return [
         *((query,) for query in (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype)),
-        (torch.is_autocast_enabled, "cpu"),
+        (torch.is_autocast_enabled, "cpu") if is_any_autocast_on() else (is_any_autocast_on,),  # which is quicker
         *[(torch.get_autocast_dtype, "cpu")] * torch.is_autocast_enabled("cpu"),
         *((query,) for query in (_C._len_torch_function_stack, _C._len_torch_dispatch_stack, _C._is_tracing)),
         (_C._are_functorch_transforms_active,),

@@ -7,8 +7,8 @@ import itertools
 import weakref
 
 from drypoint.host import internals
+from drypoint.pytrace.sources import Source
 
-_MISSED = -1
 # The dispatch keys that an operator on plain CPU tensors can pass through. The empty one is the default.
 _CPU_KEYS = frozenset(
     """CPU CompositeImplicitAutograd CompositeExplicitAutograd CompositeExplicitAutogradNonFunctional Autograd
@@ -26,19 +26,14 @@ class _Entry(str):
 _kernels = internals.PYTHON_KERNELS
 _entries: dict[str, weakref.ref[_Entry]] = {}
 _numbers = itertools.count()
-_length, _overridden = _MISSED, ""  # those of the latest look at the set
-
-
-def _note_removal(_: object) -> None:
-    global _length
-    _length = _MISSED
+_latest: dict[int, str] = {}  # by the length of the set, what the latest look found. A removal clears it.
 
 
 def _number_of(name: str) -> int:
     """It is new for each registration under `name`, which is in the set."""
     if name not in _entries or (entry := _entries[name]()) is None:
         entry = _Entry(name)
-        entry.number, _entries[name] = next(_numbers), weakref.ref(entry, _note_removal)
+        entry.number, _entries[name] = next(_numbers), weakref.ref(entry, lambda _: _latest.clear())
         if name in _kernels:  # unless the collector has just freed its library
             _kernels.discard(name)
             _kernels.add(entry)
@@ -47,18 +42,26 @@ def _number_of(name: str) -> int:
 
 def overridden_operator() -> str:
     """One of torch's own operators that has a kernel in Python for the CPU. Empty if there is none."""
-    return _overridden if len(_kernels) == _length else _look_again()
+    found = _latest.get(len(_kernels))
+    return _look_again() if found is None else found
+
+
+def still_overridden(name: str) -> Source:
+    """The test that `overridden_operator` gives `name`. It runs no Python while the set is unchanged."""
+    latest = Source("{0}({1})", _latest.get, Source("len({0})", _kernels))
+    label = "torch's operators have the same kernels"
+    return Source("{0} is {1} or {2}({0}, {1})", latest, name, lambda *_: overridden_operator() == name, label=label)
 
 
 def _look_again() -> str:
-    global _length, _overridden
     names = [name[:] for name in list(_kernels)]  # plain copies, which keep no entry alive
     parts = [name.split("/") for name in names]
     found = [f"aten::{name}" for space, name, key in parts if space == "aten" and key in _CPU_KEYS]
-    _length, _overridden = len(names), min(found, default="")
+    _latest.clear()
+    _latest[len(names)] = first = min(found, default="")
     for name in names:
         _number_of(name)
-    return _overridden
+    return first
 
 
 def recorded_kernels(operator: str) -> str:

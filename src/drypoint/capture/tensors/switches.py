@@ -45,7 +45,8 @@ def consult(t: Tracer, settings: Container[tuple[Any, ...]], name: str) -> tuple
 def require_torchs_kernels(t: Tracer) -> None:
     """Refuse a call while an operator of torch's is overridden. Any other may call that one, out of our sight."""
     name = t.really(overrides.overridden_operator)
-    t.guard("{0}() == {1}", overrides.overridden_operator, name, label="torch's operators have the same kernels")
+    test = overrides.still_overridden(name)
+    t.guard(test.template, *test.operands, label=test.label)
     if name:
         fix = "define your kernel as a custom operator, and call that in its place."
         t.refuse(f"running operators while torch.library overrides {name},", Category.MODE, fix)
