@@ -189,6 +189,16 @@ def _resized(inputs, rng):
     return pytree.tree_map(resized, inputs)
 
 
+def _without_phases(function):
+    """A complex singular vector has no phase of its own, and eager's moves with the last bit of the input."""
+
+    def run(*args, **kwargs):
+        u, s, v = function(*args, **kwargs)
+        return (u.unsqueeze(-2) * v.conj().unsqueeze(-3), s) if u.is_complex() else (u, s, v)
+
+    return run
+
+
 def _differentiated(function, order):
     """The gradients of a weighted sum of the results; with an `order` of 2, the same of those in turn."""
 
@@ -277,6 +287,7 @@ def _judge_export(info, operator, inputs, rng):
 
 def _judge_sample(info, inputs, mode, rng):
     order, vary, operator = mode.order, mode.vary, mode.operator(info)
+    operator = _without_phases(operator) if is_among(info, ["*_lowrank"]) else operator
 
     def call(*args, **kwargs):
         return operator(*args, **kwargs)

@@ -72,6 +72,31 @@ def test_zeros_infinities_and_extreme_sizes():
     assert_native(fast)
 
 
+def test_infinities_and_nans_come_out_in_eagers_parts():
+    def functions(x, y):
+        return x.sin(), x.cos(), x.tan(), x.sinh(), x.cosh(), x.tanh(), x.log1p(), x**y
+
+    parts = (0.0, -0.0, 1.0, -2.0, 100.0, math.inf, -math.inf, math.nan)
+    z = torch.tensor([complex(*pair) for pair in itertools.product(parts, parts)])
+    pairs, fast = (z.repeat_interleave(len(z)), z.repeat(len(z))), drypoint.compile(functions)
+    for _ in range(2):
+        for pair in zip(fast(*pairs), functions(*pairs)):
+            found, expected = (torch.where(x.isfinite(), 0, x) for x in map(torch.view_as_real, pair))
+            torch.testing.assert_close(found, expected, equal_nan=True)
+    assert_native(fast)
+
+
+@pytest.mark.parametrize("factorise", [torch.svd_lowrank, torch.pca_lowrank])
+def test_singular_vectors_are_eagers_but_for_their_phases(factorise):
+    torch.manual_seed(0)
+    x, fast = torch.randn(2, 4, 3, dtype=torch.complex64), drypoint.compile(factorise, fullgraph=True)
+    for _ in range(2):
+        (u, s, v), expected = (torch.manual_seed(1) and function(x, q=2) for function in (fast, factorise))
+        phases = (u.conj() * expected[0]).sum(-2, keepdim=True).sgn()
+        assert_same((u * phases, s, v * phases), expected)
+    assert drypoint.explain(fast).compiled_calls
+
+
 def test_products():
     def products(a, b, v):
         return a @ b, a[0] @ v, v @ b[0], a[:, :2] @ b, torch.addmm(b[0, 0], a[0], b[0], beta=1j), v.vdot(v), a.mH @ a

@@ -1,12 +1,14 @@
 """Exponentials, logarithms, roots and their kin, on complex numbers. The cuts are C's, with the sign of a zero."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 
 from drypoint.ir import pointwise as pw
 from drypoint.ir.graph import OPS, Value
 from drypoint.ir.pointwise import where
-from drypoint.lowering.complex_numbers import Complex, promoted, unary
+from drypoint.lowering.complex_numbers import Complex, choose, promoted, unary
 from drypoint.lowering.helpers import Operand, full, known
 from drypoint.lowering.registry import lowers_complex
 
@@ -18,13 +20,31 @@ def _unless_zero(factor: Value, value: Value) -> Value:
     return where(pw.eq(factor, 0) & ~(pw.absolute(value) < math.inf), factor, factor * value)
 
 
+def _is_aimless(z: Complex) -> Value:
+    """Whether its exponential has an infinite size, or none, and no direction."""
+    return pw.isinf(z.real) & ~(pw.absolute(z.imaginary) < math.inf)
+
+
+def _product_in_c(x: Complex, y: Complex) -> Complex:
+    """`x * y`, but as in C an infinite one is not lost where both of its parts come out as NaN."""
+
+    def direction(z: Complex) -> Complex:
+        is_infinite = pw.isinf(z.real) | pw.isinf(z.imaginary)
+        return z.each(lambda part: where(pw.isinf(part), pw.sign(part), where(is_infinite | pw.isnan(part), 0, part)))
+
+    plain, parts = x * y, (x.real, x.imaginary, y.real, y.imaginary)
+    terms = [*parts, *(a * b for a in parts[:2] for b in parts[2:])]
+    is_lost = pw.isnan(plain.real) & pw.isnan(plain.imaginary) & functools.reduce(operator.or_, map(pw.isinf, terms))
+    return choose(is_lost, (direction(x) * direction(y)).scaled(math.inf), plain)
+
+
 @unary("exp")
 def _exp(z: Complex) -> Complex:
     """The size is applied in two halves, since it may overflow where the parts do not."""
     a, b = z.real, z.imaginary
     half = pw.exp(a * 0.5)
     real, imaginary = pw.cos(b) * half * half, where(pw.eq(b, 0), b, pw.sin(b) * half * half)
-    aimless = pw.isinf(a) & ~(pw.absolute(b) < math.inf)
+    aimless = _is_aimless(z)
     return Complex(where(aimless, half, real), where(aimless & (a < 0), 0, imaginary))
 
 
@@ -53,7 +73,8 @@ def _log(z: Complex) -> Complex:
 def _log1p(z: Complex) -> Complex:
     a, b = z.real, z.imaginary
     far = _log(Complex(a + 1, b))
-    return Complex(where(z.magnitude() < 0.5, pw.log1p(a * (a + 2) + b * b) * 0.5, far.real), far.imaginary)
+    real = where(z.magnitude() < 0.5, pw.log1p(a * (a + 2) + b * b) * 0.5, far.real)
+    return Complex(where(pw.isnan(a) | pw.isnan(b), math.nan, real), far.imaginary)
 
 
 unary("log2")(lambda z: _log(z).scaled(1 / math.log(2)))
@@ -79,26 +100,33 @@ unary("rsqrt")(lambda z: z.number(1) / _sqrt(z))
 @unary("sinh")
 def _sinh(z: Complex) -> Complex:
     a, b = z.real, z.imaginary
-    return Complex(_unless_zero(OPS["sinh"](a), pw.cos(b)), _unless_zero(pw.sin(b), OPS["cosh"](a)))
+    real = where(_is_aimless(z), math.inf, _unless_zero(OPS["sinh"](a), pw.cos(b)))
+    return Complex(real, _unless_zero(pw.sin(b), OPS["cosh"](a)))
 
 
 @unary("cosh")
 def _cosh(z: Complex) -> Complex:
     a, b = z.real, z.imaginary
-    return Complex(OPS["cosh"](a) * pw.cos(b), where(pw.eq(a, 0), a, _unless_zero(pw.sin(b), OPS["sinh"](a))))
+    real = where(_is_aimless(z), math.inf, OPS["cosh"](a) * pw.cos(b))
+    return Complex(real, where(pw.eq(a, 0), a, _unless_zero(pw.sin(b), OPS["sinh"](a))))
 
 
 @unary("tanh")
 def _tanh(z: Complex) -> Complex:
     a, cosine, sine = z.real, pw.cos(z.imaginary), pw.sin(z.imaginary)
-    sinh, far = OPS["sinh"](a), pw.absolute(a) > _SATURATED
+    sinh, far = OPS["sinh"](a), ((pw.absolute(a) > _SATURATED) & ~pw.isnan(cosine)) | pw.isinf(a)
     divisor = sinh * sinh + cosine * cosine
-    real = where(far, pw.copysign(1, a), sinh * OPS["cosh"](a) / divisor)
+    real = where(far, pw.copysign(1, a), where(pw.eq(a, 0), a, sinh * OPS["cosh"](a) / divisor))
     imaginary = where(far, _unless_zero(pw.exp(-2 * pw.absolute(a)), 4 * sine * cosine), sine * cosine / divisor)
     return Complex(real, where(pw.eq(z.imaginary, 0), z.imaginary, imaginary))
 
 
-unary("sin")(lambda z: _sinh(z.times_i()).over_i())
+@unary("sin")
+def _sin(z: Complex) -> Complex:
+    found = _sinh(z.times_i()).over_i()
+    return Complex(found.real, where(_is_aimless(z.times_i()), math.inf, found.imaginary))
+
+
 unary("cos")(lambda z: _cosh(z.times_i()))
 unary("tan")(lambda z: _tanh(z.times_i()).over_i())
 unary("sigmoid")(lambda z: z.number(1) / (z.number(1) + _exp(z.each(pw.neg))))
@@ -136,4 +164,4 @@ def _power(base: Operand, exponent: Operand) -> Value:
         return formula(x).joined()
     if isinstance(base, int | float | complex) and base == 1:
         return _POWERS[0](y).joined()
-    return _exp(y * _log(x)).joined()
+    return _exp(_product_in_c(y, _log(x))).joined()
