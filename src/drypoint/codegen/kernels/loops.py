@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from drypoint.codegen.kernels.function import KernelFunction, Point
 from drypoint.codegen.kernels.pack import Axes, pack_block
@@ -29,6 +29,7 @@ _CHEAP = frozenset(
     "load literal number index cast complex add sub mul fma neg where maximum minimum relu eq ne lt le gt ge".split()
 )
 _CHAINED = frozenset("exp log tanh sigmoid silu mish gelu gelu_tanh erf".split())
+_DISTANT = 1 << 20  # bytes of an operand that is no longer in a core's cache
 _PATCH_SUMS = 9  # of windows side by side, in registers
 
 # Of the outermost reduced axis: the part to do, or None for all of it.
@@ -230,6 +231,24 @@ def _window_patch(stores: Sequence[Store], kept: Shape, reduced: Shape) -> tuple
     return (next((n for n in (7, 8, 6, 5, 4, 3, 2) if kept[-2] % n == 0), 1),) if _is_short(reduced[-1]) else ()
 
 
+def _streams(loop: Loop, span: int) -> Iterator[tuple[Expr, Size, int]]:
+    """What to prefetch while `span` windows are reduced. Their vectors lie too far apart for the CPU's own prefetcher.
+
+    For each row of a large operand that earlier rows of windows have not met: the operand, the distance from these
+    windows to the next but one, and how many elements of those to fetch for each channel.
+    """
+    axis = len(loop.shape) - loop.reduced - 1
+    for leaf in dict.fromkeys(leaves(loop.stores)):
+        if not (leaf.plain and leaf.buffer.role == "memory" and leaf.strides[axis] == 1):
+            continue
+        share = span * hint(leaf.strides[axis - 1]) // max(hint(loop.shape[axis]), 1)
+        if 0 < share <= 4 * span and hint(layout.span(loop.shape, leaf.strides)) * leaf.dtype.itemsize > _DISTANT:
+            down = leaf.strides[axis + 1] if loop.reduced > 1 and axis > 1 else 0
+            last = layout.dot([size - 1 for size in loop.shape[axis + 1 :]], leaf.strides[axis + 1 :])
+            for row in range(min(max(hint(leaf.strides[axis - 2]) // hint(down), 1), 4) if hint(down) > 0 else 1):
+                yield leaf, last - row * down + 2 * span * leaf.strides[axis - 1], share
+
+
 def _emit_windows(k: KernelFunction, loop: Loop, patch: tuple[int, ...]) -> Launch:
     """A depthwise convolution, or its weights' gradient. Shifted copies of a term share their loads."""
     (*outer, channels), window = loop.shape[: -loop.reduced], loop.shape[-loop.reduced :]
@@ -245,10 +264,13 @@ def _emit_windows(k: KernelFunction, loop: Loop, patch: tuple[int, ...]) -> Laun
 
         return map_leaves(tuple(stores), move)
 
+    streams = [*_streams(loop, patch[0])] if len(patch) == 1 else []
     items = tuple(size // span for size, span in zip(outer, spans))
     for item in k.items(items):
         corner = [number * span for number, span in zip(item, spans)]
         for index, mask in k.vectors(0, k.size(channels), width, channels):
+            for leaf, ahead, share in streams:
+                (k.address(leaf, corner) + (k.size(ahead) + index * share)).prefetch(share * width)
             totals = [identity] * len(offsets)
             for place in k.nest(looped, totals):
                 at = Point(k, [*corner, index, *place], None, axis, width, mask)

@@ -10,7 +10,7 @@ from drypoint.codegen.llvm.halves import load_wide
 from drypoint.codegen.llvm.shuffles import transpose_block
 from drypoint.codegen.matmul.dots import dot_products
 from drypoint.codegen.matmul.integer_tiles import Activations, Columns, multiply_integers
-from drypoint.codegen.matmul.tiles import Broadcasts, Coming, Vectors, multiply_block, row_table, table_end
+from drypoint.codegen.matmul.tiles import SHORT_RUN, Broadcasts, Coming, Vectors, multiply_block, row_table, table_end
 from drypoint.codegen.matmul.winograd import emit_winograd
 from drypoint.ir.dtypes import DType
 from drypoint.ir.kernels import FEW_ROWS, Contraction, Expr, Tiling, leaves, restride, summed_in, widened
@@ -21,6 +21,7 @@ from drypoint.ir.strides import dense
 
 _RESIDENT = 1 << 19  # bytes of an operand that stay in a core's cache while the other one passes
 _SMALL = 1 << 17  # bytes of an operand that is not worth prefetching
+_FAR = 1 << 22  # bytes of an operand that may come from main memory
 _DOT_ROWS, _DOT_SUMS = 4, 8
 _ROWS_AHEAD = 2
 
@@ -134,7 +135,8 @@ def _tiles(k: KernelFunction, broadcast: _Side, vectors: _Side, tiling: Tiling, 
     if isinstance(runs.size, int):
         together = hint(ceil_div(runs.size, ceil_div(runs.size, together)))
     table = row_table(k, broadcast.extent, broadcast.block, lambda i: broadcast.free.offset(k, broadcast.first + i))
-    streamed = tiling.form == "swapped"
+    is_far = hint(broadcast.free.size * run) * broadcast.base.dtype.itemsize > _FAR and hint(run) > SHORT_RUN
+    streamed = tiling.form == "swapped" or is_far  # short rows come in order, which the CPU's own prefetcher follows
     following = k.size(broadcast.free.collapsed().strides[-1]) * broadcast.extent
     for first_run in k.loop(0, k.size(maximum(runs.size, 1)), together):  # an empty sum still writes its zeros
         run_count, run_table = k.min(k.size(runs.size) - first_run, together), None

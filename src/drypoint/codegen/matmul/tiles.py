@@ -14,7 +14,7 @@ from drypoint.ir.plan import ALIGNMENT
 from drypoint.ir.sizes import Size, round_up
 
 _LINE = 16  # steps of depth in a cache line of a row
-_SHORT_RUN = 48  # steps of depth, beside which working out what to prefetch takes noticeable time
+SHORT_RUN = 48  # steps of depth, beside which working out what to prefetch takes noticeable time
 _UNROLLED = 48  # multiplications in a turn of the innermost loop
 
 
@@ -208,7 +208,7 @@ def multiply_block(
     widths = [*range(1, vectors)] if spare is None else [spare % vectors]
     panels = _cut(needed, -(-b.total // lanes) if isinstance(b.total, int) else b.total, vectors, widths, vectors)
     steps = (a.step, b.step) if isinstance(a.step, int) and isinstance(b.step, int) else None
-    length = depth if isinstance(depth, int) and depth <= _SHORT_RUN and not (a.streamed or coming) else 0
+    length = depth if isinstance(depth, int) and depth <= SHORT_RUN and not (a.streamed or coming) else 0
 
     def tile(*shape: int) -> str:
         # Unknown totals call for many small tiles, which are seldom used and not worth unrolling.
