@@ -42,6 +42,12 @@ def test_functions_of_one_number(target, dtype):
     assert_accurate(["sinh", "cosh"], spread(dtype).clamp(-709, 709), units=3)  # torch's overflow a little early
 
 
+def test_the_logistic_functions(target):
+    x = torch.cat([spread(torch.float32), torch.linspace(-90, -86, 999)])
+    for found, function in zip(native(["sigmoid", "silu"], x), (torch.sigmoid, torch.nn.functional.silu)):
+        torch.testing.assert_close(found, function(x), rtol=4 * 2.0**-23, atol=1e-44, equal_nan=True)
+
+
 def test_functions_of_two_numbers(target):
     x, edges = spread(torch.float32), torch.tensor([*EDGES, *(-edge for edge in EDGES)])
     pairs = torch.cat([torch.stack([x, x[torch.randperm(len(x))]], 1), torch.cartesian_prod(edges, edges)])

@@ -45,6 +45,7 @@ _ERFC = (
     *(0.0980053706, 0.0532985082, -0.0758955916, -0.0121674187, 0.0357873125),
 )
 _ERFC_LIMIT = 10.1
+_ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves the nearest integer in the low bits
 _SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 7)]  # (sin(r) - r) / r**3 for |r| <= pi / 2
 _ARCTANGENT = [(-1) ** k / (2 * k + 1) for k in range(1, 9)]  # (atan(t) - t) / t**3 for |t| <= tan(pi / 8)
 _AREA_TANGENT = [2 / (2 * k + 1) for k in range(1, 11)]  # 2 * (atanh(s) - s) / s**3 for |s| <= 0.18
@@ -126,11 +127,29 @@ def _scaled_exp(rest: Reg, exponent: Reg) -> Reg:
 
 
 def exp_of_nonpositive(x: Reg) -> Reg:
-    """A cheaper `exp` for the weights of a softmax: a result that would be subnormal is zero."""
+    """A cheaper `exp` for the weights of a softmax: a result under 8e-39 is zero."""
     if x.dtype is not DType.f32:
         return pw.exp(x)
-    rest, exponent = _split_exp(x)
-    return where(x < -87, 0, _polynomial(rest, (1, 1, *_EXP)) * _two_to(exponent, x.dtype))
+    # One constant is enough to split it: what that loses grows with `-x`, but the weight shrinks far faster.
+    x = where(x < -88, -88, x)  # there the power of two has no bits left
+    rounded = fma(x, 1 / math.log(2), _ROUNDER + 127)
+    rest = fma(rounded - (_ROUNDER + 127), -math.log(2), x)
+    return _polynomial(rest, (1, 1, *_EXP)) * _as_exponent(rounded)
+
+
+def _as_exponent(rounded: Reg) -> Reg:
+    """The float32 whose biased exponent is the integer in the low bits of `rounded`."""
+    return rounded.convert("bitcast", DType.i32).shifted("shl", 23).convert("bitcast", DType.f32)
+
+
+def _logistic_divisor(x: Reg) -> Reg:
+    """`1 + exp(-x)` in float32. Beside 1, no subnormal number counts, so one power of two reaches all that do."""
+    x, (high, low) = _clamp(x, -89, 86), _FORMATS[DType.f32].ln2
+    rounded = fma(x, -1 / math.log(2), _ROUNDER + 126)
+    n = rounded - (_ROUNDER + 126)
+    rest = fma(n, low, fma(n, high, x))  # negated
+    twice = _polynomial(rest, [2 * (-1) ** power * c for power, c in enumerate((1, 1, *_EXP))])
+    return fma(twice, _as_exponent(rounded), 1)
 
 
 def _expm1(x: Reg) -> Reg:
@@ -320,6 +339,8 @@ FUNCTIONS = {
         **_BOTH,
         pw.tanh: _sigmoidal(*_TANH),
         pw.erf: _sigmoidal(*_ERF),
+        pw.sigmoid: lambda x: 1 / _logistic_divisor(x),
+        pw.silu: lambda x: x / _logistic_divisor(x),
         pw.sin: lambda x: _sine(x, 0),
         pw.cos: lambda x: _sine(x, 0.5),
         pw.tan: _tangent,

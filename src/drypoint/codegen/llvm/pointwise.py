@@ -27,7 +27,7 @@ _INTRINSICS = {**_ROUNDINGS, pw.sqrt: "sqrt", pw.copysign: "copysign", pw.fma: "
 
 
 def emit_pointwise(op: Pointwise, operands: Sequence[Reg]) -> Reg:
-    if op.formula:
+    if op.formula and op not in approximations.FUNCTIONS.get(operands[0].dtype, ()):
         return op.formula(*operands)
     width = max(x.width for x in operands)
     operands = [x.widen(width) for x in operands]
