@@ -82,7 +82,8 @@ def _balanced(target: Target, total: Size, block: int, multiple: int, tasks: int
         return block
     others = tasks // -(-total // block)
     sizes = range(block, block * 2 // 3, -multiple)
-    return next((size for size in sizes if others * -(-total // size) % target.cores == 0), block)
+    size = next((size for size in sizes if others * -(-total // size) % target.cores == 0), block)
+    return _even(total, size, multiple)
 
 
 def _packing(target: Target, p: Problem) -> Packing:
@@ -161,8 +162,10 @@ def choose_tiling(target: Target, p: Problem) -> Tiling:
 
     rows = first_block(tall, _STREAMED_ROWS if streamed else _BROADCASTS, multiple)
     room = _BLOCK_BYTES // dtype.itemsize
-    strips = _needs_strips(target, p.b if form == "swapped" else p.a, tall, p) and vectors >= 3 * lanes
+    strips = _needs_strips(target, p.b if form == "swapped" else p.a, tall, p) and vectors >= 4 * lanes
     widest = _VECTORS if form == "swapped" or strips else min(_VECTORS, room // min(k, target.depth))
+    if strips and form == "direct" and broadcasts * vectors >= 8 * target.cores * _BROADCASTS * _VECTORS:
+        widest *= 3  # each block of columns copies the strips again
     columns = first_block(wide, widest * 7 // 4 if form == "swapped" and vectors < 2 * widest else widest, panel)
 
     def tasks() -> int:
@@ -170,7 +173,8 @@ def choose_tiling(target: Target, p: Problem) -> Tiling:
 
     while tasks() < 4 * target.cores and min(rows, broadcasts) * min(columns, vectors) * k > 2 * _TASK_WORK:
         can_shorten = rows > max(multiple, 2 * target.rows) and broadcasts > multiple
-        if columns > max(panel, _VECTORS // (2 if strips else 4)) and ((streamed and not strips) or not can_shorten):
+        spares_packing = streamed and (not strips or (packing == "inside" and rows <= columns))
+        if columns > max(panel, _VECTORS // (2 if strips else 4)) and (spares_packing or not can_shorten):
             columns = _even(vectors, max(panel, min(columns, vectors) // 2), panel)
         elif can_shorten and not ((streamed or strips) and tasks() >= 2 * target.cores):
             rows = _even(broadcasts, min(rows, broadcasts) // 2 // multiple * multiple or multiple, multiple)
