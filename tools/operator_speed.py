@@ -232,7 +232,10 @@ def measure(case, scale):
     while len(ours) < _LEAST_ROUNDS or (len(ours) < _MOST_ROUNDS and sum(ours + eager) < _SECONDS):
         eager.append(_seconds(function, inputs))
         ours.append(_seconds(fast, inputs))
-    return min(eager) / min(ours), min(ours) * 1e6, drypoint.explain(fast).torch_ops
+    report = drypoint.explain(fast)
+    if report.compiled_calls < len(ours):
+        raise RuntimeError(f"{case} did not run compiled:\n{report}")
+    return min(eager) / min(ours), min(ours) * 1e6, report.torch_ops
 
 
 def _watch_lowerings():

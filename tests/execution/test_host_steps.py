@@ -5,6 +5,7 @@ import torch
 
 import drypoint
 from drypoint.execution import host_steps
+from drypoint.runtime.native.executable import Executable
 
 KEPT = []
 
@@ -56,3 +57,47 @@ def test_a_custom_operator_runs_once_in_a_call_that_changes_its_path(preparation
     numbers = [1.0, 1.0, 1.0, -5.0, -5.0, -5.0, 1.0, -5.0]
     assert [fast(torch.tensor([n])).item() for n in numbers] == [4.0 if n > 0 else -12.0 for n in numbers]
     assert preparations and len(KEPT) == len(numbers)
+
+
+def test_a_large_result_becomes_an_output_without_a_copy(monkeypatch):
+    def function(x):
+        y = torch.special.airy_ai(x.sin())
+        return y, y.clone(), y.sum()
+
+    fast, given, run = drypoint.compile(function, fullgraph=True), [], host_steps.PreparedCall.run
+    monkeypatch.setattr(host_steps.PreparedCall, "run", lambda *args: given.append(run(*args)) or given[-1])
+    for rows in (64, 64, 70, 80, 80):
+        found = fast(x := torch.rand(rows, 32).T)
+        torch.testing.assert_close(found, function(x), check_stride=True)
+    assert found[0] is given[-1][0] and found[0].data_ptr() != found[1].data_ptr()
+
+
+LONE = {
+    "two calls and a view": lambda x: torch.special.airy_ai(torch.special.airy_ai(x)[1:].T),
+    "a check": lambda x: torch.linalg.inv(x[:, None].expand(-1, 2, -1).transpose(0, 1)[:, :70]),
+    "random numbers": lambda x: torch.randperm(300),
+    "a custom operator": lambda x: keep(x),
+}
+
+
+@pytest.mark.parametrize("function", LONE.values(), ids=LONE)
+def test_a_graph_that_leaves_all_to_the_host_enters_no_native_code(function, monkeypatch):
+    fast, inputs = drypoint.compile(function, fullgraph=True), [torch.rand(rows, 70) for rows in (71, 72, 73, 74)]
+    for x in (*inputs, inputs[0]):
+        fast(x)
+    monkeypatch.setattr(Executable, "run", None)
+    calls = drypoint.explain(fast).compiled_calls
+    for x in inputs[1:]:
+        found = [(torch.manual_seed(1) and f(x), torch.rand(1)) for f in (fast, function)]
+        torch.testing.assert_close(*found, check_stride=True)
+    assert drypoint.explain(fast).compiled_calls == calls + 3
+
+
+def test_such_a_graph_raises_as_eager_does_and_has_gradients():
+    fast, x = drypoint.compile(torch.linalg.inv, fullgraph=True), (torch.rand(70, 70) + 9 * torch.eye(70))
+    for _ in range(3):
+        found = [torch.autograd.grad(f(x.requires_grad_()).sum(), x) for f in (fast, torch.linalg.inv)]
+        torch.testing.assert_close(*found)
+    assert drypoint.explain(fast).compiled_calls == 2
+    with pytest.raises(torch.linalg.LinAlgError):
+        fast(torch.zeros(70, 70, requires_grad=True))

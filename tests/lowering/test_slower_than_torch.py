@@ -29,6 +29,10 @@ CALLS = {
     "aten.tan": lambda x: x.double().tan(),
     "aten._pdist_forward": functional.pdist,
     "aten.logcumsumexp": lambda x: x.flatten().logcumsumexp(0),
+    "aten.cummax": lambda x: x.repeat(1, 2).cummax(1),
+    "aten.pow": lambda x: x.double() ** x,
+    "aten._fft_c2c": lambda x: torch.fft.fft(torch.complex(x, x).repeat(2, 1).view(-1, 16)),
+    "aten.mm": lambda x: (z := torch.complex(x, x).repeat(1, 2)).T @ z,
 }
 
 

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,18 +12,44 @@ from drypoint.host.calls import laid_out
 from drypoint.host.dtypes import IN_MEMORY
 from drypoint.host.prepared import PreparedCall
 from drypoint.host.tensors import overlaps
-from drypoint.ir import sizes
+from drypoint.ir import edit, ops, sizes
 from drypoint.ir import strides as layout
-from drypoint.ir.graph import TensorType
+from drypoint.ir.calls import Call
+from drypoint.ir.graph import Graph, Output, TensorType, Value, building
 from drypoint.ir.plan import HostStep
 from drypoint.ir.sizes import Shape
 
 _MAX_STEPS = 4096  # that one graph keeps prepared, counting each set of sizes
+_LARGE = 1024  # elements, from which on a result is not copied to its output
 _MAX_VIEWS = 8  # addresses for which one operand keeps a tensor
 
 
 def evaluated(shape: Shape, values: Mapping[str, int]) -> tuple[int, ...]:
     return tuple([size if type(size) is int else sizes.value_at(size, values) for size in shape])
+
+
+def handing_over(graph: Graph, excluded: Collection[int]) -> tuple[Graph, dict[int, Shape]]:
+    """A graph in which the host itself gives the large outputs that its calls make, and the strides of those.
+
+    Native code has empty tensors in their places, and so copies nothing.
+    """
+    handed: dict[Value, tuple[int, Shape]] = {}
+    for number, (value, wanted, is_free) in enumerate(graph.outputs):
+        call = Call.of(value.node) if value.node else None
+        if call and call.body is None and number not in excluded and sizes.hint(sizes.product(value.shape)) >= _LARGE:
+            assert value.node
+            strides = call.strides[len(value.node.inputs) + value.node.outputs.index(value)]
+            if is_free or strides == (layout.dense(value.shape) if wanted is None else wanted):
+                handed.setdefault(value, (number, strides))
+    if not handed:
+        return graph, {}
+    with building(new := edit.copied(graph, Graph)):
+        for old, node in zip(graph.nodes, new.nodes):
+            if not handed.keys().isdisjoint(old.outputs):
+                node.attrs["outputs"] = tuple(handed[x][0] if x in handed else None for x in old.outputs)
+        for value, (number, _) in handed.items():
+            new.outputs[number] = Output(ops.constant(data=b"", shape=(0,), dtype=value.dtype))
+    return new, dict(handed.values())
 
 
 class _OperandLayout:
@@ -124,6 +150,11 @@ class TorchHost:
                 self._lasting.pop(self._results[word].data_ptr(), None)
             self._results[word] = self._lasting[place] = kept
             places.append(place)
+        for word, number in zip(step.results, prepared.call.call.outputs or ()):
+            if number is not None:
+                kept = self._results[word]
+                is_plain = type(kept) is torch.Tensor and not kept.requires_grad
+                self._outputs[number] = kept if is_plain else laid_out(kept.detach(), kept.stride(), copy=True)
         return places
 
     def _tensor(self, operand: _OperandLayout, address: int) -> torch.Tensor:

@@ -11,7 +11,7 @@ import torch
 from drypoint.backend import compiled, compiled_text
 from drypoint.codegen import host_target
 from drypoint.codegen.pool import host_pool_text
-from drypoint.execution.host_steps import Steps, TorchHost, evaluated
+from drypoint.execution.host_steps import Steps, TorchHost, evaluated, handing_over
 from drypoint.host import internals
 from drypoint.host.calls import FLUSH, laid_out
 from drypoint.host.dtypes import IN_MEMORY
@@ -99,6 +99,7 @@ class Native:
         self.executable: Executable | None = None
         self._layouts: list[tuple[Any, int, torch.dtype]] = []
         self._early: list[bool] = []
+        self._handed: dict[int, Shape] = {}  # the strides of the outputs that the host gives
         self._steps: Steps = {}
         self.notes: dict[str, str] = {}  # for `explain`, each with its fix
 
@@ -109,13 +110,16 @@ class Native:
                 libraries.require_support()
                 verify(self.graph)
                 memory.trim_heap()
-                plan, image = compiled(self.graph, self.target)
+                graph, self._handed = handing_over(self.graph, self.other_mode)
+                plan, image = compiled(graph, self.target)
                 memory.trim_heap()
                 self._layouts = [
                     (sizes.evaluator((*shape, *strides)), len(shape), IN_MEMORY[dtype])
                     for (dtype, shape), strides in plan.outputs
                 ]
-                self._early = [stage_of(output, plan.late) < 0 for output in plan.outputs]
+                self._early = [
+                    stage_of(x, plan.late) < 0 and at not in self._handed for at, x in enumerate(plan.outputs)
+                ]
                 self.executable = Executable(plan, image, addresses, _parallel(), threads())
             return self.executable
 
@@ -134,7 +138,7 @@ class Native:
 
     def output_strides(self, number: int) -> Shape:
         assert self.executable
-        return self.executable.plan.outputs[number][1]
+        return self._handed[number] if number in self._handed else self.executable.plan.outputs[number][1]
 
     @staticmethod
     def can_read(tensor: torch.Tensor) -> bool:

@@ -20,6 +20,7 @@ from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import TensorType
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
+_DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")  # all that may differ in what torch's own kernels give
 _MODES: dict[str, Any] = {
     INFERENCE: torch.inference_mode,
     GRAD: torch.enable_grad,
@@ -65,7 +66,7 @@ class PreparedCall:
                 ]
         # One of torch's own operators that needs no more than its operands, in their order, and then constants.
         self._kernel, self._constants = None, list[Any]()
-        if call.is_aten and self._plain_results and self._template and not self._conversions:
+        if call.is_aten and self._plain_results is not None and self._template and not self._conversions:
             if self._gaps == [(number, number) for number in range(count)]:
                 args, kwargs = self._template
                 kernel = internals.bound_in_cpp(self._find(torch.ops))
@@ -84,17 +85,20 @@ class PreparedCall:
 
     def run(self, operands: Sequence[Any], values: dict[str, int]) -> list[torch.Tensor]:
         """The node's results. New symbols in their sizes are added to `values`."""
-        if self.call.target == calls.FLUSH:
-            opaque.content(operands[0])(list(operands[1:]))
-            return []
         if self._kernel and not (internals.is_any_autocast_on() or (self.call.no_grad and torch.is_grad_enabled())):
             outcome, result = None, calls.warning_in_python(self._kernel, *operands, *self._constants)
+        elif self.call.target == calls.FLUSH:
+            opaque.content(operands[0])(list(operands[1:]))
+            return []
         else:
             outcome = self.perform(operands)
             result = outcome.result
-        results = [*result] if type(result) is tuple else [result]
-        if [*map(_plain_type, results)] == self._plain_results:
-            return results
+        results = [*result] if type(result) is tuple else [] if result is None else [result]
+        try:
+            if [*map(_plain_type if outcome else _DTYPE_AND_SHAPE, results)] == self._plain_results:
+                return results
+        except AttributeError:  # one is a list, or absent
+            pass
         return self._checked(outcome or Outcome(self.call.target, result), operands, values)
 
     def perform(self, operands: Sequence[Any]) -> Outcome:

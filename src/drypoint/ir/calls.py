@@ -21,6 +21,7 @@ class Call(NamedTuple):
     results: tuple[TensorType, ...]
     body: Graph | None = None
     no_grad: bool = False
+    outputs: tuple[int | None, ...] | None = None
 
     @staticmethod
     def of(node: Node) -> Call | None:

@@ -69,11 +69,13 @@ def call(
     results: tuple[Type, ...],
     body: Graph | None = None,
     no_grad: bool = False,
+    outputs: tuple[int | None, ...] | None = None,
 ) -> list[Type]:
     """The host's operator `target`. `body` is the same in other ops; without one, the host runs it.
 
     `strides` gives the layout of each operand, and then of each result. A new symbol among the results' sizes is bound
-    by the call. With `no_grad`, no gradient flows through it.
+    by the call. With `no_grad`, no gradient flows through it. `outputs` has, for each result, the number of the
+    graph's output that the host gives it as, or None.
     """
     require([len(s) for s in strides] == [len(t.shape) for t in operands + results], "strides do not match")
     require(isinstance(target, str) and len(arguments) == len(Arguments._fields), "bad target or arguments")

@@ -8,6 +8,7 @@ from typing import Any
 from drypoint.capture.recording import Bound, Recording
 from drypoint.execution.autograd import Link
 from drypoint.execution.cuda import OnDevice
+from drypoint.execution.direct import Direct, is_direct
 from drypoint.execution.drafts import Writes, writes_of
 from drypoint.execution.native import Native, RunFailed
 from drypoint.host import journal
@@ -25,6 +26,8 @@ from drypoint.jit.turns import run_in_turn
 from drypoint.pytrace.sources import Source, compile_guards
 from drypoint.pytrace.streams import is_alone
 from drypoint.system import interrupts
+
+_Outputs = Callable[[tuple[Any, ...]], list[Any]]  # runs a graph, given what its guards gave
 
 
 class Variant:
@@ -72,7 +75,12 @@ class Variant:
         if self.native.runs_alone:
             entry = whole_call(table, self.recording, self.native, conditions)
         else:
-            run = functools.partial(_run_journalled, self.native, self.recording)
+            outputs_for: _Outputs = functools.partial(_run, self.native, self.recording)
+            if is_direct(self.native):
+                outputs_for = Direct(self.native, self.recording.symbols, outputs_for).run
+            run = functools.partial(
+                _run_journalled if self.has_custom_calls else _run_plainly, outputs_for, self.finish
+            )
             entry = guarded_call(table, self.recording, run, conditions)
         self.shortcut = _when_alone(entry, bool(self.graph.mutations)) if entry and self.sharing else entry
 
@@ -131,16 +139,20 @@ def _run(native: Native, recording: Recording, values: tuple[Any, ...]) -> list[
     return native.run(bound.addresses, dict(zip(recording.symbols, bound.symbol_values)), bound.owners)
 
 
-def _run_journalled(native: Native, recording: Recording, values: tuple[Any, ...]) -> Any:
+def _run_plainly(outputs_for: _Outputs, finish: Callable[..., Any], values: tuple[Any, ...]) -> Any:
+    return finish(values, outputs_for(values))
+
+
+def _run_journalled(outputs_for: _Outputs, finish: Callable[..., Any], values: tuple[Any, ...]) -> Any:
     """The first attempt at a call. If it fails, it hands its journal on to the next."""
     log = journal.Journal()
     try:
-        outputs = journal.under(log, _run, native, recording, values)
+        outputs = journal.under(log, outputs_for, values)
     except RunFailed as failure:
         log.restart()
         failure.journal = log
         raise
-    return journal.under(log, recording.finish, values, outputs)
+    return journal.under(log, finish, values, outputs)
 
 
 def _when_alone(entry: Matcher, writes: bool) -> Matcher:

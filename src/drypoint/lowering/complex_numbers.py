@@ -260,8 +260,8 @@ def _product(name: str, a: Value, b: Value) -> Complex:
     if name == "mv":
         return _product("mm", a, unsqueeze(b, 1)).each(flattened)
     # One real product gives the pairs of the result: a real part of `a` meets `b`, and an imaginary part `i * b`.
-    both = stack([b, Complex.of(b).times_i().joined()], -2)
-    right = merge_axes(merge_axes(ops.pairs(both), b.rank), b.rank - 2)
+    both = [merge_axes(ops.pairs(part), b.rank - 1) for part in (b, Complex.of(b).times_i().joined())]
+    right = merge_axes(stack(both, -2), b.rank - 2)
     result = _usual(name)(merge_axes(ops.pairs(a), a.rank - 1), right)
     return Complex.of(from_pairs(split_axis(result, a.rank - 1, b.shape[-1], 2)))
 

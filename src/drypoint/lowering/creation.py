@@ -9,7 +9,7 @@ from drypoint.ir import ops
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Value
-from drypoint.ir.sizes import Size, Sym, ceil_div
+from drypoint.ir.sizes import Size, Sym, at_most, ceil_div
 from drypoint.lowering.assumptions import assume_at_most
 from drypoint.lowering.helpers import (
     Operand,
@@ -90,11 +90,16 @@ def _range(start: Scalar, end: Scalar, step: Scalar = 1, dtype: DType | None = N
     return to(to(ops.iota(size=int((end - start) / step) + 1), DType.f64) * step + start, dtype)
 
 
+def _index_dtype(*sizes: Size) -> DType:
+    """The narrower, the more positions fit a vector."""
+    return DType.i32 if all(at_most(size, 2**31 - 1) for size in sizes) else DType.i64
+
+
 def _frequencies(negative: bool, size: Size, spacing: Scalar = 1.0, dtype: DType | None = None, **_: Any) -> Value:
     assume_at_most(1, size)
-    cycles = ops.iota(size=size if negative else size // 2 + 1)
+    cycles = to(ops.iota(size=size if negative else size // 2 + 1), _index_dtype(size))
     cycles = pw.where(cycles < (size + 1) // 2, cycles, cycles - size) if negative else cycles
-    return to(to(cycles, DType.f64) / size / spacing, dtype or default_float())
+    return to(to(cycles, DType.f64) * (1 / (count(size, DType.f64) * spacing)), dtype or default_float())
 
 
 lowers("fft_fftfreq")(functools.partial(_frequencies, True))
@@ -129,7 +134,8 @@ def _eye(rows: Size, columns: Size | None = None, dtype: DType | None = None, **
     shape = (rows, rows if columns is None else columns)
     for size in shape:
         assume_at_most(0, size)
-    return to(pw.eq(positions(shape, 0), positions(shape, 1)), dtype or default_float())
+    index = _index_dtype(*shape)
+    return to(pw.eq(to(positions(shape, 0), index), to(positions(shape, 1), index)), dtype or default_float())
 
 
 def _triangle(lower: bool, rows: Size, columns: Size, offset: Size = 0, dtype: DType | None = None, **_: Any) -> Value:

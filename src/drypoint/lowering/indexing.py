@@ -8,9 +8,9 @@ from drypoint.ir import pointwise as pw
 from drypoint.ir.control import BAD_INDEX
 from drypoint.ir.dtypes import FLOATS, DType
 from drypoint.ir.graph import Value, broadcast
-from drypoint.ir.sizes import Size, at_most, minimum, product
+from drypoint.ir.sizes import Size, at_most, product
 from drypoint.ir.strides import inverse, replaced
-from drypoint.lowering.assumptions import assume_at_most
+from drypoint.lowering.assumptions import assume_at_most, is_at_most
 from drypoint.lowering.elementwise import broadcast_into
 from drypoint.lowering.helpers import (
     Operand,
@@ -231,15 +231,15 @@ def _put(x: Value, index: Value, source: Value, accumulate: bool = False) -> Val
 
 @lowers("masked_scatter")
 def _masked_scatter(x: Value, mask: Value, source: Value) -> Value:
-    """Values are added to -0.0, which changes no number, so that a spare one can be -0.0 and go anywhere."""
-    shape, dtype = broadcast(x.shape, mask.shape), x.dtype
-    mask, size = expand(mask, shape), minimum(product(source.shape), product(shape))
+    shape = broadcast(x.shape, mask.shape)
+    x, mask = expand(x, shape), expand(mask, shape)
     needed = ops.reduce(to(mask, DType.i64), combine="add", axes=tuple(range(mask.rank)))
     insist(needed <= product(source.shape), "masked_scatter has too few values")
-    x, places = expand(widened(x), shape), ops.places(mask, size=size)
-    nothing = x.literal(-0.0 if x.dtype in FLOATS else 0)
-    values = pw.where(places < 0, nothing, narrow(flattened(widened(source)), 0, 0, size))
-    return to(reshape(ops.scatter(flattened(pw.where(mask, nothing, x)), values, places, combine="add"), shape), dtype)
+    if 0 in shape or not is_at_most(1, product(source.shape)):
+        return x
+    places = ops.scan(to(flattened(mask), DType.i64), combine="add", axis=0) - 1
+    values = reshape(ops.gather(widened(flattened(source)), places), shape)
+    return to(pw.where(mask, values, widened(x)), x.dtype)
 
 
 class _Edge(NamedTuple):
