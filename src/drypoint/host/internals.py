@@ -82,6 +82,8 @@ ANNOTATIONS = (
     ("torch._dynamo.decorators", "DynamoConfigPatchProxy.__exit__"),
     ("torch._dynamo.mutation_guard", "GenerationTracker.tag"),
 )
+# What every function of `torch.masked` starts with, and the functions of its module that do the work.
+MASKING, MASKING_STEPS = ("torch.masked._ops", "_combine_input_and_mask"), ("_input_mask", "_reduction_identity")
 HIDDEN_FROM_DYNAMO = ("torch._compile", "_disable_dynamo.<locals>.inner")
 DISABLING_WRAPPER = ("torch._dynamo.eval_frame", "DisableContext.__call__.<locals>._fn")
 DISABLED_BECAUSE = "_torchdynamo_disable_msg"  # an attribute of that wrapper

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import drypoint
 from drypoint import Dim
@@ -88,3 +89,30 @@ def test_an_unrolled_loop_fixes_only_the_number_of_its_turns():
     assert_native(fast)
     assert drypoint.explain(fast).recordings == 2
     assert_exports(uneven_chunks, *rows(10, 1, 8, 9, 16, 17, 24), dynamic_shapes=({0: Dim("n", max=24)},))
+
+
+def pasted(patches, boxes):
+    images = []
+    for patch, box in zip(patches, boxes):
+        size = max(int(box[1] - box[0]), 1)
+        resized, image = F.interpolate(patch[None, None], size, mode="linear")[0, 0], torch.zeros(10)
+        start, end = max(box[0], 0), min(box[1], 10)
+        image[start:end] = resized[start - box[0] : end - box[0]]
+        images.append(image)
+    return torch.stack(images)
+
+
+def copied_between_bounds(patches, boxes):
+    total = torch.zeros(4)
+    for patch, box in zip(patches, boxes):
+        total = total + patch[box[0] : box[1]].sum()
+        total[box[0] :] = patch[box[0] :]
+        total[: box[1]] = patch[box[2] : box[2] + 1] * 2
+    return total
+
+
+@pytest.mark.parametrize("program", [pasted, copied_between_bounds])
+def test_a_loop_slices_and_resizes_by_the_integers_in_a_tensor(program):
+    boxes = torch.tensor([[1, 3, 0], [-2, 4, 1], [-6, 2, 2], [3, 14, 0], [2, 2, 1], [-1, 12, -2]])
+    cases = [(torch.randn(count, 4), boxes[-count:]) for count in (3, 6, 1, 5)]
+    assert_exports(program, *cases, dynamic_shapes=({0: (n := Dim("n"))}, {0: n}))

@@ -235,3 +235,30 @@ def test_the_item_of_a_tensor_whose_size_is_left_open():
 def test_matrices_that_may_be_empty(function):
     cases = [(torch.eye(n) * 2 + 0.1,) for n in (0, 3, 1)]
     assert_exports(function, *cases, dynamic_shapes=([Dim("n", min=0, max=8)] * 2,))
+
+
+def test_a_result_that_is_left_to_torch_may_have_the_lesser_of_two_sizes():
+    def factors(x):
+        q, r = torch.linalg.qr(x)
+        return q @ r, r.abs()
+
+    cases = [(torch.randn(shape, dtype=torch.complex64),) for shape in [(5, 2), (1, 3), (4, 4), (3, 7), (6, 3)]]
+    assert_exports(factors, *cases, native=False, dynamic_shapes=([Dim("rows"), Dim("columns")],))
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_weighted_cross_entropy_of_probabilities_takes_any_number_of_classes(smoothing):
+    def loss(x, target, weight):
+        return functional.cross_entropy(x, target.softmax(1), weight, label_smoothing=smoothing)
+
+    cases = [(torch.randn(n, c, 2), torch.randn(n, c, 2), torch.rand(c)) for n, c in [(2, 3), (4, 5), (1, 2)]]
+    both = {0: Dim("n"), 1: Dim("c")}
+    assert_exports(loss, *cases, dynamic_shapes=(both, both, {0: both[1]}))
+
+
+def test_masked_reductions():
+    def reduced(x):
+        mask = x > x.amin(1, keepdim=True)
+        return torch.masked.mean(x, 1, mask=mask), torch.masked.softmax(x, 1, mask=mask), torch.masked.amax(x, 0)
+
+    assert_exports(reduced, (torch.randn(3, 4),), (torch.randn(5, 4),), dynamic_shapes=({0: Dim("n")},))

@@ -13,6 +13,7 @@ import torch
 
 from drypoint._errors import Category
 from drypoint.capture.autograd.rnn import recurrent_layers
+from drypoint.capture.loops import slices
 from drypoint.capture.rules import custom_operators, packed_weights
 from drypoint.capture.rules.symbolic_shapes import STAND_INS
 from drypoint.capture.symbolic.numbers import node_of
@@ -200,10 +201,13 @@ def _subscript(t: TorchTracer, function: Any, x: Any, index: Any, *value: Any) -
             index = tuple(index) if len(index) < 32 else index  # as torch takes it
         numbers = [torch.full((), number, dtype=x.dtype) if node_of(number) else number for number in value]
         parts = [one(part) for part in (index if isinstance(index, tuple) else [index])]
-        if not any(type(part) is torch.SymInt for part in parts):
-            return function(x, tuple(parts) if isinstance(index, tuple) else parts[0], *numbers)
-        x, rest = _selected(t, x, parts)
-        return function(x, rest, *numbers) if rest or numbers else x
+        if any(type(part) is torch.SymInt or slices.has_computed_bound(t, part) for part in parts):
+            x, index = _selected(t, x, parts)
+            if not (index or numbers):
+                return x
+        else:
+            index = tuple(parts) if isinstance(index, tuple) else parts[0]
+        return function(x, index, *[slices.fitted(t, source, x, index) for source in numbers])
 
     def from_array(part: Any) -> Any:  # so that its contents may change from call to call
         listed = type(part) in ARRAY_MAKERS and id(part) in t.known and t.field(part, "ndim")
@@ -213,7 +217,7 @@ def _subscript(t: TorchTracer, function: Any, x: Any, index: Any, *value: Any) -
 
 
 def _selected(t: TorchTracer, x: TracedTensor, parts: list[Any]) -> tuple[Any, tuple[Any, ...]]:
-    """`x` at those indices that are run-time integers, and the other indices."""
+    """`x` at those indices that are run-time integers or slices between such, and the other indices."""
 
     def axes(part: Any) -> int:
         if isinstance(part, list | tuple):
@@ -228,6 +232,10 @@ def _selected(t: TorchTracer, x: TracedTensor, parts: list[Any]) -> tuple[Any, t
             if t.turn and part.node.size is None and part.node.value and axis < x.dim():
                 part = t.numbers.of_size(t.turn.index(part.node.value, x.state.view.shape[axis]))
             x = x.select(axis, part)  # type: ignore[assignment]
+        elif slices.has_computed_bound(t, part) and axis < x.dim():
+            x = slices.sliced(t, x, axis, part)
+            axis += 1
+            rest.append(slice(None))
         else:
             axis += spare if part is ... else axes(part)
             rest.append(part)
@@ -347,6 +355,17 @@ def _disabled(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> An
     t.refuse_disabled(function)
 
 
+def _masked(t: TorchTracer, function: Any, op: Any, x: Any, mask: Any, /, *args: Any) -> Any:
+    """torch's function defines a class at each call, which cannot be recorded. Plain tensors make no use of it."""
+    if t.class_of(x) not in t.plain_tensors or (mask is not None and t.class_of(mask) not in t.plain_tensors):
+        return t.twin(function)(op, x, mask, *args)
+    if mask is None:
+        return x
+    expanded, neutral = (t.item(t.scope(function.__globals__), step) for step in internals.MASKING_STEPS)
+    name = t.get_attribute(op, "__name__")
+    return t.call(torch.where, t.call(expanded, x, mask=mask), x, t.call(neutral, name, x, *args))
+
+
 @rule(torch.cuda.device_count)
 def _gpu_count(t: TorchTracer, function: Any) -> int:
     """It asks the driver through ctypes, which is too slow for a guard. Only this variable changes the answer."""
@@ -364,6 +383,7 @@ DISABLING.add(internals.DISABLED)
 NAMED.update(dict.fromkeys(internals.ANNOTATIONS, lambda t, _, owner, *args, **kwargs: None))
 NAMED[internals.HIDDEN_FROM_DYNAMO] = _unwrapped
 NAMED[internals.DISABLING_WRAPPER] = _disabled
+NAMED[internals.MASKING] = _masked
 PURE_CODE.add(id(torch.Tensor.__hash__.__code__))
 kinds.SCALARS.update((torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo))
 kinds.PINNED.update((internals.OpOverload, internals.OpOverloadPacket))

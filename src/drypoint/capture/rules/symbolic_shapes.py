@@ -72,6 +72,28 @@ def _one_hot(input: Tensor, num_classes: int = -1) -> Any:
     return (input.unsqueeze(-1) == torch.arange(num_classes, device=input.device)).long().contiguous()
 
 
+def _cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = 1,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Any:
+    """Where the targets are probabilities, the weights of the classes go into them."""
+    if weight is None or not (input.dim() == target.dim() > 0 and input.dtype is target.dtype is weight.dtype):
+        return NotImplemented
+    if not (input.is_floating_point() and weight.dim() == 1 and ignore_index < 0 and 0 <= label_smoothing <= 1):
+        return NotImplemented
+    classes = input.shape[min(input.dim() - 1, 1)]
+    if any(a != b for a, b in zip((*input.shape, classes), (*target.shape, *weight.shape))):
+        raise RuntimeError("the probabilities must have the input's shape, and there must be a weight for each class")
+    if label_smoothing and classes:
+        target = target * (1 - label_smoothing) + label_smoothing / classes
+    weighted = target * weight.view(classes, *[1] * (input.dim() - 2))
+    return torch.ops.aten.cross_entropy_loss(input, weighted, None, reduction)
+
+
 def _upsample(name: str, x: Tensor, shape: Any = None, *options: Any, **named: Any) -> Any:
     """The form that `interpolate` calls, which ends with a list of scales or None."""
     if named or len(options) != 2 - ("nearest" in name) or not isinstance(scales := options[-1], list | tuple | None):
@@ -283,6 +305,7 @@ STAND_INS: dict[str, Callable[..., Any]] = {
     "istft": _istft,
     "pad_sequence": _pad_sequence,
     "one_hot": _one_hot,
+    "cross_entropy_loss": _cross_entropy,
     **{f"{kind}_pool{n}d": functools.partial(_pool, kind, n) for kind in ("avg", "max") for n in (1, 2, 3)},
     "max_pool1d": _max_pool1d,
     **{name: functools.partial(_upsample, name) for name in _UPSAMPLES},

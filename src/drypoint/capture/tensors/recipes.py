@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -145,6 +145,13 @@ def _sizer(call: OperatorCall, change: Callable[[int, int], int]) -> Callable[[S
     return lambda size: sizes.value_at(size, values)
 
 
+def _without_zeros(call: OperatorCall) -> Callable[[Size], int]:
+    """A turn of a loop has no data, so its integers are taken to be 0, which eager may reject as a size."""
+    symbols = call.tracer.symbols
+    values = symbols.values | {x.name: max(symbols.values[x.name], 2) for x in call.symbols if x.name in symbols.late}
+    return lambda size: sizes.value_at(size, values)
+
+
 def on_blanks(call: OperatorCall, size: Callable[[Size], int], fill: int) -> Probe:
     numbers = set(call.arguments.tagged("number"))
     operands = [
@@ -162,7 +169,8 @@ def _probe(call: OperatorCall) -> Probe:
     errors = []
     if not call.study.reads_data:
         small = any(tracer.symbols.values[symbol.name] < 2 for symbol in call.symbols)
-        for size, fill in [(_sizer(call, lambda _, n: max(n, 2)), 0)] * small + [(actual, 0), (actual, 1)]:
+        trials = [(_sizer(call, lambda _, n: max(n, 2)), 0)] * small + [(actual, 0), (actual, 1)]
+        for size, fill in trials + [(_without_zeros(call), 0)] * (small and tracer.turn is not None):
             try:
                 return on_blanks(call, size, fill)
             except Unsupported:
@@ -374,35 +382,49 @@ def _other_sizes(call: OperatorCall) -> Callable[[Size], int]:
     return next((other for other in choices if all(other(size) != now(size) for size in varying)), choices[0])
 
 
+def _reordered(call: OperatorCall, other: Callable[[Size], int]) -> Callable[[Size], int]:
+    """Values of the symbols that are in the opposite order to those of `other`."""
+    found = [other(sizes.of(x)) for x in dict.fromkeys(sizes.symbols(tuple(seen.shape for seen in call.views)))]
+    return _sizer(call, lambda number, _: min(found) + max(found) - found[number])
+
+
 def _guess_shapes(call: OperatorCall, found: Probe, length: Any) -> list[Shape]:
-    """A guess is enough for an operator that is left to torch: each run compares its results with it."""
+    """A guess is enough for an operator that is left to torch: each run compares its results with it.
+
+    A size of a result is taken to be a size of the call, or the least of two, if every probe bears that out.
+    """
     symbols, seen = call.tracer.symbols, [*found.written, *found.fresh]
     if not (call.symbols or call.study.reads_data):
         return [view.shape for view in seen]
     actual = found if found.size == symbols.value else call.tracer.probe_again(call, on_blanks)
+    trials = [actual]
     try:
-        other = on_blanks(call, _other_sizes(call), 0)
+        trials.append(on_blanks(call, _other_sizes(call), 0))
     except Exception:
         symbols.fix_all(tuple(call.symbols))
-        other = actual
+    if trials[1:] and call.symbols[1:]:
+        with contextlib.suppress(Exception):  # the operator may need its sizes in that order
+            trials.append(on_blanks(call, _reordered(call, trials[1].size), 0))
     known = [*dict.fromkeys(size for view in call.views for size in view.shape), *_sizes_in(call.arguments)]
-    guesses: dict[Any, Size] = {(symbols.value(size), other.size(size)): size for size in reversed(known)}
-    bound_later = functools.partial(symbols.bound_later, low=0)
+    known += itertools.starmap(sizes.minimum, [*itertools.combinations(known, 2)])
+    guesses = {tuple(trial.size(size) for trial in trials): size for size in reversed(known)}
+    bound: dict[Any, Size] = {}
 
-    def guess(now: Any, then: Any) -> Size:
-        if now == then:
+    def guess(now: Any, *others: Any) -> Size:
+        if all(other == now for other in others):
             return now
-        if call.study.reads_data or (now, then) not in guesses:
-            if (now, None) not in guesses:
-                guesses[now, None] = (length if length and symbols.value(length.size) == now else bound_later(now)).size
-            return guesses[now, None]
-        return guesses[now, then]
+        if not call.study.reads_data and (now, *others) in guesses:
+            return guesses[now, *others]
+        if (key := now if call.study.reads_data else (now, *others)) not in bound:
+            is_length = length and symbols.value(length.size) == now
+            bound[key] = (length if is_length else symbols.bound_later(now, 0)).size
+        return bound[key]
 
-    pairs = list(zip([*actual.written, *actual.fresh], [*other.written, *other.fresh]))
-    if len(pairs) != len(seen) or any(len(a.shape) != len(b.shape) for a, b in pairs):
+    shapes = [[view.shape for view in (*trial.written, *trial.fresh)] for trial in trials]
+    if any([*map(len, each)] != [len(view.shape) for view in seen] for each in shapes):
         symbols.fix_all(tuple(call.symbols))
         return [view.shape for view in seen]
-    return [tuple(map(guess, a.shape, b.shape)) for a, b in pairs]
+    return [tuple(map(guess, *alike)) for alike in zip(*shapes)]
 
 
 def _sizes_in(item: Any) -> list[Size]:
