@@ -328,7 +328,7 @@ _BOTH: dict[Op, Callable[..., Reg | Partial]] = {
     OPS["acosh"]: _acosh,
     OPS["atanh"]: _atanh,
 }
-FUNCTIONS = {
+FUNCTIONS: dict[DType, dict[Op, Callable[..., Reg | Partial]]] = {
     DType.f64: {
         **_BOTH,
         pw.tanh: _tanh_of_double,
