@@ -49,7 +49,8 @@ def fitted(t: TensorTracer, source: Any, x: Any, index: Any) -> Any:
     is_view = all(type(part) in _PLAIN_INDICES for part in (index if type(index) is tuple else [index]))
     if not (is_view and t.turn.involves((source.state.view.shape, x.state.view.shape))):
         return source
-    ours, theirs = source.state.view.shape, x[index].state.view.shape
+    target: Any = x[index]
+    ours, theirs = source.state.view.shape, target.state.view.shape
     for axis in range(-min(len(ours), len(theirs)), 0):
         if ours[axis] not in (1, theirs[axis]) and t.turn.involves((ours[axis], theirs[axis])):
             length = scalar(ours[axis], DType.i64)

@@ -170,7 +170,7 @@ def _probe(call: OperatorCall) -> Probe:
     if not call.study.reads_data:
         small = any(tracer.symbols.values[symbol.name] < 2 for symbol in call.symbols)
         trials = [(_sizer(call, lambda _, n: max(n, 2)), 0)] * small + [(actual, 0), (actual, 1)]
-        for size, fill in trials + [(_without_zeros(call), 0)] * (small and tracer.turn is not None):
+        for size, fill in trials + [(_without_zeros(call), 0)] * (small and tracer.symbols.tracer.turn is not None):
             try:
                 return on_blanks(call, size, fill)
             except Unsupported:
@@ -382,10 +382,14 @@ def _other_sizes(call: OperatorCall) -> Callable[[Size], int]:
     return next((other for other in choices if all(other(size) != now(size) for size in varying)), choices[0])
 
 
-def _reordered(call: OperatorCall, other: Callable[[Size], int]) -> Callable[[Size], int]:
-    """Values of the symbols that are in the opposite order to those of `other`."""
-    found = [other(sizes.of(x)) for x in dict.fromkeys(sizes.symbols(tuple(seen.shape for seen in call.views)))]
-    return _sizer(call, lambda number, _: min(found) + max(found) - found[number])
+def _in_both_orders(call: OperatorCall) -> Iterator[Probe]:
+    """Probes at small values of the symbols, rising and then falling, where the operator takes those."""
+    varying = [size for seen in call.views for size in seen.shape if not isinstance(size, int)]
+    count = len({*sizes.symbols(tuple(varying))})
+    for size in (_sizer(call, lambda number, _: 2 + number), _sizer(call, lambda number, _: 1 + count - number)):
+        with contextlib.suppress(Exception):
+            if count > 1 and min(map(size, varying)) > 1:
+                yield on_blanks(call, size, 0)
 
 
 def _guess_shapes(call: OperatorCall, found: Probe, length: Any) -> list[Shape]:
@@ -402,9 +406,8 @@ def _guess_shapes(call: OperatorCall, found: Probe, length: Any) -> list[Shape]:
         trials.append(on_blanks(call, _other_sizes(call), 0))
     except Exception:
         symbols.fix_all(tuple(call.symbols))
-    if trials[1:] and call.symbols[1:]:
-        with contextlib.suppress(Exception):  # the operator may need its sizes in that order
-            trials.append(on_blanks(call, _reordered(call, trials[1].size), 0))
+    if call.tracer.exports and not call.study.reads_data:  # a program cannot be recorded again after a wrong guess
+        trials += _in_both_orders(call)
     known = [*dict.fromkeys(size for view in call.views for size in view.shape), *_sizes_in(call.arguments)]
     known += itertools.starmap(sizes.minimum, [*itertools.combinations(known, 2)])
     guesses = {tuple(trial.size(size) for trial in trials): size for size in reversed(known)}
