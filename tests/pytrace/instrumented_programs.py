@@ -217,7 +217,7 @@ def branches(a, b):
             last = [n + shared for n in range(3) if n != i]
         else:
             last = None
-        is_odd = bool(i % 2)
+        is_odd = i % 2 == 1 or a > 1 or (b > 1 and i > 1)
         log.append(divmod(7, b + 1 if is_odd else 2 if a < b < 3 else 3))
     assert log
     try:
@@ -228,6 +228,20 @@ def branches(a, b):
     if a == b:
         return log
     return log, shared, last if a else b
+
+
+def branches_that_can_meet_late(a, b):
+    log = []
+    for i in range(3):
+        is_late = i > a and i > b
+        if is_late:
+            log.append(i)
+        log.append(-i)
+    if a:
+        if b:
+            a += 5
+        log.append(a)
+    return log, a + b
 
 
 def check_sides_run_apart_from_their_frames():
@@ -243,8 +257,9 @@ def check_sides_run_apart_from_their_frames():
             return bool(value)
 
         def branching(self, value, *held):
-            *cells, region = held
-            lines.add(region.line)
+            *cells, region, wider = held
+            region = wider if widens and wider else region
+            met.add((region.line, region is wider, region.is_short_circuit))
             running = RunningBranch(region, sys._getframe(2), cells, lambda twin, code, given: twin(given))
             left = running.side(region.is_loop or bool(value), running.variables(), *[value] * region.is_loop)
             return running.skipped(left), None
@@ -252,15 +267,17 @@ def check_sides_run_apart_from_their_frames():
         def leaving_side(self, *stacked):
             return stacked, dict(sys._getframe(2).f_locals)
 
-    lines, hooks.active.hooks = set(), PlainHooks()
+    met, hooks.active.hooks = set(), PlainHooks()
     hooks.active.hooks.joiner = Joiner()
     try:
-        twin = types.FunctionType(instrumented(branches.__code__, joining=True), globals())
-        for arguments in itertools.product(range(3), repeat=2):
-            assert twin(*arguments) == branches(*arguments)
+        for function, widens in itertools.product((branches, branches_that_can_meet_late), (False, True)):  # noqa: B007
+            twin = types.FunctionType(instrumented(function.__code__, joining=True), globals())
+            for arguments in itertools.product(range(3), repeat=2):
+                assert twin(*arguments) == function(*arguments)
     finally:
         hooks.active.hooks = PLAIN
-    assert len(lines) >= 7, lines
+    lines, widened, short_circuits = zip(*met)
+    assert len({*lines}) >= 12 and sum(widened) >= 3 and sum(short_circuits) == 2, met
 
 
 def check_tracebacks_and_tracers_see_the_same_lines():

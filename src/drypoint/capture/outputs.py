@@ -118,7 +118,7 @@ class Finisher:
         differentiator = Differentiator(self)
         tensors = self._let_out([result, *copies.values(), differentiator.outliving()])
         if t.joiner:
-            t.joiner.aliases.note_leaving({tensor.state.storage for tensor in tensors})
+            t.joiner.aliases.note_leaving(tensors)
         for storage, group in _by_storage(tensors).items():
             self._place(storage, group)
         if self._own_leaves and self.tracked:

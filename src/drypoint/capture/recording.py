@@ -11,7 +11,7 @@ import torch
 
 from drypoint._errors import Category
 from drypoint.capture.autograd import checkpoints, rules  # noqa: F401
-from drypoint.capture.branches.joiner import Joiner
+from drypoint.capture.branches.wanted import joiner_for_compile
 from drypoint.capture.loops.lessons import obstacles
 from drypoint.capture.outputs import Bound, Finisher, Recording
 from drypoint.capture.rules import (  # noqa: F401
@@ -188,7 +188,7 @@ def record(
             tracer.is_hopeless = lambda tracer: is_late() and _is_erratic(tracer)
             tracer.policy.keeps_lowerings = bool(options.precision)  # only a lowering can read quantised weights
             tracer.policy.freezes = options.freeze
-            tracer.joiner = Joiner(tracer) if history.joins_branches and not knowledge.static else None
+            tracer.joiner = joiner_for_compile(tracer)
             tracer.accelerators = devices.ACCELERATORS
             try:
                 with devices.undoing_draws(always=True):

@@ -84,11 +84,11 @@ def add_choice(
     arms: Sequence[Subgraph],
     pairs: Sequence[Sequence[Value]],
     taken: Callable[[], bool | None],
-    zero: tuple[Size, bool] | None = None,
+    formula: Callable[[Size, Size], Size | None] = lambda a, b: None,
 ) -> list[Value]:
     """Add the `cond` that gives one of each of `pairs`, and that makes the changes in place of one of `arms`.
 
-    `taken` gives the predicate's value in this call, if it has one. `zero` is a size that is 0 for that value of it.
+    `taken` gives the predicate's value in this call, if it has one. `formula` may give one size for a size of each arm.
     """
     graphs, storages = [arm.graph for arm in arms], [*(arms[0].changed | arms[1].changed)]
     written = [[arm.changed[x][1] if x in arm.changed else x.value for arm in arms] for x in storages]
@@ -97,8 +97,8 @@ def add_choice(
     early: dict[tuple[Size, Size], Size] = {}  # for the pairs of sizes that are known before the `cond`
     for both in dict.fromkeys(both for a, b in pairs for both in zip(a.shape, b.shape) if both[0] != both[1]):
         is_inner = not inner.isdisjoint(sizes.symbols(both))
-        if zero and not is_inner and sizes.divide(both[0] - both[1], zero[0]) is not None:
-            early[both] = both[zero[1]]
+        if not is_inner and (size := formula(*both)) is not None:
+            early[both] = size
             continue
         values, answer = [*map(t.symbols.value, both)], taken()
         late[both] = t.symbols.bound_later(max(values) if answer is None else values[not answer], 0)

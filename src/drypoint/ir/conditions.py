@@ -8,7 +8,7 @@ from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Value
 from drypoint.ir.input_checks import RELATIONS
-from drypoint.ir.sizes import Size, Symbol
+from drypoint.ir.sizes import Function, Size, Symbol
 
 
 class Condition(NamedTuple):
@@ -26,6 +26,30 @@ class Condition(NamedTuple):
     @property
     def symbols(self) -> list[Symbol]:
         return list(dict.fromkeys(sizes.symbols(self.gap)))
+
+    @property
+    def margin(self) -> Size:
+        """A size that is at least 0 just where it holds."""
+        if self.relation == ">=":
+            return self.gap
+        distance = sizes.maximum(self.gap, -self.gap)
+        return -distance if self.relation == "==" else distance - 1
+
+    def either(self, other: "Condition") -> "Condition":
+        return Condition(">=", sizes.maximum(self.margin, other.margin))
+
+    def both(self, other: "Condition") -> "Condition":
+        return self.opposite.either(other.opposite).opposite
+
+    def parts(self) -> list["Condition"]:
+        """Conditions that all hold just where it does. This undoes `both`."""
+        atom, scale, shift = sizes.linear(self.gap) or (None, 0, 0)
+        if self.relation != ">=" or not isinstance(atom, Function) or atom.name != ("min" if scale > 0 else "max"):
+            return [self]
+        first, second = (scale * side + shift for side in (atom.left, atom.right))
+        if first == -second:
+            return [Condition("==", first)]
+        return [*Condition(">=", first).parts(), *Condition(">=", second).parts()]
 
     def taken(self, answer: bool) -> "Condition":
         return self if answer else self.opposite

@@ -441,6 +441,14 @@ def _typical(size: Sym) -> int:
     return evaluate(size, lambda symbol: max(symbol.hint, 2), {**FUNCTIONS, "//": lambda a, b: a // (b or 1)})
 
 
+def functions(size: Size) -> Iterator[Function]:
+    """The quotients, remainders, minima and maxima anywhere in `size`."""
+    for atoms, _ in _terms(size):
+        for atom in atoms:
+            if isinstance(atom, Function):
+                yield from (atom, *functions(atom.left), *functions(atom.right))
+
+
 _PLAIN = frozenset((int, bool, float, str, type(None)))
 
 

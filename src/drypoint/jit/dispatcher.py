@@ -209,6 +209,8 @@ class Dispatcher:
             self._cache.drop(miss.variant)
         if miss and miss.took_another_way:
             self._history.note_other_way(miss.variant.decisions)
+        if miss and not miss.failure:
+            self._history.note_failed_guard(miss.variant.guards[miss.guard])
         if self.state is State.BROKEN:
             return self._in_parts(call, self.log.refusals[-1].stack)
         if broken := self._cache.find_broken(call, modes):

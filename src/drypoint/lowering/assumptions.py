@@ -14,6 +14,9 @@ class Oracle(Protocol):
     def has_shown(self, condition: Condition) -> bool:
         """Whether `condition` is known to hold, although it cannot be written into the ranges of its symbols."""
 
+    def is_shown_equal(self, a: Size, b: Size) -> bool:
+        """Whether two sizes that are written differently are equal, by what has been assumed so far."""
+
     def fix(self, size: Size) -> int:
         """The value of `size`, for which alone the recording holds from here on."""
 
@@ -39,6 +42,11 @@ def is_at_most(a: Size, b: Size) -> bool:
 def is_surely_at_most(a: Size, b: Size) -> bool:
     """Whether `a <= b` is known without asking anything new."""
     return at_most(a, b) or (not isinstance(b - a, int) and current.oracle.has_shown(Condition(">=", b - a)))
+
+
+def is_surely_equal(a: Size, b: Size) -> bool:
+    """Whether `a == b` is known without asking anything new."""
+    return a == b or (not isinstance(a - b, int) and current.oracle.is_shown_equal(a, b))
 
 
 def assume_equal(a: Size, b: Size) -> None:

@@ -10,7 +10,15 @@ from drypoint.ir.graph import Value
 from drypoint.ir.pointwise import where
 from drypoint.ir.sizes import Shape, Size, ceil_div, hint, maximum, minimum, product
 from drypoint.ir.strides import dense, dot, pick, replaced
-from drypoint.lowering.assumptions import assume_at_most, assume_equal, fixed, is_at_most, is_equal, is_surely_at_most
+from drypoint.lowering.assumptions import (
+    assume_at_most,
+    assume_equal,
+    fixed,
+    is_at_most,
+    is_equal,
+    is_surely_at_most,
+    is_surely_equal,
+)
 from drypoint.lowering.helpers import (
     Scalar,
     Sizes,
@@ -43,7 +51,21 @@ def _view(x: Value, shape: Sizes | DType, strides: object = None) -> Value | Non
     for size in shape:
         assume_at_most(int(-1 in shape), 1 if size == -1 else size)
     rest = product(size for size in shape if size != -1)
-    return refit(x, [product(x.shape) // rest if size == -1 else size for size in shape])
+    shape = [product(x.shape) // rest if size == -1 else size for size in shape]
+    return refit(x if product(x.shape) == product(shape) else _spelled_like(x, shape), shape)
+
+
+def _spelled_like(x: Value, shape: Sizes) -> Value:
+    """`x`, with each size that is known to be a product of neighbours in `shape` written as that product.
+
+    Then a view that splits an axis keeps its strides, as when a branch has shown that windows fit into it.
+    """
+    start = 0
+    for axis, size in enumerate(x.shape):
+        runs = ((first, end) for first in range(start, len(shape)) for end in range(first + 1, len(shape) + 1))
+        if run := next((run for run in runs if is_surely_equal(size, product(shape[slice(*run)]))), None):
+            x, start = narrow(x, axis, 0, product(shape[slice(*run)])), run[1]
+    return x
 
 
 @lowers("permute")

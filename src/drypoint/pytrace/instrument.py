@@ -143,14 +143,14 @@ class _Rewriter:
         given = [Instruction("COPY", loop.stacked) for _ in range(loop.stacked)]
         given += [Instruction("LOAD_FAST", slot) for slot in loop.flow.cells]
         done = Instruction("POP_TOP")
-        code = [*given, *self.invoke("turning", len(given), loop), Instruction("COPY", 1), _jump_if_none(done)]
+        code = [*given, *self.invoke("turning", len(given), loop), Instruction("COPY", 1), _jump_if("NONE", done)]
         code += self.stores(loop.assigned)
         for number, at in enumerate(loop.exits):
             jump = Instruction("JUMP_FORWARD" if at > loop.head else "JUMP_BACKWARD", 0, instructions[at])
             other = Instruction("NOP")
             code += [
                 *self.pick(len(loop.flow.slots) + number),
-                _jump_if_none(other),
+                _jump_if("NONE", other),
                 Instruction("POP_TOP"),
                 jump,
                 other,
@@ -171,7 +171,7 @@ class _Rewriter:
         code = []
         for slot in slots:
             empty = Instruction("NOP")
-            code += [*self.pick(slot), _jump_if_none(empty), *self.pick(slot), Instruction("UNPACK_SEQUENCE", 1)]
+            code += [*self.pick(slot), _jump_if("NONE", empty), *self.pick(slot), Instruction("UNPACK_SEQUENCE", 1)]
             code += [Instruction("STORE_FAST", slot), empty]
         return code
 
@@ -328,6 +328,8 @@ class _TurnRewriter(_Rewriter):
 class _JoiningRewriter(_Rewriter):
     """A test may give a stand-in for its answer, and the hook `branching` may have dealt with a whole region."""
 
+    region: Region | None = None  # of which the code is one side
+
     def rewritten(self, instructions: Sequence[Instruction], handlers: Sequence[Handler]) -> list[Instruction]:
         self.flow, self.instructions = self.analysed(instructions, handlers), instructions
         return super().rewritten(instructions, handlers)
@@ -345,7 +347,9 @@ class _JoiningRewriter(_Rewriter):
         flow = self.flow
         is_asked_next = old.name != "GET_ITER" and (at + 1 in flow.regions or at + 1 in flow.assertions)
         if region := flow.regions.get(at):
-            return [old, *self.at_test(region)] if region.is_loop else [*self.at_test(region), old]
+            if region.is_loop:
+                return [old, *self.at_test(region)]
+            return [*self.at_test(region), *(self.rewrite(old) if region.is_short_circuit else [old])]
         if at in flow.assertions:
             return [*self.invoke("asserted", 1, flow.assertions[at]), old]
         if old.name == "TO_BOOL" and is_asked_next:
@@ -359,20 +363,34 @@ class _JoiningRewriter(_Rewriter):
         return self.rewrite(old)
 
     def at_test(self, region: Region) -> list[Instruction]:
-        """The hook gives a list of the slots and the results at the end, or None and the value to go on with."""
-        flow, usual = self.flow, Instruction("POP_TOP")
+        """The hook gives None and the value to go on with, or else a list.
+
+        That has the slots and the results at the end of a region, and then the region: this one, or the wider one.
+        """
+        flow, usual, wider = self.flow, Instruction("POP_TOP"), self.flow.widened(region, self.region)
         code = [Instruction("LOAD_FAST", slot) for slot in flow.cells]
-        code += [*self.invoke("branching", 1 + len(flow.cells), region), Instruction("UNPACK_SEQUENCE", 2)]
-        code += [Instruction("COPY", 1), _jump_if_none(usual), Instruction("SWAP", 2), Instruction("POP_TOP")]
-        code += [*self.stores(region.assigned), *self.unpack(range(len(flow.slots), len(flow.slots) + region.left))]
+        code += [*self.invoke("branching", 1 + len(flow.cells), region, wider), Instruction("UNPACK_SEQUENCE", 2)]
+        code += [Instruction("COPY", 1), _jump_if("NONE", usual), Instruction("SWAP", 2), Instruction("POP_TOP")]
+        if wider:
+            narrow = Instruction("NOP")
+            code += [*self.pick(-1), self.constant(("region", wider), wider), Instruction("IS_OP", 0)]
+            code += [_jump_if("FALSE", narrow), *self.past(wider), narrow]
+        return [*code, *self.past(region), usual]
+
+    def past(self, region: Region) -> list[Instruction]:
+        """Go on from its end, with the slots and the results in the list on top of the stack."""
+        count = len(self.flow.slots)
+        code = [*self.stores(region.assigned), *self.unpack(range(count, count + region.left))]
         if region.end is None:
-            return [*code, Instruction("RETURN_VALUE"), usual]
+            return [*code, Instruction("RETURN_VALUE")]
         name = "JUMP_FORWARD" if region.end > region.test else "JUMP_BACKWARD"
-        return [*code, Instruction(name, 0, self.instructions[region.end]), usual]
+        return [*code, Instruction(name, 0, self.instructions[region.end])]
 
 
 class _SideRewriter(_JoiningRewriter):
     """The code has no handlers: an exception ends the side, and the attempt to join it."""
+
+    region: Region
 
     def __init__(self, region: Region, answer: bool) -> None:
         super().__init__(region.flow.code)
@@ -397,8 +415,10 @@ class _SideRewriter(_JoiningRewriter):
         return self.as_part([*body, last], entry, region.is_loop, region.line)
 
 
-def _jump_if_none(target: Instruction) -> Instruction:
-    return Instruction("POP_JUMP_IF_NONE" if "POP_JUMP_IF_NONE" in _REAL else "POP_JUMP_FORWARD_IF_NONE", 0, target)
+def _jump_if(test: str, target: Instruction) -> Instruction:
+    return Instruction(
+        f"POP_JUMP_IF_{test}" if "POP_JUMP_IF_NONE" in _REAL else f"POP_JUMP_FORWARD_IF_{test}", 0, target
+    )
 
 
 class _LightRewriter(_Rewriter):

@@ -2,7 +2,8 @@
 
 import dis
 import inspect
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from types import CodeType
 
@@ -21,12 +22,13 @@ class Region:
     """The two sides of a branch. `starts` has the first instruction of each, by the answer that leads there.
 
     They meet at `end`, having put `left` values on the stack. If that is None, both return. For a `for` loop, the
-    sides are to make one turn, and to go on to the next.
+    sides are to make one turn, and to go on to the next. In `flag = a or b`, one side leaves `a` and one works out `b`.
     """
 
     def __init__(self, flow: "BranchFlow", test: int, starts: dict[bool, int], end: int | None, left: int) -> None:
         self.flow, self.test, self.starts, self.end, self.left = flow, test, starts, end, left
         self.is_loop, self.line = flow.names[test] == "FOR_ITER", flow.lines[test] or 0
+        self.is_short_circuit = flow.short_circuit(test) is not None
         self.body = flow.reached(starts.values(), {*range(len(flow.names))} - {end})
         self.codes: dict[bool, CodeType] = {}  # of the sides that have run by themselves
 
@@ -36,6 +38,19 @@ class Region:
         flow = self.flow
         live = {slot for start in self.starts.values() for slot in flow.live[start]}
         return sorted({*flow.cells_used(self.body), *(flow.slots_used(self.body) & live - {*flow.cells})})
+
+    @cached_property
+    def only_tested(self) -> set[str]:
+        """The names of what the sides leave, of which nothing but the truth is ever asked."""
+        flow = self.flow
+        names = {flow.slots[slot] for slot in flow.only_tested}
+        is_flag = self.left and self.end is not None and flow.sets_flag(self.end)
+        return names | {self.stacked[-1]} if is_flag else names
+
+    @property
+    def stacked(self) -> list[str]:
+        """Names, which no variable can have, for the values that a side leaves on the stack."""
+        return [f"result {number}" for number in range(self.left)]
 
     @cached_property
     def assigned(self) -> list[int]:
@@ -51,6 +66,7 @@ class BranchFlow(Flow):
         super().__init__(code, instructions, handlers)
         self.regions: dict[int, Region] = {}
         self.assertions: dict[int, bool] = {}
+        self._widened: dict[tuple[Region, int | None], Region | None] = {}
         # Otherwise a frame can be suspended, shows its variables, or has cells that are not there from its start.
         self.is_plain = bool(code.co_nlocals and code.co_flags & inspect.CO_OPTIMIZED) and not (
             code.co_flags & SUSPENDS
@@ -62,6 +78,8 @@ class BranchFlow(Flow):
                 self._add(Region(self, at, {True: at + 1, False: at}, at, 0), self._depths[at])
             elif self._is_branch(at):
                 self._study_branch(at)
+            elif starts := self.short_circuit(at):
+                self._add(Region(self, at, starts, max(starts.values()), 1), self._depths[at] - 1)
 
     def _is_branch(self, at: int) -> bool:
         return self.names[at].startswith("POP_JUMP") and self.names[at].endswith(("_TRUE", "_FALSE"))
@@ -76,11 +94,47 @@ class BranchFlow(Flow):
         elif yes != no:
             self.assertions[at] = no == _EVERY
 
+    def short_circuit(self, at: int) -> dict[bool, int] | None:
+        """The starts of the sides, if an `or` or an `and` is tested here and then stored in a flag."""
+        jump, rest = at, at + 1
+        if self.names[at] == "COPY" and self.args[at] == 1 and self._is_tested(at):
+            jump = at + 1 + (self.names[at + 1] == "TO_BOOL")
+            rest = jump + 2 + (self.names[jump + 1] == "NOT_TAKEN")
+            if self.names[rest - 1] != "POP_TOP":
+                return None
+        elif not self.names[at].endswith("_OR_POP"):
+            return None
+        jumps_if, target = "_TRUE" in self.names[jump], self.targets[jump]
+        return {jumps_if: target, not jumps_if: rest} if target > rest and self.sets_flag(target) else None
+
     def _add(self, region: Region, depth: int) -> None:
-        if region.test in region.body or not all(self._stays_above(at, depth) for at in region.body):
-            return
-        if region.end is None or all(self.names[at] not in RETURNS for at in region.body):
+        if self._runs_apart(region, depth):
             self.regions[region.test] = region
+
+    def _runs_apart(self, region: Region, depth: int) -> bool:
+        if region.test in region.body or not all(self._stays_above(at, depth) for at in region.body):
+            return False
+        return region.end is None or all(self.names[at] not in RETURNS for at in region.body)
+
+    def widened(self, region: Region, around: Region | None) -> Region | None:
+        """The same branch, with sides that meet as late as they can.
+
+        That is where the side `around` it ends, or else the function, or else the turn of the loop that it is in.
+        """
+        last = around.end if around else None
+        if (region, last) not in self._widened:
+            self._widened[region, last] = next(self._wider_regions(region, last), None)
+        return self._widened[region, last]
+
+    def _wider_regions(self, region: Region, last: int | None) -> Iterator[Region]:
+        if region.is_loop or region.is_short_circuit:
+            return
+        depth = self._depths[region.test] - 1
+        heads = [at for at in range(region.test) if self.names[at] == "FOR_ITER" and self._depths.get(at) == depth]
+        for end in itertools.takewhile(lambda end: end != region.end, [last, *heads[-1:]]):
+            wider = Region(self, region.test, region.starts, end, 1 if end is None else self._depths[end] - depth)
+            if last not in wider.body and self._runs_apart(wider, depth):
+                yield wider
 
     def _effect(self, at: int, jumps: bool) -> int:
         number = dis.opmap[self.names[at]]
@@ -122,7 +176,11 @@ class BranchFlow(Flow):
 
     def is_only_tested(self, at: int) -> bool:
         """Whether nothing but its truth is ever asked."""
-        return self.is_plain and (self._is_tested(at) or self._stored_in(at) in self.only_tested)
+        return self.is_plain and bool(self._is_tested(at) or self.sets_flag(at + 1) or self.short_circuit(at + 1))
+
+    def sets_flag(self, at: int) -> bool:
+        """Whether an instruction stores to a variable that is only tested."""
+        return self._stored_in(at - 1) in self.only_tested
 
     def is_only_looped_over(self, at: int) -> bool:
         return self.is_plain and (self.feeds_loop(at) or self._stored_in(at) in self._only_looped_over)

@@ -12,13 +12,12 @@ from drypoint.pytrace.sources import MISSING
 class RunningBranch:
     """A region whose frame is at its test. `cells` are the frame's, and `run` is as for a `RunningLoop`.
 
-    Variables go by their names, and what a side leaves on the stack by a name that no variable can have.
+    Variables go by their names, and so does what a side leaves on the stack.
     """
 
     def __init__(self, region: Region, frame: FrameType, cells: Sequence[Any], run: Callable[..., Any]) -> None:
         self.region, self._frame, self._run = region, frame, run
         self._names, self._cells = region.flow.slots, dict(zip(region.flow.cells, cells))
-        self._stacked = [f"result {number}" for number in range(region.left)]
 
     def variables(self) -> dict[str, Any]:
         """All that a side can reach without going through an object from outside the call."""
@@ -28,7 +27,7 @@ class RunningBranch:
     def side(self, answer: bool, variables: dict[str, Any], *item: Any) -> dict[str, Any]:
         """Record one side, and give what it leaves. The turn of a loop gets an `item`."""
         region, found = self.region, variables
-        stacked: Sequence[Any] = ()
+        stacked: Sequence[Any] = [answer] * region.is_short_circuit
         if region.starts[answer] != region.end:
             code = region.codes[answer] = region.codes.get(answer) or one_side(region, answer)
             closure = [*self._cells.values()][len(self._cells) - len(code.co_freevars) :]
@@ -37,11 +36,11 @@ class RunningBranch:
             result = self._run(function, region.flow.code, [*given, *item])
             stacked, found = ([result], {}) if region.end is None else result
         assigned = {self._names[at]: found.get(self._names[at], MISSING) for at in region.assigned}
-        return assigned | dict(zip(self._stacked, stacked))
+        return assigned | dict(zip(region.stacked, stacked))
 
     def _slots(self, variables: dict[str, Any]) -> list[Any]:
         return [None if (value := variables.get(name, MISSING)) is MISSING else (value,) for name in self._names]
 
     def skipped(self, left: dict[str, Any]) -> list[Any]:
         """What the hook gives for the frame to go on as after a side that has `left` this."""
-        return [*self._slots(left), *(left[name] for name in self._stacked)]
+        return [*self._slots(left), *(left[name] for name in self.region.stacked), self.region]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -24,6 +25,7 @@ class _Group:
 
     storages: set[Storage] = field(default_factory=set)
     regions: set[Region] = field(default_factory=set)
+    viewed: set[Storage] = field(default_factory=set)  # those with two views that may be one object in eager
 
 
 class Aliases:
@@ -46,6 +48,7 @@ class Aliases:
         for old in {self._groups[source] for source in sources if source in self._groups}:
             group.storages |= old.storages
             group.regions |= old.regions
+            group.viewed |= old.viewed
         self._groups |= dict.fromkeys(group.storages, group)
         self._doubtful[made] = doubtful = [x for source in sources for x in self._doubtful.get(source, ())]
         doubtful += [source for source in sources if self._other_callbacks(source)]
@@ -54,11 +57,18 @@ class Aliases:
         for storage in (made, *sources):
             storage.before_write.append(functools.partial(self._note_write, storage))
 
+    def add_view(self, region: Region, storage: Storage) -> None:
+        """A new view of `storage` is one of its older ones in eager, on one side at least."""
+        group = self._groups.setdefault(storage, _Group({storage}))
+        group.regions.add(region)
+        group.viewed.add(storage)
+
     def forget(self, storages: Collection[Storage]) -> None:
         """They existed only inside a side."""
         for storage in storages:
             if group := self._groups.pop(storage, None):
                 group.storages.discard(storage)
+                group.viewed.discard(storage)
 
     def outdate(self, storage: Storage, regions: Iterable[Region], cause: str) -> None:
         """From now on, reading `storage` is a refusal for which `regions` are to blame."""
@@ -92,9 +102,17 @@ class Aliases:
         elif flag is None or self.t.policy.decide(flag):
             self._refuse(storage, what)
 
-    def note_leaving(self, storages: Collection[Storage]) -> None:
+    def note_leaving(self, tensors: Iterable[TracedTensor]) -> None:
         """Those outlive the call."""
-        storages = {other for storage in storages for other in (storage, *storage.sharers)}
+        views = Counter(state.storage for state in {tensor.state for tensor in tensors})
+        for storage, count in views.items():
+            if (
+                (group := self._groups.get(storage))
+                and storage in group.viewed
+                and (count > 1 or storage.outside is not None)
+            ):
+                self._refuse(storage, "letting out")
+        storages = {other for storage in views for other in (storage, *storage.sharers)}
         if doubtful := {source for storage in storages for source in self._doubtful.get(storage, ())}:
             size_one_views.note_let_out([*storages, *doubtful])
         for storage in storages:
@@ -117,5 +135,9 @@ class Aliases:
         return bool(group or other) and TracedTensor in (type(a), type(b))
 
     def note_identity(self, value: Any) -> None:
-        if type(value) is TracedTensor and (group := self._group_of(value)) and len(group.storages) > 1:
+        if (
+            type(value) is TracedTensor
+            and (group := self._group_of(value))
+            and (group.viewed or len(group.storages) > 1)
+        ):
             self._give_up(group.regions, "asking which object a tensor is")

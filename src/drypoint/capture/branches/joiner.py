@@ -10,7 +10,7 @@ import contextvars
 import functools
 import itertools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import MethodType
 from typing import Any, NamedTuple, NoReturn
 
@@ -24,19 +24,22 @@ from drypoint.capture.branches.questions import Question
 from drypoint.capture.loops.heap import Heap
 from drypoint.capture.subgraphs import region as subgraph
 from drypoint.capture.symbolic.numbers import node_of
-from drypoint.capture.tensors.memory import TracedTensor
+from drypoint.capture.tensors.memory import TracedTensor, is_wrapper
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
 from drypoint.host.calls import has_custom_calls
 from drypoint.host.internals import TensorBase
-from drypoint.ir import control
+from drypoint.ir import control, sizes
 from drypoint.ir.conditions import Condition
+from drypoint.ir.sizes import Function, Size, Symbol
 from drypoint.pytrace import kinds
 from drypoint.pytrace.hooks import Abandoned, Operator
 from drypoint.pytrace.refusals import SourceLine, Unsupported
 from drypoint.pytrace.regions import Region
 from drypoint.pytrace.sides import RunningBranch
 from drypoint.pytrace.sources import MISSING
+
+_MOST_WIDENED = 3  # branches inside each other, each of which doubles the code up to its end
 
 
 class Obstacle(NamedTuple):
@@ -47,14 +50,22 @@ class Obstacle(NamedTuple):
 
 
 class Joiner:
-    """Branches on tensors' values are joined, and with `on_sizes` those on the sizes of the inputs too."""
+    """With `on_values`, branches on tensors' values are joined. `on_sizes` picks among those on the inputs' sizes."""
 
-    def __init__(self, t: TorchTracer, on_sizes: bool = False) -> None:
-        self.t, self.on_sizes = t, on_sizes
+    def __init__(self, t: TorchTracer, on_values: bool, on_sizes: Callable[[Condition], bool]) -> None:
+        self.t, self._on_values, self._on_sizes = t, on_values, on_sizes
         self.depth = 0  # how many sides are being recorded
         self.aliases = Aliases(t, self._give_up)
         self._joined: set[Region] = set()
         self._guessing: set[Region] = set()  # those after which the program knows less of a number or a size
+        self._widened = 0  # how many of the sides being recorded go on past the place where they first meet
+        self._on_symbols: dict[Symbol, set[Region]] = {}  # the joined branches on the inputs' sizes
+        self._indicated: dict[Function, set[Region]] = {}  # by the part of a size that tells which side was taken
+
+    def _wants(self, condition: Condition | None) -> bool:
+        if condition is None or self.t.symbols.is_late(condition.gap):
+            return self._on_values or self.depth > 0
+        return self._on_sizes(condition)
 
     def _may_join(self, region: Region | None = None) -> bool:
         """Autograd cannot follow a `cond`, and a rolled loop or a `while_loop`'s test has its own way with branches."""
@@ -67,27 +78,27 @@ class Joiner:
     def compared(self, a: Any, b: Any, op: Operator) -> Any:
         numbers = [node_of(x) or type(x) in (int, float) for x in (a, b)]
         if all(numbers) and (node_of(a) or node_of(b)) and self._may_join():
-            return questions.compared(self.t, a, b, op, self.on_sizes)
+            return questions.compared(self.t, a, b, op, self._wants)
         return self.t.binary(a, b, op)
 
     def tested_callee(self, function: Any) -> Any:
         t, (plain, owner) = self.t, _taken_apart(function)
         callee = t.callee(function)
-        if not (questions.is_asking(plain) and self._may_join()):
+        if not (questions.is_asking(plain) and (plain is bool or self._wants(None)) and self._may_join()):
             return callee
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if not all(questions.is_plain_operand(t, x) for x in (*owner, *args, *kwargs.values())):
                 return callee(*args, **kwargs)
             if plain is bool and len(args) == 1:
-                return questions.truth_of(t, args[0], self.on_sizes)
+                return questions.truth_of(t, args[0], self._wants)
             return questions.left_open(t, lambda: callee(*args, **kwargs))
 
         return call
 
     def listed_callee(self, function: Any) -> Any:
         t, (plain, owner) = self.t, _taken_apart(function)
-        if plain is TensorBase.tolist and owner and self._may_join():
+        if plain is TensorBase.tolist and owner and self._wants(None) and self._may_join():
             if t.unwatched(candidates.count_candidates, t, *owner) is not None and len(owner[0].state.view.shape) == 1:
                 return lambda: PickedList(t, t.operate(torch.clone, *owner))
         return t.callee(function)
@@ -96,7 +107,8 @@ class Joiner:
         """What a `for` loop runs over."""
         t, is_list = self.t, type(value) is PickedList
         indices = value.indices if is_list else value
-        count = t.unwatched(candidates.count_candidates, t, indices) if self._may_join(region) else None
+        may_join = self._wants(None) and self._may_join(region)
+        count = t.unwatched(candidates.count_candidates, t, indices) if may_join else None
         if count is None:
             return t.looped_over(value)
         on_write = None if is_list else functools.partial(self._give_up, [region], "changing the indices in place")
@@ -107,7 +119,7 @@ class Joiner:
         t = self.t
         if not (self.depth and self._may_join()) or t.unwatched(t.is_in_try):
             return t.truth(value)
-        if type(question := questions.truth_of(t, value, self.on_sizes)) is bool:
+        if type(question := questions.truth_of(t, value, self._wants)) is bool:
             return question
         t.unwatched(self._assert, question, passing)
         return passing
@@ -123,18 +135,30 @@ class Joiner:
 
     def branching(self, value: Any, *held: Any) -> tuple[list[Any] | None, Any]:
         """What the frame goes on with where the sides meet, or None and what it takes one of them with."""
-        t, (*cells, region), item = self.t, held, []
+        t, (*cells, region, wider), item = self.t, held, []
         if region.is_loop:
             if type(value) is not Candidate:
                 return None, value
             predicate, *item = t.unwatched(value.make)
             question: Any = Question.of(t, predicate)
-        elif not self._may_join(region):
+        elif region.is_short_circuit and not (type(value) is Question or node_of(value)):
+            return None, value
+        elif not self._may_join(region := wider if region in t.notes and self._may_widen(wider, value) else region):
             return None, t.truth(value)
-        elif type(question := questions.truth_of(t, value, self.on_sizes)) is bool:
+        elif type(question := questions.truth_of(t, value, self._wants)) is bool:
             return None, question
         running = t.unwatched(RunningBranch, region, sys._getframe(2), cells, t.run_part)
-        return t.unwatched(self._join, running, question, item), None
+        self._widened += region is wider
+        try:
+            return t.unwatched(self._join, running, question, item), None
+        finally:
+            self._widened -= region is wider
+
+    def _may_widen(self, wider: Region | None, value: Any) -> bool:
+        """Where the sides of a branch on the inputs' sizes cannot meet at once, each may go on alone for a while."""
+        condition = questions.as_condition(value)
+        is_early = condition is not None and not self.t.symbols.is_late(condition.gap)
+        return bool(wider) and is_early and self._widened < _MOST_WIDENED
 
     def leaving_side(self, *stacked: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return stacked, dict(sys._getframe(2).f_locals)
@@ -147,7 +171,7 @@ class Joiner:
             hidden = [name for name, leaf in zip(before.names, before.leaves) if _has_hidden_state(leaf)]
             if not self._may_join() or (hidden := [*before.hidden, *hidden]):
                 raise Unsupported(hidden[0] if hidden else "gradients")
-            taken = self._taken(question)
+            taken, late = self._taken(question), {*t.symbols.late}
             yes, no = (
                 self._side(running, question, answer, taken, before, variables, item) for answer in (True, False)
             )
@@ -155,8 +179,8 @@ class Joiner:
             if name := yes.heap.difference(no.heap, young):
                 raise Unsupported(f"{name}, which its sides leave in different forms")
             t.locate()
-            meeting = Meeting(t, region, (yes, no), self.aliases)
-            left = no.heap.filled(meeting.leaves(question, taken))
+            meeting = Meeting(t, region, question, (yes, no), self.aliases, t.symbols.late - late)
+            left = no.heap.filled(meeting.leaves(taken))
             if any(value is MISSING and variables.get(name, value) is not value for name, value in left.items()):
                 raise Unsupported("deleting a variable")
         self.aliases.forget(made := [*yes.made, *no.made])
@@ -164,6 +188,11 @@ class Joiner:
             self.aliases.outdate(storage, [region], "keeping a tensor of one side of a branch for later")
         self._joined.add(region)
         self._guessing.update([region] * meeting.guesses)
+        if question.condition and not t.symbols.is_late(question.condition.gap):
+            for symbol in question.condition.symbols:
+                self._on_symbols.setdefault(symbol, set()).add(region)
+        for indicator in meeting.indicators:
+            self._indicated.setdefault(indicator, set()).add(region)
         return running.skipped(left)
 
     def _other_objects(self) -> dict[str, Any]:
@@ -211,9 +240,17 @@ class Joiner:
         if has_custom_calls(arm.graph.nodes) and not t.exports:
             raise Unsupported("a custom operator")
         before.filled(before.leaves)
+        if question.condition:
+            self._forget_layouts([*before.leaves, *(twin.tensor for twin in t.inputs.twins.values())])
         alive = filter(None, (reference() for reference in reversed(t.evaluator.storages)))
         newest = itertools.takewhile(lambda storage: storage.serial > first or not storage.serial, alive)
         return Side(arm, heaps[0], [storage for storage in newest if storage.graph is arm.graph])
+
+    def _forget_layouts(self, leaves: list[Any]) -> None:
+        """torch remembers whether a tensor is contiguous, which may have been so only in the side that asked."""
+        for x in leaves:
+            if type(x) is TracedTensor and not is_wrapper(x) and any(sizes.symbols(x.state.view.shape)):
+                internals.set_data(x, self.t.recorder.wrap(x.state))
 
     def _unjoinable_state(self, heap: Heap) -> tuple[Any, ...]:
         """What a side must leave as it was."""
@@ -227,6 +264,16 @@ class Joiner:
         )
 
     # Giving up
+
+    def before_asking(self, gap: Size) -> None:
+        """A guard or a fork on which side was taken would undo what joining has gained."""
+        if self._indicated and (regions := {r for atom in sizes.functions(gap) for r in self._indicated.get(atom, ())}):
+            self._give_up(regions, "a later question about a number that its sides set to different things")
+
+    def before_fixing(self, symbols: Collection[Symbol]) -> None:
+        """It may be only a join that has made a size too intricate for an operator."""
+        if regions := {region for symbol in symbols for region in self._on_symbols.get(symbol, ())}:
+            self._give_up(regions, "a later operator that needs plain numbers for its sizes")
 
     @contextlib.contextmanager
     def _blaming(self, region: Region) -> Iterator[None]:

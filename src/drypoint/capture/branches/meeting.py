@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from drypoint.capture.branches import choices
 from drypoint.capture.branches.aliases import Aliases
-from drypoint.capture.branches.questions import Question
+from drypoint.capture.branches.questions import Question, as_condition
 from drypoint.capture.loops.heap import Heap
 from drypoint.capture.subgraphs import Subgraph, add_choice
 from drypoint.capture.symbolic.numbers import node_of
+from drypoint.capture.symbolic.symnodes import as_size
 from drypoint.capture.tensors.memory import Storage, TensorState, TracedTensor, View
 from drypoint.capture.tracer import TorchTracer
+from drypoint.ir import sizes
 from drypoint.ir import strides as layout
 from drypoint.ir.conditions import Condition
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Value, building, scalar
+from drypoint.ir.sizes import Function, Size
 from drypoint.pytrace import kinds
 from drypoint.pytrace.refusals import Unsupported
 from drypoint.pytrace.regions import Region
@@ -34,27 +39,55 @@ class Side(NamedTuple):
 
 
 class Meeting:
-    """The results of two `sides` of one form. `guesses` is whether a number or a size has become one of the graph."""
+    """The results of two `sides` of one form, inside which the symbols named `inner` were bound.
 
-    def __init__(self, t: TorchTracer, region: Region, sides: Sequence[Side], aliases: Aliases) -> None:
-        self.t, self.region, self.sides, self.aliases = t, region, sides, aliases
-        self.guesses = False
+    `guesses` is whether a number or a size is less well known afterwards. `indicators` are the parts of sizes that only
+    tell which side was taken.
+    """
+
+    def __init__(
+        self,
+        t: TorchTracer,
+        region: Region,
+        question: Question,
+        sides: Sequence[Side],
+        aliases: Aliases,
+        inner: set[str],
+    ) -> None:
+        self.t, self.region, self.question, self.sides, self.aliases = t, region, question, sides, aliases
+        self.guesses, self._inner = False, inner
+        self.indicators: list[Function] = []
         self._pairs: list[list[Value]] = []
         self._results: Sequence[Value] = ()
 
-    def leaves(self, question: Question, taken: bool | None) -> list[Any]:
+    def leaves(self, taken: bool | None) -> list[Any]:
         """Add the `cond`, and give the leaves that stand for those of both heaps."""
         heaps, makers = [side.heap for side in self.sides], {}
         for name, a, b in zip(heaps[0].names, heaps[0].leaves, heaps[1].leaves):
             if not (a is b or (kinds.is_constant(a) and kinds.same(b, a)) or (id(a), id(b)) in makers):
                 makers[id(a), id(b)] = self._maker(name, (a, b))
-        equal = question.subject if isinstance(question.subject, Condition) and question.subject[0] == "==" else None
         arms = [side.arm for side in self.sides]
-        zero = (equal.gap, question.wanted) if equal else None
-        self._results = add_choice(self.t, question.predicate(), arms, self._pairs, lambda: taken, zero)
+        self._results = add_choice(self.t, self.question.predicate(), arms, self._pairs, lambda: taken, self._formula)
         self.guesses |= any(a.shape != b.shape for a, b in self._pairs)
         made = {key: make() for key, make in makers.items()}
         return [made.get((id(a), id(b)), a) for a, b in zip(heaps[0].leaves, heaps[1].leaves)]
+
+    def _is_outer(self, item: object) -> bool:
+        return all(symbol.name not in self._inner for symbol in sizes.symbols(item))
+
+    def _plain_formula(self, a: Size, b: Size) -> Size | None:
+        condition = self.question.condition
+        return choices.plain_choice(self.t.symbols, condition, a, b) if condition and self._is_outer((a, b)) else None
+
+    def _formula(self, a: Size, b: Size) -> Size | None:
+        """One size for `a` of the first side and `b` of the second, if they meet after a branch on sizes."""
+        condition = self.question.condition
+        if (size := self._plain_formula(a, b)) is not None or not condition:
+            return size
+        if self.t.symbols.is_late((condition.gap, a, b)) or not (found := choices.any_choice(condition, a, b)):
+            return None
+        self.indicators += itertools.islice(sizes.functions(found[1]), 1)
+        return found[0]
 
     def _output(self, read: Any, pair: Sequence[Any]) -> int:
         """The number of the `cond`'s result for what `read` makes of each side's part of `pair`."""
@@ -67,16 +100,52 @@ class Meeting:
 
     def _maker(self, name: str, pair: tuple[Any, Any]) -> Any:
         """A function that gives the joined leaf, once the `cond` is there."""
-        t, classes, flow = self.t, {*map(self.t.class_of, pair)}, self.region.flow
+        t, classes = self.t, {*map(self.t.class_of, pair)}
         if classes == {torch.Tensor}:
             return self._tensor_maker(name, [t.lifted(x) for x in pair])
-        if classes <= {bool, Question} and name in [flow.slots[slot] for slot in flow.only_tested]:
+        if name in self.region.only_tested and (condition := self._flag_on_sizes(*pair)):
+            return lambda: Question.on_sizes(t, condition)
+        if classes <= {bool, Question} and name in self.region.only_tested:
             at = self._output(lambda _, x: scalar(x, DType.bool) if type(x) is bool else x.predicate(), pair)
             return lambda: Question.of(t, self._results[at])
+        first, second = map(as_size, pair)
+        if first is not None and second is not None and (size := self._formula(first, second)) is not None:
+            self.guesses = True
+            return lambda: t.numbers.of_size(size)
         if classes in ({int}, {float}) and all(node_of(x) or type(x) is float or _fits(x) for x in pair):
             at, self.guesses = self._output(lambda _, x: t.numbers.value(x), pair), True
             return lambda: t.numbers.of_value(self._results[at])
         raise Unsupported(f"{name}, which its sides set to different things")
+
+    def _flag_on_sizes(self, a: Any, b: Any) -> Condition | None:
+        """Where a flag is true afterwards, if the inputs' sizes alone decide that."""
+        asked, first, second = self.question.condition, as_condition(a), as_condition(b)
+        if not (asked and first and second) or self.t.symbols.is_late((asked.gap, first.gap, second.gap)):
+            return None
+        if type(a) is bool and type(b) is bool:
+            return asked.taken(a)
+        if type(a) is bool:
+            return asked.either(second) if a else asked.opposite.both(second)
+        if type(b) is bool:
+            return asked.opposite.either(first) if b else asked.both(first)
+        return asked.both(first).either(asked.opposite.both(second))
+
+    def _view_maker(self, tensors: list[TracedTensor]) -> Any:
+        """For two views of one storage, as after `if padded: x = x[:, :length]`. None if no one view says both."""
+        a, b = (x.state.view for x in tensors)
+        numbers: list[Any] = [
+            *map(self._plain_formula, (*a.shape, *a.strides, a.offset), (*b.shape, *b.strides, b.offset))
+        ]
+        if None in numbers:
+            return None
+        rank, at = len(a.shape), self._output(_read, [x.state for x in tensors])
+        seen = a._replace(shape=tuple(numbers[:rank]), strides=tuple(numbers[rank:-1]), offset=numbers[-1])
+
+        def make() -> TracedTensor:
+            self.aliases.add_view(self.region, storage := tensors[0].state.storage)
+            return self.t.recorder.wrap(TensorState(storage, seen, self._results[at], storage.epoch))
+
+        return make
 
     def _tensor_maker(self, name: str, tensors: list[TracedTensor]) -> Any:
         t, aliases = self.t, self.aliases
@@ -86,6 +155,8 @@ class Meeting:
         )
         if is_special or len({(seen.dtype, len(seen.shape), seen.device) for seen in views}) > 1:
             raise Unsupported(f"{name}, which its sides set to tensors of different kinds")
+        if self.question.condition and storages[0] is storages[1] and (maker := self._view_maker(tensors)):
+            return maker
         orders = [layout.memory_order(seen.strides) for seen in views]
         order = next((each for each in orders if all(_lies_in(seen, each) for seen in views)), None)
         if order is None and not (t.exports and orders[0] == orders[1]):

@@ -10,13 +10,11 @@ from typing import Any
 import torch
 
 from drypoint.capture.symbolic.numbers import Numbers, node_of
-from drypoint.capture.symbolic.symbols import LIMIT
-from drypoint.capture.symbolic.symnodes import COMPARISONS
+from drypoint.capture.symbolic.symnodes import as_size, size_comparison
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host.internals import TensorBase
 from drypoint.ir.conditions import Condition
 from drypoint.ir.graph import Value
-from drypoint.ir.sizes import Sym
 from drypoint.pytrace import kinds
 from drypoint.pytrace.hooks import Operator
 from drypoint.pytrace.tracer import rule
@@ -25,6 +23,9 @@ from drypoint.pytrace.tracer import rule
 _ASKING = (bool, TensorBase.item, TensorBase.equal, TensorBase.allclose, TensorBase.is_nonzero)
 _ASKING += (torch.equal, torch.allclose, torch.is_nonzero, math.isnan, math.isinf, math.isfinite)  # type: ignore[assignment]
 _DIFFERS = Operator(operator.ne, "__ne__", "__ne__")
+
+# Whether a branch on a condition on sizes is to be joined or, given None, one on a tensor's value.
+Wanted = Callable[[Condition | None], bool]
 
 
 class Question(kinds.Transient):
@@ -40,6 +41,17 @@ class Question(kinds.Transient):
     def of(t: TorchTracer, predicate: Value) -> Question:
         return Question(predicate, True, lambda: t.unwatched(t.numbers.of_value, predicate))
 
+    @staticmethod
+    def on_sizes(t: TorchTracer, condition: Condition) -> Question:
+        asked, wanted = (condition.opposite, False) if condition.relation == "!=" else (condition, True)
+        margin = t.numbers.of_size(condition.margin)
+        return Question(asked, wanted, lambda: t.compute(operator.ge, margin, 0))
+
+    @property
+    def condition(self) -> Condition | None:
+        """Where it is true, if it is about sizes."""
+        return self.subject.taken(self.wanted) if isinstance(self.subject, Condition) else None
+
     def predicate(self) -> Value:
         return self.subject.taken(self.wanted).predicate() if isinstance(self.subject, Condition) else self.subject
 
@@ -48,6 +60,14 @@ class Question(kinds.Transient):
 
 
 rule(Question.__bool__)(lambda t, _, question: question.settle())
+
+
+def as_condition(value: Any) -> Condition | None:
+    """Where `value` is true, if it is a bool, a size or a question about sizes."""
+    if type(value) is Question:
+        return value.condition
+    size = int(value) if type(value) is bool else as_size(value)
+    return None if size is None else Condition("!=", size)
 
 
 def is_plain_operand(t: TorchTracer, value: Any) -> bool:
@@ -79,26 +99,31 @@ def left_open(t: TorchTracer, ask: Callable[[], Any]) -> Any:
     return Question.of(t, asked[0]) if asked else result
 
 
-def compared(t: TorchTracer, a: Any, b: Any, op: Operator, on_sizes: bool) -> Any:
-    """A comparison of two numbers. Unless `on_sizes`, one that the inputs' sizes decide is answered at once."""
+def _is_open(t: TorchTracer, condition: Condition) -> bool:
+    return t.symbols.known(condition) is None and t.symbols.implied(condition) is None
+
+
+def compared(t: TorchTracer, a: Any, b: Any, op: Operator, wanted: Wanted) -> Any:
+    """A comparison of two numbers. One that is not `wanted` open is answered at once."""
 
     def settle() -> Any:
         return t.binary(a, b, op)
 
-    operands: list[Any] = [node.size if (node := node_of(x)) else x for x in (a, b)]
-    if all(type(x) is Sym or (type(x) is int and abs(x) <= LIMIT) for x in operands):
-        condition, wanted = t.unwatched(COMPARISONS[op.function], *operands)
-        is_open = (on_sizes or t.symbols.is_late(condition.gap)) and t.unwatched(t.symbols.known, condition) is None
-        return Question(condition, wanted, settle) if is_open else settle()
+    if asked := t.unwatched(size_comparison, op.function, a, b):
+        condition, answer = asked
+        is_open = t.unwatched(lambda: wanted(condition) and _is_open(t, condition))
+        return Question(condition, answer, settle) if is_open else settle()
+    if not wanted(None):
+        return settle()
     t.locate()
     found = left_open(t, lambda: t.unwatched(Numbers.compute, t.numbers, op.function, a, b))
     return Question(found.subject, True, settle) if type(found) is Question else found
 
 
-def truth_of(t: TorchTracer, value: Any, on_sizes: bool) -> Question | bool:
+def truth_of(t: TorchTracer, value: Any, wanted: Wanted) -> Question | bool:
     if type(value) is Question:
-        is_known = isinstance(value.subject, Condition) and t.unwatched(t.symbols.known, value.subject) is not None
+        is_known = isinstance(value.subject, Condition) and not t.unwatched(_is_open, t, value.subject)
         return value.settle() if is_known else value
     if node_of(value):
-        return compared(t, value, 0, _DIFFERS, on_sizes)
-    return left_open(t, lambda: t.truth(value)) if is_plain_operand(t, value) else t.truth(value)
+        return compared(t, value, 0, _DIFFERS, wanted)
+    return left_open(t, lambda: t.truth(value)) if wanted(None) and is_plain_operand(t, value) else t.truth(value)

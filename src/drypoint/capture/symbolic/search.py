@@ -2,8 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
+from drypoint.capture.symbolic import periods
 from drypoint.ir import control, ops, sizes
 from drypoint.ir import pointwise as pw
 from drypoint.ir.conditions import Condition
@@ -50,6 +51,8 @@ def satisfying(conditions: Sequence[Condition], values: Mapping[str, int]) -> di
     """Values near `values` for which all `conditions` hold. None means that none were found, not that none exist."""
     if not (failing := [condition for condition in conditions if not condition.holds(values)]):
         return dict(values)
+    if are_contradictory(conditions, failing):
+        return None
     choices = {symbol: _candidates(symbol, each, values) for each in failing for symbol in each.symbols}
     for each in [each for each in conditions if not choices.keys().isdisjoint(each.symbols)]:
         choices |= {symbol: _candidates(symbol, each, values) for symbol in each.symbols if symbol not in choices}
@@ -61,11 +64,21 @@ def satisfying(conditions: Sequence[Condition], values: Mapping[str, int]) -> di
                 for numbers in itertools.product(*options):
                     yield {**values, **{symbol.name: number for symbol, number in zip(chosen, numbers)}}
 
-    if not all(each.symbols for each in failing):
-        return None
+    def from_grids() -> Iterator[dict[str, int]]:
+        found = dict(values)
+        for each in failing:
+            found |= (periods.examples(each, frozenset(conditions)) or {}).get(True, {})
+        yield found
+
     affected = [each for each in conditions if not choices.keys().isdisjoint(each.symbols)]
     tests = [*map(_test, dict.fromkeys([*failing, *affected]))]
-    return next((t for t in itertools.islice(trials(), _TRIES) if all(test(t) for test in tests)), None)
+    tried = itertools.chain(itertools.islice(trials(), _TRIES), from_grids())
+    return next((t for t in tried if all(test(t) for test in tests)), None)
+
+
+def are_contradictory(conditions: Sequence[Condition], suspects: Iterable[Condition]) -> bool:
+    """Whether one of the `suspects` is shown not to hold anywhere that all `conditions` do."""
+    return any(periods.answer(each, frozenset(conditions) - {each}) is False for each in suspects)
 
 
 @functools.lru_cache(1024)

@@ -8,11 +8,13 @@ knowing that, so that sizes which are equal are always written alike.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, Protocol
 
+from drypoint.capture.symbolic import periods
 from drypoint.capture.symbolic.search import satisfying
 from drypoint.ir import control, sizes
 from drypoint.ir.conditions import Condition
@@ -84,12 +86,21 @@ class TurnQuestions(Protocol):
     def decide(self, condition: Condition, expected: bool) -> bool: ...
 
 
+class SizeJoins(Protocol):
+    """What has joined branches on sizes. It takes a join back where that would only narrow the recording."""
+
+    def before_asking(self, gap: Size) -> None: ...
+
+    def before_fixing(self, symbols: Collection[Symbol]) -> None: ...
+
+
 class Assuming(Protocol):
     """A recording, as far as it takes assumptions: guards, and checks in the graph of the current scope."""
 
     scope_graph: Graph
     checked: bool
     exports: bool
+    joiner: SizeJoins | None
 
     @property
     def turn(self) -> TurnQuestions | None: ...
@@ -104,13 +115,14 @@ class Symbols:
 
     def __init__(self, tracer: Assuming, knowledge: Knowledge) -> None:
         self.tracer, self.knowledge = tracer, knowledge
-        self.values: dict[str, int] = {}  # in this call
+        self.values: dict[str, int] = {}  # in this call, or in the side of a branch that is being recorded
+        self.given: dict[str, int] = {}  # of the early ones, in this call
         self.sources: dict[str, Source] = {}
         self.late: set[str] = set()
         self.local: set[str] = set()  # those of the late ones that exist only inside a loop
         self.shaping: set[str] = set()  # those in the sizes of tensors
         self.learned = False
-        self.supposes_early = False  # whether this is a side of a branch on the inputs' sizes
+        self.supposed: list[Condition] = []  # those on the inputs' sizes that lead to the side being recorded
         self._facts: dict[Condition, bool] = {}
         self._narrowed: dict[str, sizes.Range] = {}
         self._expressions: dict[Size, Source] = {}
@@ -124,7 +136,7 @@ class Symbols:
     def early(self, name: str, value: int, source: Source, low: int, high: int | None = None) -> Size:
         """The size to use for the integer at `source`."""
         if name not in self._made:
-            self.sources[name] = source
+            self.sources[name], self.given[name] = source, value
             low, high = self.knowledge.ranges.get(name, (low, high))
             self.tracer.guard("{1} <= {0}" + " <= {2}" * (high is not None), source, low, high)
             self._made[name] = size = self._new(name, value, low, high)
@@ -170,6 +182,10 @@ class Symbols:
     def is_late(self, item: object) -> bool:
         return bool(self.late) and any(symbol.name in self.late for symbol in sizes.symbols(item))
 
+    def is_of_input_shapes(self, size: Size) -> bool:
+        """Whether its symbols are all early ones from the sizes of tensors."""
+        return all(symbol.name in self.shaping and symbol.name not in self.late for symbol in sizes.symbols(size))
+
     def expression(self, size: Size) -> Any:
         """An early size, as an operand of guards."""
         if isinstance(size, int):
@@ -197,8 +213,27 @@ class Symbols:
         if high < 0 or sizes.at_most(gap, -1):
             return False
         if relation == ">=":
-            return True if low >= 0 or sizes.at_most(0, gap) else None
-        return False if low > 0 or sizes.at_most(1, gap) else True if low == high else None
+            answer = True if low >= 0 or sizes.at_most(0, gap) else None
+        else:
+            answer = False if low > 0 or sizes.at_most(1, gap) else True if low == high else None
+        return self.implied(condition) if answer is None and self.supposed else answer
+
+    def implied(self, condition: Condition, *where: Condition) -> bool | None:
+        """As `known`, by a slower search that sees through remainders. The conditions `where` are assumed too."""
+        return periods.answer(condition, self._facts_on(condition.gap, where))
+
+    def only_value(self, size: Size, *where: Condition) -> int | None:
+        """The value of `size`, if what has been assumed and the conditions `where` leave it only one."""
+        return periods.only_value(size, self._facts_on(size, where))
+
+    def _facts_on(self, size: Size, more: Iterable[Condition]) -> frozenset[Condition]:
+        found = {*sizes.symbols(size)}
+        facts = [fact.taken(answer) for fact, answer in self._facts.items() if periods.only_symbol(fact.gap) in found]
+        return frozenset([*facts, *(part for condition in more for part in condition.parts())])
+
+    def is_shown_equal(self, a: Size, b: Size) -> bool:
+        equal = Condition("==", a - b)
+        return self.holds(equal) and bool(self.known(equal) or self.implied(equal))
 
     def has_shown(self, condition: Condition) -> bool:
         """A recording can start again with narrower ranges, so it need not draw on what it has assumed."""
@@ -229,6 +264,8 @@ class Symbols:
         if self.tracer.turn:
             return self.tracer.turn.decide(condition, expected)
         if (answer := self.known(condition)) is None:
+            if self.tracer.joiner:
+                self.tracer.joiner.before_asking(condition.gap)
             answer = self.choose(condition, expected)
             self._remember(condition, answer)
         if expected and not answer:
@@ -246,6 +283,11 @@ class Symbols:
                 holds = condition.predicate()
                 control.check(holds if answer else ~holds, error=expected, message=control.STEERED)
                 self.tracer.checked = True
+        elif self.supposed:
+            side = functools.reduce(Condition.both, self.supposed)
+            holds_there = self.expression(side.opposite.either(condition.taken(answer)).gap)
+            text = f"{self._text(condition.taken(answer))} where {' and '.join(map(self._text, self.supposed))}"
+            self.tracer.guard("{0} >= 0", holds_there, label=text.replace("{", "{{").replace("}", "}}"))
         else:
             assert isinstance(gap, Sym)
             test = relation if answer else {"==": "!=", ">=": "<"}[relation]
@@ -255,18 +297,22 @@ class Symbols:
             self.tracer.guard(f"{{0}} {test} {{1}}", self.expression(gap - constant), -constant)
         return answer
 
+    def _text(self, condition: Condition) -> str:
+        return f"{self.expression(condition.gap)} {condition.relation} 0"
+
     @contextlib.contextmanager
     def apart(self) -> Iterator[None]:
         """Around one side of a branch. Of what it assumes, only what guards see to is known afterwards."""
         facts, narrowed, values = dict(self._facts), dict(self._narrowed), dict(self.values)
-        outer, self._abbreviations = (self._abbreviations, self.supposes_early), dict(self._abbreviations)
+        abbreviations, self._abbreviations = self._abbreviations, dict(self._abbreviations)
+        supposed, self.supposed = self.supposed, list(self.supposed)
         try:
             yield
         finally:
-            if not self.supposes_early:
+            if self.supposed == supposed:
                 facts |= {fact: answer for fact, answer in self._facts.items() if not self.is_late(fact.gap)}
                 narrowed |= {name: limits for name, limits in self._narrowed.items() if name not in self.late}
-            self._facts, self._narrowed, (self._abbreviations, self.supposes_early) = facts, narrowed, outer
+            self._facts, self._narrowed, self._abbreviations, self.supposed = facts, narrowed, abbreviations, supposed
             self.values.update(values)
 
     def suppose(self, condition: Condition, answer: bool) -> None:
@@ -274,13 +320,19 @@ class Symbols:
         if (values := self._values_with(condition.taken(answer))) is None:
             raise Unsupported(f"sizes with {condition.taken(answer)}")
         self.values.update(values)
-        self.supposes_early |= not self.is_late(condition.gap)
+        if not self.is_late(condition.gap):
+            self.supposed.append(condition.taken(answer))
         shaping, self.shaping = self.shaping, set()  # so that a symbol with one value left stays a symbol
         self._remember(condition, answer)
+        for part in condition.taken(answer).parts():
+            self._remember(*((part.opposite, False) if part.relation == "!=" else (part, True)))
         self.shaping = shaping
 
     def _values_with(self, wanted: Condition) -> dict[str, int] | None:
-        """The early symbols keep theirs, since guards are made from those."""
+        """For a condition on late symbols, the early ones keep theirs, since guards are made from those."""
+        if not self.is_late(wanted.gap):
+            early = [fact.taken(answer) for fact, answer in self._facts.items() if not self.is_late(fact.gap)]
+            return satisfying([*early, *wanted.parts()], self.values)
 
         def with_early_values(condition: Condition) -> Condition:
             gap = sizes.substitute(condition.gap, lambda s: sizes.of(s) if s.name in self.late else self.values[s.name])
@@ -315,8 +367,12 @@ class Symbols:
         else:
             low, high = low + (scale * low + shift == 0), high - (scale * high + shift == 0)
         self._narrowed[symbol.name] = low, high
-        if low == high and symbol.name in self.shaping:
+        if low == high and symbol.name in self.shaping and not self._is_only_supposed(symbol):
             self.define(symbol, int(low))
+
+    def _is_only_supposed(self, item: object) -> bool:
+        """Whether what is known of the early symbols in `item` may hold only in this side of a branch."""
+        return bool(self.supposed) and any(symbol.name not in self.late for symbol in sizes.symbols(item))
 
     def require_steady(self, item: object) -> None:
         """What changes from turn to turn of a loop can be neither fixed nor solved for."""
@@ -326,7 +382,10 @@ class Symbols:
     def fix(self, size: Size) -> int:
         self.require_steady(size)
         if not isinstance(size, int):
-            self.decide(Condition("==", size - self.value(size)), expected=False)
+            fixed = Condition("==", size - self.value(size))
+            if self._is_only_supposed(size) and not self.known(fixed):
+                raise Unsupported("a size that one side needs as a plain number")
+            self.decide(fixed, expected=False)
         return self.value(size)
 
     def fix_all(self, item: object) -> None:
@@ -334,6 +393,8 @@ class Symbols:
         self.require_steady(item)
         self.solve_narrowly(item)
         if found := {symbol for symbol in sizes.symbols(item) if symbol.name not in self.local}:
+            if self.tracer.joiner:
+                self.tracer.joiner.before_fixing(found)
             self.knowledge.definitions.update({symbol.name: self.values[symbol.name] for symbol in found})
             self.restart()
 
@@ -348,7 +409,7 @@ class Symbols:
 
     def _solve(self, gap: Size) -> None:
         """Start again, knowing more about why `gap` is zero, if there is more to know."""
-        if isinstance(gap, int):
+        if isinstance(gap, int) or (self.supposed and not self.is_late(gap)):
             return
         self.require_steady(gap)
         if (last := self._last_symbol(gap)) and (rest := sizes.divide(gap, last[1])) is not None:
@@ -376,6 +437,8 @@ class Symbols:
 
     def solve_narrowly(self, item: object) -> None:
         """Start again such that what is known of the symbols in `item` shows, even if fewer sizes are served then."""
+        if self._is_only_supposed(item):
+            raise Unsupported("sizes that must be written otherwise on one side")
         wanted = set(sizes.symbols(item))
         for gap in reversed(self._unsolved):
             for symbol, divisor in _divided(gap):
@@ -396,7 +459,7 @@ class Symbols:
     def _bound(self, gap: Size) -> None:
         """Start again such that `gap >= 0` follows from the symbols' ranges, if that can be arranged."""
         gap = sizes.without_quotients(gap)
-        if isinstance(gap, int) or not (last := self._last_symbol(gap)):
+        if isinstance(gap, int) or self._is_only_supposed(gap) or not (last := self._last_symbol(gap)):
             return
         symbol, scale = last
         if sizes.linear(gap):
@@ -414,7 +477,7 @@ class Symbols:
 
     def _introduce(self, symbol: Symbol, formula: Size, low: int, definition: Callable[[Sym], Size]) -> None:
         """Define `symbol` through a new one, which stands for `formula`."""
-        if not self.is_late(formula):
+        if not (self.is_late(formula) or self.supposed):
             self.knowledge.formulas[name := self.name((symbol.name, "part"))] = formula
             self.define(symbol, definition(sizes.symbol(name, low, None, self.value(formula))))
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from drypoint.capture.symbolic.symbols import LIMIT
 from drypoint.ir import sizes
 from drypoint.ir import strides as layout
 from drypoint.ir.conditions import Condition
@@ -30,6 +31,19 @@ COMPARISONS: dict[Any, Callable[[Size, Size], tuple[Condition, bool]]] = {
     operator.gt: lambda a, b: (Condition(">=", b - a), False),
 }
 _TRUE = Condition("==", 0)
+
+
+def as_size(number: Any) -> Size | None:
+    """The size that one of the program's numbers is, if it is a stand-in for one or a small int."""
+    if type(number) is torch.SymInt:
+        return number.node.size
+    return number if type(number) is int and abs(number) <= LIMIT else None
+
+
+def size_comparison(function: Any, *numbers: Any) -> tuple[Condition, bool] | None:
+    """What `COMPARISONS` gives, if `function` is one of them and both `numbers` are sizes."""
+    operands: list[Any] = [*map(as_size, numbers)]
+    return COMPARISONS[function](*operands) if None not in operands and function in COMPARISONS else None
 
 
 class _Node:

@@ -93,6 +93,8 @@ class Recorder(internals.DispatchMode):
 
     def become(self, tensor: TracedTensor, other: TracedTensor) -> TracedTensor:
         """Make `tensor` a view of what `other` is a view of."""
+        if self.tracer.joiner:
+            self.tracer.joiner.aliases.note_identity(tensor)
         internals.set_data(tensor, other)
         new = other.state
         tensor.state = TensorState(new.storage, new.view, new.value, new.epoch, tensor.state.outside, tensor.state.cls)
@@ -101,6 +103,8 @@ class Recorder(internals.DispatchMode):
     def write(self, tensor: TracedTensor, value: Value) -> None:
         storage = tensor.state.storage
         if self.borrowed is not None and storage.graph is not cursor.graph:
+            if storage.before_write and self.tracer.symbols.supposed:  # they would be settled for this side alone
+                raise Unsupported("a change in place of a tensor that may or may not be a copy")
             self.borrowed[storage], storage.graph = (storage.graph, storage.value), cursor.graph
         tensor.state.write(value)
         self._written.append(storage)

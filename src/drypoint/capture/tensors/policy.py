@@ -13,6 +13,7 @@ from drypoint.capture.symbolic.symbols import LIMIT, Knowledge, Symbols
 from drypoint.capture.tensors import operator_warnings, probes
 from drypoint.capture.tensors.call import OperatorCall
 from drypoint.capture.tensors.dispatch import literal
+from drypoint.capture.tensors.guarded_numbers import GuardedNumbers
 from drypoint.capture.tensors.inputs import Inputs
 from drypoint.capture.tensors.memory import TracedTensor, View
 from drypoint.capture.tensors.probes import Probe
@@ -61,7 +62,7 @@ class Policy:
     def make_parts(self) -> None:
         """Set `symbols`, `inputs` and `numbers`, once there is a `tracer`."""
         self.symbols, self.inputs = Symbols(self.tracer, self.knowledge), Inputs(self.tracer)
-        self.numbers = Numbers(self.tracer, self.symbols, self.inputs, self)
+        self.numbers = GuardedNumbers(self.tracer, self.symbols, self.inputs, self)
 
     def close(self) -> None:
         """Let go of the user's objects."""

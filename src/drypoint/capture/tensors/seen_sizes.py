@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from types import CodeType
 from typing import Any
+
+from drypoint.pytrace.sources import Guard
 
 
 class SeenSizes:
@@ -13,8 +16,11 @@ class SeenSizes:
         self.is_erratic = False  # whether tensors' values kept steering the latest of them
         self.unrolled: dict[str, str] = {}  # why it has unrolled loops whose lengths vary, by their places
         self.joins_branches = False  # whether the next ones take both sides of the branches on tensors' values
+        self.joins_remainders = False  # the same for the branches on whether a size is a multiple of something
         self.expects_tokens = False  # whether its calls are steps of a loop, in which sequences of indices vary
         self._other_ways = 0
+        self._size_questions: set[tuple[str, int]] = set()  # the lines at which Python has compared sizes that vary
+        self._turned: list[tuple[str, int]] = []  # for each call that has answered one otherwise, its function
         self._first: dict[Hashable, Any] = {}
         self._changed: set[Hashable] = set()
         self._outgrown: set[int | None] = set()  # the first values of sizes that have changed
@@ -32,6 +38,22 @@ class SeenSizes:
         """A call has left the path of a recording with so many `decisions`. Two paths are best two variants."""
         self._other_ways += 1
         self.joins_branches |= decisions > 1 or self._other_ways > 1
+
+    def note_size_question(self, code: CodeType, line: int) -> None:
+        self._size_questions.add((code.co_filename, line))
+
+    def note_failed_guard(self, guard: Guard) -> None:
+        if guard.code and (guard.code.co_filename, guard.line) in self._size_questions:
+            self._turned.append((guard.code.co_filename, guard.code.co_firstlineno))
+
+    @property
+    def joins_thresholds(self) -> bool:
+        """Whether the next ones take both sides of other branches on sizes too. The steps of a loop stay apart."""
+        return len(self._turned) > 1 and not self.expects_tokens
+
+    def has_turned(self, code: CodeType) -> bool:
+        """Whether a question about sizes in that function has sent a call another way."""
+        return (code.co_filename, code.co_firstlineno) in self._turned
 
     def presumes(self, size: int) -> bool:
         """Whether to take a size of a tensor of indices to vary, before it has. After the first call, a 1 may stay."""

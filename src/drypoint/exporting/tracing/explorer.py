@@ -6,13 +6,14 @@ import collections
 import enum
 import itertools
 import linecache
+import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 from drypoint._errors import CaptureError, Category
 from drypoint.capture.branches.joiner import Obstacle
-from drypoint.capture.symbolic.search import satisfying
+from drypoint.capture.symbolic.search import are_contradictory, satisfying
 from drypoint.exporting.sizes.findings import Findings, Reason
 from drypoint.exporting.tracing.assertions import Assertion
 from drypoint.exporting.tracing.merging import Irreconcilable, Path, merge
@@ -104,6 +105,7 @@ class Explorer:
     ) -> None:
         self.findings, self.record, self.untried = findings, record, untried
         self.count = 0
+        self.unreached: dict[Condition, Location | None] = {}  # no sizes were found for these, though some may exist
         self._failures: dict[Assertion | None, DeadEnd] = {}  # the end of each assertion's failing side
         self.names = (f"either{number}" for number in itertools.count())
 
@@ -112,11 +114,15 @@ class Explorer:
             try:
                 self.count = 0
                 self.findings.constraints.clear()
+                self.unreached.clear()
                 outcome = self._explore(Answers((), dict(self.findings.example)))
             except Restart:
                 continue
             if isinstance(outcome, DeadEnd):
                 raise outcome.error
+            for condition, place in self.unreached.items():
+                problem = f"no sizes with {condition} were found. If there are any, the program raises for them"
+                warnings.warn_explicit(problem, UserWarning, *(place[:2] if place else ("", 0)))
             return outcome
         raise CaptureError(
             Category.DYNAMIC_SHAPES, "the sizes keep turning out to be related", hint="make fewer dynamic."
@@ -131,13 +137,16 @@ class Explorer:
         if isinstance(outcome, DeadEnd) and not outcome.eager:
             return outcome
         others: dict[int, PathEnd | None] = {}
-        for number, fork in [*enumerate(forks)][len(plan.answers) :]:
-            if isinstance(outcome, PathGraph) or not fork.faithful:
+        new = range(len(plan.answers), len(forks))
+        # Other sizes are of no use while the example's own raise, whatever the data. So their forks wait.
+        for number in new if isinstance(outcome, PathGraph) else sorted(new, key=lambda at: forks[at].faithful):
+            fork = forks[number]
+            if not fork.faithful or any(isinstance(end, PathGraph) for end in (outcome, *others.values())):
                 others[number] = other = self._other_side(forks[: number + 1])
                 if isinstance(other, DeadEnd) and fork.faithful:
                     self._exclude(fork, other)
-        for number, other in reversed(others.items()):
-            outcome = self._join(forks[number], number, outcome, other)
+        for number in sorted(others, reverse=True):
+            outcome = self._join(forks[number], number, outcome, others[number])
         return outcome
 
     def _other_side(self, forks: list[Branching]) -> PathEnd | None:
@@ -145,7 +154,11 @@ class Explorer:
         *before, fork = forks
         values: dict[str, int] | None = fork.values
         if fork.condition:
-            values = satisfying([*fork.facts, fork.condition.taken(not fork.answer)], fork.values)
+            wanted = fork.condition.taken(not fork.answer)
+            values = satisfying([*fork.facts, wanted], fork.values)
+            if values is None and _names(fork) <= self.findings.example.keys():
+                if not are_contradictory([*fork.facts, wanted], [wanted]):
+                    self.unreached[wanted] = fork.place
         answers = (*(each.answer for each in before), not fork.answer)
         if fork.assertion in self._failures:
             return self._failures[fork.assertion]

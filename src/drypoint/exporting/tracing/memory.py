@@ -174,7 +174,7 @@ class Memory:
         left = path.tracer.really(Describer, path, False)
         if joiner := path.tracer.joiner:
             kept = (path.tracer.lifted(new) for _, _, new in left.stores if isinstance(new, torch.Tensor))
-            joiner.aliases.note_leaving({tensor.state.storage for tensor in kept})
+            joiner.aliases.note_leaving(kept)
         self.buffers.note_sharing(path.tracer, left.stores)
         if not self.kept:
             return

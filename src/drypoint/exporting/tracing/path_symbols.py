@@ -129,29 +129,30 @@ class PathSymbols(Symbols):
     def _is_global(self, condition: Condition) -> bool:
         """Whether it is about the inputs' sizes, and the example meets it."""
         local = self.is_late(condition.gap) or any(symbol in self._formulas for symbol in condition.symbols)
-        return not (local or self.supposes_early) and condition.holds(self.findings.example)
+        return not (local or self.supposed) and condition.holds(self.findings.example)
 
     # Questions
 
     @contextlib.contextmanager
     def apart(self) -> Iterator[None]:
-        count, outer = len(self.facts), self._outer_facts
+        count, outer, supposed = len(self.facts), self._outer_facts, len(self.supposed)
         self._outer_facts = count if outer is None else outer
         with super().apart():
             try:
                 yield
             finally:
-                self.facts[count:], self._outer_facts = [] if self.supposes_early else self._early_facts(count), outer
+                self.facts[count:] = [] if self.supposed[supposed:] else self._early_facts(count)
+                self._outer_facts = outer
 
     def _early_facts(self, start: int) -> list[Condition]:
         return [fact for fact in self.facts[start:] if not self.is_late(fact.gap)]
 
     def suppose(self, condition: Condition, answer: bool) -> None:
         super().suppose(condition, answer)
-        self.facts.append(condition.taken(answer))
+        self.facts += condition.taken(answer).parts()
 
     def _values_with(self, wanted: Condition) -> dict[str, int] | None:
-        return satisfying([*self.facts, wanted], self.values)
+        return satisfying([*self.facts, *wanted.parts()], self.values)
 
     def range(self, symbol: Symbol) -> sizes.Range:
         self.asked += 1
@@ -163,6 +164,10 @@ class PathSymbols(Symbols):
             return False
         self.asked += 1
         return bool(self.known(condition))
+
+    def is_shown_equal(self, a: Size, b: Size) -> bool:
+        self.asked += 1
+        return super().is_shown_equal(a, b)
 
     def decide(self, condition: Condition, expected: bool = False) -> bool:
         self.asked += 1
@@ -196,7 +201,9 @@ class PathSymbols(Symbols):
 
     def _fork(self, condition: Condition) -> bool:
         late = self.is_late(condition.gap) or any(symbol in self._formulas for symbol in condition.symbols)
-        if self.supposes_early:
+        if self.tracer.joiner:
+            self.tracer.joiner.before_asking(condition.gap)
+        if self.supposed:
             raise Unsupported("another question about sizes")
         count = len(self.facts) if self._outer_facts is None else self._outer_facts
         facts = (*self.facts[:count], *self._early_facts(count))
@@ -278,7 +285,7 @@ class PathSymbols(Symbols):
         """A branch may have found a size equal to a late one, or to a number. Rewriting operands then spares a case."""
         old, new = sorted((a, b), key=lambda size: (not self.is_late(size), isinstance(size, int)))
         atom = (sizes.linear(old) or (None,))[0]
-        if self.is_late(old) or (isinstance(new, int) and (new > 1 or not isinstance(atom, Symbol))):
+        if self.supposed or self.is_late(old) or (isinstance(new, int) and (new > 1 or not isinstance(atom, Symbol))):
             pair = frozenset((a, b))
             if self.known(Condition("==", a - b)) and pair & self._rewritable and pair not in self._rewritten:
                 self._rewritten.add(pair)
@@ -302,7 +309,7 @@ class PathSymbols(Symbols):
 
     def _learn(self, reason: Reason) -> NoReturn:
         """The recorder has added to this path's knowledge. That holds for all paths, or is a case, or is too much."""
-        if self.supposes_early:
+        if self.supposed:
             raise Unsupported("sizes that must be written otherwise on one side")
         findings, own = self.findings, self.knowledge
         learned = {

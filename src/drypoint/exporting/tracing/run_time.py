@@ -13,7 +13,7 @@ from drypoint._errors import Category
 from drypoint.capture.symbolic.numbers import Deferred, Numbers, node_of
 from drypoint.capture.symbolic.symbols import LIMIT
 from drypoint.capture.symbolic.symnodes import COMPARISONS
-from drypoint.exporting.sizes.ratios import LateNumbers
+from drypoint.exporting.sizes.late_numbers import LateNumbers
 from drypoint.exporting.tracing.path_symbols import PathSymbols
 from drypoint.exporting.tracing.places import PathWrites
 from drypoint.exporting.tracing.shared import Export

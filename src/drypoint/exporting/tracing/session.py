@@ -79,7 +79,7 @@ class Session(Export):
             self.memory.forget_phases()
         policy = self.policy_class(self, self.memory, plan)
         tracer = TorchTracer(Graph(self.name), policy)
-        tracer.joiner = Joiner(tracer, self._joins is Joins.ON_SIZES) if self._joins else None
+        tracer.joiner = Joiner(tracer, True, lambda _: self._joins is Joins.ON_SIZES) if self._joins else None
         try:
             outcome = attempt(tracer, policy.record)
             if policy.restarting or (isinstance(outcome, Refused) and self.memory.learns_from_failure(policy.path)):

@@ -12,7 +12,7 @@ from drypoint.capture.tensors.inputs import Input, Inputs
 from drypoint.capture.tensors.memory import GENERATOR_STATE, Storage, TracedTensor, View
 from drypoint.capture.tracer import TorchTracer
 from drypoint.exporting.dataless import DatalessPolicy
-from drypoint.exporting.sizes.ratios import LateNumbers
+from drypoint.exporting.sizes.late_numbers import LateNumbers
 from drypoint.host.calls import revive
 from drypoint.host.nested import tensors_in
 from drypoint.ir import control, sizes

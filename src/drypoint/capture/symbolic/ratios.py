@@ -1,4 +1,4 @@
-"""Arithmetic on numbers in a program, which has no Python to work anything out before it runs."""
+"""A fraction of a size that is rounded, as in `math.ceil(length / 4)`, is a size again."""
 
 import math
 import operator
@@ -6,12 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from drypoint.capture.symbolic.numbers import Numbers, node_of
-from drypoint.capture.symbolic.symbols import LIMIT
-from drypoint.capture.symbolic.symnodes import COMPARISONS
-from drypoint.capture.tensors.policy import Policy
-from drypoint.capture.tensors.tracer import TensorTracer
 from drypoint.ir import sizes
-from drypoint.ir.graph import Value, cursor
 from drypoint.ir.sizes import EXACT_DENOMINATOR, Size
 
 
@@ -59,25 +54,18 @@ def _combined(function: Any, a: _Ratio, b: _Ratio) -> _Ratio | None:
     return None
 
 
-class LateNumbers(Numbers):
-    """The numbers of an exported program, which are all sizes or values of the graph."""
+class RatioNumbers(Numbers):
+    """Numbers that remember which floats are fractions of sizes."""
 
-    tracer: TensorTracer
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self._ratios: dict[Any, _Ratio] = {}  # by the source of an early float, or the value of a late one
 
-    def __init__(self, policy: Policy) -> None:
-        super().__init__(policy.tracer, policy.symbols, policy.inputs, policy)
-        self._ratios: dict[Value | None, _Ratio] = {}
+    def follows(self, top: Size) -> bool:
+        """Whether a fraction with that numerator is to be remembered."""
+        return True
 
     def compute(self, function: Any, *args: Any) -> Any:
-        """Integers that are compared become sizes, so that what the comparison shows is known later on.
-
-        A fraction of a size that is rounded, as in `math.ceil(length / 4)`, is a size again.
-        """
-        if function in (operator.eq, operator.ne) and any(x is None for x in args):
-            return function is operator.ne
-        if function in COMPARISONS and all(self.tracer.class_of(x) is int for x in args):
-            if cursor.graph is self.tracer.graph and all(node_of(x) or abs(x) < LIMIT for x in args):
-                args = tuple([self.of_size(self.as_size(x)) for x in args])
         ratios = [ratio for x in args if (ratio := self._ratio(x))]
         if len(ratios) != len(args):
             return super().compute(function, *args)
@@ -86,13 +74,13 @@ class LateNumbers(Numbers):
         result = super().compute(function, *args)
         if (node := node_of(result)) and node.kind is float:
             ratio = _combined(function, *ratios) if len(args) == 2 else ratios[0] if function is float else None
-            if ratio and ratio.bottom <= EXACT_DENOMINATOR**2:
-                self._ratios[node.value] = ratio
+            if ratio and ratio.bottom <= EXACT_DENOMINATOR**2 and self.follows(ratio.top):
+                self._ratios[node.source or node.value] = ratio
         return result
 
     def _ratio(self, number: Any) -> _Ratio | None:
         if node := node_of(number):
-            return self._ratios.get(node.value) if node.size is None else _Ratio(node.size, 1)
+            return self._ratios.get(node.source or node.value) if node.size is None else _Ratio(node.size, 1)
         if type(number) not in (int, float) or not abs(number) <= EXACT_DENOMINATOR**2:
             return None
         ratio = _Ratio(*number.as_integer_ratio())
