@@ -3,6 +3,7 @@
 That list is an enumeration with no way to register. It is extended when its module has been imported, and not before.
 """
 
+import enum
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
@@ -14,7 +15,8 @@ _MODULE, _NAME = "accelerate.utils.dataclasses", "DRYPOINT"
 
 def _extend(module: ModuleType) -> None:
     backends: Any = getattr(module, "DynamoBackend", None)
-    if backends is None or not issubclass(backends, str) or _NAME in backends.__members__:
+    is_as_known = isinstance(backends, enum.EnumType) and issubclass(backends, str)  # else its import must not fail
+    if not is_as_known or _NAME in backends.__members__:
         return
     member = str.__new__(backends, _NAME)
     vars(member).update(_name_=_NAME, _value_=_NAME)
