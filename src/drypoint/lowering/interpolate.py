@@ -91,7 +91,8 @@ def _smoothed(radius: int, source: Size, target: Size, scale: Any, corners: bool
     distance = pw.absolute((to(index, dtype) - centre + 0.5) / stretch)
     weights = pw.relu(1 - distance) if radius == 1 else _cubic_kernel(distance, _SMOOTHING_SHARPNESS)
     weights = where(index < source, weights, 0)
-    weights = weights / reduced(weights, "add", 1, keepdim=True)
+    sums = reduced(weights, "add", 1, keepdim=True)
+    weights = weights / where(pw.eq(sums, 0), 1, sums)  # a scale may put a result beyond the source's end
     # A tap of no weight reads the centre, so that an infinity further off does not reach the result.
     return [(where(pw.eq(weights, 0), to(centre, DType.i64), index), weights)]
 

@@ -262,3 +262,20 @@ def test_masked_reductions():
         return torch.masked.mean(x, 1, mask=mask), torch.masked.softmax(x, 1, mask=mask), torch.masked.amax(x, 0)
 
     assert_exports(reduced, (torch.randn(3, 4),), (torch.randn(5, 4),), dynamic_shapes=({0: Dim("n")},))
+
+
+def test_segments_have_the_leading_sizes_of_their_data():
+    def sums(x, offsets):
+        return torch.segment_reduce(x, "sum", offsets=offsets, axis=1)
+
+    cases = [(torch.randn(n, 5), torch.tensor([[0, 2, 5]] * n)) for n in (2, 4)]
+    program = assert_exports(sums, *cases, native=False, dynamic_shapes=({0: Dim.AUTO},) * 2)
+    with pytest.raises(drypoint.InputError):
+        program.module()(cases[1][0], cases[0][1])
+
+
+def test_antialiasing_beyond_the_end_of_the_source_gives_zeros():
+    def resized(x):
+        return torch.ops.aten._upsample_bilinear2d_aa(x, (3, 3), False, 1.7, 0.9)
+
+    assert_exports(resized, (torch.randn(1, 2, 10, 1),))

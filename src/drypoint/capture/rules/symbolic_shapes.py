@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from drypoint.capture.symbolic.numbers import node_of
 from drypoint.host.nested import flatten
+from drypoint.lowering.assumptions import assume_equal
 from drypoint.lowering.composites import require
 from drypoint.lowering.interpolate import as_fraction
 
@@ -92,6 +94,14 @@ def _cross_entropy(
         target = target * (1 - label_smoothing) + label_smoothing / classes
     weighted = target * weight.view(classes, *[1] * (input.dim() - 2))
     return torch.ops.aten.cross_entropy_loss(input, weighted, None, reduction)
+
+
+def _segment_reduce(data: Tensor, reduce: str, *, lengths: Any = None, offsets: Any = None, **options: Any) -> Any:
+    """Only tie the leading sizes. torch does not compare them, so a probe at unequal ones would read past an end."""
+    if (bounds := offsets if lengths is None else lengths) is not None:
+        for pair in zip(data.shape, bounds.shape[:-1]):
+            assume_equal(*(node.numbers.size(node) if (node := node_of(size)) else size for size in pair))
+    return NotImplemented
 
 
 def _upsample(name: str, x: Tensor, shape: Any = None, *options: Any, **named: Any) -> Any:
@@ -305,6 +315,7 @@ STAND_INS: dict[str, Callable[..., Any]] = {
     "istft": _istft,
     "pad_sequence": _pad_sequence,
     "one_hot": _one_hot,
+    "segment_reduce": _segment_reduce,
     "cross_entropy_loss": _cross_entropy,
     **{f"{kind}_pool{n}d": functools.partial(_pool, kind, n) for kind in ("avg", "max") for n in (1, 2, 3)},
     "max_pool1d": _max_pool1d,

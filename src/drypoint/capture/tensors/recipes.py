@@ -383,8 +383,13 @@ def _other_sizes(call: OperatorCall) -> Callable[[Size], int]:
 
 
 def _in_both_orders(call: OperatorCall) -> Iterator[Probe]:
-    """Probes at small values of the symbols, rising and then falling, where the operator takes those."""
-    varying = [size for seen in call.views for size in seen.shape if not isinstance(size, int)]
+    """Probes at small values of the symbols, rising and then falling, where the operator takes those.
+
+    Operators of several tensors are left out, since some do not check that their sizes agree.
+    """
+    if len(call.views) != 1:
+        return
+    varying = [size for size in call.views[0].shape if not isinstance(size, int)]
     count = len({*sizes.symbols(tuple(varying))})
     for size in (_sizer(call, lambda number, _: 2 + number), _sizer(call, lambda number, _: 1 + count - number)):
         with contextlib.suppress(Exception):
