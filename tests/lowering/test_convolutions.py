@@ -16,10 +16,10 @@ def spoilt(*shape):
     return x
 
 
-@pytest.mark.parametrize("filters", [32, 44, 150])
-def test_winograds_form_keeps_an_infinity(filters, target):
-    x, weight = spoilt(2, 32, 9, 12), torch.randn(filters, 32, 3, 3)
-    fast = assert_compiles(lambda x, weight: F.conv2d(x, weight, padding=1), x, weight)
+@pytest.mark.parametrize(("filters", "channels", "groups"), [(32, 32, 1), (44, 56, 1), (150, 32, 1), (40, 32, 4)])
+def test_winograds_form_keeps_an_infinity(filters, channels, groups, target):
+    x, weight = spoilt(2, channels * groups, 9, 12), torch.randn(filters * groups, channels, 3, 3)
+    fast = assert_compiles(lambda x, weight: F.conv2d(x, weight, padding=1, groups=groups), x, weight)
     assert fast(x, weight).isinf().any()
 
 

@@ -76,6 +76,15 @@ def test_a_convolution_of_narrow_groups_or_few_channels(target, groups, inputs, 
     check_convolution(case, shape, groups, inputs, outputs, window, case.rng.choice([(1, 1), (1, 1), (2, 2)]))
 
 
+@pytest.mark.parametrize("breadth", [3, 8, 9, 21, 25])
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_a_depthwise_convolution_of_a_breadth_that_no_patch_divides(breadth, symbolic):
+    case = Case(breadth)
+    case.numbers["breadth"] = breadth
+    size = sizes.symbol("breadth", 3, hint=20) if symbolic else breadth
+    check_convolution(case, (2, 19, 5, size), 19, 1, 1, (3, 3), (1, 1))
+
+
 def check_convolution(case, shape, groups, inputs, outputs, window, stride):
     options = {"stride": stride, "dilation": (1, 1), "groups": groups}
     with building(case.graph):

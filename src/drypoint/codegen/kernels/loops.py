@@ -1,27 +1,26 @@
 """Pointwise loops, reductions, and rows that pass through several of them."""
 
 import functools
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from drypoint.codegen.kernels.function import KernelFunction, Point
 from drypoint.codegen.kernels.pack import Axes, pack_block
 from drypoint.codegen.kernels.quantisers import quantise_row
+from drypoint.codegen.kernels.sums import accumulate, accumulator, neutral, sums_and_rest, vector_width
+from drypoint.codegen.kernels.windows import emit_windows, window_patch
 from drypoint.codegen.llvm.builder import CLOSE_STEP, Index, Pointer, Reg
 from drypoint.codegen.llvm.pointwise import emit_cast
 from drypoint.codegen.llvm.shuffles import fold
 from drypoint.ir import sizes
 from drypoint.ir import strides as layout
-from drypoint.ir.dtypes import FLOATS, DType
+from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import OPS
-from drypoint.ir.kernels import Expr, Loop, Recode, Rows, Scan, Store, leaves, map_leaves, reshaped
+from drypoint.ir.kernels import Expr, Loop, Recode, Rows, Scan, Store, leaves, reshaped
 from drypoint.ir.plan import ALIGNMENT, Launch
-from drypoint.ir.pointwise import fma, where
 from drypoint.ir.sizes import Shape, Size, ceil_div, hint, product
 
 _CHUNK = 2048  # a longer innermost axis is cut into items of this many elements
-_LONG_SUM = 2048  # a float32 accumulator that would take more terms than this is a float64
-_SHORT_WINDOW, _SHORT_ITEM = 11, 32
+_SHORT_ITEM = 32
 _SQUARE = 64  # whole panels on every target
 _UNROLLED_COST = 200  # of all the copies of an expression, for a last axis that is unrolled
 _ACCUMULATORS = 4  # independent ones hide the latency of a reduction
@@ -29,8 +28,6 @@ _CHEAP = frozenset(
     "load literal number index cast complex add sub mul fma neg where maximum minimum relu eq ne lt le gt ge".split()
 )
 _CHAINED = frozenset("exp log tanh sigmoid silu mish gelu gelu_tanh erf".split())
-_DISTANT = 1 << 20  # bytes of an operand that is no longer in a core's cache
-_PATCH_SUMS = 9  # of windows side by side, in registers
 
 # Of the outermost reduced axis: the part to do, or None for all of it.
 _Part = tuple[Index, Index] | None
@@ -41,15 +38,8 @@ def _cost(expr: Expr) -> int:
 
 
 def _cycles(k: KernelFunction, loop: Loop | Recode, elements: Size) -> float:
-    stores = _sums_and_rest(loop.stores)[0] or loop.stores
-    return 4 + hint(elements) * sum(2 + _cost(store.value) for store in stores) / _width(k, stores) / 2
-
-
-def _width(k: KernelFunction, stores: Sequence[Store]) -> int:
-    """The lanes in a vector. A sum in float64 of narrower floats reads whole vectors of those."""
-    sums = _sums_and_rest(stores)[0]
-    read = [leaf for store in sums for leaf in leaves(store.value) if leaf.dtype.kind in "fh"]
-    return max(k.target.lanes(x.dtype.real) for x in (*read, *(store.target for store in sums or stores)))
+    stores = sums_and_rest(loop.stores)[0] or loop.stores
+    return 4 + hint(elements) * sum(2 + _cost(store.value) for store in stores) / vector_width(k, stores) / 2
 
 
 def _overlapped(stores: Sequence[Store], width: int, *lengths: Size) -> int:
@@ -83,7 +73,7 @@ def emit_loop(k: KernelFunction, loop: Loop) -> Launch:
     def part(point: Sequence[Index]) -> _Part:
         if not parts:
             return None
-        unit = _ACCUMULATORS * _width(k, stores) if len(reduced) == 1 and not loop.across else 1
+        unit = _ACCUMULATORS * vector_width(k, stores) if len(reduced) == 1 and not loop.across else 1
         units, count = k.size(ceil_div(reduced[0], unit)), k.size(parts[0])
         start, stop = ((point[0] + i) * units // count * unit for i in range(2))
         return start, k.min(stop, k.size(reduced[0]))
@@ -99,15 +89,15 @@ def emit_loop(k: KernelFunction, loop: Loop) -> Launch:
         return _emit_interleaved(k, Loop(kept, stores))
     if not loop.reduced and (turned := _turned(k, stores, kept)):
         return _emit_turned(k, Loop(kept, stores), turned)
-    if not parts and (patch := _window_patch(stores, kept, reduced)):
-        return _emit_windows(k, loop._replace(shape=kept + reduced, stores=stores, reduced=len(reduced)), patch)
+    if not parts and (patch := window_patch(stores, kept, reduced)):
+        return emit_windows(k, loop._replace(shape=kept + reduced, stores=stores, reduced=len(reduced)), patch)
     if not loop.reduced and (inner := _short_axes(kept)) > 1:
         for point in k.items(kept[:-inner]):
             _map(k, stores, point, kept[-inner:])
         rows = hint(product(kept[-inner:-1]))
         return k.finish(product(kept[:-inner]), rows * _cycles(k, loop, kept[-1]))
     *outer, length = parts + kept
-    chunk = sizes.round_up(max(1, _CHUNK // max(1, hint(terms))), _ACCUMULATORS * _width(k, stores))
+    chunk = sizes.round_up(max(1, _CHUNK // max(1, hint(terms))), _ACCUMULATORS * vector_width(k, stores))
     whole = sizes.at_most(length, chunk)
     items = (*outer, 1 if whole else ceil_div(length, chunk))
     for *point, number in k.items(items):
@@ -135,7 +125,7 @@ def _is_interleaved(k: KernelFunction, stores: Sequence[Store], shape: Shape) ->
     if len(shape) < 2 or not isinstance(count := shape[-1], int) or not 1 < count <= CLOSE_STEP:
         return False
     return (
-        hint(shape[-2]) >= _width(k, stores)
+        hint(shape[-2]) >= vector_width(k, stores)
         and count * sum(_cost(store.value) for store in stores) <= _UNROLLED_COST
         and all(store.target.strides[-2:] == (count, 1) for store in stores)
         and all(leaf.plain and leaf.strides[-2] in range(CLOSE_STEP + 1) for leaf in leaves(stores) if leaf.buffer)
@@ -144,7 +134,7 @@ def _is_interleaved(k: KernelFunction, stores: Sequence[Store], shape: Shape) ->
 
 def _emit_interleaved(k: KernelFunction, loop: Loop) -> Launch:
     """Vectors along the axis before the last: one for each place on the last, and those are stored together."""
-    (*outer, length, count), width = loop.shape, _width(k, loop.stores)
+    (*outer, length, count), width = loop.shape, vector_width(k, loop.stores)
     items = (*outer, ceil_div(length, _CHUNK))
     for *point, number in k.items(items):
         start = number * _CHUNK
@@ -166,7 +156,7 @@ def _emit_interleaved(k: KernelFunction, loop: Loop) -> Launch:
 
 def _turned(k: KernelFunction, stores: Sequence[Store], shape: Shape) -> list[Expr]:
     """The loads that are contiguous along one and the same outer axis, where both that and the last are long."""
-    stored, width = {store.target.buffer for store in stores}, _width(k, stores)
+    stored, width = {store.target.buffer for store in stores}, vector_width(k, stores)
     found = [
         leaf
         for leaf in dict.fromkeys(leaves(stores))
@@ -179,7 +169,7 @@ def _turned(k: KernelFunction, stores: Sequence[Store], shape: Shape) -> list[Ex
 
 def _emit_turned(k: KernelFunction, loop: Loop, turned: Sequence[Expr]) -> Launch:
     """A square block at a time, for which those loads are first transposed into scratch space."""
-    shape, axis, width = loop.shape, turned[0].strides.index(1), _width(k, loop.stores)
+    shape, axis, width = loop.shape, turned[0].strides.index(1), vector_width(k, loop.stores)
     items = (*layout.replaced(shape[:-1], axis, ceil_div(shape[axis], _SQUARE)), ceil_div(shape[-1], _SQUARE))
     blocks = {leaf: k.allocate(leaf.dtype, _SQUARE * _SQUARE) for leaf in turned}
     for *point, number in k.items(items):
@@ -208,82 +198,6 @@ def _emit_turned(k: KernelFunction, loop: Loop, turned: Sequence[Expr]) -> Launc
     return k.finish(
         product(items), 2 * _cycles(k, loop, min(hint(shape[axis]), _SQUARE) * min(hint(shape[-1]), _SQUARE))
     )
-
-
-def _is_short(size: Size) -> bool:
-    return isinstance(size, int) and size <= _SHORT_WINDOW
-
-
-def _window_patch(stores: Sequence[Store], kept: Shape, reduced: Shape) -> tuple[int, ...]:
-    """How many neighbouring windows to reduce together, along the one or two axes before the channels.
-
-    That is for a product of two loads over channels, where the windows are short, or few and share a factor.
-    """
-    terms = [leaf for store in stores if store.combine for leaf in leaves(store.value)]
-    if len(kept) < 2 or not reduced or len(terms) != 2 or len(_sums_and_rest(stores)[0]) > 1:
-        return ()
-    if not all(leaf.plain and leaf.strides[len(kept) - 1] == 1 for leaf in terms):
-        return ()
-    for patch in (kept[-3:-1], kept[-2:-1]):
-        shares = any(set(leaf.strides[len(kept) - 1 - len(patch) : len(kept) - 1]) == {0} for leaf in terms)
-        if shares and all(map(_is_short, patch)) and hint(product(patch)) <= _PATCH_SUMS:
-            return tuple(map(hint, patch))
-    return (next((n for n in (7, 8, 6, 5, 4, 3, 2) if kept[-2] % n == 0), 1),) if _is_short(reduced[-1]) else ()
-
-
-def _streams(loop: Loop, span: int) -> Iterator[tuple[Expr, Size, int]]:
-    """What to prefetch while `span` windows are reduced. Their vectors lie too far apart for the CPU's own prefetcher.
-
-    For each row of a large operand that earlier rows of windows have not met: the operand, the distance from these
-    windows to the next but one, and how many elements of those to fetch for each channel.
-    """
-    axis = len(loop.shape) - loop.reduced - 1
-    for leaf in dict.fromkeys(leaves(loop.stores)):
-        if not (leaf.plain and leaf.buffer.role == "memory" and leaf.strides[axis] == 1):
-            continue
-        share = span * hint(leaf.strides[axis - 1]) // max(hint(loop.shape[axis]), 1)
-        if 0 < share <= 4 * span and hint(layout.span(loop.shape, leaf.strides)) * leaf.dtype.itemsize > _DISTANT:
-            down = leaf.strides[axis + 1] if loop.reduced > 1 and axis > 1 else 0
-            last = layout.dot([size - 1 for size in loop.shape[axis + 1 :]], leaf.strides[axis + 1 :])
-            for row in range(min(max(hint(leaf.strides[axis - 2]) // hint(down), 1), 4) if hint(down) > 0 else 1):
-                yield leaf, last - row * down + 2 * span * leaf.strides[axis - 1], share
-
-
-def _emit_windows(k: KernelFunction, loop: Loop, patch: tuple[int, ...]) -> Launch:
-    """A depthwise convolution, or its weights' gradient. Shifted copies of a term share their loads."""
-    (*outer, channels), window = loop.shape[: -loop.reduced], loop.shape[-loop.reduced :]
-    (stores, after), width, axis = _sums_and_rest(loop.stores), _width(k, loop.stores), len(outer)
-    (store,), spans = stores, (*[1] * (axis - len(patch)), *patch)
-    identity, offsets = _identity(k, store, product(window), width), [*itertools.product(*map(range, spans))]
-    looped, taps = (window[:-1], hint(window[-1])) if _is_short(window[-1]) else (window, 1)
-    results = k.allocate(identity.dtype, len(offsets) * width)
-
-    def shifted(offset: tuple[int, ...], tap: int) -> Sequence[Store]:
-        def move(leaf: Expr) -> Expr:
-            return leaf._replace(offset=leaf.offset + layout.dot(offset, leaf.strides) + tap * leaf.strides[-1])
-
-        return map_leaves(tuple(stores), move)
-
-    streams = [*_streams(loop, patch[0])] if len(patch) == 1 else []
-    items = tuple(size // span for size, span in zip(outer, spans))
-    for item in k.items(items):
-        corner = [number * span for number, span in zip(item, spans)]
-        for index, mask in k.vectors(0, k.size(channels), width, channels):
-            for leaf, ahead, share in streams:
-                (k.address(leaf, corner) + (k.size(ahead) + index * share)).prefetch(share * width)
-            totals = [identity] * len(offsets)
-            for place in k.nest(looped, totals):
-                at = Point(k, [*corner, index, *place], None, axis, width, mask)
-                for tap, (slot, offset) in itertools.product(range(taps), enumerate(offsets)):
-                    _accumulate(shifted(offset, tap), at, totals, slot)
-            for slot, total in enumerate(totals):
-                (results + slot * width).store(total)
-            for way in k.loop(0, len(offsets)):
-                within = [*[0] * (axis - len(patch)), *k.coordinates(way, patch)]
-                result = Point(k, [*(a + b for a, b in zip(corner, within)), index], None, axis, width, mask)
-                result.write(store.target, emit_cast((results + way * width).load(width), store.target.dtype))
-                result.run(after)
-    return k.finish(product(items), hint(channels * product(window)) * len(offsets) / width)
 
 
 def emit_rows(k: KernelFunction, rows: Rows) -> Launch:
@@ -315,7 +229,7 @@ def emit_scan(k: KernelFunction, scan: Scan) -> Launch:
     for *point, number in k.items(items):
         mask = None if breadth % width == 0 else k.first_lanes(k.size(breadth) - number * width, width)
         point += [number * width] * scan.across
-        total = [_neutral(k, str(combine), dtype).widen(width)]
+        total = [neutral(k, str(combine), dtype).widen(width)]
         for index in k.loop(0, k.size(length), 1, total):
             at = Point(k, [*point, index], None, -2, width, mask)
             total[0] = OPS[str(combine)](total[0], emit_cast(at.value(term), dtype))
@@ -334,7 +248,7 @@ def _map(k: KernelFunction, stores: Sequence[Store], outer: list[Index], shape: 
 def _map_row(
     k: KernelFunction, stores: Sequence[Store], outer: list[Index], start: Index, stop: Index, total: Size
 ) -> None:
-    width = _overlapped(stores, _width(k, stores), total)
+    width = _overlapped(stores, vector_width(k, stores), total)
     known = Point(k, outer).hoist(stores, -1)
     for index, mask in k.vectors(start, stop, width, total):
         Point(k, [*outer, index], known, -1, width, mask).run(stores)
@@ -360,35 +274,6 @@ def map_results(
         Point(k, [*outer, first + column], known, -1, width, mask).run(stores)
 
 
-def _identity(k: KernelFunction, store: Store, terms: Size, width: int) -> Reg:
-    """An accumulator for `terms` terms."""
-    dtype = store.target.dtype
-    if dtype is DType.f32 and store.combine == "add" and not sizes.at_most(terms, _LONG_SUM):
-        dtype = DType.f64
-    return _neutral(k, str(store.combine), dtype).widen(width)
-
-
-def _neutral(k: KernelFunction, combine: str, dtype: DType) -> Reg:
-    low, high = dtype.limits
-    return k.literal({"add": 0, "mul": 1, "maximum": low, "minimum": high}[combine], dtype)
-
-
-def _accumulate(stores: Sequence[Store], point: Point, totals: list[Reg], first: int) -> None:
-    """Add each store's term at `point` to its total, counted from `first`."""
-    for number, store in enumerate(stores, first):
-        dtype = totals[number].dtype
-        if store.combine == "add" and store.value.op == "mul" and store.value.dtype is dtype in FLOATS:
-            total = fma(*map(point.value, store.value.args), totals[number])
-        else:
-            total = OPS[str(store.combine)](totals[number], emit_cast(point.value(store.value), dtype))
-        ragged = point.mask is not None and point.axis == -1  # lanes past the end would be folded into the result
-        totals[number] = where(point.mask, total, totals[number]) if ragged else total
-
-
-def _sums_and_rest(stores: Sequence[Store]) -> tuple[list[Store], list[Store]]:
-    return [store for store in stores if store.combine], [store for store in stores if not store.combine]
-
-
 def _ways(stores: Sequence[Store]) -> int:
     """How many vectors are worth summing side by side."""
     return max(1, _ACCUMULATORS // len(stores)) if sum(_cost(store.value) for store in stores) < 16 else 1
@@ -398,10 +283,10 @@ def _reduce_along(
     k: KernelFunction, stores: Sequence[Store], outer: list[Index], shape: Shape, terms: Size, part: _Part = None
 ) -> None:
     """One result for each store, from vectors along the innermost reduced axis."""
-    stores, after = _sums_and_rest(stores)
-    width, length, each = _width(k, stores), shape[-1], len(stores)
+    stores, after = sums_and_rest(stores)
+    width, length, each = vector_width(k, stores), shape[-1], len(stores)
     ways = _ways(stores) if hint(length) >= 2 * _ACCUMULATORS * width else 1
-    identities = [_identity(k, store, ceil_div(terms, width * ways), width) for store in stores]
+    identities = [accumulator(k, store, ceil_div(terms, width * ways), width) for store in stores]
     totals = identities * ways
     start, stop = part if part and len(shape) == 1 else (0, k.size(length))
     for point in k.nest(shape[:-1], totals, part):
@@ -410,10 +295,10 @@ def _reduce_along(
         unrolled = k.max(start, stop // (ways * width) * (ways * width)) if ways > 1 else start
         for index in k.loop(start, unrolled, ways * width, totals) if ways > 1 else ():
             for way in range(ways):
-                _accumulate(stores, Point(k, [*row, index + way * width], known, -1, width), totals, way * each)
+                accumulate(stores, Point(k, [*row, index + way * width], known, -1, width), totals, way * each)
         if ways == 1 or length % (ways * width) != 0:
             for index, mask in k.vectors(unrolled, stop, width, length, totals):
-                _accumulate(stores, Point(k, [*row, index], known, -1, width, mask), totals, 0)
+                accumulate(stores, Point(k, [*row, index], known, -1, width, mask), totals, 0)
     result = Point(k, outer)
     for number, store in enumerate(stores):
         combine = OPS[str(store.combine)]
@@ -432,9 +317,9 @@ def _reduce_across(
     part: _Part,
 ) -> None:
     """Vectors of results, each lane summing its own. Several go together, so that a pass reads more of each row."""
-    stores, after = _sums_and_rest(stores)
-    (start, stop, length), width, axis = bounds, _width(k, stores), len(outer)
-    identities = [_identity(k, store, terms, width) for store in stores]
+    stores, after = sums_and_rest(stores)
+    (start, stop, length), width, axis = bounds, vector_width(k, stores), len(outer)
+    identities = [accumulator(k, store, terms, width) for store in stores]
 
     def side_by_side(indices: list[Index], mask: Reg | None) -> None:
         totals = identities * len(indices)
@@ -445,7 +330,7 @@ def _reduce_across(
         for point in k.nest(shape, totals, part):
             for way, index in enumerate(indices):
                 at = Point(k, [*outer, index, *point], known[way], axis, width, mask)
-                _accumulate(stores, at, totals, way * len(stores))
+                accumulate(stores, at, totals, way * len(stores))
         for way, index in enumerate(indices):
             result = Point(k, [*outer, index], None, axis, width, mask)
             for store, total in zip(stores, totals[way * len(stores) :]):

@@ -86,10 +86,10 @@ def _redo_unless_finite(module: Module, name: str, channels: int) -> None:
 
 
 def emit_winograd(k: KernelFunction, kernel: Contraction) -> Launch:
-    (images, height, breadth, filters), channels = kernel.shape, hint(kernel.depth[-1])
+    (groups, images, height, breadth, filters), channels = kernel.shape, hint(kernel.depth[-1])
     block, columns, chunk = kernel.tiling.rows, kernel.tiling.columns, kernel.tiling.depth
     squares, width = (images, ceil_div(height, 2), ceil_div(breadth, 2)), k.target.panel(DType.f32)
-    down, across = (k.size(stride) for stride in kernel.a.strides[4:6])
+    down, across = (k.size(stride) for stride in kernel.a.strides[5:7])
     rows, step = hint(round_up(block, k.target.rows)), columns + k.target.lanes(DType.f32)
     sizes = input_plane, weight_plane, sum_plane = [
         size + _SKEW for size in (rows * chunk, chunk * columns, rows * step)
@@ -102,12 +102,13 @@ def emit_winograd(k: KernelFunction, kernel: Contraction) -> Launch:
 
     def corner(square: Index) -> list[Index]:
         image, y, x = k.coordinates(first + square, squares)
-        return [image, y * 2, x * 2]
+        return [group, image, y * 2, x * 2]
 
     blocks = (ceil_div(product(squares), block), ceil_div(filters, columns))
     flip = 1 if hint(product(squares)) > 2 * hint(filters) else -1
-    for item in k.items(blocks[::flip]):
-        row_block, column_block = item[::flip]
+    for outer, group, inner in k.items((blocks[::flip][0], groups, blocks[::flip][1])):
+        row_block, column_block = (outer, inner)[::flip]
+        filters_of_task = k.address(kernel.b, [group]) + column_block * (columns * 9 * channels)
         first, first_column = row_block * block, column_block * columns
         count = k.size(product(squares))
         count = count if at_most(product(squares), block) else k.min(count - first, block)
@@ -117,12 +118,12 @@ def emit_winograd(k: KernelFunction, kernel: Contraction) -> Launch:
             for square in k.loop(0, count):
                 point = corner(square)
                 # A square that overhangs the edge reads its third row or column twice, for results that are dropped.
-                last = [k.min(k.size(size) + 1 - at, 3) for size, at in zip((height, breadth), point[1:])]
+                last = [k.min(k.size(size) + 1 - at, 3) for size, at in zip((height, breadth), point[2:])]
                 source, target = k.address(kernel.a, point) + start, inputs + square * chunk
                 transform(
                     _inputs, 4, source, target, down, across, last[0] * down, last[1] * across, input_plane, chunk
                 )
-            packed = k.base(kernel.b) + (first_column * (9 * channels) + start * width)
+            packed = filters_of_task + start * width
             for lane in k.loop(0, extent, width):
                 source, target = packed + lane * (9 * channels), weights + lane * chunk
                 transform(_weights, 3, source, target, 3 * tap, tap, 6 * tap, 2 * tap, weight_plane, chunk * width)
@@ -136,13 +137,13 @@ def emit_winograd(k: KernelFunction, kernel: Contraction) -> Launch:
         for square in k.loop(0, count):
             spacing = (4 * sum_plane, sum_plane, 12 * sum_plane, 3 * sum_plane)
             transform(_results, 4, sums + square * step, results, *spacing, step, extent)
-            (image, y, x), spoilt = corner(square), _is_spoilt([results + i * step for i in range(4)], extent)
+            (_, image, y, x), spoilt = corner(square), _is_spoilt([results + i * step for i in range(4)], extent)
             for i in k.loop(0, k.min(k.size(height) - y, 2), entered=True):
                 for j in k.loop(0, k.min(k.size(breadth) - x, 2), entered=True):
-                    values, pixel = results + (i * 2 + j) * step, [image, y + i, x + j]
+                    values, pixel = results + (i * 2 + j) * step, [group, image, y + i, x + j]
                     with k.when(spoilt):
-                        direct = (k.address(kernel.a, pixel), k.base(kernel.b) + first_column * (9 * channels))
+                        direct = (k.address(kernel.a, pixel), filters_of_task)
                         redo = k.module.helper(_redo_unless_finite, channels)
                         k.call("void", redo, values, *direct, down, across, extent)
                     map_results(k, kernel.stores, pixel, values, first_column, extent, filters, columns)
-    return k.finish(product(blocks), block * columns * channels / 2)
+    return k.finish(groups * product(blocks), block * columns * channels / 2)

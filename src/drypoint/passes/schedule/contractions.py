@@ -115,17 +115,10 @@ def conv(program: Program, x: Lazy, weight: Lazy, stride: Shape, dilation: Shape
     space = (count, *positions, groups, filters // groups, *window, channels)
     a = x.view(space, lambda old: (old[0], *old[2 : 2 + rank], old[1] * channels, 0, *old[2 + rank :], old[1]))
     b = weight.view(space, lambda old: (0, *[0] * rank, old[0] * (filters // groups), old[0], *old[2:], old[1]))
-    plain = (window, stride, dilation, groups, a.expr.dtype, a.expr.strides[-1]) == (
-        [3, 3],
-        (1, 1),
-        (1, 1),
-        1,
-        DType.f32,
-        1,
-    )
+    plain = window == [3, 3] and stride == dilation == (1, 1) and (a.expr.dtype, a.expr.strides[-1]) == (DType.f32, 1)
     squares = product((count, *(ceil_div(size, 2) for size in positions)))
-    if plain and (tiling := winograd_tiling(program.target, squares, filters, channels)):
-        result = _emit(program, Problem(a, b, [], [0, 1, 2], [4], [5, 6, 7], 1), rank + 3, tiling)
+    if plain and (tiling := winograd_tiling(program.target, groups, squares, filters // groups, channels)):
+        result = _emit(program, Problem(a, b, [3], [0, 1, 2], [4], [5, 6, 7], 1), rank + 3, tiling)
     else:
         result = _contract(program, a, b, rank + 3, 1)
     return program.reshape(result, (count, *positions, filters)).permute((0, rank + 1, *range(1, rank + 1)))

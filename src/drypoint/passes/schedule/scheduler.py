@@ -33,7 +33,7 @@ from drypoint.ir.kernels import (
     restride,
     touched,
 )
-from drypoint.ir.plan import Check
+from drypoint.ir.plan import ALIGNMENT, Check
 from drypoint.ir.pointwise import Pointwise
 from drypoint.ir.sizes import Shape, Size, hint
 from drypoint.passes.graph.split_on_cond import Fork
@@ -49,6 +49,8 @@ _RECOMPUTED = frozenset(
 )  # with `_FEW_TERMS` at most, these are cheaper than memory
 _LARGE = 1 << 14  # elements
 _TURNS = 16  # that a loop is taken to make
+_CONVOLUTIONS = (ops.conv, ops.conv_weight)
+_CLASH = 256  # bytes
 
 
 def schedule(graph: Graph | Fork, target: Target) -> Program:
@@ -321,7 +323,7 @@ def _pad(s: _Scheduler, x: Lazy, *, low: Shape, high: Shape, value: Number) -> L
 
 
 def _pads_for_convolution(s: _Scheduler, node: Node) -> bool:
-    return node.op is ops.pad and any(user.op in (ops.conv, ops.conv_weight) for user in s.users[node.outputs[0]])
+    return node.op is ops.pad and any(user.op in _CONVOLUTIONS for user in s.users[node.outputs[0]])
 
 
 def _framed(s: _Scheduler, pad: Node, parts: Sequence[Lazy], joined: int = 0) -> Lazy:
@@ -329,7 +331,12 @@ def _framed(s: _Scheduler, pad: Node, parts: Sequence[Lazy], joined: int = 0) ->
     (dtype, whole), inside, low, high = pad.outputs[0].type, pad.inputs[0].shape, pad.attrs["low"], pad.attrs["high"]
     order = (0, *range(2, len(whole)), 1) if _pads_for_convolution(s, pad) else parts[0].order()
     fill = literal(dtype.convert(pad.attrs["value"]), dtype)
-    result = s.allocate(dtype, whole, layout.dense(whole, order), [*parts, Lazy((*low, *high), fill)])
+    room = whole
+    if any(user.attrs.get("groups", 1) != 1 for user in s.users[pad.outputs[0]] if user.op in _CONVOLUTIONS):
+        # A group is read from many pixels in turn. A multiple of `_CLASH` apart, they would evict each other.
+        skew = ALIGNMENT // dtype.itemsize if whole[1] * dtype.itemsize % _CLASH == 0 else 0
+        room = layout.replaced(whole, 1, whole[1] + skew)
+    result = s.allocate(dtype, whole, layout.dense(room, order), [*parts, Lazy((*low, *high), fill)])
     _assign_parts(s, result.view(inside, lambda old: old, low), parts, joined)
     for axis, (size, before, after) in enumerate(zip(inside, low, high)):
         sides = [(2, 0, before)] if before == after else [(1, 0, before), (1, before + size, after)]

@@ -25,7 +25,7 @@ _NEAR = 1024  # bytes between the rows of an operand that a tile can read as fas
 # Cycles to move one element into a panel, in units of 1 / lanes.
 _COPY, _TRANSPOSE, _GATHER, _MISS = 1.5, 3.0, 10.0, 2.0
 
-_SQUARES, _FILTERS, _CHANNELS = 48, 64, (64, 48, 32, 16)  # a Winograd task's block
+_SQUARES, _FILTERS, _CHANNELS = 48, 64, 64  # a Winograd task's block
 
 
 class Problem(NamedTuple):
@@ -188,17 +188,17 @@ def choose_tiling(target: Target, p: Problem) -> Tiling:
     return Tiling(form, *((columns, rows) if form == "swapped" else (rows, columns)), depth, packing, strips)
 
 
-def winograd_tiling(target: Target, squares: Size, filters: Size, channels: Size) -> Tiling | None:
-    """None where the transforms would cost more than they save."""
+def winograd_tiling(target: Target, groups: int, squares: Size, filters: Size, channels: Size) -> Tiling | None:
+    """None where the transforms would cost more than they save. `filters` and `channels` are those of one group."""
     panel = target.panel(DType.f32)
     if not isinstance(filters, int) or not isinstance(channels, int):
         return None
     if min(filters, channels) < min(32, panel) or hint(squares) < 9:
         return None
-    chunk = next((size for size in _CHANNELS if channels % size == 0), None)
+    chunk = next((size for size in range(_CHANNELS, 15, -target.lanes(DType.f32)) if channels % size == 0), None)
     rows = _even(squares, _SQUARES * 9 // 8, target.rows) if isinstance(squares, int) else _SQUARES
     columns = _even(filters, _FILTERS, panel)
-    if isinstance(squares, int) and -(-squares // rows) * -(-filters // columns) < target.cores:
+    if isinstance(squares, int) and groups * -(-squares // rows) * -(-filters // columns) < target.cores:
         rows, columns = _even(squares, _SQUARES // 2, target.rows), _even(filters, _FILTERS // 2, panel)
     return Tiling("winograd", rows, columns, chunk, "ahead") if chunk else None
 
