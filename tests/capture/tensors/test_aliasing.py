@@ -189,3 +189,12 @@ def test_a_reshape_is_a_view_where_two_products_of_sizes_happen_to_be_equal(wrap
     for sizes in [(5, 3, 2, 2), (6, 4, 3, 3), (7, 5, 4, 5), (7, 6, 3, 5), (4, 6, 3, 8), (4, 9, 6, 6), (7, 7, 2, 3)]:
         x = torch.zeros(3, *sizes[:2])
         yield shares(fast(x, torch.zeros(sizes[2:])), x), x
+
+
+@pytest.mark.parametrize("sizes", [[(2, 3), (3, 5), (4, 3), (4, 4), (3, 6)], [(2, 4), (3, 6), (4, 5), (3, 6), (3, 5)]])
+@like_eager
+def test_a_slice_with_a_step_is_reshaped_without_a_copy_at_some_sizes(wrap, sizes):
+    written = wrap(lambda x: ((y := x * 2), y[:, ::2].reshape(-1).add_(1))[0])
+    returned = wrap(lambda x: (x * 2)[:, ::2].flatten())
+    for size in sizes:
+        yield written(torch.randn(size)), returned(torch.randn(size)).stride()

@@ -12,11 +12,13 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from drypoint.capture.tensors.memory import Storage, TensorState
+from drypoint._errors import Category
+from drypoint.capture.tensors.memory import Storage, TensorState, View
 from drypoint.ir import sizes
 from drypoint.ir import strides as layout
 from drypoint.ir.sizes import Shape, Size
-from drypoint.lowering.assumptions import current, is_at_most, is_equal
+from drypoint.lowering.assumptions import current, fixed, is_at_most, is_equal
+from drypoint.pytrace.refusals import Unsupported
 
 
 class _Copies(threading.local):
@@ -33,6 +35,7 @@ class _Doubt:
     source: Storage
     copy: Storage
     settle: Callable[[], None]
+    shows_in_strides: bool = False  # whether letting out `copy` alone would show it
 
     def __call__(self) -> None:
         self.settle()
@@ -79,7 +82,11 @@ def note_copy(source: TensorState, copy: TensorState) -> None:
 def note_reshape(copy: Storage, shape: Shape) -> None:
     if copy.cloned_from is None:
         return
-    seen = copy.cloned_from[1]
+    source, seen = copy.cloned_from
+    if not seen.dense:
+        doubt = _Doubt(source, copy, functools.partial(_settle_gaps, seen, shape), shows_in_strides=True)
+        for storage in (source, copy):
+            storage.before_write.append(doubt)
     doubtful = [*{size: None for size in seen.shape if sizes.linear(size) and not sizes.at_most(2, size)}]
     for count in range(1, len(doubtful) + 1):
         for ones in itertools.combinations(doubtful, count):
@@ -95,7 +102,8 @@ def note_let_out(storages: list[Storage]) -> None:
     for storage in storages:
         for doubt in _doubts_of(storage):
             source = doubt.source
-            if source.outside is not None or source.cloned_from or source.copy_of or source in reached:
+            is_shared = source.outside is not None or source.cloned_from or source.copy_of or source in reached
+            if is_shared or doubt.shows_in_strides:
                 doubt.settle()
             reached.add(source)
         if storage.cloned_from and (storage.cloned_from[0].outside is not None or storage.cloned_from[0] in storages):
@@ -106,6 +114,19 @@ def note_let_out(storages: list[Storage]) -> None:
 def _settle(size: Size) -> None:
     if is_at_most(size, 1) and is_equal(size, 1):
         current.oracle.solve_narrowly(size)
+
+
+def _settle_gaps(seen: View, shape: Shape) -> None:
+    """The axes of a slice with a step, such as `x[:, ::2]`, merge without a copy if the step divides the size."""
+    axes = [(size, step) for size, step in zip(seen.shape, seen.strides) if not is_equal(size, 1)]
+    gaps = [outer - size * step for (_, outer), (size, step) in itertools.pairwise(axes)]
+    closed = [gap for gap in gaps if not isinstance(gap, int) and is_equal(gap, 0)]
+    if closed and _is_view_here(seen, shape):
+        raise Unsupported("a reshaped slice that is a view at only some sizes", Category.ALIASING)
+
+
+def _is_view_here(seen: View, shape: Shape) -> bool:
+    return layout.reshape(*(tuple(map(fixed, part)) for part in (seen.shape, seen.strides, shape))) is not None
 
 
 def _with_ones(shape: Shape, ones: tuple[Size, ...]) -> tuple[int, ...]:
