@@ -116,3 +116,13 @@ def test_addr_rounds_half_floats_after_each_step(dtype, factors):
     torch.manual_seed(0)
     bias, a, b = ((torch.randn(shape) * scale).to(dtype) for shape, scale in (((9, 37), 2e4), (9, 300), (37, 200)))
     assert_each_close(lambda *given: torch.addr(*given, **factors), bias, a, b)
+
+
+def test_float16_overflows_inside_an_operator_where_it_does_in_eager():
+    def functions(x):
+        losses = torch.nn.functional.mse_loss(x, x.flip(1)), torch.nn.functional.soft_margin_loss(x / 20, -x.sign())
+        return *losses, x.cross(x + 1, 1), torch.ldexp(x / 9000, x / 16), x.t().prod(0)
+
+    x = torch.zeros(9, 3, dtype=torch.float16)
+    x[0] = torch.tensor([300, 290, 0])
+    assert_compiles(functions, x, native=False)

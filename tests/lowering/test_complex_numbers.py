@@ -74,7 +74,7 @@ def test_zeros_infinities_and_extreme_sizes():
 
 def test_infinities_and_nans_come_out_in_eagers_parts():
     def functions(x, y):
-        return x.sin(), x.cos(), x.tan(), x.sinh(), x.cosh(), x.tanh(), x.log1p(), x**y
+        return x.sin(), x.cos(), x.tan(), x.sinh(), x.cosh(), x.tanh(), x.log1p(), x**y, x / y
 
     parts = (0.0, -0.0, 1.0, -2.0, 100.0, math.inf, -math.inf, math.nan)
     z = torch.tensor([complex(*pair) for pair in itertools.product(parts, parts)])

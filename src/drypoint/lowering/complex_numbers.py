@@ -96,7 +96,7 @@ class Complex:
         ratio = pw.where(is_zero, 0, small / large)
         scale = 1 / pw.where(is_zero, 0, large + small * ratio)
         u, v = pw.where(flat, 1, ratio), pw.where(flat, ratio, 1)
-        return Complex((a * u + b * v) * scale, (b * u - a * v) * scale)
+        return Complex(pw.where(is_zero, a, a * u + b * v) * scale, pw.where(is_zero, b, b * u - a * v) * scale)
 
 
 def _usual(name: str) -> Lowering:

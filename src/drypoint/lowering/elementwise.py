@@ -61,6 +61,8 @@ declare("remainder fmod pow xlogy special_xlog1py atan2 hypot logaddexp", rounds
 declare("bucketize mul div floor_divide", rounds=(0,))
 declare("searchsorted isin hardshrink logit", rounds=(1,))
 declare("hardshrink_backward", rounds=(2,))
+declare("addbmm _adaptive_avg_pool3d ldexp linalg_cross mvlgamma prod", overflows_midway=True)
+declare("binary_cross_entropy_with_logits mse_loss soft_margin_loss", overflows_midway=True)
 
 
 @lowers("add")
