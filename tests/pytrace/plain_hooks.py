@@ -13,6 +13,9 @@ class PlainHooks:
     get_attribute, delete_attribute, truth = map(staticmethod, (getattr, delattr, bool))
     get_item, delete_item, identical = map(staticmethod, (operator.getitem, operator.delitem, operator.is_))
 
+    def spread(self, function, values):
+        return values
+
     def set_attribute(self, value, owner, name):
         setattr(owner, name, value)
 

@@ -6,6 +6,7 @@ import collections
 import functools
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -13,8 +14,10 @@ import torch
 from drypoint._errors import Category
 from drypoint.capture.custom import marks
 from drypoint.capture.custom.operators import Operators
+from drypoint.capture.loops.generators import Generators
 from drypoint.capture.loops.rolling import Loops
 from drypoint.capture.loops.sequences import Items, SizeRange, is_worth_rolling, items_of
+from drypoint.capture.loops.stretches import Stretched
 from drypoint.capture.symbolic.numbers import Deferred, node_of
 from drypoint.capture.tensors.integer_buffers import IntegerBuffers
 from drypoint.capture.tensors.memory import TracedTensor, is_wrapper
@@ -47,7 +50,7 @@ class TorchTracer(TensorTracer):
         super().__init__(graph, policy, history or SeenSizes(), dynamic)
         self.subclasses = Subclasses(self)
         self.operators = Operators(self, self.subclasses)
-        self.loops = Loops(self)
+        self.loops, self.generators = Loops(self), Generators(self)
         self.integer_buffers = IntegerBuffers(self)
         self.numbers.guessing = self.integer_buffers.number_in
         self._torch_allows = internals.allowed_in_graph()
@@ -86,6 +89,12 @@ class TorchTracer(TensorTracer):
             if type(value) is SizeRange:
                 return items.plain()
         return self.iterable(value)
+
+    def spread(self, function: Any, values: Any) -> Any:
+        values = self.generators.used_up(values)
+        if function is zip and type(filled := self.partial.get(id(values))) is Stretched:
+            return (self.unwatched(filled.transposed),)
+        return self.iterable(values)
 
     def left(self, loop: Loop) -> None:
         self.loops.visits.pop((loop, sys._getframe(2)), None)
@@ -129,6 +138,8 @@ class TorchTracer(TensorTracer):
             return self.policy.as_one_node(name, functools.partial(marks.call_allowed, self, function, found))
         if self.subclasses.overriding and self.subclasses.may_be_overridden(function):
             return functools.partial(self.subclasses.through_overrides, function, found)
+        if type(found) is FunctionType and self.generators.may_roll(function):
+            return functools.partial(self.generators.make, function, found)
         return found
 
     def find(self, getter: Any, owner: Any, name: str) -> Any:

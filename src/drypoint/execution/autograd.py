@@ -218,7 +218,7 @@ class _Pass:
         if not needs_python:
             part = self.link.part(self.recorded, self.stage, tuple(present))
             autocasts = torch.is_autocast_enabled("cpu") and part.is_changed_by_autocast()
-            needs_python = autocasts and bool(self.stage.callbacks)  # they may switch autocast themselves
+            needs_python = autocasts and any(x.nodes for x in self.stage.callbacks)  # they may switch autocast
         if not needs_python:
             try:
                 grads = part.run([*present.values()], saved, self.symbols, autocasts)

@@ -274,7 +274,9 @@ class _Rewriter:
                 return [old] if "TO_BOOL" in _REAL or name.endswith("NONE") else [*self.invoke("truth", 1), old]
             case "CALL_FUNCTION_EX":
                 arguments, callee = self.starred_depths(arg)
-                return [*self.prepare("iterable", arguments), *self.prepare("callee", callee), old]
+                spread = [Instruction("COPY", callee), Instruction("COPY", arguments + 1), *self.invoke("spread", 2)]
+                spread += [Instruction("SWAP", arguments + 1), Instruction("POP_TOP")]
+                return [*spread, *self.prepare("callee", callee), old]
             case "BUILD_MAP" | "BUILD_SET":
                 return [old, *self.prepare("keyed", 1)] if arg else [old]
             case "FORMAT_VALUE" | "FORMAT_SIMPLE" | "FORMAT_WITH_SPEC":

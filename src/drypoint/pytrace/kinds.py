@@ -64,6 +64,14 @@ class Transient:
     """An object that the program holds only while it is recorded."""
 
 
+class Run(Transient):
+    """Stands for any number of items in a row, in a list or a tuple."""
+
+    def source(self, replay: Any) -> Any:
+        """What gives the real items to a `Replay`."""
+        raise NotImplementedError
+
+
 def own_dict(owner: Any) -> Any:
     """Where Python looks for an object's own attributes, whatever its class says of `__dict__`."""
     return _generic_dict(ctypes.py_object(owner), None)

@@ -281,6 +281,10 @@ class Protocols(Attributes):
             return self._by_index(value)
         return value
 
+    def spread(self, function: Any, values: Any) -> Any:
+        """As `iterable`, for `function(*values)`."""
+        return self.iterable(values)
+
     def iterator(self, iterator: Any) -> Any:
         if self.overrides(iterator, "__next__") and not issubclass(type(iterator), kinds.Transient):
             return self._by_next(iterator)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from drypoint.pytrace import kinds
 from drypoint.pytrace.contents import FIELDS, SETTINGS, cell_contents, declared_slots, members_of, slot_contents
 from drypoint.pytrace.refusals import Unsupported, category_of
-from drypoint.pytrace.sources import MISSING, Script, Source, items
+from drypoint.pytrace.sources import MISSING, Script, Source
 from drypoint.pytrace.state import State, Sum
 from drypoint.pytrace.streams import STREAMS
 
@@ -101,7 +101,10 @@ class Replay:
         return Source("values[{0}]", self._first + len(self.wanted) - 1)
 
     def _all(self, values: Any) -> Source:
-        return items([self.build(value) for value in values])
+        """The tuple of `values`."""
+        values = [*values]
+        parts = [f"{'*' * issubclass(type(value), kinds.Run)}{{{at}}}, " for at, value in enumerate(values)]
+        return Source(f"({''.join(parts)})", *map(self.build, values))
 
     def _make(self, value: Any) -> Source:
         """The object with its immutable parts. The others come later, so that they can refer to it."""
@@ -111,8 +114,10 @@ class Replay:
             if kinds.is_constant(value.owner) or type(value.owner) in kinds.UNKNOWNS:
                 raise CannotRebuild("letting out the id of a number, a string or a tuple")
             return Source("id({0})", self.build(value.owner))
+        if issubclass(cls, kinds.Run):
+            return value.source(self)
         if issubclass(cls, kinds.Transient):
-            raise CannotRebuild("letting out the list, the range or the iterator of a loop")
+            raise CannotRebuild("letting out the range or the iterator of a loop")
         if cls is tuple:
             return self._all(value)
         if issubclass(cls, tuple | frozenset):
@@ -134,7 +139,7 @@ class Replay:
 
     def _fill(self, value: Any, made: Source) -> None:
         cls, base = type(value), kinds.container_base(value)
-        if issubclass(cls, kinds.Identity):
+        if issubclass(cls, kinds.Identity | kinds.Run):
             return
         if base in (dict, collections.OrderedDict):
             for key in base.__iter__(value):

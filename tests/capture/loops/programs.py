@@ -255,7 +255,7 @@ def counts_outside(x, w):
 
 def grows(x, w):
     for row in x:
-        w = torch.cat([w, row])
+        w = torch.cat([w, w + row[0]])
     return w
 
 
@@ -273,8 +273,9 @@ def draws_in_python(x, w):
     return w
 
 
-def returns_its_list(x, w):
-    return [row @ w for row in x]
+def returns_one_tensor_many_times(x, w):
+    doubled = w * 2
+    return [(doubled, row @ w) for row in x]
 
 
 def changes_what_it_has_kept(x, w):
@@ -300,10 +301,10 @@ def keeps_closures(x, w):
 
 OBSTACLES = {
     counts_outside: "changing HELD.count",
-    grows: "the variable w, which goes from",
+    grows: "the variable w, which",
     picks_by_counter: "indexing by the counter a list",
     draws_in_python: "drawing from Python's",
-    returns_its_list: "list",
+    returns_one_tensor_many_times: "list",
     changes_what_it_has_kept: "the list kept, which shares memory",
     advances_an_iterator: "the variable scales",
     keeps_closures: "the list later",

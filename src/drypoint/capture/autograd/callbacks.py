@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 
+from drypoint.capture.loops.heap import Heap
 from drypoint.capture.symbolic.numbers import Deferred, node_of
 from drypoint.capture.tensors.memory import TracedTensor, is_wrapper
-from drypoint.capture.tensors.tape import Callback, Noted
+from drypoint.capture.tensors.tape import Callback, Noted, TurnCallback
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host.nested import flatten
 from drypoint.ir.graph import cursor
@@ -45,6 +47,30 @@ def noting(
     t: TorchTracer, name: str, function: Callable[..., list[Any]], args: tuple[Any, ...], saved: Sequence[Any]
 ) -> Iterator[Noted | None]:
     """Inside, record what `function(*args)` does for real. Gives None unless that is a callback of its own."""
+    with _noting_for_turn(t, args), _noting_for_later(t, name, function, args, saved) as noted:
+        yield noted
+
+
+@contextlib.contextmanager
+def _noting_for_turn(t: TorchTracer, args: tuple[Any, ...]) -> Iterator[None]:
+    if (found := t.tape.in_turn) is None:
+        yield
+        return
+    before, start = Heap(t, {"arguments": args}, {}), len(cursor.graph.nodes)
+    try:
+        yield
+    finally:
+        after = Heap(t, {"arguments": args}, {})
+        is_changed = (
+            before.hidden or before.difference(after, ()) or any(map(operator.is_not, before.leaves, after.leaves))
+        )
+        found.append(TurnCallback(cursor.graph.nodes[start:], [*before.mutable.values()], bool(is_changed)))
+
+
+@contextlib.contextmanager
+def _noting_for_later(
+    t: TorchTracer, name: str, function: Callable[..., list[Any]], args: tuple[Any, ...], saved: Sequence[Any]
+) -> Iterator[Noted | None]:
     if t.tape.later is None or t.reads is not None:
         yield None
         return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
+from drypoint.capture.loops.growth import Length
 from drypoint.capture.loops.joining import Way, join, rename_bound_symbols
 from drypoint.capture.loops.settling import INDEX, Grown, Path, Row, Settler
 from drypoint.capture.loops.turn import new_symbol
@@ -60,11 +61,14 @@ class Body:
         self._build(tracked)
 
     def _require_plain_nodes(self, names: set[str], tracked: bool) -> None:
+        is_better_unrolled = isinstance(self.settler.length, int) and not any(
+            x.growth for x in self.settler.carried.values()
+        )
         for node in (node for path in self.settler.paths for node in edit.every_node(path.turn.graph)):
             if (call := Call.of(node)) and call.is_custom:
                 self.t.refuse(f"the custom operator {call.target}")
             if not names.isdisjoint(s.name for value in node.outputs for s in sizes.symbols(value.shape)):
-                if tracked or not self.t.exports or isinstance(self.settler.length, int):
+                if tracked or not self.t.exports or is_better_unrolled:
                     self.t.refuse("a tensor whose size changes from turn to turn")
 
     def _outcome(self, path: Path) -> int:
@@ -168,6 +172,13 @@ class Body:
                 return size
         control.bind(count, size=symbol)
         return symbol
+
+    def final_size(self, key: Length) -> Size:
+        """That of a tensor that grows, along its axis."""
+        if self.is_solved and self.turns == self.settler.length:
+            assert self.turns is not None
+            return key.growth.size(self.turns)
+        return self._size(self.results[key] - key.growth.size(0)) + key.growth.size(0)
 
     def _fill_tables(self, grown: Grown, values: dict[Row, Value], filled: Size) -> None:
         most = max((row.number + 1 for row in values), default=0)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from drypoint.capture.loops.body import Body
+from drypoint.capture.loops.callbacks import are_linear, taking_callbacks
 from drypoint.capture.loops.joining import choose, rename_bound_symbols
 from drypoint.capture.loops.settling import INDEX, Path, Row
 from drypoint.capture.tensors.memory import TracedTensor, View
@@ -53,6 +54,7 @@ class Differentiable:
         self._views: dict[Hashable, View] = {}
         self._outputs: list[Hashable] = []
         self._has_saved = self._is_freed = False
+        self._is_split = False  # whether the gradients of its results go back in separate loops, and are then added
 
     def _find_leaves(self, path: Path) -> dict[Hashable, TracedTensor]:
         leaves = {key: entry.leaf for key, entry in path.entries.items() if entry.leaf is not None}
@@ -85,7 +87,9 @@ class Differentiable:
         lessons.open.append(self.settler.lesson)
         self._note_changes()
         sums: dict[Hashable, Any] = {}
-        for group in self._groups({key: t.value(x) for key, x in zip(self._outputs, grads) if x is not None}):
+        groups = self._groups({key: t.value(x) for key, x in zip(self._outputs, grads) if x is not None})
+        self._is_split = len(groups) > 1
+        for group in groups:
             for key, value in self._all_turns(group).items():
                 grad = t.recorder.tensor(value, self._views.get(key))
                 sums[key] = sums[key] + grad if key in sums else grad
@@ -177,9 +181,8 @@ class Differentiable:
 
     def _record(self, path: Path, seeds: dict[Hashable, Value], tables: dict[Hashable, Value]) -> Step:
         t, step, leaves = self.t, Step(Graph("backward"), {}), self._leaves[path]
-        roots, callbacks = self._roots(path, seeds, tables), (t.tape.callbacks, len(t.tape.later or ()))
-        path.turn.plan = None
-        with path.turn.recording(step.graph):
+        roots, path.turn.plan = self._roots(path, seeds, tables), None
+        with path.turn.recording(step.graph), taking_callbacks(self.settler) as callbacks:
             values = [
                 ops.gather(tables[key.grown, key.column], self.body.places[key]) if isinstance(key, Row) else seeds[key]
                 for key in roots
@@ -194,8 +197,8 @@ class Differentiable:
                     step.found[key] = grad.state.read()
                     self._views.update({key: grad.state.view._replace(offset=0)} if grad.state.view.dense else {})
         t.symbols.local.update(path.turn.names)
-        if (t.tape.callbacks, len(t.tape.later or ())) != callbacks:
-            self._give_up("a custom backward or a checkpoint")
+        if self._is_split and not are_linear(callbacks, step.graph, values):
+            self._give_up("a custom backward that is not linear in its gradient, on the way to several results")
         step.found.update(
             {key: x for key, x in seeds.items() if key not in path.tensors}
         )  # memory that it leaves alone

@@ -64,5 +64,8 @@ class Lessons:
             return False
         blamed = [lesson for lesson in self.open[-1:] or self.rolled if not lesson.obstacle]
         for lesson in blamed:
-            lesson.obstacle = refusal.cause
+            if self.open and self.t.exports and lesson.is_needed and not lesson.is_first_apart:
+                lesson.is_first_apart = True  # that turn shows which tensors grow with the counter
+            else:
+                lesson.obstacle = refusal.cause
         return bool(blamed)

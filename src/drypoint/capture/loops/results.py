@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Hashable
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from drypoint.capture.loops.body import Body
 from drypoint.capture.loops.gradients import Differentiable
+from drypoint.capture.loops.growth import Length
 from drypoint.capture.loops.settling import Path, Row, Settler
 from drypoint.capture.loops.sharing import may_share
 from drypoint.capture.loops.stretches import Stretch, Stretched
@@ -33,7 +35,7 @@ class Results:
     def ending(self) -> Ending:
         settler, body = self.settler, self.body
         tensors = self._tensors()
-        self._note_sharing(tensors)
+        repeated = self._note_sharing(tensors)
         self._write_back(tensors)
         outcome = self._outcome()
         for key in settler.carried:
@@ -45,7 +47,8 @@ class Results:
         variables = settler.heap.filled(self.leaves)
         for grown, earlier in lists:
             tables = [tensors[key] for key in body.tables if key[0] is grown]
-            grown.items[:] = [Stretch(tables[0].state.view.shape[0], grown.form, tables)] if tables else []
+            apart = repeated.isdisjoint(key for key in body.tables if key[0] is grown)
+            grown.items[:] = [Stretch(tables[0].state.view.shape[0], grown.form, tables, apart=apart)] if tables else []
             filled = Stretched(settler.lessons, settler.lesson, grown.items)
             grown.items[:] = [*filled.backward(), *earlier] if "insert" in grown.uses else [*earlier, *grown.items]
         return Ending(outcome.exit if outcome else None, variables)
@@ -69,7 +72,9 @@ class Results:
     def _tensors(self) -> dict[Hashable, TracedTensor]:
         t, settler, tensors = self.t, self.settler, dict[Hashable, TracedTensor]()
         for key, value in self.body.results.items():
-            if isinstance(key, int) and isinstance(self.leaves[key], torch.Tensor):
+            if isinstance(key, int) and (growth := settler.carried[key].growth):
+                tensors[key] = t.proxy(growth.front(value, self.body.final_size(Length(key, growth))))
+            elif isinstance(key, int) and isinstance(self.leaves[key], torch.Tensor):
                 tensors[key] = t.recorder.tensor(value, settler.view(self.leaves[key]))
             elif key in self._tracked:
                 tensors[key] = t.proxy(value)
@@ -98,15 +103,20 @@ class Results:
         table.state.storage.stays_inside = "" if is_alike else "letting out an item of a list that a loop has filled"
         return table
 
-    def _note_sharing(self, tensors: dict[Hashable, TracedTensor]) -> None:
-        """Results that are one tensor in every turn become one. Those that may share memory must not show it."""
+    def _note_sharing(self, tensors: dict[Hashable, TracedTensor]) -> set[Hashable]:
+        """Results that are one tensor in every turn become one. Those that may share memory must not show it.
+
+        Gives the keys of the tables in which two rows may share theirs.
+        """
         variables = [key for key in tensors if isinstance(key, int)]
         for at in variables:
             same = next(x for x in variables if all(path.tensors[x] is path.tensors[at] for path in self.paths))
             tensors[at] = tensors[same]
         shared, handed_on = set[Hashable](), list[tuple[Hashable, Hashable]]()
+        repeated: set[Hashable] = set()
         for path in self.paths:
             holders: dict[Storage, Hashable] = {}
+            rows = collections.Counter(x.state.storage.origin for key, x in path.tensors.items() if type(key) is Row)
             for key, x in ((_key_of(key), x) for key, x in path.tensors.items() if not isinstance(key, Storage)):
                 made, result = x.state.storage.origin, tensors[key].state.storage
                 result.stays_inside = result.stays_inside or x.state.storage.stays_inside
@@ -119,9 +129,12 @@ class Results:
                 may_share(result, tensors[holders.setdefault(made, key)].state.storage)
                 if sources or made.graph is not path.turn.graph or holders[made] != key:
                     shared.update((key, holders[made]))
+                if sources or made.graph is not path.turn.graph or rows[made] > 1:
+                    repeated.add(key)
         for key, source in handed_on:  # what a variable held in an earlier turn is shared just as its last tensor is
             if source in shared:
                 may_share(tensors[key].state.storage, tensors[source].state.storage)
+        return repeated
 
     def _write_back(self, tensors: dict[Hashable, TracedTensor]) -> None:
         for key, value in self.body.results.items():

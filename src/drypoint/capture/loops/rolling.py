@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from drypoint.capture.loops.growth import shapes_in
 from drypoint.capture.loops.heap import Heap
 from drypoint.capture.loops.lessons import Lesson, Lessons
 from drypoint.capture.loops.results import Results
@@ -47,7 +48,13 @@ class Loops(Lessons):
         if t.symbols.knowledge.static or t.device or internals.are_transforms_active() or internals.saving_hooks():
             return None
         lesson = self.of(loop.site, SourceLine(loop.flow.code.co_filename, loop.line))
-        if lesson.obstacle or (items and (items.rest is not None or items.made_in is not t.turn)):
+        if lesson.obstacle or (items and items.made_in is not t.turn):
+            return None
+        if items and items.rest is not None:  # it is being unrolled, which an export's paths multiply if it may break
+            is_steered = t.exports and items.visit and t.numbers.asked > items.visit.asked
+            if is_steered and not lesson.wanted and loop.is_separable and not all(map(loop.raises_at, loop.exits)):
+                lesson.wanted = True
+                t.policy.start_again_knowing(lesson)
             return None
         if items:
             visit = items.visit = items.visit or _Visit(t.numbers.asked)
@@ -93,6 +100,7 @@ class Loops(Lessons):
                 lesson.obstacle = "a result that is the same in every call"
         except Unsettled as reason:
             visit.start = visit.start or Start([*before.mutable.values()], t.recorder.storages_made)
+            visit.start = visit.start._replace(shapes=shapes_in(before))
             if visit.turns > _MAX_PEELED:
                 lesson.obstacle = str(reason)
             elif items:

@@ -6,23 +6,25 @@ At first nothing is taken to change. What is seen to change gets a stand-in, and
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
+from drypoint.capture.loops.growth import Growth, Length, growths
 from drypoint.capture.loops.heap import Heap
 from drypoint.capture.loops.lessons import Lesson, Lessons
-from drypoint.capture.loops.stretches import Form, Growing, Stretch, columns_of
+from drypoint.capture.loops.stretches import Form, Growing, Stretch, columns_of, dicts_in
 from drypoint.capture.loops.turn import Entry, Turn, new_symbol
 from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tensors.memory import Storage, TensorState, TracedTensor, View, is_wrapper
 from drypoint.ir import control, sizes
 from drypoint.ir import strides as layout
 from drypoint.ir.dtypes import DType
-from drypoint.ir.graph import TensorType, Value
-from drypoint.ir.sizes import Size
+from drypoint.ir.graph import TensorType, Value, scalar
+from drypoint.ir.sizes import Shape, Size
+from drypoint.lowering.helpers import full
 from drypoint.pytrace import kinds
 from drypoint.pytrace.sources import MISSING
 from drypoint.pytrace.turns import Ending
@@ -44,6 +46,7 @@ class Start(NamedTuple):
 
     objects: list[Any]
     storages: int | None  # None if no turn has been made yet
+    shapes: Mapping[str, Shape] = {}  # of its tensors by their names, before the latest turn that has been made
 
 
 @dataclass(eq=False)
@@ -51,12 +54,14 @@ class Carried:
     """A variable or a piece of memory that changes. `port` is the input of the body that holds it.
 
     An integer with a `step` grows by that in each turn. A tensor is `tracked` if gradients are followed through it.
+    One with a `growth` lies at the start of its port, and its present size is carried under the key `Length`.
     """
 
     name: str
     port: Value
     step: Size | None = None
     tracked: bool = False
+    growth: Growth | None = None
 
 
 @dataclass(eq=False)
@@ -120,6 +125,10 @@ class Settler:
         self._tracked_at_first: set[Hashable] | None = None
         if self.heap.hidden:
             self.t.refuse(f"the variable {self.heap.hidden[0]}")
+        if self.t.exports and self.length is not None:  # under `compile`, each new size would return to Python
+            for at, growth in growths(self.heap, self._start.shapes, self.length).items():
+                self.carried[at] = Carried(self.heap.names[at], Value(growth.room, None, "carried"), growth=growth)
+                self._carry(Length(at, growth), self.heap.names[at], INDEX)
 
     def _tails(self) -> dict[int, int]:
         return {key: grown.tail for key, grown in self.grown.items()}
@@ -188,8 +197,8 @@ class Settler:
                 if not all(id(items) in self.grown for items in path.turn.indexed):
                     t.refuse("indexing by the counter a list that the loop does not fill")
                 if not (path.raises or self._has_new_list):
-                    self._compare(path, given, Heap(t, ending.variables, self._tails()))
-                    self._note_rows(path, lists)
+                    self._compare(path, given, after := Heap(t, ending.variables, self._tails()))
+                    self._note_rows(path, lists, after)
                     self._note_memory(path)
         finally:
             for storage, (graph, old) in t.recorder.borrowed.items():
@@ -222,14 +231,17 @@ class Settler:
                 key.graph, key.value, key.epoch = turn.graph, carried.port, key.epoch + 1
                 turn.tracked.update([key] if carried.tracked else [])
                 continue
+            if isinstance(key, Length):
+                continue
             assert isinstance(key, int)
             if carried.step is not None:
                 given[key] = t.numbers.of_size(_size_of(given[key]) + carried.step * turn.counter)
             elif isinstance(given[key], torch.Tensor):
-                seen = self.view(given[key])
-                path.entries[key] = turn.enter(
-                    TensorState(t.recorder.storage(seen, carried.port), seen), carried.tracked
-                )
+                seen, value = self.view(given[key]), carried.port
+                if growth := carried.growth:
+                    value = growth.front(value, growth.size(turn.counter))
+                    seen = View.of(value.type)
+                path.entries[key] = turn.enter(TensorState(t.recorder.storage(seen, value), seen), carried.tracked)
                 given[key] = path.entries[key].tensor
             else:
                 given[key] = t.numbers.of_value(carried.port)
@@ -239,7 +251,11 @@ class Settler:
         """What is carried into the first turn."""
         if isinstance(key, Storage):
             return key.value
+        if isinstance(key, Length):
+            return scalar(key.growth.size(0), DType.i64)
         leaf = self.heap.leaves[key]
+        if growth := self.carried[key].growth:
+            return growth.stored(full(growth.room.shape, 0, growth.room.dtype), self.t.value(leaf))
         return self.t.value(leaf) if isinstance(leaf, torch.Tensor) else self.t.numbers.value(leaf)
 
     def state(self, tensor: Any) -> TensorState:
@@ -262,7 +278,7 @@ class Settler:
             now = self.heap.mutable[name]
             ends = [x for x in (now, now[::-1]) if all(a is b for a, b in zip(old if x is now else old[::-1], x))]
             if id(now) not in self.grown and len(now) > len(old) and ends:
-                if not all(columns_of(self.t.class_of, item) for item in ends[0][len(old) :]):
+                if not all(columns_of(self.t, item) for item in ends[0][len(old) :]):
                     raise Unsettled(
                         f"the list {name.partition('#')[0]}, which gets items other than tensors and numbers"
                     )
@@ -303,12 +319,22 @@ class Settler:
     def _note_tensor(self, path: Path, at: int, start: Any, new: Any) -> None:
         name, tensor = self.heap.names[at], self._result(new, self.heap.names[at])
         before, after = self.view(start), tensor.state.view
+        if at in self.carried and (growth := self.carried[at].growth):
+            return self._note_growth(path, at, growth, tensor)
         if before.type != after.type:
             raise Unsettled(f"the variable {name}, which goes from {before.type} to {after.type} in a turn")
         if not layout.same(before.shape, before.strides, after.strides) or vars(start):
             raise Unsettled(f"the variable {name}, whose strides change from turn to turn")
         path.tensors[at], path.values[at] = tensor, tensor.state.read()
         self._track(self._carry(at, name, before.type), tensor.requires_grad or start.requires_grad)
+
+    def _note_growth(self, path: Path, at: int, growth: Growth, tensor: TracedTensor) -> None:
+        carried, counter, after = self.carried[at], path.turn.counter, tensor.state.view
+        turns = [counter + 1] if path.exit is None else [counter + 1, counter]
+        if tensor.requires_grad or not any(growth.describes(after, number) for number in turns):
+            raise Unsettled(f"the variable {carried.name}, which grows unevenly or with a gradient history")
+        path.tensors[at], path.values[at] = tensor, growth.stored(carried.port, tensor.state.read())
+        path.values[Length(at, growth)] = scalar(after.shape[growth.axis], DType.i64)
 
     def _result(self, value: Any, name: str) -> TracedTensor:
         tensor = self.t.lifted(value)
@@ -332,8 +358,12 @@ class Settler:
         elif carried.step is not None and path.exit is None and now != first + carried.step * (turn.counter + 1):
             carried.step, self._is_revised = None, True
 
-    def _note_rows(self, path: Path, lists: dict[Grown, Growing]) -> None:
+    def _note_rows(self, path: Path, lists: dict[Grown, Growing], after: Heap) -> None:
         t = self.t
+        dicts = [id(x) for growing in lists.values() for item in growing.appended for x in dicts_in(item)]
+        held = {id(x) for heap in (self.heap, after) for x in heap.mutable.values()}
+        if len({*dicts} - held) < len(dicts):
+            t.refuse("putting in a list a dict that something else holds too")
         for grown, growing in lists.items():
             path.appended[grown] = len(growing.appended)
             grown.uses |= growing.uses
@@ -342,11 +372,9 @@ class Settler:
             if path.exit is None and grown.each not in (None, len(growing.appended)):
                 grown.each, self._is_revised = None, True
             for number, item in enumerate(growing.appended):
-                form, leaves = columns_of(t.class_of, item) or (None, [])
+                form, leaves = columns_of(t, item) or (None, [])
                 if form is None or grown.form not in (None, form):
-                    t.refuse(
-                        f"the list {grown.name}, whose items are not tensors, numbers or tuples of those, all alike"
-                    )
+                    t.refuse(f"the list {grown.name}, whose items are not tensors and numbers, all nested alike")
                 grown.form = form
                 for column, leaf in enumerate(leaves):
                     row = Row(grown, number, column)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,32 +14,69 @@ from drypoint.capture.loops.lessons import Lesson, Lessons
 from drypoint.capture.loops.sharing import may_share
 from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tensors.memory import TracedTensor
+from drypoint.capture.tensors.tracer import TensorTracer
+from drypoint.host.nested import flatten
 from drypoint.ir.sizes import Size
 from drypoint.lowering.assumptions import is_at_most, is_equal
 from drypoint.pytrace import kinds
+from drypoint.pytrace.replay import CannotRebuild, Replay
+from drypoint.pytrace.sources import Source
 
-Form = Any  # of an item: `torch.Tensor`, `int` or `float`; or a class of tuples, and the forms of its parts
+# Of an item: `torch.Tensor`, `int` or `float`; or a class of tuples or the `Keys` of a dict, and then its parts' forms.
+Form = Any
+_ITERATE = tuple.__iter__
 _DTYPES = {int: torch.int64, float: torch.float64}
 
 
-def columns_of(class_of: Callable[[Any], type], item: Any) -> tuple[Form, list[Any]] | None:
+@dataclass(frozen=True)
+class Keys:
+    names: tuple[str, ...]
+
+
+def columns_of(t: TensorTracer, item: Any) -> tuple[Form, list[Any]] | None:
     """The form of an item, and the tensors and numbers in it. None if it holds anything else."""
-    cls = class_of(item)
+    cls: Any = t.class_of(item)
     if issubclass(cls, torch.Tensor) or cls in _DTYPES:
         return cls if cls in _DTYPES else torch.Tensor, [item]
-    parts = [columns_of(class_of, part) for part in tuple.__iter__(item)] if issubclass(cls, tuple) else [None]
+    if cls is dict and id(item) not in t.known and all(type(key) is str for key in item):
+        cls, parts = Keys((*item,)), [columns_of(t, part) for part in item.values()]
+    else:
+        parts = [columns_of(t, part) for part in tuple.__iter__(item)] if issubclass(cls, tuple) else [None]
     found = [part for part in parts if part]
     if len(found) < len(parts):
         return None
     return (cls, *(form for form, _ in found)), [leaf for _, leaves in found for leaf in leaves]
 
 
+def item_of(form: Form, column: Callable[[type], Any]) -> Any:
+    """The reverse of `columns_of`. `column` gives the next tensor or number, of that class."""
+    if type(form) is not tuple:
+        return column(form)
+    cls, parts = form[0], [item_of(part, column) for part in form[1:]]
+    if type(cls) is Keys:
+        return dict(zip(cls.names, parts))
+    return tuple.__new__(cls, parts) if kinds.is_mutable_class(cls) else cls(parts)
+
+
+def dicts_in(item: Any) -> Iterator[dict[str, Any]]:
+    """Of an item that has a form."""
+    if type(item) is dict:
+        yield item
+    for part in item.values() if type(item) is dict else tuple.__iter__(item) if issubclass(type(item), tuple) else ():
+        yield from dicts_in(part)
+
+
+def _width(form: Form) -> int:
+    return sum(map(_width, form[1:])) if type(form) is tuple else 1
+
+
 @dataclass(eq=False)
-class Stretch(kinds.Transient):
+class Stretch(kinds.Run):
     """`length` items of one `form`. Each of `tables` has one of their parts, along its first axis.
 
     The rows of tables that are `views` are the items themselves, and else they are copies. Integers that grow by
-    equal steps have a `formula`: the first, and the step.
+    equal steps have a `formula`: the first, and the step. Tensors are `apart` if in eager no two of them
+    share memory.
     """
 
     length: Size
@@ -46,6 +84,40 @@ class Stretch(kinds.Transient):
     tables: Sequence[TracedTensor] = ()
     views: bool = False
     formula: tuple[Size, Size] | None = None
+    apart: bool = False
+
+    def columns(self) -> list[Stretch]:
+        """The parts of its items, which are tuples."""
+        ends = [0, *itertools.accumulate(map(_width, self.form[1:]))]
+        spans = zip(self.form[1:], ends, ends[1:])
+        return [Stretch(self.length, form, self.tables[start:end], self.views) for form, start, end in spans]
+
+    def source(self, replay: Replay) -> Source:
+        """How a replay gets its items. Their gradient histories would not depend on each other as they do in eager."""
+        has_tensors = torch.Tensor in flatten(self.form)
+        if not self.tables or (has_tensors and not self.apart) or any(x.requires_grad for x in self.tables):
+            raise CannotRebuild("letting out a loop's list of tensors that need gradients or may share memory")
+        return Source("{0}({1})", functools.partial(_items, self.form), replay.build(tuple(self.tables)))
+
+
+def _items(form: Form, tables: Sequence[torch.Tensor]) -> list[Any]:
+    """The real items, each with memory of its own."""
+    given = iter(tables)
+    columns: list[Iterator[Any]] = []
+    item_of(form, lambda cls: columns.append(_rows(cls, next(given))))
+    turn = itertools.cycle(columns)
+    return [item_of(form, lambda _: next(next(turn))) for _ in range(len(tables[0]))]
+
+
+def _rows(cls: type, table: torch.Tensor) -> Iterator[Any]:
+    return map(torch.Tensor.clone, table.unbind()) if cls is torch.Tensor else iter(table.tolist())
+
+
+@dataclass
+class Transposed(kinds.Transient):
+    """The one argument that `zip` gets in the place of all the tuples in a list."""
+
+    columns: list[tuple[Any, ...]]
 
 
 class Stretched:
@@ -92,6 +164,18 @@ class Stretched:
         """A new container of these items."""
         return type(self)(self.lessons, self.lesson, (cls or type(self.items))([*items])).items
 
+    def transposed(self) -> Transposed:
+        rows: list[Sequence[Any]] = []
+        for item in self.items:
+            is_stretch = type(item) is Stretch
+            form = item.form if is_stretch else (columns_of(self.t, item) or self.opened())[0]
+            if type(form) is not tuple or type(form[0]) is Keys or self.t.lookup(form[0], "__iter__") is not _ITERATE:
+                self.opened()
+            rows.append(item.columns() if is_stretch else [*item])
+        if len({*map(len, rows)}) > 1:
+            self.opened()
+        return Transposed([self.like(column, tuple) for column in zip(*rows)] if is_at_most(1, self.size()) else [])
+
     def backward(self) -> list[Any]:
         return [self._changed(x, lambda table: table.flip(0)) if type(x) is Stretch else x for x in self.items[::-1]]
 
@@ -102,7 +186,8 @@ class Stretched:
             if new.state.storage is not old.state.storage:
                 self._share(new, old)
         views = stretch.views and tables[0].state.storage is stretch.tables[0].state.storage
-        return replace(stretch, length=tables[0].state.view.shape[0], tables=tables, views=views, formula=None)
+        length = tables[0].state.view.shape[0]
+        return replace(stretch, length=length, tables=tables, views=views, formula=None, apart=False)
 
     def _sliced(self, key: slice) -> Any:
         if key.start is key.stop is None and type(key.step) is int and key.step == -1:
@@ -129,18 +214,23 @@ class Stretched:
             return self.t.numbers.of_size(stretch.formula[0] + stretch.formula[1] * index)
         tables = iter(stretch.tables)
 
-        def build(form: Form) -> Any:
-            if type(form) is tuple:
-                cls, parts = form[0], [*map(build, form[1:])]
-                return tuple.__new__(cls, parts) if kinds.is_mutable_class(cls) else cls(parts)
+        def column(cls: type) -> Any:
             table = self.t.lifted(next(tables))
             row = table.select(0, self.t.numbers.of_size(index))
-            if form is not torch.Tensor:
+            if cls is not torch.Tensor:
                 return self.t.number_in(row)
             return row if stretch.views else self._share(row.clone(), table)
 
         with torch.enable_grad():
-            return build(stretch.form)
+            item = item_of(stretch.form, column)
+        for copy in dicts_in(item):
+            self.t.final_checks[id(copy)] = functools.partial(self._require_unchanged, copy, [*copy.items()])
+        return item
+
+    def _require_unchanged(self, copy: dict[str, Any], then: list[tuple[str, Any]]) -> None:
+        """Each read of a dict in a stretch makes a new one, so a change to it would be lost."""
+        if len(copy) != len(then) or any(copy.get(key) is not value for key, value in then):
+            self.lessons.give_up(self.lesson, "changing a dict that it has put in a list")
 
     @staticmethod
     def _share(copy: TracedTensor, source: TracedTensor) -> TracedTensor:
@@ -155,7 +245,7 @@ class Stretched:
             if is_stretch:
                 yield from group
                 continue
-            rows = [columns_of(self.t.class_of, item) or self.opened() for item in group]
+            rows = [columns_of(self.t, item) or self.opened() for item in group]
             if any(form != rows[0][0] for form, _ in rows):
                 self.opened()
             yield Stretch(len(rows), rows[0][0], [self._table(column) for column in zip(*(row for _, row in rows))])
@@ -192,7 +282,7 @@ class Stretched:
 
     def prepare(self) -> None:
         """A loop is about to be recorded, which should not join the items anew in each turn."""
-        rows = [(x.form, x.tables) if type(x) is Stretch else columns_of(self.t.class_of, x) for x in self.items]
+        rows = [(x.form, x.tables) if type(x) is Stretch else columns_of(self.t, x) for x in self.items]
         if all(row and row[0] is torch.Tensor for row in rows):
             parts = [self.t.lifted(row[1][0]).state.view for row in rows if row]
             if len({(seen.dtype, seen.shape[type(x) is Stretch :]) for seen, x in zip(parts, self.items)}) == 1:
@@ -251,7 +341,7 @@ class Growing(Stretched):
             index += len(self.appended)
             self.looked_back = max(self.looked_back, -index)
         near = earlier[: index + 1] if index >= 0 else earlier[index:]
-        if not -len(earlier) <= index < len(earlier) or not all(columns_of(self.t.class_of, x) for x in near):
+        if not -len(earlier) <= index < len(earlier) or not all(columns_of(self.t, x) for x in near):
             self.opened()
         return earlier[index]
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from drypoint.capture.loops import sequences
+from drypoint.capture.loops import generators, sequences
 from drypoint.capture.loops.progressions import Progressions, progression
 from drypoint.capture.loops.sequences import Items, SizeRange, is_worth_rolling, items_of
-from drypoint.capture.loops.stretches import Stretch, Stretched
+from drypoint.capture.loops.stretches import Stretch, Stretched, Transposed
 from drypoint.capture.rules.operators import operator_rule
 from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tracer import TorchTracer
@@ -81,6 +81,19 @@ def _combined(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> An
     for part in parts:
         part.give_away(t.loops, lesson, end=False)
     return items
+
+
+@_before_usual(zip)
+def _columns(t: TorchTracer, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return iter(args[0].columns) if type(args[0]) is Transposed else MISSING
+
+
+@_before_usual(map)
+def _map(t: TorchTracer, _: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs or not args or (rows := _combined(t, zip, *args)) is MISSING:
+        return MISSING
+    t.loops.note_rolled(t.unwatched(t.loops.here))
+    return t.generators.make(generators.mapped, t.as_program(generators.mapped), function, rows)
 
 
 @_before_usual(TensorBase.unbind, torch.unbind)
@@ -192,6 +205,12 @@ def _sum(t: TorchTracer, _: Any, values: Any, /, *first: Any, **named: Any) -> A
 
     parts = t.operate(lambda: filled.tensors(total, lambda item: item))
     return functools.reduce(t.callee(operator.add), parts, (*first, *named.values(), 0)[0])
+
+
+@_before_usual(list, tuple, sum)
+def _use_up(t: TorchTracer, function: Any, values: Any, /, *args: Any, **kwargs: Any) -> Any:
+    found = t.generators.used_up(values)
+    return MISSING if found is values else t.call(function, found, *args, **kwargs)
 
 
 @_before_usual(torch.tensor)

@@ -106,6 +106,14 @@ class Noted(NamedTuple):
     made: list[Any]
 
 
+class TurnCallback(NamedTuple):
+    """A callback in the backward pass of a loop's turn: its `nodes`, and the call's own objects that it can reach."""
+
+    nodes: list[Node]
+    reached: list[Any]
+    changes_them: bool
+
+
 class Tape:
     def __init__(self) -> None:
         self.values: dict[Edge, tuple[Value, View]] = {}  # what the tensor with that history held
@@ -115,6 +123,7 @@ class Tape:
         self.callbacks = 0  # how often a backward pass has run code of the program's
         self.attaching = False  # whether a custom backward is being recorded for the graph to carry
         self.later: list[Noted] | None = None  # while a backward pass for after the call is recorded: its callbacks
+        self.in_turn: list[TurnCallback] | None = None  # while the backward pass of a turn is recorded
         self.may_be_partial = False  # whether only some of the results that that pass starts from may get gradients
         self.private: list[Any] = []  # objects of the call's own whose contents those take as fixed
         self.regions = [False]  # for the call and each open `with` block of a grad mode, whether it has turned it off
