@@ -279,3 +279,29 @@ def test_antialiasing_beyond_the_end_of_the_source_gives_zeros():
         return torch.ops.aten._upsample_bilinear2d_aa(x, (3, 3), False, 1.7, 0.9)
 
     assert_exports(resized, (torch.randn(1, 2, 10, 1),))
+
+
+COPIES = {
+    "a slice with a step": lambda y: y[:, ::2].reshape(-1),
+    "a transpose": lambda y: y.t().flatten(),
+    "a crop": lambda y: y[:, :3].contiguous(),
+    "a crop that keeps its rows": lambda y: y[:, :3].reshape(1, -1),
+}
+
+
+@pytest.mark.parametrize("name", COPIES)
+def test_a_write_to_what_is_a_view_at_some_sizes_is_right_or_raises(name):
+    def reads_both(x):
+        copy = COPIES[name](y := x * 2)
+        return copy.add_(1), y
+
+    shapes, example = ({0: Dim("rows"), 1: Dim("columns", min=3)},), torch.randn(3, 5)
+    cases = [(torch.randn(shape),) for shape in ((3, 5), (3, 6), (1, 5), (2, 3), (4, 7))]
+    assert_exports(lambda x: COPIES[name](x * 2).add_(1), *cases, dynamic_shapes=shapes)
+    module = drypoint.export(reads_both, (example,), dynamic_shapes=shapes).module()
+    for (x,) in cases:
+        if torch.equal((expected := reads_both(x))[1], x * 2):
+            assert_same(module(x), expected)
+        else:
+            with pytest.raises(RuntimeError, match="would be a view"):
+                module(x)

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from drypoint.capture.tensors import size_one_views
-from drypoint.capture.tensors.memory import TracedTensor, View
+from drypoint.capture.tensors import assumed_copies, size_one_views
+from drypoint.capture.tensors.memory import TracedTensor, View, is_wrapper
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
 from drypoint.host.nested import flatten, mapped, tensors_in
@@ -86,14 +86,25 @@ def _reshape(t: TorchTracer, name: str, function: Any, /, *args: Any, **kwargs: 
             result = function(twin, *args[1:], **kwargs)
         if is_foreseen or result.state.storage is source.storage:
             return args[0] if result is twin else result
-    return function(*args, **kwargs)
+    return _noting_copy(t, name, function, *args, **kwargs)
+
+
+def _noting_copy(t: TorchTracer, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that copies only if it has to. Under `export`, it does so unless it never has to."""
+    result = function(*args, **kwargs)
+    if t.exports and args and all(type(x) is TracedTensor and not is_wrapper(x) for x in (args[0], result)):
+        source, copy = args[0].state, result.state
+        varies = any(sizes.symbols((source.view.shape, source.view.strides)))
+        if varies and copy.storage is not source.storage and _lies_in(copy.view, None):
+            assumed_copies.note(source, copy, reshapes=name not in ("contiguous", "ravel"))
+    return result
 
 
 def _contiguous(t: TorchTracer, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Take a copy. If it could ever show that eager has made none, start again, and let torch ask at this line."""
     note = "asks whether a tensor is contiguous", cursor.location and cursor.location[:2]
     if len(args) != 1 or kwargs or note in t.notes or not _may_generalise(t, args, kwargs) or vars(args[0]):
-        return function(*args, **kwargs)
+        return _noting_copy(t, name, function, *args, **kwargs)
     source = args[0].state
     if _lies_in(source.view, None):
         return args[0]
@@ -107,4 +118,5 @@ BEFORE_IDENTITY[TracedTensor] = lambda x: size_one_views.note_identity_asked(x.s
 declare("matmul __matmul__ linear einsum scaled_dot_product_attention", above_autograd=_product)
 declare("adaptive_avg_pool2d", above_autograd=_pool)
 declare("reshape flatten", above_autograd=_reshape)
+declare("ravel reshape_as", above_autograd=_noting_copy)
 declare("contiguous", above_autograd=_contiguous)

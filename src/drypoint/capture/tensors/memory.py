@@ -95,6 +95,7 @@ class Storage:
     outdated: str = ""  # if it must not be read any more, the cause of the refusal
     epoch: int = 0
     before_write: list[Callable[[], None]] = field(default_factory=list)  # what a write would make a difference to
+    before_read: tuple[Callable[[], None], ...] = ()  # what the next read must be preceded by
 
     @property
     def origin(self) -> Storage:
@@ -104,6 +105,10 @@ class Storage:
     def require_current(self) -> None:
         if self.outdated:
             raise Unsupported(self.outdated, Category.ALIASING)
+        if self.before_read:
+            pending, self.before_read = self.before_read, ()
+            for callback in pending:
+                callback()
 
 
 class WrapperStorage(Storage):
