@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import drypoint
+from tests.exporting.support import assert_exports, rows
 from tests.helpers import assert_same
 from tests.jit.scenarios import compare, like_eager, revisiting
 
@@ -299,6 +300,37 @@ def test_a_cached_result_is_changed_after_its_size_has_come_to_vary(wrap, room):
     yield [fast(torch.ones(size)) for size in (2, 3, 4, 5)]
     table(4).zero_()
     yield [fast(torch.ones(size)) for size in (4, 4, 5)]
+
+
+@functools.cache
+def say_once(text):
+    print(text)
+
+
+def padded_with_a_word(x):
+    say_once(f"padding {len(x)} rows")
+    return torch.cat([x, x[:1]])
+
+
+@like_eager(recordings=2)
+def test_a_text_that_is_said_once_leaves_its_sizes_free(wrap, capsys):
+    say_once.cache_clear()
+    fast = wrap(padded_with_a_word)
+    for size in (2, 3, 4, 3, 5, 4, 2, 6):
+        yield fast(torch.ones(size)), capsys.readouterr().out
+
+
+def test_a_text_that_is_said_once_does_not_fix_an_exported_size():
+    assert_exports(padded_with_a_word, *rows(3, 5), dynamic_shapes=({0: drypoint.Dim("n")},))
+
+
+@like_eager(whole=False)
+def test_a_cached_function_of_a_text_may_do_more_than_say_it(wrap):
+    seen = []
+    note = functools.cache(lambda text: seen.append(text))
+    fast = wrap(lambda x: (note(f"{len(x)} rows"), x + 1))
+    for size in (2, 3, 3, 4, 3, 4):
+        yield fast(torch.ones(size)), [*seen]
 
 
 # Output

@@ -43,12 +43,11 @@ from drypoint.host import internals
 from drypoint.ir import control
 from drypoint.ir.graph import Graph
 from drypoint.pytrace.hooks import Abandoned
-from drypoint.pytrace.instrument import is_instrumented
-from drypoint.pytrace.refusals import Refusal, SourceLine, category_of
+from drypoint.pytrace.refusals import Refusal, category_of
 from drypoint.pytrace.replay import CannotRebuild
 from drypoint.pytrace.rules import io_and_random, stdlib  # noqa: F401
 from drypoint.pytrace.sources import Guard
-from drypoint.pytrace.state import is_users_file
+from drypoint.pytrace.tracer import place_of
 from drypoint.pytrace.undo import Effect
 from drypoint.system import collector, interrupts
 
@@ -89,13 +88,13 @@ def attempt(tracer: TorchTracer, work: Callable[[], T]) -> T | Refused:
                 return contextvars.copy_context().run(work)
             except (CannotRebuild, *tracer.faults) as fault:
                 tracer.refusal = tracer.refusal or Refusal(
-                    str(fault), _place(fault, tracer.library), category_of(fault)
+                    str(fault), place_of(fault, tracer.library), category_of(fault)
                 )
             except Exception as error:
                 if tracer.refusal is None:
                     cause = f"code that raises {type(error).__name__} ({error})"
                     tracer.refusal, tracer.error = (
-                        Refusal(cause, _place(error, tracer.library), Category.RAISES),
+                        Refusal(cause, place_of(error, tracer.library), Category.RAISES),
                         error,
                     )
     except Abandoned:
@@ -105,17 +104,6 @@ def attempt(tracer: TorchTracer, work: Callable[[], T]) -> T | Refused:
         raise tracer.interruption
     assert tracer.refusal
     return Refused(tracer.refusal, tracer.guards, tracer.checked, tracer.error, tracer.budget < 0)
-
-
-def _place(error: BaseException, library: str) -> SourceLine:
-    """Where the program raised `error`: in a user's file, if it can be."""
-    place, trace = SourceLine(), error.__traceback__
-    while trace:
-        code = trace.tb_frame.f_code
-        if is_instrumented(code) and (not place.file or is_users_file(code.co_filename, library)):
-            place = SourceLine(code.co_filename, trace.tb_lineno)
-        trace = trace.tb_next
-    return place
 
 
 def _is_erratic(tracer: TorchTracer) -> bool:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 FUNCTIONS: dict[str, Callable[[int, int], int]] = {"//": operator.floordiv, "%": operator.mod, "min": min, "max": max}
+_FOR_ANY_DIVISOR = {**FUNCTIONS, "//": lambda a, b: a // (b or 1), "%": lambda a, b: a % (b or 1)}
 EXACT_DENOMINATOR = 1 << 10  # a size times a float whose denominator is no larger is exact
 _PROOF_STEPS = 64  # after which a comparison counts as not shown
 
@@ -428,7 +429,7 @@ def hint(size: Size) -> int:
 
 @_remembered
 def _hint(size: Sym) -> int:
-    return evaluate(size, operator.attrgetter("hint"), {**FUNCTIONS, "//": lambda a, b: a // (b or 1)})
+    return evaluate(size, operator.attrgetter("hint"), _FOR_ANY_DIVISOR)
 
 
 def typical(size: Size) -> int:
@@ -438,7 +439,7 @@ def typical(size: Size) -> int:
 
 @_remembered
 def _typical(size: Sym) -> int:
-    return evaluate(size, lambda symbol: max(symbol.hint, 2), {**FUNCTIONS, "//": lambda a, b: a // (b or 1)})
+    return evaluate(size, lambda symbol: max(symbol.hint, 2), _FOR_ANY_DIVISOR)
 
 
 def functions(size: Size) -> Iterator[Function]:

@@ -9,7 +9,7 @@ from drypoint.ir import ops
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import COMPUTED, FLOATS, DType, Number
 from drypoint.ir.graph import Value
-from drypoint.ir.sizes import Shape, Size, divide, minimum, product
+from drypoint.ir.sizes import Shape, Size, divide, maximum, minimum, product
 from drypoint.ir.strides import dense, dot, replaced
 from drypoint.lowering.assumptions import assume_at_most, fixed, is_at_most
 from drypoint.lowering.helpers import (
@@ -205,7 +205,7 @@ def _bins(size: Size, bins: Size) -> tuple[Value, Value, Value]:
     """For an adaptive pooling: `[bins, width]` positions, which of them lie in their bin, and each bin's length."""
     number = positions((bins, 1), 0)
     start, end = pw.quotient(number * size, bins), pw.quotient((number + 1) * size + (bins - 1), bins)
-    index = start + ops.iota(size=size // bins + 2)
+    index = start + ops.iota(size=size // maximum(bins, 1) + 2)
     return pw.minimum(index, end - 1), index < end, reshape(end - start, (bins,))
 
 

@@ -27,7 +27,7 @@ from drypoint.pytrace.loops import Loop
 from drypoint.pytrace.protocols import Protocols
 from drypoint.pytrace.refusals import Refusal, SourceLine, category_of
 from drypoint.pytrace.sources import MISSING, Source, items, show
-from drypoint.pytrace.state import Read, user_frame
+from drypoint.pytrace.state import Read, is_users_file, user_frame
 from drypoint.system import collector
 
 # A rule takes the tracer, the callable and its arguments, makes the call, and records what that reads and changes.
@@ -55,6 +55,17 @@ def rule(*functions: Any) -> Callable[[Rule], Rule]:
         return handler
 
     return register
+
+
+def place_of(error: BaseException, library: str) -> SourceLine:
+    """Where the program raised `error`: in a user's file, if it can be."""
+    place, trace = SourceLine(), error.__traceback__
+    while trace:
+        code = trace.tb_frame.f_code
+        if trace.tb_lineno and is_instrumented(code) and (not place.file or is_users_file(code.co_filename, library)):
+            place = SourceLine(code.co_filename, trace.tb_lineno)
+        trace = trace.tb_next
+    return place
 
 
 class Tracer(Protocols):
@@ -243,7 +254,8 @@ class Tracer(Protocols):
         """The program is about to handle an exception."""
         error = sys.exception()
         if self.refusal is None and isinstance(error, self.faults):
-            self.refuse(str(error), category_of(error))
+            place = place_of(error, self.library)  # and not the handler's, which may have no line
+            self.refusal, active.hooks = Refusal(str(error), place, category_of(error), tuple(self.running())), INERT
         if self.refusal is None and isinstance(error, KeyboardInterrupt | MemoryError | RecursionError):
             self.interruption = error if isinstance(error, KeyboardInterrupt) else None
             self.refuse(f"a {type(error).__name__}")

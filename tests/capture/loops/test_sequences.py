@@ -114,5 +114,10 @@ def copied_between_bounds(patches, boxes):
 @pytest.mark.parametrize("program", [pasted, copied_between_bounds])
 def test_a_loop_slices_and_resizes_by_the_integers_in_a_tensor(program):
     boxes = torch.tensor([[1, 3, 0], [-2, 4, 1], [-6, 2, 2], [3, 14, 0], [2, 2, 1], [-1, 12, -2]])
-    cases = [(torch.randn(count, 4), boxes[-count:]) for count in (3, 6, 1, 5)]
+    cases = [(torch.randn(count, 4), boxes[-count:]) for count in (5, 6, 1, 3)]
     assert_exports(program, *cases, dynamic_shapes=({0: (n := Dim("n"))}, {0: n}))
+    fast = drypoint.compile(program, fullgraph=True, dynamic=True)
+    for case in cases:
+        assert_same(fast(*case), program(*case))
+    assert_native(fast)
+    assert drypoint.explain(fast).compiled_calls == len(cases) - 1, str(drypoint.explain(fast))

@@ -64,12 +64,15 @@ class Body:
         is_better_unrolled = isinstance(self.settler.length, int) and not any(
             x.growth for x in self.settler.carried.values()
         )
+        changing: set[str] = set()
         for node in (node for path in self.settler.paths for node in edit.every_node(path.turn.graph)):
             if (call := Call.of(node)) and call.is_custom:
                 self.t.refuse(f"the custom operator {call.target}")
-            if not names.isdisjoint(s.name for value in node.outputs for s in sizes.symbols(value.shape)):
-                if tracked or not self.t.exports or is_better_unrolled:
-                    self.t.refuse("a tensor whose size changes from turn to turn")
+            changing |= names & {s.name for value in node.outputs for s in sizes.symbols(value.shape)}
+        # Where data decides the sizes, unrolled turns would not know them either.
+        follow_data = any(changing & path.turn.sizes_from_data for path in self.settler.paths)
+        if changing and (tracked or (not follow_data and (not self.t.exports or is_better_unrolled))):
+            self.t.refuse("a tensor whose size changes from turn to turn")
 
     def _outcome(self, path: Path) -> int:
         """What the path leaves in `ending`: 0 to go on, and else one more than its position in `outcomes`."""

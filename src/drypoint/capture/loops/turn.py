@@ -203,6 +203,11 @@ class Turn:
                 control.bind(number, size=symbol, in_range=True)
         return self._sizes[key]
 
+    @property
+    def sizes_from_data(self) -> set[str]:
+        """The names of the symbols that `size_of` has given."""
+        return {symbol.name for symbol in sizes.symbols((*self._sizes.values(),))}
+
     def index(self, number: Value, size: Size) -> Size:
         """An integer of the graph, as a position along an axis of `size`."""
         length = scalar(size, DType.i64)

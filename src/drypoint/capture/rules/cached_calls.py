@@ -1,7 +1,8 @@
 """The rule for a function under `functools.lru_cache`. Its cache is state, which guards look into and never fill.
 
 A key with a size that varies, or with a tensor of the call, cannot be looked up. The function itself is then recorded,
-if its result depends on nothing but that key.
+if its result depends on nothing but that key. A function that only logs a text with such a size, as a `warn_once` does,
+is called when the effects are replayed.
 """
 
 import contextlib
@@ -9,12 +10,12 @@ import functools
 import gc
 import reprlib
 from types import FunctionType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from drypoint._errors import Category
-from drypoint.capture.symbolic.numbers import node_of
+from drypoint.capture.symbolic.numbers import Deferred, node_of
 from drypoint.capture.tensors.memory import TracedTensor
 from drypoint.capture.tensors.tensor_reach import TensorReach
 from drypoint.capture.tracer import TorchTracer
@@ -23,11 +24,13 @@ from drypoint.host.nested import flatten
 from drypoint.host.tensors import set_generator_state
 from drypoint.ir import edit
 from drypoint.ir.graph import Graph, cursor
+from drypoint.pytrace import kinds
 from drypoint.pytrace.hooks import Abandoned
 from drypoint.pytrace.reach import is_library
 from drypoint.pytrace.rules.io_and_random import is_output
 from drypoint.pytrace.sources import MISSING, Guard, items
 from drypoint.pytrace.tracer import rule
+from drypoint.pytrace.undo import Effect
 
 _CACHED = "the cache of {1} holds the result"
 _WRAPPER = type(functools.cache(len))
@@ -75,6 +78,8 @@ def _call_cached(t: TorchTracer, _: Any, wrapper: Any, /, *args: Any, **kwargs: 
     parts = t.unwatched(_key_parts, (*args, *kwargs.values()))
     if any(type(x) is TracedTensor or node_of(x) for x in parts) and _may_record(t, wrapper, parts):
         return _recorded(t, wrapper, parts, args, kwargs)
+    if settings["maxsize"] is None and Deferred in map(type, parts) and _may_record(t, wrapper, parts):
+        return _said_once(t, wrapper, args, kwargs)
     args, kwargs = t.inspected(args), t.inspected(kwargs)
     name, values = getattr(wrapper, "__qualname__", "a function"), (*args, *kwargs.values())
     source, *operands = [t.operand(x) for x in (wrapper, *values)]
@@ -105,24 +110,40 @@ def _may_record(t: TorchTracer, wrapper: Any, parts: list[Any]) -> bool:
     return getattr(wrapper.__wrapped__, "__code__", None) not in t.running()
 
 
+def _use_cache(t: TorchTracer, wrapper: Any) -> NoReturn:
+    t.policy.start_again_knowing((_recorded, id(wrapper)))
+
+
+def _without_cache(t: TorchTracer, wrapper: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    try:
+        return t.call(t.get_attribute(wrapper, "__wrapped__"), *args, **kwargs)
+    except Abandoned:
+        if t.policy.has_learned() or t.error is not None or t.budget < 0:
+            raise
+        t.refusal = None
+        _use_cache(t, wrapper)
+
+
+def _said_once(t: TorchTracer, wrapper: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Record the function only to see that it does nothing but give output."""
+    first, before = len(t.effects), (t.recorder.dispatched, len(t.operators.effects.flushed))
+    if not all(type(x) is Deferred or id(x) in t.known or kinds.is_constant(x) for x in (*args, *kwargs.values())):
+        _use_cache(t, wrapper)
+    result = _without_cache(t, wrapper, args, kwargs)
+    only_says = t.really(lambda: all(is_output(effect.function) for effect in t.effects[first:]))
+    if result is not None or not only_says or before != (t.recorder.dispatched, len(t.operators.effects.flushed)):
+        _use_cache(t, wrapper)
+    t.effects[first:] = [Effect(wrapper, args, kwargs)]
+
+
 def _recorded(t: TorchTracer, wrapper: Any, parts: list[Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Record the function in place of its cache. If that shows a difference, start again and use the cache."""
-
-    def give_up() -> None:
-        t.policy.start_again_knowing((_recorded, id(wrapper)))
-
     given = [x.state for x in parts if type(x) is TracedTensor]
     allowed = t.unwatched(lambda: {value for state in given for value in (state.read(), state.storage.value)})
     held = {state.storage: state.storage.value for state in given}
     nodes = cursor.graph.nodes
     mark, effects = len(nodes), (len(t.effects), len(t.operators.effects.flushed))
-    try:
-        result = t.call(t.get_attribute(wrapper, "__wrapped__"), *args, **kwargs)
-    except Abandoned:
-        if t.policy.has_learned() or t.error is not None or t.budget < 0:
-            raise
-        t.refusal = None
-        give_up()
+    result = _without_cache(t, wrapper, args, kwargs)
 
     def is_pure() -> bool:
         numbers = {node.value for x in parts if (node := node_of(x))}
@@ -139,10 +160,10 @@ def _recorded(t: TorchTracer, wrapper: Any, parts: list[Any], args: Any, kwargs:
 
     def check_unchanged() -> None:
         if any(storage.value is not value for storage, value in held.items()):
-            give_up()
+            _use_cache(t, wrapper)
 
     if not t.really(is_pure):
-        give_up()
+        _use_cache(t, wrapper)
     tensors = [x for x in t.unwatched(lambda: [*flatten(result)]) if type(x) is TracedTensor]
     held |= {x.state.storage: x.state.storage.value for x in tensors}
     t.final_checks[check_unchanged] = check_unchanged
@@ -189,7 +210,7 @@ def _must_wait(t: TorchTracer, wrapper: Any, values: tuple[Any, ...]) -> bool:
         return False
     info = wrapper.cache_info()
     in_order = t.operators.recorded or any(
-        effect.function is set_generator_state or is_output(effect.function) for effect in effects
+        function is set_generator_state or type(function) is _WRAPPER or is_output(function) for function, *_ in effects
     )
     return in_order or info.currsize == info.maxsize or reach.may_change_anything()
 
