@@ -11,7 +11,7 @@ from drypoint import Dim
 from tests.capture.loops import programs
 from tests.exporting.support import assert_exports, count
 from tests.helpers import assert_native, assert_same
-from tests.jit.scenarios import compare
+from tests.jit.scenarios import compare, outcome
 
 
 def arguments(length, requires_grad=False):
@@ -191,5 +191,24 @@ def test_a_loop_inside_a_checkpoint_is_unrolled():
         fast = wrap(lambda x, w: checkpoint(programs.rows, x, w, use_reentrant=False))
         for length in (3, 4, 4):
             yield with_gradients(fast, *arguments(length, True))
+
+    compare(scenario)
+
+
+@pytest.mark.parametrize("last", [torch.tanh, torch.neg])
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_change_to_what_the_last_turn_has_saved_is_noticed(last, inside):
+    def function(x, w):
+        h = x[0] * 1
+        for row in x:
+            h = last(h @ w + row)
+        return h.add_(1) if inside else h
+
+    def scenario(wrap):
+        fast = wrap(function)
+        for length in (3, 4, 5, 5):
+            result = fast(*(given := arguments(length, True)))
+            found = outcome(torch.autograd.grad, (result if inside else result.mul_(2)).sum(), given)
+            yield found[0] if found[0] is RuntimeError else found
 
     compare(scenario)

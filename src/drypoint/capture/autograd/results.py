@@ -142,8 +142,9 @@ class Differentiator:
         self._written = {new: t.inputs.ports[old] for old, new in t.graph.mutations.items() if new.node}
         shared.update(self._written)
         backward.complete(shared, outside)
-        for stage in backward.stages:  # so that autograd notices a change to a result that is a view of what it saves
-            stage.saved = [*dict.fromkeys([*stage.saved, *filter(None, map(finisher.views.get, stage.saved))])]
+        for stage in backward.stages:  # autograd must notice a change to any result that has the memory of a saved one
+            alike = [finisher.views.get(value, value) for value in (*stage.saved, *stage.forbidden)]
+            stage.saved = [*dict.fromkeys([*stage.saved, *filter(shared.__contains__, alike)])]
         if any(hook.spent and hook.edge in backward.results for hook in t.tape.hooks):
             raise Unsupported("a hook that runs in backward passes both inside and outside the call", Category.HOOK)
         if any(map(is_wrapper, leaves)):

@@ -51,6 +51,7 @@ class BackwardStage:
     grads: dict[int, Output] = field(default_factory=dict)
     nodes: list[Node] = field(default_factory=list)
     saved: list[Value] = field(default_factory=list)
+    forbidden: list[Value] = field(default_factory=list)  # those that it does not read, but that may not be changed
     callbacks: list[Callback] = field(default_factory=list)
     steps: list[Node | Callback] = field(default_factory=list)
 
@@ -124,7 +125,7 @@ class Backward:
         self._noted_seen, t.tape.later = 0, self.noted
         # Each of these values takes the place of a value of the forward graph, for one way of getting at it.
         self.stand_ins: dict[tuple[Value, Access], Value] = {}
-        t.tape.may_be_partial = len(tensors) > 1
+        t.tape.may_be_partial, t.tape.forbidden = len(tensors) > 1, []
         _leave_autocast(t)
         with t.inside(self._graph):
             self._run(tensors)
@@ -178,6 +179,7 @@ class Backward:
         passed = [x if x is None else self._pass_on(stage, edge, x) for edge, x in zip(node.next_functions, grads)]
         stage.nodes += [new for new in self._graph.nodes[self._seen :] if new.ordered]
         stage.callbacks += [noted.callback for noted in self.noted[self._noted_seen :]]
+        stage.forbidden, self.t.tape.forbidden = stage.forbidden + self.t.tape.forbidden, []
         self._seen, self._noted_seen = len(self._graph.nodes), len(self.noted)
         return tuple(passed)
 

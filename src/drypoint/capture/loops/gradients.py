@@ -13,7 +13,7 @@ from drypoint.capture.loops.body import Body
 from drypoint.capture.loops.callbacks import are_linear, taking_callbacks
 from drypoint.capture.loops.joining import choose, rename_bound_symbols
 from drypoint.capture.loops.settling import INDEX, Path, Row
-from drypoint.capture.tensors.memory import TracedTensor, View
+from drypoint.capture.tensors.memory import Storage, TracedTensor, View
 from drypoint.capture.tensors.tape import is_free, leaves_under, nodes_under
 from drypoint.host import internals
 from drypoint.ir import control, edit, ops, sizes
@@ -45,7 +45,8 @@ class Differentiable:
     tensor from before the loop that the turns read.
     """
 
-    def __init__(self, body: Body, starts: dict[Hashable, TracedTensor]) -> None:
+    def __init__(self, body: Body, starts: dict[Hashable, TracedTensor], ends: dict[int, Storage]) -> None:
+        self._ends = ends  # the memory of the variables after the loop, which in eager is that of the last turn's
         self.t, self.body, self.settler = body.t, body, body.settler
         self._carried = [*starts]
         self._inputs = dict(starts)
@@ -115,6 +116,9 @@ class Differentiable:
             for key, (original, entry) in path.turn.aliases.items():
                 if entry.state.storage in written or internals.version(original) != self._versions[key]:
                     internals.bump_versions([entry.tensor])
+            internals.bump_versions(
+                [path.tensors[at] for at, x in self._ends.items() if x.epoch and at in path.tensors]
+            )
             for at, entry in path.entries.items():
                 if isinstance(at, int) and entry.state.storage.epoch:
                     internals.bump_versions([other.tensors[at] for other in self.body.paths])
@@ -133,6 +137,8 @@ class Differentiable:
                 if key in present
             }
             steps = {path: self._record(path, seeds, tables) for path in self.body.paths}
+            if not done and self.t.tape.later is not None:
+                self.t.tape.forbidden += [x.value for at, x in self._ends.items() if _is_saved(at, steps)]
             keys = [key for key in self._inputs if any(key in step.found for step in steps.values())]
             reached = {*keys} & {*self._carried}
             if any(not reached <= step.found.keys() for step in steps.values()):
@@ -239,6 +245,18 @@ class Differentiable:
             test.outputs.append(Output(done < scalar(count, DType.i64)))
         starts = [state.get(key) or full(types[key].shape, 0, types[key].dtype) for key in keys]
         return state | dict(zip(keys, add_loop([scalar(0, DType.i64), *starts], test, graph)[1:]))
+
+
+def _is_saved(at: int, steps: dict[Path, Step]) -> bool:
+    """Whether the backward pass of every path reads what that path leaves in the variable `at`, or a view of it."""
+
+    def base(value: Value) -> Value:
+        return base(value.node.inputs[0]) if value.node and value.node.inputs and is_free(value.node) else value
+
+    return all(
+        at in path.values and base(path.values[at]) in {base(x) for node in step.graph.nodes for x in node.inputs}
+        for path, step in steps.items()
+    )
 
 
 def _symbols_in(node: Node) -> list[sizes.Symbol]:

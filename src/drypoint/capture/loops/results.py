@@ -82,7 +82,8 @@ class Results:
             tensors[key] = self._table(key, value)
         if self._tracked:
             starts = {key: self._original(key) for key, carried in settler.carried.items() if carried.tracked}
-            tensors |= Differentiable(self.body, starts).attach(
+            ends = {key: x.state.storage for key, x in tensors.items() if isinstance(key, int)}
+            tensors |= Differentiable(self.body, starts, ends).attach(
                 {k: x for k, x in tensors.items() if k in self._tracked}
             )
         return tensors

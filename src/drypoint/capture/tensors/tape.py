@@ -124,6 +124,7 @@ class Tape:
         self.attaching = False  # whether a custom backward is being recorded for the graph to carry
         self.later: list[Noted] | None = None  # while a backward pass for after the call is recorded: its callbacks
         self.in_turn: list[TurnCallback] | None = None  # while the backward pass of a turn is recorded
+        self.forbidden: list[Value] = []  # results of loops that eager saves, where that pass reads a copy
         self.may_be_partial = False  # whether only some of the results that that pass starts from may get gradients
         self.private: list[Any] = []  # objects of the call's own whose contents those take as fixed
         self.regions = [False]  # for the call and each open `with` block of a grad mode, whether it has turned it off
