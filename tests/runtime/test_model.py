@@ -115,6 +115,7 @@ def test_arrays_in_any_form(encoder, form):
         ([[1.5, 2]], [[True] * 2], "ids: expected dtype int64, but got float64"),
         (torch.ones(1, 2).bfloat16(), [[True] * 2], "ids: expected dtype int64, but got bfloat16"),
         (torch.ones(1, 2).to(torch.float8_e5m2), [[True] * 2], "ids: .* cannot take through DLPack"),
+        (torch.full((1, 2), 1j).conj().imag, [[True] * 2], "ids: .*lazily negated"),
         ([1, 2], [[True] * 2], "ids: expected rank 2"),
         ([[1], [1, 2]], [[True] * 2], "ids: expected a tensor"),
         ([[1, 2]], [[True] * 3], r"mask.shape\[1\]: expected 2 .* but got 3"),

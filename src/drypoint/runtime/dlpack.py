@@ -53,6 +53,8 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c
 
 def view(source: Any) -> np.ndarray:
     """An array on the memory of `source`, writable if its library says that it may be written."""
+    if getattr(source, "is_neg", bool)():  # torch would hand over its memory, which holds the opposite numbers
+        raise BufferError("it is lazily negated; call resolve_neg() first")
     with contextlib.suppress(BufferError, RuntimeError, AttributeError):  # NumPy 1 asks only the object's class
         if (array := np.from_dlpack(source)).flags.writeable:
             return array

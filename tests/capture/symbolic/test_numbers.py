@@ -88,3 +88,10 @@ def test_one_hot_rejects_a_class_that_is_out_of_range(wrap):
     fast = wrap(lambda x: F.one_hot(x, 2))
     for last in (1, 1, 2, -1):
         yield outcome(fast, torch.tensor([0, last]))
+
+
+@like_eager
+def test_a_remainder_of_zero_has_its_divisors_sign_and_a_large_integer_is_no_float(wrap):
+    remainders, is_float = wrap(lambda x: (x.item() % 2, x.item() % -2)), wrap(lambda x: x.item() == float(x.item()))
+    yield [repr(remainders(torch.tensor(x))) for x in (3.0, 4.0, -4.0, -0.0)]
+    yield [is_float(torch.tensor(n)) for n in (3, 4, 2**53 + 1)]

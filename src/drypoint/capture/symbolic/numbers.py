@@ -55,7 +55,8 @@ _ON_VALUES: dict[Any, Callable[..., Value]] = {
         operator.neg: pw.neg,
         operator.abs: pw.absolute,
     },
-    **{operator.floordiv: pw.floor_divide, operator.mod: pw.remainder, operator.pos: lambda x: x},
+    **{operator.floordiv: pw.floor_divide, operator.pos: lambda x: x},
+    operator.mod: lambda a, b: pw.copysign(pw.remainder(a, b), b) if a.dtype.kind == "f" else pw.remainder(a, b),
     min: lambda a, b: pw.where(b < a, b, a),
     max: lambda a, b: pw.where(a < b, b, a),
 }
@@ -332,6 +333,9 @@ class Numbers:
         floats = [self.value(x, DType.f64) for x in args]
         values = [self.value(x, DType.i64) for x in args] if whole else floats
         if function in _TESTS:
+            for number, value in zip(args, floats) if len(args) == 2 and not whole else ():
+                if (node := node_of(number)) and node.kind is int and node.size is None:
+                    self._insist(pw.absolute(value) < 2**53)  # Python compares an int with a float exactly
             return self._decide(_TESTS[function](*(values if len(args) == 2 else floats)))
         if function in _ROUNDINGS and len(args) == 1:
             self._insist(pw.absolute(floats[0]) < _WIDEST)
