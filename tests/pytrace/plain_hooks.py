@@ -9,9 +9,11 @@ def _same(value):
 
 
 class PlainHooks:
-    callee = iterable = looped_over = iterator = mapping = manager = inspected = elements = keyed = staticmethod(_same)
+    callee = iterable = looped_over = iterator = mapping = manager = inspected = elements = staticmethod(_same)
     get_attribute, delete_attribute, truth = map(staticmethod, (getattr, delattr, bool))
     get_item, delete_item, identical = map(staticmethod, (operator.getitem, operator.delitem, operator.is_))
+    new_dict = staticmethod(lambda *parts: dict(zip(parts[::2], parts[1::2])))
+    new_set = staticmethod(lambda *items: set(items))
 
     def spread(self, function, values):
         return values

@@ -410,7 +410,10 @@ def as_python(size: Size, name: Callable[[Symbol], str]) -> str:
         if isinstance(a, Symbol):
             return name(a)
         left, right = as_python(a.left, name), as_python(a.right, name)
-        return f"{a.name}({left}, {right})" if a.name.isalpha() else f"({left} {a.name} {right})"
+        if a.name.isalpha():
+            return f"{a.name}({left}, {right})"
+        # Sizes are worked out ahead of the check or the branch that keeps a divisor of zero away.
+        return f"({left} {a.name} {right})" if bounds(a.right)[0] > 0 else f"({left} {a.name} ({right} or 1))"
 
     terms = (" * ".join([str(c)] * (c != 1 or not atoms) + [*map(atom, atoms)]) for atoms, c in _terms(size))
     return f"({' + '.join(terms)})"

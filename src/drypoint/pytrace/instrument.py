@@ -277,8 +277,10 @@ class _Rewriter:
                 spread = [Instruction("COPY", callee), Instruction("COPY", arguments + 1), *self.invoke("spread", 2)]
                 spread += [Instruction("SWAP", arguments + 1), Instruction("POP_TOP")]
                 return [*spread, *self.prepare("callee", callee), old]
-            case "BUILD_MAP" | "BUILD_SET":
-                return [old, *self.prepare("keyed", 1)] if arg else [old]
+            case "BUILD_MAP":
+                return self.invoke("new_dict", 2 * arg) if arg else [old]
+            case "BUILD_SET":
+                return self.invoke("new_set", arg) if arg else [old]
             case "FORMAT_VALUE" | "FORMAT_SIMPLE" | "FORMAT_WITH_SPEC":
                 flags = arg if name == "FORMAT_VALUE" else 4 * (name == "FORMAT_WITH_SPEC")
                 spec = [] if flags & 4 else [self.constant(("",), "")]

@@ -128,6 +128,12 @@ class Protocols(Attributes):
                 self.refuse("a key that is known only at run time")
         return container
 
+    def new_dict(self, *keys_and_values: Any) -> dict[Any, Any]:
+        return dict(zip(map(self.inspected, keys_and_values[::2]), keys_and_values[1::2]))
+
+    def new_set(self, *items: Any) -> set[Any]:
+        return set(map(self.inspected, items))
+
     def formatted(self, value: Any, spec: Any, conversion: Any) -> Any:
         return self.call(format, self.call(conversion, value) if conversion else value, spec)
 

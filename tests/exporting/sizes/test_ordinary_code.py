@@ -305,3 +305,22 @@ def test_a_write_to_what_is_a_view_at_some_sizes_is_right_or_raises(name):
         else:
             with pytest.raises(RuntimeError, match="would be a view"):
                 module(x)
+
+
+def test_a_result_that_is_left_to_torch_may_have_a_size_from_its_arguments():
+    def resized(x, like):  # it is not native in float64
+        return functional.interpolate(x, len(like))
+
+    cases = [(torch.randn(1, 2, 20).double(), torch.ones(length)) for length in (3, 5, 1)]
+    assert_exports(resized, *cases, native=False, dynamic_shapes=(None, {0: Dim("length")}))
+
+
+def test_a_remainder_by_a_size_that_may_be_zero():
+    assert_exports(lambda x: x.roll(2, 0), *rows(0, 3, 1), dynamic_shapes=({0: Dim("n", min=0)},))
+
+
+@pytest.mark.parametrize("count", [lambda x: len({len(x): x, 2: x}), lambda x: len({len(x), 2})])
+def test_a_size_as_a_key_is_fixed_and_the_error_says_so(count):
+    with pytest.raises(drypoint.ConstraintError, match=r"restricts n .* to 3, because Python needs its value"):
+        drypoint.export(lambda x: x * count(x), rows(3)[0], dynamic_shapes=({0: Dim("n")},))
+    assert_exports(lambda x: x * count(x), *rows(2), dynamic_shapes=({0: Dim.AUTO},))

@@ -403,6 +403,15 @@ def _in_both_orders(call: OperatorCall) -> Iterator[Probe]:
                 yield on_blanks(call, size, 0)
 
 
+def _with_other_arguments(call: OperatorCall) -> Iterator[Probe]:
+    """A probe at other values of the symbols that only the arguments have, if the operator takes those."""
+    values, shaping = dict(call.tracer.symbols.values), {*sizes.symbols(tuple(seen[1:4] for seen in call.views))}
+    if given := [symbol for symbol in call.symbols if symbol not in shaping]:
+        values |= {symbol.name: values[symbol.name] + step for step, symbol in enumerate(given, 1)}
+        with contextlib.suppress(Exception):
+            yield on_blanks(call, lambda size: sizes.value_at(size, values), 0)
+
+
 def _guess_shapes(call: OperatorCall, found: Probe, length: Any) -> list[Shape]:
     """A guess is enough for an operator that is left to torch: each run compares its results with it.
 
@@ -418,7 +427,7 @@ def _guess_shapes(call: OperatorCall, found: Probe, length: Any) -> list[Shape]:
     except Exception:
         symbols.fix_all(tuple(call.symbols))
     if call.tracer.exports and not call.study.reads_data:  # a program cannot be recorded again after a wrong guess
-        trials += _in_both_orders(call)
+        trials += [*_in_both_orders(call), *_with_other_arguments(call)]
     known = [*dict.fromkeys(size for view in call.views for size in view.shape), *_sizes_in(call.arguments)]
     known += itertools.starmap(sizes.minimum, [*itertools.combinations(known, 2)])
     guesses = {tuple(trial.size(size) for trial in trials): size for size in reversed(known)}
