@@ -242,10 +242,13 @@ class Pointer:
     def load_pointer(self, dtype: DType) -> Pointer:
         return Pointer(self.k, self.k.emit(f"load ptr, {self}"), dtype)
 
-    def prefetch(self, count: Index = 1, level: int = 2) -> None:
-        """Start to bring `count` elements to that level of cache. Any address is safe."""
+    def prefetch(self, count: Index = 1, level: int = 2, to_write: bool = False) -> None:
+        """Start to bring `count` elements to that level of cache. Any address is safe.
+
+        Lines that are fetched `to_write` are also taken from other cores' caches, so that the store need not wait.
+        """
         for index in self.k.loop(0, count, _LINE // self.dtype.itemsize):
-            self.k.call("void", "llvm.prefetch.p0", self + index, "i32 0", f"i32 {4 - level}", "i32 1")
+            self.k.call("void", "llvm.prefetch.p0", self + index, f"i32 {to_write:d}", f"i32 {4 - level}", "i32 1")
 
 
 class Function:

@@ -23,7 +23,7 @@ _RESIDENT = 1 << 19  # bytes of an operand that stay in a core's cache while the
 _SMALL = 1 << 17  # bytes of an operand that is not worth prefetching
 _FAR = 1 << 22  # bytes of an operand that may come from main memory
 _DOT_ROWS, _DOT_SUMS = 4, 8
-_ROWS_AHEAD = 2
+_ROWS_AHEAD = 3
 
 _Block = tuple[Pointer, int]  # of results: where it begins, and the distance between its rows
 
@@ -93,7 +93,8 @@ def emit_contraction(k: KernelFunction, kernel: Contraction) -> Launch:
         for row in k.loop(0, a.extent):
             point = start + k.coordinates(a.first + row, row_shape)
             for leaf in distant:
-                (k.address(leaf, [*point, b.first]) + k.size(leaf.strides[-2]) * _ROWS_AHEAD).prefetch(b.extent, 1)
+                coming = k.address(leaf, [*point, b.first]) + k.size(leaf.strides[-2]) * _ROWS_AHEAD
+                coming.prefetch(b.extent, 1, to_write=any(leaf == store.target for store in stores))
             map_results(k, stores, point, result + row * step, b.first, b.extent, shape[-1], tiling.columns)
     work = min(tiling.rows, hint(product(shape[rows]))) * min(tiling.columns, hint(shape[-1]))
     cycles = work * (hint(product(kernel.depth)) + 8) / k.target.lanes(kernel.a.dtype)
