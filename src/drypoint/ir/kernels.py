@@ -163,7 +163,7 @@ class Rows(NamedTuple):
     outer: tuple[int, ...]
 
 
-Form = Literal["direct", "swapped", "dot", "scaled", "winograd", "integer"]
+Form = Literal["direct", "swapped", "dot", "narrow", "scaled", "winograd", "integer"]
 Packing = Literal["ahead", "inside", "never"]
 
 
@@ -171,9 +171,9 @@ class Tiling(NamedTuple):
     """How a `Contraction` runs. One task covers `rows` by `columns` of the result, `depth` at a time.
 
     `direct` broadcasts elements of `a` against vectors of `b`; `swapped` is the reverse; `dot` runs vectors along the
-    depth; `scaled` adds up rows of `b`. The operand that supplies vectors is packed `ahead`, block by block `inside`
-    each task, or `never`. With `strips`, each task also copies the broadcast operand, which is not contiguous along
-    the depth.
+    depth, and so does `narrow`, for very few columns; `scaled` adds up rows of `b`. The operand that supplies vectors
+    is packed `ahead`, block by block `inside` each task, or `never`. With `strips`, each task also copies the broadcast
+    operand, which is not contiguous along the depth.
     `winograd` is `direct` for a 3 by 3 convolution, whose `rows` count squares of 2 by 2 results.
     `integer` takes the operands of `integer_product`, with weights of `bits`, and `depth` is the length of a run.
     """

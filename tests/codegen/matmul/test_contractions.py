@@ -68,7 +68,7 @@ def test_a_convolution_and_the_gradient_of_its_weight(target, seed):
 
 @pytest.mark.parametrize(
     ("groups", "inputs", "outputs", "window"),
-    [(40, 1, 1, (3, 3)), (19, 1, 1, (5, 5)), (16, 1, 1, (1, 13)), (5, 8, 8, (3, 3)), (1, 16, 16, (3, 3))],
+    [(40, 1, 1, (3, 3)), (19, 1, 1, (5, 5)), (16, 1, 1, (2, 13)), (5, 8, 8, (3, 3)), (1, 16, 16, (3, 3))],
 )
 def test_a_convolution_of_narrow_groups_or_few_channels(target, groups, inputs, outputs, window):
     case = Case(f"{target.name} {groups}")
@@ -83,6 +83,14 @@ def test_a_depthwise_convolution_of_a_breadth_that_no_patch_divides(breadth, sym
     case.numbers["breadth"] = breadth
     size = sizes.symbol("breadth", 3, hint=20) if symbolic else breadth
     check_convolution(case, (2, 19, 5, size), 19, 1, 1, (3, 3), (1, 1))
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "window"), [(32, 3, (3, 3)), (37, 1, (1, 1)), (13, 2, (2, 5))])
+def test_a_convolution_with_very_few_filters(target, inputs, outputs, window):
+    case = Case(f"{target.name} {inputs}")
+    groups = case.rng.choice([1, 1, 2])
+    shape = case.size([1, 3]), inputs * groups, case.size([8, 11]), case.size([15, 30])
+    check_convolution(case, shape, groups, inputs, outputs, window, case.rng.choice([(1, 1), (1, 1), (2, 2)]))
 
 
 def check_convolution(case, shape, groups, inputs, outputs, window, stride):

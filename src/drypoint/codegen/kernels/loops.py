@@ -43,14 +43,15 @@ def _cycles(k: KernelFunction, loop: Loop | Recode, elements: Size) -> float:
 
 
 def _overlapped(stores: Sequence[Store], width: int, *lengths: Size) -> int:
-    """Twice `width`, where that divides the `lengths` and the CPU would wait on one vector's long chain of steps."""
+    """A multiple of `width` that divides the `lengths`, where the CPU would wait on one vector's chain of steps."""
 
     def is_chained(expr: Expr) -> bool:
         return expr.op in _CHAINED or any(map(is_chained, expr.args))
 
     values = [store.value for store in stores]
     is_worthwhile = any(map(is_chained, values)) and sum(map(_cost, values)) < _UNROLLED_COST // 4
-    return 2 * width if is_worthwhile and all(length % (2 * width) == 0 for length in lengths) else width
+    wider = (4 * width, 2 * width) if is_worthwhile else ()
+    return next((lanes for lanes in wider if all(length % lanes == 0 for length in lengths)), width)
 
 
 def collapsed(stores: tuple[Store, ...], shape: Shape, *cuts: int) -> tuple[tuple[Store, ...], list[Shape]]:

@@ -12,7 +12,7 @@ from drypoint.ir.kernels import Expr, Loop, Store, leaves, map_leaves
 from drypoint.ir.plan import Launch
 from drypoint.ir.sizes import Shape, Size, at_most, ceil_div, hint, product
 
-_SHORT_WINDOW = 11
+_SHORT_WINDOW, _LONG_WINDOW = 11, 1024
 _PATCH_SUMS = 9  # of windows side by side, in registers
 _DISTANT = 1 << 20  # bytes of an operand that is no longer in a core's cache
 
@@ -24,7 +24,7 @@ def _is_short(size: Size) -> bool:
 def window_patch(stores: Sequence[Store], kept: Shape, reduced: Shape) -> tuple[int, ...]:
     """How many neighbouring windows to reduce together, along the one or two axes before the channels.
 
-    That is for a product of two loads over channels, where the windows are short, or few and share a factor.
+    That is for a product of two loads over channels, where the windows are short or share a factor.
     """
     terms = [leaf for store in stores if store.combine for leaf in leaves(store.value)]
     if len(kept) < 2 or not reduced or len(terms) != 2 or len(sums_and_rest(stores)[0]) > 1:
@@ -35,7 +35,8 @@ def window_patch(stores: Sequence[Store], kept: Shape, reduced: Shape) -> tuple[
         shares = any(set(leaf.strides[len(kept) - 1 - len(patch) : len(kept) - 1]) == {0} for leaf in terms)
         if shares and all(map(_is_short, patch)) and hint(product(patch)) <= _PATCH_SUMS:
             return tuple(map(hint, patch))
-    if not _is_short(reduced[-1]):
+    is_filter = at_most(product(reduced), _LONG_WINDOW) and any(leaf.strides[len(kept) - 2] == 0 for leaf in terms)
+    if not (_is_short(reduced[-1]) or is_filter):
         return ()
     if not isinstance(breadth := kept[-2], int):
         return (7,)

@@ -8,7 +8,7 @@ from drypoint.codegen.kernels.pack import Axes, pack_block, pack_strips
 from drypoint.codegen.llvm.builder import Index, Pointer
 from drypoint.codegen.llvm.halves import load_wide
 from drypoint.codegen.llvm.shuffles import transpose_block
-from drypoint.codegen.matmul.dots import dot_products
+from drypoint.codegen.matmul.dots import dot_products, dot_products_of_runs
 from drypoint.codegen.matmul.integer_tiles import Activations, Columns, multiply_integers
 from drypoint.codegen.matmul.tiles import SHORT_RUN, Broadcasts, Coming, Vectors, multiply_block, row_table, table_end
 from drypoint.codegen.matmul.winograd import emit_winograd
@@ -100,13 +100,15 @@ def emit_contraction(k: KernelFunction, kernel: Contraction) -> Launch:
     cycles = work * (hint(product(kernel.depth)) + 8) / k.target.lanes(kernel.a.dtype)
     if tiling.form == "integer":  # with few rows, the time is that of reading the weights
         return k.finish(product(items), max(cycles, tiling.columns * hint(product(kernel.depth))))
-    return k.finish(product(items), cycles * (2 if tiling.form in ("dot", "scaled") else 0.5))
+    return k.finish(product(items), cycles * (2 if tiling.form in ("dot", "scaled", "narrow") else 0.5))
 
 
 def _multiply(k: KernelFunction, a: _Side, b: _Side, tiling: Tiling, block: _Block) -> None:
     tiles = _tiles_of_strips if tiling.strips else _tiles
     if tiling.form in ("dot", "scaled"):
         _few_rows(k, a, b, block)
+    elif tiling.form == "narrow":
+        _few_columns(k, a, b, block)
     elif tiling.form == "integer":
         runs = Axes(a.depth.shape[:-1], a.depth.strides[:-1])
         rows = Activations(a.base, lambda i: a.free.offset(k, a.first + i), a.extent, a.free.size, runs)
@@ -202,6 +204,20 @@ def _few_rows(k: KernelFunction, a: _Side, b: _Side, block: _Block) -> None:
     """Both operands are read in place, in whichever way suits the layout of `b`."""
     dotted = all(side.depth.collapsed().strides == (1,) for side in (a, b))
     (_dots if dotted else _scaled_rows)(k, a, b, block)
+
+
+def _few_columns(k: KernelFunction, a: _Side, b: _Side, block: _Block) -> None:
+    """Vectors run along the depth. Several rows at a time meet all the columns."""
+    (result, step), count = block, hint(b.free.size)
+    group = min(k.target.lanes(result.dtype), _DOT_SUMS if count == 1 else _DOT_SUMS // 2)
+    columns = [b.base + b.free.offset(k, column) for column in range(count)]
+    table = k.allocate(DType.i64, round_up(a.block, group))
+    for row in k.loop(0, (a.extent + (group - 1)) // group * group):
+        (table + row).store(k.scalar(a.free.offset(k, a.first + k.min(row, a.extent - 1))))
+    for first in k.loop(0, a.extent, group):
+        rows = [a.base + (table + (first + i)).load_index() for i in range(group)]
+        for column, sums in enumerate(dot_products_of_runs(columns, rows, a.depth)):
+            (result + (first * step + column)).store_spaced(sums, step)
 
 
 def _scaled_rows(k: KernelFunction, a: _Side, b: _Side, block: _Block) -> None:

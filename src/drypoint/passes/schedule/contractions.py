@@ -19,7 +19,7 @@ from drypoint.ir.kernels import (
 )
 from drypoint.ir.sizes import Shape, Size, at_most, ceil_div, divide, hint, product, round_up
 from drypoint.passes.schedule.lazy import Lazy, Program
-from drypoint.passes.schedule.tiling import Problem, choose_tiling, winograd_tiling
+from drypoint.passes.schedule.tiling import Problem, choose_tiling, narrow_tiling, winograd_tiling
 
 _SHORT_ROW = 8  # a reduction over fewer contiguous elements is vectorised across its results instead
 # A long sum with few results is done in parts, to use every thread. The parts never depend on the number of threads.
@@ -192,7 +192,17 @@ def _contract(program: Program, a: Lazy, b: Lazy, rank: int, uses: int, whole: b
         shape = (parts, *layout.replaced(space, axis, part))
         a, b = (x.view(shape, lambda old: (old[axis] * part, *old)) for x in (a, b))
         return _joined(program, _contract(program, a, b, rank + 1, uses, whole=True), "add")
+    if tiling := narrow_tiling(program.target, problem):
+        return _emit(program, problem._replace(b=_contiguous_columns(program, b, depth)), rank, tiling)
     return _emit(program, problem, rank, choose_tiling(program.target, problem))
+
+
+def _contiguous_columns(program: Program, b: Lazy, depth: list[int]) -> Lazy:
+    shape, strides = layout.pick(b.shape, depth), layout.pick(b.expr.strides, depth)
+    if layout.same(shape, strides, layout.dense(shape)):
+        return b
+    own = Lazy(tuple(size if axis in depth or b.expr.varies(axis) else 1 for axis, size in enumerate(b.shape)), b.expr)
+    return program.place(own, layout.dense(own.shape))._replace(shape=b.shape)
 
 
 def _depth_parts(p: Problem) -> int:

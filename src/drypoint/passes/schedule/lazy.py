@@ -34,7 +34,7 @@ from drypoint.ir.kernels import (
 from drypoint.ir.plan import Check
 from drypoint.ir.sizes import Shape, Size, hint
 
-_SHORT_ROW = 32
+_SHORT_ROW, _SHORT_AXIS = 32, 4
 
 
 class Lazy(NamedTuple):
@@ -109,8 +109,10 @@ class Lazy(NamedTuple):
         if loads := {leaf.strides: leaf for leaf in leaves(self.expr) if leaf.op == "load"}:
             main = max(loads.values(), key=weight) if len(loads) > 1 else next(iter(loads.values()))
             strides = main.strides
-            steps = [[strides[axis] for axis in group if strides[axis] != 0] for group in groups]
-            least = tuple(min(some, key=lambda step: abs(hint(step)), default=0) for some in steps)
+            varying = [[axis for axis in group if strides[axis] != 0] for group in groups]
+            # A group goes where its nearest axis does. Short axes beside a long one (a pixel shuffle) have no say.
+            long = [[axis for axis in some if hint(self.shape[axis]) > _SHORT_AXIS] or some for some in varying]
+            least = tuple(min(layout.pick(strides, some), key=lambda n: abs(hint(n)), default=0) for some in long)
             moving = [number for number in layout.memory_order(least) if least[number] != 0]
             for position, group in zip(sorted(moving), [groups[number] for number in moving]):
                 groups[position] = group

@@ -140,6 +140,20 @@ def _needs_strips(target: Target, x: Lazy, rows: list[int], p: Problem) -> bool:
     return min(abs(hint(x.expr.strides[axis])) for axis in p.depth) * x.expr.dtype.itemsize >= _FAR
 
 
+def narrow_tiling(target: Target, p: Problem) -> Tiling | None:
+    """For so few columns that a tile's vectors would be mostly empty, if `a` is contiguous in long enough runs."""
+    lanes, columns = target.lanes(summed_in(p.a.expr.dtype)), p.size(p.columns)
+    if not isinstance(columns, int) or not 0 < columns < max(lanes // 2, 2) or p.count(p.rows) <= _DOT_ROWS:
+        return None
+    shape, strides = layout.pick(p.a.shape, p.depth), layout.pick(p.a.expr.strides, p.depth)
+    if strides[-1] != 1 or hint(product(layout.collapse(shape, strides)[-1:])) < 2 * lanes:
+        return None
+    if p.count(p.depth) < 2 * lanes * columns:  # adding up the lanes would take longer than the products
+        return None
+    rows = min(_BROADCASTS, max(_TASK_WORK // 4 // p.count(p.depth), p.count(p.rows) // (4 * target.cores), lanes))
+    return Tiling("narrow", _round_up(rows, lanes), columns, 0, "never")
+
+
 def choose_tiling(target: Target, p: Problem) -> Tiling:
     form, dtype = _cheapest_form(target, p), summed_in(p.a.expr.dtype)
     lanes, panel, m, n, k = target.lanes(dtype), target.panel(dtype), *map(p.count, (p.rows, p.columns, p.depth))
