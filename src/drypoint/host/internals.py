@@ -539,6 +539,9 @@ def opaque_kind(cls: type) -> str:
     return {"symbolic": "reference", "constant": "value"}.get(kind, kind)  # their names from torch 2.14 on
 
 
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+
+
 def is_pytree_node(cls: type) -> bool:
     return cls in _pytree.SUPPORTED_NODES
 
@@ -659,6 +662,15 @@ level_of = _C._functorch.maybe_get_level
 SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction  # it belongs to the innermost transform alone
 single_level_functions = importlib.import_module("torch._functorch.utils").enable_single_level_autograd_function
 _layers: Any = importlib.import_module("torch._functorch.pyfunctorch")
+
+
+transforms_set_aside = _layers.temporarily_clear_interpreter_stack  # it gives what the next one takes
+transforms_put_back = _layers.temporarily_restore_interpreter_stack
+
+
+def active_transforms() -> list[str]:
+    """Their kinds, such as "Vmap" and "Grad", from the outermost on."""
+    return [layer.key().name for layer in _C._functorch.get_interpreter_stack() or ()]
 
 
 def innermost_transform() -> Any:

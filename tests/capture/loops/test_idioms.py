@@ -1,7 +1,8 @@
-"""Generators, lists of dicts, results that are lists, custom backward methods and growing tensors in rolled loops."""
+"""Rolled loops with generators, lists of dicts, custom backward methods and growing tensors, and under transforms."""
 
 import pytest
 import torch
+from torch.func import grad_and_value, vmap
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -70,6 +71,18 @@ def checkpointed_turns(x, w):
     return h
 
 
+def under_vmap(x, w):
+    def run(x):
+        h, total, states = torch.zeros(4), x[0].detach() * 0, []
+        for t, row in enumerate(x.unbind(0)):
+            h = (w @ h + row * x[t]).tanh() + 0.01 * torch.randn(4)
+            total += h.detach()
+            states.append(h)
+        return torch.stack(states, 1), total
+
+    return vmap(run, 1, randomness="different")(x)
+
+
 def over_lengths(function, run, lengths=(4, 5, 7, 6)):
     def scenario(wrap):
         fast = wrap(function)
@@ -83,7 +96,7 @@ def plainly(function, *args):
     return function(*args)
 
 
-@pytest.mark.parametrize("program", [generators, columns, dicts, spiking, checkpointed_turns], ids=name)
+@pytest.mark.parametrize("program", [generators, columns, dicts, spiking, checkpointed_turns, under_vmap], ids=name)
 def test_one_recording_and_its_gradient_serve_every_length(program):
     compare(over_lengths(program, with_gradients), recordings=2)
 
@@ -92,6 +105,21 @@ def test_one_recording_and_its_gradient_serve_every_length(program):
 def test_an_export_serves_every_length(program):
     exported = drypoint.export(program, tuple(arguments(7)), dynamic_shapes=({0: Dim("n", min=2)}, None))
     assert_same(exported.module()(*arguments(12)), program(*arguments(12)))
+
+
+def under_grad(x, w):
+    def loss(weights, x, unused):
+        h = x[0]
+        for row in x:
+            h = (h @ weights["w"] + row).tanh()
+        return h.square().sum(), {"state": h}
+
+    return grad_and_value(loss, (0, 2), has_aux=True)({"w": w}, x, w + 1)
+
+
+def test_a_loop_under_grad_is_rolled_unless_the_gradient_needs_a_history():
+    compare(over_lengths(under_grad, plainly), recordings=2)
+    compare(over_lengths(under_grad, with_gradients, (3, 4, 4)))
 
 
 def test_a_list_is_returned_with_tensors_of_their_own():

@@ -71,6 +71,7 @@ class Differentiable:
     def attach(self, results: dict[Hashable, TracedTensor]) -> dict[Hashable, TracedTensor]:
         self._outputs = [*results]
         anchor = self.t.proxy(scalar(0, DType.f32)).requires_grad_()  # for a history that begins inside the loop
+        self.settler.lessons.anchors.append(anchor)
         with torch.enable_grad():
             tensors = _Loop.apply(self, [*results.values()], anchor, *self._inputs.values())
             self.t.tape.note(tensors, fresh=True)

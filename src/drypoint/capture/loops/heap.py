@@ -9,6 +9,7 @@ from types import CellType, SimpleNamespace
 from typing import Any
 
 from drypoint.capture.tensors.tracer import TensorTracer
+from drypoint.host.batches import Batch, unbatched
 from drypoint.host.internals import TensorBase
 from drypoint.pytrace import kinds
 from drypoint.pytrace.contents import FIELDS, attributes_of, cell_contents, declared_slots, members_of, refill
@@ -55,7 +56,7 @@ class Heap:
 
     def _is_leaf(self, value: Any) -> bool:
         kind = type(value)
-        if issubclass(kind, tuple):
+        if issubclass(kind, tuple) or unbatched(value):
             return False
         plain = kind in kinds.SCALARS or kind in kinds.UNKNOWNS or issubclass(kind, TensorBase | kinds.Transient)
         return plain or value is MISSING or id(value) in self.t.known or kinds.is_pinned(value)
@@ -68,6 +69,8 @@ class Heap:
             return functools.partial(_leaf, len(self.leaves) - 1)
         if issubclass(type(value), tuple):
             return self._tuple(value, name)
+        if found := unbatched(value):
+            return self._batched(value, name, *found)
         if id(value) in self._numbers:
             self.form.append((name, self._numbers[id(value)]))
             return lambda leaves: value
@@ -82,6 +85,12 @@ class Heap:
             return value
 
         return build
+
+    def _batched(self, value: Any, name: str, batch: Batch, inner: Any) -> _Builder:
+        self.form.append((name, batch))
+        self.hidden += [f"{name}, which has attributes"] * bool(vars(value))
+        part = self._walk(inner, name)
+        return lambda leaves: value if (new := part(leaves)) is inner else batch.around(new)
 
     def _tuple(self, value: Any, name: str) -> _Builder:
         cls, old = type(value), members_of(self.t.now(value))

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from drypoint._errors import Category
 from drypoint.capture.symbolic.symbols import Knowledge
@@ -37,6 +37,7 @@ class Lessons:
         self.t, self._known = t, t.policy.knowledge.loops
         self.open: list[Lesson] = []  # those that are being recorded, or were when the recording was refused
         self.rolled: list[Lesson] = []
+        self.anchors: list[Any] = []  # leaves of autograd's graph that only give the results of loops a history
 
     def of(self, site: Hashable, place: SourceLine) -> Lesson:
         return self._known.setdefault(site, Lesson(place))

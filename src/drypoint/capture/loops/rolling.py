@@ -23,6 +23,7 @@ from drypoint.pytrace.loops import Loop
 from drypoint.pytrace.refusals import SourceLine
 from drypoint.pytrace.turns import RunningLoop
 
+GRAD_BY_AUTOGRAD = "`torch.func.grad` is recorded as plain autograd, so that the loops in it can be rolled"  # a note
 _MAX_PEELED = 3
 _FOLDED = 512  # up to so many turns that depend on no input are unrolled, so that they run only once, at load
 
@@ -42,13 +43,14 @@ class Loops(Lessons):
     def __init__(self, t: TensorTracer) -> None:
         super().__init__(t)
         self.visits: dict[tuple[Loop, FrameType], _Visit] = {}  # of the `while` loops that are running
+        self.may_replace_grad = False  # whether the latest transform to take derivatives is `grad`, and no `vjp`
 
     def turning(self, loop: Loop, frame: FrameType, held: tuple[Any, ...]) -> list[Any] | None:
         t, items = self.t, held[loop.stacked - 1] if loop.iterates else None
-        if t.symbols.knowledge.static or t.device or internals.are_transforms_active() or internals.saving_hooks():
+        if t.symbols.knowledge.static or t.device or internals.saving_hooks():
             return None
         lesson = self.of(loop.site, SourceLine(loop.flow.code.co_filename, loop.line))
-        if lesson.obstacle or (items and items.made_in is not t.turn):
+        if lesson.obstacle or (items and items.made_in is not t.turn) or not self._may_come_to_roll():
             return None
         if items and items.rest is not None:  # it is being unrolled, which an export's paths multiply if it may break
             is_steered = t.exports and items.visit and t.numbers.asked > items.visit.asked
@@ -71,14 +73,36 @@ class Loops(Lessons):
             if loop.is_separable and items:
                 items.give_away(self, lesson, end=True)
             return None
-        return self._roll(RunningLoop(loop, frame, held, t.run_part), items, lesson, visit)
+        if not self.transforms_allow():
+            return None
+        with internals.transforms_set_aside() as layers:
+            return self._roll(RunningLoop(loop, frame, held, t.run_part), items, lesson, visit, layers)
 
-    def _roll(self, running: RunningLoop, items: Items | None, lesson: Lesson, visit: _Visit) -> list[Any] | None:
+    def _may_come_to_roll(self) -> bool:
+        """Whether `transforms_allow` it, or may in another attempt."""
+        active = internals.active_transforms()
+        return {*active} <= {"Vmap"} or (
+            active == ["Grad"] and self.may_replace_grad and GRAD_BY_AUTOGRAD not in self.t.notes
+        )
+
+    def transforms_allow(self) -> bool:
+        """Whether a loop can be rolled under the transforms that are active. A lone `grad` gives way to autograd."""
+        if not self._may_come_to_roll():
+            return False
+        if "Grad" in internals.active_transforms():
+            self.t.policy.start_again_knowing(GRAD_BY_AUTOGRAD)
+        return True
+
+    def _roll(
+        self, running: RunningLoop, items: Items | None, lesson: Lesson, visit: _Visit, layers: Any
+    ) -> list[Any] | None:
+        """The `layers` of `vmap` that have been set aside are active only while the program's code runs."""
         t, variables = self.t, running.variables()
         length: Size | None = items.length - items.taken if items else None
 
         def record(variables: dict[str, Any], counter: Size) -> Any:
-            return running.turn(variables, items.item(items.taken + counter) if items else None)
+            with internals.transforms_put_back(layers):
+                return running.turn(variables, items.item(items.taken + counter) if items else None)
 
         self.open.append(lesson)
         lesson.is_needed |= lesson.wanted or not isinstance(length, int)

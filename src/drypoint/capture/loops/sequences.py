@@ -118,10 +118,8 @@ def items_of(t: TensorTracer, value: Any) -> Items | None:
 
         return Items(t, whole.length, item, filled.opened)
     if t.class_of(value) in t.plain_tensors and not t.subclasses.in_use and (tensor := t.lifted(value)).dim():
-        if t.is_transformed(tensor):
-            return None
         rows = lambda at: t.operate(lambda x: x.select(0, of_size(at)), value)  # noqa: E731
-        return Items(t, tensor.state.view.shape[0], rows, lambda: iter(t.operate(lambda x: x.unbind(0), value)))
+        return Items(t, t.numbers.as_size(tensor.shape[0]), rows, lambda: iter(t.operate(lambda x: x.unbind(0), value)))
     return None
 
 

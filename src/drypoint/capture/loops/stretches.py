@@ -15,6 +15,7 @@ from drypoint.capture.loops.sharing import may_share
 from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tensors.memory import TracedTensor
 from drypoint.capture.tensors.tracer import TensorTracer
+from drypoint.host.batches import Batch, unbatched
 from drypoint.host.nested import flatten
 from drypoint.ir.sizes import Size
 from drypoint.lowering.assumptions import is_at_most, is_equal
@@ -22,7 +23,8 @@ from drypoint.pytrace import kinds
 from drypoint.pytrace.replay import CannotRebuild, Replay
 from drypoint.pytrace.sources import Source
 
-# Of an item: `torch.Tensor`, `int` or `float`; or a class of tuples or the `Keys` of a dict, and then its parts' forms.
+# Of an item: `torch.Tensor`, `int` or `float`; or a class of tuples, the `Keys` of a dict or the `Batch` of a
+# wrapper, and then the forms of its parts.
 Form = Any
 _ITERATE = tuple.__iter__
 _DTYPES = {int: torch.int64, float: torch.float64}
@@ -35,6 +37,9 @@ class Keys:
 
 def columns_of(t: TensorTracer, item: Any) -> tuple[Form, list[Any]] | None:
     """The form of an item, and the tensors and numbers in it. None if it holds anything else."""
+    if batched := unbatched(item):
+        inner = columns_of(t, batched[1])
+        return inner and ((batched[0], inner[0]), inner[1])
     cls: Any = t.class_of(item)
     if issubclass(cls, torch.Tensor) or cls in _DTYPES:
         return cls if cls in _DTYPES else torch.Tensor, [item]
@@ -53,6 +58,8 @@ def item_of(form: Form, column: Callable[[type], Any]) -> Any:
     if type(form) is not tuple:
         return column(form)
     cls, parts = form[0], [item_of(part, column) for part in form[1:]]
+    if type(cls) is Batch:
+        return cls.around(*parts)
     if type(cls) is Keys:
         return dict(zip(cls.names, parts))
     return tuple.__new__(cls, parts) if kinds.is_mutable_class(cls) else cls(parts)
@@ -64,6 +71,22 @@ def dicts_in(item: Any) -> Iterator[dict[str, Any]]:
         yield item
     for part in item.values() if type(item) is dict else tuple.__iter__(item) if issubclass(type(item), tuple) else ():
         yield from dicts_in(part)
+
+
+def table_of(rows: Any) -> tuple[Form, Any]:
+    """The form of the rows of a tensor, and the table of those: inside any wrappers, and with the rows first."""
+    if not (batched := unbatched(rows)):
+        return torch.Tensor, rows
+    (level, axis), inner = batched
+    form, table = table_of(inner if axis else inner.transpose(0, 1))
+    return (Batch(level, max(axis - 1, 0)), form), table
+
+
+def _rows_of(form: Form, table: Any) -> Any:
+    """The reverse of `table_of`. None if the items are no tensors."""
+    if type(form) is not tuple or type(form[0]) is not Batch:
+        return table if form is torch.Tensor else None
+    return Batch(form[0].level, form[0].axis + 1).around(_rows_of(form[1], table))
 
 
 def _width(form: Form) -> int:
@@ -169,7 +192,11 @@ class Stretched:
         for item in self.items:
             is_stretch = type(item) is Stretch
             form = item.form if is_stretch else (columns_of(self.t, item) or self.opened())[0]
-            if type(form) is not tuple or type(form[0]) is Keys or self.t.lookup(form[0], "__iter__") is not _ITERATE:
+            if (
+                type(form) is not tuple
+                or type(form[0]) in (Keys, Batch)
+                or self.t.lookup(form[0], "__iter__") is not _ITERATE
+            ):
                 self.opened()
             rows.append(item.columns() if is_stretch else [*item])
         if len({*map(len, rows)}) > 1:
@@ -295,8 +322,8 @@ class Stretched:
         """`as_rows` of the table of each stretch, and `as_item` of each other item. All must be tensors."""
         found = []
         for item in self.items:
-            if type(item) is Stretch and item.form is torch.Tensor:
-                found.append(as_rows(self.t.lifted(item.tables[0])))
+            if type(item) is Stretch and (rows := _rows_of(item.form, self.t.lifted(item.tables[0]))) is not None:
+                found.append(as_rows(rows))
             else:
                 found.append(as_item(self.t.lifted(item)) if isinstance(item, torch.Tensor) else self.opened())
         return found

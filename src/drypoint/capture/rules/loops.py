@@ -11,7 +11,7 @@ import torch
 from drypoint.capture.loops import generators, sequences
 from drypoint.capture.loops.progressions import Progressions, progression
 from drypoint.capture.loops.sequences import Items, SizeRange, is_worth_rolling, items_of
-from drypoint.capture.loops.stretches import Stretch, Stretched, Transposed
+from drypoint.capture.loops.stretches import Stretch, Stretched, Transposed, table_of
 from drypoint.capture.rules.operators import operator_rule
 from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tracer import TorchTracer
@@ -114,20 +114,21 @@ def _rows(t: TorchTracer, x: Any, axis: Any, applies: Callable[[Size], bool], ke
     """A tuple of the rows along an axis that is long or varies, or MISSING."""
     if type(axis) is not int or t.class_of(x) not in t.plain_tensors or t.subclasses.in_use:
         return MISSING
-    if internals.are_transforms_active() or t.symbols.knowledge.static:
+    if t.symbols.knowledge.static:
         return MISSING
-    shape = t.unwatched(lambda: t.lifted(x).state.view.shape)
+    shape = t.unwatched(lambda: [*map(t.numbers.as_size, t.lifted(x).shape)])
     if not -len(shape) <= axis < len(shape) or (isinstance(length := shape[axis], int) and length < t.long_loop):
         return MISSING
     lesson = t.unwatched(t.loops.here)
     if lesson.obstacle or not applies(length) or not t.unwatched(is_at_most, 1, length):
         return MISSING
-    if t.running()[0] is torch.Tensor.__iter__.__code__:
+    if t.running()[0] is torch.Tensor.__iter__.__code__ or not t.unwatched(t.loops.transforms_allow):
         return MISSING
     t.loops.note_rolled(lesson)
     axis %= len(shape)
     rows = t.operate(lambda x: x.movedim(axis, 0).unsqueeze(axis + 1) if keeps_axis else x.movedim(axis, 0), x)
-    return Stretched(t.loops, lesson, (Stretch(length, torch.Tensor, [rows], views=True),)).items
+    form, table = t.unwatched(table_of, rows)
+    return Stretched(t.loops, lesson, (Stretch(length, form, [table], views=True),)).items
 
 
 @_before_usual(list.__getitem__)
@@ -191,7 +192,21 @@ def _joined(filled: Stretched, axis: int, stacks: bool) -> torch.Tensor:
 
     if not is_at_most(1, filled.size()):
         raise RuntimeError("stack and cat expect a list of tensors that is not empty")
-    return torch.cat(filled.tensors(rows, lambda item: item.unsqueeze(axis) if stacks else item), axis)
+    parts = filled.tensors(rows, lambda item: item.unsqueeze(axis) if stacks else item)
+    if not any(map(internals.is_transformed, parts)):
+        return torch.cat(parts, axis)
+    # torch's batching rule for `cat` would fix the length, so the parts are copied to their places.
+    longest, start = next(x for x, item in zip(parts, filled.items) if type(item) is Stretch), 0
+    shape = [*longest.shape]
+    shape[axis] = sum(x.shape[axis] for x in parts)
+    joined = longest.new_empty(shape)
+    for part in parts:
+        place = joined.narrow(axis, start, part.shape[axis])
+        if (place.dtype, place.shape) != (part.dtype, part.shape):
+            filled.opened()
+        place.copy_(part)
+        start += part.shape[axis]
+    return joined
 
 
 @_before_usual(sum)
@@ -200,7 +215,10 @@ def _sum(t: TorchTracer, _: Any, values: Any, /, *first: Any, **named: Any) -> A
         return MISSING
 
     def total(table: Any) -> Any:
-        is_exact = table.dtype in (torch.float32, torch.float64, torch.int64) and table.is_contiguous()
+        is_exact = (
+            table.dtype in (torch.float32, torch.float64, torch.int64)
+            and internals.untransformed(table).is_contiguous()
+        )
         return table.sum(0) if is_exact else filled.opened()
 
     parts = t.operate(lambda: filled.tensors(total, lambda item: item))

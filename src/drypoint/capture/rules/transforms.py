@@ -14,14 +14,18 @@ import torch
 
 from drypoint._errors import Category
 from drypoint.capture import inference
+from drypoint.capture.loops.rolling import GRAD_BY_AUTOGRAD
 from drypoint.capture.tensors import operator_warnings
 from drypoint.capture.tensors.memory import is_wrapper
+from drypoint.capture.tensors.tape import leaves_under
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
 from drypoint.host.internals import TensorBase
 from drypoint.pytrace import kinds
 from drypoint.pytrace.rules.builtins import asks
 from drypoint.pytrace.tracer import rule
+
+_NEEDS_HISTORY = "the results of `torch.func.grad` need a gradient history of their own"  # a note
 
 
 def _is_branch(kind: type) -> bool:
@@ -111,7 +115,33 @@ def _vmap(t: TorchTracer, vmap: Any, function: Any, /, *args: Any, **kwargs: Any
 def _grad(t: TorchTracer, grad: Any, function: Any, argnums: Any, has_aux: Any, args: Any, kwargs: Any) -> Any:
     _before_derivative(t)
     _load(t, internals.prepare_reverse_mode)
+    if GRAD_BY_AUTOGRAD in t.notes and _NEEDS_HISTORY not in t.notes and not internals.are_transforms_active():
+        grad = functools.partial(_grad_by_autograd, t)
+    t.loops.may_replace_grad = not (t.exports and t.differentiable)  # else the program may be differentiated
     return _transform(t, grad, function, (*t.inspected((argnums, has_aux)), args, kwargs), {})
+
+
+def _grad_by_autograd(t: TorchTracer, function: Any, argnums: Any, has_aux: bool, args: Any, kwargs: Any) -> Any:
+    """What `grad_and_value` gives outside any other transform, if its results need no gradient history."""
+    places = [at % len(args) for at in (argnums if type(argnums) is tuple else [argnums])]
+    given, structure = internals.tree_flatten(tuple([args[at] for at in places]))
+    leaves = [x.detach().requires_grad_() for x in given]
+    chosen = dict(zip(places, internals.tree_unflatten(leaves, structure)))
+    with torch.enable_grad():
+        result = function(*[chosen.get(at, x) for at, x in enumerate(args)], **kwargs)
+    parts, form = internals.tree_flatten(result)
+    tracked = [x for x in parts if isinstance(x, torch.Tensor) and x.requires_grad]
+    own = {*map(id, (*leaves, *t.loops.anchors))}
+    outer = [*given, *(x for x in leaves_under(tracked) if id(x) not in own)]
+    if torch.is_grad_enabled() and any(x.requires_grad for x in outer):
+        t.policy.start_again_knowing(_NEEDS_HISTORY)
+    value = result[0] if has_aux else result
+    found = torch.autograd.grad(value, leaves, allow_unused=True) if value.requires_grad else [None] * len(leaves)
+    grads = internals.tree_unflatten(
+        [torch.zeros_like(x) if y is None else y for x, y in zip(leaves, found)], structure
+    )
+    detached = [x.detach() if isinstance(x, torch.Tensor) and x.requires_grad else x for x in parts]
+    return grads if type(argnums) is tuple else grads[0], internals.tree_unflatten(detached, form)
 
 
 @rule(internals.jvp)
@@ -125,6 +155,7 @@ def _jvp(t: TorchTracer, jvp: Any, function: Any, primals: Any, tangents: Any, *
 def _vjp(t: TorchTracer, vjp: Any, function: Any, *primals: Any, **options: Any) -> Any:
     _before_derivative(t)
     _load(t, internals.prepare_reverse_mode)
+    t.loops.may_replace_grad = False
     results, pull_back, *aux = _transform(t, vjp, function, primals, t.inspected(options))
     return results, _recorded_pull_back(weakref.ref(t), pull_back), *aux
 

@@ -22,6 +22,7 @@ from drypoint.capture.tensors.probes import Probe
 from drypoint.capture.tensors.seen_sizes import SeenSizes
 from drypoint.capture.tensors.tape import Tape
 from drypoint.host import internals, opaque
+from drypoint.host.batches import changed_inside
 from drypoint.host.internals import TensorBase
 from drypoint.host.nested import flatten
 from drypoint.ir.graph import Graph, IRError, Location, Value, building, cursor
@@ -230,7 +231,9 @@ class TensorTracer(Tracer):
     def lifted(self, value: Any) -> Any:
         """An argument as an operator gets it: with twins for tensors from outside, and nothing that calls Python."""
         kind = type(value)
-        if self.turn and issubclass(kind, TensorBase) and not self.is_transformed(value):
+        if self.turn and self.is_transformed(value):
+            return self.unwatched(changed_inside, value, self.turn.alias)
+        if self.turn and issubclass(kind, TensorBase):
             return self.unwatched(self.turn.alias, value if kind is TracedTensor else self.inputs.twin(value))
         if kind is TracedTensor or kind in kinds.SCALARS or kind is torch.SymInt or kind is torch.SymFloat:
             return value
@@ -257,6 +260,8 @@ class TensorTracer(Tracer):
         if kind is TracedTensor:
             value = self.turn.original(value) if self.turn else value
             return value if value.state.outside is None else value.state.outside
+        if self.turn and self.is_transformed(value):
+            return self.unwatched(changed_inside, value, self.turn.original)
         if kind is torch.SymBool:
             return bool(value)
         if kind is dict:
