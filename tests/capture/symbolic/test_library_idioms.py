@@ -115,6 +115,18 @@ def test_one_export_serves_all_sizes(idiom):
         assert_same(module(x), idiom(x))
 
 
+def test_a_reshape_that_is_a_view_only_at_the_examples_number_of_windows():
+    def windows(x):
+        batch, channels, height, width = x.shape
+        down, across = (height + 31) // 32, (width + 31) // 32
+        x = F.pad(x, (0, -width % 32, 0, -height % 32)).view(batch, channels, 32, down, 32, across)
+        return x.permute(0, 3, 5, 1, 2, 4).reshape(batch * down * across, channels, 32, 32).sin()
+
+    module = exported(windows)
+    for shape in SHAPES:
+        assert_same(module(x := torch.randn(shape)), windows(x))
+
+
 def written_copy(x, part):
     part.contiguous().add_(1)
     return x * 2

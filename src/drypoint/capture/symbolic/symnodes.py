@@ -195,6 +195,10 @@ def _evident(condition: Condition) -> bool | None:
     return (gap == 0 if relation == "==" else sizes.at_most(0, gap)) or None
 
 
+def _holds_at_hints(condition: Condition) -> bool:
+    return condition.holds_at(sizes.hint(condition.gap))
+
+
 class _Compound(NamedTuple):
     """`all` or `any` of several questions."""
 
@@ -268,8 +272,13 @@ class TruthNode(_Node):
         return bool(self._answer(_evident if symbols.general_layouts else symbols.known))
 
     def _guard_or(self, default: bool) -> bool:
-        """torch asks this where `default` leads to a path that is right for all sizes, if not the shortest."""
-        return default if default in (self._answer(self.numbers.symbols.usual), self._now()) else self._decide(False)
+        """torch asks this where `default` leads to a path that is right for all sizes, if not the shortest.
+
+        The paths of an export must all ask the same questions, so they go by the example's sizes and not by their own.
+        """
+        symbols = self.numbers.symbols
+        present = self._answer(_holds_at_hints if symbols.tracer.exports else symbols.holds)
+        return default if default in (self._answer(symbols.usual), present) else self._decide(False)
 
     def guard_or_false(self, *place: Any) -> bool:
         return self._guard_or(False)
