@@ -407,3 +407,19 @@ def test_the_backward_pass_is_outside_the_callers_autocast():
             yield gradients(model)
 
     follows_eager(program, 1, 2, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("uses_buffer", [True, False])
+def test_data_that_the_call_has_replaced_is_replaced_again_by_the_next(uses_buffer):
+    def program(compile):
+        average, weight = torch.ones(3), torch.randn(3, requires_grad=True)
+
+        @compile
+        def f(x):
+            average.data = new = average * 0.5 + x
+            return (weight * (average if uses_buffer else new)).sum()
+
+        for _ in range(3):
+            yield torch.autograd.grad(f(torch.randn(3)) + f(torch.randn(3)), weight)
+
+    follows_eager(program, 1, 4)

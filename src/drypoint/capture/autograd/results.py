@@ -12,7 +12,7 @@ from drypoint._errors import Category
 from drypoint.capture.autograd import accumulators, subclasses
 from drypoint.capture.autograd.spent import give_failing_history
 from drypoint.capture.autograd.stages import Access, Backward, BackwardStage
-from drypoint.capture.tensors.inputs import Input, InputTensor
+from drypoint.capture.tensors.inputs import InputTensor
 from drypoint.capture.tensors.memory import Storage, TracedTensor, is_wrapper
 from drypoint.capture.tensors.tape import Callback, leaves_under, nodes_under
 from drypoint.capture.tracer import TorchTracer
@@ -76,7 +76,7 @@ class Differentiator:
         self.finisher, self.t = finisher, finisher.t
         self._error = ""  # of the latest backward pass to fail
         self._spent: list[tuple[TracedTensor, Source, str]] = []  # results whose history raises, with its message
-        self._written: dict[Value, Input] = {}  # the inputs that the graph changes, by their final contents
+        self._changed: dict[Value, tuple[Any, Shape]] = {}  # tensors from outside and their strides, by new contents
         for hook in self.t.tape.hooks:
             hook.handle.remove()
         self._hooks = [hook for hook in self.t.tape.hooks if not hook.spent]
@@ -105,8 +105,8 @@ class Differentiator:
 
     def _plan(self, twins: list[InputTensor], reals: dict[int, Any], written: set[Storage]) -> BackwardPlan | None:
         finisher = self.finisher
-        for storage in written:  # what is saved of one is then a view of its final contents
-            storage.epoch += 1
+        if finisher.tracked:
+            self._note_changed(twins)
         while finisher.tracked:
             results = [x for x, _ in finisher.tracked]
             leaves = self._leaves(results, reals)
@@ -121,6 +121,19 @@ class Differentiator:
                 return self._describe(backward, leaves, starts, moved)
             self._drop_spent()
         return None
+
+    def _note_changed(self, twins: list[InputTensor]) -> None:
+        """Eager saves the very tensor that the call has written to or given other `.data`, and sees later changes."""
+        t = self.t
+        for old, new in t.graph.mutations.items():
+            if new.node and (storage := t.inputs.ports[old].storage):
+                self._changed[new] = t.inputs.ports[old].real, storage.base.strides
+                storage.epoch += 1  # so that its views are read anew, from those contents
+        for twin in twins:
+            if (state := twin.tensor.state).storage is not twin.storage and not is_wrapper(twin.tensor):
+                own = t.value(twin.tensor.detach().clone())  # a value that the source of the `.data` does not have
+                state.value, state.epoch = own, state.storage.epoch
+                self._changed[own] = twin.real, state.view.strides
 
     def _register(self, tensor: Source, hook: Any) -> None:
         function = self.finisher.replay.build(hook)
@@ -139,8 +152,7 @@ class Differentiator:
         ports = [port for port in t.inputs.ports.values() if port.storage]
         shared = {port.value for port in ports if port.storage not in moved} | {*finisher.output_numbers}
         outside = {port.storage.value: port for port in ports if port.storage}
-        self._written = {new: t.inputs.ports[old] for old, new in t.graph.mutations.items() if new.node}
-        shared.update(self._written)
+        shared.update(self._changed)
         backward.complete(shared, outside)
         for stage in backward.stages:  # autograd must notice a change to any result that has the memory of a saved one
             alike = [finisher.views.get(value, value) for value in (*stage.saved, *stage.forbidden)]
@@ -202,8 +214,9 @@ class Differentiator:
         finisher, port = self.finisher, self.t.inputs.ports.get(value)
         if port and port.storage and port.storage not in moved:
             return finisher.replay.build(port.real), port.storage.base.strides
-        if (written := self._written.get(value)) and written.storage:
-            return finisher.replay.build(written.real), written.storage.base.strides
+        if value in self._changed:
+            real, strides = self._changed[value]
+            return finisher.replay.build(real), strides
         if value not in finisher.output_numbers:
             finisher.output(value, None)
         return Source("outputs[{0}]", finisher.output_numbers[value]), finisher.output_numbers[value]
