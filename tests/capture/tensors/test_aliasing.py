@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import drypoint
 from tests.jit.scenarios import compare, like_eager, outcome, revisiting
 
 
@@ -198,3 +199,24 @@ def test_a_slice_with_a_step_is_reshaped_without_a_copy_at_some_sizes(wrap, size
     returned = wrap(lambda x: (x * 2)[:, ::2].flatten())
     for size in sizes:
         yield written(torch.randn(size)), returned(torch.randn(size)).stride()
+
+
+@like_eager
+def test_a_transpose_is_reshaped_without_a_copy_where_its_sizes_are_equal(wrap):
+    fast = wrap(lambda x: ((y := x * 2), y.t().reshape(y.shape).add_(1))[0])
+    for size in [(2, 3), (3, 5), (4, 3), (4, 4), (2, 5)]:
+        yield fast(torch.randn(size))
+
+
+@like_eager
+def test_a_loop_of_conds_may_hand_on_what_it_was_given(wrap):
+    @wrap
+    def f(x):
+        def turn(count, h):
+            return count + 1, drypoint.cond(h[0] > 0, lambda: h * 2, lambda: h)
+
+        drypoint.while_loop(lambda count, _: count < 2, turn, (0, y := x * 1))[1].add_(1)
+        return y
+
+    for sign in revisiting(1, -1):
+        yield f(sign * torch.ones(2))

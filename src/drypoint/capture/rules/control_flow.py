@@ -65,7 +65,7 @@ def _are_fresh(t: TorchTracer, graph: Graph, leaves: Sequence[Any]) -> bool:
     """Whether the tensors among `leaves` are as a node gives its results: row-major, and each in new memory."""
     states, given = _states(t, leaves), {port.value for port in graph.inputs}
     return len({x.storage.origin for x in states}) == len(states) and all(
-        x.storage.origin.graph is graph and x.storage.value not in given and _is_row_major(x) for x in states
+        x.storage.origin.graph is graph and x.storage.origin.value not in given and _is_row_major(x) for x in states
     )
 
 

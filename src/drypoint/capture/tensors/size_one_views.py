@@ -17,7 +17,7 @@ from drypoint.capture.tensors.memory import Storage, TensorState, View
 from drypoint.ir import sizes
 from drypoint.ir import strides as layout
 from drypoint.ir.sizes import Shape, Size
-from drypoint.lowering.assumptions import current, fixed, is_at_most, is_equal
+from drypoint.lowering.assumptions import current, is_at_most, is_equal
 from drypoint.pytrace.refusals import Unsupported
 
 
@@ -83,8 +83,8 @@ def note_reshape(copy: Storage, shape: Shape) -> None:
     if copy.cloned_from is None:
         return
     source, seen = copy.cloned_from
-    if not seen.dense:
-        doubt = _Doubt(source, copy, functools.partial(_settle_gaps, seen, shape), shows_in_strides=True)
+    if not (seen.dense and _ends(shape) <= _ends(seen.shape)):  # else only a size of 1 could make it a view
+        doubt = _Doubt(source, copy, functools.partial(_require_copy, seen, shape), shows_in_strides=True)
         for storage in (source, copy):
             storage.before_write.append(doubt)
     doubtful = [*{size: None for size in seen.shape if sizes.linear(size) and not sizes.at_most(2, size)}]
@@ -116,17 +116,25 @@ def _settle(size: Size) -> None:
         current.oracle.solve_narrowly(size)
 
 
-def _settle_gaps(seen: View, shape: Shape) -> None:
-    """The axes of a slice with a step, such as `x[:, ::2]`, merge without a copy if the step divides the size."""
-    axes = [(size, step) for size, step in zip(seen.shape, seen.strides) if not is_equal(size, 1)]
-    gaps = [outer - size * step for (_, outer), (size, step) in itertools.pairwise(axes)]
-    closed = [gap for gap in gaps if not isinstance(gap, int) and is_equal(gap, 0)]
-    if closed and _is_view_here(seen, shape):
-        raise Unsupported("a reshaped slice that is a view at only some sizes", Category.ALIASING)
+def _ends(shape: Shape) -> set[Size]:
+    """How many elements lie inside each axis."""
+    return {sizes.product(shape[axis:]) for axis in range(len(shape) + 1)}
 
 
-def _is_view_here(seen: View, shape: Shape) -> bool:
-    return layout.reshape(*(tuple(map(fixed, part)) for part in (seen.shape, seen.strides, shape))) is not None
+def _require_copy(seen: View, shape: Shape) -> None:
+    """Eager copies if an axis neither follows on from the next, nor ends where one of `shape` does. Guard that.
+
+    Sizes may make them all fit, as a step that divides the size does in `x[:, ::2].flatten()`.
+    """
+    extent: Size | None = None
+    for axis in reversed(range(len(seen.shape))):
+        size, step, inner = seen.shape[axis], seen.strides[axis], sizes.product(seen.shape[axis + 1 :])
+        if not is_equal(size, 1):
+            ends = sorted(_ends(shape), key=repr)
+            if not (extent is None or inner in ends or is_equal(step, extent) or any(is_equal(inner, n) for n in ends)):
+                return
+            extent = size * step
+    raise Unsupported("a reshaped tensor that is a view at only some sizes", Category.ALIASING)
 
 
 def _with_ones(shape: Shape, ones: tuple[Size, ...]) -> tuple[int, ...]:
