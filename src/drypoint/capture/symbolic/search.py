@@ -64,7 +64,8 @@ def satisfying(conditions: Sequence[Condition], values: Mapping[str, int]) -> di
                 for numbers in itertools.product(*options):
                     yield {**values, **{symbol.name: number for symbol, number in zip(chosen, numbers)}}
 
-    def from_grids() -> Iterator[dict[str, int]]:
+    def last_resorts() -> Iterator[dict[str, int]]:
+        yield {**values, **{symbol.name: max(symbol.low, 0) for each in failing for symbol in each.symbols}}
         found = dict(values)
         for each in failing:
             found |= (periods.examples(each, frozenset(conditions)) or {}).get(True, {})
@@ -72,7 +73,7 @@ def satisfying(conditions: Sequence[Condition], values: Mapping[str, int]) -> di
 
     affected = [each for each in conditions if not choices.keys().isdisjoint(each.symbols)]
     tests = [*map(_test, dict.fromkeys([*failing, *affected]))]
-    tried = itertools.chain(itertools.islice(trials(), _TRIES), from_grids())
+    tried = itertools.chain(itertools.islice(trials(), _TRIES), last_resorts())
     return next((t for t in tried if all(test(t) for test in tests)), None)
 
 

@@ -255,7 +255,8 @@ class Symbols:
 
         def only(size: Size) -> Size:
             low, high = sizes.bounds(size, self.range)
-            return int(low) if low == high else size
+            value = int(low) if low == high else self.only_value(size) if self.supposed else None
+            return size if value is None else value
 
         functions = {**sizes.FUNCTIONS, "min": sizes.minimum, "max": sizes.maximum, "//": lambda a, b: only(a // b)}
         return tuple(sizes.evaluate(size, lambda symbol: only(sizes.of(symbol)), functions) for size in shape)

@@ -228,7 +228,8 @@ class Inputs:
             return value
         if not value or tracer.symbols.knowledge.static or (isinstance(real, torch.nn.Parameter) and not marked):
             return value
-        name = tracer.symbols.name((value, tracer.history.first(key), axis if value == 1 else 0))
+        is_apart = tracer.history.has_differed(key[:2], real.shape, axis) or value == 1
+        name = tracer.symbols.name((value, tracer.history.first(key), axis if is_apart else 0))
         return tracer.symbols.early(name, value, Source("{0}.shape[{1}]", source, axis), 1)
 
     def layout(self, real: torch.Tensor, source: Source) -> View:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from types import CodeType
 from typing import Any
 
@@ -24,6 +24,7 @@ class SeenSizes:
         self._first: dict[Hashable, Any] = {}
         self._changed: set[Hashable] = set()
         self._outgrown: set[int | None] = set()  # the first values of sizes that have changed
+        self._unequal: set[tuple[Hashable, int, int]] = set()  # tensors, each with two of its axes
         self._pending: dict[Hashable, Any] = {}
         self.quirks: set[str] = set()  # the messages of the lowerings' `expect` checks that have failed
 
@@ -67,6 +68,12 @@ class SeenSizes:
         if key not in self._first and size > 1 and size in self._outgrown:
             self._changed.add(key)
         return key in self._changed
+
+    def has_differed(self, key: Hashable, shape: Sequence[int], axis: int) -> bool:
+        """Whether an axis is as long as an earlier one of its tensor only by chance, as in a square among oblongs."""
+        earlier = [(key, other, axis) for other in range(axis)]
+        self._unequal.update(pair for pair, size in zip(earlier, shape) if size != shape[axis])
+        return any(pair in self._unequal and size == shape[axis] for pair, size in zip(earlier, shape))
 
     def first(self, key: Hashable) -> Any:
         return self._first.get(key)

@@ -36,12 +36,14 @@ class Restart(Exception):
     """The findings have grown, and what was recorded without them is void."""
 
 
-class Joins(enum.IntEnum):
+class Joins(enum.Flag):
     """The branches of which one recording takes both sides, where it can. All others are forks."""
 
     NONE = 0
-    ON_VALUES = 1
-    ON_SIZES = 2  # as well
+    ON_VALUES = enum.auto()
+    ON_REMAINDERS = enum.auto()  # those on sizes that keep going both ways as the sizes grow
+    ON_THRESHOLDS = enum.auto()  # all others on sizes
+    ALL = ON_VALUES | ON_REMAINDERS | ON_THRESHOLDS
 
 
 class Crowded(Exception):
@@ -58,6 +60,8 @@ class Answers(NamedTuple):
 class Branching(NamedTuple):
     """A branch on a `condition` on sizes, or else on a value. `facts` and `values` are as they were before it.
 
+    The facts and `condition_on_inputs` have none of the symbols that only this path has for the inputs' sizes.
+
     It is `faithful` if it is about the inputs' sizes, and those are the example's. One that is `on_phase` asks
     what earlier calls have left, and each of its sides may have the full number of paths.
     """
@@ -70,6 +74,7 @@ class Branching(NamedTuple):
     values: dict[str, int] = {}  # noqa: RUF012
     on_phase: bool = False
     assertion: Assertion | None = None
+    condition_on_inputs: Condition | None = None
 
 
 class DeadEnd(NamedTuple):
@@ -101,7 +106,7 @@ class Explorer:
     """`untried` are the ways of joining that it may ask for."""
 
     def __init__(
-        self, findings: Findings, record: Callable[[Answers], tuple[list[Branching], PathEnd]], untried: list[Joins]
+        self, findings: Findings, record: Callable[[Answers], tuple[list[Branching], PathEnd]], untried: Joins
     ) -> None:
         self.findings, self.record, self.untried = findings, record, untried
         self.count = 0
@@ -153,10 +158,10 @@ class Explorer:
         """Of the last of `forks`. None if no sizes seem to lead there."""
         *before, fork = forks
         values: dict[str, int] | None = fork.values
-        if fork.condition:
-            wanted = fork.condition.taken(not fork.answer)
+        if fork.condition_on_inputs:
+            wanted = fork.condition_on_inputs.taken(not fork.answer)
             values = satisfying([*fork.facts, wanted], fork.values)
-            if values is None and _names(fork) <= self.findings.example.keys():
+            if values is None and all(symbol.name in self.findings.example for symbol in wanted.symbols):
                 if not are_contradictory([*fork.facts, wanted], [wanted]):
                     self.unreached[wanted] = fork.place
         answers = (*(each.answer for each in before), not fork.answer)
@@ -181,7 +186,8 @@ class Explorer:
 
     def _join(self, fork: Branching, number: int, taken: PathEnd, other: PathEnd | None) -> PathEnd:
         if other is None:
-            return _asserted(taken, number, fork.answer, f"sizes with {fork.condition} were not recorded")
+            missing = fork.condition_on_inputs and fork.condition_on_inputs.taken(not fork.answer)
+            return _asserted(taken, number, fork.answer, f"sizes with {missing} were not recorded")
         if isinstance(taken, DeadEnd):
             if isinstance(other, DeadEnd) or not taken.eager:
                 return other if taken.eager and isinstance(other, DeadEnd) and not other.eager else taken
@@ -216,8 +222,8 @@ class Explorer:
         on_values, is_many = len(plain) - on_sizes, self.count > _MANY_PATHS
         if Joins.ON_VALUES in self.untried and (on_values >= _MANY_FORKS or (on_values and is_many)):
             raise Crowded(Joins.ON_VALUES)
-        if Joins.ON_SIZES in self.untried and on_sizes and is_many:
-            raise Crowded(Joins.ON_SIZES)
+        if Joins.ON_THRESHOLDS in self.untried and on_sizes and is_many:
+            raise Crowded(Joins.ALL)
 
     def _limit(self, forks: list[Branching]) -> None:
         """Start again with the sizes fixed that steer the paths, or raise if these seem to have no end."""

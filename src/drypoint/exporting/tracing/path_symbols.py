@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Hashable, Iterator
 from typing import Any, NoReturn
 
+from drypoint.capture.symbolic import periods
 from drypoint.capture.symbolic.search import range_for, satisfying
 from drypoint.capture.symbolic.symbols import EqualHere, Late, Symbols
 from drypoint.capture.tracer import TorchTracer
@@ -49,6 +50,7 @@ class PathSymbols(Symbols):
         self._general: dict[Size, Size] = {}
         self._origins: dict[str, Hashable] = {}
         self.asked = 0  # how often something has depended on the facts of this path
+        self.meets_remainder = False  # whether Python has made a fork of a question about one
         self._identity = False
         self._outer_facts: int | None = None  # inside a side of a joined branch, how many are from before it
         self._rewritable: set[Size] = set()
@@ -122,6 +124,15 @@ class PathSymbols(Symbols):
         """`size` without the symbols that only this path has."""
         return self._general.get(size) or _rewritten(size, self._formulas)
 
+    def _on_inputs(self, condition: Condition) -> Condition:
+        return condition._replace(gap=_rewritten(condition.gap, self._formulas)) if self._formulas else condition
+
+    def _satisfying(self, *wanted: Condition) -> dict[str, int] | None:
+        """Values that fit this path's facts and those conditions. Its own symbols follow the inputs'."""
+        if (values := satisfying([*map(self._on_inputs, (*self.facts, *wanted))], self.values)) is not None:
+            values.update({symbol.name: sizes.value_at(self.generalised(sizes.of(symbol)), values) for symbol in self._formulas})
+        return values
+
     @property
     def faithful(self) -> bool:
         return all(self.values[name] == self.findings.example[name] for name in self.declared)
@@ -152,7 +163,7 @@ class PathSymbols(Symbols):
         self.facts += condition.taken(answer).parts()
 
     def _values_with(self, wanted: Condition) -> dict[str, int] | None:
-        return satisfying([*self.facts, *wanted.parts()], self.values)
+        return self._satisfying(*wanted.parts())
 
     def range(self, symbol: Symbol) -> sizes.Range:
         self.asked += 1
@@ -185,7 +196,7 @@ class PathSymbols(Symbols):
             ):
                 answer = condition.holds(self.values)  # an operator asks, where nothing can fork
                 self._require(condition.taken(answer))
-            else:
+            elif (answer := self.implied(condition)) is None:
                 answer = self._fork(condition)
             self.facts.append(condition.taken(answer))
             self._remember(condition, answer)
@@ -203,16 +214,19 @@ class PathSymbols(Symbols):
         late = self.is_late(condition.gap) or any(symbol in self._formulas for symbol in condition.symbols)
         if self.tracer.joiner:
             self.tracer.joiner.before_asking(condition.gap)
+        if self.policy.computing and not self.is_late(condition.gap) and not self.tracer.tape.values:
+            self.meets_remainder |= periods.answer_at_round_sizes(condition) is not None
         if self.supposed:
             raise Unsupported("another question about sizes")
         count = len(self.facts) if self._outer_facts is None else self._outer_facts
-        facts = (*self.facts[:count], *self._early_facts(count))
+        facts = tuple(map(self._on_inputs, [*self.facts[:count], *self._early_facts(count)]))
         details = (condition, self.faithful and not late, facts, dict(self.values))
         with building(self.tracer.scope_graph if self.is_late(condition.gap) else self.tracer.graph):
             fork = Branching(condition.holds(self.values), self.tracer.place(), *details)
+            fork = fork._replace(condition_on_inputs=self._on_inputs(condition))
             answer = self.forks.add(condition.predicate(), fork)
         if answer != fork.answer:  # a late symbol has had its first value until now
-            if not (values := satisfying([*self.facts, condition.taken(answer)], self.values)):
+            if not (values := self._satisfying(condition.taken(answer))):
                 raise Unsupported(f"sizes with {condition.taken(answer)}")
             self.values.update(values)
         return answer
@@ -220,7 +234,7 @@ class PathSymbols(Symbols):
     def _require(self, condition: Condition) -> bool:
         if not condition.holds(self.values):
             free = self.is_late(condition.gap) or not self.faithful
-            if not (values := free and satisfying([*self.facts, condition], self.values)):
+            if not (values := free and self._satisfying(condition)):
                 return False
             self.values.update(values)
         reason = self.findings.assumed.get(condition) or Reason(self.tracer.place())
@@ -301,7 +315,7 @@ class PathSymbols(Symbols):
     def _solve(self, gap: Size) -> None:
         """What seems to be zero for all sizes is no restriction. It may be shown case by case."""
         if len(self.findings.cases) < _MAX_CASES and not self.is_late(gap):
-            self._identity = satisfying([*self.facts, Condition("!=", gap)], self.values) is None
+            self._identity = self._satisfying(Condition("!=", gap)) is None
         super()._solve(gap)
 
     def restart(self) -> NoReturn:
@@ -319,8 +333,7 @@ class PathSymbols(Symbols):
             if found != self._held(name, table)
         }
         case = self._as_case([name for name, _ in learned])
-        opposites = ([*self.facts, condition.opposite] for condition in case.conditions)
-        implied = bool(self.facts) and not any(satisfying(each, self.values) for each in opposites)
+        implied = bool(self.facts) and not any(self._satisfying(each.opposite) for each in case.conditions)
         implied |= self._identity and bool(case.formulas)
         if self.is_late(tuple(case.definitions)):
             if implied:

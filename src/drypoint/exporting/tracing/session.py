@@ -14,6 +14,7 @@ from drypoint._errors import CaptureError, Category
 from drypoint.capture.branches.joiner import Joiner
 from drypoint.capture.loops.lessons import obstacles
 from drypoint.capture.recording import Refused, attempt
+from drypoint.capture.symbolic import periods
 from drypoint.capture.tracer import TorchTracer
 from drypoint.exporting.origins import Traces, origin_of
 from drypoint.exporting.program import ExportedProgram
@@ -35,6 +36,7 @@ from drypoint.exporting.tracing.state_names import StateSlot
 from drypoint.exporting.transform.interface import assemble
 from drypoint.host import opaque
 from drypoint.ir import sizes
+from drypoint.ir.conditions import Condition
 from drypoint.ir.edit import needed_for
 from drypoint.ir.graph import Graph, Input, Output, Value
 from drypoint.ir.signature import (
@@ -69,7 +71,7 @@ class Session(Export):
         self.memory = Memory(self)
         self._sizes: dict[str, sizes.Size] = {}  # what each declared symbol has become
         self._joins = Joins.NONE
-        self._untried = [] if self.preserved else [Joins.ON_VALUES, Joins.ON_SIZES]  # a `cond` would hide their calls
+        self._untried = Joins.NONE if self.preserved else Joins.ALL  # a `cond` would hide their calls
         self._restrictions: Any = None  # of the sizes, as they were when the memory found its phases
 
     def record(self, plan: Answers) -> tuple[list[Branching], PathEnd]:
@@ -79,9 +81,11 @@ class Session(Export):
             self.memory.forget_phases()
         policy = self.policy_class(self, self.memory, plan)
         tracer = TorchTracer(Graph(self.name), policy)
-        tracer.joiner = Joiner(tracer, True, lambda _: self._joins is Joins.ON_SIZES) if self._joins else None
+        tracer.joiner = Joiner(tracer, Joins.ON_VALUES in self._joins, self._joins_on_sizes) if self._joins else None
         try:
             outcome = attempt(tracer, policy.record)
+            if policy.symbols.meets_remainder and Joins.ON_REMAINDERS in self._untried:
+                raise Crowded(Joins.ON_REMAINDERS)
             if policy.restarting or (isinstance(outcome, Refused) and self.memory.learns_from_failure(policy.path)):
                 raise Restart
             if isinstance(outcome, Refused) and self._blames_loop(tracer, policy, outcome):
@@ -97,6 +101,10 @@ class Session(Export):
             return policy.forks.taken, outcome
         finally:
             tracer.close()
+
+    def _joins_on_sizes(self, condition: Condition) -> bool:
+        is_periodic = periods.answer_at_round_sizes(condition) is not None
+        return (Joins.ON_REMAINDERS if is_periodic else Joins.ON_THRESHOLDS) in self._joins
 
     @staticmethod
     def _blames_loop(tracer: TorchTracer, policy: PathPolicy, refused: Refused) -> bool:
@@ -115,23 +123,23 @@ class Session(Export):
         error.args = (category, "\n  ".join([problem, *causes]), *rest)
 
     def program(self) -> ExportedProgram:
-        """Branches are joined as they are recorded once their paths turn out many, or a loop seems to need that."""
+        """Branches are joined as they are recorded once their paths look to be many, or a loop seems to need that."""
         declared, fallbacks = copy.deepcopy(self.findings), list[Joins]()
         while True:
             try:
                 return self._program()
             except Crowded as crowded:
                 fallbacks.append(self._joins)
-                (self._joins,) = crowded.args
+                self._joins |= crowded.args[0]
             except Exception as error:
                 category = error.args[0] if isinstance(error, CaptureError) else None
                 if category == Category.DATA_DEPENDENT and Joins.ON_VALUES in self._untried:
-                    self._joins = Joins.ON_VALUES
+                    self._joins |= Joins.ON_VALUES
                 elif fallbacks and category in (None, Category.RESTRICTED_DIM):  # a joined size is less well known
-                    self._joins, self._untried = fallbacks.pop(), []
+                    self._joins, self._untried = fallbacks.pop(), Joins.NONE
                 else:
                     raise
-            self._untried = [joins for joins in self._untried if joins > self._joins]
+            self._untried = self._untried & ~self._joins
             self.findings, self._restrictions = copy.deepcopy(declared), None
 
     def _program(self) -> ExportedProgram:
