@@ -22,6 +22,8 @@ class _Ratio(NamedTuple):
 
 
 def _truncated(x: _Ratio) -> Size:
+    if x.bottom == 1:
+        return x.top
     return sizes.maximum(x.top, 0) // x.bottom - sizes.maximum(-x.top, 0) // x.bottom
 
 

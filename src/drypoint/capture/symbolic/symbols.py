@@ -45,6 +45,12 @@ def _divided(size: Sym) -> Iterator[tuple[Symbol, int]]:
             yield from ((symbol, atom.right) for symbol in sizes.symbols(atom.left))
 
 
+def _ample(symbol: Symbol) -> int:
+    """A value far above its hint."""
+    value = max(symbol.hint, 2) * 1024
+    return value if symbol.high is None else min(value, symbol.high)
+
+
 @dataclass
 class Knowledge:
     """What the attempts so far to record one call have found out."""
@@ -245,6 +251,8 @@ class Symbols:
             return condition.gap == 0
         if not self.general_layouts and (known := self.known(condition)) is not None:
             return known
+        if self.general_layouts and any(sizes.functions(condition.gap)):  # strides may have cut a hint down to 1
+            return condition.holds({symbol.name: _ample(symbol) for symbol in condition.symbols})
         return condition.holds_at(sizes.typical(condition.gap))
 
     def range(self, symbol: Symbol) -> sizes.Range:

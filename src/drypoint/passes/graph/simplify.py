@@ -15,6 +15,7 @@ from drypoint.ir.rewrite import Rule, rewrite, source
 from drypoint.ir.sizes import at_most
 from drypoint.ir.strides import dense, pick, same
 from drypoint.passes.graph.byte_products import byte_product
+from drypoint.passes.graph.optional_padding import optional_padding
 
 _RULES: dict[Op, list[Rule]] = defaultdict(list)
 _ARITHMETIC: dict[Op, Callable[..., Number]] = {
@@ -189,6 +190,9 @@ def _known_branch(node: Node) -> list[Value] | None:
     if taken is None or "binds" in node.attrs:
         return None
     return inline(node.attrs["then" if taken else "otherwise"], node.inputs[1:])
+
+
+_rule(control.cond)(optional_padding)
 
 
 @_rule(ops.cast)

@@ -1,0 +1,219 @@
+"""Branches on sizes are joined, so that one recording serves the sizes that need padding and those that do not."""
+
+import math
+
+import pytest
+import torch
+from torch.nn import functional
+
+import drypoint
+from drypoint import Dim
+from drypoint.ir import control
+from drypoint.ir.edit import every_node
+from drypoint.passes.graph.simplify import simplify
+from tests.capture.branches.test_joined_branches import assert_settles, run_beside_eager
+from tests.exporting.support import assert_exports, count
+
+SIZES = [(8, 12), (9, 14), (12, 16), (13, 12), (16, 7), (10, 10), (6, 20), (15, 11)]
+DIMS = {"dynamic_shapes": ({0: Dim("height", min=5), 1: Dim("width", min=5)},)}
+
+
+def images(shapes=SIZES):
+    generator = torch.Generator().manual_seed(0)
+    return [(torch.randn(*shape, 2, generator=generator),) for shape in shapes]
+
+
+def mixed_in_windows(x, size):
+    height, width, channels = x.shape
+    windows = x.view(height // size, size, width // size, size, channels)
+    return (windows - windows.amax((1, 3), keepdim=True)).reshape(height, width, channels)
+
+
+def pads_each_axis(x):
+    height, width, _ = x.shape
+    if width % 4 != 0:
+        x = functional.pad(x, (0, 0, 0, 4 - width % 4))
+    if height % 4:
+        x = functional.pad(x, (0, 0, 0, 0, 0, 4 - height % 4), value=1.0)
+    return mixed_in_windows(x, 4)
+
+
+def keeps_a_flag(x):
+    for size in (2, 3):
+        height, width, _ = x.shape
+        below, beside = -height % size, -width % size
+        is_padded = below > 0 or beside > 0
+        y = mixed_in_windows(functional.pad(x, (0, 0, 0, beside, 0, below)) if is_padded else x, size)
+        if is_padded:
+            y = y[:height, :width].contiguous()
+        x = x + y
+    return x
+
+
+def resizes(x):
+    height, width, _ = x.shape
+    rows, columns, was_resized = math.ceil(height / 2) * 2, math.ceil(width / 2) * 2, False
+    y = x.movedim(2, 0)[None].contiguous()
+    if rows != height or columns != width:
+        y, was_resized = functional.interpolate(y, size=(rows, columns)), True
+    y = y.view(2, rows // 2, 2, columns // 2, 2).cumsum(2).view(1, 2, rows, columns)
+    if was_resized:
+        y = functional.interpolate(y, size=(height, width))
+    return y.sin()
+
+
+def picks_numbers(x):
+    for _ in range(2):
+        amount = 1 if len(x) % 2 == 0 else 3 - len(x) % 2
+        blocks = x.shape[1] // 4 + 1 if x.shape[1] % 4 else x.shape[1] // 4
+        x = functional.pad(x, (0, 0, 0, 0, amount // 2, amount - amount // 2)).unfold(0, 3, 2).sum(-1) * blocks
+    return x
+
+
+def crops_a_view(x):
+    extra = -x.shape[1] % 4
+    whole = y = functional.pad(x, (0, 0, 0, extra)).cos()
+    if extra:
+        y = y[:, : x.shape[1]]
+    y[0] += 1
+    return y, whole.sum()
+
+
+def has_unlike_strides(x):
+    height, width, _ = x.shape
+    y = x.movedim(2, 0).contiguous().movedim(0, 2)
+    if height % 2 or width % 2:
+        y = functional.pad(y, (0, 0, 0, width % 2, 0, height % 2))
+    windows = y.view(y.shape[0] // 2, 2, y.shape[1] // 2, 2, 2)
+    return windows.sum(3).contiguous()
+
+
+def needs_plain_numbers(x):
+    def stage(y):
+        mode = "floor" if len(y) % 2 else "trunc"
+        return torch.div(y * 9, 2, rounding_mode=mode).transpose(0, 1).contiguous()
+
+    return stage(stage(x))
+
+
+JOINED = [pads_each_axis, keeps_a_flag, resizes, picks_numbers, crops_a_view, has_unlike_strides, needs_plain_numbers]
+
+
+@pytest.mark.parametrize("function", JOINED)
+def test_branches_on_remainders_settle(function):
+    assert_settles(function, images())
+
+
+@pytest.mark.parametrize("function", JOINED)
+def test_branches_on_remainders_export(function):
+    assert_exports(function, *images(), **DIMS)
+
+
+def test_thresholds_are_joined_once_they_keep_turning():
+    def function(x):
+        shifts = [0 if size <= least else 2 for size in x.shape[:2] for least in (8, 12)]
+        return x.roll((shifts[0] + shifts[1], shifts[2] + shifts[3]), (0, 1))
+
+    def plain(x):
+        for axis in (0, 1):
+            if x.shape[axis] > 8:
+                x = x + 1
+            if x.shape[axis] > 12:
+                x = x.sin()
+        return x * 2
+
+    grid = [(height, width) for height in (6, 10, 14) for width in (7, 11, 15)]
+    assert_settles(plain, images([(3, 4), *grid]), recordings=4)
+    assert run_beside_eager(function, images([(3, 4), *grid[:3], grid[0]])).compiled_calls
+
+
+def test_sizes_that_are_always_round_get_no_cond():
+    fast = drypoint.compile(keeps_a_flag)
+    for (x,) in images([(6, 12), (12, 18), (18, 6)]):
+        torch.testing.assert_close(fast(x), keeps_a_flag(x))
+    report = drypoint.explain(fast)
+    assert report.recordings == 2 and report.compiled_calls == 1
+    assert not any(node.op is control.cond for graph in report.graphs for node in every_node(graph))
+
+
+def test_padding_that_may_be_empty_needs_no_branch_in_native_code():
+    program = assert_exports(pads_each_axis, *images()[:3], **DIMS)
+    assert count(program, "cond") == 2
+    assert not any(node.op is control.cond for node in every_node(simplify(program.graph)))
+
+
+def padded(x):
+    return functional.pad(x, (0, 0, 0, 0, 0, 1)) if len(x) % 2 else x
+
+
+def cropped(x):
+    return x[:-1] if len(x) % 2 else x
+
+
+def writes_what_may_be_the_input(x):
+    return padded(x).add_(1).sum()
+
+
+def reads_what_may_have_been_written(x):
+    padded(y := x + 1).add_(1)
+    return y
+
+
+def asks_for_identity(x):
+    y = x + 1
+    return y * (cropped(y) is y) + (padded(y) is y)
+
+
+def reshapes_what_may_be_the_same_tensor(x):
+    cropped(y := x + 1).unsqueeze_(0)
+    padded(z := x + 2).unsqueeze_(0)
+    return y, z
+
+
+def labels_what_may_be_the_same_tensor(x):
+    cropped(y := x + 1).label = 3
+    padded(z := x + 2).label = 5
+    return y * getattr(y, "label", 1) + getattr(z, "label", 0)
+
+
+def asks_on_one_side_how_a_tensor_lies(x):
+    y = functional.pad(x, (0, 0, 0, x.shape[1] % 2))[:, : x.shape[1]]
+    scale = 3 if x.shape[1] % 2 else 2 * y.is_contiguous()
+    return y * scale * (1 + y.is_contiguous())
+
+
+def asks_more_on_one_side(x):
+    y = x + 1
+    if len(x) % 2:
+        y = y * (3 if min(x.shape[1], 12) == 12 else 5)
+    return y
+
+
+def divides_by_the_remainder(x):
+    return x * (100 // (len(x) % 4) if len(x) % 4 else 7) * (1 / (len(x) % 2) if len(x) % 2 else 0.5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        padded,
+        cropped,
+        writes_what_may_be_the_input,
+        reads_what_may_have_been_written,
+        asks_for_identity,
+        reshapes_what_may_be_the_same_tensor,
+        labels_what_may_be_the_same_tensor,
+        asks_on_one_side_how_a_tensor_lies,
+        asks_more_on_one_side,
+        divides_by_the_remainder,
+    ],
+)
+def test_what_one_formula_cannot_say_stays_exact(function):
+    assert run_beside_eager(function, images([(4, 6), (9, 13), (8, 14), (7, 5), (6, 8), (11, 15)])).compiled_calls
+
+
+def test_an_input_that_is_handed_on_is_the_same_object():
+    fast = drypoint.compile(cropped)
+    for (x,) in images() * 2:
+        assert (fast(x) is x) == (len(x) % 2 == 0)
+    assert drypoint.explain(fast).compiled_calls
