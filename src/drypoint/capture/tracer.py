@@ -110,10 +110,10 @@ class TorchTracer(TensorTracer):
     def identical(self, a: Any, b: Any) -> bool:
         return a is b if self.joiner and self.joiner.aliases.tells_apart(a, b) else super().identical(a, b)
 
-    def compare(self, value: Any) -> None:
-        if self.joiner:
+    def note_identity(self, value: Any) -> None:
+        if self.joiner and type(value) is TracedTensor:
             self.joiner.aliases.note_identity(value)
-        super().compare(value)
+        super().note_identity(value)
 
     def meet(self, value: Any, source: Source) -> None:
         self.policy.meet(value, source)
@@ -151,6 +151,8 @@ class TorchTracer(TensorTracer):
 
     def change(self, setter: Any, owner: Any, name: str, *value: Any) -> None:
         self.operators.refuse_access(owner, "setting", name)
+        if self.joiner:
+            self.joiner.aliases.note_identity(owner)
         if type(owner) is TracedTensor:
             self.require_made_in_turn(owner, f"setting {name} of")
         is_ours = type(owner) is TracedTensor and name in TracedTensor.__slots__

@@ -133,7 +133,7 @@ def test_sizes_that_are_always_round_get_no_cond():
         torch.testing.assert_close(fast(x), keeps_a_flag(x))
     report = drypoint.explain(fast)
     assert report.recordings == 2 and report.compiled_calls == 1
-    assert not any(node.op is control.cond for graph in report.graphs for node in every_node(graph))
+    assert not any("cond" in variant.graph for variant in report.variants)
 
 
 def test_padding_that_may_be_empty_needs_no_branch_in_native_code():

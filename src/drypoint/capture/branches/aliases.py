@@ -135,6 +135,7 @@ class Aliases:
         return bool(group or other) and TracedTensor in (type(a), type(b))
 
     def note_identity(self, value: Any) -> None:
+        """`value` is about to be told from its equals, or changed in a way that they are not."""
         if (
             type(value) is TracedTensor
             and (group := self._group_of(value))

@@ -101,7 +101,7 @@ class Meeting:
     def _maker(self, name: str, pair: tuple[Any, Any]) -> Any:
         """A function that gives the joined leaf, once the `cond` is there."""
         t, classes = self.t, {*map(self.t.class_of, pair)}
-        if classes == {torch.Tensor}:
+        if classes == {torch.Tensor} and not any(map(vars, pair)):
             return self._tensor_maker(name, [t.lifted(x) for x in pair])
         if name in self.region.only_tested and (condition := self._flag_on_sizes(*pair)):
             return lambda: Question.on_sizes(t, condition)
@@ -150,7 +150,7 @@ class Meeting:
     def _tensor_maker(self, name: str, tensors: list[TracedTensor]) -> Any:
         t, aliases = self.t, self.aliases
         views, storages = [x.state.view for x in tensors], [x.state.storage for x in tensors]
-        is_special = any(x.requires_grad or vars(x) for x in tensors) or any(
+        is_special = any(x.requires_grad for x in tensors) or any(
             s.copy_of or s.stays_inside for s in storages
         )
         if is_special or len({(seen.dtype, len(seen.shape), seen.device) for seen in views}) > 1:

@@ -18,6 +18,7 @@ from drypoint.capture.rules import custom_operators, packed_weights
 from drypoint.capture.rules.symbolic_shapes import STAND_INS
 from drypoint.capture.symbolic.numbers import node_of
 from drypoint.capture.tensors import switches
+from drypoint.capture.tensors import size_one_views
 from drypoint.capture.tensors.memory import TracedTensor
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
@@ -42,8 +43,8 @@ def operator_rule(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -
 
 
 def _named_operator(t: TorchTracer, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if args and name.endswith("_") and not name.endswith("__"):  # it may change only the shape, and write nothing
-        t.note_identity(args[0])
+    if args and type(args[0]) is TracedTensor and name.endswith("_") and not name.endswith("__"):
+        t.unwatched(size_one_views.note_identity_asked, args[0].state.storage)  # it may change only the shape
     known = support(name)
     reads_lists = known.reads_lists or isinstance(function, type)
     if reads_lists or name == "from_numpy":
