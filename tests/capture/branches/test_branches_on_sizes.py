@@ -182,6 +182,10 @@ def asks_on_one_side_how_a_tensor_lies(x):
     return y * scale * (1 + y.is_contiguous())
 
 
+def pads_columns_by_what_may_be_nothing(x):
+    return functional.pad(x.transpose(0, 1), (0, 0, 0, len(x) % 2))
+
+
 def asks_more_on_one_side(x):
     y = x + 1
     if len(x) % 2:
@@ -204,6 +208,7 @@ def divides_by_the_remainder(x):
         reshapes_what_may_be_the_same_tensor,
         labels_what_may_be_the_same_tensor,
         asks_on_one_side_how_a_tensor_lies,
+        pads_columns_by_what_may_be_nothing,
         asks_more_on_one_side,
         divides_by_the_remainder,
     ],

@@ -161,6 +161,39 @@ def test_a_side_that_raises_becomes_an_assertion():
         program.module()(*SIGNS[1])
 
 
+def raises_on_the_first_path(x):
+    y = x.sum(1) if len(x) % 2 else x.mean(1)
+    if len(x) > 4:
+        y = y * 2
+    if x.isnan().any():
+        y = y.view(len(x) + 1)
+    return y
+
+
+def has_a_rare_side(x):
+    return x + [1, 2][len(x) % 331 == 200]
+
+
+def reshapes_columns(x):
+    columns = (x.t() + 1).sum(1, keepdim=True) + x.t()
+    return columns.reshape(len(x), -1)
+
+
+@pytest.mark.parametrize("function", [raises_on_the_first_path, has_a_rare_side, reshapes_columns])
+def test_a_program_serves_all_the_sizes_that_it_claims(function):
+    cases = [(torch.randn(*shape),) for shape in ((7, 9), (8, 3), (3, 3), (2, 5), (200, 2))]
+    assert_exports(function, *cases, dynamic_shapes=({0: drypoint.Dim("n", min=2), 1: drypoint.Dim("m", min=2)},))
+
+
+def test_an_export_warns_of_a_side_for_which_it_finds_no_sizes():
+    def function(x):
+        return x + 1 if x.numel() == 1009 * 1013 else x - 1
+
+    with pytest.warns(UserWarning, match="no sizes with m . n == 1022117 were found"):
+        dims = {0: drypoint.Dim("n", min=2), 1: drypoint.Dim("m", min=2)}
+        assert_exports(function, *rows(3, 5), dynamic_shapes=(dims,))
+
+
 def test_a_bounded_loop_with_an_early_exit():
     def function(x):
         for _ in range(6):

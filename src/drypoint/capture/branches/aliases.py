@@ -136,9 +136,5 @@ class Aliases:
 
     def note_identity(self, value: Any) -> None:
         """`value` is about to be told from its equals, or changed in a way that they are not."""
-        if (
-            type(value) is TracedTensor
-            and (group := self._group_of(value))
-            and (group.viewed or len(group.storages) > 1)
-        ):
+        if (group := self._group_of(value)) and (group.viewed or len(group.storages) > 1):
             self._give_up(group.regions, "asking which object a tensor is")

@@ -150,9 +150,7 @@ class Meeting:
     def _tensor_maker(self, name: str, tensors: list[TracedTensor]) -> Any:
         t, aliases = self.t, self.aliases
         views, storages = [x.state.view for x in tensors], [x.state.storage for x in tensors]
-        is_special = any(x.requires_grad for x in tensors) or any(
-            s.copy_of or s.stays_inside for s in storages
-        )
+        is_special = any(x.requires_grad for x in tensors) or any(s.copy_of or s.stays_inside for s in storages)
         if is_special or len({(seen.dtype, len(seen.shape), seen.device) for seen in views}) > 1:
             raise Unsupported(f"{name}, which its sides set to tensors of different kinds")
         if self.question.condition and storages[0] is storages[1] and (maker := self._view_maker(tensors)):

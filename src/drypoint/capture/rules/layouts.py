@@ -21,6 +21,7 @@ from drypoint.host.nested import flatten, mapped, tensors_in
 from drypoint.ir import sizes
 from drypoint.ir import strides as layout
 from drypoint.ir.graph import cursor
+from drypoint.lowering.assumptions import is_at_most
 from drypoint.lowering.registry import declare
 from drypoint.pytrace.state import BEFORE_IDENTITY
 
@@ -66,6 +67,17 @@ def _pool(t: TorchTracer, name: str, function: Any, /, *args: Any, **kwargs: Any
             if by_rows != channels_last and any(sizes.symbols(seen.shape)):
                 mean = x.mean((-1, -2), keepdim=True)
                 return mean.as_strided_(mean.shape, (channels, 1, channels, channels)) if channels_last else mean
+    return function(*args, **kwargs)
+
+
+def _pad(t: TorchTracer, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A padding that adds nothing is a clone, which keeps an order of the axes that any other would not."""
+    x, amounts = (*args, None, None)[0], (*args[1:], kwargs.get("pad"))[0]
+    if type(x) is TracedTensor and isinstance(amounts, list | tuple) and not t.exports:
+        order = layout.memory_order(x.state.view.strides)
+        is_kept = order in (tuple(range(x.dim())), (0, 2, 3, 1), (0, 2, 3, 4, 1))
+        if not is_kept and torch.SymInt in map(type, amounts):
+            is_at_most(functools.reduce(sizes.maximum, map(t.numbers.as_size, amounts)), 0)
     return function(*args, **kwargs)
 
 
@@ -117,6 +129,7 @@ def _contiguous(t: TorchTracer, name: str, function: Any, /, *args: Any, **kwarg
 BEFORE_IDENTITY[TracedTensor] = lambda x: size_one_views.note_identity_asked(x.state.storage)
 declare("matmul __matmul__ linear einsum scaled_dot_product_attention", above_autograd=_product)
 declare("adaptive_avg_pool2d", above_autograd=_pool)
+declare("pad constant_pad_nd", above_autograd=_pad)
 declare("reshape flatten", above_autograd=_reshape)
 declare("ravel reshape_as", above_autograd=_noting_copy)
 declare("contiguous", above_autograd=_contiguous)

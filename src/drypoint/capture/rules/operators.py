@@ -17,8 +17,7 @@ from drypoint.capture.loops import slices
 from drypoint.capture.rules import custom_operators, packed_weights
 from drypoint.capture.rules.symbolic_shapes import STAND_INS
 from drypoint.capture.symbolic.numbers import node_of
-from drypoint.capture.tensors import switches
-from drypoint.capture.tensors import size_one_views
+from drypoint.capture.tensors import size_one_views, switches
 from drypoint.capture.tensors.memory import TracedTensor
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals

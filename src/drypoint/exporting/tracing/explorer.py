@@ -161,9 +161,8 @@ class Explorer:
         if fork.condition_on_inputs:
             wanted = fork.condition_on_inputs.taken(not fork.answer)
             values = satisfying([*fork.facts, wanted], fork.values)
-            if values is None and all(symbol.name in self.findings.example for symbol in wanted.symbols):
-                if not are_contradictory([*fork.facts, wanted], [wanted]):
-                    self.unreached[wanted] = fork.place
+            if values is None and self._may_be_reached(wanted, fork.facts):
+                self.unreached[wanted] = fork.place
         answers = (*(each.answer for each in before), not fork.answer)
         if fork.assertion in self._failures:
             return self._failures[fork.assertion]
@@ -175,6 +174,13 @@ class Explorer:
         count, self.count = self.count, 0
         outcome, self.count = self._explore(Answers(answers, fork.values)), count
         return outcome
+
+    def _may_be_reached(self, wanted: Condition, facts: tuple[Condition, ...]) -> bool:
+        """Whether the inputs' sizes decide `wanted`, and no fact rules it out or ties its symbols to others."""
+        if not all(symbol.name in self.findings.example for symbol in wanted.symbols):
+            return False
+        is_tied = any(fact.symbols[1:] and not {*fact.symbols}.isdisjoint(wanted.symbols) for fact in facts)
+        return not (is_tied or are_contradictory([*facts, wanted], [wanted]))
 
     def _exclude(self, fork: Branching, other: DeadEnd) -> NoReturn:
         """Restrict the inputs' sizes to the example's side. That two dims are one is no shortfall."""

@@ -130,7 +130,9 @@ class PathSymbols(Symbols):
     def _satisfying(self, *wanted: Condition) -> dict[str, int] | None:
         """Values that fit this path's facts and those conditions. Its own symbols follow the inputs'."""
         if (values := satisfying([*map(self._on_inputs, (*self.facts, *wanted))], self.values)) is not None:
-            values.update({symbol.name: sizes.value_at(self.generalised(sizes.of(symbol)), values) for symbol in self._formulas})
+            values.update(
+                {symbol.name: sizes.value_at(self.generalised(sizes.of(symbol)), values) for symbol in self._formulas}
+            )
         return values
 
     @property
