@@ -101,3 +101,16 @@ def test_such_a_graph_raises_as_eager_does_and_has_gradients():
     assert drypoint.explain(fast).compiled_calls == 2
     with pytest.raises(torch.linalg.LinAlgError):
         fast(torch.zeros(70, 70, requires_grad=True))
+
+
+@pytest.mark.parametrize("after", [lambda y: y, torch.special.airy_ai], ids=["alone", "with another call"])
+def test_a_call_whose_sizes_depend_on_data(after):
+    def function(x):
+        return after(torch.unique_consecutive(x, dim=0))
+
+    fast = drypoint.compile(function, fullgraph=True)
+    for count in (3, 4, 5, 6, 3):
+        x = torch.arange(12.0).clamp(max=count)[:, None].repeat(1, 2)
+        torch.testing.assert_close(fast(x), function(x))
+    report = drypoint.explain(fast)
+    assert report.compiled_calls >= 3 and any("unique" in name for name in report.torch_ops)

@@ -33,11 +33,13 @@ def _needs_no_kernel(node: Node) -> bool:
 
 
 def is_direct(native: Native) -> bool:
-    """Whether `Direct` can run the graph. Each output must be a tensor of its own, as native code would give."""
+    """Whether `Direct` can run a graph that is built. Each output must be a tensor of its own."""
+    assert native.executable
     graph = native.graph
     outputs = [port.value for port in graph.outputs]
     return (
         not native.other_mode
+        and (len(graph.nodes) == 1 or not native.executable.plan.late)  # calls are prepared before the first runs
         and all(map(_needs_no_kernel, graph.nodes))
         and all(map(is_generator_state, graph.mutations))
         and len({*outputs}) == len(outputs)
