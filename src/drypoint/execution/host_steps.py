@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -96,6 +96,7 @@ class _PreparedStep:
     def __init__(self, step: HostStep, values: Mapping[str, int]) -> None:
         self.call = PreparedCall(step.attrs, values)
         strides, written = self.call.call.strides, self.call.call.arguments.written
+        self.outputs = self.call.call.outputs
         self.operands = [
             _OperandLayout(kind, strides[number], values, number in written, self.call.is_custom)
             for number, (kind, _) in enumerate(step.operands)
@@ -106,7 +107,7 @@ class _PreparedStep:
             self.result_strides = tuple(evaluated(steps, values) for steps in self.result_strides)
 
 
-Steps = dict[tuple[Any, ...], _PreparedStep]  # by the step's id, and the names and values of the symbols
+Steps = dict[Hashable, _PreparedStep]  # by the step's id, and the names and values of the symbols
 
 
 class TorchHost:
@@ -127,7 +128,7 @@ class TorchHost:
         self._results: dict[int, torch.Tensor] = {}  # by their words
 
     def call(self, step: HostStep, addresses: list[int], sizes: dict[str, int]) -> list[int] | None:
-        key = (id(step), *sizes.items())
+        key = (id(step), *sizes.items()) if sizes else id(step)
         if (prepared := self._steps.get(key)) is None:
             if len(self._steps) >= _MAX_STEPS:
                 self._steps.clear()
@@ -150,7 +151,7 @@ class TorchHost:
                 self._lasting.pop(self._results[word].data_ptr(), None)
             self._results[word] = self._lasting[place] = kept
             places.append(place)
-        for word, number in zip(step.results, prepared.call.call.outputs or ()):
+        for word, number in zip(step.results, prepared.outputs) if prepared.outputs else ():
             if number is not None:
                 kept = self._results[word]
                 is_plain = type(kept) is torch.Tensor and not kept.requires_grad

@@ -50,14 +50,19 @@ class Journal:
         self.position = 0
         self.changes.undo()
 
-    def next(self, target: str, perform: Callable[[], Outcome]) -> Outcome:
+    def next(self, target: str, perform: Callable[..., Outcome], *args: Any) -> Outcome:
         """The entry for this attempt's next operator. It raises what the operator raised."""
-        if not self.is_behind:
+        if self.position == len(self.entries):
             self.changes.redo()
             try:
-                self.entries.append(under(None, perform))
+                entry = under(None, perform, *args)
             except Exception as error:
                 self.entries.append(Outcome(target, error=error))
+                self.position += 1
+                raise
+            self.entries.append(entry)
+            self.position += 1
+            return entry
         entry = self.entries[self.position]
         if entry.target != target:
             raise RuntimeError(

@@ -21,6 +21,7 @@ from drypoint.ir.graph import TensorType
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")  # all that may differ in what torch's own kernels give
+_KIND = operator.attrgetter("is_cpu", "layout", "requires_grad")
 _MODES: dict[str, Any] = {
     INFERENCE: torch.inference_mode,
     GRAD: torch.enable_grad,
@@ -40,7 +41,7 @@ class PreparedCall:
         arguments, count = call.arguments, len(call.strides) - len(call.results)
         self._strides = [tuple(map(self._size, strides)) for strides in call.strides[:count]]
         self._words = arguments.scalars.split() if self.is_custom else []
-        self._has_modes = bool(self._words or arguments.seeded)
+        self._has_modes = bool({*self._words} - {calls.MEASURED} or arguments.seeded)
         self._find = operator.attrgetter(call.target)  # at each run: an operator may be defined again
         is_defined = self.is_custom and calls.is_operator(call.target)
         self._has_definition = is_defined and internals.definition_of(self._find(torch.ops)) is not None
@@ -59,7 +60,7 @@ class PreparedCall:
             self._template = calls.revive(arguments, [None] * count, self._size)
         self._plain_results = None  # their dtypes and shapes, if the operator gives tensors of known sizes and no more
         is_known = all(symbol.name in values for symbol in sizes.symbols(tuple(shape for _, shape in call.results)))
-        if is_known and not (arguments.written or arguments.seeded or arguments.scalars):
+        if is_known and not (arguments.written or arguments.seeded or (arguments.scalars and not self.is_custom)):
             if all(dtype is not DType.obj for dtype, _ in call.results):
                 self._plain_results = [
                     (TO_TORCH[dtype], tuple(map(self._size, shape))) for dtype, shape in call.results
@@ -70,7 +71,7 @@ class PreparedCall:
             if self._gaps == [(number, number) for number in range(count)]:
                 args, kwargs = self._template
                 kernel = internals.bound_in_cpp(self._find(torch.ops))
-                self._kernel, self._constants = functools.partial(kernel, **kwargs), args[count:]
+                self._kernel, self._constants = functools.partial(kernel, **kwargs) if kwargs else kernel, args[count:]
 
     def _size(self, size: sizes.Size) -> int:
         return sizes.value_at(size, self._values)
@@ -105,7 +106,7 @@ class PreparedCall:
         """Run the operator. A custom one runs only once in a compiled call, and may keep its operands."""
         if not self.is_custom or (log := journal.current()) is None:
             return self._outcome(operands)
-        outcome = log.next(self.call.target, functools.partial(self._outcome, operands))
+        outcome = log.next(self.call.target, self._outcome, operands)
         if outcome.state is not None and not self.call.arguments.seeded:
             calls.resume_drawing(outcome)
         return outcome
@@ -198,8 +199,7 @@ class PreparedCall:
 
 
 def _plain_type(x: Any) -> tuple[torch.dtype, torch.Size] | None:
-    is_plain = type(x) is torch.Tensor and x.is_cpu and x.layout is torch.strided and not x.requires_grad
-    return (x.dtype, x.shape) if is_plain else None
+    return _DTYPE_AND_SHAPE(x) if type(x) is torch.Tensor and _KIND(x) == (True, torch.strided, False) else None
 
 
 def _as_tensor(part: Any, declared: TensorType) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from drypoint.ir import plan as words
-from drypoint.ir.plan import Address, BindStep, HostStep, Image, Plan
+from drypoint.ir.plan import BindStep, HostStep, Image, Plan
 from drypoint.ir.sizes import value_at
 from drypoint.runtime.native import arenas
 from drypoint.runtime.native.elf import Library
@@ -61,6 +61,9 @@ class Executable:
         self._fixed = {words.PARALLEL: parallel, **borrowed, **self.constant_addresses}
         launches = [(self.library.symbols[words.kernel_name(i)], launch) for i, launch in enumerate(image.launches)]
         self.layout = Layout(plan.steps, plan.arena, launches, plan.late)
+        self._paused_on = {
+            number: words.addresses_of(step) for number, step in enumerate(plan.steps) if type(step) is not words.Step
+        }
         for number, output in enumerate(plan.outputs):
             self.layout.stage(output).outputs.append(number)
         if plan.setup:
@@ -129,19 +132,19 @@ class Executable:
         return max(status, HOST_FAILED)
 
     def _pause(self, frame: Frame, number: int, sizes: dict[str, int], host: Host) -> bool:
-        def locate(address: Address) -> int:
-            return frame.words[address.word] + value_at(address.offset, sizes)
-
-        step = self.plan.steps[number]
-        if isinstance(step, BindStep):
-            value = sizes[step.symbol.name] = ctypes.c_int64.from_address(locate(step.address)).value
+        step, bases = self.plan.steps[number], frame.words
+        addresses = []
+        for word, offset in self._paused_on[number]:
+            addresses.append(bases[word] + (offset if type(offset) is int else value_at(offset, sizes)))
+        if type(step) is BindStep:
+            value = sizes[step.symbol.name] = ctypes.c_int64.from_address(addresses[0]).value
             if value < step.symbol.low or (step.symbol.high is not None and value > step.symbol.high):
                 return False
-        elif isinstance(step, HostStep):
-            if (results := host.call(step, [locate(address) for _, address in step.operands], sizes)) is None:
+        elif type(step) is HostStep:
+            if (results := host.call(step, addresses, sizes)) is None:
                 return False
             for word, address in zip(step.results, results):
-                frame.words[word] = address
+                bases[word] = address
         if number in self.layout.stages:
             frame.prepare(number, sizes)
             for output in self.layout.stages[number].outputs:
