@@ -14,7 +14,8 @@ from drypoint.host.nested import mapped, tensors_in
 from drypoint.ir import control, ops
 from drypoint.ir import strides as layout
 from drypoint.ir.calls import Arguments
-from drypoint.ir.graph import Graph, Value
+from drypoint.lowering.assumptions import is_surely_equal
+from drypoint.ir.graph import Graph, Node, Value
 from drypoint.ir.sizes import Shape, Size, at_most, hint
 from drypoint.system.memory import zeros
 
@@ -124,6 +125,8 @@ def viewed(body: Graph, operand: View, settled: Callable[[Shape], Shape]) -> lis
             lead = len(attrs["shape"]) - x.rank
             kept = [step if old == size else 0 for old, size, step in zip(x.shape, attrs["shape"][lead:], strides)]
             new = (*[0] * lead, *kept)
+        elif node.op is ops.slice_ and _only_respells(node) and layout.is_dense(x.shape, strides):
+            new = layout.dense(node.outputs[0].shape, layout.memory_order(strides))
         elif node.op is ops.slice_:
             step = strides[attrs["axis"]]
             new, offset = layout.replaced(strides, attrs["axis"], step * attrs["step"]), offset + attrs["start"] * step
@@ -139,6 +142,12 @@ def viewed(body: Graph, operand: View, settled: Callable[[Shape], Shape]) -> lis
             found[node.outputs[0]] = new, offset
     results = [port.value for port in body.outputs]
     return [found[value] for value in results] if all(value in found for value in results) else None
+
+
+def _only_respells(part: Node) -> bool:
+    """Whether a slice is known to keep all of its axis, though it writes the size otherwise."""
+    attrs, whole = part.attrs, part.inputs[0].shape[part.attrs["axis"]]
+    return (attrs["start"], attrs["step"]) == (0, 1) and is_surely_equal(attrs["size"], whole)
 
 
 def _along_axes(shape: Shape, strides: Shape, sizes: Shape, steps: Shape) -> Shape | None:
