@@ -108,6 +108,8 @@ class TorchTracer(TensorTracer):
     # Python's side
 
     def identical(self, a: Any, b: Any) -> bool:
+        if self.class_of(a) is bool is self.class_of(b):  # either may be deferred
+            return self.inspected(a) is self.inspected(b)
         return a is b if self.joiner and self.joiner.aliases.tells_apart(a, b) else super().identical(a, b)
 
     def note_identity(self, value: Any) -> None:

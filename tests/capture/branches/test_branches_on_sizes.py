@@ -13,6 +13,7 @@ from drypoint.ir.edit import every_node
 from drypoint.passes.graph.simplify import simplify
 from tests.capture.branches.test_joined_branches import assert_settles, run_beside_eager
 from tests.exporting.support import assert_exports, count
+from tests.helpers import assert_same
 
 SIZES = [(8, 12), (9, 14), (12, 16), (13, 12), (16, 7), (10, 10), (6, 20), (15, 11)]
 DIMS = {"dynamic_shapes": ({0: Dim("height", min=5), 1: Dim("width", min=5)},)}
@@ -96,7 +97,30 @@ def needs_plain_numbers(x):
     return stage(stage(x))
 
 
-JOINED = [pads_each_axis, keeps_a_flag, resizes, picks_numbers, crops_a_view, has_unlike_strides, needs_plain_numbers]
+def into_pairs(x):
+    was_padded = False
+    if len(x) % 2 or x.shape[1] % 2:
+        x, was_padded = functional.pad(x, (0, 0, 0, x.shape[1] % 2, 0, len(x) % 2)), True
+    return mixed_in_windows(x, 2), {"was_padded": was_padded}
+
+
+def hands_on_a_flag(x):
+    y, notes = into_pairs(x)
+    if notes["was_padded"]:
+        y = y[: len(x), : x.shape[1]]
+    return x + y
+
+
+JOINED = [
+    hands_on_a_flag,
+    pads_each_axis,
+    keeps_a_flag,
+    resizes,
+    picks_numbers,
+    crops_a_view,
+    has_unlike_strides,
+    needs_plain_numbers,
+]
 
 
 @pytest.mark.parametrize("function", JOINED)
@@ -186,6 +210,16 @@ def pads_columns_by_what_may_be_nothing(x):
     return functional.pad(x.transpose(0, 1), (0, 0, 0, len(x) % 2))
 
 
+def needs_a_flag_itself(x):
+    y, notes = into_pairs(x)
+    return y * (2 if notes["was_padded"] is True else 3)
+
+
+def returns_a_flag(x):
+    y, notes = into_pairs(x)
+    return y, notes["was_padded"]
+
+
 def asks_more_on_one_side(x):
     y = x + 1
     if len(x) % 2:
@@ -209,12 +243,30 @@ def divides_by_the_remainder(x):
         labels_what_may_be_the_same_tensor,
         asks_on_one_side_how_a_tensor_lies,
         pads_columns_by_what_may_be_nothing,
+        needs_a_flag_itself,
+        returns_a_flag,
         asks_more_on_one_side,
         divides_by_the_remainder,
     ],
 )
 def test_what_one_formula_cannot_say_stays_exact(function):
     assert run_beside_eager(function, images([(4, 6), (9, 13), (8, 14), (7, 5), (6, 8), (11, 15)])).compiled_calls
+
+
+def test_a_message_of_one_side_comes_only_on_that_side(capsys):
+    def function(x):
+        if len(x) % 4:
+            print("padding")
+            if x.shape[1] % 2:
+                print("an odd width")
+            x = functional.pad(x, (0, 0, 0, 0, 0, -len(x) % 4))
+        return x + 1
+
+    fast = drypoint.compile(function)
+    for (x,) in images():
+        outcomes = [(each(x), capsys.readouterr().out) for each in (fast, function)]
+        assert_same(*outcomes)
+    assert drypoint.explain(fast).compiled_calls >= len(SIZES) - 3
 
 
 def test_an_input_that_is_handed_on_is_the_same_object():

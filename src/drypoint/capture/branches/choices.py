@@ -31,11 +31,15 @@ def plain_choice(symbols: Symbols, condition: Condition, a: Size, b: Size) -> Si
     return min(found, key=lambda size: len(repr(size)), default=None)
 
 
-def any_choice(condition: Condition, a: Size, b: Size) -> tuple[Size, Size] | None:
-    """A formula that holds the condition itself, and the part of it that is 1 or 0 as the condition holds."""
-    indicator = sizes.minimum(sizes.maximum(condition.margin + 1, 0), 1)
-    size = b + (a - b) * indicator
-    return None if _may_divide_by_zero(size) or is_intricate(size) else (size, indicator)
+def any_choice(condition: Condition, a: Size, b: Size) -> Size | None:
+    """A formula that has the condition's own indicator in it."""
+    size = b + (a - b) * indicator_of(condition)
+    return None if _may_divide_by_zero(size) or is_intricate(size) else size
+
+
+def indicator_of(condition: Condition) -> Size:
+    """A size that is 1 where any `condition` holds, and else 0."""
+    return sizes.minimum(sizes.maximum(condition.margin + 1, 0), 1)
 
 
 def _only_value(symbols: Symbols, size: Size, where: Condition) -> int | None:

@@ -29,6 +29,7 @@ from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
 from drypoint.host.calls import has_custom_calls
 from drypoint.host.internals import TensorBase
+from drypoint.host.nested import flatten
 from drypoint.ir import control, sizes
 from drypoint.ir.conditions import Condition
 from drypoint.ir.sizes import Function, Size, Symbol
@@ -36,10 +37,13 @@ from drypoint.pytrace import kinds
 from drypoint.pytrace.hooks import Abandoned, Operator
 from drypoint.pytrace.refusals import SourceLine, Unsupported
 from drypoint.pytrace.regions import Region
+from drypoint.pytrace.rules.io_and_random import is_output, output_if
 from drypoint.pytrace.sides import RunningBranch
 from drypoint.pytrace.sources import MISSING
+from drypoint.pytrace.undo import Effect
 
 _MOST_WIDENED = 3  # branches inside each other, each of which doubles the code up to its end
+_CACHED = type(functools.cache(print))  # such a function is an effect only if it does nothing but give output
 
 
 class Obstacle(NamedTuple):
@@ -225,18 +229,20 @@ class Joiner:
         def work(_: Any) -> None:
             heaps.append(t.unwatched(lambda: Heap(t, before.mutable | running.side(answer, variables, *item), {})))
 
-        blind, t.policy.is_blind = t.policy.is_blind, taken is not answer
+        blind, t.policy.is_blind, effects = t.policy.is_blind, taken is not answer, len(t.effects)
         self.depth += 1
         try:
             with t.knowing_apart():
                 if isinstance(question.subject, Condition):
                     t.symbols.suppose(question.subject, question.wanted == answer)
-                arm = subgraph(t, "then" if answer else "otherwise", work)
+                arm = subgraph(t, "then" if answer else "otherwise", work, effects=True)
         finally:
             t.policy.is_blind = blind
             self.depth -= 1
         if t.tape.values or state != self._unjoinable_state(before) or heaps[0].hidden:
             raise Unsupported("gradients, or a change to a mode or to a tensor's attributes")
+        where = question.condition and question.condition.taken(answer)
+        t.effects[effects:] = [self._only_where(where, effect) for effect in t.effects[effects:]]
         if has_custom_calls(arm.graph.nodes) and not t.exports:
             raise Unsupported("a custom operator")
         before.filled(before.leaves)
@@ -245,6 +251,18 @@ class Joiner:
         alive = filter(None, (reference() for reference in reversed(t.evaluator.storages)))
         newest = itertools.takewhile(lambda storage: storage.serial > first or not storage.serial, alive)
         return Side(arm, heaps[0], [storage for storage in newest if storage.graph is arm.graph])
+
+    def _only_where(self, condition: Condition | None, effect: Effect) -> Effect:
+        """An effect of one side. A fixed message, as that the input gets padded, can follow the inputs' sizes."""
+        t, (function, args, kwargs) = self.t, effect
+        if not t.policy.is_visible(function):
+            return effect
+        parts = flatten([args, [*kwargs.values()]])
+        is_fixed = all(kinds.is_constant(x) or id(x) in t.known or t.is_early(x) for x in parts)
+        is_message = is_fixed and (is_output(function) or type(function) is _CACHED)
+        if t.exports or not (condition and is_message) or t.symbols.is_late(condition.gap):
+            raise Unsupported("changing Python's objects, or printing, in a branch or a loop")
+        return Effect(functools.partial(output_if, function), (t.numbers.of_size(condition.margin), *args), kwargs)
 
     def _forget_layouts(self, leaves: list[Any]) -> None:
         """torch remembers whether a tensor is contiguous, which may have been so only in the side that asked."""

@@ -12,7 +12,7 @@ import torch
 
 from drypoint.capture.branches import choices
 from drypoint.capture.branches.aliases import Aliases
-from drypoint.capture.branches.questions import Question, as_condition
+from drypoint.capture.branches.questions import Question, as_condition, deferred_flag
 from drypoint.capture.loops.heap import Heap
 from drypoint.capture.subgraphs import Subgraph, add_choice
 from drypoint.capture.symbolic.numbers import node_of
@@ -84,10 +84,13 @@ class Meeting:
         condition = self.question.condition
         if (size := self._plain_formula(a, b)) is not None or not condition:
             return size
-        if self.t.symbols.is_late((condition.gap, a, b)) or not (found := choices.any_choice(condition, a, b)):
-            return None
-        self.indicators += itertools.islice(sizes.functions(found[1]), 1)
-        return found[0]
+        if not self.t.symbols.is_late((condition.gap, a, b)):
+            self._note_indicator(condition)
+            size = choices.any_choice(condition, a, b)
+        return size
+
+    def _note_indicator(self, condition: Condition) -> None:
+        self.indicators += itertools.islice(sizes.functions(choices.indicator_of(condition)), 1)  # the outermost
 
     def _output(self, read: Any, pair: Sequence[Any]) -> int:
         """The number of the `cond`'s result for what `read` makes of each side's part of `pair`."""
@@ -105,7 +108,11 @@ class Meeting:
             return self._tensor_maker(name, [t.lifted(x) for x in pair])
         if name in self.region.only_tested and (condition := self._flag_on_sizes(*pair)):
             return lambda: Question.on_sizes(t, condition)
-        if classes <= {bool, Question} and name in self.region.only_tested:
+        if classes == {bool} and (condition := self._flag_on_sizes(*pair)):
+            self._note_indicator(condition)
+            self.guesses = True
+            return lambda: deferred_flag(t, condition)
+        if {*map(type, pair)} <= {bool, Question} and name in self.region.only_tested:
             at = self._output(lambda _, x: scalar(x, DType.bool) if type(x) is bool else x.predicate(), pair)
             return lambda: Question.of(t, self._results[at])
         first, second = map(as_size, pair)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from drypoint.capture.symbolic.numbers import Numbers, node_of
+from drypoint.capture.branches.choices import indicator_of
+from drypoint.capture.symbolic.numbers import Deferred, Numbers, node_of
 from drypoint.capture.symbolic.symnodes import as_size, size_comparison
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host.internals import TensorBase
@@ -62,10 +64,31 @@ class Question(kinds.Transient):
 rule(Question.__bool__)(lambda t, _, question: question.settle())
 
 
+@dataclass(frozen=True)
+class _Flag:
+    """The function of a deferred bool that is true where `condition` holds. It takes the condition's indicator."""
+
+    condition: Condition
+
+    def __call__(self, indicator: int) -> bool:
+        return indicator > 0
+
+
+def deferred_flag(t: TorchTracer, condition: Condition) -> Deferred:
+    """A stand-in that the program may keep and pass on. A branch on it can be joined, and any other use fixes it."""
+    return Deferred(bool, _Flag(condition), (t.numbers.of_size(indicator_of(condition)),))
+
+
+def _is_flag(value: Any) -> bool:
+    return type(value) is Deferred and type(value.function) is _Flag
+
+
 def as_condition(value: Any) -> Condition | None:
     """Where `value` is true, if it is a bool, a size or a question about sizes."""
     if type(value) is Question:
         return value.condition
+    if _is_flag(value):
+        return value.function.condition
     size = int(value) if type(value) is bool else as_size(value)
     return None if size is None else Condition("!=", size)
 
@@ -121,6 +144,8 @@ def compared(t: TorchTracer, a: Any, b: Any, op: Operator, wanted: Wanted) -> An
 
 
 def truth_of(t: TorchTracer, value: Any, wanted: Wanted) -> Question | bool:
+    if _is_flag(value):
+        value = t.unwatched(Question.on_sizes, t, value.function.condition)
     if type(value) is Question:
         is_known = isinstance(value.subject, Condition) and not t.unwatched(_is_open, t, value.subject)
         return value.settle() if is_known else value

@@ -14,9 +14,9 @@ from drypoint.host.nested import mapped, tensors_in
 from drypoint.ir import control, ops
 from drypoint.ir import strides as layout
 from drypoint.ir.calls import Arguments
-from drypoint.lowering.assumptions import is_surely_equal
 from drypoint.ir.graph import Graph, Node, Value
 from drypoint.ir.sizes import Shape, Size, at_most, hint
+from drypoint.lowering.assumptions import is_surely_equal
 from drypoint.system.memory import zeros
 
 _CPU = torch.device("cpu")

@@ -292,8 +292,16 @@ def _draw_by_rejection(t: Tracer, function: Any, generator: Any, /, *args: Any, 
     return _draw(t, functools.partial(function, **t.inspected(kwargs)), generator, *args)
 
 
+def output_if(function: Any, margin: int, /, *args: Any, **kwargs: Any) -> None:
+    """The output of one side of a branch, which is taken where `margin` is at least 0."""
+    if margin >= 0:
+        function(*args, **kwargs)
+
+
 def is_output(function: Any) -> bool:
     """Whether it only prints, logs or warns."""
+    if type(function) is functools.partial and function.func is output_if:
+        return True
     if type(function) is functools.partial and len(function.args) == 1:  # as an effect, it is called from its own line
         function = function.args[0]
     if type(function) is MethodType or (type(function) is BuiltinFunctionType and kinds.is_bound(function)):
