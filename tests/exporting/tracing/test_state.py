@@ -194,3 +194,31 @@ def test_an_unflattened_program_pickles():
         assert_same(
             (rebuilt(x), rebuilt[0](x), rebuilt[1].running_mean), (model(x), model[0](x), model[1].running_mean)
         )
+
+
+class Anchors(nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.use, self.anchors = use, [torch.ones(2), torch.arange(2.0)]
+        self.other_name = self.anchors
+
+    def forward(self, x):
+        if self.use == "compares" and x.sum() > 0:
+            x = x + (self.other_name is self.anchors)
+        if self.use == "changes" and x.sum() > 0:
+            self.other_name.reverse()
+        self.anchors = [anchor.to(x.dtype) for anchor in self.anchors]
+        if self.use == "writes":
+            self.anchors[0].add_(1)
+        return x * self.anchors[0] + self.anchors[1]
+
+
+@pytest.mark.parametrize("use", ["reads", "writes", "compares", "changes"])
+@pytest.mark.parametrize("signs", [(1, 1, -1, 1), (-1, 1, 1, -1)])
+def test_a_list_that_each_call_makes_again_needs_no_phase_unless_it_has_another_name(use, signs):
+    model = Anchors(use)
+    program = drypoint.export(model, (torch.ones(2) * signs[0],))
+    module = program.module()
+    for sign in signs:
+        assert_same(module(x := torch.ones(2) * sign * 3), model(x))
+    assert ("phase" in program.constants) == (use in ("compares", "changes"))

@@ -21,6 +21,7 @@ from drypoint.exporting.tracing import places
 from drypoint.exporting.tracing.buffers import Buffers
 from drypoint.exporting.tracing.explorer import Branching, error_at
 from drypoint.exporting.tracing.places import Items, Order, Place, SkippedEntries
+from drypoint.exporting.tracing.remade_lists import RemadeLists
 from drypoint.exporting.tracing.run_time import PathState
 from drypoint.exporting.tracing.shared import Export
 from drypoint.exporting.tracing.snapshots import (
@@ -56,6 +57,7 @@ class Memory:
         self.forgotten: dict[Slot, type | None] = {}  # the class of its items, if they are all alike
         self.sized: set[Slot] = set()  # carried integers that are recorded as sizes, whose relations can be followed
         self.exact: set[Slot] = set()
+        self.remade = RemadeLists()
         self._written: dict[Hashable, Place] = {}
         self.accesses = Accesses()
         self._comes_round = False  # whether a later call can find what the first one does
@@ -110,6 +112,7 @@ class Memory:
             if not number or self._is_in_phase(path, number):
                 restore(path, self.phases[number])
                 break
+        path.lists_met.clear()
         return number
 
     def _is_in_phase(self, path: PathState, number: int) -> bool:
@@ -139,11 +142,16 @@ class Memory:
             self.forget_phases()
         return read
 
+    def _has_reached_own_list(self, path: PathState) -> bool:
+        if reached := self.remade.drop_reached(path.tracer, path.lists_met):
+            self.forget_phases()
+        return reached
+
     def learns_from_failure(self, path: PathState) -> bool:
         """Whether a path that has ended in an error may have done so for want of what an earlier call leaves."""
         if path.policy.problem and path.policy.problem.args[0] == "changing-state":
             return False
-        if self._find_places(path):
+        if self._has_reached_own_list(path) or self._find_places(path):
             return True
         if self.forgotten and (path.tracer.error is None or isinstance(path.tracer.error, TypeError | AttributeError)):
             self.make_exact(list(self.forgotten))
@@ -160,6 +168,10 @@ class Memory:
         earlier, found = self._recorded, self._find_places(path)
         if new and earlier and not found:  # an earlier path may read them
             self._start_again(path, Slot(next(iter(new.values()))))
+        if self._has_reached_own_list(path):
+            path.policy.start_again()
+        if self.remade.note(path.tracer, found):
+            self._start_again(path, Slot(found[0]))
         if self.buffers.has_taken_over_too_much():
             self.forget_phases()
             path.policy.start_again()

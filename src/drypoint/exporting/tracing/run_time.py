@@ -53,6 +53,7 @@ class PathState:
         self.replaced: dict[int, Forgotten] = {}
         self.unknown_tensors: dict[int, Slot] = {}
         self.rebuilt_arrays: set[int] = set()
+        self.lists_met: set[int] = set()  # the ids of those from outside that the call has got hold of
 
     def unknown(self, slot: Slot, cls: type) -> Any:
         """A tensor, a text or a number that the code may hand on, but not look at."""
@@ -65,6 +66,8 @@ class PathState:
     def learned(self, value: Any, source: Source, found: Any) -> Any:
         if issubclass(type(value), TensorBase):
             self.memory.buffers.routes.setdefault(id(value), []).append(source)
+        elif type(value) is list:
+            self.lists_met.add(id(value))
         return self.replaced.get(id(found), found)
 
     def note_entry(self, mapping: dict[Any, Any], key: Any) -> None:

@@ -156,7 +156,7 @@ class Describer:
             self._met[id(value)] = slot, value
         if issubclass(cls, torch.Tensor) and (content := self._tensor(value, slot)):
             return content
-        is_copy = not slot.steps and isinstance(slot.place, Items | Order)
+        is_copy = not slot.steps and (isinstance(slot.place, Items | Order) or self._is_remade(slot))
         if not (is_copy or issubclass(cls, tuple)) and (outside or id(value) in t.known or kinds.is_pinned(value)):
             source = t.known.get(id(value)) or Source("{0!s}", str(slot))
             if not (cls is np.ndarray and id(value) in self.path.rebuilt_arrays):
@@ -164,6 +164,9 @@ class Describer:
         if cls is np.ndarray and value.dtype.kind in "biufc":
             return Content(Held.CONSTANT, cls, (value.dtype, value.shape, value.tobytes()), value, show(value))
         return self._made(t.now(value), slot, outside, hashed)
+
+    def _is_remade(self, slot: Slot) -> bool:
+        return self.first and slot.place in self.memory.remade.places
 
     def _tensor(self, value: Any, slot: Slot) -> Content | None:
         """None for one that stays what it is, and is only referred to."""
@@ -175,7 +178,7 @@ class Describer:
         if type(value) is TracedTensor and (table := self.path.tables.describe(value)):
             return self._table(table, slot)
         if self.first:
-            if not buffers.take_over(t, slot, value):
+            if self._is_remade(slot) or not buffers.take_over(t, slot, value):
                 return None
         elif not (type(value) is TracedTensor or id(value) in self.path.export.tensors or buffers.is_buffer(value)):
             return None
