@@ -256,7 +256,7 @@ def test_what_one_formula_cannot_say_stays_exact(function):
 def test_a_message_of_one_side_comes_only_on_that_side(capsys):
     def function(x):
         if len(x) % 4:
-            print("padding")
+            print(f"padding {len(x)} rows")
             if x.shape[1] % 2:
                 print("an odd width")
             x = functional.pad(x, (0, 0, 0, 0, 0, -len(x) % 4))
@@ -267,6 +267,15 @@ def test_a_message_of_one_side_comes_only_on_that_side(capsys):
         outcomes = [(each(x), capsys.readouterr().out) for each in (fast, function)]
         assert_same(*outcomes)
     assert drypoint.explain(fast).compiled_calls >= len(SIZES) - 3
+
+
+def test_a_side_is_recorded_at_sizes_near_the_calls():
+    def function(x):
+        if len(x) // 8 % 7 > 0:
+            x = x[1:]
+        return x + 1
+
+    assert_settles(function, images([(9, 2), (20, 2), (57, 2), (3, 2)]))
 
 
 def test_an_input_that_is_handed_on_is_the_same_object():

@@ -17,7 +17,7 @@ def plain_choice(symbols: Symbols, condition: Condition, a: Size, b: Size) -> Si
     """A formula that is no harder to reason about than `a` and `b` are, if there is one."""
     if a == b:
         return a
-    if _may_divide_by_zero(a) or _may_divide_by_zero(b):  # a formula is worked out for either side
+    if may_divide_by_zero(a) or may_divide_by_zero(b):  # a formula is worked out for either side
         return None
     found: list[Size] = []
     for where, size, other in ((condition, a, b), (condition.opposite, b, a)):
@@ -34,7 +34,7 @@ def plain_choice(symbols: Symbols, condition: Condition, a: Size, b: Size) -> Si
 def any_choice(condition: Condition, a: Size, b: Size) -> Size | None:
     """A formula that has the condition's own indicator in it."""
     size = b + (a - b) * indicator_of(condition)
-    return None if _may_divide_by_zero(size) or is_intricate(size) else size
+    return None if may_divide_by_zero(size) or is_intricate(size) else size
 
 
 def indicator_of(condition: Condition) -> Size:
@@ -70,5 +70,5 @@ def _plain_indicators(condition: Condition) -> Iterator[Size]:
             yield is_past if answers[-1] else 1 - is_past
 
 
-def _may_divide_by_zero(size: Size) -> bool:
+def may_divide_by_zero(size: Size) -> bool:
     return any(atom.name in ("//", "%") and not sizes.at_most(1, atom.right) for atom in sizes.functions(size))

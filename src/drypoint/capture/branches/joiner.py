@@ -19,17 +19,18 @@ import torch
 from drypoint.capture.branches import candidates, questions
 from drypoint.capture.branches.aliases import Aliases
 from drypoint.capture.branches.candidates import Candidate, PickedList
+from drypoint.capture.branches.choices import may_divide_by_zero
 from drypoint.capture.branches.meeting import Meeting, Side
 from drypoint.capture.branches.questions import Question
 from drypoint.capture.loops.heap import Heap
 from drypoint.capture.subgraphs import region as subgraph
-from drypoint.capture.symbolic.numbers import node_of
+from drypoint.capture.symbolic.numbers import Deferred, node_of
+from drypoint.capture.symbolic.symnodes import as_size
 from drypoint.capture.tensors.memory import TracedTensor, is_wrapper
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
 from drypoint.host.calls import has_custom_calls
 from drypoint.host.internals import TensorBase
-from drypoint.host.nested import flatten
 from drypoint.ir import control, sizes
 from drypoint.ir.conditions import Condition
 from drypoint.ir.sizes import Function, Size, Symbol
@@ -253,16 +254,22 @@ class Joiner:
         return Side(arm, heaps[0], [storage for storage in newest if storage.graph is arm.graph])
 
     def _only_where(self, condition: Condition | None, effect: Effect) -> Effect:
-        """An effect of one side. A fixed message, as that the input gets padded, can follow the inputs' sizes."""
+        """An effect of one side. A message, as that the input gets padded, can follow the inputs' sizes."""
         t, (function, args, kwargs) = self.t, effect
         if not t.policy.is_visible(function):
             return effect
-        parts = flatten([args, [*kwargs.values()]])
-        is_fixed = all(kinds.is_constant(x) or id(x) in t.known or t.is_early(x) for x in parts)
-        is_message = is_fixed and (is_output(function) or type(function) is _CACHED)
+        is_message = (is_output(function) or type(function) is _CACHED) and self._is_early([args, [*kwargs.values()]])
         if t.exports or not (condition and is_message) or t.symbols.is_late(condition.gap):
             raise Unsupported("changing Python's objects, or printing, in a branch or a loop")
         return Effect(functools.partial(output_if, function), (t.numbers.of_size(condition.margin), *args), kwargs)
+
+    def _is_early(self, part: Any) -> bool:
+        """Whether a part of a message can be made before the graph runs, whichever side the call takes."""
+        if type(part) in (tuple, list, Deferred):
+            return all(map(self._is_early, part.args if type(part) is Deferred else part))
+        if (size := as_size(part)) is not None:
+            return not (self.t.symbols.is_late(size) or may_divide_by_zero(size))
+        return kinds.is_constant(part) or id(part) in self.t.known
 
     def _forget_layouts(self, leaves: list[Any]) -> None:
         """torch remembers whether a tensor is contiguous, which may have been so only in the side that asked."""

@@ -13,6 +13,7 @@ from drypoint.ir.input_checks import RELATIONS
 from drypoint.ir.sizes import Size, Symbol
 
 _FAR = 1 << 40  # beyond any size
+_HUGE = 1 << 24  # beyond the sizes that operators can be tried at
 _NEAR = 70  # how many values above its least are all tried for a symbol
 _TRIES = 20_000
 
@@ -36,7 +37,9 @@ def _candidates(symbol: Symbol, condition: Condition, values: Mapping[str, int])
     """Values worth trying, the likeliest first. Sizes of 0 and 1 come late, because they hide how tensors lie."""
     (low, high), now = _ends(symbol), values[symbol.name]
     found = [now + step for step in (1, 2, 3)] + [*values.values()]
-    for gap in (condition.gap, -condition.gap):
+    is_periodic = periods.answer_at_round_sizes(condition) is not None
+    found += [now + sign * step for step in range(1, _NEAR) for sign in (1, -1)] * is_periodic
+    for gap in () if is_periodic else (condition.gap, -condition.gap):
 
         def sign(number: int, gap: Size = gap) -> bool:
             return Condition(">=", gap).holds({**values, symbol.name: number})
@@ -44,7 +47,7 @@ def _candidates(symbol: Symbol, condition: Condition, values: Mapping[str, int])
         found += [_last(sign, now, end) + step for end in (low, high) for step in (0, 1, -1, 2, -2)]
     found += [*range(max(low, 0), max(low, 0) + _NEAR), *(1 << power for power in range(7, 14)), -1]
     usable = [number for number in dict.fromkeys(found) if low <= number <= high and abs(number) < _FAR - 2]
-    return sorted(usable, key=lambda number: number < 2)
+    return sorted(usable, key=lambda number: (number < 2, number > _HUGE))
 
 
 def satisfying(conditions: Sequence[Condition], values: Mapping[str, int]) -> dict[str, int] | None:

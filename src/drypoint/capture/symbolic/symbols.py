@@ -341,7 +341,9 @@ class Symbols:
         """For a condition on late symbols, the early ones keep theirs, since guards are made from those."""
         if not self.is_late(wanted.gap):
             early = [fact.taken(answer) for fact, answer in self._facts.items() if not self.is_late(fact.gap)]
-            return satisfying([*early, *wanted.parts()], self.values)
+            found = satisfying([*early, *wanted.parts()], self.values)
+            # Operators are probed at those sizes, which must not take much more memory than the call does.
+            return found if found and all(found[name] <= 2 * abs(n) + 256 for name, n in self.given.items()) else None
 
         def with_early_values(condition: Condition) -> Condition:
             gap = sizes.substitute(condition.gap, lambda s: sizes.of(s) if s.name in self.late else self.values[s.name])
