@@ -84,3 +84,18 @@ def run(seed):
 def test_generated_programs(first):
     reports = [run(seed) for seed in range(first, first + 10)]
     assert sum(report.compiled_calls for report in reports) >= 60
+
+
+def test_a_backward_pass_asks_about_a_size_that_depends_on_data():
+    def f(x):
+        y = x[x > 0] + 1
+        y[::3].zero_()
+        return y.square().sum()
+
+    def scenario(wrap):
+        fast = wrap(f)
+        for count in (7, 8, 5, 2, 3, 7):
+            x = (count - 0.5 - torch.arange(9.0)).requires_grad_()
+            yield torch.autograd.grad(fast(x), x)
+
+    compare(scenario)

@@ -22,7 +22,7 @@ from drypoint.capture.tensors.tape import Callback, Edge, Noted, edge_of, is_fre
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals
 from drypoint.host.interpreter import ancestors
-from drypoint.ir import edit
+from drypoint.ir import control, edit
 from drypoint.ir import strides as layout
 from drypoint.ir.calls import Call
 from drypoint.ir.graph import Graph, Input, Node, Output, Value, building
@@ -133,6 +133,17 @@ class Backward:
             raise Unsupported("changing Python objects in a backward pass outside the call")
         self.own_symbols = t.symbols.late - late | t.symbols.local  # those that it binds
         self.stages = [stage for stage in self.stages if stage.seeds]
+        self._ask_ahead()
+
+    def _ask_ahead(self) -> None:
+        """Have the forward graph check what this pass assumes of its sizes, while the call can still go another way."""
+        for node in self._graph.nodes:
+            if node.op is control.check and node.attrs["message"] == control.STEERED and not node.attrs["error"]:
+                question = Graph("", nodes=[*ancestors(node.inputs, ()), node])
+                names = {symbol.name for symbol in edit.used_symbols(question)}
+                if not edit.captured(question) and names.isdisjoint(self.own_symbols):
+                    with building(self.t.graph):
+                        edit.copy_nodes(question.nodes, {})
 
     def _divide(self, roots: list[Any], hooked: list[Any]) -> dict[Any, BackwardStage]:
         """The stage of each node, in an order that a backward pass could take."""
