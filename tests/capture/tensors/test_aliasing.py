@@ -204,8 +204,9 @@ def test_a_slice_with_a_step_is_reshaped_without_a_copy_at_some_sizes(wrap, size
 @like_eager
 def test_a_transpose_is_reshaped_without_a_copy_where_its_sizes_are_equal(wrap):
     fast = wrap(lambda x: ((y := x * 2), y.t().reshape(y.shape).add_(1))[0])
+    derived = wrap(lambda x: x.t().reshape(x.shape) * 2)
     for size in [(2, 3), (3, 5), (4, 3), (4, 4), (2, 5)]:
-        yield fast(torch.randn(size))
+        yield fast(torch.randn(size)), derived(torch.randn(size)).stride()
 
 
 @like_eager

@@ -2,13 +2,14 @@
 
 A recording at symbolic sizes takes the copy. It asks whether a size is 1 only once that would show: in what a write
 reaches, in the strides of a reshaped result, or in what a result shares memory with. The same goes for a copy that is
-in doubt for other reasons, such as that of a crop which may cut off nothing.
+in doubt for other reasons, such as that of a crop which may cut off nothing, or of a slice with a step.
 """
 
 import contextlib
 import functools
 import itertools
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -83,7 +84,10 @@ def note_reshape(copy: Storage, shape: Shape) -> None:
     if copy.cloned_from is None:
         return
     source, seen = copy.cloned_from
-    if not (seen.dense and _ends(shape) <= _ends(seen.shape)):  # else only a size of 1 could make it a view
+    only_merges = _ends(shape) <= _ends(seen.shape)
+    if Counter(shape) == Counter(seen.shape) and not only_merges:  # as a view it would keep its order of strides
+        _require_copy(seen, shape)
+    elif not (seen.dense and only_merges):  # else only a size of 1 could make it a view
         doubt = _Doubt(source, copy, functools.partial(_require_copy, seen, shape), shows_in_strides=True)
         for storage in (source, copy):
             storage.before_write.append(doubt)
