@@ -14,6 +14,7 @@ import torch
 from drypoint._errors import Category
 from drypoint.capture.custom import marks
 from drypoint.capture.custom.operators import Operators
+from drypoint.capture.loops.clipped import Clipped, in_sum
 from drypoint.capture.loops.generators import Generators
 from drypoint.capture.loops.rolling import Loops
 from drypoint.capture.loops.sequences import Items, SizeRange, is_worth_rolling, items_of
@@ -30,6 +31,7 @@ from drypoint.host import internals
 from drypoint.host.internals import TensorBase
 from drypoint.ir.graph import Graph
 from drypoint.pytrace import kinds
+from drypoint.pytrace.hooks import Operator
 from drypoint.pytrace.loops import Loop
 from drypoint.pytrace.sources import MISSING, Source
 from drypoint.pytrace.tracer import Tracer
@@ -107,7 +109,14 @@ class TorchTracer(TensorTracer):
 
     # Python's side
 
+    def binary(self, a: Any, b: Any, op: Operator) -> Any:
+        if type(a) is Clipped or type(b) is Clipped:
+            a, b = in_sum(self, a, b, op)
+        return super().binary(a, b, op)
+
     def identical(self, a: Any, b: Any) -> bool:
+        if type(a) is Clipped or type(b) is Clipped:
+            (a if type(a) is Clipped else b).give_up()
         if self.class_of(a) is bool is self.class_of(b):  # either may be deferred
             return self.inspected(a) is self.inspected(b)
         return a is b if self.joiner and self.joiner.aliases.tells_apart(a, b) else super().identical(a, b)
@@ -195,6 +204,8 @@ class TorchTracer(TensorTracer):
         kind = type(value)
         if kind is TracedTensor:
             return value.state.cls
+        if kind is Clipped:
+            value.give_up()
         if kind is torch.SymFloat and value.node.number is not None:
             return type(value.node.number)
         if kind in kinds.UNKNOWNS:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import drypoint
 from drypoint import Dim
-from tests.exporting.support import assert_exports, rows
+from tests.exporting.support import assert_exports, count, rows
 from tests.helpers import assert_native, assert_same
 
 
@@ -28,7 +28,7 @@ def pooled_positions(x):
 
 def listed_positions(x):
     positions = tuple(range(len(x) - 1, 0, -2))
-    return x[torch.tensor(positions)], sum([x[at] for at in positions[1:]])
+    return x[torch.tensor(positions, device=x.device)], sum([x[at] for at in positions[1:]])
 
 
 def listed_rows(x):
@@ -111,10 +111,25 @@ def copied_between_bounds(patches, boxes):
     return total
 
 
-@pytest.mark.parametrize("program", [pasted, copied_between_bounds])
+def clipped_numbers_of_either_class(patches, boxes):
+    rows = []
+    for patch, box in zip(patches, boxes):
+        start, end = max(box[0], 0), min(3, box[1])
+        rows.append(patch * isinstance(start, int) + patch * (end / 3))
+    return torch.stack(rows)
+
+
+def test_clipping_a_slices_bounds_makes_no_branch():
+    program = drypoint.export(
+        pasted, (torch.randn(2, 4), torch.tensor([[1, 3], [-2, 4]])), dynamic_shapes=({0: (n := Dim("n"))}, {0: n})
+    )
+    assert (count(program, "while_loop"), count(program, "cond")) == (1, 0)
+
+
+@pytest.mark.parametrize("program", [pasted, copied_between_bounds, clipped_numbers_of_either_class])
 def test_a_loop_slices_and_resizes_by_the_integers_in_a_tensor(program):
     boxes = torch.tensor([[1, 3, 0], [-2, 4, 1], [-6, 2, 2], [3, 14, 0], [2, 2, 1], [-1, 12, -2]])
-    cases = [(torch.randn(count, 4), boxes[-count:]) for count in (5, 6, 1, 3)]
+    cases = [(torch.randn(n, 4), boxes[-n:]) for n in (5, 6, 1, 3)]
     assert_exports(program, *cases, dynamic_shapes=({0: (n := Dim("n"))}, {0: n}))
     fast = drypoint.compile(program, fullgraph=True, dynamic=True)
     for case in cases:

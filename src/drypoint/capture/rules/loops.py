@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from drypoint.capture.loops import generators, sequences
+from drypoint.capture.loops.clipped import clipped
 from drypoint.capture.loops.progressions import Progressions, progression
 from drypoint.capture.loops.sequences import Items, SizeRange, is_worth_rolling, items_of
 from drypoint.capture.loops.stretches import Stretch, Stretched, Transposed, table_of
@@ -131,6 +132,11 @@ def _rows(t: TorchTracer, x: Any, axis: Any, applies: Callable[[Size], bool], ke
     return Stretched(t.loops, lesson, (Stretch(length, form, [table], views=True),)).items
 
 
+@_before_usual(min, max)
+def _extreme(t: TorchTracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return clipped(t, function, *args) if t.turn and len(args) == 2 and not kwargs else MISSING
+
+
 @_before_usual(list.__getitem__)
 def _item_by_counter(t: TorchTracer, _: Any, items: Any, index: Any) -> Any:
     if not (t.turn and (node := node_of(index)) and node.size) or id(items) in t.known or _filled(t, items):
@@ -238,7 +244,8 @@ def _tensor(t: TorchTracer, _: Any, values: Any, /, *args: Any, **kwargs: Any) -
 
     def run() -> Any:
         whole = filled.whole()
-        if args or kwargs.keys() - {"dtype"} or whole.form not in (int, float) or not is_at_most(1, whole.length):
+        is_plain = not args and kwargs.keys() <= {"dtype", "device"} and str(kwargs.get("device") or "cpu") == "cpu"
+        if not is_plain or whole.form not in (int, float) or not is_at_most(1, whole.length):
             filled.opened()
         usual = torch.int64 if whole.form is int else torch.get_default_dtype()
         return t.lifted(whole.tables[0]).to(kwargs.get("dtype") or usual, copy=True)

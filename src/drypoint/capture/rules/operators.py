@@ -14,6 +14,7 @@ import torch
 from drypoint._errors import Category
 from drypoint.capture.autograd.rnn import recurrent_layers
 from drypoint.capture.loops import slices
+from drypoint.capture.loops.clipped import in_slice
 from drypoint.capture.rules import custom_operators, packed_weights
 from drypoint.capture.rules.symbolic_shapes import STAND_INS
 from drypoint.capture.symbolic.numbers import node_of
@@ -213,7 +214,8 @@ def _subscript(t: TorchTracer, function: Any, x: Any, index: Any, *value: Any) -
         listed = type(part) in ARRAY_MAKERS and id(part) in t.known and t.field(part, "ndim")
         return t.call(torch.from_numpy, part) if listed and t.field(part, "dtype") == "int64" else part
 
-    return t.operate(run, x, tuple(map(from_array, index)) if type(index) is tuple else from_array(index), *value)
+    parts = [in_slice(from_array(part)) for part in (index if type(index) is tuple else [index])]
+    return t.operate(run, x, tuple(parts) if type(index) is tuple else parts[0], *value)
 
 
 def _selected(t: TorchTracer, x: TracedTensor, parts: list[Any]) -> tuple[Any, tuple[Any, ...]]:
