@@ -8,7 +8,7 @@ from drypoint.ir import ops
 from drypoint.ir.dtypes import COMPLEXES, DType
 from drypoint.ir.graph import Value
 from drypoint.ir.pointwise import where
-from drypoint.ir.sizes import Shape, Size, ceil_div, hint, maximum, minimum, product
+from drypoint.ir.sizes import Shape, Size, ceil_div, divide, hint, maximum, minimum, product
 from drypoint.ir.strides import dense, dot, pick, replaced
 from drypoint.lowering.assumptions import (
     assume_at_most,
@@ -51,8 +51,9 @@ def _view(x: Value, shape: Sizes | DType, strides: object = None) -> Value | Non
     for size in shape:
         assume_at_most(int(-1 in shape), 1 if size == -1 else size)
     rest = product(size for size in shape if size != -1)
-    shape = [product(x.shape) // rest if size == -1 else size for size in shape]
-    return refit(x if product(x.shape) == product(shape) else _spelled_like(x, shape), shape)
+    if divide(product(x.shape), rest) is None:
+        x = _spelled_like(x, shape)
+    return refit(x, [product(x.shape) // rest if size == -1 else size for size in shape])
 
 
 def _spelled_like(x: Value, shape: Sizes) -> Value:

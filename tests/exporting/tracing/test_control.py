@@ -185,6 +185,21 @@ def test_a_program_serves_all_the_sizes_that_it_claims(function):
     assert_exports(function, *cases, dynamic_shapes=({0: drypoint.Dim("n", min=2), 1: drypoint.Dim("m", min=2)},))
 
 
+def test_sizes_that_a_branch_has_shown_to_fit_stay_free():
+    bias = torch.randn(9)
+
+    def function(x):
+        y = x[::4, ::4].t()
+        if y.shape[0] == 3 and y.shape[1] == 3:
+            return (y.flatten() + bias).sum() * (y.flatten().cos() + bias).sum()
+        if len(y) % 2 == 0 and x.sum() != 0:
+            return y.view(len(y) // 2, 2, -1).amax(1).sum()
+        return y.sum()
+
+    cases = [(torch.rand(*shape),) for shape in ((20, 18), (9, 12), (11, 7), (14, 16))]
+    assert_exports(function, *cases, dynamic_shapes=({0: drypoint.Dim("n", min=5), 1: drypoint.Dim("m", min=5)},))
+
+
 def test_an_export_warns_of_a_side_for_which_it_finds_no_sizes():
     def function(x):
         return x + 1 if x.numel() == 1009 * 1013 else x - 1

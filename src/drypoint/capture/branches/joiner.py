@@ -256,10 +256,11 @@ class Joiner:
     def _only_where(self, condition: Condition | None, effect: Effect) -> Effect:
         """An effect of one side. A message, as that the input gets padded, can follow the inputs' sizes."""
         t, (function, args, kwargs) = self.t, effect
-        if not t.policy.is_visible(function):
+        is_message = is_output(function) or type(function) is _CACHED
+        if not t.policy.is_visible(function) or (is_message and t.exports):  # a program gives no messages
             return effect
-        is_message = (is_output(function) or type(function) is _CACHED) and self._is_early([args, [*kwargs.values()]])
-        if t.exports or not (condition and is_message) or t.symbols.is_late(condition.gap):
+        is_early = condition and not t.symbols.is_late(condition.gap) and self._is_early([args, [*kwargs.values()]])
+        if not (condition and is_message and is_early):
             raise Unsupported("changing Python's objects, or printing, in a branch or a loop")
         return Effect(functools.partial(output_if, function), (t.numbers.of_size(condition.margin), *args), kwargs)
 

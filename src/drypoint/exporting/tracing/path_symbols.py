@@ -54,7 +54,7 @@ class PathSymbols(Symbols):
         self._identity = False
         self._outer_facts: int | None = None  # inside a side of a joined branch, how many are from before it
         self._rewritable: set[Size] = set()
-        self._rewritten: set[frozenset[Size]] = set()  # the pairs of sizes that the latest operator has stumbled on
+        self._rewritten: set[tuple[int, frozenset[Size]]] = set()  # by an operator's number, the pairs it has met
         self._reason: Reason | None = None
 
     # The sizes of the inputs
@@ -186,7 +186,7 @@ class PathSymbols(Symbols):
         self.asked += 1
         if self.tracer.turn:
             return self.tracer.turn.decide(condition, expected)
-        if (answer := self.known(condition)) is None:
+        if (answer := self.known(condition)) is None and (answer := self.implied(condition)) is None:
             if expected or condition in self.findings.assumed:
                 answer = self._require(condition)
             elif condition.opposite in self.findings.assumed:
@@ -198,7 +198,7 @@ class PathSymbols(Symbols):
             ):
                 answer = condition.holds(self.values)  # an operator asks, where nothing can fork
                 self._require(condition.taken(answer))
-            elif (answer := self.implied(condition)) is None:
+            else:
                 answer = self._fork(condition)
             self.facts.append(condition.taken(answer))
             self._remember(condition, answer)
@@ -302,9 +302,9 @@ class PathSymbols(Symbols):
         old, new = sorted((a, b), key=lambda size: (not self.is_late(size), isinstance(size, int)))
         atom = (sizes.linear(old) or (None,))[0]
         if self.supposed or self.is_late(old) or (isinstance(new, int) and (new > 1 or not isinstance(atom, Symbol))):
-            pair = frozenset((a, b))
-            if self.known(Condition("==", a - b)) and pair & self._rewritable and pair not in self._rewritten:
-                self._rewritten.add(pair)
+            stumble = self.tracer.recorder.dispatched, frozenset((a, b))
+            if {a, b} & self._rewritable and stumble not in self._rewritten and self.is_shown_equal(a, b):
+                self._rewritten.add(stumble)
                 raise EqualHere(*((old, new) if old in self._rewritable else (new, old)))
         if self.is_late((a, b)) and not self.known(Condition("==", a - b)):
             self.decide(Condition("==", a - b), True)
