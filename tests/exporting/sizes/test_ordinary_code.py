@@ -324,3 +324,16 @@ def test_a_size_as_a_key_is_fixed_and_the_error_says_so(count):
     with pytest.raises(drypoint.ConstraintError, match=r"restricts n .* to 3, because Python needs its value"):
         drypoint.export(lambda x: x * count(x), rows(3)[0], dynamic_shapes=({0: Dim("n")},))
     assert_exports(lambda x: x * count(x), *rows(2), dynamic_shapes=({0: Dim.AUTO},))
+
+
+def test_least_squares_of_other_proportions_than_the_examples():
+    def solved(a, b):
+        return torch.linalg.lstsq(a, b, driver="gels")[:2]
+
+    cases = [(torch.randn(m, n), torch.randn(m, k)) for m, n, k in [(3, 3, 3), (4, 4, 6), (5, 2, 3), (2, 4, 1)]]
+    assert_exports(solved, *cases, native=False, dynamic_shapes=([Dim.AUTO] * 2,) * 2)
+
+
+def test_unique_rows_are_as_many_as_the_data_has():
+    cases = [(torch.tensor(data),) for data in ([[1, 2], [1, 2], [0, 3]], [[1, 1]] * 3, [[1, 2], [3, 4], [5, 6]])]
+    assert_exports(lambda x: x.unique(dim=0, return_counts=True, return_inverse=True), *cases, native=False)

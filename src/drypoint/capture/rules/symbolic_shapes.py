@@ -104,6 +104,13 @@ def _segment_reduce(data: Tensor, reduce: str, *, lengths: Any = None, offsets: 
     return NotImplemented
 
 
+def _least_squares(input: Tensor, *rest: Any, **options: Any) -> Any:
+    """Only ask whether a batch of matrices is tall, since the rank of the residuals follows from that."""
+    if input.dim() > 2:
+        bool(input.shape[-2] > input.shape[-1])
+    return NotImplemented
+
+
 def _upsample(name: str, x: Tensor, shape: Any = None, *options: Any, **named: Any) -> Any:
     """The form that `interpolate` calls, which ends with a list of scales or None."""
     if named or len(options) != 2 - ("nearest" in name) or not isinstance(scales := options[-1], list | tuple | None):
@@ -315,6 +322,7 @@ STAND_INS: dict[str, Callable[..., Any]] = {
     "istft": _istft,
     "pad_sequence": _pad_sequence,
     "one_hot": _one_hot,
+    "linalg_lstsq": _least_squares,
     "segment_reduce": _segment_reduce,
     "cross_entropy_loss": _cross_entropy,
     **{f"{kind}_pool{n}d": functools.partial(_pool, kind, n) for kind in ("avg", "max") for n in (1, 2, 3)},

@@ -435,11 +435,12 @@ def _guess_shapes(call: OperatorCall, found: Probe, length: Any) -> list[Shape]:
 
     def guess(now: Any, *others: Any) -> Size:
         if all(other == now for other in others):
-            return now
+            may_be_from_blanks = call.tracer.exports and call.study.reads_data and now in (0, 1)
+            return symbols.bound_later(now, 0).size if may_be_from_blanks else now
         if not call.study.reads_data and (now, *others) in guesses:
             return guesses[now, *others]
-        if (key := now if call.study.reads_data else (now, *others)) not in bound:
-            is_length = length and symbols.value(length.size) == now
+        if (key := (now, *others)) not in bound:
+            is_length = length and symbols.value(length.size) == now and length.size not in bound.values()
             bound[key] = (length if is_length else symbols.bound_later(now, 0)).size
         return bound[key]
 
