@@ -88,9 +88,25 @@ def test_every_thread_flushes_as_the_caller_does():
         fast = assert_compiles(lambda x: x * 1e-10, x)
         for flush in (True, False):
             torch.set_flush_denormal(flush)
+            fast(x)  # the call that records a mode runs on torch's threads
             assert {np.count_nonzero(fast(x).view(torch.int32)) for _ in range(50)} == {0 if flush else len(x)}
             torch.set_flush_denormal(False)
             assert (x * 1e-10).view(torch.int32).all()
     finally:
         torch.set_flush_denormal(False)
         torch.set_num_threads(threads)
+
+
+@torch.no_grad()
+def test_constants_follow_a_change_of_flushing():
+    def scaled(x):
+        return x * (torch.full((4,), 1e-30) * 1e-10).sqrt()
+
+    x, fast = torch.ones(4), drypoint.compile(scaled, fullgraph=True)
+    try:
+        for flush in (False, True, False):
+            torch.set_flush_denormal(flush)
+            assert [bool(fast(x).any()) for _ in range(3)] == [bool(scaled(x).any())] * 3 == [not flush] * 3
+    finally:
+        torch.set_flush_denormal(False)
+    assert drypoint.explain(fast).compiled_calls == 7

@@ -6,6 +6,7 @@ import functools
 import importlib
 import inspect
 import operator
+import struct
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -116,6 +117,10 @@ class Modes(NamedTuple):
     autocast: torch.dtype | None
     intercepted: bool
     hooked: bool  # whether saved-tensor hooks are set, as a checkpoint sets them
+    keeps_subnormals: bool  # constants that were worked out under `set_flush_denormal` hold only there
+
+
+_SUBNORMAL = struct.unpack("d", struct.pack("q", 1))[0]  # it is false where subnormal numbers are flushed
 
 
 def modes() -> Modes:
@@ -126,6 +131,7 @@ def modes() -> Modes:
         torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None,
         is_intercepted(),
         bool(saving_hooks()),
+        bool(_SUBNORMAL),
     )
 
 
@@ -166,6 +172,7 @@ def mode_queries() -> list[tuple[Any, ...]]:
         *((query,) for query in (_C._len_torch_function_stack, _C._len_torch_dispatch_stack, _C._is_tracing)),
         (_C._are_functorch_transforms_active,),
         (torch.is_anomaly_enabled,),
+        (operator.truth, _SUBNORMAL),
         (vars(forward_ad).get, "_current_level"),
     ]
 

@@ -63,3 +63,12 @@ def test_membership_among_many(extras):
     values = torch.cat([torch.arange(-500.0, 500), torch.tensor([math.nan, math.inf, -math.inf])])
     members = torch.cat([torch.tensor(extras * 150), torch.randint(1, 400, (300,))])
     assert_compiles(torch.isin, values, members, options={"dynamic": True})
+
+
+@pytest.mark.parametrize("combine", ["sum", "amax", None])
+def test_a_scatter_by_an_expanded_index_keeps_the_order_of_its_rows(combine):
+    def scattered(table, index, rows):
+        index = index[:, None].expand_as(rows)
+        return table.scatter_reduce(0, index, rows, combine) if combine else table.scatter(0, index, rows)
+
+    assert_compiles(scattered, torch.randn(5, 21), torch.randint(5, (40,)), torch.randn(40, 19))

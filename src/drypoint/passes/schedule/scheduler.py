@@ -74,7 +74,7 @@ class _Scheduler(Program):
         self.uses: Counter[Value] = Counter()
         self.users: dict[Value, list[Node]] = defaultdict(list)
         self.steady: set[Buffer] = set()  # what stays the same in every turn of the loop that is being scheduled
-        self.lasting: set[Buffer] = set()  # temporaries that several nodes read, so that they are in memory anyway
+        self.lasting: set[Buffer] = set()  # inputs, and temporaries that several nodes read: in memory anyway
         self.frames: dict[Value, Lazy] = {}  # the results of `pad` nodes that were filled as their operands were made
         self.pending: dict[Value, tuple[Location, ...]] = {}  # where the arithmetic that is still lazy came from
 
@@ -99,6 +99,8 @@ class _Scheduler(Program):
             ways = [self.apart(partial(self.finish, way, operands)) for way in (graph.then, graph.otherwise)]
             self.emit(Branch(condition.expr, *ways))
             return
+        unchanged = (x for port, x in zip(graph.inputs, operands) if not (port.frozen or port.value in graph.mutations))
+        self.lasting.update(x.expr.buffer for x in unchanged)
         values = self.compute(graph, operands)
         for number, (value, strides, free) in enumerate(graph.outputs):
             if number == len(self.outputs):
@@ -412,7 +414,10 @@ def _scatter(s: _Scheduler, x: Lazy, values: Lazy, *indices: Lazy, combine: str 
     if 0 not in values.shape:
         axes = (*range(indexed), *rest)
         stores = restride((store,), lambda old: (0, *layout.pick(old, axes)))  # serial, even if no axis is indexed
-        s.emit(Loop((1, *layout.pick(values.shape, axes)), stores, serial=1 + indexed))
+        # An index that is the same along the last axis, as an expanded one is, writes whole rows.
+        place = store.target
+        by_rows = not rest and place.strides[-1:] == (1,) and not any(arg.varies(indexed - 1) for arg in place.args)
+        s.emit(Loop((1, *layout.pick(values.shape, axes)), stores, serial=1 + indexed - by_rows))
     return result
 
 
