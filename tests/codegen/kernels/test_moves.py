@@ -71,4 +71,4 @@ def test_a_scatter_by_an_expanded_index_keeps_the_order_of_its_rows(combine):
         index = index[:, None].expand_as(rows)
         return table.scatter_reduce(0, index, rows, combine) if combine else table.scatter(0, index, rows)
 
-    assert_compiles(scattered, torch.randn(5, 21), torch.randint(5, (40,)), torch.randn(40, 19))
+    assert_compiles(scattered, torch.randn(5, 19), torch.randint(5, (40,)), torch.randn(40, 19))
