@@ -9,6 +9,7 @@ thread and with an empty cache, and its time is processor time.
 """
 
 import argparse
+import copy
 import functools
 import gc
 import importlib
@@ -39,7 +40,7 @@ SHARES = {"settle": 0.97, "ship": 0.95}  # of each group, that must pass
 
 
 class Outcome(NamedTuple):
-    """The `verdict` is "passed", "failed", "wrong" or "slow"."""
+    """The `verdict` is "passed", "failed", "ill-conditioned", "wrong" or "slow"."""
 
     verdict: str
     detail: str = ""
@@ -48,6 +49,10 @@ class Outcome(NamedTuple):
 
 class Wrong(Exception):
     """A result differs from eager's."""
+
+
+class IllConditioned(Exception):
+    """A result differs from eager's, but by less than eager's does from that in float64."""
 
 
 class Failed(Exception):
@@ -117,28 +122,43 @@ def dynamic_shapes(family):
     return tuple({at: dim(size) for at, size in enumerate(shape) if isinstance(size, Axis)} for shape in shapes)
 
 
-def compare(found, expected, operands):
-    """Each tensor may differ by `TOLERANCE` of its largest finite element."""
+def _gap(a, b):
+    a, b = a.double(), b.double()
+    return torch.where((a == b) | (a.isnan() & b.isnan()), 0, (a - b).abs().nan_to_num(math.inf)).max()
+
+
+def _rounding_error(subject, operands, number, result):
+    """How far eager's `result`, which has that `number`, is from the one in float64."""
+    exact = copy.deepcopy(subject).double()(*(x.double() if x.is_floating_point() else x for x in operands))[number]
+    return _gap(result, exact) if exact.shape == result.shape else 0
+
+
+def compare(found, expected, subject, operands):
+    """Each tensor may differ by `TOLERANCE` of its largest finite element. Gives those that rounding moves further."""
     where = f"at sizes {[tuple(x.shape) for x in operands]}"
     found = [torch.as_tensor(x) for x in found]
     if (ours := [(x.dtype, *x.shape) for x in found]) != (theirs := [(x.dtype, *x.shape) for x in expected]):
         raise Wrong(f"{where}, the results are {ours} and not {theirs}")
+    doubts = []
     for number, (a, b) in enumerate(zip(found, expected)):
-        if b.numel():
-            a, b = a.double(), b.double()
-            gap = torch.where((a == b) | (a.isnan() & b.isnan()), 0, (a - b).abs().nan_to_num(math.inf)).max()
-            if gap > TOLERANCE * (largest := b.abs().nan_to_num(0, 0).max()):
-                raise Wrong(f"{where}, result {number} is off by {gap:.1e} of {largest:.1e}")
+        if b.numel() and (gap := _gap(a, b)) > TOLERANCE * (largest := b.double().abs().nan_to_num(0, 0).max()):
+            difference = f"{where}, result {number} is off by {gap:.1e} of {largest:.1e}"
+            if not gap <= (own := _rounding_error(subject, operands, number, b)) < math.inf:
+                raise Wrong(difference)
+            doubts.append(f"{difference}, and eager is off by {own:.1e} from float64")
+    return doubts
 
 
 def settle(family, subject, calls, expected):
     """Few recordings must serve all the calls, each as one graph."""
-    fast = drypoint.compile(subject)
+    fast, doubts = drypoint.compile(subject), []
     for operands, results in zip(calls, expected):
-        compare(fast(*operands), results, operands)
+        doubts += compare(fast(*operands), results, subject, operands)
     report = drypoint.explain(fast)
     if report.graph_breaks or report.recordings > RECORDINGS or report.compiled_calls < CALLS - RECORDINGS:
         raise Failed(str(report).split("\n\nKernels")[0])
+    if doubts:
+        raise IllConditioned("\n".join(doubts))
     return ", ".join([f"{report.recordings} recordings", *report.torch_ops])
 
 
@@ -146,9 +166,11 @@ def ship(family, subject, calls, expected):
     """One archive must serve all the calls. The runtime opens none that needs torch."""
     program = drypoint.export(subject, calls[0], dynamic_shapes=dynamic_shapes(family))
     drypoint.save(program, "model.dry", targets="avx2" if os.uname().machine == "x86_64" else "default")
-    model = runtime.load("model.dry", threads=1)
+    model, doubts = runtime.load("model.dry", threads=1), []
     for operands, results in zip(calls, expected):
-        compare(model(*(x.numpy() for x in operands)), results, operands)
+        doubts += compare(model(*(x.numpy() for x in operands)), results, subject, operands)
+    if doubts:
+        raise IllConditioned("\n".join(doubts))
     return ""
 
 
@@ -182,6 +204,8 @@ def _judge(stage, send):
             verdict, detail = "passed", stage()
         except Wrong as error:
             verdict, detail = "wrong", str(error)
+        except IllConditioned as error:
+            verdict, detail = "ill-conditioned", str(error)
         except (Failed, drypoint.CaptureError, runtime.ArchiveError, runtime.InputError) as error:
             verdict, detail = "failed", str(error)
         except Exception:
