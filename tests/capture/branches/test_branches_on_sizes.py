@@ -231,6 +231,22 @@ def divides_by_the_remainder(x):
     return x * (100 // (len(x) % 4) if len(x) % 4 else 7) * (1 / (len(x) % 2) if len(x) % 2 else 0.5)
 
 
+def has_a_size_on_one_side_only(x):
+    is_short = len(x) % 4 > 0 and 12 // (len(x) % 4) % 3 == 1
+    y = x + 1
+    if len(x) % 4:
+        count = x.shape[1] // (len(x) % 4)
+        y = y * torch.ones(count, 3).cumsum(0).softmax(0)[:2].sum() * min(count, 2) * [1, 2][count > 1]
+    return y * 2 if is_short else y
+
+
+def has_a_flag_beside_a_number(x):
+    flag = number = 0
+    if len(x) % 2:
+        flag = number = 1
+    return (x * 2 if flag else x * 3) + number
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -247,6 +263,8 @@ def divides_by_the_remainder(x):
         returns_a_flag,
         asks_more_on_one_side,
         divides_by_the_remainder,
+        has_a_size_on_one_side_only,
+        has_a_flag_beside_a_number,
     ],
 )
 def test_what_one_formula_cannot_say_stays_exact(function):

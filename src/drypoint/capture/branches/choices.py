@@ -71,4 +71,5 @@ def _plain_indicators(condition: Condition) -> Iterator[Size]:
 
 
 def may_divide_by_zero(size: Size) -> bool:
+    """If so, `size` may have a value only in the side that has worked it out."""
     return any(atom.name in ("//", "%") and not sizes.at_most(1, atom.right) for atom in sizes.functions(size))

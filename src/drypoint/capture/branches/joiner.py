@@ -139,8 +139,13 @@ class Joiner:
     # The hooks of a region
 
     def branching(self, value: Any, *held: Any) -> tuple[list[Any] | None, Any]:
-        """What the frame goes on with where the sides meet, or None and what it takes one of them with."""
+        """What the frame goes on with where the sides meet, or None and what it takes one of them with.
+
+        `held` are the frame's cells, the branch's region, and a wider one to fall back on or None.
+        """
         t, (*cells, region, wider), item = self.t, held, []
+        if region in t.notes and self._may_widen(wider, value):
+            region = wider
         if region.is_loop:
             if type(value) is not Candidate:
                 return None, value
@@ -148,7 +153,7 @@ class Joiner:
             question: Any = Question.of(t, predicate)
         elif region.is_short_circuit and not (type(value) is Question or node_of(value)):
             return None, value
-        elif not self._may_join(region := wider if region in t.notes and self._may_widen(wider, value) else region):
+        elif not self._may_join(region):
             return None, t.truth(value)
         elif type(question := questions.truth_of(t, value, self._wants)) is bool:
             return None, question

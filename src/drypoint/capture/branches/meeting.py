@@ -63,14 +63,16 @@ class Meeting:
     def leaves(self, taken: bool | None) -> list[Any]:
         """Add the `cond`, and give the leaves that stand for those of both heaps."""
         heaps, makers = [side.heap for side in self.sides], {}
+        keys = []  # what is one object on both sides stays one, except that a flag may become a mere question
         for name, a, b in zip(heaps[0].names, heaps[0].leaves, heaps[1].leaves):
-            if not (a is b or (kinds.is_constant(a) and kinds.same(b, a)) or (id(a), id(b)) in makers):
-                makers[id(a), id(b)] = self._maker(name, (a, b))
+            keys.append(key := (id(a), id(b), name in self.region.only_tested and not isinstance(a, torch.Tensor)))
+            if not (a is b or (kinds.is_constant(a) and kinds.same(b, a)) or key in makers):
+                makers[key] = self._maker(name, (a, b))
         arms = [side.arm for side in self.sides]
         self._results = add_choice(self.t, self.question.predicate(), arms, self._pairs, lambda: taken, self._formula)
         self.guesses |= any(a.shape != b.shape for a, b in self._pairs)
         made = {key: make() for key, make in makers.items()}
-        return [made.get((id(a), id(b)), a) for a, b in zip(heaps[0].leaves, heaps[1].leaves)]
+        return [made.get(key, a) for key, a in zip(keys, heaps[0].leaves)]
 
     def _is_outer(self, item: object) -> bool:
         return all(symbol.name not in self._inner for symbol in sizes.symbols(item))
@@ -129,6 +131,8 @@ class Meeting:
         asked, first, second = self.question.condition, as_condition(a), as_condition(b)
         if not (asked and first and second) or self.t.symbols.is_late((asked.gap, first.gap, second.gap)):
             return None
+        if choices.may_divide_by_zero(first.gap) or choices.may_divide_by_zero(second.gap):
+            return None
         if type(a) is bool and type(b) is bool:
             return asked.taken(a)
         if type(a) is bool:
@@ -140,9 +144,8 @@ class Meeting:
     def _view_maker(self, tensors: list[TracedTensor]) -> Any:
         """For two views of one storage, as after `if padded: x = x[:, :length]`. None if no one view says both."""
         a, b = (x.state.view for x in tensors)
-        numbers: list[Any] = [
-            *map(self._plain_formula, (*a.shape, *a.strides, a.offset), (*b.shape, *b.strides, b.offset))
-        ]
+        parts = [(*seen.shape, *seen.strides, seen.offset) for seen in (a, b)]
+        numbers: list[Any] = [*map(self._plain_formula, *parts)]
         if None in numbers:
             return None
         rank, at = len(a.shape), self._output(_read, [x.state for x in tensors])

@@ -293,10 +293,7 @@ class Symbols:
                 control.check(holds if answer else ~holds, error=expected, message=control.STEERED)
                 self.tracer.checked = True
         elif self.supposed:
-            side = functools.reduce(Condition.both, self.supposed)
-            holds_there = self.expression(side.opposite.either(condition.taken(answer)).gap)
-            text = f"{self._text(condition.taken(answer))} where {' and '.join(map(self._text, self.supposed))}"
-            self.tracer.guard("{0} >= 0", holds_there, label=text.replace("{", "{{").replace("}", "}}"))
+            self._guard_in_side(condition.taken(answer))
         else:
             assert isinstance(gap, Sym)
             test = relation if answer else {"==": "!=", ">=": "<"}[relation]
@@ -306,8 +303,13 @@ class Symbols:
             self.tracer.guard(f"{{0}} {test} {{1}}", self.expression(gap - constant), -constant)
         return answer
 
-    def _text(self, condition: Condition) -> str:
-        return f"{self.expression(condition.gap)} {condition.relation} 0"
+    def _guard_in_side(self, condition: Condition) -> None:
+        """Hold to `condition` only the calls that take the side which is being recorded."""
+        either = functools.reduce(Condition.both, self.supposed).opposite.either(condition)
+        conditions = [condition, *self.supposed]
+        held, *where = (f"{{{number}}} {each.relation} 0" for number, each in enumerate(conditions))
+        operands = [self.expression(each.gap) for each in (*conditions, either)]
+        self.tracer.guard(f"{{{len(conditions)}}} >= 0", *operands, label=f"{held} where {' and '.join(where)}")
 
     @contextlib.contextmanager
     def apart(self) -> Iterator[None]:

@@ -143,7 +143,7 @@ class Explorer:
             return outcome
         others: dict[int, PathEnd | None] = {}
         new = range(len(plan.answers), len(forks))
-        # Other sizes are of no use while the example's own raise, whatever the data. So their forks wait.
+        # If this path raises, other sizes are tried only once some data gets the example's own sizes to an end.
         for number in new if isinstance(outcome, PathGraph) else sorted(new, key=lambda at: forks[at].faithful):
             fork = forks[number]
             if not fork.faithful or any(isinstance(end, PathGraph) for end in (outcome, *others.values())):

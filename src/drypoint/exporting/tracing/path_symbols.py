@@ -50,7 +50,7 @@ class PathSymbols(Symbols):
         self._general: dict[Size, Size] = {}
         self._origins: dict[str, Hashable] = {}
         self.asked = 0  # how often something has depended on the facts of this path
-        self.meets_remainder = False  # whether Python has made a fork of a question about one
+        self.meets_remainder = False  # whether Python has forked on the remainder of a size
         self._identity = False
         self._outer_facts: int | None = None  # inside a side of a joined branch, how many are from before it
         self._rewritable: set[Size] = set()
