@@ -134,9 +134,12 @@ def test_branches_on_remainders_export(function):
 
 
 def test_thresholds_are_joined_once_they_keep_turning():
-    def function(x):
-        shifts = [0 if size <= least else 2 for size in x.shape[:2] for least in (8, 12)]
-        return x.roll((shifts[0] + shifts[1], shifts[2] + shifts[3]), (0, 1))
+    def shifted(x):
+        down = 2 if x.shape[0] > 8 else 0
+        right = 2 if x.shape[1] > 8 else 0
+        y = x.roll((down, right), (0, 1))
+        y[-3:-down, -3:-right] = 0  # which asks of each bound whether it is negative
+        return y
 
     def plain(x):
         for axis in (0, 1):
@@ -147,8 +150,15 @@ def test_thresholds_are_joined_once_they_keep_turning():
         return x * 2
 
     grid = [(height, width) for height in (6, 10, 14) for width in (7, 11, 15)]
-    assert_settles(plain, images([(3, 4), *grid]), recordings=4)
-    assert run_beside_eager(function, images([(3, 4), *grid[:3], grid[0]])).compiled_calls
+    for function in (plain, shifted):
+        assert_settles(function, images([(3, 4), *grid]), recordings=4)
+
+
+def test_a_square_among_oblongs_does_not_tie_its_sides():
+    def function(x):
+        return x.sum(0) if len(x) > 8 else x.mean(0)
+
+    assert_settles(function, images([(10, 10), (9, 14), (6, 6), (7, 12), (5, 4)]), recordings=3)
 
 
 def test_sizes_that_are_always_round_get_no_cond():
