@@ -17,6 +17,7 @@ import types
 import typing
 
 from drypoint.pytrace import bytecode, hooks
+from drypoint.pytrace.collecting import collecting, has_handlers
 from drypoint.pytrace.instrument import instrumented
 from drypoint.pytrace.sides import RunningBranch
 from drypoint.pytrace.turns import EXHAUSTED, Ending, RunningLoop
@@ -278,6 +279,52 @@ def check_sides_run_apart_from_their_frames():
         hooks.active.hooks = PLAIN
     lines, widened, short_circuits = zip(*met)
     assert len({*lines}) >= 12 and sum(widened) >= 3 and sum(short_circuits) == 2, met
+
+
+def check_generators_run_as_functions_that_fill_lists():
+    step = 3
+
+    def with_cells(numbers, scale=2):
+        total = 0
+
+        def add(number):
+            nonlocal total
+            total += number * scale
+
+        for number in numbers:
+            try:
+                add(1 // number)
+            except ZeroDivisionError:
+                yield "zero"
+                continue
+            assert (yield total, number) is None
+            if total < 0:
+                return
+        yield "end"
+
+    def with_free_variables(numbers):
+        at = 0
+        while at < 4 * len(numbers):
+            yield (at := at + step)
+
+    def with_comprehensions(numbers):
+        for low, high in itertools.pairwise(numbers):
+            yield [low * high + number for number in numbers]
+
+    def delegating(rows):
+        for row in rows:
+            yield from row
+
+    for generator in (with_cells, with_free_variables, with_comprehensions):
+        code = collecting(generator.__code__)
+        function = types.FunctionType(code, globals(), None, generator.__defaults__, generator.__closure__)
+        for numbers in ([], [1, 0, 2], [-1, 5]):
+            assert function(numbers) == rewritten(function)(numbers) == [*generator(numbers)]
+    expression = (number * step for number in range(3) if number)
+    function = types.FunctionType(collecting(expression.gi_code), globals(), None, None, (types.CellType(step),))
+    assert function(iter(range(3))) == rewritten(function)(iter(range(3))) == [*expression]
+    assert collecting(delegating.__code__) is None
+    assert has_handlers(with_cells.__code__) and not has_handlers(with_comprehensions.__code__)
 
 
 def check_tracebacks_and_tracers_see_the_same_lines():

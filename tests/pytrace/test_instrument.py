@@ -28,4 +28,4 @@ def find_python(minor):
 @pytest.mark.parametrize("minor", [11, 12, 13, 14])
 def test_the_instrumenter(minor):
     code = "from tests.pytrace.instrumented_programs import main; main()"
-    assert run_python(code, python=find_python(minor)) == f"8 checks on 3 {minor}\n"
+    assert run_python(code, python=find_python(minor)) == f"9 checks on 3 {minor}\n"

@@ -22,6 +22,11 @@ def collecting(code: CodeType) -> CodeType | None:
     return _made[key][1]
 
 
+def has_handlers(code: CodeType) -> bool:
+    """Whether `code` has a `with` or a `try`, inside which a generator might be suspended."""
+    return any(x.opname == "PUSH_EXC_INFO" for x in dis.get_instructions(code))
+
+
 def _rewritten(code: CodeType) -> CodeType | None:
     instructions, handlers = decode(code)
     names, slot = {x.name for x in instructions}, code.co_nlocals

@@ -7,8 +7,10 @@ from types import FunctionType, GeneratorType
 from typing import Any, NamedTuple
 
 from drypoint.capture.loops.sequences import Items
+from drypoint.capture.loops.stretches import Stretch
 from drypoint.capture.tensors.tracer import TensorTracer
-from drypoint.pytrace.collecting import collecting
+from drypoint.host import internals
+from drypoint.pytrace.collecting import collecting, has_handlers
 from drypoint.pytrace.state import is_users_file
 
 
@@ -55,6 +57,31 @@ class Generators:
             return (self.t.as_program if is_ours else self.t.twin)(function)(*args, **kwargs)
         except StopIteration:
             self.t.refuse("a StopIteration inside a generator")
+
+    def summed(self, values: Any, start: Any) -> Any:
+        """As `used_up`, for `sum`, which in eager adds each item before the generator goes on.
+
+        Adding them afterwards is the same only if none can have changed, and no `with` has set a mode around a `yield`.
+        """
+        if type(values) is not GeneratorType:
+            return values
+        note = sum, values.gi_code.co_filename, values.gi_code.co_firstlineno
+        call = self._calls.get(id(values))
+        if not call or note in self.t.notes or self.t.unwatched(has_handlers, call.function.__code__):
+            return values
+        found = self.used_up(values)
+        if found is not values and not self.t.unwatched(lambda: all(map(self._is_unchanged, [start, *found]))):
+            self.t.policy.start_again_knowing(note)
+        return found
+
+    def _is_unchanged(self, item: Any) -> bool:
+        """Whether `item` is surely as it was made. A loop that changes what it has put in a list is not rolled."""
+        t = self.t
+        if type(item) is Stretch or t.class_of(item) in (bool, int, float, complex):
+            return True
+        if t.class_of(item) not in t.plain_tensors:
+            return False
+        return not t.lifted(internals.untransformed(item)).state.storage.epoch
 
     def _as_function(self, generator: Any) -> tuple[FunctionType, Any, Any] | None:
         call = self._calls.pop(id(generator), None)

@@ -231,10 +231,16 @@ def _sum(t: TorchTracer, _: Any, values: Any, /, *first: Any, **named: Any) -> A
     return functools.reduce(t.callee(operator.add), parts, (*first, *named.values(), 0)[0])
 
 
-@_before_usual(list, tuple, sum)
+@_before_usual(list, tuple)
 def _use_up(t: TorchTracer, function: Any, values: Any, /, *args: Any, **kwargs: Any) -> Any:
     found = t.generators.used_up(values)
     return MISSING if found is values else t.call(function, found, *args, **kwargs)
+
+
+@_before_usual(sum)
+def _sum_up(t: TorchTracer, _: Any, values: Any, /, *first: Any, **named: Any) -> Any:
+    found = t.generators.summed(values, (*first, *named.values(), 0)[0])
+    return MISSING if found is values else t.call(sum, found, *first, **named)
 
 
 @_before_usual(torch.tensor)

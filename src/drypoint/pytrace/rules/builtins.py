@@ -220,20 +220,27 @@ rule(types.FunctionType.__get__)(stores)
 
 @rule(sum, math.prod)
 def _total(t: Tracer, function: Any, values: Any, /, *first: Any, **named: Any) -> Any:
-    values, start = list(t.iterable(values)), (*first, *named.values(), int(function is math.prod))[0]
-    if all(type(x) in kinds.SCALARS for x in (start, *values)):
-        return function(values, *first, **named)
-    return functools.reduce(t.callee(operator.add if function is sum else operator.mul), values, start)
+    """Plain numbers can wait for the end. Any other item is used at once, since a generator may go on to change it."""
+    rest, start = iter(t.iterable(values)), (*first, *named.values(), int(function is math.prod))[0]
+    taken = []
+    for item in rest:
+        taken.append(item)
+        if type(item) not in kinds.SCALARS or type(start) not in kinds.SCALARS:
+            combine = t.callee(operator.add if function is sum else operator.mul)
+            return functools.reduce(combine, itertools.chain(taken, rest), start)
+    return function(taken, *first, **named) if type(start) in kinds.SCALARS else start
 
 
 @rule(min, max)
 def _extreme(t: Tracer, function: Any, /, *args: Any, key: Any = None, **default: Any) -> Any:
-    values = list(t.iterable(args[0]) if len(args) == 1 else args)
-    if not values:
+    values = t.iterable(args[0]) if len(args) == 1 else args
+    if key is not None:  # it is called on each item before a generator goes on
+        return function(values, key=_ordering(t, key), **default)
+    if not (values := list(values)):
         return function(values, **default)
-    if key is None and len({t.class_of(x) for x in values}) == 1 and t.class_of(values[0]) in (int, float):
+    if len({t.class_of(x) for x in values}) == 1 and t.class_of(values[0]) in (int, float):
         return functools.reduce(lambda a, b: computes(t, function, a, b), values)
-    return function(values, key=_ordering(t, key))
+    return function(values, key=_ordering(t, None))
 
 
 def _ordering(t: Tracer, key: Any) -> Any:
