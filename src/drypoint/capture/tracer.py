@@ -119,6 +119,8 @@ class TorchTracer(TensorTracer):
             (a if type(a) is Clipped else b).give_up()
         if self.class_of(a) is bool is self.class_of(b):  # either may be deferred
             return self.inspected(a) is self.inspected(b)
+        if a is not b and self.loops.rolled and self.unwatched(self.loops.may_be_one, a, b):
+            self.refuse("asking which object a result of a loop is", Category.ALIASING)
         return a is b if self.joiner and self.joiner.aliases.tells_apart(a, b) else super().identical(a, b)
 
     def note_identity(self, value: Any) -> None:

@@ -11,7 +11,7 @@ from drypoint import Dim
 from tests.capture.loops.test_rolling import arguments, name, with_gradients
 from tests.exporting.support import count
 from tests.helpers import assert_native, assert_same
-from tests.jit.scenarios import compare
+from tests.jit.scenarios import compare, like_eager
 
 
 def generators(x, w):
@@ -71,6 +71,14 @@ def checkpointed_turns(x, w):
     return h
 
 
+def normalised_states(x, w):
+    h, states = x[0], []
+    for row in x.unbind():
+        h = h @ w + row
+        states.append(h := h / h.norm())
+    return states[-1]
+
+
 def under_vmap(x, w):
     def run(x):
         h, total, states = torch.zeros(4), x[0].detach() * 0, []
@@ -96,7 +104,9 @@ def plainly(function, *args):
     return function(*args)
 
 
-@pytest.mark.parametrize("program", [generators, columns, dicts, spiking, checkpointed_turns, under_vmap], ids=name)
+@pytest.mark.parametrize(
+    "program", [generators, columns, dicts, spiking, checkpointed_turns, normalised_states, under_vmap], ids=name
+)
 def test_one_recording_and_its_gradient_serve_every_length(program):
     compare(over_lengths(program, with_gradients), recordings=2)
 
@@ -168,7 +178,44 @@ def checkpoints_its_state(x, w):
     return state[0]
 
 
+class Decayed(Spike):
+    @staticmethod
+    def backward(ctx, grad):
+        return grad + ctx.saved_tensors[0]
+
+
+def keeps_only_its_last_turn(x, w):
+    for row in x:
+        h = Decayed.apply(row @ w)
+    return h
+
+
+def drops_its_first_turn(x, w):
+    return torch.stack([Decayed.apply(row @ w) for row in x][1:])
+
+
+def drops_a_root_of_zero(x, w):
+    return torch.stack([((row @ w).square() * t).sqrt() for t, row in enumerate(x)][1:])
+
+
+def asks_for_its_last_item(x, w):
+    h, states = x[0], []
+    for row in x:
+        states.append(h := h @ w + row)
+    return h * (states[-1] is h)
+
+
+def picks_an_item_twice(x, w):
+    pairs = [(row, row @ w) for row in x]
+    return pairs[-1][1] * (pairs[-1] is pairs[-1])
+
+
 OBSTACLES = {
+    keeps_only_its_last_turn: "not linear",
+    drops_its_first_turn: "not linear",
+    drops_a_root_of_zero: "may be infinite",
+    asks_for_its_last_item: "which object",
+    picks_an_item_twice: "which object",
     changes_a_dict_afterwards: "changing a dict",
     appends_one_dict: "something else holds",
     clips_its_gradients: "not linear",
@@ -180,6 +227,60 @@ OBSTACLES = {
 def test_what_would_not_be_exact_is_unrolled(program):
     (report,) = compare(over_lengths(program, with_gradients, (3, 4, 4)))
     assert OBSTACLES[program] in str(report)
+
+
+def sums_one_tensor(x):
+    running = torch.zeros(4)
+    return sum(running.add_(row) for row in x), sum(map(running.sub_, x))
+
+
+def sums_one_list(x):
+    def growing(parts):
+        for scale in range(3):
+            parts.append(x * scale)
+            yield parts
+
+    return sum(growing([]), [])  # noqa: RUF017
+
+
+def sums_without_gradients(x):
+    def doubled(weight):
+        for row in x:
+            product = row * weight
+            with torch.no_grad():
+                yield product
+
+    return sum(doubled(torch.ones(4, requires_grad=True))).requires_grad, x + 1
+
+
+def measures_one_tensor(x):
+    running, norms = torch.zeros(4), []
+    max((running.add_(row) for row in x), key=lambda item: norms.append(item.norm()) or 0)
+    return norms
+
+
+def moves_a_clipped_bound(x):
+    marks = torch.zeros(9)
+    for box in (x * 3).long():
+        start = max(box[0], 0)
+        box += 1
+        marks[start:] += 1
+    return marks
+
+
+@pytest.mark.parametrize("program", [sums_one_tensor, sums_one_list, sums_without_gradients, measures_one_tensor])
+@like_eager
+def test_an_item_is_used_before_its_generator_goes_on(wrap, program):
+    fast = wrap(program)
+    for length in (3, 3, 5, 5):
+        yield fast(torch.randn(length, 4))
+
+
+@like_eager
+def test_a_clipped_bound_follows_a_write_to_its_tensor(wrap):
+    fast = wrap(moves_a_clipped_bound)
+    for length in (2, 2, 3, 3):
+        yield fast(torch.ones(length, 4))
 
 
 def test_a_backward_in_a_loop_raises_if_what_it_reads_has_changed_since_the_forward_pass(monkeypatch):

@@ -7,6 +7,7 @@ recording again, and then the question is asked.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable
 from typing import Any, NoReturn
 
@@ -19,6 +20,7 @@ from drypoint.pytrace import kinds, protocols
 from drypoint.pytrace.hooks import ARITHMETIC, Operator
 from drypoint.pytrace.sources import MISSING
 
+_CHANGED = "changing in place a tensor that `min` or `max` may have given"
 _SUMS = [op for op in ARITHMETIC if op.method in ("__add__", "__sub__") and not op.in_place]
 
 
@@ -48,9 +50,13 @@ def clipped(t: TensorTracer, function: Any, a: Any, b: Any) -> Any:
     if note in t.notes or (type(limit) is int and abs(limit) >= 2**62) or t.operate(lambda x: x.dim(), tensor):
         return MISSING
     extreme = pw.maximum if function is max else pw.minimum
-    return Clipped(
-        t, t.operate(lambda x: t.proxy(extreme(t.value(x), t.numbers.value(limit, DType.i64))), tensor), note
-    )
+
+    def clip(x: Any) -> Any:
+        result = t.proxy(extreme(t.value(x), t.numbers.value(limit, DType.i64)))
+        x.state.storage.before_write.append(functools.partial(setattr, result.state.storage, "outdated", _CHANGED))
+        return result
+
+    return Clipped(t, t.operate(clip, tensor), note)
 
 
 def in_sum(t: TensorTracer, a: Any, b: Any, op: Operator) -> tuple[Any, Any]:

@@ -19,6 +19,7 @@ from drypoint.host import internals
 from drypoint.ir import control, edit, ops, sizes
 from drypoint.ir import pointwise as pw
 from drypoint.ir.build import add_loop
+from drypoint.ir.calls import Call
 from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Graph, Input, Node, Output, Value, building, scalar
 from drypoint.ir.rewrite import retyped
@@ -204,12 +205,24 @@ class Differentiable:
                     step.found[key] = grad.state.read()
                     self._views.update({key: grad.state.view._replace(offset=0)} if grad.state.view.dense else {})
         t.symbols.local.update(path.turn.names)
-        if self._is_split and not are_linear(callbacks, step.graph, values):
-            self._give_up("a custom backward that is not linear in its gradient, on the way to several results")
-        step.found.update(
-            {key: x for key, x in seeds.items() if key not in path.tensors}
-        )  # memory that it leaves alone
+        untouched = {key: x for key, x in seeds.items() if key not in path.tensors}  # memory that it leaves alone
+        step.found.update(untouched)
+        # Where eager passes over a turn that gets no gradient, its backward is run on zeros here.
+        is_picked = self._may_miss_rows(path, tables, step)
+        if is_picked and any(map(_has_pole, step.graph.nodes)):
+            self._give_up("a gradient that may be infinite, for items of a list that may not all be used")
+        may_get_zeros = is_picked or not step.found.keys() >= {*self._carried}
+        if (self._is_split or may_get_zeros) and not are_linear(callbacks, step.graph, values):
+            self._give_up("a custom backward that is not linear in its gradient, which may come in parts or not at all")
         return step
+
+    def _may_miss_rows(self, path: Path, tables: dict[Hashable, Value], step: Step) -> bool:
+        """Whether an item of a list may get no gradient. From the last, it reaches all that the turns hand on."""
+        keys = self.settler.lessons.keys
+        rows = {x.grad_fn for x in self._roots(path, (), tables).values()}
+        if all(type(key) is int and key == -1 for key in keys):
+            rows -= {x.grad_fn for x in self._roots(path, {*self._carried} & step.found.keys(), ()).values()}
+        return bool(keys and rows)
 
     def _add_loop(
         self,
@@ -246,6 +259,17 @@ class Differentiable:
             test.outputs.append(Output(done < scalar(count, DType.i64)))
         starts = [state.get(key) or full(types[key].shape, 0, types[key].dtype) for key in keys]
         return state | dict(zip(keys, add_loop([scalar(0, DType.i64), *starts], test, graph)[1:]))
+
+
+def _has_pole(node: Node) -> bool:
+    """Whether it may give an infinity or a NaN for finite operands, as the derivative of a root does at 0."""
+    if (call := Call.of(node)) is None or not call.is_aten:
+        return False
+    name = call.target.split(".")[1].removesuffix("_")
+    if name in ("div", "pow"):
+        second = call.arguments.positional[1]
+        return len(node.inputs) > 1 or (name == "pow" and not (type(second) in (int, float) and second >= 0))
+    return name in ("reciprocal", "sqrt", "rsqrt", "log")
 
 
 def _is_saved(at: int, steps: dict[Path, Step]) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from drypoint._errors import Category
 from drypoint.capture.symbolic.symbols import Knowledge
+from drypoint.capture.tensors.memory import TracedTensor
 from drypoint.capture.tensors.tracer import TensorTracer
 from drypoint.pytrace.refusals import Refusal, SourceLine
 
@@ -38,6 +39,8 @@ class Lessons:
         self.open: list[Lesson] = []  # those that are being recorded, or were when the recording was refused
         self.rolled: list[Lesson] = []
         self.anchors: list[Any] = []  # leaves of autograd's graph that only give the results of loops a history
+        self.keys: list[Any] = []  # the indices and slices by which items have been taken from the lists of loops
+        self.picked: dict[int, tuple[Any, Hashable]] = {}  # by id: each object that was made for an item, and its table
 
     def of(self, site: Hashable, place: SourceLine) -> Lesson:
         return self._known.setdefault(site, Lesson(place))
@@ -46,6 +49,18 @@ class Lessons:
         """Of the line that the program is at."""
         place = SourceLine(*(self.t.place() or ())[:2])
         return self.of(place, place)
+
+    def may_be_one(self, a: Any, b: Any) -> bool:
+        """Whether two objects may stand for the same item of a loop's list, or for one tensor that a loop hands on."""
+        if id(a) in self.picked and id(b) in self.picked:
+            return type(a) is type(b) and self.picked[id(a)][1] is self.picked[id(b)][1]
+        twins = self.t.inputs.twins
+        a, b = (twins[id(x)].tensor if id(x) in twins else x for x in (a, b))
+        if not type(a) is type(b) is TracedTensor:
+            return False
+        one, other = a.state, b.state
+        is_shared = one.storage is not other.storage and other.storage in one.storage.sharers
+        return is_shared and one.view.type == other.view.type
 
     def give_up(self, lesson: Lesson, obstacle: str) -> NoReturn:
         if self.t.refusal is None:

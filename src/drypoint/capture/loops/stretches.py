@@ -216,11 +216,16 @@ class Stretched:
         length = tables[0].state.view.shape[0]
         return replace(stretch, length=length, tables=tables, views=views, formula=None, apart=False)
 
+    def _note_key(self, key: slice | Size) -> None:
+        if any(type(x) is Stretch and not x.views for x in self.items):
+            self.lessons.keys.append(key)
+
     def _sliced(self, key: slice) -> Any:
         if key.start is key.stop is None and type(key.step) is int and key.step == -1:
             return self.like(self.backward())
         if key.step is not None:
             self.opened()
+        self._note_key(key)
         return self.like(
             self.items if key.start is key.stop is None else [self._changed(self.whole(), lambda x: x[key])]
         )
@@ -230,6 +235,7 @@ class Stretched:
             near = self.items[: index + 1] if index >= 0 else self.items[index:]
             if not any(type(x) is Stretch for x in near):
                 return self.items[index]
+        self._note_key(index)
         last = self.items[-1]
         if index == -1 and is_at_most(1, last.length):
             return self.row(last, last.length - 1)
@@ -250,6 +256,8 @@ class Stretched:
 
         with torch.enable_grad():
             item = item_of(stretch.form, column)
+        if stretch.form not in _DTYPES:
+            self.lessons.picked[id(item)] = item, stretch.tables[0].state.storage.origin
         for copy in dicts_in(item):
             self.t.final_checks[id(copy)] = functools.partial(self._require_unchanged, copy, [*copy.items()])
         return item
