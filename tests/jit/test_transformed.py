@@ -127,6 +127,7 @@ OBSTACLES = {
     "a tensor's value": lambda x: x.sum() if x[0] > 0 else x.square().sum(),
     "random numbers": lambda x: (x + 0 * torch.rand(3)).sum(),
     "autograd does not follow": changes_a_detached_tensor,
+    "as_strided": lambda x: (x * 2).as_strided((2,), (2,)).sum(),
     "a view of an input": lambda x: x[0],
 }
 

@@ -64,6 +64,8 @@ class _Policy(Policy):
     def watch_history(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The graph has one history for a piece of memory, so all that write to it or see a write must share that."""
         t = self.tracer
+        if study(op).name.startswith("as_strided"):  # what it reads depends on where a batch lies
+            raise Unsupported("as_strided", Category.RAW_MEMORY)
         if torch.is_grad_enabled() and not t.differentiable:
             raise Unsupported("turning gradients on", Category.MODE)
         if t.hides_gradients() and [*tensors_in(changed_arguments(op, args, kwargs))]:

@@ -209,6 +209,37 @@ def test_a_transpose_is_reshaped_without_a_copy_where_its_sizes_are_equal(wrap):
         yield fast(torch.randn(size)), derived(torch.randn(size)).stride()
 
 
+@pytest.mark.parametrize(
+    "reshaped", [lambda x: x.t().reshape(-1, 2), lambda x: torch.stack([x, x], 2).permute(2, 0, 1)[..., ::3].flatten(1)]
+)
+@like_eager
+def test_later_results_lie_as_a_reshape_does_that_is_a_view_at_some_sizes(wrap, reshaped):
+    fast = wrap(lambda x: torch.dropout(reshaped(x), 0.5, True))
+    for size in [(4, 6), (5, 8), (6, 10), (3, 14), (2, 12), (2, 12)]:
+        yield (result := fast(torch.randn(size))), result.stride()
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        lambda x: drypoint.cond(x[0, 0] > 0, lambda: x.t() * 2, lambda: x.t() + 1),
+        lambda x: drypoint.while_loop(lambda i, h: i < 2, lambda i, h: (i + 1, h * 2), (torch.tensor(0), x.t()))[1],
+    ],
+)
+@like_eager
+def test_what_is_inside_a_cond_keeps_its_strides(wrap, inner):
+    fast = wrap(lambda x: drypoint.cond(x.sum() > 0, lambda: inner(x) + 1, lambda: x.t().contiguous()))
+    for sign in revisiting(1, -1):
+        yield (result := fast(sign * torch.ones(3, 4))), result.stride()
+
+
+@like_eager
+def test_map_gives_its_function_rows_that_lie_as_in_eager(wrap):
+    fast = wrap(lambda x: drypoint.map(lambda row: torch.dropout(row, 0.5, True), x))
+    for length in (3, 3, 5):
+        yield fast(torch.randn(length, 4, 3).mT)
+
+
 @like_eager
 def test_a_loop_of_conds_may_hand_on_what_it_was_given(wrap):
     @wrap

@@ -307,6 +307,17 @@ def test_a_write_to_what_is_a_view_at_some_sizes_is_right_or_raises(name):
                 module(x)
 
 
+def test_a_write_to_what_is_a_view_at_some_sizes_is_checked_whichever_side_reads_it():
+    def reads_in_a_cond(x):
+        torch.flatten(input=(y := x * 2).t()).add_(1)
+        return drypoint.cond(x.sum() < 0, lambda: y * 2, lambda: y * 3)
+
+    module = drypoint.export(reads_in_a_cond, (x := torch.ones(3, 5),), dynamic_shapes=({0: Dim("rows")},)).module()
+    assert_same(module(x), reads_in_a_cond(x))
+    with pytest.raises(RuntimeError, match="would be a view"):
+        module(x[:1])
+
+
 def test_a_result_that_is_left_to_torch_may_have_a_size_from_its_arguments():
     def resized(x, like):  # it is not native in float64
         return functional.interpolate(x, len(like))

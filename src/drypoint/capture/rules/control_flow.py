@@ -30,6 +30,7 @@ from drypoint.pytrace import kinds
 from drypoint.pytrace.refusals import Unsupported
 from drypoint.pytrace.tracer import NAMED, rule
 
+_IN_PYTHON = "`cond` and `while_loop` are recorded as Python's `if` and `while`"  # a note
 _MAX_COMPARISONS = 6
 _NUMBERS = {int: DType.i64, float: DType.f64}
 
@@ -61,6 +62,17 @@ def _is_row_major(state: TensorState) -> bool:
     return layout.same(state.view.shape, state.view.strides, layout.dense(state.view.shape))
 
 
+def _may_be_row_major(t: TorchTracer, leaves: Sequence[Any]) -> bool:
+    """Whether a node may take or give the tensors among `leaves`, which makes them so. An export has no other way."""
+    return t.exports or all(_is_row_major(x) for x in _states(t, leaves))
+
+
+def _require_row_major(t: TorchTracer, leaves: Sequence[Any]) -> None:
+    """Where Python cannot take the place of a node inside another, it must take that of the outer one too."""
+    if not _may_be_row_major(t, leaves):
+        t.policy.start_again_knowing(_IN_PYTHON)
+
+
 def _are_fresh(t: TorchTracer, graph: Graph, leaves: Sequence[Any]) -> bool:
     """Whether the tensors among `leaves` are as a node gives its results: row-major, and each in new memory."""
     states, given = _states(t, leaves), {port.value for port in graph.inputs}
@@ -82,7 +94,7 @@ def _note_sharing(t: TorchTracer, results: Sequence[Any], graph: Graph, leaves: 
 @_unwatched
 def _cond(t: TorchTracer, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
     given = as_sequence(t.open(operands) if kinds.container_base(operands) else operands, "operands")
-    if isinstance(pred, torch.Tensor):
+    if isinstance(pred, torch.Tensor) and _IN_PYTHON not in t.notes:
         predicate = _truth(t, pred)
         arms = []
         for name, function in (("then", true_fn), ("otherwise", false_fn)):
@@ -90,6 +102,7 @@ def _cond(t: TorchTracer, pred: Any, true_fn: Any, false_fn: Any, operands: Any 
                 arms.append(region(t, name, lambda _, function=function: t.call(function, *given)))  # type: ignore[misc]
         is_tracked = torch.is_grad_enabled() and any(arm.tracked for arm in arms)
         if not is_tracked and (all(_are_fresh(t, arm.graph, arm.leaves) for arm in arms) or not _can_check(t)):
+            _require_row_major(t, [leaf for arm in arms for leaf in arm.leaves])
             t.locate()
             return _join(t, predicate, *arms)
     return t.watched(lambda: t.call(true_fn if t.truth(pred) else false_fn, *given))
@@ -176,6 +189,8 @@ def _as_one_predicate(t: TorchTracer, test: Callable[[], Any], answers: tuple[bo
 @_unwatched
 def _while_loop(t: TorchTracer, cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any:
     carried = as_sequence(t.open(carried_inputs) if kinds.container_base(carried_inputs) else carried_inputs, "carried")
+    if _IN_PYTHON in t.notes:
+        return explicit.repeat(t, cond_fn, body_fn, carried, as_tuple)
     leaves, tree = taken_apart(t, carried)
     if not all(isinstance(x, torch.Tensor) or t.class_of(x) in _NUMBERS for x in leaves):
         raise Unsupported("a loop that carries something other than tensors, ints and floats")
@@ -208,6 +223,7 @@ def _while_loop(t: TorchTracer, cond_fn: Any, body_fn: Any, carried_inputs: Any)
             return explicit.repeat(t, cond_fn, body_fn, carried, as_tuple)
         if not t.watched(lambda: t.truth(t.call(cond_fn, *carried))):  # with no turn, eager gives the very tensors
             return carried
+    _require_row_major(t, [*leaves, *made])
     for old, new, leaf in zip(start, body.values, body.leaves):
         with building(body.graph):
             new = new or scalar(leaf, _NUMBERS.get(type(leaf), DType.bool))
@@ -245,7 +261,8 @@ def _map(t: TorchTracer, f: Any, xs: Any, *args: Any) -> Any:
         return _on_copies(t, f, tree, rows, *args)
 
     body = region(t, "body", one_row)
-    if torch.is_grad_enabled() and (body.tracked or any(t.lifted(x).requires_grad for x in leaves)):
+    is_tracked = torch.is_grad_enabled() and (body.tracked or any(t.lifted(x).requires_grad for x in leaves))
+    if is_tracked or not _may_be_row_major(t, [*leaves, *body.leaves]):
         return _scanned(t, lambda given, _, row: (None, t.call(given[0], *row, *given[1:])), (f, *args), None, (xs,))[1]
     if not all(isinstance(leaf, torch.Tensor) for leaf in body.leaves):
         raise TypeError("the function given to map must give only tensors")

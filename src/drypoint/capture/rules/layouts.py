@@ -104,8 +104,9 @@ def _reshape(t: TorchTracer, name: str, function: Any, /, *args: Any, **kwargs: 
 def _noting_copy(t: TorchTracer, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call a function that copies only if it has to. Under `export`, it does so unless it never has to."""
     result = function(*args, **kwargs)
-    if t.exports and args and all(type(x) is TracedTensor and not is_wrapper(x) for x in (args[0], result)):
-        source, copy = args[0].state, result.state
+    given = args[0] if args else kwargs["input"]
+    if t.exports and all(type(x) is TracedTensor and not is_wrapper(x) for x in (given, result)):
+        source, copy = given.state, result.state
         varies = any(sizes.symbols((source.view.shape, source.view.strides)))
         if varies and copy.storage is not source.storage and _lies_in(copy.view, None):
             assumed_copies.note(source, copy, reshapes=name not in ("contiguous", "ravel"))

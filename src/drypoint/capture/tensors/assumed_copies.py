@@ -9,7 +9,7 @@ from drypoint.capture.tensors.memory import Storage, TensorState, View
 from drypoint.ir import control, sizes
 from drypoint.ir import pointwise as pw
 from drypoint.ir.dtypes import DType
-from drypoint.ir.graph import Value, scalar
+from drypoint.ir.graph import Value, building, scalar
 from drypoint.ir.sizes import Shape, Size
 
 _MESSAGE = "at these sizes, a tensor that is changed in place would be a view in eager and not a copy; clone() it"
@@ -19,14 +19,15 @@ def note(source: TensorState, copy: TensorState, reshapes: bool) -> None:
     """`copy` is what `reshape` has made of `source`, or else `contiguous`."""
     seen, shape = source.view, copy.view.shape
 
-    def check() -> None:
-        control.check(~_is_view(seen, shape if reshapes else None), error=True, message=_MESSAGE)
+    def check(other: Storage) -> None:
+        with building(other.graph):  # it is made once, so not in a branch or a loop that a run may pass over
+            control.check(~_is_view(seen, shape if reshapes else None), error=True, message=_MESSAGE)
 
     def written(other: Storage) -> None:
         if other.outside is None:
-            other.before_read += (check,)
+            other.before_read += (functools.partial(check, other),)
         else:
-            check()
+            check(other)
 
     source.storage.before_write.append(functools.partial(written, copy.storage))
     copy.storage.before_write.append(functools.partial(written, source.storage))

@@ -9,7 +9,6 @@ import contextlib
 import functools
 import itertools
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -85,7 +84,7 @@ def note_reshape(copy: Storage, shape: Shape) -> None:
         return
     source, seen = copy.cloned_from
     only_merges = _ends(shape) <= _ends(seen.shape)
-    if Counter(shape) == Counter(seen.shape) and not only_merges:  # as a view it would keep its order of strides
+    if _may_keep_order(seen, shape):
         _require_copy(seen, shape)
     elif not (seen.dense and only_merges):  # else only a size of 1 could make it a view
         doubt = _Doubt(source, copy, functools.partial(_require_copy, seen, shape), shows_in_strides=True)
@@ -123,6 +122,17 @@ def _settle(size: Size) -> None:
 def _ends(shape: Shape) -> set[Size]:
     """How many elements lie inside each axis."""
     return {sizes.product(shape[axis:]) for axis in range(len(shape) + 1)}
+
+
+def _may_keep_order(seen: View, shape: Shape) -> bool:
+    """Whether at some sizes above 1 a reshape may be a view that is not row-major, as later results would show."""
+    axes = [axis for axis, size in enumerate(seen.shape) if size != 1]
+    steps = {axis: sizes.typical(seen.strides[axis]) for axis in axes}
+    turned = [outer for outer, inner in itertools.pairwise(axes) if steps[outer] < steps[inner]]
+    if not turned or sum(size != 1 for size in shape) < 2:
+        return False
+    ends = _ends(shape)
+    return not ends <= _ends(seen.shape) or all(sizes.product(seen.shape[axis + 1 :]) in ends for axis in turned)
 
 
 def _require_copy(seen: View, shape: Shape) -> None:
