@@ -86,6 +86,7 @@ def test_a_graph_that_leaves_all_to_the_host_enters_no_native_code(function, mon
     for x in (*inputs, inputs[0]):
         fast(x)
     monkeypatch.setattr(Executable, "run", None)
+    monkeypatch.setattr("drypoint.jit.variant.is_alone", lambda: True)  # the test runner may have threads
     calls = drypoint.explain(fast).compiled_calls
     for x in inputs[1:]:
         found = [(torch.manual_seed(1) and f(x), torch.rand(1)) for f in (fast, function)]

@@ -74,7 +74,7 @@ def test_the_gradient_of_a_derivative_reaches_the_weights():
     assert_native(compare(use, net, (5, 2), calls=2))
 
 
-def test_results_keep_their_structure_and_effects_happen_once():
+def test_results_keep_their_structure_and_effects_happen_once(monkeypatch):
     def function(x, constant):
         first, second = (x * 2).chunk(2)
         state.calls += state.step
@@ -90,6 +90,7 @@ def test_results_keep_their_structure_and_effects_happen_once():
         return vmap(grad(inner))(x)
 
     state = types.SimpleNamespace(calls=0, step=1)
+    monkeypatch.setattr("drypoint.jit.transformed.is_alone", lambda: True)  # the test runner may have threads
     assert_native(compare(use, function, (3, 4), ()))
 
 

@@ -8,7 +8,7 @@ from drypoint.ir import pointwise as pw
 from drypoint.ir.control import BAD_INDEX
 from drypoint.ir.dtypes import FLOATS, DType
 from drypoint.ir.graph import Value, broadcast
-from drypoint.ir.sizes import Size, at_most, product
+from drypoint.ir.sizes import Size, at_most, hint, minimum, product
 from drypoint.ir.strides import inverse, replaced
 from drypoint.lowering.assumptions import assume_at_most, is_at_most
 from drypoint.lowering.elementwise import broadcast_into
@@ -237,9 +237,16 @@ def _masked_scatter(x: Value, mask: Value, source: Value) -> Value:
     insist(needed <= product(source.shape), "masked_scatter has too few values")
     if 0 in shape or not is_at_most(1, product(source.shape)):
         return x
-    places = ops.scan(to(flattened(mask), DType.i64), combine="add", axis=0) - 1
-    values = reshape(ops.gather(widened(flattened(source)), places), shape)
-    return to(pw.where(mask, values, widened(x)), x.dtype)
+    wide, values = widened(x), widened(flattened(source))
+    if 4 * hint(values.shape[0]) >= hint(product(shape)):  # a running count is quicker, but takes as much room as `x`
+        counts = ops.scan(to(flattened(mask), DType.i64), combine="add", axis=0)
+        return to(pw.where(mask, reshape(ops.gather(values, counts - 1), shape), wide), x.dtype)
+    # Values are added to -0.0, which changes no number, so that a spare one can be -0.0 and go anywhere.
+    size, nothing = minimum(values.shape[0], product(shape)), wide.literal(-0.0 if wide.dtype in FLOATS else 0)
+    places = ops.places(mask, size=size)
+    values = pw.where(places < 0, nothing, narrow(values, 0, 0, size))
+    blanked = flattened(pw.where(mask, nothing, wide))
+    return to(reshape(ops.scatter(blanked, values, places, combine="add"), shape), x.dtype)
 
 
 class _Edge(NamedTuple):

@@ -99,7 +99,7 @@ def too_long(x):
         (too_long, r'Dim\("rows", max=10\)'),
         (lambda x: x.view(-1, 2, 4), r'2 \* Dim\("rows'),
         (lambda x: x + torch.ones(6, 4), r"Dim.STATIC"),
-        (lambda x: sum(x[row] for row in range(len(x))), r"Dim.STATIC"),
+        (lambda x: sum([x] * len(x)), r"Dim.STATIC"),
         (lambda x: x.squeeze(), r'rank(.|\n)*Dim\("rows", min=2\)'),
     ],
 )

@@ -224,17 +224,18 @@ def test_the_shortcut_follows_the_number_of_threads():
 
 def test_an_error_in_an_effect_is_raised_and_nothing_runs_twice(monkeypatch):
     def function(x):
-        print("changed")
-        return x.add_(1)
+        x.add_(1)
+        print("changé")
+        return x
 
     fast, x = drypoint.compile(function), torch.zeros(2)
-    monkeypatch.setattr(sys, "stdout", io.StringIO())
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "utf-8"))
     for _ in range(2):
         fast(x)
     shortcut_only(fast)
     monkeypatch.setattr("drypoint.jit.variant.is_alone", lambda: True)  # the test runner may have threads
-    sys.stdout.close()
-    with pytest.raises(ValueError, match="closed file"):
+    sys.stdout.reconfigure(encoding="ascii")
+    with pytest.raises(UnicodeEncodeError):
         fast(x)
     assert x.tolist() == [3, 3]
 

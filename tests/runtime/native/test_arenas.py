@@ -215,10 +215,13 @@ def test_a_sparse_mask_needs_little_memory(select):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int8, torch.bool])
-def test_masked_scatter_keeps_each_bit_and_leaves_spare_values(dtype):
+@pytest.mark.parametrize("spare", [0, 40])
+def test_masked_scatter_keeps_each_bit_and_leaves_spare_values(dtype, spare):
     x, source = torch.tensor([-0.0, 0.0, 1.0, 2.0]).to(dtype), torch.tensor([-0.0, 0.0, 5.0, 6.0, 7.0]).to(dtype)
+    x = torch.cat([x, x.new_zeros(spare)])
     fast = assert_compiles(torch.masked_scatter, x, x > 0, source)
     for mask in torch.tensor([[0, 0, 0, 0], [0, 1, 1, 0], [1, 0, 0, 1], [1, 1, 1, 1]]).bool():
+        mask = torch.cat([mask, mask.new_zeros(spare)])
         assert fast(x, mask, source).numpy().tobytes() == x.masked_scatter(mask, source).numpy().tobytes()
 
 
