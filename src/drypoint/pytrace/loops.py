@@ -100,7 +100,8 @@ class Flow:
 class Loop:
     """A turn starts at `head` and runs through `body`, until it is at the head again or at one of the `exits`.
 
-    `stacked` values on top of the stack belong to it: the iterator of a `for`, and under that a comprehension's list.
+    `stacked` values on top of the stack belong to it: the iterator of a `for`, and under that a comprehension's
+    outer iterators and its list.
     """
 
     def __init__(self, flow: Flow, head: int, body: set[int]) -> None:
@@ -109,8 +110,12 @@ class Loop:
         steps = {later for at in body if at != head or not self.iterates for later in flow.following(at)}
         self.exits = sorted(steps - body)
         self.assigned = sorted({slot for at in body for slot in flow.accesses(at)[1]})
-        collects = any(flow.names[at] == "LIST_APPEND" and flow.targets.get(at + 1) == head for at in body)
-        self.stacked = self.iterates + (self.iterates and collects)
+        appends = [self._reach(at) for at in body if flow.names[at] == "LIST_APPEND"]
+        self.stacked = max([1, *appends]) if self.iterates else 0
+
+    def _reach(self, at: int) -> int:
+        """How deep in the stack at the head lies the container that an instruction of a comprehension adds to."""
+        return self.flow.args[at] + 1 + (self.flow.names[at] == "MAP_ADD") - self.depths[at]
 
     @property
     def site(self) -> tuple[CodeType, int]:
@@ -157,14 +162,12 @@ class Loop:
     @cached_property
     def is_separable(self) -> bool:
         """Whether a turn can run in a frame of its own, with nothing on the stack but what is `stacked`."""
-        flow, depths = self.flow, self.depths
+        flow = self.flow
         for at in self.body - {self.head}:
             if flow.names[at] == "FOR_ITER" and flow.targets[at] not in self.body:
                 return False
-            if flow.names[at] in _COLLECTS:
-                below = flow.args[at] + 1 + (flow.names[at] == "MAP_ADD") - depths[at]
-                if below > self.stacked:
-                    return False
+            if flow.names[at] in _COLLECTS and self._reach(at) > self.stacked:
+                return False
         return True
 
     def first_like(self, position: int) -> int:

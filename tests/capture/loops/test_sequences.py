@@ -36,7 +36,15 @@ def listed_rows(x):
     return torch.cat(parts), parts[-1] + len(parts)
 
 
-@pytest.mark.parametrize("program", [one_chunk, last_rows, pooled_positions, listed_positions, listed_rows])
+def comprehension_of_two_loops(x):
+    rows_first = [row * scale for row in x for scale in (1, 2, 3) if scale != 2]
+    rows_last = [row + shift for shift in (1, 2) for row in x]
+    return torch.stack(rows_first), torch.stack(rows_last)
+
+
+@pytest.mark.parametrize(
+    "program", [one_chunk, last_rows, pooled_positions, listed_positions, listed_rows, comprehension_of_two_loops]
+)
 def test_one_recording_and_one_export_serve_all_lengths(program):
     fast, cases = drypoint.compile(program, fullgraph=True), rows(12, 17, 20, 31, 9, 14)
     for (x,) in cases:
