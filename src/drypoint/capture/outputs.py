@@ -13,10 +13,10 @@ from drypoint._errors import Category
 from drypoint.capture.autograd import subclasses
 from drypoint.capture.autograd.results import BackwardPlan, Differentiator
 from drypoint.capture.sharing import Changed, Sharing
+from drypoint.capture.stand_ins import source_of
 from drypoint.capture.tensors import size_one_views
 from drypoint.capture.tensors.inputs import Input, InputTensor
 from drypoint.capture.tensors.memory import Storage, TracedTensor, View, is_generator_state, is_wrapper
-from drypoint.capture.tensors.stand_ins import source_of
 from drypoint.capture.tracer import TorchTracer
 from drypoint.host import internals, opaque
 from drypoint.host.internals import TensorBase

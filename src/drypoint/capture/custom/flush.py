@@ -12,9 +12,9 @@ from typing import Any
 
 from drypoint._errors import Category
 from drypoint.capture.custom import python_kernels
+from drypoint.capture.stand_ins import Objects, source_of
 from drypoint.capture.tensors.call import OperatorCall
 from drypoint.capture.tensors.memory import Storage, TracedTensor, is_wrapper
-from drypoint.capture.tensors.stand_ins import Objects, source_of
 from drypoint.capture.tensors.subclasses import Subclasses
 from drypoint.capture.tensors.tensor_reach import TensorReach
 from drypoint.capture.tensors.tracer import TensorTracer

@@ -52,7 +52,7 @@ def _read_attribute(t: TorchTracer, x: Any, descriptor: Any, name: str) -> Any:
         type(x) is not TracedTensor or name not in ("grad", "grad_fn", "is_leaf", "retains_grad")
     ):
         t.refuse(f"Tensor.{name}", _category(name))
-    return t.operate(descriptor.__get__, x)
+    return t.open_strides.operate(name, descriptor.__get__, x)
 
 
 def _write_attribute(t: TorchTracer, x: Any, name: str, value: Any = None) -> None:

@@ -65,7 +65,7 @@ def _named_operator(t: TorchTracer, name: str, function: Any, args: tuple[Any, .
         function = functools.partial(known.above_autograd, t, name, function)
     elif reads_lists:
         function = functools.partial(_from_lists, t, function)
-    return t.operate(function, *args, **kwargs)
+    return t.open_strides.operate(name, function, *args, **kwargs)
 
 
 def _is_tracked(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -215,7 +215,8 @@ def _subscript(t: TorchTracer, function: Any, x: Any, index: Any, *value: Any) -
         return t.call(torch.from_numpy, part) if listed and t.field(part, "dtype") == "int64" else part
 
     parts = [in_slice(from_array(part)) for part in (index if type(index) is tuple else [index])]
-    return t.operate(run, x, tuple(parts) if type(index) is tuple else parts[0], *value)
+    index = tuple(parts) if type(index) is tuple else parts[0]
+    return t.open_strides.operate(function.__name__, run, x, index, *value)
 
 
 def _selected(t: TorchTracer, x: TracedTensor, parts: list[Any]) -> tuple[Any, tuple[Any, ...]]:

@@ -277,7 +277,7 @@ class Recorder(internals.DispatchMode):
         base = call.operands[0]
         base = (base if type(base) is TracedTensor else self.tracer.stray(base)).state
         if call.op is aten._unsafe_view.default and not self.tracer.exports:  # an exported program holds for size 1
-            size_one_views.note_reshape(base.storage, recipe.views[0].shape)
+            size_one_views.note_reshape(base.storage, recipe.views[0].shape, self.tracer.open_strides.leave_open)
         start = _start_in(base.view, recipe.views[0].dtype) if recipe.views else 0
         views = [
             self.wrap(TensorState(base.storage, seen._replace(offset=start + seen.offset), value, base.storage.epoch))

@@ -33,7 +33,7 @@ class _Doubt:
     """In eager, `copy` may be `source` itself. Calling this settles the question."""
 
     source: Storage
-    copy: Storage
+    copy: Storage | None  # None if it is not known which tensors may be
     settle: Callable[[], None]
     shows_in_strides: bool = False  # whether letting out `copy` alone would show it
 
@@ -55,6 +55,11 @@ def note_doubt(source: TensorState, copy: TensorState, settle: Callable[[], None
     """Have `settle` called before it could show whether `copy` is one."""
     for storage in (source.storage, copy.storage):
         storage.before_write.append(_Doubt(source.storage, copy.storage, settle))
+
+
+def note_doubtful(storage: Storage, settle: Callable[[], None]) -> None:
+    """Have `settle` called before a write to `storage`, or a question about the identity of a view of it."""
+    storage.before_write.append(_Doubt(storage, None, settle))
 
 
 def _doubts_of(storage: Storage) -> Iterator[_Doubt]:
@@ -79,25 +84,36 @@ def note_copy(source: TensorState, copy: TensorState) -> None:
                 storage.before_write += [functools.partial(_settle, size) for size in doubtful]
 
 
-def note_reshape(copy: Storage, shape: Shape) -> None:
+def note_reshape(copy: Storage, shape: Shape, leave_open: Callable[[Storage], bool]) -> None:
+    """`leave_open` is offered a copy whose strides depend on a number of chunks, and says whether it takes it."""
     if copy.cloned_from is None:
         return
     source, seen = copy.cloned_from
     only_merges = _ends(shape) <= _ends(seen.shape)
-    if _may_keep_order(seen, shape):
+    turning = [*_ones_that_turn(seen, shape)]
+    has_chunks = any(atom.name == "//" for ones in turning for size in ones for atom in sizes.functions(size))
+    is_open = has_chunks and leave_open(copy)
+    if not is_open and _may_keep_order(seen, shape):
         _require_copy(seen, shape)
-    elif not (seen.dense and only_merges):  # else only a size of 1 could make it a view
+    elif is_open or not (seen.dense and only_merges):  # else only a size of 1 could make it a view
         doubt = _Doubt(source, copy, functools.partial(_require_copy, seen, shape), shows_in_strides=True)
         for storage in (source, copy):
             storage.before_write.append(doubt)
+    for ones in () if is_open else turning:
+        if is_at_most(sum(ones), len(ones)):
+            for size in ones:
+                _settle(size)
+
+
+def _ones_that_turn(seen: View, shape: Shape) -> Iterator[tuple[Size, ...]]:
+    """The sets of sizes which, if they are all 1, make the reshape a view that is not row-major."""
     doubtful = [*{size: None for size in seen.shape if sizes.linear(size) and not sizes.at_most(2, size)}]
     for count in range(1, len(doubtful) + 1):
         for ones in itertools.combinations(doubtful, count):
             old, new = (_with_ones(item, ones) for item in (seen.shape, shape))
             steps = layout.reshape(old, _with_ones(seen.strides, ones), new) if min(old + new) > 0 else None
-            if steps and not layout.same(new, steps, layout.dense(new)) and is_at_most(sum(ones), len(ones)):
-                for size in ones:
-                    _settle(size)
+            if steps and not layout.same(new, steps, layout.dense(new)):
+                yield ones
 
 
 def note_let_out(storages: list[Storage]) -> None:

@@ -17,6 +17,7 @@ from drypoint.capture.tensors.call import OperatorCall
 from drypoint.capture.tensors.dispatch import Recorder
 from drypoint.capture.tensors.evaluator import Evaluator
 from drypoint.capture.tensors.memory import Storage, TracedTensor, View, is_wrapper
+from drypoint.capture.tensors.open_strides import OpenStrides
 from drypoint.capture.tensors.policy import Policy
 from drypoint.capture.tensors.probes import Probe
 from drypoint.capture.tensors.seen_sizes import SeenSizes
@@ -113,6 +114,7 @@ class TensorTracer(Tracer):
         self.gradients: dict[int, torch.Tensor] = {}  # tensors from outside whose `.grad` has been set
         self.module_path = ""
         self.older_reads: dict[int, int] = {}  # by the id of an effect: how many of `found` an operator parts from it
+        self.open_strides = OpenStrides(self)
         self._has_operated = False
 
     @contextlib.contextmanager
@@ -304,6 +306,8 @@ class TensorTracer(Tracer):
         try:
             self.locate()
             args, kwargs = tuple(map(self.lifted, args)), {name: self.lifted(x) for name, x in kwargs.items()}
+            if self.open_strides.in_use:
+                self.open_strides.require_none([*args, *kwargs.values()])
             if self.inference and torch.is_grad_enabled():
                 function = torch.no_grad()(function)
             result, heard = operator_warnings.listen(self, function, *args, **kwargs)
