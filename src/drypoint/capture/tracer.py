@@ -17,7 +17,7 @@ from drypoint.capture.custom.operators import Operators
 from drypoint.capture.loops.clipped import Clipped, in_sum
 from drypoint.capture.loops.generators import Generators
 from drypoint.capture.loops.rolling import Loops
-from drypoint.capture.loops.sequences import Items, SizeRange, is_worth_rolling, items_of
+from drypoint.capture.loops.sequences import Chain, Items, SizeRange, chain_of, is_worth_rolling, items_of
 from drypoint.capture.loops.stretches import Stretched
 from drypoint.capture.symbolic.numbers import Deferred, node_of
 from drypoint.capture.tensors.integer_buffers import IntegerBuffers
@@ -85,6 +85,8 @@ class TorchTracer(TensorTracer):
         return kind in (range, SizeRange, Items, TracedTensor, *self.plain_tensors) or id(value) in self.partial
 
     def looped_over(self, value: Any) -> Any:
+        if id(value) in self.partial and (chain := self.unwatched(chain_of, self, value)):
+            return chain
         if self.may_have_items(value) and (items := self.unwatched(items_of, self, value)):
             if id(value) in self.partial or is_worth_rolling(self, items.length):
                 return items
@@ -103,6 +105,8 @@ class TorchTracer(TensorTracer):
 
     def turning(self, *held: Any) -> list[Any] | None:
         loop = held[-1]
+        if loop.iterates and type(chain := held[loop.stacked - 1]) is Chain:
+            held = (*held[: loop.stacked - 1], chain.rows, *held[loop.stacked :])
         if loop.iterates and type(held[loop.stacked - 1]) is not Items:
             return None
         return self.unwatched(self.loops.turning, loop, sys._getframe(2), held[:-1])

@@ -45,6 +45,7 @@ class Replay:
         self.script = Script()
         self.increments: dict[int, Increment] = {}  # by the id of the effect
         self._built: dict[int, tuple[Any, Any]] = {}
+        self._barred: dict[int, str] = {}
 
     def visit(self, result: Any) -> Any:
         for effect in self.state.effects:
@@ -80,6 +81,8 @@ class Replay:
         """An operand that stands for `value`."""
         if kinds.is_constant(value) or kinds.is_pinned(value):
             return value
+        if id(value) in self._barred:
+            raise CannotRebuild(self._barred[id(value)])
         if id(value) not in self._built:
             if id(value) in self.state.known:
                 self.note(value, self.want(self.state.known[id(value)]))
@@ -88,6 +91,12 @@ class Replay:
             elif self.note(value, made := self._make(value)) is made:  # else a cycle has built it already
                 self._fill(value, made)
         return self._built[id(value)][1]
+
+    def bar(self, value: Any, cause: str) -> None:
+        """Refuse the call if it lets out `value`, whether that is met sooner or later."""
+        if self.has_built(value):
+            raise CannotRebuild(cause)
+        self._barred[id(value)] = cause
 
     def has_built(self, value: Any) -> bool:
         return id(value) in self._built

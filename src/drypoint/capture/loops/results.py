@@ -11,7 +11,7 @@ import torch
 from drypoint.capture.loops.body import Body
 from drypoint.capture.loops.gradients import Differentiable
 from drypoint.capture.loops.growth import Length
-from drypoint.capture.loops.settling import Path, Row, Settler
+from drypoint.capture.loops.settling import Grown, Path, Row, Settler
 from drypoint.capture.loops.sharing import may_share
 from drypoint.capture.loops.stretches import Stretch, Stretched
 from drypoint.capture.tensors.memory import Storage, TracedTensor, View
@@ -49,9 +49,23 @@ class Results:
             tables = [tensors[key] for key in body.tables if key[0] is grown]
             apart = repeated.isdisjoint(key for key in body.tables if key[0] is grown)
             grown.items[:] = [Stretch(tables[0].state.view.shape[0], grown.form, tables, apart=apart)] if tables else []
+            if passed_on := self._passed_on(grown):
+                grown.items[:] = [passed_on]
             filled = Stretched(settler.lessons, settler.lesson, grown.items)
             grown.items[:] = [*filled.backward(), *earlier] if "insert" in grown.uses else [*earlier, *grown.items]
         return Ending(outcome.exit if outcome else None, variables)
+
+    def _passed_on(self, grown: Grown) -> Stretch | None:
+        """The rows of a tensor, if all that the turns do to `grown` is to append each of those in order."""
+        if grown.each != 1 or grown.form is not torch.Tensor or any(path.exit is not None for path in self.paths):
+            return None
+        lists = [filled.items for filled in self.t.partial.values() if isinstance(filled, Stretched)]
+        for stretch in (item for items in lists for item in items if type(item) is Stretch):
+            if stretch.is_unbound and stretch.length == self.settler.length:
+                rows = {id(row.tensor): row.position for row in stretch.taken if row.stretch is stretch}
+                if all(rows.get(id(path.tensors[Row(grown, 0, 0)])) == path.turn.counter for path in self.paths):
+                    return stretch if all(row.is_unchanged for row in stretch.taken) else None
+        return None
 
     def _outcome(self) -> Path | None:
         first, *others = self.body.outcomes

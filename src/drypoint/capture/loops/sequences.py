@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from drypoint.capture.loops.lessons import Lesson, Lessons
-from drypoint.capture.loops.stretches import Growing, Stretched
+from drypoint.capture.loops.stretches import Growing, Stretch, Stretched
 from drypoint.capture.tensors.tracer import TensorTracer
 from drypoint.ir import sizes
 from drypoint.ir.sizes import Size
@@ -79,6 +79,53 @@ class Items(kinds.Transient):
         self.rest, self.has_next = rest(), False
 
 
+class Chain(kinds.Transient):
+    """An iterator over a list whose tensors differ in type. Only the turns over its stretches are rolled."""
+
+    def __init__(self, t: TensorTracer, filled: Stretched) -> None:
+        self.t, self._filled, self._held, self._made_in = t, filled, [*filled.items], t.turn
+        self._left = [_rows_of(t, filled, x) if type(x) is Stretch else x for x in self._held]
+
+    @property
+    def rows(self) -> Items | None:
+        """Those of the stretch that it has come to."""
+        return self._left[0] if self._left and type(self._left[0]) is Items else None
+
+    def __iter__(self) -> Chain:
+        return self
+
+    def __next__(self) -> Any:
+        if self._made_in is not self.t.turn or [*map(id, self._filled.items)] != [*map(id, self._held)]:
+            self._filled.opened()
+        while rows := self.rows:
+            if (row := next(rows, None)) is not None:
+                return row
+            del self._left[0]
+            if rows := self.rows:  # the loop is past its head, so this turn cannot be rolled
+                rows.has_next = self.t.unwatched(is_at_most, 1, rows.length)
+        if not self._left:
+            raise StopIteration
+        return self._left.pop(0)
+
+
+def chain_of(t: TensorTracer, value: Any) -> Chain | None:
+    """An iterator over `value`, if that is a list whose items cannot be one stretch. Call it unwatched."""
+    filled = t.partial.get(id(value))
+    return Chain(t, filled) if type(filled) is Stretched and value[1:] and len(filled.tensor_types()) > 1 else None
+
+
+def _rows_of(t: TensorTracer, filled: Stretched, stretch: Stretch) -> Items:
+    """Those of one stretch of a list, which must not change meanwhile."""
+    held = [*filled.items]
+
+    def item(at: Size) -> Any:
+        if [*map(id, filled.items)] != [*map(id, held)]:
+            filled.opened()
+        return filled.row(stretch, at)
+
+    return Items(t, stretch.length, item, filled.opened)
+
+
 def steps_between(start: Size, stop: Size, step: Size) -> Size:
     """The length of a range, or less than 0 if it is empty."""
     if isinstance(step, int) and step < 0:
@@ -109,14 +156,7 @@ def items_of(t: TensorTracer, value: Any) -> Items | None:
             return Items(t, length, item_at, lambda: t.unwatched(lambda: iter([*map(item_at, _turns(t, length))])))
         return Items(t, length, item_at, lambda: iter(t.inspected(value)))
     if isinstance(filled := t.partial.get(id(value)), Stretched) and not isinstance(filled, Growing):
-        whole, held = filled.whole(), [*value]
-
-        def item(at: Size) -> Any:
-            if [*map(id, value)] != [*map(id, held)]:
-                filled.opened()
-            return filled.row(whole, at)
-
-        return Items(t, whole.length, item, filled.opened)
+        return _rows_of(t, filled, filled.whole())
     if t.class_of(value) in t.plain_tensors and not t.subclasses.in_use and (tensor := t.lifted(value)).dim():
         rows = lambda at: t.operate(lambda x: x.select(0, of_size(at)), value)  # noqa: E731
         return Items(t, t.numbers.as_size(tensor.shape[0]), rows, lambda: iter(t.operate(lambda x: x.unbind(0), value)))

@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from drypoint.capture.loops.lessons import Lesson, Lessons
 from drypoint.capture.loops.sharing import may_share
 from drypoint.capture.symbolic.numbers import node_of
-from drypoint.capture.tensors.memory import TracedTensor
+from drypoint.capture.tensors.memory import TensorState, TracedTensor
 from drypoint.capture.tensors.tracer import TensorTracer
 from drypoint.host.batches import Batch, unbatched
 from drypoint.host.nested import flatten
@@ -93,13 +93,29 @@ def _width(form: Form) -> int:
     return sum(map(_width, form[1:])) if type(form) is tuple else 1
 
 
+class Taken(NamedTuple):
+    """A `tensor` that the program has got as the item at `position` of a `stretch` of views, and its `state` then."""
+
+    stretch: Stretch
+    position: Size
+    tensor: TracedTensor
+    state: TensorState
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether it is still nothing but that row. Its elements may have been written to."""
+        row = self.tensor
+        return row.state is self.state and not (vars(row) or row.requires_grad) and row.grad is None
+
+
 @dataclass(eq=False)
 class Stretch(kinds.Run):
     """`length` items of one `form`. Each of `tables` has one of their parts, along its first axis.
 
     The rows of tables that are `views` are the items themselves, and else they are copies. Integers that grow by
     equal steps have a `formula`: the first, and the step. Tensors are `apart` if in eager no two of them
-    share memory.
+    share memory. A stretch `is_unbound` if its items are just what `unbind` gives of its table. `taken` has the views
+    that the program has got of it, or of a slice of it.
     """
 
     length: Size
@@ -108,6 +124,8 @@ class Stretch(kinds.Run):
     views: bool = False
     formula: tuple[Size, Size] | None = None
     apart: bool = False
+    is_unbound: bool = False
+    taken: list[Taken] = field(default_factory=list)
 
     def columns(self) -> list[Stretch]:
         """The parts of its items, which are tuples."""
@@ -117,6 +135,10 @@ class Stretch(kinds.Run):
 
     def source(self, replay: Replay) -> Source:
         """How a replay gets its items. Their gradient histories would not depend on each other as they do in eager."""
+        if self.is_unbound and not self.tables[0].requires_grad and all(row.is_unchanged for row in self.taken):
+            for row in self.taken:  # in eager it is the very object that the list holds
+                replay.bar(row.tensor, "letting out a row of a tensor beside the list of all its rows")
+            return Source("{0}.unbind()", replay.build(self.tables[0]))
         has_tensors = torch.Tensor in flatten(self.form)
         if not self.tables or (has_tensors and not self.apart) or any(x.requires_grad for x in self.tables):
             raise CannotRebuild("letting out a loop's list of tensors that need gradients or may share memory")
@@ -213,8 +235,9 @@ class Stretched:
             if new.state.storage is not old.state.storage:
                 self._share(new, old)
         views = stretch.views and tables[0].state.storage is stretch.tables[0].state.storage
+        stretch.is_unbound &= views  # what is done to the copy of a row would be lost
         length = tables[0].state.view.shape[0]
-        return replace(stretch, length=length, tables=tables, views=views, formula=None, apart=False)
+        return replace(stretch, length=length, tables=tables, views=views, formula=None, apart=False, is_unbound=False)
 
     def _note_key(self, key: slice | Size) -> None:
         if any(type(x) is Stretch and not x.views for x in self.items):
@@ -252,7 +275,10 @@ class Stretched:
             row = table.select(0, self.t.numbers.of_size(index))
             if cls is not torch.Tensor:
                 return self.t.number_in(row)
-            return row if stretch.views else self._share(row.clone(), table)
+            if not stretch.views:
+                return self._share(row.clone(), table)
+            stretch.taken.append(Taken(stretch, index, row, row.state))
+            return row
 
         with torch.enable_grad():
             item = item_of(stretch.form, column)
@@ -278,7 +304,9 @@ class Stretched:
         """Its items as stretches."""
         for is_stretch, group in itertools.groupby(self.items, lambda item: type(item) is Stretch):
             if is_stretch:
-                yield from group
+                for stretch in group:
+                    stretch.is_unbound = False  # what is done to the copy of a row would be lost
+                    yield stretch
                 continue
             rows = [columns_of(self.t, item) or self.opened() for item in group]
             if any(form != rows[0][0] for form, _ in rows):
@@ -317,11 +345,16 @@ class Stretched:
 
     def prepare(self) -> None:
         """A loop is about to be recorded, which should not join the items anew in each turn."""
+        if len(self.tensor_types()) == 1:
+            self._whole = [*self.items], self.whole()
+
+    def tensor_types(self) -> set[Any]:
+        """The dtypes and shapes of its items. It is empty unless they are all tensors."""
         rows = [(x.form, x.tables) if type(x) is Stretch else columns_of(self.t, x) for x in self.items]
-        if all(row and row[0] is torch.Tensor for row in rows):
-            parts = [self.t.lifted(row[1][0]).state.view for row in rows if row]
-            if len({(seen.dtype, seen.shape[type(x) is Stretch :]) for seen, x in zip(parts, self.items)}) == 1:
-                self._whole = [*self.items], self.whole()
+        if not all(row and row[0] is torch.Tensor for row in rows):
+            return set()
+        parts = [self.t.lifted(row[1][0]).state.view for row in rows if row]
+        return {(seen.dtype, seen.shape[type(x) is Stretch :]) for seen, x in zip(parts, self.items)}
 
     def forget(self) -> None:
         self._whole = None

@@ -129,7 +129,8 @@ def _rows(t: TorchTracer, x: Any, axis: Any, applies: Callable[[Size], bool], ke
     axis %= len(shape)
     rows = t.operate(lambda x: x.movedim(axis, 0).unsqueeze(axis + 1) if keeps_axis else x.movedim(axis, 0), x)
     form, table = t.unwatched(table_of, rows)
-    return Stretched(t.loops, lesson, (Stretch(length, form, [table], views=True),)).items
+    stretch = Stretch(length, form, [table], views=True, is_unbound=form is torch.Tensor and not keeps_axis)
+    return Stretched(t.loops, lesson, (stretch,)).items
 
 
 @_before_usual(min, max)
