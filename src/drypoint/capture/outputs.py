@@ -169,7 +169,8 @@ class Finisher:
         changed = []
         for twin in twins:
             is_bumped = internals.version(twin.tensor) != twin.version
-            is_written = twin.storage in storages or (is_bumped and not twin.storage.epoch)  # perhaps in no element
+            # A write may reach no element. Those to a wrapper subclass are counted where they are recorded.
+            is_written = twin.storage in storages or (is_bumped and not (twin.storage.epoch or is_wrapper(twin.tensor)))
             if is_written and not t.query(TensorBase.is_inference, twin.real):
                 changed += [twin.real] * is_bumped
             if twin.tensor.is_leaf and twin.tensor.requires_grad != twin.real.requires_grad:
