@@ -139,3 +139,17 @@ def test_generation_with_a_growing_cache(lengths):
     assert_native(model.forward)
     report = drypoint.explain(model.forward)
     assert report.recordings <= 4 and report.compiled_calls == 6 * len(lengths) - report.recordings
+
+
+def test_repeating_a_single_group_does_not_narrow_the_length():
+    def program(x):
+        return F.avg_pool1d(x, 4).transpose(1, 2)[:, 1:].repeat_interleave(4, dim=1)
+
+    fast = drypoint.compile(program)
+    for length in (20, 9, 30, 8, 14):
+        x = torch.randn(2, 3, length)
+        found, expected = fast(x), program(x)
+        assert_same(found, expected)
+        assert found.stride() == expected.stride()
+    assert_native(fast)
+    assert drypoint.explain(fast).recordings == 2, str(drypoint.explain(fast))

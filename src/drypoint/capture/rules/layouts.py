@@ -128,7 +128,7 @@ def _contiguous(t: TorchTracer, name: str, function: Any, /, *args: Any, **kwarg
 
 
 BEFORE_IDENTITY[TracedTensor] = lambda x: size_one_views.note_identity_asked(x.state.storage)
-declare("matmul __matmul__ linear einsum scaled_dot_product_attention", above_autograd=_product)
+declare("matmul __matmul__ linear einsum scaled_dot_product_attention repeat_interleave", above_autograd=_product)
 declare("adaptive_avg_pool2d", above_autograd=_pool)
 declare("pad constant_pad_nd", above_autograd=_pad)
 declare("reshape flatten", above_autograd=_reshape)
