@@ -137,3 +137,29 @@ OBSTACLES = {
 def test_what_is_no_pure_graph_runs_eagerly(cause):
     report = drypoint.explain(compare(lambda f, x: grad(f)(x), OBSTACLES[cause], (3,)))
     assert cause in str(report) and not report.compiled_calls
+
+
+@pytest.mark.parametrize("shape", [(3, 4), (12,)])
+def test_a_hook_on_a_result_sees_the_gradient_from_a_later_one(shape):
+    def chained(x):
+        y = x.exp().view(shape)
+        return y, y * 2
+
+    def use(f, x):
+        def loss(x):
+            y, z = f(x)
+            y.register_hook(lambda gradient: gradient * 5)
+            return y.sum() + z.sum()
+
+        return grad(loss)(x), vmap(f)(x[None])
+
+    assert "one result is computed from another" in str(drypoint.explain(fast := compare(use, chained, (3, 4))))
+    assert drypoint.explain(fast).compiled_calls
+
+
+def test_a_detached_result_beside_the_loss_is_no_obstacle():
+    def with_logits(x):
+        logits = x.exp()
+        return logits.sum(), logits.detach()
+
+    assert_native(compare(lambda f, x: grad(f, has_aux=True)(x), with_logits, (3, 4)))

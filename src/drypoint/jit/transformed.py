@@ -18,6 +18,7 @@ from drypoint.capture.tracer import TorchTracer
 from drypoint.host import derived, internals
 from drypoint.host.derived import Mask, Results
 from drypoint.host.internals import Modes
+from drypoint.ir.graph import Graph, Node
 from drypoint.jit.cache import Invocation, thread
 from drypoint.jit.guards.machine import Matcher, matcher
 from drypoint.jit.log import Log
@@ -28,6 +29,7 @@ from drypoint.pytrace.tracer import rule
 
 _MAX_RECORDINGS = 8
 _OUTERMOST = "compile the outermost transform, or a function that calls it."
+_DETACH = "detach the one whose gradient is not needed, or compile the outermost transform."
 Runner = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # a dispatcher
 
 
@@ -135,6 +137,15 @@ class _History(internals.SingleLevelFunction):
         return None, *pull_back.apply([*ctx.saved_tensors, *given.values()]).tensors
 
 
+def _is_chained(graph: Graph) -> bool:
+    results = {port.value for port in graph.outputs if port.value.dtype.kind not in "biu"}
+    return any(value in results for node in graph.nodes if not _detaches(node) for value in node.inputs)
+
+
+def _detaches(node: Node) -> bool:
+    return node.attrs.get("target") == "aten.detach.default" or node.attrs.get("no_grad", False)
+
+
 class _Entry(NamedTuple):
     """Calls that have these `modes` and that `match`. Without a `recording`, they run eagerly."""
 
@@ -142,6 +153,7 @@ class _Entry(NamedTuple):
     match: Matcher
     recording: Recording | None = None
     program: _Program | None = None
+    is_chained: bool = False  # whether one result follows from another, which one node of autograd's cannot show
 
 
 class Transformed:
@@ -157,6 +169,9 @@ class Transformed:
             if entry.modes == modes and type(values := entry.match(*call)) is not int:
                 if not (entry.recording and entry.program) or (entry.recording.sharing and not is_alone()):
                     return in_python(*call)
+                if entry.is_chained and "Grad" in internals.active_transforms():
+                    self._log.note("ran eagerly under grad, because one result is computed from another", _DETACH)
+                    return in_python(*call)
                 return entry.recording.finish(values, [*entry.program.apply(Bound.of(values).owners).tensors])
         if self._recordings == _MAX_RECORDINGS:
             self._log.note(
@@ -171,7 +186,7 @@ class Transformed:
         outcome = record_pure(*call, self._log.name)
         if isinstance(outcome, Recording):
             program = _Program(functools.partial(derived.of_graph, outcome.graph), self._new_runner)
-            entry = _Entry(modes, matcher(outcome.guards, outcome.wanted), outcome, program)
+            entry = _Entry(modes, matcher(outcome.guards, outcome.wanted), outcome, program, _is_chained(outcome.graph))
         else:
             cause, place = outcome.refusal.cause, outcome.refusal.place
             comment = f"    # {place.file}:{place.line}" * bool(place.file)

@@ -210,7 +210,21 @@ def picks_an_item_twice(x, w):
     return pairs[-1][1] * (pairs[-1] is pairs[-1])
 
 
+def passes_over_a_root_of_zero(x, w):
+    total = x[0] @ w
+    for t, root in enumerate([((row @ w).square() * t).sqrt() for t, row in enumerate(x)]):
+        total = total + root if t else total
+    return total
+
+
+def asks_what_its_iterator_is(x, w):
+    rows = map(torch.sin, x)
+    return sum(rows) @ w * isinstance(rows, list | map)
+
+
 OBSTACLES = {
+    passes_over_a_root_of_zero: "may be infinite",
+    asks_what_its_iterator_is: "the class of",
     keeps_only_its_last_turn: "not linear",
     drops_its_first_turn: "not linear",
     drops_a_root_of_zero: "may be infinite",

@@ -20,6 +20,10 @@ def mapped(function: Callable[..., Any], rows: Any) -> Iterator[Any]:
         yield function(*row)
 
 
+def is_mapped(value: Any) -> bool:
+    return type(value) is GeneratorType and value.gi_code.co_filename == mapped.__code__.co_filename
+
+
 class _Call(NamedTuple):
     generator: weakref.ref[Any]  # it has no callback, which would run in the midst of the program
     function: FunctionType

@@ -117,6 +117,7 @@ def chain_of(t: TensorTracer, value: Any) -> Chain | None:
 def _rows_of(t: TensorTracer, filled: Stretched, stretch: Stretch) -> Items:
     """Those of one stretch of a list, which must not change meanwhile."""
     held = [*filled.items]
+    filled.note_key(slice(None))  # the loop may pass over some
 
     def item(at: Size) -> Any:
         if [*map(id, filled.items)] != [*map(id, held)]:

@@ -239,7 +239,8 @@ class Stretched:
         length = tables[0].state.view.shape[0]
         return replace(stretch, length=length, tables=tables, views=views, formula=None, apart=False, is_unbound=False)
 
-    def _note_key(self, key: slice | Size) -> None:
+    def note_key(self, key: slice | Size) -> None:
+        """The items at `key` are taken, so that others may get no gradient."""
         if any(type(x) is Stretch and not x.views for x in self.items):
             self.lessons.keys.append(key)
 
@@ -248,7 +249,7 @@ class Stretched:
             return self.like(self.backward())
         if key.step is not None:
             self.opened()
-        self._note_key(key)
+        self.note_key(key)
         return self.like(
             self.items if key.start is key.stop is None else [self._changed(self.whole(), lambda x: x[key])]
         )
@@ -258,7 +259,7 @@ class Stretched:
             near = self.items[: index + 1] if index >= 0 else self.items[index:]
             if not any(type(x) is Stretch for x in near):
                 return self.items[index]
-        self._note_key(index)
+        self.note_key(index)
         last = self.items[-1]
         if index == -1 and is_at_most(1, last.length):
             return self.row(last, last.length - 1)

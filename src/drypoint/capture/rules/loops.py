@@ -2,8 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Callable
-from types import FunctionType
+from collections.abc import Callable, Generator
+from types import FunctionType, GeneratorType, UnionType
 from typing import Any
 
 import torch
@@ -23,6 +23,8 @@ from drypoint.lowering.assumptions import is_at_most
 from drypoint.pytrace.rules import builtins, containers  # noqa: F401
 from drypoint.pytrace.sources import MISSING
 from drypoint.pytrace.tracer import RULES, Rule, rule
+
+_ITERATORS = frozenset({zip, map, enumerate, reversed, GeneratorType, Generator})
 
 
 def _before_usual(*functions: Any) -> Callable[[Rule], Rule]:
@@ -95,6 +97,22 @@ def _map(t: TorchTracer, _: Any, function: Any, /, *args: Any, **kwargs: Any) ->
         return MISSING
     t.loops.note_rolled(t.unwatched(t.loops.here))
     return t.generators.make(generators.mapped, t.as_program(generators.mapped), function, rows)
+
+
+@_before_usual(isinstance, type)
+def _class_of_iterator(t: TorchTracer, function: Any, value: Any, /, *rest: Any, **kwargs: Any) -> Any:
+    """What stands for a `zip`, a `map` or their kin is of another class."""
+    is_ours = type(value) in (Items, sequences.Chain) or generators.is_mapped(value)
+    if is_ours and (function is type or not _ITERATORS.isdisjoint(_classes_in(rest))):
+        t.refuse("asking for the class of a loop's iterator")
+    return MISSING
+
+
+def _classes_in(classes: Any) -> list[Any]:
+    if type(classes) is tuple or type(classes) is UnionType:
+        parts: Any = getattr(classes, "__args__", classes)
+        return [cls for part in parts for cls in _classes_in(part)]
+    return [classes]
 
 
 @_before_usual(TensorBase.unbind, torch.unbind)
