@@ -1,5 +1,7 @@
 """Views, overlap and changes in place."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -217,6 +219,32 @@ def test_later_results_lie_as_a_reshape_does_that_is_a_view_at_some_sizes(wrap, 
     fast = wrap(lambda x: torch.dropout(reshaped(x), 0.5, True))
     for size in [(4, 6), (5, 8), (6, 10), (3, 14), (2, 12), (2, 12)]:
         yield (result := fast(torch.randn(size))), result.stride()
+
+
+def windows(x):
+    batch, rows, columns = x.shape[:3]
+    return x.view(batch, rows, 2, columns, 2, 1).transpose(2, 3).reshape(batch * rows * columns, 4, 1)
+
+
+def folded(x):
+    batch, rows, columns = x.shape[:3]
+    return x.view(batch, 2, rows * columns, 2).transpose(1, 3).reshape(batch * 2 * rows, columns, 2)
+
+
+@pytest.mark.parametrize("reshaped", [windows, folded])
+@like_eager
+def test_merged_axes_lie_as_in_eager_whichever_sizes_are_1(wrap, reshaped):
+    fast = wrap(lambda x: reshaped(x) * 2)
+    for size in [(5, 6, 7), (3, 4, 5), *itertools.product((3, 1), repeat=3)]:
+        result = fast(torch.randn(*size, 4))
+        yield result, [step for step, length in zip(result.stride(), result.shape) if length > 1]
+
+
+def test_windows_need_no_recording_for_a_single_column():
+    fast = drypoint.compile(lambda x: windows(x).sum(1), fullgraph=True)
+    for size in [(5, 6, 7), (3, 4, 5), (3, 4, 1), (3, 4, 2)]:
+        torch.testing.assert_close(fast(x := torch.randn(*size, 4)), windows(x).sum(1))
+    assert drypoint.explain(fast).compiled_calls == 2
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ in doubt for other reasons, such as that of a crop which may cut off nothing, or
 import contextlib
 import functools
 import itertools
+import math
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -141,29 +142,59 @@ def _ends(shape: Shape) -> set[Size]:
 
 
 def _may_keep_order(seen: View, shape: Shape) -> bool:
-    """Whether at some sizes above 1 a reshape may be a view that is not row-major, as later results would show."""
+    """Whether at some sizes a reshape may be a view that is not row-major, as later results would show."""
     axes = [axis for axis, size in enumerate(seen.shape) if size != 1]
     steps = {axis: sizes.typical(seen.strides[axis]) for axis in axes}
     turned = [outer for outer, inner in itertools.pairwise(axes) if steps[outer] < steps[inner]]
     if not turned or sum(size != 1 for size in shape) < 2:
         return False
     ends = _ends(shape)
-    return not ends <= _ends(seen.shape) or all(sizes.product(seen.shape[axis + 1 :]) in ends for axis in turned)
+    if ends <= _ends(seen.shape) and not all(sizes.product(seen.shape[axis + 1 :]) in ends for axis in turned):
+        return False  # but for the sizes that `_ones_that_turn` finds
+    gaps = (_sizes_behind_gap(seen, outer, inner, ends) for outer, inner in itertools.pairwise(axes))
+    if (needed := min((found for found in gaps if found is not None), key=len, default=None)) is None:
+        return True
+    cases = ([_without(part, size) for part in (seen.shape, seen.strides, shape)] for size in needed)
+    return any(_may_keep_order(seen._replace(shape=old, strides=strides), new) for old, strides, new in cases)
+
+
+def _sizes_behind_gap(seen: View, outer: int, inner: int, ends: set[Size]) -> set[Size] | None:
+    """Sizes such that, unless one is 1, no view that has these `ends` can span two axes. None if none are found."""
+    varying: list[Size] = [size for size in seen.shape if not isinstance(size, int)]
+    needed = {*varying} & {seen.shape[outer], seen.shape[inner]}
+    unequal = [(sizes.product(seen.shape[outer + 1 :]), end) for end in ends]
+    for a, b in (*unequal, (seen.strides[outer], seen.shape[inner] * seen.strides[inner])):
+        if not (sizes.typical(a) and sizes.typical(b)) or not (ratio := sizes.divide(a, b) or sizes.divide(b, a)):
+            return None
+        if math.gcd(*([ratio] if isinstance(ratio, int) else [scale for _, scale in ratio.terms])) == 1:
+            if not (factors := [size for size in varying if sizes.divide(ratio, size)]):
+                return None
+            needed.add(min(factors, key=lambda size: size not in needed))
+    return needed
+
+
+def _without(shape: Shape, factor: Size) -> Shape:
+    """Sizes or strides as they are where `factor` is 1."""
+    once = tuple(sizes.divide(size, factor) or size for size in shape)
+    return shape if once == shape else _without(once, factor)
 
 
 def _require_copy(seen: View, shape: Shape) -> None:
     """Eager copies if an axis neither follows on from the next, nor ends where one of `shape` does. Guard that.
 
-    Sizes may make them all fit, as a step that divides the size does in `x[:, ::2].flatten()`.
+    Sizes may make them all fit, as a step that divides the size does in `x[:, ::2].flatten()`. One axis is
+    enough. The outermost is tried first, since other code is likely to ask whether the batch is 1 anyway.
     """
-    extent: Size | None = None
-    for axis in reversed(range(len(seen.shape))):
-        size, step, inner = seen.shape[axis], seen.strides[axis], sizes.product(seen.shape[axis + 1 :])
-        if not is_equal(size, 1):
-            ends = sorted(_ends(shape), key=repr)
-            if not (extent is None or inner in ends or is_equal(step, extent) or any(is_equal(inner, n) for n in ends)):
-                return
-            extent = size * step
+    ends = sorted(_ends(shape), key=repr)
+    for axis, (size, step) in enumerate(zip(seen.shape, seen.strides)):
+        inside = sizes.product(seen.shape[axis + 1 :])
+        later = (other for other in range(axis + 1, len(seen.shape)) if not is_equal(seen.shape[other], 1))
+        if inside in ends or is_equal(size, 1):
+            continue
+        if (after := next(later, None)) is None or is_equal(step, seen.shape[after] * seen.strides[after]):
+            continue
+        if not any(is_equal(inside, end) for end in ends):
+            return
     raise Unsupported("a reshaped tensor that is a view at only some sizes", Category.ALIASING)
 
 
