@@ -159,6 +159,42 @@ def test_a_weight_that_no_turn_uses_gets_no_gradient():
     compare(scenario, recordings=2)
 
 
+def _picks_an_early_state(x, w):
+    h, states = x[0], []
+    for row in x:
+        h = (h @ w + row).tanh() * row
+        states.append(h)
+    return states[2]
+
+
+def _picks_one_in_each_turn(x, w):
+    total = x[0]
+    for row in x[:4]:
+        total = total + _picks_an_early_state(x, w) * row
+    return total
+
+
+@pytest.mark.parametrize("program", [_picks_an_early_state, _picks_one_in_each_turn], ids=name)
+@pytest.mark.parametrize("inside", [True, False])
+@pytest.mark.parametrize("padding", [torch.inf, torch.nan])
+def test_turns_that_nothing_uses_give_no_nan(program, inside, padding):
+    def gradients(function, x, w):
+        return torch.autograd.grad(function(x, w).sum(), (x, w))
+
+    fast = drypoint.compile((lambda x, w: gradients(program, x, w)) if inside else program)
+    run = fast if inside else lambda x, w: gradients(fast, x, w)
+    for length in (7, 8, 9, 10):
+        assert_same(run(*arguments(length, True)), gradients(program, *arguments(length, True)))
+    assert_native(fast)
+    assert drypoint.explain(fast).recordings == 2
+    for length in (9, 11, 11, 11):
+        x, w = arguments(length, True)
+        x.data[5:] = padding
+        expected = gradients(program, x, w)
+        assert all(gradient.isfinite().all() for gradient in expected)
+        assert_same(run(x, w), expected)
+
+
 def test_a_loop_that_depends_on_no_input_is_left_to_be_folded():
     def with_positions(x):
         table = torch.zeros(64, 4)

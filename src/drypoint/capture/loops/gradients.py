@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -21,7 +22,7 @@ from drypoint.ir import pointwise as pw
 from drypoint.ir.build import add_loop
 from drypoint.ir.calls import Call
 from drypoint.ir.dtypes import DType
-from drypoint.ir.graph import Graph, Input, Node, Output, Value, building, scalar
+from drypoint.ir.graph import Graph, Input, Node, Output, Value, building, cursor, scalar
 from drypoint.ir.rewrite import retyped
 from drypoint.ir.sizes import Size
 from drypoint.lowering.assumptions import is_at_most
@@ -29,6 +30,7 @@ from drypoint.lowering.helpers import everywhere, full, to, widened
 
 _MAX_STAGES = 4
 _SELDOM = "a tensor that gets a gradient from some turns but not from others"
+_NOT_FINITE = "an infinity or a NaN in a loop whose list has items that may get no gradient"
 _AGAIN = "Trying to backward through the graph a second time, without retain_graph"
 
 
@@ -211,6 +213,10 @@ class Differentiable:
         is_picked = self._may_miss_rows(path, tables, step)
         if is_picked and any(map(_has_pole, step.graph.nodes)):
             self._give_up("a gradient that may be infinite, for items of a list that may not all be used")
+        if is_picked:
+            if _NOT_FINITE in t.history.quirks:
+                self._give_up(_NOT_FINITE)
+            self.settler.lessons.on_zeros.update(self.settler.lessons.open)
         may_get_zeros = is_picked or not step.found.keys() >= {*self._carried}
         if (self._is_split or may_get_zeros) and not are_linear(callbacks, step.graph, values):
             self._give_up("a custom backward that is not linear in its gradient, which may come in parts or not at all")
@@ -258,7 +264,26 @@ class Differentiable:
             done, *_ = [test.add_input(port.value.name, port.value.type) for port in graph.inputs]
             test.outputs.append(Output(done < scalar(count, DType.i64)))
         starts = [state.get(key) or full(types[key].shape, 0, types[key].dtype) for key in keys]
-        return state | dict(zip(keys, add_loop([scalar(0, DType.i64), *starts], test, graph)[1:]))
+        read = edit.captured(graph)
+        sums = add_loop([scalar(0, DType.i64), *starts], test, graph)[1:]
+        if self.settler.lesson in self.settler.lessons.on_zeros and self.body.owner is self.t.graph:
+            self._require_finite(read, sums)
+        return state | dict(zip(keys, sums))
+
+    def _require_finite(self, read: Iterable[Value], sums: Sequence[Value]) -> None:
+        """Zeros times infinity give NaN. A backward pass after the call cannot be left, so its inputs are checked."""
+        graph = cursor.graph
+        if self.t.tape.later is not None:
+            graph = self.t.graph
+            own = {*(port.value for port in graph.inputs), *(x for node in graph.nodes for x in node.outputs)}
+            sums = [x for x in read if x in own]
+        with building(graph):
+            for value in sums:
+                if value.dtype.real.kind in "fh":
+                    numbers = widened(value) if value.dtype is value.dtype.real else ops.pairs(value)
+                    control.check(
+                        everywhere(pw.absolute(numbers) < math.inf), error=self.t.exports, message=_NOT_FINITE
+                    )
 
 
 def _has_pole(node: Node) -> bool:

@@ -38,6 +38,7 @@ class Lessons:
         self.t, self._known = t, t.policy.knowledge.loops
         self.open: list[Lesson] = []  # those that are being recorded, or were when the recording was refused
         self.rolled: list[Lesson] = []
+        self.on_zeros: set[Lesson] = set()  # those whose backward pass may take turns that eager's passes over
         self.anchors: list[Any] = []  # leaves of autograd's graph that only give the results of loops a history
         self.keys: list[Any] = []  # the indices and slices by which items have been taken from the lists of loops
         self.picked: dict[int, tuple[Any, Hashable]] = {}  # by id: each object that was made for an item, and its table
