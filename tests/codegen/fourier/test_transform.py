@@ -1,19 +1,20 @@
-"""The kernel of `fft`, against torch's transform in double precision."""
+"""The kernel of `fft`, against NumPy's in long doubles. On some CPUs, torch's own is less exact than ours."""
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
 from drypoint.host.dtypes import TO_TORCH
-from drypoint.host.equivalents import EQUIVALENTS
 from drypoint.ir import ops, sizes
 from drypoint.ir.dtypes import COMPLEX_OF, DType
 from drypoint.ir.graph import Graph, Output, TensorType, building
 from drypoint.ir.kernels import Fourier, FourierTables
 from tests.graphs import NativeGraph, at_the_brink
 
-KINDS = ("forward", "inverse", "from_real", "to_real")
+EXACT = {"forward": np.fft.fft, "inverse": np.fft.ifft, "from_real": np.fft.rfft, "to_real": np.fft.irfft}
+KINDS = (*EXACT,)
 
 
 def operand(kind, size, rows, dtype):
@@ -39,10 +40,9 @@ def assert_transforms(run, cases, dtype, by_columns, **symbols):
         x = at_the_brink(shape, (1, rows) if by_columns else (shape[1], 1), TO_TORCH[element]).normal_()
         inputs.append(x.index_fill_(0, torch.arange(int(rows > 1)), math.nan))
     for (kind, size, rows), x, found in zip(cases, inputs, run(*inputs, **symbols)):
-        exact = EQUIVALENTS[ops.fft](
-            x[rows > 1 :].to(torch.promote_types(x.dtype, torch.float64)), size=size, kind=kind
-        )
-        error = (found[rows > 1 :] - exact).norm() / exact.norm()
+        wide = x[rows > 1 :].numpy().astype(np.clongdouble if x.is_complex() else np.longdouble)
+        exact = EXACT[kind](wide, size, norm="forward" if kind in ("inverse", "to_real") else "backward")
+        error = np.linalg.norm(found[rows > 1 :].numpy() - exact) / np.linalg.norm(exact)
         assert error < 6 * torch.finfo(x.dtype).eps, (kind, size, rows)
 
 
