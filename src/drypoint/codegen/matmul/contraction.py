@@ -39,12 +39,16 @@ class _Side(NamedTuple):
     block: int
 
     @property
+    def bytes(self) -> int:
+        return hint(self.free.size * self.depth.size) * self.base.dtype.itemsize
+
+    @property
     def resident(self) -> bool:
-        return hint(self.free.size * self.depth.size) * self.base.dtype.itemsize <= _RESIDENT
+        return self.bytes <= _RESIDENT
 
     @property
     def small(self) -> bool:
-        return hint(self.free.size * self.depth.size) * self.base.dtype.itemsize <= _SMALL
+        return self.bytes <= _SMALL
 
 
 def emit_contraction(k: KernelFunction, kernel: Contraction) -> Launch:
@@ -251,7 +255,8 @@ def _dots(k: KernelFunction, a: _Side, b: _Side, block: _Block) -> None:
     height = min(hint(a.free.size), _DOT_ROWS * k.target.vectors // 4) if isinstance(a.free.size, int) else 1
     group = min(lanes, _DOT_SUMS if height == 1 else _DOT_SUMS // 2)
     # The columns of a large `b` that go together lie far apart, so that each is a long stream for the prefetcher.
-    streamed = not b.small
+    # One that two cores can hold, as a recurrent cell's, is read more slowly if it is also prefetched.
+    streamed, fetched = not b.small, b.bytes > 2 * _RESIDENT
     groups = (b.extent + (group - 1)) // group
 
     def starts(side: _Side, first: Index, count: int, apart: Index = 1) -> list[Pointer]:
@@ -263,7 +268,7 @@ def _dots(k: KernelFunction, a: _Side, b: _Side, block: _Block) -> None:
         column = number if streamed else number * group
         columns = starts(b, column, group, groups if streamed else 1)
         for row in k.loop(0, a.extent, height):
-            for i, sums in enumerate(dot_products(starts(a, row, height), columns, a.depth.size, streamed)):
+            for i, sums in enumerate(dot_products(starts(a, row, height), columns, a.depth.size, fetched)):
                 place = result + ((row + i) * step + column)
                 if streamed:
                     place.store_spaced(sums, groups)

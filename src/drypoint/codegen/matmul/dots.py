@@ -30,7 +30,7 @@ def dot_products(rows: Sequence[Pointer], columns: Sequence[Pointer], depth: Siz
         done = k.size(depth) // line * line
         for index in k.loop(0, done, line, sums):
             for column in columns:
-                (column + (index + _LINES_AHEAD * line)).prefetch()
+                (column + (index + _LINES_AHEAD * line)).prefetch(level=1)
             for start in range(0, line, lanes):
                 add(index + start)
     if not streamed or depth % line != 0:
