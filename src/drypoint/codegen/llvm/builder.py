@@ -89,6 +89,10 @@ class Reg(Operand):
         return type_of(self.dtype, self.width)
 
     @property
+    def is_constant(self) -> bool:
+        return not self.text.startswith("%")
+
+    @property
     def index(self) -> Int:
         """An i64 scalar, as an index."""
         return Int(self.k, self.text)
@@ -108,7 +112,7 @@ class Reg(Operand):
     def widen(self, width: int) -> Reg:
         if self.width == width:
             return self
-        if not self.text.startswith("%"):
+        if self.is_constant:
             return Reg(self.k, f"splat ({self})", self.dtype, width)
         first = self.derive(f"insertelement {type_of(self.dtype, width)} poison, {self}, i32 0", width=width)
         return first.shuffle(first, [0] * width)

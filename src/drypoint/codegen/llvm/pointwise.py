@@ -1,5 +1,6 @@
 """Code for each primitive pointwise op and cast, on scalars and vectors alike. No fast-math flag is used."""
 
+import operator
 from collections.abc import Callable, Sequence
 
 from drypoint.codegen.llvm import approximations, halves
@@ -101,6 +102,12 @@ def _shift(instruction: str, a: Reg, count: Reg) -> Reg:
     return result if instruction == "ashr" else pw.where(valid, result, 0)
 
 
+def _extreme(wins: Callable[[Reg, Reg], Reg], a: Reg, b: Reg) -> Reg:
+    """Only the first needs a test for NaN. A constant goes there, so that a clamp is one instruction."""
+    a, b = (b, a) if b.is_constant else (a, b)
+    return pw.where(pw.isnan(a), a, pw.where(wins(a, b), a, b))
+
+
 _INTEGER: dict[Pointwise, Callable[..., Reg]] = {
     **dict.fromkeys(_ROUNDINGS, lambda x: x),
     pw.neg: lambda x: 0 - x,
@@ -116,8 +123,8 @@ _INTEGER: dict[Pointwise, Callable[..., Reg]] = {
 _ANY: dict[Pointwise, Callable[..., Reg]] = {
     pw.where: lambda condition, a, b: a.derive(f"select {condition}, {a}, {b}"),
     pw.neg: lambda x: x.derive(f"fneg {x}"),
-    pw.maximum: lambda a, b: pw.where((b < a) | pw.isnan(a), a, b),
-    pw.minimum: lambda a, b: pw.where((a < b) | pw.isnan(a), a, b),
+    pw.maximum: lambda a, b: _extreme(operator.gt, a, b),
+    pw.minimum: lambda a, b: _extreme(operator.lt, a, b),
 }
 
 
