@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+from drypoint.codegen.kernels.costs import UNROLLED_COST, cost, overlapped
 from drypoint.codegen.kernels.function import KernelFunction, Point
 from drypoint.codegen.kernels.pack import Axes, pack_block
 from drypoint.codegen.kernels.quantisers import quantise_row
@@ -22,36 +23,15 @@ from drypoint.ir.sizes import Shape, Size, ceil_div, hint, product
 _CHUNK = 2048  # a longer innermost axis is cut into items of this many elements
 _SHORT_ITEM = 32
 _SQUARE = 64  # whole panels on every target
-_UNROLLED_COST = 200  # of all the copies of an expression, for a last axis that is unrolled
 _ACCUMULATORS = 4  # independent ones hide the latency of a reduction
-_CHEAP = frozenset(
-    "load literal number index cast complex add sub mul fma neg where maximum minimum relu eq ne lt le gt ge".split()
-)
-_CHAINED = frozenset("exp log tanh sigmoid silu mish gelu gelu_tanh erf".split())
 
 # Of the outermost reduced axis: the part to do, or None for all of it.
 _Part = tuple[Index, Index] | None
 
 
-def _cost(expr: Expr) -> int:
-    return (1 if expr.op in _CHEAP else 8) + sum(map(_cost, expr.args))
-
-
 def _cycles(k: KernelFunction, loop: Loop | Recode, elements: Size) -> float:
     stores = sums_and_rest(loop.stores)[0] or loop.stores
-    return 4 + hint(elements) * sum(2 + _cost(store.value) for store in stores) / vector_width(k, stores) / 2
-
-
-def _overlapped(stores: Sequence[Store], width: int, *lengths: Size) -> int:
-    """A multiple of `width` that divides the `lengths`, where the CPU would wait on one vector's chain of steps."""
-
-    def is_chained(expr: Expr) -> bool:
-        return expr.op in _CHAINED or any(map(is_chained, expr.args))
-
-    values = [store.value for store in stores]
-    is_worthwhile = any(map(is_chained, values)) and sum(map(_cost, values)) < _UNROLLED_COST // 4
-    wider = (4 * width, 2 * width) if is_worthwhile else ()
-    return next((lanes for lanes in wider if all(length % lanes == 0 for length in lengths)), width)
+    return 4 + hint(elements) * sum(2 + cost(store.value) for store in stores) / vector_width(k, stores) / 2
 
 
 def collapsed(stores: tuple[Store, ...], shape: Shape, *cuts: int) -> tuple[tuple[Store, ...], list[Shape]]:
@@ -127,7 +107,7 @@ def _is_interleaved(k: KernelFunction, stores: Sequence[Store], shape: Shape) ->
         return False
     return (
         hint(shape[-2]) >= vector_width(k, stores)
-        and count * sum(_cost(store.value) for store in stores) <= _UNROLLED_COST
+        and count * sum(cost(store.value) for store in stores) <= UNROLLED_COST
         and all(store.target.strides[-2:] == (count, 1) for store in stores)
         and all(leaf.plain and leaf.strides[-2] in range(CLOSE_STEP + 1) for leaf in leaves(stores) if leaf.buffer)
     )
@@ -235,7 +215,7 @@ def emit_scan(k: KernelFunction, scan: Scan) -> Launch:
             at = Point(k, [*point, index], None, -2, width, mask)
             total[0] = OPS[str(combine)](total[0], emit_cast(at.value(term), dtype))
             at.write(target, emit_cast(total[0], target.dtype))
-    return k.finish(product(items), hint(length) * (3 + _cost(term)))
+    return k.finish(product(items), hint(length) * (3 + cost(term)))
 
 
 def _map(k: KernelFunction, stores: Sequence[Store], outer: list[Index], shape: Shape) -> None:
@@ -249,7 +229,7 @@ def _map(k: KernelFunction, stores: Sequence[Store], outer: list[Index], shape: 
 def _map_row(
     k: KernelFunction, stores: Sequence[Store], outer: list[Index], start: Index, stop: Index, total: Size
 ) -> None:
-    width = _overlapped(stores, vector_width(k, stores), total)
+    width = overlapped(stores, vector_width(k, stores), total)
     known = Point(k, outer).hoist(stores, -1)
     for index, mask in k.vectors(start, stop, width, total):
         Point(k, [*outer, index], known, -1, width, mask).run(stores)
@@ -269,7 +249,7 @@ def map_results(
 
     The `total` columns go in blocks of `block`.
     """
-    width, known = _overlapped(stores, k.target.lanes(results.dtype), total, block), Point(k, outer).hoist(stores, -1)
+    width, known = overlapped(stores, k.target.lanes(results.dtype), total, block), Point(k, outer).hoist(stores, -1)
     for column, mask in k.vectors(0, count, width, total):
         known[Expr("result", results.dtype)] = (results + column).load(width)
         Point(k, [*outer, first + column], known, -1, width, mask).run(stores)
@@ -277,7 +257,7 @@ def map_results(
 
 def _ways(stores: Sequence[Store]) -> int:
     """How many vectors are worth summing side by side."""
-    return max(1, _ACCUMULATORS // len(stores)) if sum(_cost(store.value) for store in stores) < 16 else 1
+    return max(1, _ACCUMULATORS // len(stores)) if sum(cost(store.value) for store in stores) < 16 else 1
 
 
 def _reduce_along(

@@ -6,6 +6,7 @@ rest. They work on vectors of a fixed number of lanes, which LLVM splits, so eve
 
 import math
 
+from drypoint.codegen.kernels.costs import overlapped
 from drypoint.codegen.kernels.function import KernelFunction, Point
 from drypoint.codegen.llvm.builder import Function, Index, Int, Module, Pointer, Reg
 from drypoint.codegen.llvm.shuffles import fold
@@ -35,6 +36,11 @@ def _butterflies(x: Reg) -> Reg:
         signs = x.k.vector([-1 if lane & distance else 1 for lane in range(BLOCK)], DType.f32)
         x = fma(x, signs, x.shuffle(x, [lane ^ distance for lane in range(BLOCK)]))
     return x
+
+
+def _register(k: Function) -> int:
+    """The lanes of a running maximum or of a sum of integers, whose order does not matter."""
+    return max(k.target.lanes(DType.f32), _LANES // 2)
 
 
 def _signs(k: Function) -> Reg:
@@ -71,7 +77,7 @@ def _step_for_norm(k: Function, floats: Pointer, count: Int) -> Reg:
 
 def _rotate(k: Function, floats: Pointer, count: Int, groups: bool) -> list[Reg]:
     """Rotate in place. Gives the largest size and, with `groups`, twice the largest sum of one sign in any group."""
-    tops = [k.literal(0, DType.f32).widen(_LANES // 2)] * (2 if groups else 1)
+    tops = [k.literal(0, DType.f32).widen(_register(k))] * (2 if groups else 1)
     for index in k.loop(0, count, BLOCK, tops, entered=True):
         (floats + index).store(x := _butterflies((floats + index).load(BLOCK) * _signs(k)))
         sizes = absolute(x)
@@ -102,8 +108,12 @@ def _quantise_run(module: Module, name: str, bits: int) -> None:
     else:
         largest, group = _rotate(k, floats, count, groups=True)
         # Rounding may add a half to each of a group's four.
-        step, dtype, width = _usable(maximum(largest * (1 / 127), group * (0.5 / (GROUP - 2)))), DType.i8, BLOCK // 2
-    inverse, each, sums = 1 / step, 4 // dtype.itemsize, [k.literal(0, DType.i32).widen(_LANES // 2)]
+        step, dtype, width = (
+            _usable(maximum(largest * (1 / 127), group * (0.5 / (GROUP - 2)))),
+            DType.i8,
+            4 * _register(k),
+        )
+    inverse, each, sums = 1 / step, 4 // dtype.itemsize, [k.literal(0, DType.i32).widen(_register(k))]
     for index in k.loop(0, count, width, sums, entered=True):
         rounded = ((floats + index).load(width) * inverse + _ROUNDER).reinterpret(DType.i32)
         (words.to(dtype) + index).store(rounded.convert("trunc", dtype))
@@ -187,7 +197,7 @@ def _evaluate(k: KernelFunction, kernel: Recode, point: list[Index], row: Pointe
     store, length, lanes = kernel.stores[0], hint(kernel.shape[-1]), k.target.lanes(DType.f32)
     for index in k.loop(length // lanes * lanes, padded, lanes) if padded > length else ():
         (row + index).store(k.literal(0, row.dtype).widen(lanes))
-    known = Point(k, point).hoist([store], -1)
+    known, lanes = Point(k, point).hoist([store], -1), overlapped([store], lanes, length)
     for index, mask in k.vectors(0, length, lanes, length):
         (row + index).store(Point(k, [*point, index], known, -1, lanes, mask).value(store.value).widen(lanes), mask)
 

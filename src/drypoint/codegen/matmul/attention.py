@@ -39,11 +39,16 @@ class Panel:
     def block(self, rows: int) -> Pointer:
         return self.k.allocate(self.dtype, round_up(rows + self.k.target.rows, self.lanes) * self.width)
 
-    def vectors(self, carried: list[Reg] | None = None) -> Iterator[tuple[Index, Reg | None]]:
-        """Each vector of queries, and which of its lanes are real."""
-        for start in self.k.loop(0, self.count, self.lanes, carried, entered=True):
-            whole = self.kernel.queries % self.lanes == 0
-            yield start, None if whole else self.k.first_lanes(self.count - start, self.lanes)
+    def vectors(self, carried: list[Reg] | None = None, lanes: int = 0) -> Iterator[tuple[Index, Reg | None]]:
+        """Each vector of queries, or each group of so many `lanes`, and which of its lanes are real."""
+        lanes = lanes or self.lanes
+        for start in self.k.loop(0, self.count, lanes, carried, entered=True):
+            yield start, None if self.kernel.queries % lanes == 0 else self.k.first_lanes(self.count - start, lanes)
+
+    def side_by_side(self) -> int:
+        """How many queries take their softmax together, so that the CPU need not wait on one vector's steps."""
+        filled = round_up(self.kernel.queries, self.lanes)
+        return next((lanes for lanes in (self.width, 2 * self.lanes) if filled % lanes == 0), self.lanes)
 
     def pack(self, operand: Expr, columns: int) -> Pointer:
         """The transpose of these queries' rows of `operand`."""
@@ -86,7 +91,7 @@ class Panel:
             seen = [k.literal(False, DType.bool).widen(self.lanes)] * 2
             for start, mask in self.vectors(seen):
                 for side, key in enumerate((ends[0].index, ends[1].index - 1)):
-                    shown = ne(self._bias(key, start, mask), -math.inf).widen(self.lanes)
+                    shown = ne(self._bias(key, start, self.lanes, mask), -math.inf).widen(self.lanes)
                     seen[side] = seen[side] | (shown if mask is None else shown & mask)
             low, high = (fold(lanes, bit_or) for lanes in seen)
             leave(low & high)
@@ -101,18 +106,18 @@ class Panel:
         )
         return kernel.keys if whole else symbol("visible")
 
-    def _bias(self, key: Index, start: Index, mask: Reg | None) -> Reg:
+    def _bias(self, key: Index, start: Index, lanes: int, mask: Reg | None) -> Reg:
         assert self.kernel.bias
         bias = self.k.address(self.kernel.bias, [*self.batch, self.first + start, key])
-        return load_wide(bias) if self.kernel.bias.strides[-2] == 0 else load_wide(bias, self.lanes, mask)
+        return load_wide(bias) if self.kernel.bias.strides[-2] == 0 else load_wide(bias, lanes, mask)
 
     def score(self, product: Reg, key: Index, start: Index, mask: Reg | None) -> Reg:
-        k, kernel = self.k, self.kernel
-        x = product * kernel.scale if kernel.bias is None else fma(product, kernel.scale, self._bias(key, start, mask))
+        k, kernel, lanes = self.k, self.kernel, product.width
+        x = fma(product, kernel.scale, self._bias(key, start, lanes, mask)) if kernel.bias else product * kernel.scale
         if not kernel.causal:
             return x
         hidden = k.scalar(key - self.first - start).convert("trunc", DType.i32)
-        return where(k.ramp(self.lanes, DType.i32) < hidden, -math.inf, x)
+        return where(k.ramp(lanes, DType.i32) < hidden, -math.inf, x)
 
     def by_keys(self, operand: Expr, key: Index, size: Index, panel: Pointer, depth: int, result: Pointer) -> None:
         """`size` rows of `operand`, from `key`, times `panel`."""
@@ -173,7 +178,7 @@ def _shift(top: Reg) -> Reg:
 
 
 def _whole_panel(p: Panel) -> None:
-    k, kernel, lanes, width = p.k, p.kernel, p.lanes, p.width
+    k, kernel, lanes, width = p.k, p.kernel, p.side_by_side(), p.width
     queries, scores = p.pack(kernel.q, kernel.head), p.block(KEYS)
     sums = p.fill(p.block(kernel.value_head), kernel.value_head * width)
     maxima, totals = p.fill(k.allocate(p.dtype, width), width, -math.inf), p.fill(k.allocate(p.dtype, width), width)
@@ -186,14 +191,14 @@ def _whole_panel(p: Panel) -> None:
     for key in k.loop(begin, end, KEYS):
         size = k.min(end - key, KEYS)
         p.by_keys(kernel.k, key, size, queries, kernel.head, scores)
-        for start, mask in p.vectors():
+        for start, mask in p.vectors(lanes=lanes):
             old = (maxima + start).load(lanes)
             top = [old]
             for row in k.loop(0, size, 1, top, entered=True):
                 place = scores + (row * width + start)
                 place.store(x := p.score(place.load(lanes), key + row, start, mask))
                 top[0] = _larger(top[0], x)
-            shift, total = _shift(top[0]), [p.zero]
+            shift, total = _shift(top[0]), [p.zero.literal(0).widen(lanes)]
             if not at_most(kernel.keys, KEYS):
                 rescale(start, factor := exp_of_nonpositive(old - shift))
                 total = [(totals + start).load(lanes) * factor]
@@ -204,7 +209,7 @@ def _whole_panel(p: Panel) -> None:
             (maxima + start).store(top[0])
             (totals + start).store(total[0])
         p.over_keys(kernel.v, key, size, scores, kernel.value_head, sums)
-    for start, mask in p.vectors():
+    for start, mask in p.vectors(lanes=lanes):
         divisor = (totals + start).load(lanes)
         divisor = where(eq(divisor, 0), 1, divisor)
         rescale(start, 1 / divisor)
