@@ -9,7 +9,7 @@ from drypoint.codegen.llvm.builder import Index, Pointer
 from drypoint.codegen.llvm.halves import load_wide
 from drypoint.codegen.llvm.shuffles import transpose_block
 from drypoint.codegen.matmul.dots import dot_products, dot_products_of_runs
-from drypoint.codegen.matmul.integer_tiles import Activations, Columns, multiply_integers
+from drypoint.codegen.matmul.integer_tiles import Activations, Columns, Destination, multiply_integers
 from drypoint.codegen.matmul.tiles import SHORT_RUN, Broadcasts, Coming, Vectors, multiply_block, row_table, table_end
 from drypoint.codegen.matmul.winograd import emit_winograd
 from drypoint.ir.dtypes import DType
@@ -23,7 +23,7 @@ _RESIDENT = 1 << 19  # bytes of an operand that stay in a core's cache while the
 _SMALL = 1 << 17  # bytes of an operand that is not worth prefetching
 _FAR = 1 << 22  # bytes of an operand that may come from main memory
 _DOT_ROWS, _DOT_SUMS = 4, 8
-_ROWS_AHEAD = 3
+_ROWS_AHEAD, _DESTINATIONS = 3, 2
 
 _Block = tuple[Pointer, int]  # of results: where it begins, and the distance between its rows
 
@@ -77,13 +77,20 @@ def emit_contraction(k: KernelFunction, kernel: Contraction) -> Launch:
     large = row_shape and hint(product(shape)) * kernel.a.dtype.itemsize > _SMALL
     distant = [x for x in dict.fromkeys(leaves(stores)) if large and x.plain and x.buffer.role == "memory"]
     distant = [x for x in distant if x.strides[-1] == 1 and x.strides[-2] != 0]
+    written = {store.target for store in stores}
     for *batch, outer, inner in k.items(items):
         row_block, column_block = (outer, inner)[::flip]
         if late:
             row_block, batch, column_block = batch[0], [outer], inner
         a, b = side(kernel.a, rows, row_block, tiling.rows), side(kernel.b, columns, column_block, tiling.columns)
         result, step = block = _block(k, a, b)
-        if kernel.in_place:
+        start = k.coordinates(k.offset(batch, dense(shape[: kernel.batch])), batch_shape)
+        if tiling.form == "integer":  # its tiles are so quick that the stores would take much of the time
+            corner = [*start, *k.coordinates(a.first, row_shape), b.first]
+            near = [x for x in distant if x.dtype is DType.f32][:_DESTINATIONS]
+            destinations = [Destination(k.address(x, corner), k.size(x.strides[-2]), x in written) for x in near]
+            _integers(k, a, b, tiling, block, destinations)
+        elif kernel.in_place:
             with k.when(few := k.test(a.extent, "sle", FEW_ROWS)):
                 plain_a, plain_b = kernel.in_place
                 _few_rows(
@@ -93,12 +100,11 @@ def emit_contraction(k: KernelFunction, kernel: Contraction) -> Launch:
                 _multiply(k, a, b, tiling, block)
         else:
             _multiply(k, a, b, tiling, block)
-        start = k.coordinates(k.offset(batch, dense(shape[: kernel.batch])), batch_shape)
         for row in k.loop(0, a.extent):
             point = start + k.coordinates(a.first + row, row_shape)
             for leaf in distant:
                 coming = k.address(leaf, [*point, b.first]) + k.size(leaf.strides[-2]) * _ROWS_AHEAD
-                coming.prefetch(b.extent, 1, to_write=any(leaf == store.target for store in stores))
+                coming.prefetch(b.extent, 1, to_write=leaf in written)
             map_results(k, stores, point, result + row * step, b.first, b.extent, shape[-1], tiling.columns)
     work = min(tiling.rows, hint(product(shape[rows]))) * min(tiling.columns, hint(shape[-1]))
     cycles = work * (hint(product(kernel.depth)) + 8) / k.target.lanes(kernel.a.dtype)
@@ -113,16 +119,20 @@ def _multiply(k: KernelFunction, a: _Side, b: _Side, tiling: Tiling, block: _Blo
         _few_rows(k, a, b, block)
     elif tiling.form == "narrow":
         _few_columns(k, a, b, block)
-    elif tiling.form == "integer":
-        runs = Axes(a.depth.shape[:-1], a.depth.strides[:-1])
-        rows = Activations(a.base, lambda i: a.free.offset(k, a.first + i), a.extent, a.free.size, runs)
-        columns = Columns(b.base + b.first * k.size(b.depth.size), b.extent, hint(b.free.size), hint(b.depth.size))
-        multiply_integers(k, rows, columns, tiling, *block)
     elif tiling.form == "direct":
         tiles(k, a, b, tiling, block)
     else:
         tiles(k, b, a, tiling, turned := _block(k, b, a))
         transpose_block(*turned, *block, b.extent, a.extent)
+
+
+def _integers(
+    k: KernelFunction, a: _Side, b: _Side, tiling: Tiling, block: _Block, destinations: list[Destination]
+) -> None:
+    runs = Axes(a.depth.shape[:-1], a.depth.strides[:-1])
+    rows = Activations(a.base, lambda i: a.free.offset(k, a.first + i), a.extent, a.free.size, runs)
+    columns = Columns(b.base + b.first * k.size(b.depth.size), b.extent, hint(b.free.size), hint(b.depth.size))
+    multiply_integers(k, rows, columns, tiling, *block, destinations)
 
 
 def _block(k: KernelFunction, rows: _Side, columns: _Side) -> _Block:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from drypoint.codegen.kernels.function import KernelFunction
@@ -43,8 +43,19 @@ class Columns(NamedTuple):
     words: int
 
 
+class Destination(NamedTuple):
+    """Memory that a task's results will meet, from the first one's place. Tiles prefetch it while they multiply."""
+
+    base: Pointer
+    row_step: Index
+    is_written: bool
+
+
 class _TileCall(NamedTuple):
-    """What a tile's function is given. A tall tile prefetches from `ahead`, by `pace` words in each turn."""
+    """What a tile's function is given. A tall tile prefetches from `ahead`, by `pace` words in each turn.
+
+    After these come the base and the row step of each `Destination`.
+    """
 
     a: Pointer
     rows: Pointer
@@ -104,10 +115,11 @@ def _expand(module: Module, name: str) -> None:
     k.do("ret void")
 
 
-def _tile(module: Module, name: str, bits: int, height: int, panels: int, c_step: int) -> None:
+def _tile(module: Module, name: str, bits: int, height: int, panels: int, c_step: int, *written: bool) -> None:
     """`c = a @ b` for the strips of `height` rows in the given range, and for `panels` panels."""
-    parameters = ", ".join(f"{'ptr' if field in _POINTERS else 'i64'} %{field}" for field in _TileCall._fields)
-    k = Function(module, name, parameters, "internal void")
+    parameters = [f"{'ptr' if field in _POINTERS else 'i64'} %{field}" for field in _TileCall._fields]
+    parameters += [f"ptr %base{number}, i64 %step{number}" for number in range(len(written))]
+    k = Function(module, name, ", ".join(parameters), "internal void")
     values: Any = (Pointer(k, f"%{n}", _POINTERS[n]) if n in _POINTERS else Int(k, f"%{n}") for n in _TileCall._fields)
     given = _TileCall(*values)
     lanes, product = k.target.lanes(DType.i32), product_of(DType.i16 if bits == 16 else DType.i8, k.target)
@@ -148,6 +160,11 @@ def _tile(module: Module, name: str, bits: int, height: int, panels: int, c_step
         for stream, line in itertools.product(streams, range(lines if height == 1 else lines * panels // _SHARE)):
             (stream + line * PANEL).prefetch(level=1 if height == 1 else 2)
 
+    def prefetch_results(row: Index) -> None:
+        for number, panel in itertools.product(range(len(written)), range(panels)):
+            start = Pointer(k, f"%base{number}", DType.f32) + row * Int(k, f"%step{number}")
+            (start + panel * PANEL).prefetch(to_write=written[number])
+
     def first_sum(start: Pointer) -> Reg:
         """Bytes of weights are stored with `WEIGHT` added, which the run's trailer takes out again."""
         if bits == 16 or (bits == 8 and product.offset):
@@ -174,6 +191,7 @@ def _tile(module: Module, name: str, bits: int, height: int, panels: int, c_step
             for along in k.loop(0, given.run_words, turn, state, entered=True):
                 ahead, down, along = state[0].index, state[1].index, k.opaque(along)
                 prefetch(tops := [given.b + given.panel_step * panel + down for panel in range(panels)], ahead)
+                prefetch_results(row + k.min((run * given.run_words + along) // _TURN, height - 1))
                 columns = [tops[panel] + lane for panel, lane in places]
                 sums = multiply([start + along for start in starts], columns, state[2:])
                 state[:] = k.scalar(ahead + given.pace), k.scalar(down + lines * PANEL), *sums
@@ -186,7 +204,15 @@ def _tile(module: Module, name: str, bits: int, height: int, panels: int, c_step
     k.do("ret void")
 
 
-def multiply_integers(k: KernelFunction, a: Activations, b: Columns, tiling: Tiling, c: Pointer, c_step: int) -> None:
+def multiply_integers(
+    k: KernelFunction,
+    a: Activations,
+    b: Columns,
+    tiling: Tiling,
+    c: Pointer,
+    c_step: int,
+    destinations: Sequence[Destination],
+) -> None:
     """`c = a @ b`, one tile's width of columns at a time. Meanwhile the next ones come from memory."""
     bits, run = tiling.bits, tiling.depth
     (height, width), run_count = k.target.integer_tile(bits), hint(a.runs.size)
@@ -206,7 +232,9 @@ def multiply_integers(k: KernelFunction, a: Activations, b: Columns, tiling: Til
         span, pace = ((tall, a.size), 0) if height == 1 else ((0, tall), (size // turns * height + tall - 1) // tall)
         pointers = (a.base, rows, runs, weights, c + first, b.base + (first * b.words + size))
         arguments = _TileCall(*pointers, span[0], span[1], run_count, run_words, panel_step, pace)
-        k.call("void", k.module.helper(_tile, bits, height, panels, c_step), *arguments)
+        fetched = destinations if height > 1 else ()
+        name = k.module.helper(_tile, bits, height, panels, c_step, *(x.is_written for x in fetched))
+        k.call("void", name, *arguments, *(part for x in fetched for part in (x.base + first, x.row_step)))
 
     def groups(width: int) -> Iterator[tuple[Index, int]]:
         """The first column and the number of panels, of each group of `width` columns and of the rest."""
