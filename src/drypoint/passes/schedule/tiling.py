@@ -15,6 +15,8 @@ _LEAST_ROWS = 32  # a number of rows that is not known yet is planned for as at 
 # A task's block: a strip of broadcast elements stays in L1, and `_BLOCK_BYTES` of vectors stay in L2.
 _BLOCK_BYTES = 3 << 16
 _VECTORS, _BROADCASTS, _STREAMED_ROWS = 128, 96, 288
+# So few rows use a block too briefly to hide the wait for the first one. Theirs is small, and stays in L1.
+_BRIEF_ROWS, _BRIEF_BYTES = 64, 1 << 15
 _TASK_WORK = 1 << 17  # products; a block is not cut up below this
 _CACHED = 1 << 17  # an operand with more elements is packed block by block, where it can be, to stay in cache
 _HUGE = 1 << 22  # an operand with more elements is never copied whole at each call
@@ -180,6 +182,8 @@ def choose_tiling(target: Target, p: Problem) -> Tiling:
     widest = _VECTORS if form == "swapped" or strips else min(_VECTORS, room // min(k, target.depth))
     if strips and form == "direct" and broadcasts * vectors >= 8 * target.cores * _BROADCASTS * _VECTORS:
         widest *= 3  # each block of columns copies the strips again
+    if streamed and packing != "inside" and not strips and m <= _BRIEF_ROWS:
+        widest, room = _VECTORS // 2, _BRIEF_BYTES // dtype.itemsize
     columns = first_block(wide, widest * 7 // 4 if form == "swapped" and vectors < 2 * widest else widest, panel)
 
     def tasks() -> int:
