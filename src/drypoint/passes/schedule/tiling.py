@@ -28,6 +28,7 @@ _NEAR = 1024  # bytes between the rows of an operand that a tile can read as fas
 _COPY, _TRANSPOSE, _GATHER, _MISS = 1.5, 3.0, 10.0, 2.0
 
 _SQUARES, _FILTERS, _CHANNELS = 48, 64, 64  # a Winograd task's block
+_LEAST_CHANNELS = 16
 
 
 class Problem(NamedTuple):
@@ -211,9 +212,9 @@ def winograd_tiling(target: Target, groups: int, squares: Size, filters: Size, c
     panel = target.panel(DType.f32)
     if not isinstance(filters, int) or not isinstance(channels, int):
         return None
-    if min(filters, channels) < min(32, panel) or hint(squares) < 9:
+    if min(filters, channels) < _LEAST_CHANNELS or hint(squares) < 9:
         return None
-    chunk = next((size for size in range(_CHANNELS, 15, -target.lanes(DType.f32)) if channels % size == 0), None)
+    chunk = next((size for size in range(_CHANNELS, _LEAST_CHANNELS - 1, -target.lanes(DType.f32)) if channels % size == 0), None)
     rows = _even(squares, _SQUARES * 9 // 8, target.rows) if isinstance(squares, int) else _SQUARES
     columns = _even(filters, _FILTERS, panel)
     if isinstance(squares, int) and groups * -(-squares // rows) * -(-filters // columns) < target.cores:
