@@ -135,14 +135,14 @@ class Point:
         return value[0]
 
     def _is_gathered_by_lanes(self, leaf: Expr) -> bool:
-        """Whether each lane had better work out its own address. Before AVX-512, 64-bit vector arithmetic is slow."""
+        """Whether each lane had better work out its own address. Addresses are slow to take out of a vector."""
 
         def is_simple(expr: Expr) -> bool:
             if expr in self.known:
                 return self.known[expr].width == 1
             return expr.op in _ADDRESSING and all(map(is_simple, expr.args))
 
-        if not leaf.args or self.width == 1 or self.mask is not None or self.k.target.vector_bytes >= 64:
+        if not leaf.args or self.width == 1 or self.mask is not None:
             return False
         shift, guard = leaf.args
         return guard == NO_GUARD and shift.varies(self.axis) and is_simple(shift)
