@@ -9,7 +9,7 @@ UNROLLED_COST = 200  # of all the copies of an expression, for a last axis that 
 _CHEAP = frozenset(
     "load literal number index cast complex add sub mul fma neg where maximum minimum relu eq ne lt le gt ge".split()
 )
-_CHAINED = frozenset("exp log tanh sigmoid silu mish gelu gelu_tanh erf".split())
+_CHAINED = frozenset("exp log tanh sigmoid silu mish gelu gelu_tanh erf erfc asin acos atan".split())
 
 
 def cost(expr: Expr) -> int:

@@ -214,7 +214,9 @@ def winograd_tiling(target: Target, groups: int, squares: Size, filters: Size, c
         return None
     if min(filters, channels) < _LEAST_CHANNELS or hint(squares) < 9:
         return None
-    chunk = next((size for size in range(_CHANNELS, _LEAST_CHANNELS - 1, -target.lanes(DType.f32)) if channels % size == 0), None)
+    chunk = next(
+        (size for size in range(_CHANNELS, _LEAST_CHANNELS - 1, -target.lanes(DType.f32)) if channels % size == 0), None
+    )
     rows = _even(squares, _SQUARES * 9 // 8, target.rows) if isinstance(squares, int) else _SQUARES
     columns = _even(filters, _FILTERS, panel)
     if isinstance(squares, int) and groups * -(-squares // rows) * -(-filters // columns) < target.cores:
