@@ -126,3 +126,28 @@ def test_float16_overflows_inside_an_operator_where_it_does_in_eager():
     x = torch.zeros(9, 3, dtype=torch.float16)
     x[0] = torch.tensor([300, 290, 0])
     assert_compiles(functions, x, native=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_grid_of_half_floats_picks_the_pixels_that_eager_picks(dtype):
+    def sample(image, grid):
+        return torch.nn.functional.grid_sample(image * 2, grid, "nearest", align_corners=False)
+
+    torch.manual_seed(0)
+    image, grid = torch.randn(1, 2, 90, 90).to(dtype), (torch.rand(1, 40, 40, 2) * 2 - 1).to(dtype)
+    assert_compiles(sample, image, grid, native=False)
+
+
+@pytest.mark.parametrize("space", [torch.linspace, torch.logspace])
+def test_a_space_of_one_step_ignores_its_end(space):
+    for end in (math.inf, math.nan):
+        assert_each_close(lambda end: space(2, end, 1), torch.tensor(end))
+
+
+def test_a_group_norm_rejects_sizes_that_are_not_those_of_its_input():
+    fast = drypoint.compile(lambda x, area: torch.native_group_norm(x, None, None, 1, 6, area, 2, 0.5))
+    for length in (3, 4, 5, 7):
+        fast(torch.randn(1, 6, length), length)
+    assert_native(fast)
+    with pytest.raises(RuntimeError, match="numel"):
+        fast(torch.randn(1, 6, 8), 9)

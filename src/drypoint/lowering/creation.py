@@ -112,6 +112,7 @@ def evenly_spaced(start: Operand, end: Operand, steps: Size) -> Value:
     first, last, index = to(start, DType.f64), to(end, DType.f64), ops.iota(size=steps)
     gaps = pw.maximum(count(steps - 1, DType.f64), 1)
     step, at = (last - first) / gaps, to(index, DType.f64)
+    step = pw.where(count(steps, DType.i64) > 1, step, 0)  # one step is `start`, even if `end` is not finite
     return pw.where((index < steps // 2) | pw.eq(index, 0), first + step * at, last - step * (gaps - at))
 
 

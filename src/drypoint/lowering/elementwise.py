@@ -9,7 +9,7 @@ import torch
 from drypoint.host.dtypes import TO_TORCH
 from drypoint.ir import pointwise as pw
 from drypoint.ir.build import repeat
-from drypoint.ir.dtypes import FLOATS, INTEGERS, DType
+from drypoint.ir.dtypes import FLOATS, HALVES, INTEGERS, DType
 from drypoint.ir.graph import OPS, Value, broadcast
 from drypoint.ir.pointwise import Pointwise, where
 from drypoint.ir.sizes import Sym
@@ -61,8 +61,9 @@ declare("remainder fmod pow xlogy special_xlog1py atan2 hypot logaddexp", rounds
 declare("bucketize mul div floor_divide", rounds=(0,))
 declare("searchsorted isin hardshrink logit", rounds=(1,))
 declare("hardshrink_backward", rounds=(2,))
-declare("addbmm _adaptive_avg_pool3d ldexp linalg_cross mvlgamma prod", overflows_midway=True)
-declare("binary_cross_entropy_with_logits mse_loss soft_margin_loss", overflows_midway=True)
+declare("addbmm _adaptive_avg_pool3d ldexp linalg_cross mvlgamma prod", rounds_midway=frozenset({DType.f16}))
+declare("binary_cross_entropy_with_logits mse_loss soft_margin_loss", rounds_midway=frozenset({DType.f16}))
+declare("grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward", rounds_midway=HALVES)
 
 
 @lowers("add")

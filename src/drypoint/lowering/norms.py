@@ -87,6 +87,7 @@ def _in_groups(x: Value, channels: Size, groups: Size) -> Value:
 def _group_norm(
     x: Value, weight: Any, bias: Any, batch: Size, channels: Size, area: Size, groups: Size, eps: Scalar
 ) -> list[Value]:
+    assume_equal(product(x.shape), batch * channels * area)
     grouped = _in_groups(x, channels, groups)
     x = reshape(grouped, (x.shape[0], product(grouped.shape[1:3]), *x.shape[2:]))
     centre, scale, _ = _standardise(grouped, range(2, grouped.rank), eps)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from drypoint._errors import Category
+from drypoint.ir.dtypes import DType
 from drypoint.ir.graph import Value
 
 Lowering = Callable[..., Any]
@@ -23,7 +24,7 @@ class Support:
     """How one operator is recorded. With no field set, it runs on torch's kernel.
 
     `lowering`, `complex`, `whole`, `sized_by_data`, `rounds`, `torch_is_faster`, `order_is_open` and
-    `overflows_midway` are found by the functional form's name. The rest go by the operator's own name, so an in-place
+    `rounds_midway` are found by the functional form's name. The rest go by the operator's own name, so an in-place
     one has its underscore. The name of an operator that is not torch's own has its namespace, as in `torchvision::nms`.
     """
 
@@ -41,8 +42,9 @@ class Support:
     torch_is_faster: Callable[..., bool] | None = None
     # Whether torch does not say in which order a call gives its elements. Only an export then takes the lowering's.
     order_is_open: Callable[..., bool] | None = None
-    # Eager rounds float16 after each of its steps, any of which may overflow. Only an export takes the lowering there.
-    overflows_midway: bool = False
+    # The half floats that eager rounds after each step, so that it may overflow or pick another element. Only an export
+    # takes the lowering there.
+    rounds_midway: frozenset[DType] = frozenset()
     # Rewrites the operator in plain torch calls, which are recorded in its place. It may give `NotImplemented`.
     composite: Callable[..., Any] | None = None
     # Eager runs it by calling others, and it never gives a view. It is one node unless autograd must see its parts.

@@ -99,7 +99,7 @@ def _recipe(call: OperatorCall, found: Probe, host: bool) -> Recipe | None:
     seeded = support(call.study.own_name).random is not None and random_is_native()
     if body := _body(call, found, seeded, length):
         shapes = [port.value.shape for port in body.outputs]
-        if _has_open_order(call) or _overflows_midway(call) or (host and _is_faster_on_torch(call)):
+        if _has_open_order(call) or _rounds_midway(call) or (host and _is_faster_on_torch(call)):
             body = None
     elif not host:
         return None
@@ -115,10 +115,10 @@ def _has_open_order(call: OperatorCall) -> bool:
     return bool(test and not call.tracer.exports and test(*revive(call.arguments, call.values, lambda size: size)[0]))
 
 
-def _overflows_midway(call: OperatorCall) -> bool:
-    """Whether to drop a call's lowering, which works in float32 and so would be finite where eager is not."""
-    has_float16 = any(seen.dtype is torch.float16 for seen in call.views)
-    return has_float16 and support(call.study.name).overflows_midway and not call.tracer.exports
+def _rounds_midway(call: OperatorCall) -> bool:
+    """Whether to drop a call's lowering, which works in float32 and so would be far from what eager gives."""
+    halves = {TO_TORCH[dtype] for dtype in support(call.study.name).rounds_midway}
+    return any(seen.dtype in halves for seen in call.views) and not call.tracer.exports
 
 
 def _is_faster_on_torch(call: OperatorCall) -> bool:
