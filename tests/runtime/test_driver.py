@@ -88,7 +88,6 @@ def test_every_thread_flushes_as_the_caller_does():
         fast = assert_compiles(lambda x: x * 1e-10, x)
         for flush in (True, False):
             torch.set_flush_denormal(flush)
-            fast(x)  # the call that records a mode runs on torch's threads
             assert {np.count_nonzero(fast(x).view(torch.int32)) for _ in range(50)} == {0 if flush else len(x)}
             torch.set_flush_denormal(False)
             assert (x * 1e-10).view(torch.int32).all()
@@ -109,4 +108,4 @@ def test_constants_follow_a_change_of_flushing():
             assert [bool(fast(x).any()) for _ in range(3)] == [bool(scaled(x).any())] * 3 == [not flush] * 3
     finally:
         torch.set_flush_denormal(False)
-    assert drypoint.explain(fast).compiled_calls == 7
+    assert drypoint.explain(fast).compiled_calls == 8

@@ -262,8 +262,8 @@ class Dispatcher:
         if isinstance(outcome, Refused):
             return self._run_refused(call, modes, outcome, reason)
         self.log.reasons.append(reason)
-        if self.runs_at_once or has_custom_calls(outcome.graph.nodes):
-            # Custom operators are held to what they declare from the first call on.
+        if self.runs_at_once or has_custom_calls(outcome.graph.nodes) or not modes.keeps_subnormals:
+            # From the first call on, custom operators are held to what they declare, and all threads flush alike.
             self._keep(outcome, modes)
             self.budget.charge.first_runs += 1
             journal.restart()
