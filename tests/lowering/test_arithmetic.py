@@ -138,6 +138,14 @@ def test_a_grid_of_half_floats_picks_the_pixels_that_eager_picks(dtype):
     assert_compiles(sample, image, grid, native=False)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_next_half_float_is_another_one(dtype):
+    fast, x = drypoint.compile(lambda x: torch.nextafter(x, x * 2) - x), torch.ones(5, dtype=dtype)
+    for _ in range(3):
+        assert fast(x).tolist() == [torch.finfo(dtype).eps] * 5
+    assert drypoint.explain(fast).compiled_calls == 2
+
+
 @pytest.mark.parametrize("space", [torch.linspace, torch.logspace])
 def test_a_space_of_one_step_ignores_its_end(space):
     for end in (math.inf, math.nan):

@@ -64,6 +64,7 @@ declare("hardshrink_backward", rounds=(2,))
 declare("addbmm _adaptive_avg_pool3d ldexp linalg_cross mvlgamma prod", rounds_midway=frozenset({DType.f16}))
 declare("binary_cross_entropy_with_logits mse_loss soft_margin_loss", rounds_midway=frozenset({DType.f16}))
 declare("grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward", rounds_midway=HALVES)
+declare("nextafter", widens=False)
 
 
 @lowers("add")

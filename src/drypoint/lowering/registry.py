@@ -23,9 +23,9 @@ Lowering = Callable[..., Any]
 class Support:
     """How one operator is recorded. With no field set, it runs on torch's kernel.
 
-    `lowering`, `complex`, `whole`, `sized_by_data`, `rounds`, `torch_is_faster`, `order_is_open` and
-    `rounds_midway` are found by the functional form's name. The rest go by the operator's own name, so an in-place
-    one has its underscore. The name of an operator that is not torch's own has its namespace, as in `torchvision::nms`.
+    `lowering`, `complex`, `whole`, `sized_by_data`, `rounds`, `torch_is_faster`, `order_is_open`, `rounds_midway`
+    and `widens` are found by the functional form's name. The rest go by the operator's own name, so an in-place one has
+    its underscore. The name of an operator that is not torch's own has its namespace, as in `torchvision::nms`.
     """
 
     # States the operator in the IR's ops.
@@ -45,6 +45,8 @@ class Support:
     # The half floats that eager rounds after each step, so that it may overflow or pick another element. Only an export
     # takes the lowering there.
     rounds_midway: frozenset[DType] = frozenset()
+    # Whether a result for half floats is that for float32, rounded. If not, they are left to torch.
+    widens: bool = True
     # Rewrites the operator in plain torch calls, which are recorded in its place. It may give `NotImplemented`.
     composite: Callable[..., Any] | None = None
     # Eager runs it by calling others, and it never gives a view. It is one node unless autograd must see its parts.

@@ -230,7 +230,7 @@ def _body(call: OperatorCall, found: Probe, seeded: bool, length: Any) -> Graph 
     if lowering is None or not (found.plain or call.study.name == "_conj") or found.scalars:
         return None
     halves = any(seen.type.dtype in HALVES for seen in (*call.views, *found.fresh))
-    attempts = [False, True][: 1 + (halves and not seeded)]
+    attempts = [False, True][: 1 + (halves and not seeded and support(call.study.name).widens)]
     respelled: dict[Size, Size] = {}
     values = call.tracer.symbols.values
     probed_at = {symbol.name: values[symbol.name] for symbol in call.symbols}
