@@ -129,9 +129,11 @@ def test_float16_overflows_inside_an_operator_where_it_does_in_eager():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_a_grid_of_half_floats_picks_the_pixels_that_eager_picks(dtype):
+def test_positions_in_half_floats_pick_what_eager_picks(dtype):
     def sample(image, grid):
-        return torch.nn.functional.grid_sample(image * 2, grid, "nearest", align_corners=False)
+        pooled = torch.nn.functional.fractional_max_pool2d(image, 3, 41, _random_samples=grid[:, 0, :2].abs())
+        nearest = torch.nn.functional.grid_sample(image * 2, grid, "nearest", align_corners=False)
+        return pooled, nearest, grid.histc(333, -1, 1)
 
     torch.manual_seed(0)
     image, grid = torch.randn(1, 2, 90, 90).to(dtype), (torch.rand(1, 40, 40, 2) * 2 - 1).to(dtype)

@@ -5,7 +5,7 @@ import torch
 
 import drypoint
 from drypoint import runtime
-from tests.helpers import assert_compiles, assert_same
+from tests.helpers import assert_compiles, assert_native, assert_same
 
 
 def assign(x):
@@ -97,3 +97,11 @@ def test_ties_do_not_stop_an_exported_or_a_saved_program(tmp_path):
     values, places = map(torch.from_numpy, runtime.load(tmp_path / "best.dry")(x.numpy()))
     assert_same([values, x.gather(1, places)], [x.topk(5).values] * 2)
     assert all(len(row.unique()) == 5 for row in places)
+
+
+def test_nonzero_has_eagers_strides_after_a_call_that_found_nothing():
+    fast = drypoint.compile(torch.nonzero, fullgraph=True)
+    for count in (0, 2, 3):
+        x = (torch.arange(20) < count).view(4, 5)
+        assert fast(x).stride() == x.nonzero().stride()
+    assert_native(fast)

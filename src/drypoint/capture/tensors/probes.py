@@ -1,6 +1,7 @@
 """Find out what an operator gives by running it once, on blank tensors where it can, and lay out its results."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -103,7 +104,9 @@ def like(seen: View, shape: Shape) -> View:
     """New memory of `shape`, laid out as a probe's result was."""
     if shape == seen.shape and not seen.overlaps_itself:
         return seen._replace(offset=0)
-    order = sorted(range(len(shape)), key=lambda axis: (-hint(seen.strides[axis]), seen.shape[axis] == 1))
+    # In an empty result, a stride of 0 is that of an axis outside the empty one.
+    steps = [hint(step) or (math.inf if 0 in seen.shape else 0) for step in seen.strides]
+    order = sorted(range(len(shape)), key=lambda axis: (-steps[axis], seen.shape[axis] == 1))
     return seen._replace(shape=shape, strides=layout.dense(shape, order), offset=0)
 
 
