@@ -61,9 +61,11 @@ declare("remainder fmod pow xlogy special_xlog1py atan2 hypot logaddexp", rounds
 declare("bucketize mul div floor_divide", rounds=(0,))
 declare("searchsorted isin hardshrink logit", rounds=(1,))
 declare("hardshrink_backward", rounds=(2,))
-declare("addbmm _adaptive_avg_pool3d ldexp linalg_cross mvlgamma prod", rounds_midway=frozenset({DType.f16}))
-declare("binary_cross_entropy_with_logits mse_loss", rounds_midway=frozenset({DType.f16}))
-declare("soft_margin_loss soft_margin_loss_backward", rounds_midway=frozenset({DType.f16}))
+declare(
+    "addbmm _adaptive_avg_pool3d ldexp linalg_cross mvlgamma prod"
+    " binary_cross_entropy_with_logits mse_loss soft_margin_loss soft_margin_loss_backward",
+    rounds_midway=frozenset({DType.f16}),
+)
 declare("fractional_max_pool2d fractional_max_pool3d histc", rounds_midway=HALVES)
 declare("grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward", rounds_midway=HALVES)
 declare("nextafter", widens=False)

@@ -211,9 +211,9 @@ class Differentiable:
         step.found.update(untouched)
         # Where eager passes over a turn that gets no gradient, its backward is run on zeros here.
         is_picked = self._may_miss_rows(path, tables, step)
-        if is_picked and any(map(_has_pole, step.graph.nodes)):
-            self._give_up("a gradient that may be infinite, for items of a list that may not all be used")
         if is_picked:
+            if any(map(_has_pole, step.graph.nodes)):
+                self._give_up("a gradient that may be infinite, for items of a list that may not all be used")
             if _NOT_FINITE in t.history.quirks:
                 self._give_up(_NOT_FINITE)
             self.settler.lessons.on_zeros.update(self.settler.lessons.open)

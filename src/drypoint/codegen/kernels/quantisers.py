@@ -1,7 +1,7 @@
 """Turn rows of floats into the formats of `ir.integers`, and back.
 
 A kernel evaluates a row into scratch space, so whatever makes the row is fused. Functions that all kernels share do the
-rest. They work on vectors of a fixed number of lanes, which LLVM splits, so every CPU gives the same integers.
+rest. They add floats in a fixed number of lanes, which LLVM splits, so every CPU gives the same integers.
 """
 
 import math

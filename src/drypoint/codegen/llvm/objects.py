@@ -63,7 +63,7 @@ def _machine(features: tuple[str, ...], triple: str) -> Iterator[Any]:
         binding.initialize_all_asmprinters()
         tuning = ["fast-dpwssd"] if any("vnni" in feature for feature in features) else []  # or LLVM splits that in two
         tuning += ["prfchw"] if "avx2" in features else []  # the few such CPUs that lack it take it for no instruction
-        # On most CPUs that have them, those instructions are slower than a load or a store for each lane.
+        # On Ice Lake, AVX-512's gathers and scatters are slower than a load or a store for each lane.
         tuning += ["prefer-no-gather", "prefer-no-scatter"] if "avx512f" in features else []
         enabled = ",".join(f"+{feature}" for feature in (*features, *tuning))
         target = binding.Target.from_triple(triple)
